@@ -1,0 +1,1 @@
+//! Training programs on the dltop runtime, each wasteful and mended.

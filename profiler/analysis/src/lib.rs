@@ -1,0 +1,1 @@
+//! Folds dltop's events into a profile and its findings.

@@ -1,0 +1,1 @@
+//! A tracing Layer that lets dltop watch a Rust program.

@@ -1,0 +1,1 @@
+//! Finds the loops and functions in Python and Rust source.

@@ -1,0 +1,1 @@
+//! The probe that lets dltop watch an unmodified PyTorch program.

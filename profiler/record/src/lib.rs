@@ -1,0 +1,1 @@
+//! The recorder inside a process that dltop watches.

@@ -1,0 +1,1 @@
+//! Text and JSON reports, and the CI verdict, for a dltop profile.

@@ -1,0 +1,58 @@
+//! Tensor memory. An allocation belongs to the next op that ends on its thread.
+
+use serde::{Deserialize, Serialize};
+
+use super::{ThreadId, Timestamp};
+
+/// A block of tensor memory was taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Alloc {
+    /// The thread that took it.
+    pub thread: ThreadId,
+    /// Numbers this use of the block, to pair it with its [`Free`].
+    pub block: u64,
+    /// Its size.
+    pub bytes: u64,
+    /// Where it came from.
+    pub from: Heap,
+    /// When.
+    pub time: Timestamp,
+}
+
+/// A block of tensor memory was given back. Its [`Alloc`] may precede the recording.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Free {
+    /// The thread that gave it back.
+    pub thread: ThreadId,
+    /// The number that its [`Alloc`] had.
+    pub block: u64,
+    /// Its size.
+    pub bytes: u64,
+    /// Where it went.
+    pub to: Heap,
+    /// When.
+    pub time: Timestamp,
+}
+
+open_enum! {
+    /// Where a block of memory comes from or goes to.
+    Heap {
+        /// The system's allocator.
+        System = 0,
+        /// A pool of blocks kept for reuse.
+        Pool = 1,
+    }
+}
+
+/// Memory levels at one moment. They are absolute, so a viewer can join in mid-run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Gauges {
+    /// Bytes in live tensors.
+    pub live_bytes: u64,
+    /// Bytes that the pool holds idle.
+    pub pool_bytes: u64,
+    /// Bytes of results that the operation cache holds.
+    pub cache_bytes: u64,
+    /// When.
+    pub time: Timestamp,
+}

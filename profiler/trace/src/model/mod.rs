@@ -1,0 +1,123 @@
+//! The event model: what every source of events writes and every analysis reads.
+//!
+//! Fields are stored in the order of their declaration, so reordering one breaks stored traces.
+//! `docs/trace-format.md` says how to extend the model.
+
+/// Declares an enum stored as one byte. A code from a later release reads as `Unknown`.
+macro_rules! open_enum {
+    ($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $variant:ident = $code:literal,)* }) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+        #[serde(from = "u8", into = "u8")]
+        #[non_exhaustive]
+        pub enum $name {
+            $($(#[$doc])* $variant,)*
+            /// Written by a later release.
+            Unknown,
+        }
+
+        impl From<u8> for $name {
+            fn from(code: u8) -> Self {
+                match code {
+                    $($code => Self::$variant,)*
+                    _ => Self::Unknown,
+                }
+            }
+        }
+
+        impl From<$name> for u8 {
+            fn from(value: $name) -> u8 {
+                match value {
+                    $($name::$variant => $code,)*
+                    $name::Unknown => u8::MAX,
+                }
+            }
+        }
+    };
+}
+
+mod definitions;
+mod ids;
+mod memory;
+mod ops;
+mod run;
+
+pub use definitions::*;
+pub use ids::*;
+pub use memory::*;
+pub use ops::*;
+pub use run::*;
+
+/// Lists the record kinds once, with the codes that they are stored under.
+macro_rules! records {
+    ($($code:literal => $name:ident,)*) => {
+        /// One entry of a trace: a definition that later entries refer to, or an event.
+        #[derive(Clone, Debug, PartialEq)]
+        #[non_exhaustive]
+        #[allow(clippy::large_enum_variant, reason = "most records are ops, so a box would cost more")]
+        pub enum Record {
+            $(
+                #[doc = concat!("See [`", stringify!($name), "`].")]
+                $name($name),
+            )*
+        }
+
+        $(impl From<$name> for Record {
+            fn from(record: $name) -> Self {
+                Self::$name(record)
+            }
+        })*
+
+        impl Record {
+            pub(crate) fn code(&self) -> u8 {
+                match self {
+                    $(Self::$name(_) => $code,)*
+                }
+            }
+
+            pub(crate) fn write_fields(&self, out: &mut Vec<u8>) {
+                let written = match self {
+                    $(Self::$name(record) => postcard::to_io(record, out),)*
+                };
+                debug_assert!(written.is_ok(), "writing to memory cannot fail");
+            }
+
+            /// Gives `None` for a kind from a later release. Fields appended by one are ignored.
+            pub(crate) fn read_fields(code: u8, bytes: &[u8]) -> postcard::Result<Option<Self>> {
+                Ok(match code {
+                    $($code => Some(Self::$name(postcard::from_bytes(bytes)?)),)*
+                    _ => None,
+                })
+            }
+        }
+    };
+}
+
+records! {
+    1 => Process,
+    2 => Name,
+    3 => Frame,
+    4 => Source,
+    5 => Layout,
+    6 => BlindSpot,
+    32 => Op,
+    33 => InnerOp,
+    34 => Range,
+    35 => Escape,
+    36 => StepBegin,
+    37 => StepEnd,
+    38 => Alloc,
+    39 => Free,
+    40 => Gauges,
+    41 => Metric,
+    42 => End,
+    43 => SessionBegin,
+    44 => SessionEnd,
+}
+
+impl Record {
+    /// Whether this is a definition, which each segment that needs it repeats.
+    pub fn is_definition(&self) -> bool {
+        self.code() < 32
+    }
+}

@@ -1,0 +1,98 @@
+//! The course of a run: its steps, its metrics, its beginning and its end.
+
+use serde::{Deserialize, Serialize};
+
+use super::{NameId, StackId, Timestamp};
+
+/// A step begins. Ops between a [`StepEnd`] and the next of these belong to no step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StepBegin {
+    /// The number of steps that the process finished before this one.
+    pub index: u64,
+    /// When.
+    pub time: Timestamp,
+}
+
+/// The open step ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StepEnd {
+    /// What made it a step.
+    pub cause: StepCause,
+    /// A stack inside the loop whose pass the step was.
+    pub stack: Option<StackId>,
+    /// The line of that loop, which is in the stack's innermost frame. When absent, the loop is
+    /// the innermost one around the stack.
+    pub loop_line: Option<u32>,
+    /// The recorder's own time within the step, which counts in no figure.
+    pub overhead_ns: u64,
+    /// When.
+    pub time: Timestamp,
+}
+
+open_enum! {
+    /// What made a stretch of a run a step.
+    StepCause {
+        /// It proved not to be one: it only set things up, or the recording ended in it.
+        Abandoned = 0,
+        /// The program marked it.
+        Explicit = 1,
+        /// It was a pass of the loop around an optimiser's step.
+        Optimizer = 2,
+        /// It was a pass of an outermost loop.
+        Loop = 3,
+        /// It was a call of a model outside any loop.
+        Call = 4,
+    }
+}
+
+/// A number that the program reports, such as its loss.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Metric {
+    /// What it measures.
+    pub name: NameId,
+    /// The number.
+    pub value: f64,
+    /// When.
+    pub time: Timestamp,
+}
+
+/// The last record of a stream. A stream without one was cut short, or is still being written.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct End {
+    /// Why the recorder gave up, if it did.
+    pub failure: Option<String>,
+    /// When.
+    pub time: Timestamp,
+}
+
+/// dltop starts to watch. It opens a saved trace.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SessionBegin {
+    /// The command that is watched.
+    pub command: Vec<String>,
+    /// Whether dltop joined a process that was running already.
+    pub attached: bool,
+}
+
+/// dltop stops watching. It closes a saved trace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SessionEnd {
+    /// How the command ended.
+    pub outcome: Outcome,
+    /// The exit status or the signal's number, for the outcomes that have one.
+    pub code: i32,
+}
+
+open_enum! {
+    /// How watching a command came to an end.
+    Outcome {
+        /// dltop left, and the command went on.
+        Detached = 0,
+        /// The command exited, with a status.
+        Exited = 1,
+        /// A signal ended the command.
+        Signalled = 2,
+        /// The command ended, and dltop, not being its parent, could not learn how.
+        Gone = 3,
+    }
+}

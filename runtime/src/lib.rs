@@ -1,0 +1,1 @@
+//! Tensors and autograd that report their waste and remove it.

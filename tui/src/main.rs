@@ -1,0 +1,3 @@
+//! The `dltop` command.
+
+fn main() {}
