@@ -1,1 +1,40 @@
 //! The recorder inside a process that dltop watches.
+//!
+//! A source of events starts one [`Recorder`], which lies dormant behind a control socket until
+//! somebody watches. It then writes records through a [`Writer`], which only ever appends to
+//! memory; a thread of its own compresses them into the spool.
+//!
+//! ```no_run
+//! use dltop_record::{Config, Recorder};
+//! use dltop_trace::{Metric, Sees};
+//!
+//! let recorder = Recorder::start(Config::new("my framework 1.0", Sees::empty()));
+//! recorder.finish_at_exit();
+//! // The closure runs only while somebody watches.
+//! recorder.write(|writer| {
+//!     let name = writer.name("loss");
+//!     writer.emit(Metric { name, value: 0.25, time: recorder.now() });
+//! });
+//! ```
+
+mod config;
+mod dictionary;
+mod recorder;
+mod server;
+mod source;
+mod spooler;
+mod stream;
+mod threads;
+mod writer;
+
+pub use config::{Config, Limits};
+pub use recorder::Recorder;
+pub use source::read_source;
+pub use threads::thread_id;
+pub use writer::Writer;
+
+/// Tells the program's user about a failure of ours. A closed standard error must not panic.
+pub fn warn(message: impl std::fmt::Display) {
+    use std::io::Write;
+    let _ = std::io::stderr().write_all(format!("dltop: {message}\n").as_bytes());
+}

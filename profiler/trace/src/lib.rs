@@ -1,9 +1,31 @@
 //! dltop's event model, value identity, trace format and control messages.
+//!
+//! Everything that makes events and everything that reads them meets here.
+//!
+//! ```no_run
+//! use dltop_trace::format::{self, Decoder, Item};
+//! use dltop_trace::Record;
+//!
+//! let mut scanner = format::open("run.dltrace".as_ref())?;
+//! let (mut decoder, mut repeats) = (Decoder::default(), 0);
+//! while let Some(piece) = scanner.next_piece()? {
+//!     decoder.decode(&piece, |item| {
+//!         repeats += u64::from(matches!(item, Item::Record(_, Record::Op(op)) if op.repeats()));
+//!     });
+//! }
+//! println!("{repeats} ops repeat an earlier one");
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
+pub mod control;
+pub mod format;
+mod home;
 mod identity;
 mod model;
 mod recent;
+pub mod spool;
 
+pub use home::{HOME_VARIABLE, Home};
 pub use identity::{Identity, Recipe};
 pub use model::*;
 pub use recent::Recent;

@@ -1,5 +1,8 @@
 //! The small numbers by which records refer to each other. Each holds within one stream.
 
+use std::hash::{BuildHasher, RandomState};
+use std::time::SystemTime;
+
 use serde::{Deserialize, Serialize};
 
 macro_rules! id {
@@ -49,6 +52,13 @@ id! {
 impl StreamId {
     /// The stream of dltop itself, which opens and closes a saved trace.
     pub const SESSION: Self = Self(0);
+
+    /// An id that no other stream has, here or on another machine.
+    pub fn random() -> Self {
+        // A forked child inherits the hasher's keys, so the pid and the time go in too.
+        let seed = (std::process::id(), SystemTime::now());
+        Self(RandomState::new().hash_one(seed).max(1))
+    }
 }
 
 impl OpId {

@@ -1,0 +1,74 @@
+//! What a source of events tells the recorder.
+
+use std::env;
+use std::path::PathBuf;
+
+use dltop_trace::spool::SPOOL_VARIABLE;
+use dltop_trace::{Home, Role, Sees};
+
+/// How a [`Recorder`](crate::Recorder) starts.
+#[non_exhaustive]
+pub struct Config {
+    /// What runs the ops, with its version.
+    pub framework: String,
+    /// What this source of events can see.
+    pub sees: Sees,
+    /// The process's part in its job.
+    pub role: Role,
+    /// The spool to record into from the start. By default, the one that dltop's environment names.
+    pub spool: Option<PathBuf>,
+    /// Where the control socket goes. By default, the user's own folder.
+    pub home: Option<Home>,
+    /// Bounds on memory and disk.
+    pub limits: Limits,
+    /// Called with `true` after recording starts and `false` after it stops, on any thread and
+    /// with no lock of the writer's held.
+    pub on_switch: Option<Box<dyn Fn(bool) + Send + Sync>>,
+}
+
+impl Config {
+    /// The usual configuration for a source of events.
+    pub fn new(framework: impl Into<String>, sees: Sees) -> Self {
+        Self {
+            framework: framework.into(),
+            sees,
+            role: Role::Main,
+            spool: env::var_os(SPOOL_VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from),
+            home: None,
+            limits: Limits::default(),
+            on_switch: None,
+        }
+    }
+}
+
+/// Bounds on what recording may use.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Limits {
+    /// Encoded events per chunk.
+    pub chunk_bytes: usize,
+    /// Encoded events per segment, before compression.
+    pub segment_bytes: usize,
+    /// Encoded events that may wait for the disk. Past that, new ones are dropped and counted.
+    pub queued_bytes: usize,
+    /// The size of one process's spool. Past that, its oldest segments are removed.
+    pub spool_bytes: u64,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            chunk_bytes: 512 << 10,
+            segment_bytes: 64 << 20,
+            queued_bytes: 64 << 20,
+            spool_bytes: 512 << 20,
+        }
+    }
+}
+
+/// The rank that a launcher gave this process: torchrun, Open MPI or Slurm.
+pub(crate) fn rank() -> Option<u32> {
+    ["RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID"]
+        .into_iter()
+        .find_map(|name| env::var(name).ok()?.parse().ok())
+}

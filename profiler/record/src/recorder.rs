@@ -1,0 +1,296 @@
+//! Starts and stops the recording as watchers come and go.
+
+use std::panic::{self, AssertUnwindSafe};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, Once, OnceLock, PoisonError};
+use std::time::{Duration, Instant, SystemTime};
+use std::{env, fs, io, process};
+
+use dltop_trace::control::Reply;
+use dltop_trace::spool::{self, Spool};
+use dltop_trace::{End, Home, Process, Timestamp};
+
+use crate::spooler::Spooler;
+use crate::{Config, Limits, Writer, config, server, threads, warn};
+
+/// How stale a viewer's picture may be, and how much a kill can lose.
+const FLUSH_INTERVAL: Duration = Duration::from_millis(100);
+
+/// How long an ending program waits for a disk that does not answer.
+const FINISH_PATIENCE: Duration = Duration::from_secs(10);
+
+/// A handle to the recorder of this process. None of its methods fails or panics: a failure ends
+/// the recording with one message.
+#[derive(Clone)]
+pub struct Recorder(Arc<Shared>);
+
+struct Shared {
+    process: Process,
+    origin: Instant,
+    limits: Limits,
+    home: io::Result<Home>,
+    socket: OnceLock<PathBuf>,
+    on_switch: Option<Box<dyn Fn(bool) + Send + Sync>>,
+    recording: AtomicBool,
+    /// The program's threads take this lock only, and it is never held during I/O.
+    writer: Mutex<Writer>,
+    /// Taken before `writer`, where both are.
+    session: Mutex<Option<Session>>,
+    /// Set once the program ends or the recorder gives up, with the reason in the second case.
+    closing: Mutex<Option<Closing>>,
+    closing_changed: Condvar,
+}
+
+/// A recording in progress, and who it is for.
+struct Session {
+    spooler: Spooler,
+    /// Present when we made the spool for a viewer; otherwise the dltop that started us holds it.
+    own_spool: Option<Spool>,
+    viewers: usize,
+}
+
+enum Closing {
+    Asked(Option<String>),
+    Done,
+}
+
+impl Recorder {
+    /// Opens the control socket, and starts recording at once if dltop started this process.
+    pub fn start(config: Config) -> Self {
+        let process = Process {
+            pid: process::id(),
+            rank: config::rank(),
+            role: config.role,
+            command: env::args_os().map(|word| word.to_string_lossy().into_owned()).collect(),
+            framework: config.framework,
+            started_unix_ns: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64,
+            sees: config.sees,
+        };
+        let recorder = Self(Arc::new(Shared {
+            writer: Mutex::new(Writer::new(process.clone(), config.limits)),
+            process,
+            origin: Instant::now(),
+            limits: config.limits,
+            home: config.home.map_or_else(Home::open, Ok),
+            socket: OnceLock::new(),
+            on_switch: config.on_switch,
+            recording: AtomicBool::new(false),
+            session: Mutex::new(None),
+            closing: Mutex::new(None),
+            closing_changed: Condvar::new(),
+        }));
+        if let Some(folder) = config.spool.filter(|folder| spool::is_held(folder))
+            && let Err(error) = recorder.begin(&mut lock(&recorder.0.session), &folder, None)
+        {
+            warn(format_args!("cannot record: {error}"));
+        }
+        let socket = recorder.home().map(|home| home.socket(process::id()));
+        match socket.and_then(|path| server::listen(path, recorder.clone())) {
+            Ok(path) => drop(recorder.0.socket.set(path)),
+            Err(error) => warn(format_args!("this process cannot be attached to: {error}")),
+        }
+        recorder
+    }
+
+    /// Whether somebody watches. It costs one load.
+    #[inline]
+    pub fn is_recording(&self) -> bool {
+        self.0.recording.load(Ordering::Relaxed)
+    }
+
+    /// The time, as records give it.
+    #[inline]
+    pub fn now(&self) -> Timestamp {
+        self.timestamp(Instant::now())
+    }
+
+    /// `instant`, as records give it.
+    #[inline]
+    pub fn timestamp(&self, instant: Instant) -> Timestamp {
+        Timestamp(instant.saturating_duration_since(self.0.origin).as_nanos() as u64)
+    }
+
+    /// Runs `body` with the writer, if somebody watches. `body` must not call this again.
+    /// A panic in it ends the recording, not the program.
+    pub fn write<T>(&self, body: impl FnOnce(&mut Writer) -> T) -> Option<T> {
+        if !self.is_recording() {
+            return None;
+        }
+        let mut writer = lock(&self.0.writer);
+        // Nothing may follow the end, which another thread may have written while we waited.
+        if !self.is_recording() {
+            return None;
+        }
+        if writer.stream().wants_new_segment() {
+            writer.begin_segment();
+        }
+        let result = panic::catch_unwind(AssertUnwindSafe(|| body(&mut writer)));
+        drop(writer);
+        result.inspect_err(|_| self.give_up("an internal error")).ok()
+    }
+
+    /// Ends the recording for good, and tells the user why. It does not wait.
+    pub fn give_up(&self, reason: &str) {
+        self.0.recording.store(false, Ordering::Relaxed);
+        let mut closing = lock(&self.0.closing);
+        if closing.is_none() {
+            warn(format_args!("recording stopped, and the program goes on: {reason}"));
+            *closing = Some(Closing::Asked(Some(reason.to_owned())));
+            self.0.closing_changed.notify_all();
+        }
+    }
+
+    /// Writes out all that was recorded and removes the socket, for a process about to end.
+    pub fn finish(&self) {
+        // A forked child has a copy of us, but neither our threads nor a right to our files.
+        if process::id() != self.0.process.pid {
+            return;
+        }
+        if let Some(socket) = self.0.socket.get() {
+            let _ = fs::remove_file(socket);
+        }
+        let mut closing = lock(&self.0.closing);
+        let must_wait = match *closing {
+            None => self.is_recording(),
+            Some(Closing::Asked(_)) => self.0.session.try_lock().map_or(true, |s| s.is_some()),
+            Some(Closing::Done) => false,
+        };
+        closing.get_or_insert(Closing::Asked(None));
+        self.0.closing_changed.notify_all();
+        if must_wait {
+            let pending = |closing: &mut Option<Closing>| !matches!(closing, Some(Closing::Done));
+            drop(self.0.closing_changed.wait_timeout_while(closing, FINISH_PATIENCE, pending));
+        }
+    }
+
+    /// Arranges for [`Recorder::finish`] to run when the process exits.
+    pub fn finish_at_exit(&self) {
+        static RECORDERS: Mutex<Vec<Recorder>> = Mutex::new(Vec::new());
+        static REGISTER: Once = Once::new();
+        extern "C" fn finish_all() {
+            if let Ok(recorders) = RECORDERS.try_lock() {
+                recorders.iter().for_each(Recorder::finish);
+            }
+        }
+        lock(&RECORDERS).push(self.clone());
+        // SAFETY: `finish_all` takes no arguments, and its code stays loaded until the exit.
+        REGISTER.call_once(|| _ = unsafe { libc::atexit(finish_all) });
+    }
+
+    pub(crate) fn process(&self) -> &Process {
+        &self.0.process
+    }
+
+    pub(crate) fn add_viewer(&self) -> io::Result<Reply> {
+        let mut slot = lock(&self.0.session);
+        if lock(&self.0.closing).is_some() {
+            return Err(io::Error::other("its recorder has stopped"));
+        }
+        let joins_others = slot.is_some();
+        let session = match &mut *slot {
+            Some(session) => session,
+            None => {
+                let spool = Spool::create(self.home()?)?;
+                self.begin(&mut slot, &spool.path().to_owned(), Some(spool))?
+            }
+        };
+        session.viewers += 1;
+        let mut writer = lock(&self.0.writer);
+        if joins_others {
+            writer.begin_segment();
+        }
+        Ok(Reply::Watching {
+            process: self.0.process.clone(),
+            spool: session.spooler.folder().to_owned(),
+            stream: writer.stream().id,
+            segment: writer.stream().segment,
+        })
+    }
+
+    pub(crate) fn remove_viewer(&self) {
+        if let Some(session) = &mut *lock(&self.0.session) {
+            session.viewers -= 1;
+        }
+    }
+
+    fn home(&self) -> io::Result<&Home> {
+        self.0.home.as_ref().map_err(|error| io::Error::new(error.kind(), error.to_string()))
+    }
+
+    fn begin<'a>(
+        &self,
+        slot: &'a mut Option<Session>,
+        folder: &Path,
+        own_spool: Option<Spool>,
+    ) -> io::Result<&'a mut Session> {
+        let recorder = self.clone();
+        threads::spawn("dltop-spool", move || recorder.spool_until_unwatched())?;
+        lock(&self.0.writer).begin_stream(self.0.limits);
+        self.switch(true);
+        let spooler = Spooler::new(folder, self.0.limits.spool_bytes);
+        Ok(slot.insert(Session { spooler, own_spool, viewers: 0 }))
+    }
+
+    fn switch(&self, on: bool) {
+        self.0.recording.store(on, Ordering::Relaxed);
+        if let Some(on_switch) = &self.0.on_switch {
+            on_switch(on);
+        }
+    }
+
+    /// The body of the spooler's thread, which lives as long as one recording.
+    fn spool_until_unwatched(&self) {
+        loop {
+            let mut slot = lock(&self.0.session);
+            let Some(session) = &mut *slot else { return };
+            let closing = match &*lock(&self.0.closing) {
+                Some(Closing::Asked(failure)) => Some(failure.clone()),
+                _ => None,
+            };
+            let watched = session.is_watched();
+            if !watched {
+                session.spooler.discard();
+            } else if let Err(error) = self.flush(&mut session.spooler, closing.clone()) {
+                let folder = session.spooler.folder().display();
+                self.give_up(&format!("cannot write to {folder}: {error}"));
+            }
+            if !watched || closing.is_some() {
+                self.switch(false);
+                *slot = None;
+                if let Some(closing) = &mut *lock(&self.0.closing) {
+                    *closing = Closing::Done;
+                }
+                return self.0.closing_changed.notify_all();
+            }
+            drop(slot);
+            let closing = lock(&self.0.closing);
+            drop(
+                self.0.closing_changed.wait_timeout_while(closing, FLUSH_INTERVAL, |c| c.is_none()),
+            );
+        }
+    }
+
+    /// Writes what is pending; with `end`, also the stream's last record and the failure it names.
+    fn flush(&self, spooler: &mut Spooler, end: Option<Option<String>>) -> io::Result<()> {
+        let mut writer = lock(&self.0.writer);
+        if let Some(failure) = end {
+            self.0.recording.store(false, Ordering::Relaxed);
+            writer.emit(End { failure, time: self.now() });
+        }
+        let pending = writer.drain();
+        drop(writer);
+        pending.iter().try_for_each(|sealed| spooler.write(sealed))
+    }
+}
+
+impl Session {
+    fn is_watched(&self) -> bool {
+        self.viewers > 0 || self.own_spool.is_none() && spool::is_held(self.spooler.folder())
+    }
+}
+
+/// Locks whatever a panic elsewhere left behind: the recorder must not add a panic of its own.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

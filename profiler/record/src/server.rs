@@ -1,0 +1,66 @@
+//! The control socket, through which viewers start and stop the recording.
+
+use std::io;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{fs, thread};
+
+use dltop_trace::control::{Channel, Reply, Request};
+
+use crate::{Recorder, threads};
+
+/// Listens at `path` on a thread of its own.
+pub(crate) fn listen(path: PathBuf, recorder: Recorder) -> io::Result<PathBuf> {
+    let listener = bind(&path)?;
+    threads::spawn("dltop-control", move || {
+        loop {
+            match listener.accept() {
+                Ok((socket, _)) => {
+                    let recorder = recorder.clone();
+                    let _ = threads::spawn("dltop-viewer", move || serve(socket, &recorder));
+                }
+                // The program has closed our descriptor, whose number may now be one of its own.
+                Err(error)
+                    if matches!(error.raw_os_error(), Some(libc::EBADF | libc::ENOTSOCK)) =>
+                {
+                    return std::mem::forget(listener);
+                }
+                Err(_) => thread::sleep(Duration::from_secs(1)),
+            }
+        }
+    })?;
+    Ok(path)
+}
+
+fn bind(path: &Path) -> io::Result<UnixListener> {
+    // The name is our pid, so a socket that has it was left by a process that is dead.
+    let _ = fs::remove_file(path);
+    UnixListener::bind(path)
+}
+
+fn serve(socket: UnixStream, recorder: &Recorder) {
+    let mut channel = Channel::new(socket);
+    let mut watching = false;
+    loop {
+        let reply = match channel.receive() {
+            Ok(Some(Request::Describe)) => Reply::Described { process: recorder.process().clone() },
+            Ok(Some(Request::Watch)) if !watching => {
+                let reply = recorder.add_viewer();
+                watching = reply.is_ok();
+                reply.unwrap_or_else(|error| Reply::Refused { reason: error.to_string() })
+            }
+            Ok(Some(_)) => Reply::Refused { reason: "this connection is watching already".into() },
+            Err(error) if error.kind() == io::ErrorKind::InvalidData => Reply::Refused {
+                reason: "the program's recorder does not know this request".into(),
+            },
+            Ok(None) | Err(_) => break,
+        };
+        if channel.send(&reply).is_err() {
+            break;
+        }
+    }
+    if watching {
+        recorder.remove_viewer();
+    }
+}

@@ -1,0 +1,105 @@
+//! One recording: records gathered into batches that wait for the spooler.
+
+use std::mem;
+
+use dltop_trace::format::{Batch, ChunkHeader, ChunkKind};
+use dltop_trace::{Record, StreamId};
+
+use crate::Limits;
+
+/// A batch that is ready to be compressed and written.
+pub(crate) struct Sealed {
+    pub header: ChunkHeader,
+    pub batch: Batch,
+}
+
+pub(crate) struct Stream {
+    pub id: StreamId,
+    pub segment: u32,
+    /// Definitions not yet sealed. They always reach the disk before the events that use them.
+    pub definitions: Batch,
+    events: Batch,
+    events_before: u64,
+    steps_begun: u64,
+    segment_bytes: usize,
+    queue: Vec<Sealed>,
+    queued_bytes: usize,
+    limits: Limits,
+}
+
+impl Stream {
+    pub fn new(limits: Limits) -> Self {
+        Self {
+            id: StreamId::random(),
+            segment: 0,
+            definitions: Batch::default(),
+            events: Batch::default(),
+            events_before: 0,
+            steps_begun: 0,
+            segment_bytes: 0,
+            queue: Vec::new(),
+            queued_bytes: 0,
+            limits,
+        }
+    }
+
+    pub fn push(&mut self, event: Record) {
+        match &event {
+            Record::StepBegin(begin) => self.steps_begun = begin.index + 1,
+            // The end says that the trace is whole, so it is never dropped with a full batch.
+            Record::End(_) => {
+                self.seal();
+                self.queued_bytes = 0;
+            }
+            _ => {}
+        }
+        self.events.push(event);
+        if self.events.bytes().len() + self.definitions.bytes().len() >= self.limits.chunk_bytes {
+            self.seal();
+        }
+    }
+
+    /// Whether the segment is full. Not while the disk lags, as each segment adds definitions.
+    pub fn wants_new_segment(&self) -> bool {
+        self.segment_bytes >= self.limits.segment_bytes && !self.is_congested()
+    }
+
+    pub fn begin_segment(&mut self) {
+        self.seal();
+        self.segment += 1;
+        self.segment_bytes = 0;
+    }
+
+    /// Everything recorded since the last call.
+    pub fn drain(&mut self) -> Vec<Sealed> {
+        self.seal();
+        self.queued_bytes = 0;
+        mem::take(&mut self.queue)
+    }
+
+    fn is_congested(&self) -> bool {
+        self.queued_bytes >= self.limits.queued_bytes
+    }
+
+    fn seal(&mut self) {
+        let (definitions, events) = (mem::take(&mut self.definitions), mem::take(&mut self.events));
+        let count = events.records();
+        self.enqueue(ChunkKind::Definitions, definitions);
+        // Dropped events keep their numbers, which is how a reader counts them.
+        if !self.is_congested() {
+            self.queued_bytes += events.bytes().len();
+            self.enqueue(ChunkKind::Events, events);
+        }
+        self.events_before += u64::from(count);
+    }
+
+    fn enqueue(&mut self, kind: ChunkKind, batch: Batch) {
+        if batch.records() == 0 {
+            return;
+        }
+        self.segment_bytes += batch.bytes().len();
+        let Self { id: stream, segment, events_before, steps_begun, .. } = *self;
+        let header = ChunkHeader { kind, stream, segment, events_before, steps_begun };
+        self.queue.push(Sealed { header, batch });
+    }
+}

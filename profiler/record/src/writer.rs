@@ -1,0 +1,125 @@
+//! What a source of events writes through.
+
+use std::sync::Arc;
+
+use dltop_trace::{
+    BlindSpot, LayoutId, Location, NameId, OpId, Process, Record, StackId, TensorType,
+};
+
+use crate::Limits;
+use crate::dictionary::Dictionary;
+use crate::stream::{Sealed, Stream};
+
+/// Appends records to memory, with the definitions that they need.
+///
+/// [`NameId`]s and [`StackId`]s hold for the life of the recorder. A [`LayoutId`] holds only within
+/// the call of [`Recorder::write`](crate::Recorder::write) that obtained it.
+pub struct Writer {
+    process: Process,
+    dictionary: Dictionary,
+    blind_spots: Vec<Arc<str>>,
+    stream: Stream,
+    epoch: u64,
+    ops: u64,
+}
+
+impl Writer {
+    /// Counts the recordings begun, from 1. When it has changed, what happened in between was not
+    /// seen, and every identity must start afresh.
+    pub fn epoch(&self) -> u64 {
+        self.epoch
+    }
+
+    /// The number that stands for `text`.
+    pub fn name(&mut self, text: &str) -> NameId {
+        self.dictionary.name(text)
+    }
+
+    /// The stack made of a frame at `location` on top of `caller`.
+    pub fn stack(&mut self, caller: Option<StackId>, location: Location) -> StackId {
+        self.dictionary.stack(caller, location)
+    }
+
+    /// Gives the text of a file. Do so before emitting the first stack that has a frame in it.
+    pub fn source(&mut self, file: NameId, text: Arc<str>) {
+        self.dictionary.source(file, text);
+    }
+
+    /// The number that stands for a tensor's type.
+    pub fn layout(&mut self, tensor: &TensorType) -> LayoutId {
+        self.dictionary.layout(tensor, &mut self.stream.definitions)
+    }
+
+    /// The next id, for an op or for a value from outside. Take an op's after those of its inputs.
+    pub fn next_op(&mut self) -> OpId {
+        self.ops += 1;
+        OpId(self.ops)
+    }
+
+    /// Names something that cannot be seen. Each sentence is recorded once a segment.
+    pub fn blind_spot(&mut self, sentence: &str) {
+        if !self.blind_spots.iter().any(|known| **known == *sentence) {
+            let text = Arc::<str>::from(sentence);
+            self.blind_spots.push(text.clone());
+            self.stream.definitions.push(BlindSpot { text }.into());
+        }
+    }
+
+    /// Appends an event.
+    pub fn emit(&mut self, event: impl Into<Record>) {
+        let event = event.into();
+        let (names, stack) = match &event {
+            Record::Op(op) => ([Some(op.name), op.scope], op.stack),
+            Record::InnerOp(op) => ([Some(op.name), None], None),
+            Record::Range(range) => ([Some(range.name), None], None),
+            Record::Metric(metric) => ([Some(metric.name), None], None),
+            Record::StepEnd(end) => ([None, None], end.stack),
+            _ => ([None, None], None),
+        };
+        for name in names.into_iter().flatten() {
+            self.dictionary.define_name(name, &mut self.stream.definitions);
+        }
+        if let Some(stack) = stack {
+            self.dictionary.define_stack(stack, &mut self.stream.definitions);
+        }
+        self.stream.push(event);
+    }
+
+    pub(crate) fn new(process: Process, limits: Limits) -> Self {
+        Self {
+            process,
+            dictionary: Dictionary::default(),
+            blind_spots: Vec::new(),
+            stream: Stream::new(limits),
+            epoch: 0,
+            ops: 0,
+        }
+    }
+
+    pub(crate) fn stream(&self) -> &Stream {
+        &self.stream
+    }
+
+    pub(crate) fn begin_stream(&mut self, limits: Limits) {
+        self.epoch += 1;
+        self.stream = Stream::new(limits);
+        self.open_segment();
+    }
+
+    pub(crate) fn begin_segment(&mut self) {
+        self.stream.begin_segment();
+        self.open_segment();
+    }
+
+    pub(crate) fn drain(&mut self) -> Vec<Sealed> {
+        self.stream.drain()
+    }
+
+    fn open_segment(&mut self) {
+        self.dictionary.begin_segment();
+        self.stream.definitions.push(self.process.clone().into());
+        for text in &self.blind_spots {
+            self.stream.definitions.push(BlindSpot { text: text.clone() }.into());
+        }
+    }
+}

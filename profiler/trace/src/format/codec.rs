@@ -1,0 +1,153 @@
+//! Records as bytes: a kind, a length, then the fields.
+//!
+//! Times and ids are stored as differences. Those are small, and the same from step to step, which
+//! is what lets a step compress to little more than its timings.
+
+use crate::{OpId, Record, Timestamp};
+
+/// Records that will form one chunk.
+#[derive(Debug, Default)]
+pub struct Batch {
+    bytes: Vec<u8>,
+    records: u32,
+    cursor: Cursor,
+}
+
+impl Batch {
+    /// Appends a record.
+    pub fn push(&mut self, mut record: Record) {
+        self.cursor.convert::<true>(&mut record);
+        // Nearly every record is under 128 bytes, so that its length takes the one byte left here.
+        self.bytes.extend([record.code(), 0]);
+        let fields_at = self.bytes.len();
+        record.write_fields(&mut self.bytes);
+        let length = self.bytes.len() - fields_at;
+        if length < 0x80 {
+            self.bytes[fields_at - 1] = length as u8;
+        } else {
+            let length = postcard::to_stdvec(&length).unwrap_or_default();
+            self.bytes.splice(fields_at - 1..fields_at, length);
+        }
+        self.records += 1;
+    }
+
+    /// How many records it holds.
+    pub fn records(&self) -> u32 {
+        self.records
+    }
+
+    /// The records, encoded.
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+/// Reads the records of one unpacked chunk, passing over kinds from later releases.
+/// Returns how many it got through before the end, or before one that is malformed.
+pub(super) fn read_records(mut bytes: &[u8], mut each: impl FnMut(Record)) -> u32 {
+    let mut cursor = Cursor::default();
+    let mut read = 0;
+    while let Ok(((code, fields), rest)) = postcard::take_from_bytes::<(u8, &[u8])>(bytes) {
+        match Record::read_fields(code, fields) {
+            Ok(Some(mut record)) => {
+                cursor.convert::<false>(&mut record);
+                each(record);
+            }
+            Ok(None) => {}
+            Err(_) => break,
+        }
+        read += 1;
+        bytes = rest;
+    }
+    read
+}
+
+/// The last absolute numbers seen in a chunk. A kind of record added later must not move them,
+/// because a reader that skips it would lose its place.
+#[derive(Debug, Default)]
+struct Cursor {
+    time: u64,
+    op: u64,
+    block: u64,
+}
+
+impl Cursor {
+    /// Turns a record's absolute numbers into differences, or back.
+    fn convert<const STORE: bool>(&mut self, record: &mut Record) {
+        match record {
+            Record::Op(op) => {
+                let id = follow::<STORE>(&mut self.op, &mut op.id.0);
+                // Subtracting from a base undoes itself, so one expression serves both directions.
+                op.value.0 = id.wrapping_sub(op.value.0);
+                op.forward = op.forward.map(|forward| OpId(id.wrapping_sub(forward.0)));
+                for input in &mut op.inputs {
+                    let stored_or_absolute = input.producer.0;
+                    input.producer.0 = id.wrapping_sub(stored_or_absolute);
+                    let producer = if STORE { stored_or_absolute } else { input.producer.0 };
+                    input.value.0 = producer.wrapping_sub(input.value.0);
+                }
+                self.time::<STORE>(&mut op.start);
+            }
+            Record::InnerOp(op) => self.time::<STORE>(&mut op.start),
+            Record::Range(range) => self.time::<STORE>(&mut range.start),
+            Record::Alloc(alloc) => {
+                follow::<STORE>(&mut self.block, &mut alloc.block);
+                self.time::<STORE>(&mut alloc.time);
+            }
+            Record::Free(free) => {
+                follow::<STORE>(&mut self.block, &mut free.block);
+                self.time::<STORE>(&mut free.time);
+            }
+            _ => {}
+        }
+    }
+
+    fn time<const STORE: bool>(&mut self, time: &mut Timestamp) {
+        follow::<STORE>(&mut self.time, &mut time.0);
+    }
+}
+
+/// Swaps `field` between an absolute number and its zigzag-coded difference from `last`.
+/// Returns the absolute number, which becomes `last`.
+fn follow<const STORE: bool>(last: &mut u64, field: &mut u64) -> u64 {
+    if STORE {
+        let difference = field.wrapping_sub(*last) as i64;
+        *last = *field;
+        *field = ((difference << 1) ^ (difference >> 63)) as u64;
+    } else {
+        *last = last.wrapping_add((*field >> 1) ^ (*field & 1).wrapping_neg());
+        *field = *last;
+    }
+    *last
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Escape, EscapeKind};
+
+    fn read(bytes: &[u8]) -> (Vec<Record>, u32) {
+        let mut records = Vec::new();
+        let count = read_records(bytes, |record| records.push(record));
+        (records, count)
+    }
+
+    #[test]
+    fn kinds_fields_and_codes_from_a_later_release_do_not_stop_the_reader() {
+        let unknown_kind = [200, 3, 1, 2, 3];
+        let escape_with_a_new_code_and_a_new_field = [35, 4, 7, 99, 0xaa, 0xbb];
+        let plain_escape = [35, 2, 8, 1];
+        let bytes = [&unknown_kind[..], &escape_with_a_new_code_and_a_new_field, &plain_escape];
+        let expected = vec![
+            Escape { producer: OpId(7), kind: EscapeKind::Unknown }.into(),
+            Escape { producer: OpId(8), kind: EscapeKind::Overwritten }.into(),
+        ];
+        assert_eq!(read(&bytes.concat()), (expected, 3));
+    }
+
+    #[test]
+    fn a_malformed_record_ends_the_chunk() {
+        let (records, count) = read(&[35, 2, 8, 1, 35, 1, 8, 35, 2, 9, 1]);
+        assert_eq!((records.len(), count), (1, 1));
+    }
+}

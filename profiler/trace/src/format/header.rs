@@ -1,0 +1,68 @@
+//! The bytes that open every trace file.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use super::error::{Cause, OpenError};
+use super::scanner::Scanner;
+
+/// The newest format that this release reads, and the one that it writes. It rises only for a
+/// change that older readers would misread.
+pub const FORMAT_VERSION: u32 = 1;
+
+const MAGIC: [u8; 8] = *b"\x89DLTRACE";
+
+/// The magic bytes and the format's version.
+pub const FILE_HEADER: [u8; 12] = {
+    let mut header = [0; 12];
+    let (magic, version) = header.split_at_mut(MAGIC.len());
+    magic.copy_from_slice(&MAGIC);
+    version.copy_from_slice(&FORMAT_VERSION.to_le_bytes());
+    header
+};
+
+/// Opens a trace file, ready to give its first chunk.
+pub fn open(path: &Path) -> Result<Scanner<File>, OpenError> {
+    Ok(Scanner::new(open_past_header(path)?))
+}
+
+pub(super) fn open_past_header(path: &Path) -> Result<File, OpenError> {
+    let checked = File::open(path).map_err(Cause::from).and_then(|mut file| {
+        check(&read_header(&mut file)?)?;
+        Ok(file)
+    });
+    checked.map_err(|cause| OpenError::new(path, cause))
+}
+
+fn read_header(file: &mut File) -> io::Result<Vec<u8>> {
+    let mut start = Vec::new();
+    file.take(FILE_HEADER.len() as u64).read_to_end(&mut start)?;
+    Ok(start)
+}
+
+fn check(start: &[u8]) -> Result<(), Cause> {
+    if start.is_empty() {
+        return Err(Cause::Empty);
+    }
+    if !start.starts_with(&MAGIC) && !MAGIC.starts_with(start) {
+        return Err(Cause::Foreign(recognise(start)));
+    }
+    let version = start.get(MAGIC.len()..).and_then(|bytes| bytes.try_into().ok());
+    match version.map(u32::from_le_bytes) {
+        None => Err(Cause::CutInHeader),
+        Some(version) if version > FORMAT_VERSION => Err(Cause::Newer(version)),
+        Some(_) => Ok(()),
+    }
+}
+
+fn recognise(start: &[u8]) -> &'static str {
+    match start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(start).trim_ascii_start() {
+        [0x1f, 0x8b, ..] => "it is compressed with gzip",
+        [0x28, 0xb5, 0x2f, 0xfd, ..] => "it is compressed with zstd",
+        [b'P', b'K', 3, 4, ..] => "it is a zip archive",
+        [b'{' | b'[', ..] => "it looks like JSON",
+        text if text.starts_with(b"version http") => "it is a Git LFS pointer",
+        _ => "it does not start as one does",
+    }
+}

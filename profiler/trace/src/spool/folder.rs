@@ -1,0 +1,104 @@
+//! A spool's folder: its file names, and who keeps it in being.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{FlockOperation, flock};
+
+use crate::{Home, StreamId};
+
+/// Names the spool that a process started by dltop records into from its first op.
+pub const SPOOL_VARIABLE: &str = "DLTOP_SPOOL";
+
+const FOLDER_PREFIX: &str = "spool-";
+const LOCK_FILE: &str = "held";
+
+/// A share in a spool. The folder is removed when its last holder lets go.
+///
+/// Holding is a file lock, which the kernel releases however the holder ends. That is how a process
+/// learns that the dltop which started it has gone.
+#[derive(Debug)]
+pub struct Spool {
+    path: PathBuf,
+    lock: File,
+}
+
+impl Spool {
+    /// Makes a new, empty spool.
+    pub fn create(home: &Home) -> io::Result<Self> {
+        let name = format!("{:016x}", StreamId::random().0);
+        // It gets its real name once it is held, so that no sweep can take it for abandoned.
+        let draft = home.path().join(format!("new-{name}"));
+        fs::create_dir(&draft)?;
+        let lock = File::create(draft.join(LOCK_FILE))?;
+        flock(&lock, FlockOperation::LockShared)?;
+        let path = home.path().join(format!("{FOLDER_PREFIX}{name}"));
+        fs::rename(draft, &path)?;
+        Ok(Self { path, lock })
+    }
+
+    /// Takes a share in an existing spool.
+    pub fn hold(path: &Path) -> io::Result<Self> {
+        let lock = File::open(path.join(LOCK_FILE))?;
+        flock(&lock, FlockOperation::LockShared)?;
+        Ok(Self { path: path.to_owned(), lock })
+    }
+
+    /// The folder.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+}
+
+impl Drop for Spool {
+    fn drop(&mut self) {
+        let _ = flock(&self.lock, FlockOperation::Unlock);
+        remove_unless_held(&self.path);
+    }
+}
+
+/// Whether anybody holds the spool at `path`.
+pub fn is_held(path: &Path) -> bool {
+    // Asking by a brief exclusive lock can make one asker mistake another for a holder. That only
+    // puts its answer off until it next asks.
+    File::open(path.join(LOCK_FILE))
+        .is_ok_and(|lock| flock(&lock, FlockOperation::NonBlockingLockExclusive).is_err())
+}
+
+/// Removes the spools whose holders were all killed.
+pub fn sweep(home: &Home) {
+    for entry in fs::read_dir(home.path()).into_iter().flatten().flatten() {
+        if entry.file_name().as_encoded_bytes().starts_with(FOLDER_PREFIX.as_bytes()) {
+            remove_unless_held(&entry.path());
+        }
+    }
+}
+
+fn remove_unless_held(path: &Path) {
+    if path.join(LOCK_FILE).exists() && !is_held(path) {
+        let _ = fs::remove_dir_all(path);
+    }
+}
+
+/// Says which segment of which stream a file in a spool holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SegmentName {
+    /// The stream.
+    pub stream: StreamId,
+    /// The segment.
+    pub segment: u32,
+}
+
+impl SegmentName {
+    /// The file's path in the spool at `folder`.
+    pub fn path_in(self, folder: &Path) -> PathBuf {
+        folder.join(format!("{:016x}-{:08}.dltrace", self.stream.0, self.segment))
+    }
+
+    pub(super) fn parse(file_name: &str) -> Option<Self> {
+        let (stream, segment) = file_name.strip_suffix(".dltrace")?.split_once('-')?;
+        let stream = StreamId(u64::from_str_radix(stream, 16).ok()?);
+        Some(Self { stream, segment: segment.parse().ok()? })
+    }
+}
