@@ -1,9 +1,37 @@
 //! A `tracing` layer that lets dltop watch a Rust program.
+//!
+//! One line makes a program watchable. It lies dormant until dltop starts the program or attaches.
+//!
+//! ```no_run
+//! dltop_layer::init();
+//! ```
+//!
+//! A program with a subscriber of its own adds [`layer`] to it. A log filter belongs on the layer
+//! that logs: one on the whole subscriber would hide the runtime's events from dltop too.
+//!
+//! ```no_run
+//! use tracing_subscriber::{filter::LevelFilter, prelude::*};
+//! # let logs = tracing_subscriber::layer::Identity::new();
+//!
+//! tracing_subscriber::registry()
+//!     .with(logs.with_filter(LevelFilter::INFO))
+//!     .with(dltop_layer::layer())
+//!     .init();
+//! ```
 
-use std::sync::Arc;
+mod fields;
+mod filter;
+mod stacks;
+mod translate;
+mod watch;
 
+use std::sync::{Arc, OnceLock};
+
+use dltop_record::{Config, Recorder};
+use dltop_trace::Sees;
 use tracing::Subscriber;
 use tracing_subscriber::Layer;
+use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::registry::LookupSpan;
 
 /// Makes this program watchable, by installing a global subscriber.
@@ -28,17 +56,38 @@ impl Builder {
         Self::default()
     }
 
-    /// Gives the text of a source file that the binary carries.
+    /// Gives the text of a source file that the binary carries, under the name that `file!()` gives
+    /// it. Other files are read from disk.
     pub fn source(mut self, file: &str, text: &str) -> Self {
         self.sources.push((file.to_owned(), text.into()));
         self
     }
 
-    /// Installs a global subscriber with this layer.
-    pub fn init(self) {}
+    /// Installs a global subscriber with this layer. If there is one already, it says so.
+    pub fn init(self) {
+        let subscriber = tracing_subscriber::registry().with(self.layer());
+        if tracing::subscriber::set_global_default(subscriber).is_err() {
+            let advice = "the program has a tracing subscriber: add dltop_layer::layer() to it";
+            dltop_record::warn(advice);
+            recorder().give_up("the layer was not installed");
+        }
+    }
 
     /// The layer.
     pub fn layer<S: Subscriber + for<'a> LookupSpan<'a>>(self) -> impl Layer<S> + Send + Sync {
-        tracing_subscriber::layer::Identity::new()
+        watch::Watch::new(recorder(), self.sources).with_filter(filter::WhileWatched(recorder()))
     }
+}
+
+/// The process's one recorder.
+fn recorder() -> &'static Recorder {
+    static RECORDER: OnceLock<Recorder> = OnceLock::new();
+    RECORDER.get_or_init(|| {
+        let sees = Sees::IDENTITY | Sees::EVERY_WRITE | Sees::ALLOCATIONS | Sees::CACHE;
+        let mut config = Config::new(concat!("dltop-runtime ", env!("CARGO_PKG_VERSION")), sees);
+        config.on_switch = Some(Box::new(|_| tracing::callsite::rebuild_interest_cache()));
+        let recorder = Recorder::start(config);
+        recorder.finish_at_exit();
+        recorder
+    })
 }

@@ -1,1 +1,159 @@
-//! Finds the loops and functions in Python and Rust source.
+//! Finds the loops and functions in a Python or Rust source file.
+//!
+//! ```
+//! use dltop_loops::{Outline, Position};
+//!
+//! let outline = Outline::parse("train.py", "def f(xs):\n    for x in xs:\n        g(x)\n");
+//! let call = Position { line: 3, column: 9 };
+//! assert_eq!(outline.loops_at(call, "f")[0].line, 2);
+//! assert_eq!(outline.function_at(call), Some("f"));
+//! ```
+
+mod parse;
+
+/// A place in a file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Position {
+    /// The line, from 1.
+    pub line: u32,
+    /// The byte in that line, from 1; 0 when unknown.
+    pub column: u32,
+}
+
+/// A loop in a source file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Loop {
+    /// The line on which it starts.
+    pub line: u32,
+    /// Its last line.
+    pub last_line: u32,
+    /// Tells it from the other loops in its file.
+    pub number: u32,
+}
+
+#[derive(Debug, PartialEq)]
+enum Kind {
+    Function(String),
+    /// A lambda or a closure.
+    Anonymous,
+    Loop,
+    /// A loop that has a frame of its own in some versions of Python.
+    Comprehension,
+}
+
+#[derive(Debug)]
+struct Region {
+    kind: Kind,
+    line: u32,
+    start: Position,
+    end: Position,
+}
+
+/// The loops and functions of one file.
+#[derive(Debug, Default)]
+pub struct Outline {
+    /// Each before those inside it.
+    regions: Vec<Region>,
+}
+
+impl Outline {
+    /// Reads `text` as Rust if `path` ends in `.rs`, and otherwise as Python. What does not parse
+    /// has no loops.
+    pub fn parse(path: &str, text: &str) -> Self {
+        Self { regions: parse::regions(path, text).unwrap_or_default() }
+    }
+
+    /// The loops that a frame at `position` is running, outermost first. `function` is the frame's
+    /// name where it is known, which tells a comprehension's frame from its parent's.
+    pub fn loops_at(&self, position: Position, function: &str) -> Vec<Loop> {
+        let own_frame = ["<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"].contains(&function);
+        let mut loops = Vec::new();
+        for (number, region) in self.around(position) {
+            let found = Loop { line: region.line, last_line: region.end.line, number };
+            match region.kind {
+                Kind::Anonymous if position.column == 0 && function != "<lambda>" => {}
+                Kind::Function(_) | Kind::Anonymous => loops.clear(),
+                Kind::Comprehension if own_frame => loops = vec![found],
+                // The frame that runs a comprehension stands at its opening bracket.
+                Kind::Comprehension if position == region.start => {}
+                Kind::Loop | Kind::Comprehension => loops.push(found),
+            }
+        }
+        loops
+    }
+
+    /// The name of the innermost named function around `position`.
+    pub fn function_at(&self, position: Position) -> Option<&str> {
+        self.around(position).rev().find_map(|(_, region)| match &region.kind {
+            Kind::Function(name) => Some(name.as_str()),
+            _ => None,
+        })
+    }
+
+    fn around(&self, at: Position) -> impl DoubleEndedIterator<Item = (u32, &Region)> {
+        let regions = self.regions.iter().enumerate();
+        regions.map(|(number, region)| (number as u32, region)).filter(move |(_, region)| {
+            if at.column == 0 {
+                (region.start.line..=region.end.line).contains(&at.line)
+            } else {
+                (region.start..region.end).contains(&at)
+            }
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The lines of the loops around the first `mark` in `text`.
+    fn lines(path: &str, text: &str, mark: &str, function: &str) -> Vec<u32> {
+        let before = &text[..text.find(mark).unwrap()];
+        let column = before.rsplit('\n').next().unwrap().len() as u32 + 1;
+        let position = Position { line: before.matches('\n').count() as u32 + 1, column };
+        let loops = Outline::parse(path, text).loops_at(position, function);
+        loops.iter().map(|found| found.line).collect()
+    }
+
+    const PYTHON: &str = "\
+for epoch in epochs:
+    while more():
+        def helper(x=default()):
+            inner()
+        ys = [each(x) for x in xs]
+        f = lambda: late()
+    else:
+        after()
+text = '''
+for x in y:
+    quoted()
+'''
+";
+
+    #[test]
+    fn python_loops_stop_at_the_frame() {
+        let around = |mark, function| lines("a.py", PYTHON, mark, function);
+        assert_eq!(around("more", "<module>"), [1, 2]);
+        assert_eq!(around("default", "<module>"), [1, 2]);
+        assert_eq!(around("after", "<module>"), [1]);
+        for mark in ["inner", "late", "quoted"] {
+            assert_eq!(around(mark, "f"), [], "{mark}");
+        }
+    }
+
+    #[test]
+    fn a_comprehension_counts_once_whether_or_not_it_has_a_frame() {
+        let around = |mark, function| lines("a.py", PYTHON, mark, function);
+        assert_eq!(around("each", "<module>"), [1, 2, 5]);
+        assert_eq!(around("[each", "<module>"), [1, 2]);
+        assert_eq!(around("each", "<listcomp>"), [5]);
+    }
+
+    #[test]
+    fn rust_loops_include_iterator_closures() {
+        let text = "fn f() {\n loop {\n  for x in xs { a(); }\n  xs\n   .map(|x| b());\n  g(|| c());\n }\n}";
+        assert_eq!(lines("a.rs", text, "a()", ""), [2, 3]);
+        assert_eq!(lines("a.rs", text, "b()", ""), [4]);
+        assert_eq!(lines("a.rs", text, "c()", ""), []);
+    }
+}

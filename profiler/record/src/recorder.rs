@@ -130,6 +130,11 @@ impl Recorder {
         result.inspect_err(|_| self.give_up("an internal error")).ok()
     }
 
+    /// Names something that cannot be seen, in this recording and in every later one.
+    pub fn blind_spot(&self, sentence: &str) {
+        lock(&self.0.writer).blind_spot(sentence);
+    }
+
     /// Ends the recording for good, and tells the user why. It does not wait.
     pub fn give_up(&self, reason: &str) {
         self.0.recording.store(false, Ordering::Relaxed);

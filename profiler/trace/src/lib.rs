@@ -18,6 +18,7 @@
 //! ```
 
 pub mod control;
+pub mod events;
 pub mod format;
 mod home;
 mod identity;

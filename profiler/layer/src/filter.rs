@@ -1,0 +1,52 @@
+//! Which events the layer asks for, and whether the program's own filters let them through.
+
+use dltop_record::Recorder;
+use dltop_trace::events as target;
+use tracing::callsite::{DefaultCallsite, Identifier};
+use tracing::field::FieldSet;
+use tracing::metadata::Kind;
+use tracing::subscriber::Interest;
+use tracing::{Dispatch, Level, Metadata};
+use tracing_subscriber::layer::{Context, Filter};
+
+const TARGETS: [&str; 6] =
+    [target::OP, target::ALLOC, target::REUSE, target::FREE, target::STEP, target::METRIC];
+
+/// Asks for the runtime's events and for spans while somebody watches, and for nothing otherwise.
+pub(crate) struct WhileWatched(pub &'static Recorder);
+
+impl WhileWatched {
+    fn wants(&self, metadata: &Metadata<'_>) -> bool {
+        self.0.is_recording() && (metadata.is_span() || TARGETS.contains(&metadata.target()))
+    }
+}
+
+impl<S> Filter<S> for WhileWatched {
+    fn enabled(&self, metadata: &Metadata<'_>, _: &Context<'_, S>) -> bool {
+        self.wants(metadata)
+    }
+
+    /// The recorder has this asked again whenever it starts or stops.
+    ///
+    /// It never answers "always". That skips the filters, so one of another layer could act on a
+    /// verdict left over from a query such as `event_enabled!`, and drop the program's own event.
+    fn callsite_enabled(&self, metadata: &'static Metadata<'static>) -> Interest {
+        if self.wants(metadata) { Interest::sometimes() } else { Interest::never() }
+    }
+}
+
+/// Whether a filter on the whole subscriber keeps ops from every layer.
+pub(crate) fn hides_ops(subscriber: &Dispatch) -> bool {
+    static CALLSITE: DefaultCallsite = DefaultCallsite::new(&OP);
+    static OP: Metadata<'static> = Metadata::new(
+        "op",
+        target::OP,
+        Level::TRACE,
+        None,
+        None,
+        None,
+        FieldSet::new(&[], Identifier(&CALLSITE)),
+        Kind::EVENT,
+    );
+    !subscriber.enabled(&OP)
+}

@@ -1,0 +1,74 @@
+//! Picks the regions that matter out of a syntax tree.
+
+use tree_sitter::{Node, Parser, Point};
+
+use crate::{Kind, Position, Region};
+
+/// Longer files are generated, and not worth the wait.
+const LONGEST: usize = 2 << 20;
+
+/// The methods that call their closure once for each item.
+const ADAPTERS: [&str; 8] =
+    ["map", "for_each", "try_for_each", "fold", "try_fold", "filter_map", "flat_map", "scan"];
+
+pub(crate) fn regions(path: &str, text: &str) -> Option<Vec<Region>> {
+    if text.len() > LONGEST {
+        return None;
+    }
+    let language = if path.ends_with(".rs") {
+        tree_sitter_rust::LANGUAGE
+    } else {
+        tree_sitter_python::LANGUAGE
+    };
+    let mut parser = Parser::new();
+    parser.set_language(&language.into()).ok()?;
+    let tree = parser.parse(text, None)?;
+
+    let (mut regions, mut cursor) = (Vec::new(), tree.walk());
+    loop {
+        add(cursor.node(), text, &mut regions);
+        if !cursor.goto_first_child() {
+            while !cursor.goto_next_sibling() {
+                if !cursor.goto_parent() {
+                    return Some(regions);
+                }
+            }
+        }
+    }
+}
+
+fn add(node: Node<'_>, text: &str, regions: &mut Vec<Region>) -> Option<()> {
+    let body = || node.child_by_field_name("body");
+    let mut push = |kind, line_of: Node<'_>, first: Node<'_>, last: Node<'_>| {
+        let (start, end) = (position(first.start_position()), position(last.end_position()));
+        regions.push(Region { kind, line: position(line_of.start_position()).line, start, end });
+    };
+    match node.kind() {
+        // A header counts as inside: it fetches the next item. An `else` clause does not.
+        "for_statement" | "while_statement" | "for_expression" | "while_expression"
+        | "loop_expression" => push(Kind::Loop, node, node, body()?),
+        "list_comprehension"
+        | "set_comprehension"
+        | "dictionary_comprehension"
+        | "generator_expression" => push(Kind::Comprehension, node, node, node),
+        "function_definition" | "class_definition" | "function_item" => {
+            let name = text.get(node.child_by_field_name("name")?.byte_range())?;
+            push(Kind::Function(name.to_owned()), node, body()?, body()?);
+        }
+        "lambda" => push(Kind::Anonymous, node, body()?, body()?),
+        "closure_expression" => {
+            push(Kind::Anonymous, node, body()?, body()?);
+            let call = node.parent()?.parent()?;
+            let method = call.child_by_field_name("function")?.child_by_field_name("field")?;
+            if ADAPTERS.contains(&text.get(method.byte_range())?) {
+                push(Kind::Loop, call, body()?, body()?);
+            }
+        }
+        _ => {}
+    }
+    Some(())
+}
+
+fn position(point: Point) -> Position {
+    Position { line: point.row as u32 + 1, column: point.column as u32 + 1 }
+}
