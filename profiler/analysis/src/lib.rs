@@ -1,1 +1,37 @@
-//! Folds dltop's events into a profile and its findings.
+//! Turns trace records into totals and findings.
+//!
+//! One [`Analysis`] serves live runs and saved traces alike, in bounded memory. It knows no
+//! terminal and no framework, and what it counts never depends on a clock.
+//!
+//! ```no_run
+//! use dltop_analysis::Analysis;
+//! use dltop_trace::format::{self, Decoder};
+//!
+//! let mut scanner = format::open("run.dltrace".as_ref())?;
+//! let (mut decoder, mut analysis) = (Decoder::default(), Analysis::default());
+//! while let Some(piece) = scanner.next_piece()? {
+//!     decoder.decode(&piece, |item| analysis.feed(item));
+//! }
+//! analysis.finish();
+//! for finding in analysis.summary().findings {
+//!     println!("{}: {}", finding.site().place, finding.suggestion());
+//! }
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod definitions;
+mod finding;
+mod nesting;
+mod op_totals;
+mod process;
+mod repeats;
+mod run;
+mod summary;
+pub mod text;
+mod timeline;
+
+pub use finding::{Evidence, Finding, Origin, Place, Read, Remedy, Rule, Site};
+pub use op_totals::OpTotal;
+pub use run::Analysis;
+pub use summary::{ProcessSummary, Summary, Totals};
+pub use timeline::{Step, StepFigures};

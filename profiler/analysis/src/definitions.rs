@@ -1,0 +1,142 @@
+//! What the ids in a process's events stand for.
+
+use std::cell::OnceCell;
+use std::sync::Arc;
+
+use dltop_loops::{Outline, Position};
+use dltop_trace::{Frame, LayoutId, Location, NameId, Owner, Record, StackId, TensorType};
+use foldhash::HashMap;
+
+use crate::nesting::Level;
+use crate::{Place, text};
+
+/// Frames and loops further out than this are left out.
+const DEEPEST: usize = 1024;
+
+/// A tensor's type.
+#[derive(Debug, Default)]
+pub(crate) struct Tensor {
+    /// `f32[32, 128]`.
+    pub text: Arc<str>,
+    pub elements: u64,
+    pub bytes: u64,
+}
+
+struct File {
+    text: Arc<str>,
+    outline: OnceCell<Outline>,
+}
+
+#[derive(Default)]
+pub(crate) struct Definitions {
+    names: HashMap<NameId, Arc<str>>,
+    frames: HashMap<StackId, Frame>,
+    tensors: HashMap<LayoutId, Arc<Tensor>>,
+    files: HashMap<NameId, File>,
+    levels: HashMap<StackId, Arc<[Level]>>,
+}
+
+impl Definitions {
+    pub fn define(&mut self, record: Record) {
+        match record {
+            Record::Name(name) => _ = self.names.insert(name.id, text::harmless(&name.text).into()),
+            // A stack is greater than its caller, which rules cycles out.
+            Record::Frame(frame) if frame.caller < Some(frame.id) => {
+                self.frames.insert(frame.id, frame);
+            }
+            Record::Layout(layout) => {
+                self.tensors.insert(layout.id, Arc::new(self.describe(&layout.tensor)));
+            }
+            Record::Source(source) => {
+                self.files.entry(source.file).or_insert_with(|| File {
+                    text: text::harmless_source(&source.text).into(),
+                    outline: OnceCell::new(),
+                });
+            }
+            _ => {}
+        }
+    }
+
+    pub fn name(&self, id: NameId) -> Arc<str> {
+        self.names.get(&id).cloned().unwrap_or_else(|| "?".into())
+    }
+
+    pub fn tensor(&self, id: LayoutId) -> Arc<Tensor> {
+        self.tensors.get(&id).cloned().unwrap_or_default()
+    }
+
+    /// The frames of a stack, innermost first.
+    pub fn frames(&self, stack: Option<StackId>) -> impl Iterator<Item = &Frame> {
+        let frame = |stack: Option<StackId>| self.frames.get(&stack?);
+        std::iter::successors(frame(stack), move |inner| frame(inner.caller)).take(DEEPEST)
+    }
+
+    /// The frames of a stack that are outside the framework, innermost first.
+    pub fn own_frames(&self, stack: Option<StackId>) -> impl Iterator<Item = &Frame> {
+        self.frames(stack).filter(|frame| frame.location.owner != Owner::Framework)
+    }
+
+    /// The loops that a stack is running, outermost first.
+    pub fn levels(&mut self, stack: StackId) -> Arc<[Level]> {
+        if let Some(levels) = self.levels.get(&stack) {
+            return levels.clone();
+        }
+        let mut levels = Vec::new();
+        for frame in self.frames(Some(stack)) {
+            let at = &frame.location;
+            let Some(outline) = self.outline(at.file) else { continue };
+            let function = at.function.map(|name| self.name(name)).unwrap_or_default();
+            for found in outline.loops_at(position(at), &function).into_iter().rev() {
+                levels.push(Level::new(frame, found));
+            }
+        }
+        let levels: Arc<[Level]> = levels.into_iter().take(DEEPEST).rev().collect();
+        self.levels.insert(stack, levels.clone());
+        levels
+    }
+
+    /// Whether `at` is in the function that holds a loop, and outside that loop.
+    pub fn is_beside(&self, at: &Location, level: &Level) -> bool {
+        let lines = level.found.line..=level.found.last_line;
+        let same_function = |outline: &Outline| {
+            let header = Position { line: level.found.line, column: 0 };
+            outline.function_at(position(at)) == outline.function_at(header)
+        };
+        at.file == level.file
+            && !lines.contains(&at.line)
+            && self.outline(at.file).is_some_and(same_function)
+    }
+
+    pub fn place(&self, at: &Location) -> Place {
+        let parsed = || self.outline(at.file)?.function_at(position(at)).map(Arc::from);
+        Place {
+            file: self.name(at.file),
+            line: at.line,
+            column: at.column,
+            end_column: at.end_column,
+            function: at.function.map(|name| self.name(name)).or_else(parsed),
+            owner: at.owner,
+            source: self.files.get(&at.file).map(|file| file.text.clone()),
+        }
+    }
+
+    /// The first line of a loop.
+    pub fn loop_place(&self, level: &Level) -> Place {
+        let &Level { file, function, owner, found, .. } = level;
+        self.place(&Location { file, function, line: found.line, column: 0, end_column: 0, owner })
+    }
+
+    fn outline(&self, name: NameId) -> Option<&Outline> {
+        let file = self.files.get(&name)?;
+        Some(file.outline.get_or_init(|| Outline::parse(&self.name(name), &file.text)))
+    }
+
+    fn describe(&self, tensor: &TensorType) -> Tensor {
+        let text = format!("{}{:?}", self.name(tensor.dtype), &tensor.shape[..]).into();
+        Tensor { text, elements: tensor.elements(), bytes: tensor.bytes() }
+    }
+}
+
+fn position(at: &Location) -> Position {
+    Position { line: at.line, column: at.column }
+}

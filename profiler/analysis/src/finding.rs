@@ -1,0 +1,292 @@
+//! What the analysis has to say about one cause of waste.
+
+use std::fmt;
+use std::sync::Arc;
+
+use dltop_trace::Owner;
+
+use crate::text;
+
+/// Findings that save less of a step than this are shown only on request.
+const WORTH_SHOWING: f64 = 0.01;
+
+/// A kind of waste.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Rule {
+    /// One result is computed several times within a step.
+    RepeatedOp,
+    /// One result is computed anew in every step.
+    StepInvariant,
+}
+
+impl Rule {
+    /// Its name in reports.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::RepeatedOp => "repeated-op",
+            Self::StepInvariant => "step-invariant",
+        }
+    }
+}
+
+/// A line of a program.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Place {
+    /// The path of the file, as the program knew it.
+    pub file: Arc<str>,
+    /// The line, from 1.
+    pub line: u32,
+    /// The byte in that line at which the expression starts, from 1; 0 when unknown.
+    pub column: u32,
+    /// The byte in that line just past the expression; 0 when unknown.
+    pub end_column: u32,
+    /// The function around it, where known.
+    pub function: Option<Arc<str>>,
+    /// Whose code it is.
+    pub owner: Owner,
+    /// The text of the file, if the trace holds it.
+    pub source: Option<Arc<str>>,
+}
+
+impl Place {
+    /// The last part of the path.
+    pub fn file_name(&self) -> &str {
+        self.file.rsplit('/').next().unwrap_or_default()
+    }
+
+    /// Whether both are on one line of one file.
+    pub fn same_line(&self, other: &Self) -> bool {
+        self.line == other.line && self.file == other.file
+    }
+
+    /// The text of the line.
+    pub fn text(&self) -> Option<&str> {
+        self.source.as_deref()?.lines().nth(self.line.checked_sub(1)? as usize)
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}:{}", self.file_name(), self.line)
+    }
+}
+
+/// A line that does redundant work. Its figures are those of its costliest op, per step that runs it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Site {
+    /// The innermost frame outside the framework.
+    pub place: Place,
+    /// The op, without its namespace.
+    pub op: Arc<str>,
+    /// How often it is called.
+    pub calls: f64,
+    /// How many of those calls are redundant.
+    pub redundant: f64,
+}
+
+/// What would remove the waste.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Remedy {
+    /// Nothing that it reads changes in this loop, so it can move above it.
+    Hoist(Place),
+    /// What it reads seldom changes in this loop, so its result can be kept until then.
+    KeepUntilChanged(Place),
+    /// Two callers compute it, the second needlessly.
+    Share {
+        /// Where the first caller's path parts from the second's.
+        first: Place,
+        /// Where the second's parts from the first's.
+        second: Place,
+    },
+    /// It repeats, in no loop that can be named.
+    Keep,
+    /// It recomputes on purpose, to save memory.
+    Deliberate,
+}
+
+/// A tensor that the redundant work starts from.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Read {
+    /// Its type: `f32[32, 128]`.
+    pub tensor: Arc<str>,
+    /// Where it comes from.
+    pub origin: Origin,
+}
+
+/// Where a [`Read`] comes from.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Origin {
+    /// This line computes it in the same step.
+    Line(Place),
+    /// The optimiser writes it between steps.
+    Optimizer,
+    /// No op of this step or the last made it.
+    Earlier,
+}
+
+/// Why the results are known to be equal. Lineage always says so.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Evidence {
+    /// The steps in which the work was redundant.
+    pub steps: u64,
+    /// The steps in which bytes were compared too. They never differed.
+    pub confirmed_steps: u64,
+    /// Whether no write can go unseen, so that lineage is proof.
+    pub lineage_is_proof: bool,
+}
+
+/// One cause of waste. Its figures are means over the measured steps.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Finding {
+    /// The kind of waste.
+    pub rule: Rule,
+    /// What would remove it.
+    pub remedy: Remedy,
+    /// Its lines, the costliest first. There is at least one.
+    pub sites: Vec<Site>,
+    /// The innermost line of the user's own code on the way to the first site.
+    pub user_site: Option<Place>,
+    /// The frames outside the framework on the way to the first site, outermost first.
+    pub stack: Vec<Place>,
+    /// The module or span in which the first site ran.
+    pub scope: Option<Arc<str>>,
+    /// The processes that it was seen in. The figures are those of the worst.
+    pub pids: Vec<u32>,
+    /// Its share of a step, from 0 to 1, were the cache to absorb nothing.
+    pub share: f64,
+    /// The time that it costs.
+    pub paid_ns: f64,
+    /// The time that it would also cost without the operation cache.
+    pub absorbed_ns: f64,
+    /// Whether those times include a backward pass.
+    pub includes_backward: bool,
+    /// The redundant ops.
+    pub redundant_ops: f64,
+    /// The size of their results.
+    pub redundant_bytes: f64,
+    /// About how much memory the remedy keeps alive.
+    pub kept_bytes: f64,
+    /// What it starts from.
+    pub reads: Vec<Read>,
+    /// Why it is known to be waste.
+    pub evidence: Evidence,
+}
+
+impl Finding {
+    /// Its costliest line.
+    pub fn site(&self) -> &Site {
+        &self.sites[0]
+    }
+
+    /// The loop to take it out of.
+    pub fn the_loop(&self) -> Option<&Place> {
+        match &self.remedy {
+            Remedy::Hoist(place) | Remedy::KeepUntilChanged(place) => Some(place),
+            _ => None,
+        }
+    }
+
+    /// Whether the program recomputes on purpose.
+    pub fn is_deliberate(&self) -> bool {
+        matches!(self.remedy, Remedy::Deliberate)
+    }
+
+    /// Whether it is large enough to be shown without being asked for.
+    pub fn is_worth_showing(&self) -> bool {
+        self.share >= WORTH_SHOWING
+    }
+
+    /// Whether the operation cache absorbs most of it.
+    pub fn is_absorbed(&self) -> bool {
+        self.absorbed_ns > self.paid_ns
+    }
+
+    /// What happens, in one clause.
+    pub fn title(&self) -> String {
+        let Site { op, calls, redundant, .. } = self.site();
+        let (distinct, calls) = (calls - redundant, text::count(*calls));
+        match (&self.remedy, self.rule) {
+            (Remedy::Deliberate, _) => format!("`{op}` is recomputed for the backward pass"),
+            (Remedy::KeepUntilChanged(_), Rule::StepInvariant) => {
+                format!("`{op}` gives the same result in most steps")
+            }
+            (_, Rule::StepInvariant) => format!("`{op}` gives the same result in every step"),
+            (Remedy::Share { .. }, _) => format!("`{op}` computes what another call has computed"),
+            _ if distinct < 1.5 => format!("`{op}` gives the same result {calls} times per step"),
+            _ => {
+                format!("`{op}` runs {calls} times per step for {} results", text::count(distinct))
+            }
+        }
+    }
+
+    /// What to do, in one sentence.
+    pub fn suggestion(&self) -> String {
+        let advice = match (&self.remedy, self.rule) {
+            (Remedy::Deliberate, _) => {
+                return "checkpointing trades this time for memory; checkpoint less if there is \
+                        memory to spare"
+                    .to_owned();
+            }
+            // The user cannot move a library's line into their own loop.
+            (Remedy::Hoist(above), _) if self.site().place.owner != above.owner => {
+                let above = self.near(above);
+                format!("keep its result across the passes of the loop at {above}")
+            }
+            (Remedy::Hoist(above), Rule::StepInvariant) => {
+                format!("compute it once, above {}", self.near(above))
+            }
+            (Remedy::Hoist(above), Rule::RepeatedOp) => {
+                format!("compute it once per step, above {}", self.near(above))
+            }
+            (Remedy::KeepUntilChanged(within), _) => format!(
+                "keep its result in the loop at {}, and recompute it when what it reads changes",
+                self.near(within)
+            ),
+            (Remedy::Share { first, second }, _) if first.same_line(second) => {
+                format!("compute it once on {}, and use that result twice", self.near(first))
+            }
+            (Remedy::Share { first, second }, _) => {
+                format!(
+                    "keep the result from {}, and use it on {}",
+                    self.near(first),
+                    self.near(second)
+                )
+            }
+            (Remedy::Keep, Rule::StepInvariant) => "compute it once, and keep it".to_owned(),
+            (Remedy::Keep, Rule::RepeatedOp) => {
+                "keep its result, and recompute it only when what it reads changes".to_owned()
+            }
+        };
+        format!("{advice}; that keeps {} alive", text::bytes(self.kept_bytes))
+    }
+
+    /// What to do, in a few words.
+    pub fn hint(&self) -> String {
+        match &self.remedy {
+            Remedy::Hoist(above) if self.site().place.owner != above.owner => {
+                format!("keep it across {}", self.near(above))
+            }
+            Remedy::Hoist(above) => format!("hoist above {}", self.near(above)),
+            Remedy::KeepUntilChanged(_) | Remedy::Keep => "keep it until it changes".to_owned(),
+            Remedy::Share { first, .. } => format!("reuse the result of {}", self.near(first)),
+            Remedy::Deliberate => "deliberate".to_owned(),
+        }
+    }
+
+    /// Names a place for a reader who is looking at the first site.
+    fn near(&self, place: &Place) -> String {
+        if place.file == self.site().place.file {
+            format!("line {}", place.line)
+        } else {
+            place.to_string()
+        }
+    }
+}

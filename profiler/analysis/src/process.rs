@@ -1,0 +1,250 @@
+//! The analysis of one process's stream.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::mem;
+use std::sync::Arc;
+
+use dltop_trace::{
+    Heap, Op, OpFlags, Phase, Process, RangeKind, Record, Sees, StepCause, StepEnd, ThreadId,
+    Timestamp,
+};
+
+use crate::definitions::Definitions;
+use crate::op_totals::OpTotals;
+use crate::repeats::{Repeats, Scale, Stretch};
+use crate::timeline::{self, Part};
+use crate::{Finding, OpTotal, ProcessSummary, Step, StepFigures, Totals, text};
+
+const MOST_METRICS: usize = 32;
+
+/// All that is known of a process.
+#[derive(Clone)]
+pub(crate) struct Digest {
+    pub process: ProcessSummary,
+    pub totals: Totals,
+    pub ops: Vec<OpTotal>,
+    pub findings: Vec<Finding>,
+    pub blind_spots: Vec<&'static str>,
+}
+
+pub(crate) struct ProcessAnalysis {
+    process: Process,
+    definitions: Definitions,
+    ops: OpTotals,
+    repeats: Repeats,
+    /// The stretch under way, which is a step if `step_began` is set.
+    current: Step,
+    step_began: Option<Timestamp>,
+    /// When the first op of the stretch started, and its last one ended.
+    span: Option<(Timestamp, Timestamp)>,
+    last_thread: ThreadId,
+    steps: u64,
+    by_part: [StepFigures; 3],
+    timeline: VecDeque<Step>,
+    metrics: BTreeMap<Arc<str>, VecDeque<f64>>,
+    live_bytes: u64,
+    peak_bytes: u64,
+    has_long_steps: bool,
+}
+
+impl ProcessAnalysis {
+    pub fn new(process: Process) -> Self {
+        Self {
+            process,
+            definitions: Definitions::default(),
+            ops: OpTotals::default(),
+            repeats: Repeats::default(),
+            current: Step::default(),
+            step_began: None,
+            span: None,
+            last_thread: ThreadId::default(),
+            steps: 0,
+            by_part: Default::default(),
+            timeline: VecDeque::new(),
+            metrics: BTreeMap::new(),
+            live_bytes: 0,
+            peak_bytes: 0,
+            has_long_steps: false,
+        }
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.pid
+    }
+
+    pub fn steps(&self) -> u64 {
+        self.steps
+    }
+
+    pub fn feed(&mut self, record: Record) {
+        let figures = &mut self.current.figures;
+        match record {
+            Record::Op(op) => self.op(&op),
+            Record::InnerOp(op) => self.ops.count(op.name, op.thread, op.depth, op.duration_ns),
+            Record::Range(range) if range.kind == RangeKind::Input => {
+                figures.input_ns = figures.input_ns.saturating_add(range.duration_ns);
+            }
+            Record::Escape(escape) => self.repeats.used_otherwise(escape.producer),
+            Record::StepBegin(begin) => {
+                self.end_outside();
+                (self.current.index, self.step_began) = (begin.index, Some(begin.time));
+            }
+            Record::StepEnd(end) => self.end_step(&end),
+            Record::Alloc(alloc) => {
+                figures.allocations += u64::from(alloc.from == Heap::System);
+                figures.reuses += u64::from(alloc.from == Heap::Pool);
+                figures.taken_bytes = figures.taken_bytes.saturating_add(alloc.bytes);
+                self.set_live(self.live_bytes.saturating_add(alloc.bytes));
+            }
+            Record::Free(free) => self.live_bytes = self.live_bytes.saturating_sub(free.bytes),
+            Record::Gauges(gauges) => {
+                self.current.pool_bytes = gauges.pool_bytes;
+                self.current.cache_bytes = gauges.cache_bytes;
+                self.set_live(gauges.live_bytes);
+            }
+            Record::Metric(metric) => {
+                let name = self.definitions.name(metric.name);
+                if self.metrics.len() < MOST_METRICS || self.metrics.contains_key(&name) {
+                    timeline::append(self.metrics.entry(name).or_default(), metric.value);
+                }
+            }
+            definition => self.definitions.define(definition),
+        }
+    }
+
+    /// Events are missing here. The step that they fell in is not measured.
+    pub fn gap(&mut self) {
+        self.repeats.forget();
+        self.ops.forget_open_ops();
+        self.end_outside();
+    }
+
+    /// Settles what has happened since the last step, which was no step.
+    pub fn end_outside(&mut self) {
+        self.step_began = None;
+        if let Some((start, end)) = self.span {
+            self.current.figures.duration_ns = end.ns_since(start);
+            self.settle(&Stretch { part: Part::OutsideSteps, step_loops: &[] });
+        }
+    }
+
+    pub fn digest(&self) -> Digest {
+        let (part, sees) = (Part::measured(self.steps), self.process.sees);
+        let waste = self.repeats.waste(part);
+        let measured = StepFigures {
+            redundant_ops: waste.ops,
+            avoidable_ns: waste.paid_ns,
+            absorbed_ns: waste.absorbed_ns,
+            ..self.by_part[part as usize]
+        };
+        let measured_steps = self.steps.saturating_sub(1).max(1);
+        let duration_ns = measured.duration_ns.saturating_add(waste.absorbed_ns);
+        let scale = Scale { pid: self.pid(), sees, part, steps: measured_steps, duration_ns };
+        let mut whole = self.current.figures;
+        self.by_part.iter().for_each(|figures| whole.add(figures));
+        let ops = self.ops.list(&self.definitions, &waste.ops_by_name);
+        let redundant_ops = waste.ops_by_name.values().sum();
+        let series =
+            |(name, values): (&Arc<str>, &VecDeque<f64>)| (name.clone(), values.clone().into());
+        Digest {
+            totals: Totals {
+                ops: ops.iter().map(|op| op.calls).sum(),
+                redundant_ops: sees.contains(Sees::IDENTITY).then_some(redundant_ops),
+                cache_hits: sees.contains(Sees::CACHE).then_some(whole.cache_hits),
+                allocations: sees.contains(Sees::ALLOCATIONS).then_some(whole.allocations),
+            },
+            ops,
+            findings: self.repeats.findings(&self.definitions, &scale),
+            blind_spots: self.blind_spots(),
+            process: ProcessSummary {
+                pid: self.pid(),
+                rank: self.process.rank,
+                role: self.process.role,
+                framework: text::harmless(&self.process.framework).into(),
+                sees,
+                steps: self.steps,
+                measured_steps,
+                measured,
+                whole: StepFigures { redundant_ops, ..whole },
+                peak_bytes: sees.contains(Sees::ALLOCATIONS).then_some(self.peak_bytes),
+                timeline: self.timeline.iter().copied().collect(),
+                metrics: self.metrics.iter().map(series).collect(),
+            },
+        }
+    }
+
+    fn blind_spots(&self) -> Vec<&'static str> {
+        let sites = "The program has too many call stacks: the later ones were not looked at.";
+        let steps = "Some steps have too many ops to be compared whole: repeats that lie far \
+                     apart were missed.";
+        let spots = [(self.repeats.overflowed, sites), (self.has_long_steps, steps)];
+        spots.into_iter().filter_map(|(holds, sentence)| holds.then_some(sentence)).collect()
+    }
+
+    fn op(&mut self, op: &Op) {
+        self.ops.count(op.name, op.thread, 0, op.duration_ns);
+        let figures = &mut self.current.figures;
+        figures.working_ops += u64::from(!op.flags.intersects(OpFlags::VIEW | OpFlags::DELIBERATE));
+        figures.cache_hits += u64::from(op.flags.contains(OpFlags::CACHE_HIT));
+        figures.cache_misses += u64::from(op.flags.contains(OpFlags::CACHE_MISS));
+        let time = match op.phase {
+            Phase::Backward => Some(&mut figures.backward_ns),
+            Phase::Optimizer => Some(&mut figures.optimizer_ns),
+            // The wait for the batch holds it.
+            Phase::Input => None,
+            _ => Some(&mut figures.forward_ns),
+        };
+        time.into_iter().for_each(|time| *time = time.saturating_add(op.duration_ns));
+        let end = Timestamp(op.start.0.saturating_add(op.duration_ns));
+        self.span = Some((self.span.map_or(op.start, |(start, _)| start), end));
+        self.last_thread = op.thread;
+
+        self.repeats.op(op, &mut self.definitions, self.process.sees);
+        if self.repeats.is_full() {
+            if self.step_began.is_none() {
+                return self.end_outside();
+            }
+            self.has_long_steps = true;
+            let stretch = Stretch { part: self.step_part(), step_loops: &[] };
+            self.repeats.settle(&stretch, &mut self.current.figures);
+            self.repeats.forget();
+        }
+    }
+
+    fn end_step(&mut self, end: &StepEnd) {
+        let Some(began) = self.step_began.take().filter(|_| end.cause != StepCause::Abandoned)
+        else {
+            return self.end_outside();
+        };
+        let mut step_loops =
+            end.stack.map(|at| self.definitions.levels(at)).unwrap_or_default().to_vec();
+        if let Some(line) = end.loop_line {
+            while step_loops.pop_if(|level| level.found.line != line).is_some() {}
+        } else if let Some(stack) = end.stack {
+            self.repeats.follow(self.last_thread, stack, &mut self.definitions, self.process.sees);
+        }
+        self.current.figures.duration_ns = end.time.ns_since(began).saturating_sub(end.overhead_ns);
+        let step = self.settle(&Stretch { part: self.step_part(), step_loops: &step_loops });
+        timeline::append(&mut self.timeline, step);
+        self.steps += 1;
+    }
+
+    fn step_part(&self) -> Part {
+        if self.steps == 0 { Part::FirstStep } else { Part::LaterSteps }
+    }
+
+    fn settle(&mut self, stretch: &Stretch<'_>) -> Step {
+        self.span = None;
+        let next = Step { peak_bytes: self.live_bytes, ..Step::default() };
+        let mut step = mem::replace(&mut self.current, next);
+        self.repeats.settle(stretch, &mut step.figures);
+        self.by_part[stretch.part as usize].add(&step.figures);
+        step
+    }
+
+    fn set_live(&mut self, bytes: u64) {
+        self.live_bytes = bytes;
+        self.current.peak_bytes = self.current.peak_bytes.max(bytes);
+        self.peak_bytes = self.peak_bytes.max(bytes);
+    }
+}

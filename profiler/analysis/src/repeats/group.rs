@@ -1,0 +1,241 @@
+//! Gathers the sites that share a cause into one finding.
+
+use std::collections::BTreeMap;
+
+use dltop_trace::{Location, NameId, Owner, Sees};
+use foldhash::{HashMap, HashSet};
+
+use super::Repeats;
+use super::site::{Cost, SiteIndex, SiteState, Source};
+use super::verdict::{Cause, Verdict};
+use crate::definitions::Definitions;
+use crate::timeline::Part;
+use crate::{Evidence, Finding, Origin, Read, Remedy, Rule, Site};
+
+const MOST_READS: usize = 4;
+
+/// What a process's findings are measured against.
+pub(crate) struct Scale {
+    pub pid: u32,
+    pub sees: Sees,
+    pub part: Part,
+    pub steps: u64,
+    /// The time of those steps, with what the cache absorbed.
+    pub duration_ns: u64,
+}
+
+/// Sites can share a finding only if they share this.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum Fix {
+    Hoist(NameId, u32),
+    KeepUntilChanged(NameId, u32),
+    /// The lines at which the paths of two callers part.
+    Share([(NameId, u32); 2]),
+    Keep,
+    Deliberate,
+}
+
+struct Member<'a> {
+    site: &'a SiteState,
+    verdict: Verdict,
+    fix: (Rule, Fix),
+    cost: Cost,
+}
+
+impl Repeats {
+    pub fn findings(&self, definitions: &Definitions, scale: &Scale) -> Vec<Finding> {
+        let context = Context { sites: &self.sites, definitions, scale };
+        let member = |(site, verdict): (_, Verdict)| Member {
+            site,
+            fix: (verdict.rule, context.fix(site, verdict.cause)),
+            cost: site.cost(scale.part, verdict.rule),
+            verdict,
+        };
+        let members: Vec<Member<'_>> = self.verdicts(scale.part).map(member).collect();
+        groups(&members).into_values().map(|group| context.finding(group)).collect()
+    }
+}
+
+/// Joins members with one fix if one feeds the other, or if their lines touch.
+fn groups<'a>(members: &'a [Member<'a>]) -> BTreeMap<usize, Vec<&'a Member<'a>>> {
+    let mut leaders: Vec<usize> = (0..members.len()).collect();
+    let mut join = |a: usize, b: usize| {
+        let (a, b) = (leader(&mut leaders, a), leader(&mut leaders, b));
+        leaders[a.max(b)] = a.min(b);
+    };
+    let by_site: HashMap<SiteIndex, usize> =
+        members.iter().enumerate().map(|(at, member)| (member.site.index, at)).collect();
+    let mut by_line = HashMap::default();
+    for (at, member) in members.iter().enumerate() {
+        let feeders = member.site.upstream().filter_map(|site| by_site.get(&site).copied());
+        feeders.filter(|&other| members[other].fix == member.fix).for_each(|other| join(at, other));
+        let Location { file, line, .. } = member.site.location;
+        for line in [line, line.saturating_add(1)] {
+            // These fixes are made where the callers stand, whatever lines they run.
+            let is_callers = matches!(member.fix.1, Fix::Share(_) | Fix::Deliberate);
+            let line = (!is_callers).then_some((file, line));
+            join(at, *by_line.entry((member.fix, line)).or_insert(at));
+        }
+    }
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    for (at, member) in members.iter().enumerate() {
+        groups.entry(leader(&mut leaders, at)).or_default().push(member);
+    }
+    groups
+}
+
+fn leader(leaders: &mut [usize], mut member: usize) -> usize {
+    while leaders[member] != member {
+        leaders[member] = leaders[leaders[member]];
+        member = leaders[member];
+    }
+    member
+}
+
+struct Context<'a> {
+    sites: &'a [SiteState],
+    definitions: &'a Definitions,
+    scale: &'a Scale,
+}
+
+impl Context<'_> {
+    fn fix(&self, site: &SiteState, cause: Cause) -> Fix {
+        match cause {
+            Cause::Invariant(level) => Fix::Hoist(level.file, level.found.number),
+            Cause::SeldomChanges(level) => Fix::KeepUntilChanged(level.file, level.found.number),
+            Cause::ComputedBy(first) => {
+                Fix::Share(self.parting(&self.sites[first], site).map(|at| (at.file, at.line)))
+            }
+            Cause::Unplaced => Fix::Keep,
+            Cause::Deliberate => Fix::Deliberate,
+        }
+    }
+
+    /// The outermost frames in which the paths to two sites differ.
+    fn parting(&self, first: &SiteState, second: &SiteState) -> [Location; 2] {
+        let path = |site: &SiteState| {
+            let frames = self.definitions.own_frames(Some(site.stack));
+            frames.map(|frame| frame.location).collect::<Vec<_>>().into_iter().rev()
+        };
+        let differing = path(first).zip(path(second)).find(|(a, b)| a != b);
+        differing.map_or([first.location, second.location], Into::into)
+    }
+
+    fn finding<'m>(&self, mut group: Vec<&'m Member<'m>>) -> Finding {
+        let Scale { pid, sees, steps, duration_ns, .. } = *self.scale;
+        let mut cost = Cost::default();
+        group.iter().for_each(|member| cost.add(member.cost));
+        let reads = self.reads(&group);
+        let (sites, head) = self.lines(&mut group);
+        let frames = self.definitions.own_frames(Some(head.site.stack));
+        let mut stack: Vec<_> = frames.map(|each| self.definitions.place(&each.location)).collect();
+        stack.reverse();
+        let per_step = |total: u64| total as f64 / steps.max(1) as f64;
+        Finding {
+            rule: head.verdict.rule,
+            remedy: self.remedy(head),
+            sites,
+            user_site: stack.iter().rfind(|place| place.owner == Owner::User).cloned(),
+            stack,
+            scope: head.site.scope.map(|scope| self.definitions.name(scope)),
+            pids: vec![pid],
+            share: (cost.total_ns() as f64 / duration_ns.max(1) as f64).min(1.0),
+            paid_ns: per_step(cost.paid_ns),
+            absorbed_ns: per_step(cost.absorbed_ns),
+            includes_backward: cost.includes_backward,
+            redundant_ops: per_step(cost.ops),
+            redundant_bytes: per_step(cost.bytes),
+            kept_bytes: self.kept_bytes(&group),
+            reads,
+            evidence: Evidence {
+                steps: head.site.repeated.count,
+                confirmed_steps: head.site.confirmed.count.min(head.site.repeated.count),
+                lineage_is_proof: sees.contains(Sees::EVERY_WRITE),
+            },
+        }
+    }
+
+    fn remedy(&self, member: &Member<'_>) -> Remedy {
+        match member.verdict.cause {
+            Cause::Invariant(level) => Remedy::Hoist(self.definitions.loop_place(&level)),
+            Cause::SeldomChanges(at) => Remedy::KeepUntilChanged(self.definitions.loop_place(&at)),
+            Cause::ComputedBy(first) => {
+                let parting = self.parting(&self.sites[first], member.site);
+                let [first, second] = parting.map(|at| self.definitions.place(&at));
+                Remedy::Share { first, second }
+            }
+            Cause::Unplaced => Remedy::Keep,
+            Cause::Deliberate => Remedy::Deliberate,
+        }
+    }
+
+    /// The group's lines, the costliest first, and the costliest member on that first line.
+    fn lines<'m>(&self, group: &mut [&'m Member<'m>]) -> (Vec<Site>, &'m Member<'m>) {
+        let line = |member: &Member<'_>| (member.site.location.file, member.site.location.line);
+        let time = |members: &[&Member<'_>]| -> u128 {
+            members.iter().map(|member| u128::from(member.cost.total_ns())).sum()
+        };
+        group.sort_by_key(|member| (line(member), member.site.op, !member.cost.total_ns()));
+        let mut lines: Vec<_> = group.chunk_by(|a, b| line(a) == line(b)).collect();
+        lines.sort_by_key(|members| !time(members));
+        let costliest_ops: Vec<_> = lines
+            .iter()
+            .filter_map(|all| all.chunk_by(|a, b| a.site.op == b.site.op).max_by_key(|op| time(op)))
+            .collect();
+        (costliest_ops.iter().map(|members| self.site(members)).collect(), costliest_ops[0][0])
+    }
+
+    /// Sums up the members that are one op on one line, reached by different paths.
+    fn site(&self, members: &[&Member<'_>]) -> Site {
+        let tallies = || members.iter().map(|member| member.site.tally(self.scale.part));
+        let steps = tallies().map(|tally| tally.stretches).max().unwrap_or(1).max(1) as f64;
+        let name = self.definitions.name(members[0].site.op);
+        Site {
+            place: self.definitions.place(&members[0].site.location),
+            op: name.strip_prefix("aten::").unwrap_or(&name).into(),
+            calls: tallies().map(|tally| tally.calls).sum::<u64>() as f64 / steps,
+            redundant: members.iter().map(|member| member.cost.ops).sum::<u64>() as f64 / steps,
+        }
+    }
+
+    /// The distinct results of the members that feed no other.
+    fn kept_bytes(&self, group: &[&Member<'_>]) -> f64 {
+        let inner: HashSet<_> = group.iter().flat_map(|member| member.site.upstream()).collect();
+        let last = group.iter().filter(|member| !inner.contains(&member.site.index));
+        last.map(|member| {
+            let tally = member.site.tally(self.scale.part);
+            let shared = matches!(member.verdict.cause, Cause::ComputedBy(_));
+            let distinct =
+                if shared { tally.of_other_sites } else { tally.calls - tally.within.ops };
+            let each = tally.bytes as f64 / tally.calls.max(1) as f64;
+            each * distinct as f64 / tally.stretches.max(1) as f64
+        })
+        .sum()
+    }
+
+    /// What the group reads from outside itself.
+    fn reads(&self, group: &[&Member<'_>]) -> Vec<Read> {
+        let own: HashSet<_> = group.iter().map(|member| member.site.index).collect();
+        let mut distinct = Vec::new();
+        for (source, tensor) in group.iter().flat_map(|member| &member.site.reads) {
+            let inside = matches!(source, Source::Site(site) if own.contains(site));
+            let read = (*source, tensor.text.clone());
+            if !inside
+                && tensor.elements > 1
+                && distinct.len() < MOST_READS
+                && !distinct.contains(&read)
+            {
+                distinct.push(read);
+            }
+        }
+        let origin = |source| match source {
+            Source::Site(site) => Origin::Line(self.definitions.place(&self.sites[site].location)),
+            Source::Optimizer => Origin::Optimizer,
+            Source::Earlier => Origin::Earlier,
+        };
+        distinct
+            .into_iter()
+            .map(|(source, tensor)| Read { tensor, origin: origin(source) })
+            .collect()
+    }
+}

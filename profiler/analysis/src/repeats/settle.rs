@@ -1,0 +1,223 @@
+//! Decides, at the end of a step, which of its ops were redundant.
+
+use std::mem;
+
+use dltop_trace::{OpFlags, OpId, ValueId};
+use foldhash::HashMap;
+
+use super::site::{Cost, SiteIndex, SiteState, Source};
+use super::window::{Call, Window};
+use super::{Repeats, verdict};
+use crate::nesting::{self, Entries, Level};
+use crate::timeline::Part;
+use crate::{Rule, StepFigures};
+
+/// A run of ops that is settled together: a step, or what lies outside steps.
+pub(crate) struct Stretch<'a> {
+    pub part: Part,
+    /// The loop of which it is a pass, and those around that.
+    pub step_loops: &'a [Level],
+}
+
+/// A computation of a value.
+#[derive(Clone)]
+struct Instance {
+    site: SiteIndex,
+    entries: Entries,
+    fate: Option<u64>,
+    /// What it took, or for a cache hit, what the computation behind it took.
+    forward_ns: u64,
+    backward_ns: u64,
+}
+
+/// What is remembered of the stretch before.
+#[derive(Default)]
+pub(super) struct Earlier {
+    was_step: bool,
+    by_site: HashMap<(SiteIndex, ValueId), Instance>,
+    sites: Vec<(OpId, SiteIndex)>,
+    updates: Vec<OpId>,
+}
+
+impl Earlier {
+    pub fn site_of(&self, op: OpId) -> Option<SiteIndex> {
+        self.sites.binary_search_by_key(&op, |(id, _)| *id).ok().map(|found| self.sites[found].1)
+    }
+}
+
+/// The earlier computation that makes a call redundant.
+#[derive(Clone, Copy)]
+enum Repeat<'a> {
+    /// In this step, by the same site.
+    Own(&'a Instance),
+    /// In this step, by another site; and the same site's in the step before, if there is one.
+    Others(&'a Instance, Option<&'a Instance>),
+    LastStep(&'a Instance),
+}
+
+impl Repeats {
+    /// Counts the window's ops towards their sites, and adds the waste among them to `figures`.
+    pub fn settle(&mut self, stretch: &Stretch<'_>, figures: &mut StepFigures) {
+        self.stretches += 1;
+        let (window, earlier) = (mem::take(&mut self.window), mem::take(&mut self.earlier));
+        let is_step = stretch.part != Part::OutsideSteps;
+        let follows_step = is_step && earlier.was_step;
+        let mut by_site: HashMap<(SiteIndex, ValueId), Instance> = HashMap::default();
+        let mut by_value: HashMap<ValueId, Instance> = HashMap::default();
+        let mut redundant = vec![false; window.calls.len()];
+        let mut waste: HashMap<SiteIndex, [Cost; 2]> = HashMap::default();
+
+        for (position, (call, fate)) in window.calls.iter().zip(window.fates()).enumerate() {
+            let site = &mut self.sites[call.site];
+            site.count(call, self.stretches, stretch.part, follows_step);
+
+            // Writing the same into the same is waste only if making the target was.
+            let target_is_redundant =
+                |&op: &OpId| window.position(op).is_some_and(|at| redundant[at]);
+            let replaceable = fate.is_some()
+                && !call.trivial
+                && !call.flags.contains(OpFlags::IMPURE)
+                && call.overwrites.iter().all(target_is_redundant);
+            let equal = |instance: &&Instance| replaceable && instance.fate == fate;
+            let key = (call.site, call.value);
+            let last_step = earlier.by_site.get(&key).filter(equal).filter(|_| follows_step);
+            let repeat =
+                match (by_site.get(&key).filter(equal), by_value.get(&call.value).filter(equal)) {
+                    (Some(own), _) => Some(Repeat::Own(own)),
+                    (None, Some(other)) => Some(Repeat::Others(other, last_step)),
+                    (None, None) => last_step.map(Repeat::LastStep),
+                };
+
+            let hit = call.flags.contains(OpFlags::CACHE_HIT);
+            let (forward_ns, backward_ns) = match repeat.map(Repeat::instance) {
+                Some(original) if hit => (original.forward_ns, original.backward_ns),
+                _ => (call.forward_ns, call.backward_ns),
+            };
+            site.follow_loops(call, repeat, stretch);
+            if repeat.is_some() || site.deliberate && !call.trivial {
+                redundant[position] = true;
+                let duration_ns = forward_ns.saturating_add(backward_ns);
+                let (paid_ns, absorbed_ns) = if hit { (0, duration_ns) } else { (duration_ns, 0) };
+                let includes_backward = backward_ns > 0;
+                let cost =
+                    Cost { ops: 1, paid_ns, absorbed_ns, bytes: call.bytes, includes_backward };
+                let across = matches!(repeat, Some(Repeat::LastStep(_))) && !site.deliberate;
+                waste.entry(call.site).or_default()[usize::from(across)].add(cost);
+                if site.repeated.note(self.stretches) {
+                    let read = |(op, tensor): &(OpId, _)| {
+                        (source(*op, &window, &earlier), Clone::clone(tensor))
+                    };
+                    site.reads = call.inputs.iter().map(read).collect();
+                }
+            }
+            if !site.deliberate {
+                let entries = call.entries.clone();
+                let instance = Instance { site: call.site, entries, fate, forward_ns, backward_ns };
+                by_value.insert(call.value, instance.clone());
+                by_site.insert(key, instance);
+            }
+        }
+
+        self.book(&waste, stretch.part, figures);
+        let sites = window.calls.iter().map(|call| (call.id, call.site)).collect();
+        self.earlier = Earlier { was_step: is_step, by_site, sites, updates: window.updates };
+    }
+
+    /// Adds each site's repeats, within the step and of the step before, to its tally.
+    fn book(
+        &mut self,
+        waste: &HashMap<SiteIndex, [Cost; 2]>,
+        part: Part,
+        figures: &mut StepFigures,
+    ) {
+        for (&index, &[mut cost, across]) in waste {
+            let tally = &mut self.sites[index].tallies[part as usize];
+            tally.within.add(cost);
+            tally.across.add(across);
+            let site = &self.sites[index];
+            match verdict::of(site, part, &self.sites).filter(|_| !site.deliberate) {
+                Some(verdict) if verdict.rule == Rule::StepInvariant => cost.add(across),
+                Some(_) => {}
+                None => continue,
+            }
+            figures.redundant_ops += cost.ops;
+            figures.avoidable_ns = figures.avoidable_ns.saturating_add(cost.paid_ns);
+            figures.absorbed_ns = figures.absorbed_ns.saturating_add(cost.absorbed_ns);
+        }
+    }
+}
+
+impl<'a> Repeat<'a> {
+    fn instance(self) -> &'a Instance {
+        match self {
+            Self::Own(instance) | Self::Others(instance, _) | Self::LastStep(instance) => instance,
+        }
+    }
+}
+
+impl SiteState {
+    fn count(&mut self, call: &Call, stretch: u64, part: Part, follows_step: bool) {
+        let tally = &mut self.tallies[part as usize];
+        let last_ran = self.ran.latest;
+        if self.ran.note(stretch) {
+            self.comparable = follows_step && last_ran + 1 == stretch;
+            tally.stretches += 1;
+            tally.comparable_steps += u64::from(self.comparable);
+        }
+        tally.calls += 1;
+        tally.bytes = tally.bytes.saturating_add(call.bytes);
+        if call.flags.contains(OpFlags::CONFIRMED) {
+            self.confirmed.note(stretch);
+        }
+        self.doubtful |= call.flags.contains(OpFlags::DOUBTFUL);
+        self.refuted |= call.flags.contains(OpFlags::REFUTED);
+    }
+
+    /// Notes which loop went round between a call and the one that it repeats.
+    fn follow_loops(&mut self, call: &Call, repeat: Option<Repeat<'_>>, stretch: &Stretch<'_>) {
+        let (entries, tally) = (&call.entries, &mut self.tallies[stretch.part as usize]);
+        let shared = |earlier: &Instance| nesting::innermost_shared(&earlier.entries, entries);
+        let last_step = match repeat {
+            Some(Repeat::Own(own)) => {
+                let is_inner = |&level: &usize| {
+                    let around =
+                        |outer: &Level| self.levels.get(level).is_none_or(|at| at.is(outer));
+                    !stretch.step_loops.iter().any(around)
+                };
+                // With the innermost frame alone, the innermost loop in it is the one in sight.
+                let in_sight = || self.levels.len().checked_sub(1).filter(|_| entries.is_empty());
+                if let Some(level) = shared(own).or_else(in_sight).filter(is_inner) {
+                    self.within.repeated(level, entries);
+                }
+                return;
+            }
+            Some(Repeat::Others(other, last_step)) => {
+                self.original = Some(other.site);
+                tally.of_other_sites += 1;
+                last_step
+            }
+            Some(Repeat::LastStep(last_step)) => Some(last_step),
+            None => None,
+        };
+        self.within.changed(entries);
+        tally.chances += u64::from(self.comparable);
+        match last_step {
+            Some(last_step) => {
+                tally.unchanged += 1;
+                if let Some(level) = shared(last_step) {
+                    self.across.repeated(level, entries);
+                }
+            }
+            None => self.across.changed(entries),
+        }
+    }
+}
+
+fn source(producer: OpId, window: &Window, earlier: &Earlier) -> Source {
+    let is_among = |updates: &[OpId]| updates.binary_search(&producer).is_ok();
+    match window.position(producer) {
+        Some(position) => Source::Site(window.calls[position].site),
+        None if is_among(&window.updates) || is_among(&earlier.updates) => Source::Optimizer,
+        None => Source::Earlier,
+    }
+}

@@ -1,0 +1,89 @@
+//! Whether a site wastes work, under which rule, and which loop it can leave.
+
+use dltop_trace::Owner;
+
+use super::site::{Loops, SiteIndex, SiteState, Tally};
+use crate::Rule;
+use crate::nesting::Level;
+use crate::timeline::Part;
+
+/// One step that equals the last may be chance, as when two batches are equally long.
+const LEAST_COMPARABLE_STEPS: u64 = 2;
+
+pub(super) struct Verdict {
+    pub rule: Rule,
+    pub cause: Cause,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Cause {
+    /// Its results never change within one entry into this loop.
+    Invariant(Level),
+    /// They change in a quarter of this loop's passes at most.
+    SeldomChanges(Level),
+    /// This other site has computed them.
+    ComputedBy(SiteIndex),
+    Unplaced,
+    Deliberate,
+}
+
+pub(super) fn of(site: &SiteState, part: Part, sites: &[SiteState]) -> Option<Verdict> {
+    let tally = site.tally(part);
+    if tally.within.ops + tally.across.ops == 0 {
+        return None;
+    }
+    if site.deliberate {
+        return Some(Verdict { rule: Rule::RepeatedOp, cause: Cause::Deliberate });
+    }
+    if !is_trusted(site, sites) {
+        return None;
+    }
+    if tally.comparable_steps >= LEAST_COMPARABLE_STEPS && is_mostly(tally.unchanged, tally.chances)
+    {
+        let cause = loop_to_leave(site, &site.across, tally.unchanged == tally.chances);
+        // With no loop to show it, "every step" must hold of every step.
+        if cause.is_some() || tally.unchanged == tally.chances {
+            let cause = cause.unwrap_or(Cause::Unplaced);
+            return Some(Verdict { rule: Rule::StepInvariant, cause });
+        }
+    }
+    (tally.within.ops > 0)
+        .then(|| Verdict { rule: Rule::RepeatedOp, cause: within_step(site, tally) })
+}
+
+/// Lineage counts unless bytes have contradicted it, or it is in doubt and they have not borne it out.
+fn is_trusted(site: &SiteState, sites: &[SiteState]) -> bool {
+    let in_doubt = site.doubtful || site.upstream().any(|upstream| sites[upstream].refuted);
+    !site.refuted && !site.changed_later && (site.confirmed.count > 0 || !in_doubt)
+}
+
+fn within_step(site: &SiteState, tally: &Tally) -> Cause {
+    // A loop that adds nothing after its first pass repeats at least half of its calls.
+    let looped =
+        (tally.within.ops * 2 >= tally.calls).then(|| loop_to_leave(site, &site.within, true));
+    match (looped.flatten(), site.original) {
+        (Some(cause), _) => cause,
+        (None, Some(original)) if tally.of_other_sites * 2 >= tally.within.ops => {
+            Cause::ComputedBy(original)
+        }
+        _ => Cause::Unplaced,
+    }
+}
+
+/// The outermost loop over whose passes the results never change, or else seldom do.
+fn loop_to_leave(site: &SiteState, loops: &Loops, may_be_invariant: bool) -> Option<Cause> {
+    let candidates = || {
+        let levels = site.levels.iter().zip(&loops.0);
+        levels.filter(|(level, passes)| passes.repeats > 0 && level.owner != Owner::Framework)
+    };
+    let invariant = candidates().find(|(_, passes)| may_be_invariant && passes.changes == 0);
+    invariant.map(|(&level, _)| Cause::Invariant(level)).or_else(|| {
+        let seldom =
+            candidates().find(|(_, each)| is_mostly(each.repeats, each.repeats + each.changes));
+        seldom.map(|(&level, _)| Cause::SeldomChanges(level))
+    })
+}
+
+fn is_mostly(some: u64, all: u64) -> bool {
+    some > 0 && some * 4 >= all * 3
+}

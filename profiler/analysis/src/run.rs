@@ -1,0 +1,201 @@
+//! The analysis of a whole run, over all its processes.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use dltop_trace::format::Item;
+use dltop_trace::{Outcome, Record, Role, SessionEnd, StreamId};
+use foldhash::HashMap;
+
+use crate::process::{Digest, ProcessAnalysis};
+use crate::{Finding, OpTotal, Summary, text};
+
+const MOST_BLIND_SPOTS: usize = 64;
+
+enum Stream {
+    Open(Box<ProcessAnalysis>),
+    /// A job may start processes without end, so only the results of an ended one are kept.
+    Ended(Box<Digest>),
+}
+
+/// Reads a run's records in order, and can sum them up at any moment.
+#[derive(Default)]
+pub struct Analysis {
+    streams: BTreeMap<StreamId, Stream>,
+    command: Vec<Arc<str>>,
+    attached: bool,
+    open_sessions: u64,
+    end: Option<SessionEnd>,
+    blind_spots: Vec<Arc<str>>,
+    flaws: Vec<String>,
+    lost_events: u64,
+    damaged_bytes: u64,
+}
+
+impl Analysis {
+    /// Takes in the next thing read from a trace.
+    pub fn feed(&mut self, item: Item) {
+        match item {
+            Item::Record(stream, record) => self.record(stream, record),
+            // A viewer that joins another starts in the middle of the stream.
+            Item::LateStart(..) if self.attached => {}
+            Item::LateStart(stream, events) | Item::Gap(stream, events) => {
+                self.lost_events = self.lost_events.saturating_add(events);
+                if let Some(Stream::Open(process)) = self.streams.get_mut(&stream) {
+                    process.gap();
+                }
+            }
+            Item::Damage(bytes) => self.damaged_bytes = self.damaged_bytes.saturating_add(bytes),
+        }
+    }
+
+    /// Says that nothing more will come, so that what is missing can be named.
+    pub fn finish(&mut self) {
+        if self.open_sessions > 0 || self.end.is_none() && self.streams.is_empty() {
+            self.flaws.push("the trace is cut short".to_owned());
+        }
+        let left = self.end.as_ref().is_some_and(|end| end.outcome == Outcome::Detached);
+        for stream in self.streams.values_mut() {
+            let Stream::Open(process) = stream else { continue };
+            process.end_outside();
+            let digest = process.digest();
+            // A data loader kills the workers that it is done with.
+            if !left && self.open_sessions == 0 && digest.process.role != Role::Worker {
+                self.flaws.push(format!("the recording of process {} has no end", process.pid()));
+            }
+            *stream = Stream::Ended(Box::new(digest));
+        }
+        self.open_sessions = 0;
+    }
+
+    /// The most whole steps that any process has recorded.
+    pub fn steps(&self) -> u64 {
+        let steps = |stream: &Stream| match stream {
+            Stream::Open(process) => process.steps(),
+            Stream::Ended(digest) => digest.process.steps,
+        };
+        self.streams.values().map(steps).max().unwrap_or(0)
+    }
+
+    /// All that is known so far.
+    pub fn summary(&self) -> Summary {
+        let mut digests: Vec<Digest> = (self.streams.values())
+            .map(|stream| match stream {
+                Stream::Open(process) => process.digest(),
+                Stream::Ended(digest) => (**digest).clone(),
+            })
+            .collect();
+        digests.sort_by_key(|Digest { process, .. }| {
+            (process.role != Role::Main, process.rank, process.pid)
+        });
+
+        let mut summary = Summary {
+            command: self.command.clone(),
+            end: self.end.clone(),
+            blind_spots: self.blind_spots.clone(),
+            lost_events: self.lost_events,
+            flaws: self.flaws(),
+            ..Summary::default()
+        };
+        let mut ops: HashMap<Arc<str>, OpTotal> = HashMap::default();
+        let mut findings = Vec::new();
+        for digest in digests {
+            summary.totals.add(digest.totals);
+            summary.processes.push(digest.process);
+            findings.extend(digest.findings);
+            for op in digest.ops {
+                ops.entry(op.name.clone()).and_modify(|total| total.add(&op)).or_insert(op);
+            }
+            digest
+                .blind_spots
+                .iter()
+                .for_each(|sentence| add_once(&mut summary.blind_spots, sentence));
+        }
+        summary.ops = ops.into_values().collect();
+        summary.ops.sort_by(|a, b| b.self_ns.cmp(&a.self_ns).then_with(|| a.name.cmp(&b.name)));
+        summary.findings = merge(findings);
+        summary
+    }
+
+    fn flaws(&self) -> Vec<String> {
+        let mut flaws = self.flaws.clone();
+        if self.lost_events > 0 {
+            flaws.push(format!("{} lost", text::plural(self.lost_events, "event")));
+        }
+        if self.damaged_bytes > 0 {
+            flaws.push(format!("{} damaged", text::bytes(self.damaged_bytes as f64)));
+        }
+        flaws
+    }
+
+    fn record(&mut self, id: StreamId, record: Record) {
+        match record {
+            Record::SessionBegin(begin) => {
+                self.set_command(&begin.command);
+                self.attached |= begin.attached;
+                self.open_sessions += 1;
+            }
+            Record::SessionEnd(end) => {
+                self.open_sessions = self.open_sessions.saturating_sub(1);
+                // Of several traces, a failure in any stands.
+                if self.end.as_ref().is_none_or(|earlier| earlier.code == 0) {
+                    self.end = Some(end);
+                }
+            }
+            Record::BlindSpot(spot) => add_once(&mut self.blind_spots, &text::harmless(&spot.text)),
+            Record::Process(process) => {
+                self.set_command(&process.command);
+                let open = || Stream::Open(Box::new(ProcessAnalysis::new(process)));
+                self.streams.entry(id).or_insert_with(open);
+            }
+            record => {
+                let Some(stream) = self.streams.get_mut(&id) else {
+                    // The chunk that introduced this process was lost.
+                    self.lost_events = self.lost_events.saturating_add(1);
+                    return;
+                };
+                let Stream::Open(process) = stream else { return };
+                let Record::End(end) = record else { return process.feed(record) };
+                if let Some(failure) = end.failure {
+                    let (pid, failure) = (process.pid(), text::harmless(&failure));
+                    self.flaws.push(format!("process {pid} stopped recording: {failure}"));
+                }
+                process.end_outside();
+                *stream = Stream::Ended(Box::new(process.digest()));
+            }
+        }
+    }
+
+    fn set_command(&mut self, command: &[String]) {
+        if self.command.is_empty() {
+            self.command = command.iter().map(|word| text::harmless(word).into()).collect();
+        }
+    }
+}
+
+fn add_once(sentences: &mut Vec<Arc<str>>, sentence: &str) {
+    if sentences.len() < MOST_BLIND_SPOTS && !sentences.iter().any(|known| **known == *sentence) {
+        sentences.push(sentence.into());
+    }
+}
+
+/// Ranks findings, and gives those that several processes have in common once.
+fn merge(mut findings: Vec<Finding>) -> Vec<Finding> {
+    findings.sort_by(|a, b| b.share.total_cmp(&a.share));
+    let mut merged: Vec<Finding> = Vec::new();
+    let mut positions = HashMap::default();
+    for finding in findings {
+        let first_line =
+            finding.sites.iter().map(|site| (site.place.file.clone(), site.place.line)).min();
+        let the_loop = finding.the_loop().map(|place| (place.file.clone(), place.line));
+        let key = (finding.rule, finding.is_deliberate(), first_line, the_loop);
+        let position = *positions.entry(key).or_insert(merged.len());
+        match merged.get_mut(position) {
+            Some(known) if !known.pids.contains(&finding.pids[0]) => {
+                known.pids.extend(finding.pids)
+            }
+            _ => merged.push(finding),
+        }
+    }
+    merged
+}

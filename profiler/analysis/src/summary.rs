@@ -1,0 +1,116 @@
+//! All that the analysis knows at one moment.
+
+use std::sync::Arc;
+
+use dltop_trace::{Role, Sees, SessionEnd};
+
+use crate::{Finding, OpTotal, Step, StepFigures};
+
+/// The state of a run, over all its processes.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Summary {
+    /// The command that was watched.
+    pub command: Vec<Arc<str>>,
+    /// How it ended, if it has.
+    pub end: Option<SessionEnd>,
+    /// Its processes, those that run the model first.
+    pub processes: Vec<ProcessSummary>,
+    /// Counts over the whole run.
+    pub totals: Totals,
+    /// Every op, the greatest self time first.
+    pub ops: Vec<OpTotal>,
+    /// Every finding, however small, the greatest share first.
+    pub findings: Vec<Finding>,
+    /// What could not be seen, a sentence each.
+    pub blind_spots: Vec<Arc<str>>,
+    /// Events that were dropped or damaged.
+    pub lost_events: u64,
+    /// Why the trace is not the whole of what was watched, a clause each.
+    pub flaws: Vec<String>,
+}
+
+impl Summary {
+    /// Whether the trace holds all that was watched.
+    pub fn is_complete(&self) -> bool {
+        self.flaws.is_empty()
+    }
+
+    /// The process that stands for the run: the first that has steps.
+    pub fn lead(&self) -> Option<&ProcessSummary> {
+        self.processes.iter().find(|process| process.steps > 0).or(self.processes.first())
+    }
+
+    /// The most steps that any process finished.
+    pub fn steps(&self) -> u64 {
+        self.processes.iter().map(|process| process.steps).max().unwrap_or(0)
+    }
+}
+
+/// Counts over a whole run. `None` means that the source of events cannot say.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Totals {
+    /// Ops, with those inside others.
+    pub ops: u64,
+    /// Redundant ops, whether or not a cache absorbed them.
+    pub redundant_ops: Option<u64>,
+    /// Results that the operation cache returned.
+    pub cache_hits: Option<u64>,
+    /// Blocks taken from the system.
+    pub allocations: Option<u64>,
+}
+
+impl Totals {
+    pub(crate) fn add(&mut self, other: Self) {
+        let sum =
+            |a: Option<u64>, b: Option<u64>| a.into_iter().chain(b).reduce(u64::saturating_add);
+        self.ops += other.ops;
+        self.redundant_ops = sum(self.redundant_ops, other.redundant_ops);
+        self.cache_hits = sum(self.cache_hits, other.cache_hits);
+        self.allocations = sum(self.allocations, other.allocations);
+    }
+}
+
+/// One process of a run.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ProcessSummary {
+    /// Its process id.
+    pub pid: u32,
+    /// Its rank in a distributed job.
+    pub rank: Option<u32>,
+    /// Its part in the job.
+    pub role: Role,
+    /// What runs its ops.
+    pub framework: Arc<str>,
+    /// What its source of events can see.
+    pub sees: Sees,
+    /// The whole steps that were recorded.
+    pub steps: u64,
+    /// The steps that figures per step rest on: all but the first, which warms up, unless it is the
+    /// only one. A run with no steps is measured as one.
+    pub measured_steps: u64,
+    /// The sum of the measured steps.
+    pub measured: StepFigures,
+    /// The sum of all that was recorded, in steps or not.
+    pub whole: StepFigures,
+    /// The most memory that its tensors held at once, in bytes.
+    pub peak_bytes: Option<u64>,
+    /// Its latest steps, the oldest first.
+    pub timeline: Vec<Step>,
+    /// The latest values of each number that it reported.
+    pub metrics: Vec<(Arc<str>, Vec<f64>)>,
+}
+
+impl ProcessSummary {
+    /// The mean per measured step of one of the figures in [`ProcessSummary::measured`].
+    pub fn per_step(&self, total: u64) -> f64 {
+        total as f64 / self.measured_steps.max(1) as f64
+    }
+
+    /// The share of its top-level ops that are redundant, from 0 to 1.
+    pub fn redundant_ratio(&self) -> f64 {
+        self.measured.redundant_ops as f64 / self.measured.working_ops.max(1) as f64
+    }
+}

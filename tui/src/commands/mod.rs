@@ -1,0 +1,94 @@
+//! What each command does.
+
+mod headless;
+mod watch;
+
+use std::io::{self, IsTerminal, Write};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, anyhow, bail};
+use clap::CommandFactory;
+use dltop_analysis::text;
+use dltop_examples::{DEMOS, Options};
+use dltop_report::Style;
+
+use crate::cli::{Cli, Command, Demo};
+use crate::source;
+
+pub fn run(cli: Cli) -> Result<ExitCode> {
+    match cli.command {
+        None if cli.files.is_empty() => list(),
+        None => refuse_a_mistyped_command(&cli).and_then(|()| watch::replay(&cli.files)),
+        Some(Command::Demo(demo)) if demo.train => train(&demo),
+        Some(Command::Demo(demo)) => watch::demo(&demo),
+        Some(Command::Run { output, launch }) => watch::run(&launch.command, output.as_deref()),
+        Some(Command::Attach(attach)) if attach.steps.is_some() => headless::attach(&attach),
+        Some(Command::Attach(attach)) => watch::attach(&attach),
+        Some(Command::Record { output, launch }) => headless::record(&launch.command, &output),
+        Some(Command::Replay { files }) => watch::replay(&files),
+        Some(Command::Report(report)) => headless::report(&report),
+        Some(Command::Check(check)) => headless::check(&check),
+    }
+}
+
+fn refuse_a_mistyped_command(cli: &Cli) -> Result<()> {
+    let word = cli.files[0].to_string_lossy();
+    if !cli.files[0].exists() && !word.contains(['.', '/']) {
+        let command = Cli::command();
+        let names: Vec<_> = command.get_subcommands().map(|each| each.get_name()).collect();
+        bail!("{word}: no such file, and no such command ({})", names.join(", "));
+    }
+    Ok(())
+}
+
+fn list() -> Result<ExitCode> {
+    let mut lines = vec![format!("{:>8}  {:<22}  command", "pid", "framework")];
+    for process in source::watchable()? {
+        let line =
+            format!("{:>8}  {:<22}  {}", process.pid, process.framework, process.command.join(" "));
+        lines.push(text::harmless(&line));
+    }
+    if lines.len() == 1 {
+        print(
+            "No process can be attached to. Try `dltop demo`, or `dltop run -- python train.py`.\n",
+        )?;
+    } else {
+        print(&format!("{}\n\nWatch one with `dltop attach PID`.\n", lines.join("\n")))?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn train(arguments: &Demo) -> Result<ExitCode> {
+    let demo = DEMOS.iter().find(|demo| demo.name == arguments.name).context("no such demo")?;
+    dltop_layer::Builder::new().source(demo.file, demo.source).init();
+    let mut options = Options::default();
+    (options.steps, options.fixed) = (arguments.steps, arguments.fixed);
+    match (demo.train)(&options) {
+        Err(failure) if !failure.downcast_ref().is_some_and(is_closed_pipe) => {
+            Err(anyhow!(failure))
+        }
+        _ => Ok(ExitCode::SUCCESS),
+    }
+}
+
+/// Writes to standard output. A reader that has had enough, as `head` does, is no failure.
+fn print(text: &str) -> Result<()> {
+    match io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush()) {
+        Err(error) if !is_closed_pipe(&error) => Err(error).context("cannot write the output"),
+        _ => Ok(()),
+    }
+}
+
+fn is_closed_pipe(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::BrokenPipe
+}
+
+/// The style that suits standard output.
+fn style() -> Style {
+    let mut style = Style::default();
+    if io::stdout().is_terminal() {
+        style.colour = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+        style.width = crossterm::terminal::size().map_or(style.width, |size| size.0.max(60).into());
+    }
+    style
+}

@@ -1,0 +1,70 @@
+//! Carries a run from its source to the analysis and to a file.
+
+use std::thread;
+use std::time::Duration;
+
+use anyhow::Result;
+use dltop_analysis::{Analysis, Summary};
+use dltop_trace::StreamId;
+use dltop_trace::format::{Decoder, Piece};
+
+use crate::source::{Saved, Source};
+
+/// The wait after a poll that found nothing.
+const REST: Duration = Duration::from_millis(25);
+
+pub struct Session {
+    source: Box<dyn Source>,
+    saved: Option<Saved>,
+    analysis: Option<(Decoder, Analysis)>,
+    /// A failure to save, which does not end the watching.
+    failure: Option<anyhow::Error>,
+    heard_a_process: bool,
+}
+
+impl Session {
+    pub fn new(source: impl Source + 'static, saved: Option<Saved>) -> Self {
+        let analysis = Some(Default::default());
+        Self { source: Box::new(source), saved, analysis, failure: None, heard_a_process: false }
+    }
+
+    /// A session that only saves, and so takes next to nothing from the program's cores.
+    pub fn unanalysed(self) -> Self {
+        Self { analysis: None, ..self }
+    }
+
+    /// Takes in what is ready, or waits a little. Gives `false` once the run is over.
+    pub fn advance(&mut self) -> Result<bool> {
+        let Some(pieces) = self.source.poll()? else {
+            self.analysis.iter_mut().for_each(|(_, analysis)| analysis.finish());
+            self.saved.take().map_or(Ok(()), Saved::finish)?;
+            return self.failure.take().map_or(Ok(false), Err);
+        };
+        if pieces.is_empty() {
+            thread::sleep(REST);
+        }
+        for piece in &pieces {
+            self.heard_a_process |=
+                matches!(piece, Piece::Chunk(chunk) if chunk.header().stream != StreamId::SESSION);
+            if let Some(Err(failure)) = self.saved.as_mut().map(|saved| saved.write(piece)) {
+                (self.saved, self.failure) = (None, Some(failure));
+            }
+            if let Some((decoder, analysis)) = &mut self.analysis {
+                decoder.decode(piece, |item| analysis.feed(item));
+            }
+        }
+        Ok(true)
+    }
+
+    pub fn leave(&mut self) {
+        self.source.leave();
+    }
+
+    pub fn heard_a_process(&self) -> bool {
+        self.heard_a_process
+    }
+
+    pub fn summary(&self) -> Summary {
+        self.analysis.as_ref().map(|(_, analysis)| analysis.summary()).unwrap_or_default()
+    }
+}

@@ -1,0 +1,149 @@
+//! A process that was running already.
+
+use std::io;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use dltop_trace::control::{Channel, Reply, Request};
+use dltop_trace::format::{Batch, Decoder, Item, Packer, Piece};
+use dltop_trace::spool::{Follower, SegmentName, Spool};
+use dltop_trace::{Home, Outcome, Process, Record, SessionBegin, SessionEnd, StepCause};
+use rustix::process::{Pid, test_kill_process};
+
+use super::{Source, session_chunk};
+
+const PATIENCE: Duration = Duration::from_secs(3);
+
+pub struct Attached {
+    begin: Option<SessionBegin>,
+    /// Closing the channel tells the process that nobody watches any more.
+    watched: Option<(Channel, Spool, Follower)>,
+    limit: Option<StepLimit>,
+    leaving: bool,
+}
+
+impl Attached {
+    /// Joins the process `pid`, for `steps` whole steps or until it is left.
+    pub fn join(pid: u32, steps: Option<u64>) -> Result<Self> {
+        let socket = UnixStream::connect(Home::open()?.socket(pid));
+        let mut channel = Channel::new(socket.map_err(|error| unwatchable(pid, &error))?);
+        let reply = channel.ask(&Request::Watch, PATIENCE).map_err(|error| match error.kind() {
+            io::ErrorKind::WouldBlock => anyhow!("process {pid} does not answer: is it stopped?"),
+            _ => anyhow!("process {pid} does not answer: {error}"),
+        })?;
+        let (process, folder, first) = match reply {
+            Reply::Watching { process, spool, stream, segment } => {
+                (process, spool, SegmentName { stream, segment })
+            }
+            Reply::Refused { reason } => bail!("process {pid} cannot be watched: {reason}"),
+            _ => bail!("process {pid} gave an answer that this dltop does not know"),
+        };
+        let spool =
+            Spool::hold(&folder).with_context(|| format!("cannot open {}", folder.display()))?;
+        Ok(Self {
+            begin: Some(SessionBegin { command: process.command, attached: true }),
+            watched: Some((channel, spool, Follower::of_one(&folder, first))),
+            limit: steps.map(|left| StepLimit {
+                left,
+                in_step: false,
+                decoder: Decoder::default(),
+            }),
+            leaving: false,
+        })
+    }
+}
+
+impl Source for Attached {
+    fn poll(&mut self) -> Result<Option<Vec<Piece>>> {
+        if let Some(begin) = self.begin.take() {
+            return Ok(Some(vec![session_chunk(begin)?]));
+        }
+        let Some((channel, _, follower)) = &mut self.watched else { return Ok(None) };
+        let gone = channel.is_closed();
+        let mut pieces = follower.poll().context("cannot read the spool")?;
+        let mut done = self.leaving || gone && pieces.is_empty();
+        let mut outcome = if gone && !self.leaving { Outcome::Gone } else { Outcome::Detached };
+        if let Some(limit) = &mut self.limit {
+            pieces =
+                pieces.into_iter().filter_map(|piece| limit.cut(piece)).collect::<Result<_>>()?;
+            if limit.left == 0 {
+                (done, outcome) = (true, Outcome::Detached);
+            }
+        }
+        if done {
+            self.watched = None;
+            pieces.push(session_chunk(SessionEnd { outcome, code: 0 })?);
+        }
+        Ok(Some(pieces))
+    }
+
+    fn leave(&mut self) {
+        self.leaving = true;
+    }
+}
+
+/// Ends a stream with its last wanted step.
+struct StepLimit {
+    left: u64,
+    in_step: bool,
+    decoder: Decoder,
+}
+
+impl StepLimit {
+    /// What is wanted of `piece`.
+    fn cut(&mut self, piece: Piece) -> Option<Result<Piece>> {
+        if self.left == 0 {
+            return None;
+        }
+        let mut wanted = Batch::default();
+        self.decoder.decode(&piece, |item| match item {
+            Item::Record(_, record) if self.left > 0 => {
+                match &record {
+                    Record::StepBegin(_) => self.in_step = true,
+                    Record::StepEnd(end) if std::mem::take(&mut self.in_step) => {
+                        self.left -= u64::from(end.cause != StepCause::Abandoned);
+                    }
+                    _ => {}
+                }
+                wanted.push(record);
+            }
+            Item::Gap(..) => self.in_step = false,
+            _ => {}
+        });
+        Some(match piece {
+            Piece::Chunk(chunk) if self.left == 0 => Packer::default()
+                .pack(chunk.header(), &wanted)
+                .map(Piece::Chunk)
+                .map_err(Into::into),
+            whole => Ok(whole),
+        })
+    }
+}
+
+/// This user's processes that can be attached to.
+pub fn watchable() -> Result<Vec<Process>> {
+    let home = Home::open()?;
+    let describe = |pid| {
+        let mut channel = Channel::new(UnixStream::connect(home.socket(pid)).ok()?);
+        match channel.ask(&Request::Describe, PATIENCE / 6) {
+            Ok(Reply::Described { process }) => Some(process),
+            _ => None,
+        }
+    };
+    Ok(home.pids().into_iter().filter_map(describe).collect())
+}
+
+fn unwatchable(pid: u32, error: &io::Error) -> anyhow::Error {
+    match Pid::from_raw(pid as i32).map(test_kill_process) {
+        Some(Err(rustix::io::Errno::SRCH)) | None => anyhow!("there is no process {pid}"),
+        Some(Err(_)) => anyhow!("process {pid} belongs to another user"),
+        _ if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused) => {
+            anyhow!(
+                "process {pid} cannot be watched: a Rust program needs dltop_layer::init(), and a \
+             PyTorch program must be started with `dltop run` or `dltop record`"
+            )
+        }
+        _ => anyhow!("cannot reach process {pid}: {error}"),
+    }
+}

@@ -1,0 +1,40 @@
+//! Where a run's chunks come from, and where they are saved.
+
+mod attached;
+mod files;
+mod launched;
+mod saved;
+mod signals;
+
+use anyhow::Result;
+use dltop_trace::format::{Batch, ChunkHeader, ChunkKind, Packer, Piece};
+use dltop_trace::{Record, StreamId};
+
+pub use attached::{Attached, watchable};
+pub use files::Files;
+pub use launched::{Launched, Program, Streams};
+pub use saved::Saved;
+pub use signals::{Signals, exit_like};
+
+/// A run, read piece by piece.
+pub trait Source: Send {
+    /// The pieces that are ready, which may be none. `None` once the run is over and all is read.
+    fn poll(&mut self) -> Result<Option<Vec<Piece>>>;
+
+    /// Stops watching early. The polls that follow give what is left, and then end.
+    fn leave(&mut self);
+}
+
+/// A chunk that holds one of dltop's own records.
+fn session_chunk(record: impl Into<Record>) -> Result<Piece> {
+    let mut batch = Batch::default();
+    batch.push(record.into());
+    let header = ChunkHeader {
+        kind: ChunkKind::Events,
+        stream: StreamId::SESSION,
+        segment: 0,
+        events_before: 0,
+        steps_begun: 0,
+    };
+    Ok(Piece::Chunk(Packer::default().pack(header, &batch)?))
+}
