@@ -65,7 +65,10 @@ fn products_and_losses() {
 fn values_are_the_known_ones() -> Result<()> {
     let array = ndarray::array![[1.0_f32, 2.0], [3.0, 4.0]];
     let x = Tensor::from_ndarray(&array)?;
-    assert_eq!(x.matmul(&x.transpose(0, 1)?)?.to_ndarray()?, array.dot(&array.t()).into_dyn());
+    assert_eq!(
+        x.matmul(&x.transpose(0, 1)?)?.to_ndarray::<f32>()?,
+        array.dot(&array.t()).into_dyn()
+    );
     let bias = Tensor::from_slice(&[10.0_f32, 20.0], &[2])?;
     assert_eq!(x.linear(&x, &bias)?.to_vec::<f32>()?, [17.0, 30.0, 25.0, 42.0]);
     assert_eq!(x.sub(&bias)?.argmax()?.to_vec::<i64>()?, [0, 0]);

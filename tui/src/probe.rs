@@ -8,9 +8,18 @@ use std::{env, fs};
 
 use dltop_trace::Home;
 
-const FILES: [(&str, &[u8]); 3] = [
-    ("sitecustomize.py", include_bytes!("../../profiler/pytorch/python/sitecustomize.py")),
-    ("_dltop_probe.py", include_bytes!("../../profiler/pytorch/python/_dltop_probe.py")),
+macro_rules! python_file {
+    ($name:literal) => {
+        ($name, include_bytes!(concat!("../../profiler/pytorch/python/", $name)))
+    };
+}
+
+static FILES: [(&str, &[u8]); 6] = [
+    python_file!("sitecustomize.py"),
+    python_file!("_dltop/__init__.py"),
+    python_file!("_dltop/calibration.py"),
+    python_file!("_dltop/library.py"),
+    python_file!("_dltop/schemas.py"),
     ("libdltop_probe.so", include_bytes!(env!("DLTOP_PROBE"))),
 ];
 
@@ -36,7 +45,7 @@ fn unpack(parent: &Path) -> io::Result<PathBuf> {
     let mut hasher = DefaultHasher::new();
     FILES.hash(&mut hasher);
     let folder = parent.join(format!("probe-{:016x}", hasher.finish()));
-    fs::create_dir_all(&folder)?;
+    fs::create_dir_all(folder.join("_dltop"))?;
     for (name, bytes) in FILES {
         let path = folder.join(name);
         if fs::read(&path).ok().as_deref() != Some(bytes) {

@@ -45,7 +45,7 @@ impl Session {
         }
         for piece in &pieces {
             self.heard_a_process |=
-                matches!(piece, Piece::Chunk(chunk) if chunk.header().stream != StreamId::SESSION);
+                matches!(piece, Piece::Chunk(chunk) if chunk.header.stream != StreamId::SESSION);
             if let Some(Err(failure)) = self.saved.as_mut().map(|saved| saved.write(piece)) {
                 (self.saved, self.failure) = (None, Some(failure));
             }

@@ -45,6 +45,7 @@ pub(crate) struct ProcessAnalysis {
     live_bytes: u64,
     peak_bytes: u64,
     has_long_steps: bool,
+    last_step_was_bare: bool,
 }
 
 impl ProcessAnalysis {
@@ -65,6 +66,7 @@ impl ProcessAnalysis {
             live_bytes: 0,
             peak_bytes: 0,
             has_long_steps: false,
+            last_step_was_bare: false,
         }
     }
 
@@ -216,6 +218,10 @@ impl ProcessAnalysis {
         else {
             return self.end_outside();
         };
+        let is_bare = end.cause == StepCause::BareLoop;
+        if mem::replace(&mut self.last_step_was_bare, is_bare) && !is_bare {
+            self.discount_steps();
+        }
         let mut step_loops =
             end.stack.map(|at| self.definitions.levels(at)).unwrap_or_default().to_vec();
         if let Some(line) = end.loop_line {
@@ -227,6 +233,17 @@ impl ProcessAnalysis {
         let step = self.settle(&Stretch { part: self.step_part(), step_loops: &step_loops });
         timeline::append(&mut self.timeline, step);
         self.steps += 1;
+    }
+
+    /// The steps so far only prepared for the real ones.
+    fn discount_steps(&mut self) {
+        for part in [Part::FirstStep, Part::LaterSteps] {
+            let figures = mem::take(&mut self.by_part[part as usize]);
+            self.by_part[Part::OutsideSteps as usize].add(&figures);
+        }
+        (self.steps, self.current.index) = (0, 0);
+        self.timeline.clear();
+        self.repeats.discount_steps();
     }
 
     fn step_part(&self) -> Part {

@@ -99,7 +99,7 @@ pub fn judge(summary: &Summary, budgets: &[Budget]) -> Verdict {
     let judged: Vec<_> = summary.processes.iter().filter(is_judged).collect();
     let mut reasons = summary.flaws.clone();
     match summary.end.as_ref().map(|end| (end.outcome, end.code)) {
-        Some((Outcome::Exited, code @ (..0 | 1..))) => {
+        Some((Outcome::Exited, code)) if code != 0 => {
             reasons.push(format!("the command exited with status {code}"))
         }
         Some((Outcome::Signalled, code)) => {

@@ -1,5 +1,7 @@
 //! Shows text with terminal escapes in it, by running it through a terminal emulator.
 
+use std::num::NonZero;
+
 use ratatui::buffer::Buffer;
 use ratatui::layout::Rect;
 use ratatui::style::{Color, Modifier, Style};
@@ -29,7 +31,8 @@ impl Widget for Emulated<'_> {
 
 /// An emulator of this size. It needs two cells each way for wide characters and for scrolling.
 pub fn emulator(rows: u16, columns: u16) -> vt100::Parser {
-    vt100::Parser::new(rows.max(2), columns.max(2), 0)
+    let cells = |count: u16| NonZero::<u16>::MIN.saturating_add(count.max(2) - 1);
+    vt100::Parser::new(cells(rows), cells(columns), 0)
 }
 
 /// Writes to an emulator as a terminal's driver would, with a return before each line feed.

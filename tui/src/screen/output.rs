@@ -44,7 +44,7 @@ impl Output {
         let panel = theme::panel("Output");
         let inner = panel.inner(area);
         frame.render_widget(panel, area);
-        self.emulated.take_if(|emulated| emulated.screen().size().1 != inner.width.max(2));
+        self.emulated.take_if(|emulated| emulated.screen().size().1.get() != inner.width.max(2));
         let emulated = self.emulated.get_or_insert_with(|| {
             let mut emulator = ansi::emulator(KEPT_ROWS, inner.width);
             ansi::write(&mut emulator, &self.tail);

@@ -112,10 +112,9 @@ impl StepLimit {
             _ => {}
         });
         Some(match piece {
-            Piece::Chunk(chunk) if self.left == 0 => Packer::default()
-                .pack(chunk.header(), &wanted)
-                .map(Piece::Chunk)
-                .map_err(Into::into),
+            Piece::Chunk(chunk) if self.left == 0 => {
+                Packer::default().pack(chunk.header, &wanted).map(Piece::Chunk).map_err(Into::into)
+            }
             whole => Ok(whole),
         })
     }
@@ -131,7 +130,7 @@ pub fn watchable() -> Result<Vec<Process>> {
             _ => None,
         }
     };
-    Ok(home.pids().into_iter().filter_map(describe).collect())
+    Ok(home.pids()?.into_iter().filter_map(describe).collect())
 }
 
 fn unwatchable(pid: u32, error: &io::Error) -> anyhow::Error {

@@ -112,6 +112,11 @@ impl Repeats {
         self.stretches += 1;
     }
 
+    /// Takes the steps so far out of every site's figures.
+    pub fn discount_steps(&mut self) {
+        self.sites.iter_mut().for_each(|site| site.tallies = Default::default());
+    }
+
     pub fn waste(&self, measured: Part) -> Waste {
         let mut waste = Waste::default();
         for (site, verdict) in self.verdicts(measured).filter(|(site, _)| !site.deliberate) {

@@ -38,10 +38,11 @@ open_enum! {
         Explicit = 1,
         /// It was a pass of the loop around an optimiser's step.
         Optimizer = 2,
-        /// It was a pass of an outermost loop.
+        /// It was a pass of an outermost loop that runs a model.
         Loop = 3,
-        /// It was a call of a model outside any loop.
-        Call = 4,
+        /// It was a pass of an outermost loop that runs no model. Such steps stop counting once a
+        /// step of another kind follows: they only prepared for it.
+        BareLoop = 4,
     }
 }
 

@@ -1,0 +1,58 @@
+"""Loads the probe into a process that has imported torch, and tells it what only Python knows."""
+
+import atexit
+import contextlib
+import functools
+import os
+import platform
+import sys
+import sysconfig
+from typing import Any, NoReturn
+
+from . import calibration, schemas
+from .library import Library, ProbeError
+
+
+def start(torch: Any) -> None:
+    library = Library()
+    framework = f"torch {getattr(torch, '__version__', '?')}"
+    try:
+        _require_a_known_platform()
+        calibration.run(torch, library)
+        settings = {
+            "framework": framework,
+            "torch_folder": os.path.dirname(torch.__file__),
+            "framework_folders": [os.path.dirname(os.__file__), library.folder],
+            "ops": schemas.describe_all(torch),
+        }
+        library.call("start", settings)
+    except Exception as error:
+        library.call("stand_down", {"framework": framework, "reason": str(error)})
+    _finish_at_exit(library)
+
+
+def _require_a_known_platform() -> None:
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        raise ProbeError("the probe works on Linux x86-64 only")
+    unusual = sysconfig.get_config_var("Py_GIL_DISABLED") or hasattr(sys, "getobjects")
+    if sys.implementation.name != "cpython" or unusual:
+        raise ProbeError("the probe works on standard builds of CPython only")
+
+
+def _finish_at_exit(library: Library) -> None:
+    def finish() -> None:
+        with contextlib.suppress(ProbeError):
+            library.call("finish", None)
+
+    atexit.register(finish)
+    exit_at_once = os._exit
+
+    # Forked workers leave this way, which runs no exit handler.
+    @functools.wraps(exit_at_once)
+    def finish_and_exit(status: int) -> NoReturn:
+        try:
+            finish()
+        finally:
+            exit_at_once(status)
+
+    os._exit = finish_and_exit

@@ -1,0 +1,22 @@
+"""The way into the probe's shared library: one function that takes a request as JSON."""
+
+import ctypes
+import json
+import os
+
+
+class ProbeError(Exception):
+    """The probe cannot work here."""
+
+
+class Library:
+    def __init__(self) -> None:
+        self.folder = os.path.dirname(os.path.dirname(__file__))
+        self._request = ctypes.CDLL(os.path.join(self.folder, "libdltop_probe.so")).dltop_request
+        self._request.argtypes = [ctypes.c_char_p, ctypes.c_char_p, ctypes.c_size_t]
+        self._request.restype = ctypes.c_bool
+
+    def call(self, name: str, arguments: object) -> None:
+        failure = ctypes.create_string_buffer(512)
+        if not self._request(json.dumps({name: arguments}).encode(), failure, len(failure)):
+            raise ProbeError(failure.value.decode(errors="replace"))

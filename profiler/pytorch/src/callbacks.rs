@@ -1,0 +1,106 @@
+//! Where torch calls in, and what each thread has open.
+
+use std::cell::RefCell;
+use std::panic::{self, AssertUnwindSafe};
+use std::ptr;
+
+use dltop_trace::Record;
+
+use crate::ops::OpenOps;
+use crate::probe::{self, Probe};
+use crate::ranges::OpenRanges;
+use crate::stacks::Path;
+use crate::torch::symbols::Observer;
+use crate::torch::{Call, Callback, Scope, WeakStorage};
+
+#[derive(Default)]
+pub struct Thread {
+    /// The probe that all this belongs to. After a fork there is another.
+    owner: usize,
+    pub ops: OpenOps,
+    pub ranges: OpenRanges,
+    pub path: Path,
+    /// The probe's own time on this thread.
+    pub overhead_ns: u64,
+    /// To be dropped once nothing is locked or borrowed.
+    pub dead: Vec<WeakStorage>,
+}
+
+thread_local! {
+    static THREAD: RefCell<Thread> = RefCell::default();
+}
+
+pub fn all() -> [Callback; 3] {
+    [
+        Callback::new::<Watcher<{ Scope::Function as u8 }>>(Scope::Function),
+        Callback::new::<Watcher<{ Scope::BackwardNode as u8 }>>(Scope::BackwardNode),
+        Callback::new::<Watcher<{ Scope::User as u8 }>>(Scope::User),
+    ]
+}
+
+struct Watcher<const SCOPE: u8>;
+
+impl<const SCOPE: u8> Observer for Watcher<SCOPE> {
+    unsafe fn start(record: usize) {
+        let probe = probe::started().or_else(|| panic::catch_unwind(probe::start).ok()?);
+        let Some(probe) = probe.filter(|probe| probe.recorder.is_recording()) else { return };
+        // SAFETY: the caller's contract. Nothing reached from here asks for outputs.
+        let call = unsafe { Call::new(&probe.host.torch, record) };
+        on_thread(probe, |thread| {
+            if SCOPE == Scope::BackwardNode as u8 {
+                thread.start_node(probe, &call);
+            } else if SCOPE == Scope::User as u8 {
+                thread.start_range(probe, &call, Scope::User);
+            } else if let Some((name, schema)) = probe.host.schemas.of(&call) {
+                thread.start_op(probe, &call, name, schema);
+            } else {
+                thread.start_range(probe, &call, Scope::Function);
+            }
+        });
+    }
+
+    unsafe fn end(record: usize) {
+        let Some(probe) = probe::started() else { return };
+        // SAFETY: the caller's contract. Nothing reached from here asks for inputs.
+        let call = unsafe { Call::new(&probe.host.torch, record) };
+        on_thread(probe, |thread| {
+            if thread.ops.innermost_is(&call) {
+                thread.end_op(probe, &call);
+            } else {
+                thread.end_range(probe, &call);
+            }
+        });
+    }
+}
+
+/// Records an event, after those of the op that this thread is in.
+pub fn emit(probe: &'static Probe, event: Record) {
+    let mut event = Some(event);
+    on_thread(probe, |thread| thread.ops.defer(&mut event));
+    if let Some(event) = event {
+        probe.recorder.write(|writer| writer.emit(event));
+    }
+}
+
+/// Runs `body`. A panic in it ends the recording, and never reaches torch.
+pub fn guarded(probe: &Probe, body: impl FnOnce()) {
+    if panic::catch_unwind(AssertUnwindSafe(body)).is_err() {
+        probe.recorder.give_up("an internal error");
+    }
+}
+
+fn on_thread(probe: &'static Probe, body: impl FnOnce(&mut Thread)) {
+    guarded(probe, || {
+        // This fails only while the thread is ending.
+        let dead = THREAD.try_with(|thread| {
+            let mut thread = thread.try_borrow_mut().ok()?;
+            let owner = ptr::from_ref(probe).addr();
+            if thread.owner != owner {
+                *thread = Thread { owner, ..Thread::default() };
+            }
+            body(&mut thread);
+            Some(std::mem::take(&mut thread.dead))
+        });
+        drop(dead);
+    });
+}

@@ -1,0 +1,104 @@
+//! Checks by bytes what lineage claims, since Python can write to a tensor with no op to show it.
+//!
+//! Hashing costs about as much as a cheap op, so it is done only at stacks that have repeated, and
+//! in only some of the steps. Which ones depends on counts alone.
+
+use std::ops::Range;
+
+use dltop_trace::StackId;
+use foldhash::HashMap;
+use twox_hash::XxHash3_64;
+
+use crate::torch::{Extent, Tensor};
+
+/// A stack is checked in this many steps after its first repeat, and then in every eighth.
+const FIRST_STEPS: u64 = 4;
+const INTERVAL: u64 = 8;
+/// Calls with tensors this small are always checked.
+const ALWAYS_BYTES: usize = 16 << 10;
+/// After this much at one stack in one step, its other calls are not checked.
+const STEP_BYTES: usize = 32 << 20;
+/// A larger tensor is never hashed.
+const MOST_BYTES: usize = 256 << 20;
+
+/// The hash of part of a storage.
+#[derive(Clone, PartialEq)]
+pub struct Digest {
+    span: Range<usize>,
+    pub hash: u64,
+}
+
+impl Digest {
+    /// `None` when the bytes are not in main memory, or are too many.
+    pub fn of(tensor: &Tensor<'_>, extent: &Extent) -> Option<Self> {
+        Self::of_span(tensor, extent, extent.span())
+    }
+
+    /// Whether the same part of the storage, which `tensor` shares, now holds something else.
+    pub fn is_stale(&self, tensor: &Tensor<'_>, extent: &Extent) -> bool {
+        Self::of_span(tensor, extent, self.span.clone()).is_some_and(|now| now != *self)
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.span.len()
+    }
+
+    fn of_span(tensor: &Tensor<'_>, extent: &Extent, span: Range<usize>) -> Option<Self> {
+        let bytes = tensor.bytes(extent, span.clone()).filter(|bytes| bytes.len() <= MOST_BYTES)?;
+        Some(Self { span, hash: XxHash3_64::oneshot(bytes) })
+    }
+}
+
+struct Suspect {
+    since: u64,
+    /// The step that `hashed_bytes` counts for.
+    step: u64,
+    hashed_bytes: usize,
+    last_call_bytes: usize,
+    refuted: bool,
+}
+
+#[derive(Default)]
+pub struct Confirmer {
+    suspects: HashMap<StackId, Suspect>,
+    step: u64,
+}
+
+impl Confirmer {
+    pub fn begin_step(&mut self) {
+        self.step += 1;
+    }
+
+    pub fn suspect(&mut self, stack: StackId) {
+        let (since, step) = (self.step, self.step);
+        let new = Suspect { since, step, hashed_bytes: 0, last_call_bytes: 0, refuted: false };
+        self.suspects.entry(stack).or_insert(new);
+    }
+
+    pub fn refute(&mut self, stack: StackId) {
+        self.suspects.entry(stack).and_modify(|suspect| suspect.refuted = true);
+    }
+
+    /// Whether bytes have shown that lineage cannot be trusted at this stack.
+    pub fn is_refuted(&self, stack: StackId) -> bool {
+        self.suspects.get(&stack).is_some_and(|suspect| suspect.refuted)
+    }
+
+    /// Whether to check a call. One that reads data which others can write is checked in every step.
+    pub fn wants(&self, stack: StackId, reads_shared_data: bool) -> bool {
+        self.suspects.get(&stack).is_some_and(|suspect| {
+            let age = self.step - suspect.since;
+            let is_due = age <= FIRST_STEPS || self.step.is_multiple_of(INTERVAL);
+            (suspect.step != self.step || suspect.hashed_bytes < STEP_BYTES)
+                && (is_due || reads_shared_data || suspect.last_call_bytes <= ALWAYS_BYTES)
+        })
+    }
+
+    pub fn hashed(&mut self, stack: StackId, bytes: usize) {
+        if let Some(suspect) = self.suspects.get_mut(&stack) {
+            let earlier = if suspect.step == self.step { suspect.hashed_bytes } else { 0 };
+            (suspect.step, suspect.hashed_bytes, suspect.last_call_bytes) =
+                (self.step, earlier + bytes, bytes);
+        }
+    }
+}

@@ -1,0 +1,234 @@
+//! The start of a top-level op: where it is, what it reads, and so what it will compute.
+
+use dltop_record::Writer;
+use dltop_trace::{EscapeKind, OpFlags, Phase, Recipe, Timestamp};
+
+use super::{Argument, TopLevel};
+use crate::callbacks::Thread;
+use crate::confirm::Digest;
+use crate::lineage::{Contents, Lineage};
+use crate::probe::{Probe, State};
+use crate::ranges::Role;
+use crate::schema::{Kind, OpName, Schema};
+use crate::stacks::Doing;
+use crate::steps::Event;
+use crate::torch::{Call, Extent, Modes, Tensor, Value};
+
+const UNUSUAL: &str = "Some tensors are sparse, nested, quantised, on the meta device or of a \
+                       subclass. No repeat of an op on them is found.";
+const CUDA: &str = "For ops on a GPU, times are those of the launch and not of the kernel, and \
+                    memory is not counted.";
+
+impl Thread {
+    pub(super) fn start_top_level(
+        &mut self,
+        probe: &Probe,
+        state: &mut State,
+        writer: &mut Writer,
+        call: &Call<'_>,
+        (name, schema): (&OpName, &Schema),
+        now: Timestamp,
+    ) -> TopLevel {
+        let functions = &probe.host.torch.functions;
+        let modes = functions.modes();
+        let mut top = TopLevel {
+            name: state.name(writer, name),
+            kind: schema.kind,
+            epoch: state.epoch,
+            stack: None,
+            scope: None,
+            doing: Doing::empty(),
+            phase: self.phase(functions.backward_pass().is_some(), modes),
+            flags: OpFlags::empty(),
+            forward: None,
+            identity: None,
+            check: None,
+            first_node: functions.next_node().0,
+        };
+        self.place(state, writer, &mut top, modes, now);
+
+        let comparable = matches!(top.phase, Phase::Forward | Phase::Input)
+            && schema.kind != Kind::Uninitialised
+            && !schema.is_random(call)
+            && !self.ranges.any(&[Role::Compiled])
+            && top.stack.is_some_and(|stack| !state.confirmer.is_refuted(stack));
+        let mut reader = Reader {
+            lineage: &mut state.lineage,
+            writer,
+            recipe: comparable.then(|| Recipe::new("")),
+            records_gradients: modes.grad,
+            arguments: &mut self.ops.arguments,
+            foreign: Vec::new(),
+        };
+        reader.add(|recipe| {
+            recipe
+                .text(call.name())
+                .text(call.overload())
+                .text(&modes.others.map(|mode| mode as u8))
+        });
+        if self.ranges.any(&[Role::CustomFunction]) {
+            // Its graph is hidden, so any backward pass may have used its results up.
+            let passes = reader.lineage.last_backward.map_or(-1, i64::from);
+            reader.add(|recipe| recipe.int(passes));
+        }
+        for (position, value) in call.inputs().enumerate() {
+            reader.value(value, schema.may_write() && schema.writes(call, position));
+        }
+
+        let Reader { recipe, foreign, .. } = reader;
+        top.identity = recipe.map(|recipe| recipe.finish());
+        let doubtful =
+            !foreign.is_empty() || self.ops.arguments.iter().any(|each| each.contents.doubtful);
+        top.flags.set(OpFlags::DOUBTFUL, doubtful || state.lineage.doubts_everything);
+        // Parameters mapped from a checkpoint are foreign too, but nobody edits them through NumPy.
+        let reads_shared_data = foreign.iter().any(|(tensor, _)| !tensor.requires_grad());
+        if top
+            .identity
+            .and(top.stack)
+            .is_some_and(|stack| state.confirmer.wants(stack, reads_shared_data))
+        {
+            top.check = foreign.iter().try_fold((0_u64, 0), |(hash, bytes), (tensor, extent)| {
+                let digest = Digest::of(tensor, extent)?;
+                Some((hash.rotate_left(7) ^ digest.hash, bytes + digest.bytes()))
+            });
+        }
+        top
+    }
+
+    fn phase(&self, in_backward: bool, modes: Modes) -> Phase {
+        if in_backward {
+            Phase::Backward
+        } else if self.ranges.any(&[Role::ZeroGrad])
+            || self.ranges.any(&[Role::OptimizerStep]) && !modes.grad
+        {
+            // With gradients on, it is the closure that the optimiser was given.
+            Phase::Optimizer
+        } else if self.ranges.any(&[Role::Input]) {
+            Phase::Input
+        } else {
+            Phase::Forward
+        }
+    }
+
+    /// Finds the op's stack, and with it whether a step has ended.
+    fn place(
+        &mut self,
+        state: &mut State,
+        writer: &mut Writer,
+        top: &mut TopLevel,
+        modes: Modes,
+        now: Timestamp,
+    ) {
+        if top.phase == Phase::Backward {
+            let recomputes = modes.grad && {
+                state.stacks.locate(writer, &mut self.path);
+                self.path.doing().contains(Doing::CHECKPOINTING)
+            };
+            if !recomputes {
+                (top.forward, top.stack) =
+                    self.ranges.forward().map_or((None, None), |(op, at)| (Some(op), at));
+                return;
+            }
+            top.flags |= OpFlags::DELIBERATE;
+        } else {
+            state.stacks.locate(writer, &mut self.path);
+        }
+        (top.stack, top.scope, top.doing) = (self.path.stack(), self.path.scope, self.path.doing());
+        if top.phase == Phase::Forward
+            && state.steps.observe(writer, &self.path, Event::Op(top.name), now)
+        {
+            state.begin_generation(&mut self.dead);
+        }
+    }
+}
+
+/// Reads arguments into a recipe, which it gives up at the first that cannot be compared.
+struct Reader<'a, 'call> {
+    lineage: &'a mut Lineage,
+    writer: &'a mut Writer,
+    recipe: Option<Recipe>,
+    records_gradients: bool,
+    arguments: &'a mut Vec<Argument>,
+    /// The tensors whose memory can change unseen.
+    foreign: Vec<(Tensor<'call>, Extent)>,
+}
+
+impl<'call> Reader<'_, 'call> {
+    fn add(&mut self, add: impl FnOnce(&mut Recipe) -> &mut Recipe) {
+        self.recipe.as_mut().map(add);
+    }
+
+    fn value(&mut self, value: Value<'call>, written: bool) {
+        match value {
+            Value::Tensor(tensor) => self.tensor(tensor, written),
+            Value::List(values) => {
+                self.add(|recipe| recipe.list(values.len()));
+                values.for_each(|value| self.value(value, written));
+            }
+            Value::None => self.add(Recipe::none),
+            Value::Float(number) => self.add(|recipe| recipe.float(number)),
+            Value::Int(number) => self.add(|recipe| recipe.int(number)),
+            Value::Bool(flag) => self.add(|recipe| recipe.bool(flag)),
+            Value::Text(text) => self.add(|recipe| recipe.text(text)),
+            Value::Device(device) => self.add(|recipe| recipe.text(&device.to_le_bytes())),
+            Value::Other => self.recipe = None,
+        }
+    }
+
+    fn tensor(&mut self, tensor: Tensor<'call>, written: bool) {
+        let (extent, needs_gradient) = (tensor.extent(), tensor.requires_grad());
+        let mut argument = Argument {
+            storage: 0,
+            extent: None,
+            contents: Contents::default(),
+            place: None,
+            written,
+        };
+        let Some((storage, extent)) = tensor.storage().zip(extent) else {
+            self.recipe = None;
+            if tensor.storage().is_none_or(|storage| storage.data() != 0) {
+                self.writer.blind_spot(UNUSUAL);
+            }
+            argument.storage = tensor.storage().map_or(0, |storage| storage.address());
+            argument.contents =
+                self.lineage.at(argument.storage).map(|known| known.contents).unwrap_or_default();
+            return self.arguments.push(argument);
+        };
+        argument.storage = storage.address();
+        self.add(|recipe| recipe.int(extent.dtype.into()));
+
+        // A Python number arrives as a new tensor each time, so it goes by its bits.
+        let is_number =
+            extent.shape.is_empty() && !written && !needs_gradient && !self.lineage.knows(storage);
+        if let Some(bits) = tensor.bytes(&extent, extent.span()).filter(|_| is_number) {
+            self.add(|recipe| recipe.text(bits));
+            return self.arguments.push(argument);
+        }
+
+        let tracked = self.lineage.read(self.writer, storage);
+        if tracked.fresh_digest.take().is_some_and(|digest| digest.is_stale(&tensor, &extent)) {
+            tracked.escape(self.writer, EscapeKind::Overwritten);
+            tracked.arrive(self.writer);
+        }
+        argument.contents = tracked.contents;
+        argument.place = needs_gradient.then(|| tracked.place(self.writer, tensor.address()));
+        let ((value, result), place) =
+            (argument.contents.value, argument.place.filter(|_| self.records_gradients));
+        self.add(|recipe| {
+            let axes = extent
+                .shape
+                .iter()
+                .zip(&extent.strides)
+                .map(|(&length, &stride)| (length as i64, stride));
+            recipe.int(value.0 as i64).int(result.into()).int(place.unwrap_or_default().0 as i64);
+            recipe.view(extent.offset as i64, axes)
+        });
+        if extent.device[0] != 0 {
+            self.writer.blind_spot(CUDA);
+        } else if storage.is_foreign() && self.recipe.is_some() {
+            self.foreign.push((tensor, extent.clone()));
+        }
+        argument.extent = Some(extent);
+        self.arguments.push(argument);
+    }
+}

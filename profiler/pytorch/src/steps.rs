@@ -1,0 +1,298 @@
+//! Finds the steps of a program that marks none.
+//!
+//! A step is one pass of the step loop. In training, that is the innermost loop that holds both
+//! the backward pass and the optimiser's step. Elsewhere it is the outermost loop.
+
+use std::mem;
+use std::sync::Arc;
+
+use dltop_loops::Loop;
+use dltop_record::{Writer, thread_id};
+use dltop_trace::{NameId, Owner, StackId, StepBegin, StepCause, StepEnd, ThreadId, Timestamp};
+
+use crate::stacks::{Doing, Node, Path};
+
+/// What a thread is about to do.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Event {
+    /// An op of the model, by its name.
+    Op(NameId),
+    CompiledCall,
+    Backward,
+    OptimizerStep,
+    Other,
+}
+
+/// A loop, as one path of calls reaches it.
+#[derive(Clone, Copy, PartialEq)]
+struct Level {
+    depth: usize,
+    caller: Option<StackId>,
+    file: NameId,
+    found: Loop,
+}
+
+/// How much a pass looks like a step.
+#[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
+enum Substance {
+    /// It only made, copied or filled tensors.
+    #[default]
+    None,
+    Computes,
+    RunsAModel,
+}
+
+struct Pass {
+    thread: ThreadId,
+    /// `None` where the optimiser steps in no loop that can be seen.
+    level: Option<Level>,
+    stack: Option<StackId>,
+    substance: Substance,
+    /// Its first op, whose return means that the loop has gone round.
+    first_op: Option<(Option<StackId>, u64, NameId)>,
+    /// Whether the recording began in the middle of it.
+    partial: bool,
+}
+
+#[derive(Default)]
+pub struct Steps {
+    enabled: bool,
+    open: Option<Pass>,
+    finished: u64,
+    /// The most that any step has had.
+    substance: Substance,
+    training_loops: Vec<Level>,
+    /// The loops around those, such as the one over epochs.
+    outer_loops: Vec<Level>,
+    around_backward: Vec<Level>,
+    previous: Vec<Arc<Node>>,
+    rejoined: bool,
+    last_activity: Timestamp,
+    overhead_ns: u64,
+    /// The part of that which came after the last activity.
+    late_overhead_ns: u64,
+}
+
+impl Steps {
+    pub fn new(enabled: bool) -> Self {
+        Self { enabled, ..Self::default() }
+    }
+
+    /// A new recording has begun, in the middle of whatever the program is doing.
+    pub fn rejoin(&mut self) {
+        (self.open, self.rejoined) = (None, true);
+    }
+
+    /// Notes that the program worked until `time`, and that the probe then took `overhead_ns`.
+    pub fn active_until(&mut self, time: Timestamp, overhead_ns: u64) {
+        if self.own_pass().is_some() {
+            (self.last_activity, self.late_overhead_ns) = (time, overhead_ns);
+            self.overhead_ns += overhead_ns;
+        }
+    }
+
+    /// Notes time that the probe took before an op.
+    pub fn charge(&mut self, overhead_ns: u64) {
+        if self.own_pass().is_some() {
+            self.overhead_ns += overhead_ns;
+        }
+    }
+
+    /// Notes that an op computed something new from tensors.
+    pub fn computed(&mut self, doing: Doing) {
+        if let Some(pass) = self.own_pass() {
+            let in_model = doing.contains(Doing::CALLING_A_MODULE);
+            pass.raise(if in_model { Substance::RunsAModel } else { Substance::Computes });
+        }
+    }
+
+    /// Follows a thread to `path`. Gives whether a step has ended.
+    pub fn observe(
+        &mut self,
+        writer: &mut Writer,
+        path: &Path,
+        event: Event,
+        now: Timestamp,
+    ) -> bool {
+        if !self.enabled || path.nodes.is_empty() || !self.may_lead(writer, path, event) {
+            return false;
+        }
+        if event == Event::Backward || path.doing().contains(Doing::STARTING_BACKWARD) {
+            self.around_backward = own_levels(&path.nodes).collect();
+        }
+        if event == Event::OptimizerStep {
+            self.learn_training_loop(path);
+        }
+        let finished = self.finished;
+        let level = self.step_loop(path);
+        match &self.open {
+            // The optimiser's step alone ends such a pass.
+            Some(Pass { level: None, .. }) => {}
+            Some(pass) if pass.level != level => self.finish(writer),
+            Some(pass) if self.went_round(pass, path, event) => self.close(writer, now),
+            _ => {}
+        }
+        if self.open.is_none() && level.is_some() {
+            self.begin(writer, level, path, now);
+        }
+        if let Some(pass) = &mut self.open {
+            match event {
+                Event::Op(name) => {
+                    _ = pass.first_op.get_or_insert((path.stack(), path.modules, name))
+                }
+                Event::Other => {}
+                _ => pass.raise(Substance::RunsAModel),
+            }
+        }
+        self.previous.clone_from(&path.nodes);
+        self.finished > finished
+    }
+
+    /// Where no loop can be seen, steps run from one optimiser's step to the next. Gives whether
+    /// one has ended.
+    pub fn optimizer_ended(&mut self, writer: &mut Writer, now: Timestamp) -> bool {
+        if !self.enabled || self.open.as_ref().is_some_and(|pass| pass.level.is_some()) {
+            return false;
+        }
+        self.close(writer, now);
+        self.rejoined = false;
+        self.begin(writer, None, &Path::default(), now);
+        true
+    }
+
+    /// Ends the open pass where its work ended: the loop is over.
+    pub fn finish(&mut self, writer: &mut Writer) {
+        if let Some(pass) = self.open.as_mut().filter(|pass| pass.level.is_none()) {
+            pass.partial = true;
+        }
+        self.overhead_ns = self.overhead_ns.saturating_sub(self.late_overhead_ns);
+        self.close(writer, self.last_activity);
+    }
+
+    fn own_pass(&mut self) -> Option<&mut Pass> {
+        self.open.as_mut().filter(|pass| pass.thread == thread_id())
+    }
+
+    /// One thread marks steps. Another takes over only when it has the better claim.
+    fn may_lead(&mut self, writer: &mut Writer, path: &Path, event: Event) -> bool {
+        let Some(pass) = self.open.as_mut().filter(|pass| pass.thread != thread_id()) else {
+            return true;
+        };
+        let runs_model = path.doing().contains(Doing::CALLING_A_MODULE);
+        let has_model =
+            pass.substance == Substance::RunsAModel || self.substance == Substance::RunsAModel;
+        let takes_over = event == Event::OptimizerStep && self.training_loops.is_empty()
+            || runs_model && !has_model;
+        if takes_over {
+            pass.partial = true;
+            self.finish(writer);
+        }
+        takes_over
+    }
+
+    fn learn_training_loop(&mut self, path: &Path) {
+        let around: Vec<Level> = own_levels(&path.nodes).collect();
+        let with_backward = around.iter().rposition(|level| self.around_backward.contains(level));
+        let Some(position) = with_backward.filter(|&at| !self.training_loops.contains(&around[at]))
+        else {
+            return;
+        };
+        self.training_loops.push(around[position]);
+        self.outer_loops.extend(&around[..position]);
+        // The pass under way was taken for one of an outer loop. It is this loop's first.
+        let level = self.step_loop(path);
+        if let Some(pass) =
+            self.open.as_mut().filter(|pass| pass.level.is_some_and(|own| around.contains(&own)))
+        {
+            (pass.level, pass.stack) = (level, level.map(|level| path.nodes[level.depth].stack));
+            pass.first_op = None;
+        }
+    }
+
+    fn step_loop(&self, path: &Path) -> Option<Level> {
+        let is_candidate = |level: &Level| {
+            !self.outer_loops.contains(level)
+                && !path.nodes[level.depth].doing.contains(Doing::SETTING_UP)
+        };
+        let training = own_levels(&path.nodes).find(|level| self.training_loops.contains(level));
+        training.or_else(|| own_levels(&path.nodes).find(is_candidate))
+    }
+
+    /// Whether the step loop, and no loop inside it, has started another pass since the last event.
+    fn went_round(&self, pass: &Pass, path: &Path, event: Event) -> bool {
+        let parting =
+            self.previous.iter().zip(&path.nodes).position(|(old, new)| old.stack != new.stack);
+        if let Some(depth) = parting {
+            let (old, new) = (&self.previous[depth], &path.nodes[depth]);
+            if old.position.code == new.position.code && new.position.offset < old.position.offset {
+                let holds_both =
+                    |level: &Level| level.depth < depth || old.loops.contains(&level.found);
+                let innermost = levels(&path.nodes[..=depth]).filter(holds_both).last();
+                // Code outside Python, such as autograd's engine, also calls a function again.
+                let is_plain = new.location.owner != Owner::Framework
+                    && !new.doing.contains(Doing::STARTING_BACKWARD);
+                if innermost == pass.level && is_plain {
+                    return true;
+                }
+            }
+        }
+        // A loop around a single call need not move at all in any frame of the user's.
+        let Event::Op(name) = event else { return false };
+        pass.first_op == Some((path.stack(), path.modules, name))
+            && pass.substance > Substance::None
+            && own_levels(&path.nodes).last() == pass.level
+            && (path.modules != 0 || levels(&path.nodes).last() == pass.level)
+    }
+
+    fn begin(&mut self, writer: &mut Writer, level: Option<Level>, path: &Path, time: Timestamp) {
+        self.open = Some(Pass {
+            thread: thread_id(),
+            level,
+            stack: level.map(|level| path.nodes[level.depth].stack),
+            substance: Substance::None,
+            first_op: None,
+            partial: mem::take(&mut self.rejoined),
+        });
+        (self.last_activity, self.overhead_ns, self.late_overhead_ns) = (time, 0, 0);
+        writer.emit(StepBegin { index: self.finished, time });
+    }
+
+    fn close(&mut self, writer: &mut Writer, time: Timestamp) {
+        let Some(pass) = self.open.take() else { return };
+        let cause = match (pass.substance, pass.level) {
+            (substance, _) if pass.partial || substance < self.substance => StepCause::Abandoned,
+            (Substance::None, _) => StepCause::Abandoned,
+            (Substance::Computes, _) => StepCause::BareLoop,
+            (_, Some(level)) if !self.training_loops.contains(&level) => StepCause::Loop,
+            _ => StepCause::Optimizer,
+        };
+        if cause != StepCause::Abandoned {
+            // The loops before the model's only prepared for it.
+            self.finished = if pass.substance > self.substance { 1 } else { self.finished + 1 };
+            self.substance = pass.substance;
+        }
+        let (loop_line, overhead_ns) = (pass.level.map(|level| level.found.line), self.overhead_ns);
+        writer.emit(StepEnd { cause, stack: pass.stack, loop_line, overhead_ns, time });
+    }
+}
+
+impl Pass {
+    fn raise(&mut self, substance: Substance) {
+        if substance > self.substance {
+            self.substance = substance;
+        }
+    }
+}
+
+/// The loops around the last of `nodes`, outermost first.
+fn levels(nodes: &[Arc<Node>]) -> impl Iterator<Item = Level> {
+    nodes.iter().enumerate().flat_map(|(depth, node)| {
+        let (caller, file) = (node.caller, node.location.file);
+        node.loops.iter().map(move |&found| Level { depth, caller, file, found })
+    })
+}
+
+/// Those of them that are outside the framework.
+fn own_levels(nodes: &[Arc<Node>]) -> impl Iterator<Item = Level> {
+    levels(nodes).filter(|level| nodes[level.depth].location.owner != Owner::Framework)
+}
