@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use clap::builder::{PossibleValue, PossibleValuesParser};
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 use dltop_examples::DEMOS;
+use dltop_gate::{Budget, Measure};
 
 /// A terminal profiler for deep-learning runs that says which work need not have been done.
 ///
@@ -50,11 +51,14 @@ pub enum Command {
     },
     /// Print the profile and the findings
     Report(Report),
-    /// Fail when a run does more redundant work than its budget allows
+    /// Fail when a run wastes more than its budgets allow
     ///
     /// Exits with 0 within every threshold, 1 past one, 2 on wrong usage or unreadable input, and 3
-    /// when the evidence allows no verdict. With no threshold, --max-redundant-ratio is 0.05.
-    Check(Check),
+    /// when the evidence allows no verdict. With no threshold and no baseline, it applies
+    /// --max-redundant-ratio 0.1 and --max-redundant-bytes-ratio 0.02.
+    Check(Box<Check>),
+    /// Show what changed between two traces
+    Diff(Diff),
 }
 
 #[derive(Args)]
@@ -102,22 +106,100 @@ pub struct Report {
     #[arg(long, value_enum, default_value_t)]
     pub format: Format,
     #[command(flatten)]
+    pub configuration: Configuration,
+    #[command(flatten)]
     pub input: Input,
 }
 
 #[derive(Args)]
 pub struct Check {
-    /// The most redundant ops per step that pass
-    #[arg(long, value_name = "N", value_parser = count, allow_negative_numbers = true)]
-    pub max_redundant_ops: Option<f64>,
-    /// The greatest share of ops, from 0 to 1, that may be redundant
-    #[arg(long, value_name = "R", value_parser = ratio, allow_negative_numbers = true)]
-    pub max_redundant_ratio: Option<f64>,
+    /// Fail only on what is new or worse than in this file
+    #[arg(long, value_name = "FILE")]
+    pub baseline: Option<PathBuf>,
+    /// Accept this run's waste, by writing it to this file
+    #[arg(long, value_name = "FILE", conflicts_with = "baseline")]
+    pub write_baseline: Option<PathBuf>,
     /// How to print the result
     #[arg(long, value_enum, default_value_t)]
     pub format: Format,
     #[command(flatten)]
+    pub configuration: Configuration,
+    #[command(flatten)]
     pub input: Input,
+    #[command(flatten)]
+    pub thresholds: Thresholds,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Thresholds")]
+pub struct Thresholds {
+    /// Redundant ops per step
+    #[arg(long, value_name = "[RULE=]N", value_parser = budget(Measure::RedundantOps), allow_hyphen_values = true)]
+    max_redundant_ops: Vec<Budget>,
+    /// The share of ops that are redundant, from 0 to 1
+    #[arg(long, value_name = "[RULE=]R", value_parser = budget(Measure::RedundantRatio), allow_hyphen_values = true)]
+    max_redundant_ratio: Vec<Budget>,
+    /// The share of all results' bytes that redundant ops make
+    #[arg(long, value_name = "[RULE=]R", value_parser = budget(Measure::RedundantBytesRatio), allow_hyphen_values = true)]
+    max_redundant_bytes_ratio: Vec<Budget>,
+    /// The share of a step's time that is wasted. This one alone varies from run to run
+    #[arg(long, value_name = "[RULE=]R", value_parser = budget(Measure::WastedShare), allow_hyphen_values = true)]
+    max_wasted_share: Vec<Budget>,
+    /// Blocks of tensor memory taken from the system per step
+    #[arg(long, value_name = "N", value_parser = budget(Measure::Allocations), allow_hyphen_values = true)]
+    max_allocations: Vec<Budget>,
+    /// Their size per step, such as 512MiB
+    #[arg(long, value_name = "SIZE", value_parser = budget(Measure::AllocatedBytes), allow_hyphen_values = true)]
+    max_allocated_bytes: Vec<Budget>,
+    /// The most memory that tensors hold at once
+    #[arg(long, value_name = "SIZE", value_parser = budget(Measure::PeakBytes), allow_hyphen_values = true)]
+    max_peak_bytes: Vec<Budget>,
+    /// Fail on any finding of this rule
+    #[arg(long, value_name = "RULE", value_parser = budget(Measure::Findings), value_delimiter = ',')]
+    deny: Vec<Budget>,
+}
+
+impl Thresholds {
+    pub fn budgets(&self) -> impl Iterator<Item = Budget> {
+        let of_findings = [
+            &self.max_redundant_ops,
+            &self.max_redundant_ratio,
+            &self.max_redundant_bytes_ratio,
+            &self.max_wasted_share,
+            &self.deny,
+        ];
+        let of_memory = [&self.max_allocations, &self.max_allocated_bytes, &self.max_peak_bytes];
+        of_findings.into_iter().chain(of_memory).flatten().copied()
+    }
+}
+
+#[derive(Args)]
+pub struct Diff {
+    /// The trace from before
+    pub old: PathBuf,
+    /// The trace from after
+    pub new: PathBuf,
+    /// List every op, module and line that changed, and not only the greatest
+    #[arg(long)]
+    pub all: bool,
+    /// How to print it
+    #[arg(long, value_enum, default_value_t)]
+    pub format: DiffFormat,
+    #[command(flatten)]
+    pub configuration: Configuration,
+}
+
+#[derive(Args)]
+pub struct Configuration {
+    /// Read this file, and not the nearest dltop.toml or pyproject.toml
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Read no configuration
+    #[arg(long, conflicts_with = "config")]
+    pub no_config: bool,
+    /// The first steps, which figures per step leave out [default: 1]
+    #[arg(long, value_name = "N")]
+    pub warm_up_steps: Option<u64>,
 }
 
 #[derive(Args)]
@@ -136,6 +218,18 @@ pub enum Format {
     #[default]
     Text,
     Json,
+    Markdown,
+    Sarif,
+    Junit,
+    Github,
+}
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+pub enum DiffFormat {
+    #[default]
+    Text,
+    Json,
+    Markdown,
 }
 
 fn demo_names() -> PossibleValuesParser {
@@ -144,11 +238,6 @@ fn demo_names() -> PossibleValuesParser {
     )
 }
 
-fn count(word: &str) -> Result<f64, &'static str> {
-    let number = word.parse().ok().filter(|number: &f64| number.is_finite() && *number >= 0.0);
-    number.ok_or("it must be a number, 0 or more")
-}
-
-fn ratio(word: &str) -> Result<f64, &'static str> {
-    count(word).ok().filter(|ratio| *ratio <= 1.0).ok_or("it must be a number from 0 to 1")
+fn budget(measure: Measure) -> impl Fn(&str) -> Result<Budget, String> + Clone {
+    move |text| Budget::parse(measure, text)
 }

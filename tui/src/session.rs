@@ -4,7 +4,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
-use dltop_analysis::{Analysis, Summary};
+use dltop_analysis::{Analysis, Options, Summary};
 use dltop_trace::StreamId;
 use dltop_trace::format::{Decoder, Piece};
 
@@ -28,9 +28,12 @@ impl Session {
         Self { source: Box::new(source), saved, analysis, failure: None, heard_a_process: false }
     }
 
-    /// A session that only saves, and so takes next to nothing from the program's cores.
-    pub fn unanalysed(self) -> Self {
-        Self { analysis: None, ..self }
+    /// Sets how to analyse. With `None` it only saves, and takes next to nothing from the program.
+    pub fn analysed(self, options: Option<Options>) -> Self {
+        Self {
+            analysis: options.map(|options| (Decoder::default(), Analysis::new(options))),
+            ..self
+        }
     }
 
     /// Takes in what is ready, or waits a little. Gives `false` once the run is over.

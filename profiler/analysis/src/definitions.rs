@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use dltop_loops::{Outline, Position};
 use dltop_trace::{Frame, LayoutId, Location, NameId, Owner, Record, StackId, TensorType};
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use crate::nesting::Level;
 use crate::{Place, text};
@@ -33,6 +33,7 @@ pub(crate) struct Definitions {
     frames: HashMap<StackId, Frame>,
     tensors: HashMap<LayoutId, Arc<Tensor>>,
     files: HashMap<NameId, File>,
+    user_files: HashSet<NameId>,
     levels: HashMap<StackId, Arc<[Level]>>,
 }
 
@@ -42,6 +43,8 @@ impl Definitions {
             Record::Name(name) => _ = self.names.insert(name.id, text::harmless(&name.text).into()),
             // A stack is greater than its caller, which rules cycles out.
             Record::Frame(frame) if frame.caller < Some(frame.id) => {
+                let Location { file, owner, .. } = frame.location;
+                self.user_files.extend((owner == Owner::User).then_some(file));
                 self.frames.insert(frame.id, frame);
             }
             Record::Layout(layout) => {
@@ -63,6 +66,16 @@ impl Definitions {
 
     pub fn tensor(&self, id: LayoutId) -> Arc<Tensor> {
         self.tensors.get(&id).cloned().unwrap_or_default()
+    }
+
+    pub fn bytes(&self, id: LayoutId) -> u64 {
+        self.tensors.get(&id).map_or(0, |tensor| tensor.bytes)
+    }
+
+    /// The path and text of each of the user's own files.
+    pub fn user_sources(&self) -> Vec<(Arc<str>, Arc<str>)> {
+        let source = |&name: &NameId| Some((self.name(name), self.files.get(&name)?.text.clone()));
+        self.user_files.iter().filter_map(source).collect()
     }
 
     /// The frames of a stack, innermost first.
@@ -114,7 +127,11 @@ impl Definitions {
             line: at.line,
             column: at.column,
             end_column: at.end_column,
-            function: at.function.map(|name| self.name(name)).or_else(parsed),
+            function: match at.function.map(|name| self.name(name)) {
+                // Only some versions of Python give a comprehension a frame.
+                Some(name) if name.ends_with("comp>") => parsed().or(Some("<module>".into())),
+                name => name.or_else(parsed),
+            },
             owner: at.owner,
             source: self.files.get(&at.file).map(|file| file.text.clone()),
         }

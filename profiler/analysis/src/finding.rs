@@ -21,11 +21,22 @@ pub enum Rule {
 }
 
 impl Rule {
+    /// Every rule.
+    pub const ALL: &[Self] = &[Self::RepeatedOp, Self::StepInvariant];
+
     /// Its name in reports.
     pub fn name(self) -> &'static str {
         match self {
             Self::RepeatedOp => "repeated-op",
             Self::StepInvariant => "step-invariant",
+        }
+    }
+
+    /// What it finds, in one sentence.
+    pub fn about(self) -> &'static str {
+        match self {
+            Self::RepeatedOp => "One result is computed several times within a step.",
+            Self::StepInvariant => "One result is computed anew in every step.",
         }
     }
 }
@@ -73,18 +84,20 @@ impl fmt::Display for Place {
     }
 }
 
-/// A line that does redundant work. Its figures are those of its costliest op, per step that runs it.
+/// A line that does redundant work.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Site {
     /// The innermost frame outside the framework.
     pub place: Place,
-    /// The op, without its namespace.
+    /// Its costliest op, without the namespace.
     pub op: Arc<str>,
-    /// How often it is called.
+    /// How often it calls that op, in a step that runs it.
     pub calls: f64,
     /// How many of those calls are redundant.
     pub redundant: f64,
+    /// Its redundant ops of all kinds, in a step that runs it.
+    pub redundant_ops: f64,
 }
 
 /// What would remove the waste.
@@ -154,6 +167,8 @@ pub struct Finding {
     pub sites: Vec<Site>,
     /// The innermost line of the user's own code on the way to the first site.
     pub user_site: Option<Place>,
+    /// Every such line, on the way to any of its sites.
+    pub user_sites: Vec<Place>,
     /// The frames outside the framework on the way to the first site, outermost first.
     pub stack: Vec<Place>,
     /// The module or span in which the first site ran.
@@ -272,7 +287,7 @@ impl Finding {
     pub fn hint(&self) -> String {
         match &self.remedy {
             Remedy::Hoist(above) if self.site().place.owner != above.owner => {
-                format!("keep it across {}", self.near(above))
+                format!("cache it; loop at {}", self.near(above))
             }
             Remedy::Hoist(above) => format!("hoist above {}", self.near(above)),
             Remedy::KeepUntilChanged(_) | Remedy::Keep => "keep it until it changes".to_owned(),

@@ -29,9 +29,11 @@ mod run;
 mod summary;
 pub mod text;
 mod timeline;
+mod usage;
 
 pub use finding::{Evidence, Finding, Origin, Place, Read, Remedy, Rule, Site};
 pub use op_totals::OpTotal;
-pub use run::Analysis;
+pub use run::{Analysis, Options};
 pub use summary::{ProcessSummary, Summary, Totals};
 pub use timeline::{Step, StepFigures};
+pub use usage::{Amounts, Usage};

@@ -13,7 +13,8 @@ use crate::definitions::Definitions;
 use crate::op_totals::OpTotals;
 use crate::repeats::{Repeats, Scale, Stretch};
 use crate::timeline::{self, Part};
-use crate::{Finding, OpTotal, ProcessSummary, Step, StepFigures, Totals, text};
+use crate::usage::Ledger;
+use crate::{OpTotal, Options, ProcessSummary, Step, StepFigures, Totals, text};
 
 const MOST_METRICS: usize = 32;
 
@@ -23,14 +24,16 @@ pub(crate) struct Digest {
     pub process: ProcessSummary,
     pub totals: Totals,
     pub ops: Vec<OpTotal>,
-    pub findings: Vec<Finding>,
+    pub sources: Vec<(Arc<str>, Arc<str>)>,
     pub blind_spots: Vec<&'static str>,
 }
 
 pub(crate) struct ProcessAnalysis {
     process: Process,
     definitions: Definitions,
+    options: Options,
     ops: OpTotals,
+    ledger: Option<Ledger>,
     repeats: Repeats,
     /// The stretch under way, which is a step if `step_began` is set.
     current: Step,
@@ -44,16 +47,19 @@ pub(crate) struct ProcessAnalysis {
     metrics: BTreeMap<Arc<str>, VecDeque<f64>>,
     live_bytes: u64,
     peak_bytes: u64,
+    peak_by_part: [u64; 3],
     has_long_steps: bool,
     last_step_was_bare: bool,
 }
 
 impl ProcessAnalysis {
-    pub fn new(process: Process) -> Self {
+    pub fn new(process: Process, options: Options) -> Self {
         Self {
             process,
             definitions: Definitions::default(),
+            options,
             ops: OpTotals::default(),
+            ledger: options.usage.then(Ledger::default),
             repeats: Repeats::default(),
             current: Step::default(),
             step_began: None,
@@ -65,6 +71,7 @@ impl ProcessAnalysis {
             metrics: BTreeMap::new(),
             live_bytes: 0,
             peak_bytes: 0,
+            peak_by_part: [0; 3],
             has_long_steps: false,
             last_step_was_bare: false,
         }
@@ -72,10 +79,6 @@ impl ProcessAnalysis {
 
     pub fn pid(&self) -> u32 {
         self.process.pid
-    }
-
-    pub fn steps(&self) -> u64 {
-        self.steps
     }
 
     pub fn feed(&mut self, record: Record) {
@@ -93,10 +96,15 @@ impl ProcessAnalysis {
             }
             Record::StepEnd(end) => self.end_step(&end),
             Record::Alloc(alloc) => {
-                figures.allocations += u64::from(alloc.from == Heap::System);
+                let from_system = (alloc.from == Heap::System).then_some(alloc.bytes);
+                figures.allocations += u64::from(from_system.is_some());
                 figures.reuses += u64::from(alloc.from == Heap::Pool);
-                figures.taken_bytes = figures.taken_bytes.saturating_add(alloc.bytes);
+                figures.allocated_bytes =
+                    figures.allocated_bytes.saturating_add(from_system.unwrap_or(0));
                 self.set_live(self.live_bytes.saturating_add(alloc.bytes));
+                self.ledger
+                    .iter_mut()
+                    .for_each(|ledger| ledger.taken(from_system, self.live_bytes));
             }
             Record::Free(free) => self.live_bytes = self.live_bytes.saturating_sub(free.bytes),
             Record::Gauges(gauges) => {
@@ -131,7 +139,8 @@ impl ProcessAnalysis {
     }
 
     pub fn digest(&self) -> Digest {
-        let (part, sees) = (Part::measured(self.steps), self.process.sees);
+        let (part, measured_steps) = Part::measured(self.steps, self.options.warm_up_steps);
+        let sees = self.process.sees;
         let waste = self.repeats.waste(part);
         let measured = StepFigures {
             redundant_ops: waste.ops,
@@ -139,7 +148,6 @@ impl ProcessAnalysis {
             absorbed_ns: waste.absorbed_ns,
             ..self.by_part[part as usize]
         };
-        let measured_steps = self.steps.saturating_sub(1).max(1);
         let duration_ns = measured.duration_ns.saturating_add(waste.absorbed_ns);
         let scale = Scale { pid: self.pid(), sees, part, steps: measured_steps, duration_ns };
         let mut whole = self.current.figures;
@@ -156,7 +164,7 @@ impl ProcessAnalysis {
                 allocations: sees.contains(Sees::ALLOCATIONS).then_some(whole.allocations),
             },
             ops,
-            findings: self.repeats.findings(&self.definitions, &scale),
+            sources: self.definitions.user_sources(),
             blind_spots: self.blind_spots(),
             process: ProcessSummary {
                 pid: self.pid(),
@@ -169,6 +177,13 @@ impl ProcessAnalysis {
                 measured,
                 whole: StepFigures { redundant_ops, ..whole },
                 peak_bytes: sees.contains(Sees::ALLOCATIONS).then_some(self.peak_bytes),
+                measured_peak_bytes: self.peak_by_part[part as usize],
+                findings: self.repeats.findings(&self.definitions, &scale),
+                usage: self
+                    .ledger
+                    .iter()
+                    .flat_map(|all| all.list(part, &self.definitions))
+                    .collect(),
                 timeline: self.timeline.iter().copied().collect(),
                 metrics: self.metrics.iter().map(series).collect(),
             },
@@ -186,7 +201,13 @@ impl ProcessAnalysis {
     fn op(&mut self, op: &Op) {
         self.ops.count(op.name, op.thread, 0, op.duration_ns);
         let figures = &mut self.current.figures;
-        figures.working_ops += u64::from(!op.flags.intersects(OpFlags::VIEW | OpFlags::DELIBERATE));
+        let works = !op.flags.intersects(OpFlags::VIEW | OpFlags::DELIBERATE);
+        let sizes =
+            op.outputs.iter().filter(|_| works).map(|each| self.definitions.bytes(each.layout));
+        let result_bytes = sizes.fold(0, u64::saturating_add);
+        self.ledger.iter_mut().for_each(|ledger| ledger.op(op, result_bytes));
+        figures.working_ops += u64::from(works);
+        figures.result_bytes = figures.result_bytes.saturating_add(result_bytes);
         figures.cache_hits += u64::from(op.flags.contains(OpFlags::CACHE_HIT));
         figures.cache_misses += u64::from(op.flags.contains(OpFlags::CACHE_MISS));
         let time = match op.phase {
@@ -237,17 +258,19 @@ impl ProcessAnalysis {
 
     /// The steps so far only prepared for the real ones.
     fn discount_steps(&mut self) {
-        for part in [Part::FirstStep, Part::LaterSteps] {
+        for part in [Part::WarmUp, Part::LaterSteps] {
             let figures = mem::take(&mut self.by_part[part as usize]);
             self.by_part[Part::OutsideSteps as usize].add(&figures);
         }
         (self.steps, self.current.index) = (0, 0);
         self.timeline.clear();
         self.repeats.discount_steps();
+        self.ledger.iter_mut().for_each(Ledger::discount_steps);
+        self.peak_by_part = [0; 3];
     }
 
     fn step_part(&self) -> Part {
-        if self.steps == 0 { Part::FirstStep } else { Part::LaterSteps }
+        if self.steps < self.options.warm_up_steps { Part::WarmUp } else { Part::LaterSteps }
     }
 
     fn settle(&mut self, stretch: &Stretch<'_>) -> Step {
@@ -256,6 +279,9 @@ impl ProcessAnalysis {
         let mut step = mem::replace(&mut self.current, next);
         self.repeats.settle(stretch, &mut step.figures);
         self.by_part[stretch.part as usize].add(&step.figures);
+        let peak = &mut self.peak_by_part[stretch.part as usize];
+        *peak = step.peak_bytes.max(*peak);
+        self.ledger.iter_mut().for_each(|ledger| ledger.settle(stretch.part));
         step
     }
 

@@ -18,9 +18,26 @@ enum Stream {
     Ended(Box<Digest>),
 }
 
+/// How to analyse.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// The first steps of each process, which figures per step leave out. 1 by default.
+    pub warm_up_steps: u64,
+    /// Whether to keep [`ProcessSummary::usage`](crate::ProcessSummary::usage). Not by default.
+    pub usage: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { warm_up_steps: 1, usage: false }
+    }
+}
+
 /// Reads a run's records in order, and can sum them up at any moment.
 #[derive(Default)]
 pub struct Analysis {
+    options: Options,
     streams: BTreeMap<StreamId, Stream>,
     command: Vec<Arc<str>>,
     attached: bool,
@@ -33,6 +50,11 @@ pub struct Analysis {
 }
 
 impl Analysis {
+    /// An analysis that has read nothing.
+    pub fn new(options: Options) -> Self {
+        Self { options, ..Self::default() }
+    }
+
     /// Takes in the next thing read from a trace.
     pub fn feed(&mut self, item: Item) {
         match item {
@@ -68,15 +90,6 @@ impl Analysis {
         self.open_sessions = 0;
     }
 
-    /// The most whole steps that any process has recorded.
-    pub fn steps(&self) -> u64 {
-        let steps = |stream: &Stream| match stream {
-            Stream::Open(process) => process.steps(),
-            Stream::Ended(digest) => digest.process.steps,
-        };
-        self.streams.values().map(steps).max().unwrap_or(0)
-    }
-
     /// All that is known so far.
     pub fn summary(&self) -> Summary {
         let mut digests: Vec<Digest> = (self.streams.values())
@@ -101,8 +114,9 @@ impl Analysis {
         let mut findings = Vec::new();
         for digest in digests {
             summary.totals.add(digest.totals);
+            findings.extend(digest.process.findings.iter().cloned());
             summary.processes.push(digest.process);
-            findings.extend(digest.findings);
+            summary.sources.extend(digest.sources);
             for op in digest.ops {
                 ops.entry(op.name.clone()).and_modify(|total| total.add(&op)).or_insert(op);
             }
@@ -145,7 +159,7 @@ impl Analysis {
             Record::BlindSpot(spot) => add_once(&mut self.blind_spots, &text::harmless(&spot.text)),
             Record::Process(process) => {
                 self.set_command(&process.command);
-                let open = || Stream::Open(Box::new(ProcessAnalysis::new(process)));
+                let open = || Stream::Open(Box::new(ProcessAnalysis::new(process, self.options)));
                 self.streams.entry(id).or_insert_with(open);
             }
             record => {

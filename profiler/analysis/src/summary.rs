@@ -1,10 +1,11 @@
 //! All that the analysis knows at one moment.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use dltop_trace::{Role, Sees, SessionEnd};
 
-use crate::{Finding, OpTotal, Step, StepFigures};
+use crate::{Finding, OpTotal, Step, StepFigures, Usage};
 
 /// The state of a run, over all its processes.
 #[derive(Clone, Debug, Default)]
@@ -22,6 +23,8 @@ pub struct Summary {
     pub ops: Vec<OpTotal>,
     /// Every finding, however small, the greatest share first.
     pub findings: Vec<Finding>,
+    /// The text of each of the user's own files that ran an op, by its path.
+    pub sources: BTreeMap<Arc<str>, Arc<str>>,
     /// What could not be seen, a sentence each.
     pub blind_spots: Vec<Arc<str>>,
     /// Events that were dropped or damaged.
@@ -88,8 +91,8 @@ pub struct ProcessSummary {
     pub sees: Sees,
     /// The whole steps that were recorded.
     pub steps: u64,
-    /// The steps that figures per step rest on: all but the first, which warms up, unless it is the
-    /// only one. A run with no steps is measured as one.
+    /// The steps that figures per step rest on: those after the warm-up, or all if there are no
+    /// others. A run with no steps is measured as one.
     pub measured_steps: u64,
     /// The sum of the measured steps.
     pub measured: StepFigures,
@@ -97,6 +100,12 @@ pub struct ProcessSummary {
     pub whole: StepFigures,
     /// The most memory that its tensors held at once, in bytes.
     pub peak_bytes: Option<u64>,
+    /// The most that they held in the measured steps.
+    pub measured_peak_bytes: u64,
+    /// Its own findings, in no order.
+    pub findings: Vec<Finding>,
+    /// What each op used at each line, if [`Options::usage`](crate::Options::usage) asked for it.
+    pub usage: Vec<Usage>,
     /// Its latest steps, the oldest first.
     pub timeline: Vec<Step>,
     /// The latest values of each number that it reported.
@@ -109,8 +118,8 @@ impl ProcessSummary {
         total as f64 / self.measured_steps.max(1) as f64
     }
 
-    /// The share of its top-level ops that are redundant, from 0 to 1.
-    pub fn redundant_ratio(&self) -> f64 {
-        self.measured.redundant_ops as f64 / self.measured.working_ops.max(1) as f64
+    /// The latest of the measured steps.
+    pub fn measured_timeline(&self) -> &[Step] {
+        &self.timeline[self.timeline.len().saturating_sub(self.measured_steps as usize)..]
     }
 }

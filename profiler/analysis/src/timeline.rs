@@ -42,6 +42,8 @@ step_figures! {
     working_ops,
     /// Those of them that are redundant.
     redundant_ops,
+    /// The size of the working ops' results.
+    result_bytes,
     /// Results that the operation cache returned.
     cache_hits,
     /// Results that it did not have.
@@ -50,8 +52,8 @@ step_figures! {
     allocations,
     /// Blocks taken from a pool.
     reuses,
-    /// The size of both together.
-    taken_bytes,
+    /// The size of the blocks taken from the system.
+    allocated_bytes,
 }
 
 /// One step.
@@ -82,17 +84,17 @@ pub(crate) fn append<T>(series: &mut VecDeque<T>, entry: T) {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Part {
     OutsideSteps,
-    FirstStep,
+    WarmUp,
     LaterSteps,
 }
 
 impl Part {
-    /// The part that the figures of a run with this many steps rest on.
-    pub fn measured(steps: u64) -> Self {
+    /// The part that the figures of a run rest on, and how many steps that is.
+    pub fn measured(steps: u64, warm_up_steps: u64) -> (Self, u64) {
         match steps {
-            0 => Self::OutsideSteps,
-            1 => Self::FirstStep,
-            _ => Self::LaterSteps,
+            0 => (Self::OutsideSteps, 1),
+            _ if steps <= warm_up_steps => (Self::WarmUp, steps),
+            _ => (Self::LaterSteps, steps - warm_up_steps),
         }
     }
 }

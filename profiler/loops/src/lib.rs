@@ -1,4 +1,4 @@
-//! Finds the loops and functions in a Python or Rust source file.
+//! Finds the loops, functions and comments in a Python or Rust source file.
 //!
 //! ```
 //! use dltop_loops::{Outline, Position};
@@ -49,18 +49,20 @@ struct Region {
     end: Position,
 }
 
-/// The loops and functions of one file.
+/// The loops, functions and comments of one file.
 #[derive(Debug, Default)]
 pub struct Outline {
     /// Each before those inside it.
     regions: Vec<Region>,
+    /// Where each starts, in order.
+    comments: Vec<Position>,
 }
 
 impl Outline {
     /// Reads `text` as Rust if `path` ends in `.rs`, and otherwise as Python. What does not parse
     /// has no loops.
     pub fn parse(path: &str, text: &str) -> Self {
-        Self { regions: parse::regions(path, text).unwrap_or_default() }
+        parse::outline(path, text).unwrap_or_default()
     }
 
     /// The loops that a frame at `position` is running, outermost first. `function` is the frame's
@@ -88,6 +90,11 @@ impl Outline {
             Kind::Function(name) => Some(name.as_str()),
             _ => None,
         })
+    }
+
+    /// Where each comment that runs to the end of its line starts, in order.
+    pub fn comments(&self) -> &[Position] {
+        &self.comments
     }
 
     fn around(&self, at: Position) -> impl DoubleEndedIterator<Item = (u32, &Region)> {

@@ -2,7 +2,7 @@
 
 use tree_sitter::{Node, Parser, Point};
 
-use crate::{Kind, Position, Region};
+use crate::{Kind, Outline, Position, Region};
 
 /// Longer files are generated, and not worth the wait.
 const LONGEST: usize = 2 << 20;
@@ -11,7 +11,7 @@ const LONGEST: usize = 2 << 20;
 const ADAPTERS: [&str; 8] =
     ["map", "for_each", "try_for_each", "fold", "try_fold", "filter_map", "flat_map", "scan"];
 
-pub(crate) fn regions(path: &str, text: &str) -> Option<Vec<Region>> {
+pub(crate) fn outline(path: &str, text: &str) -> Option<Outline> {
     if text.len() > LONGEST {
         return None;
     }
@@ -24,20 +24,20 @@ pub(crate) fn regions(path: &str, text: &str) -> Option<Vec<Region>> {
     parser.set_language(&language.into()).ok()?;
     let tree = parser.parse(text, None)?;
 
-    let (mut regions, mut cursor) = (Vec::new(), tree.walk());
+    let (mut outline, mut cursor) = (Outline::default(), tree.walk());
     loop {
-        add(cursor.node(), text, &mut regions);
+        add(cursor.node(), text, &mut outline);
         if !cursor.goto_first_child() {
             while !cursor.goto_next_sibling() {
                 if !cursor.goto_parent() {
-                    return Some(regions);
+                    return Some(outline);
                 }
             }
         }
     }
 }
 
-fn add(node: Node<'_>, text: &str, regions: &mut Vec<Region>) -> Option<()> {
+fn add(node: Node<'_>, text: &str, Outline { regions, comments }: &mut Outline) -> Option<()> {
     let body = || node.child_by_field_name("body");
     let mut push = |kind, line_of: Node<'_>, first: Node<'_>, last: Node<'_>| {
         let (start, end) = (position(first.start_position()), position(last.end_position()));
@@ -55,6 +55,7 @@ fn add(node: Node<'_>, text: &str, regions: &mut Vec<Region>) -> Option<()> {
             let name = text.get(node.child_by_field_name("name")?.byte_range())?;
             push(Kind::Function(name.to_owned()), node, body()?, body()?);
         }
+        "comment" | "line_comment" => comments.push(position(node.start_position())),
         "lambda" => push(Kind::Anonymous, node, body()?, body()?),
         "closure_expression" => {
             push(Kind::Anonymous, node, body()?, body()?);

@@ -6,10 +6,15 @@ use std::ops::Range;
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
 use dltop_analysis::{Evidence, Finding, Origin, Place, Remedy, Rule, text};
 
-use crate::{Style, wrap};
+use dltop_gate::Entry;
+use unicode_width::UnicodeWidthStr;
+
+use crate::{Style, phrases, wrap};
 
 /// Lines past this many are counted, not shown.
 const MOST_LINES: usize = 8;
+/// The columns that line numbers and margins take.
+const GUTTER: usize = 8;
 
 struct Mark<'a> {
     place: &'a Place,
@@ -19,6 +24,15 @@ struct Mark<'a> {
 
 /// A finding with its source lines, its evidence and its suggestion.
 pub fn finding(finding: &Finding, style: Style) -> String {
+    render(finding, None, style)
+}
+
+/// The same, with how it stands against the baseline.
+pub(crate) fn entry(entry: &Entry<'_>, style: Style) -> String {
+    render(entry.finding, phrases::standing(entry), style)
+}
+
+fn render(finding: &Finding, standing: Option<String>, style: Style) -> String {
     let level = if finding.is_deliberate() { Level::INFO } else { Level::WARNING };
     let title = level.with_name(finding.rule.name()).primary_title(finding.title());
     let mut group = Group::with_title(title);
@@ -42,13 +56,20 @@ pub fn finding(finding: &Finding, style: Style) -> String {
                 continue;
             };
             let kind = if mark.primary { AnnotationKind::Primary } else { AnnotationKind::Context };
-            let label = Some(mark.label.clone()).filter(|label| !label.is_empty());
+            let before = source[..span.end].rsplit('\n').next().unwrap_or_default();
+            let mut label = Some(mark.label.clone()).filter(|label| !label.is_empty());
+            let overflows =
+                |label: &mut String| GUTTER + before.width() + label.width() > style.width;
+            notes.extend(
+                label.take_if(overflows).map(|label| ("at", format!("{}: {label}", mark.place))),
+            );
             let so_far = snippet.unwrap_or_else(|| Snippet::source(source).path(path(file, style)));
             snippet = Some(so_far.annotation(kind.span(span).label(label)));
         }
         group = group.elements(snippet);
     }
 
+    notes.extend(standing.map(|standing| ("status", standing)));
     notes.extend(facts(finding));
     for (name, sentence) in notes {
         let lines = wrap(&sentence, style.width.saturating_sub(name.len() + 10).max(20));
@@ -62,7 +83,7 @@ fn marks(finding: &Finding) -> Vec<Mark<'_>> {
     let mut marks = Vec::new();
     for (rank, site) in finding.sites.iter().take(MOST_LINES).enumerate() {
         let label = if rank == 0 { site_label(finding) } else { String::new() };
-        marks.push(Mark { place: &site.place, label, primary: true });
+        marks.push(Mark { place: &site.place, label, primary: rank == 0 });
     }
     let mut add =
         |place, label: &str| marks.push(Mark { place, label: label.into(), primary: false });
@@ -123,11 +144,17 @@ fn facts(finding: &Finding) -> Vec<(&'static str, String)> {
     if finding.pids.len() > 1 {
         facts.push(("seen in", format!("{} processes", finding.pids.len())));
     }
+    if finding.rule == Rule::StepInvariant {
+        facts.push((
+            "assumes",
+            "its inputs, shapes and settings stay as they were in this run".to_owned(),
+        ));
+    }
     facts.push(("help", finding.suggestion()));
     facts
 }
 
-fn cost(finding: &Finding) -> String {
+pub(crate) fn cost(finding: &Finding) -> String {
     let cost = format!(
         "{} of a step: {}, {} op{}, {}",
         text::percent(finding.share),
@@ -157,7 +184,11 @@ fn span(place: &Place) -> Option<(&str, Range<usize>)> {
     let start_of_line = line.as_ptr().addr() - source.as_ptr().addr();
     let whole = line.len() - line.trim_start().len()..line.trim_end().len();
     let column = |column: u32| (column as usize).checked_sub(1);
-    let exact = column(place.column).zip(column(place.end_column)).map(|(start, end)| start..end);
+    // An expression that goes on below has no end here. A Rust site points at a method's name.
+    let runs_on = (!place.file.ends_with(".rs")).then_some(whole.end);
+    let exact = column(place.column)
+        .zip(column(place.end_column).or(runs_on))
+        .map(|(start, end)| start..end);
     let span = exact.filter(|span| line.get(span.clone()).is_some_and(|text| !text.is_empty()));
     let span = span.unwrap_or(whole);
     (!span.is_empty()).then(|| (source, start_of_line + span.start..start_of_line + span.end))

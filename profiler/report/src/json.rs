@@ -1,58 +1,88 @@
-//! The report for programs. Fields may be added; none is ever removed or changed.
+//! The report for programs, which `docs/report.schema.json` describes. Fields may be added; none
+//! is ever removed or changed.
 
-use dltop_analysis::{Finding, OpTotal, Place, ProcessSummary, Summary};
+use dltop_analysis::{OpTotal, Place, ProcessSummary};
+use dltop_gate::{Entry, Fixed, Reading, Standing, Verdict, Warning};
 use serde_json::{Value, json};
 
-use crate::{Reading, Verdict};
+use crate::Report;
 
-/// The profile, with the findings worth showing or with `all` of them.
-pub fn report(summary: &Summary, all: bool) -> Value {
-    let findings = summary.findings.iter().filter(|finding| all || finding.is_worth_showing());
+impl Report<'_> {
+    /// The profile, with the verdict under `check` if there is one.
+    pub fn json(&self) -> Value {
+        let (review, summary) = (self.review, self.review.summary);
+        let entries = |suppressed: bool| -> Value {
+            let of_kind = review
+                .entries
+                .iter()
+                .filter(|each| suppressed == (each.standing == Standing::Suppressed));
+            of_kind
+                .filter(|entry| self.all || entry.finding.is_worth_showing())
+                .map(finding)
+                .collect()
+        };
+        let warning = |Warning { position, message, .. }: &Warning| json!({ "position": position, "message": message });
+        let mut report = json!({
+            "schema": 1,
+            "complete": summary.is_complete(),
+            "lost_events": summary.lost_events,
+            "flaws": summary.flaws,
+            "blind_spots": summary.blind_spots,
+            "command": summary.command,
+            "processes": summary.processes.iter().map(process).collect::<Value>(),
+            "steps": summary.steps(),
+            "totals": {
+                "ops": summary.totals.ops,
+                "redundant_ops": summary.totals.redundant_ops,
+                "cache_hits": summary.totals.cache_hits,
+                "allocations": summary.totals.allocations,
+                "gpu_kernels": null,
+                "gpu_kernel_ns": null,
+            },
+            "ops": summary.ops.iter().map(op).collect::<Value>(),
+            "findings": entries(false),
+            "suppressed": entries(true),
+            "unused_suppressions": review.warnings.iter().map(warning).collect::<Value>(),
+        });
+        if let Some(verdict) = self.verdict {
+            report["check"] = check(verdict, &review.fixed);
+        }
+        report
+    }
+}
+
+fn check(verdict: &Verdict, fixed: &[Fixed]) -> Value {
+    let fixed = fixed.iter().map(|Fixed { line, rule, before, now, .. }| {
+        json!({
+            "rule": rule.name(),
+            "file": line.file,
+            "function": line.function,
+            "code": line.code,
+            "before": before,
+            "now": now,
+        })
+    });
     json!({
-        "schema": 1,
-        "complete": summary.is_complete(),
-        "lost_events": summary.lost_events,
-        "flaws": summary.flaws,
-        "blind_spots": summary.blind_spots,
-        "command": summary.command,
-        "processes": summary.processes.iter().map(process).collect::<Value>(),
-        "steps": summary.steps(),
-        "totals": {
-            "ops": summary.totals.ops,
-            "redundant_ops": summary.totals.redundant_ops,
-            "cache_hits": summary.totals.cache_hits,
-            "allocations": summary.totals.allocations,
-            "gpu_kernels": null,
-            "gpu_kernel_ns": null,
-        },
-        "ops": summary.ops.iter().map(op).collect::<Value>(),
-        "findings": findings.map(finding).collect::<Value>(),
+        "status": verdict.status(),
+        "no_verdict": verdict.objections,
+        "budgets": verdict.readings.iter().map(reading).collect::<Value>(),
+        "fixed": fixed.collect::<Value>(),
     })
 }
 
-/// The whole report, with the gate's verdict under `check`.
-pub fn check(summary: &Summary, verdict: &Verdict) -> Value {
-    let (readings, reasons) = match verdict {
-        Verdict::Reached(readings) => (&readings[..], &[][..]),
-        Verdict::None(reasons) => (&[][..], &reasons[..]),
-    };
-    let mut report = report(summary, true);
-    report["check"] = json!({
-        "status": verdict.status(),
-        "budgets": readings.iter().map(reading).collect::<Value>(),
-        "no_verdict": reasons,
-    });
-    report
-}
-
 fn reading(reading: &Reading) -> Value {
+    let blame =
+        reading.blame.iter().map(|each| json!({ "site": place(&each.place), "value": each.value }));
     json!({
         "threshold": reading.budget.measure.threshold(),
+        "rule": reading.budget.rule.map(|rule| rule.name()),
         "limit": reading.budget.limit,
+        "baseline": reading.known,
         "measured": reading.value,
         "passed": reading.passes(),
         "pid": reading.pid,
         "rank": reading.rank,
+        "blame": blame.collect::<Value>(),
     })
 }
 
@@ -65,6 +95,7 @@ fn process(process: &ProcessSummary) -> Value {
         "role": if worker { "worker" } else { "main" },
         "framework": process.framework,
         "steps": process.steps,
+        "measured_steps": process.measured_steps,
         "step_ns": (process.steps > 0).then_some(step_ns),
         "peak_bytes": process.peak_bytes,
     })
@@ -80,10 +111,13 @@ fn op(op: &OpTotal) -> Value {
     })
 }
 
-fn finding(finding: &Finding) -> Value {
+pub(crate) fn finding(entry: &Entry<'_>) -> Value {
+    let finding = entry.finding;
     json!({
         "rule": finding.rule.name(),
         "title": finding.title(),
+        "fingerprint": entry.fingerprint,
+        "standing": entry.standing.name(),
         "share": finding.share,
         "deliberate": finding.is_deliberate(),
         "sites": finding.sites.iter().map(|site| place(&site.place)).collect::<Value>(),

@@ -1,12 +1,69 @@
-//! Presents an analysis: as text for people, as JSON for programs, and as the verdict of a CI gate.
+//! Presents an analysis: to people, to programs, and to CI services.
 
+pub mod diff;
 mod finding;
-mod gate;
-pub mod json;
-pub mod text;
+mod github;
+mod json;
+mod junit;
+mod markdown;
+pub mod phrases;
+mod sarif;
+mod table;
+mod text;
+
+use dltop_gate::{Entry, Review, Standing, Verdict};
+use unicode_width::UnicodeWidthStr;
 
 pub use finding::finding;
-pub use gate::{Budget, Measure, Reading, Verdict, judge};
+
+/// What to present: a profile, or with a verdict, the result of a check.
+#[derive(Clone, Copy)]
+#[non_exhaustive]
+pub struct Report<'a> {
+    /// The run and its findings.
+    pub review: &'a Review<'a>,
+    /// What the gate decided.
+    pub verdict: Option<&'a Verdict>,
+    /// Whether to include the findings under 1% of a step, and every op. A check includes them.
+    pub all: bool,
+}
+
+impl<'a> Report<'a> {
+    /// The profile of a run.
+    pub fn profile(review: &'a Review<'a>, all: bool) -> Self {
+        Self { review, verdict: None, all }
+    }
+
+    /// The result of a check.
+    pub fn check(review: &'a Review<'a>, verdict: &'a Verdict) -> Self {
+        Self { review, verdict: Some(verdict), all: true }
+    }
+
+    /// The findings to show in full, greatest first.
+    fn shown(&self) -> impl Iterator<Item = &'a Entry<'a>> {
+        let is_wanted = |entry: &&Entry<'_>| match self.verdict {
+            Some(_) => entry.standing.counts(),
+            None => entry.standing != Standing::Suppressed,
+        };
+        self.review
+            .entries
+            .iter()
+            .filter(is_wanted)
+            .filter(|entry| self.all || entry.finding.is_worth_showing())
+    }
+
+    /// Whether a finding is among the causes of a failed check.
+    fn fails(&self, entry: &Entry<'_>) -> bool {
+        let mut failed =
+            self.verdict.iter().flat_map(|verdict| &verdict.readings).filter(|each| !each.passes());
+        entry.standing.counts()
+            && failed.any(|reading| {
+                let rule = reading.budget.rule;
+                reading.budget.measure.is_of_findings()
+                    && rule.is_none_or(|rule| rule == entry.finding.rule)
+            })
+    }
+}
 
 /// How text is laid out.
 #[derive(Clone, Copy, Debug)]
@@ -28,7 +85,6 @@ impl Default for Style {
 
 /// Breaks a sentence into lines of `width` columns, between words.
 pub fn wrap(sentence: &str, width: usize) -> Vec<String> {
-    use unicode_width::UnicodeWidthStr;
     let mut lines: Vec<String> = Vec::new();
     for word in sentence.split(' ') {
         match lines.last_mut() {

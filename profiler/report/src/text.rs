@@ -1,165 +1,81 @@
 //! The report for people.
 
-use dltop_analysis::{Finding, ProcessSummary, StepFigures, Summary, text};
-use dltop_trace::{Outcome, SessionEnd};
-use unicode_width::UnicodeWidthStr;
+use dltop_analysis::text;
+use dltop_gate::{Standing, Verdict};
 
-use crate::{Reading, Style, Verdict, wrap};
+use crate::table::Table;
+use crate::{Report, Style, phrases, wrap};
 
-/// The ops listed, unless all are asked for.
-const TOP_OPS: usize = 12;
-
-/// The profile, with the findings worth showing or with `all` of them.
-pub fn report(summary: &Summary, all: bool, style: Style) -> String {
-    let mut sections = vec![heading(summary)];
-    if summary.totals.ops > 0 {
-        sections.push(ops(summary, if all { usize::MAX } else { TOP_OPS }));
-    }
-    sections.push(findings(summary, all, style));
-    sections.extend(caveats(summary, style));
-    sections.join("\n\n") + "\n"
-}
-
-/// Every finding, then each budget with what was measured, then the verdict.
-pub fn check(summary: &Summary, verdict: &Verdict, style: Style) -> String {
-    let blamed = summary.findings.iter().filter(|finding| !finding.is_deliberate());
-    let mut sections: Vec<_> = blamed.map(|finding| crate::finding(finding, style)).collect();
-    sections.extend(blind_spots(summary, style));
-    sections.push(match verdict {
-        Verdict::Reached(readings) => {
-            let mut lines: Vec<_> = readings.iter().map(|each| reading(each, summary)).collect();
-            lines
-                .push(format!("check {}", if verdict.status() == 0 { "passed" } else { "failed" }));
-            lines.join("\n")
+impl Report<'_> {
+    /// The report for a terminal or a log.
+    pub fn text(&self, style: Style) -> String {
+        let summary = self.review.summary;
+        let mut sections = Vec::new();
+        if self.verdict.is_none() {
+            sections.push(phrases::heading(summary).join("\n"));
+            sections
+                .extend((summary.totals.ops > 0).then(|| Table::of_ops(summary, self.all).text()));
         }
-        Verdict::None(reasons) => format!("no verdict: {}", reasons.join("; ")),
-    });
-    sections.join("\n\n") + "\n"
-}
-
-/// The findings alone, or a line that says why there are none.
-pub fn findings(summary: &Summary, all: bool, style: Style) -> String {
-    let (shown, hidden): (Vec<&Finding>, Vec<_>) =
-        summary.findings.iter().partition(|finding| all || finding.is_worth_showing());
-    let mut sections: Vec<_> = shown.iter().map(|finding| crate::finding(finding, style)).collect();
-    if summary.totals.ops == 0 {
-        sections.push(wrap(NO_OPS, style.width).join("\n"));
-    } else if shown.is_empty() {
-        sections.push("nothing worth hoisting".to_owned());
+        sections.push(self.findings_text(style));
+        let mut notes = phrases::notes(self.review);
+        if self.verdict.is_none() && !summary.is_complete() {
+            notes.push(("incomplete", summary.flaws.join("; ")));
+        }
+        let note = |(kind, note)| {
+            wrap(&format!("{kind}: {note}"), style.width.saturating_sub(2)).join("\n  ")
+        };
+        sections.push(notes.into_iter().map(note).collect::<Vec<_>>().join("\n"));
+        sections.extend(self.verdict.map(|verdict| self.verdict_text(verdict)));
+        sections.retain(|section| !section.is_empty());
+        sections.join("\n\n") + "\n"
     }
-    if !hidden.is_empty() {
-        let count = text::plural(hidden.len() as u64, "finding");
-        sections.push(format!("{count} under 1% of a step: `dltop report --all` shows them"));
+
+    /// The findings alone, or a line that says why there are none.
+    pub fn findings_text(&self, style: Style) -> String {
+        let mut sections: Vec<_> =
+            self.shown().map(|entry| crate::finding::entry(entry, style)).collect();
+        let listed =
+            self.review.entries.iter().filter(|entry| entry.standing != Standing::Suppressed);
+        let small =
+            listed.filter(|entry| !self.all && !entry.finding.is_worth_showing()).count() as u64;
+        if self.review.summary.totals.ops == 0 {
+            sections.push(wrap(phrases::NO_OPS, style.width).join("\n"));
+        } else if sections.is_empty() && self.verdict.is_none() {
+            sections.push("nothing worth hoisting".to_owned());
+        }
+        if small > 0 {
+            let count = text::plural(small, "finding");
+            sections.push(format!("{count} under 1% of a step: `dltop report --all` shows them"));
+        }
+        sections.join("\n\n")
     }
-    sections.join("\n\n")
-}
 
-/// What to say of a run in which no op was seen.
-pub const NO_OPS: &str = "No ops were seen. dltop sees PyTorch in a Python that it starts, unless \
-                          -I, -E or -S is given, and Rust programs that install its layer.";
-
-/// How a command ended: `exited with status 0`.
-pub fn outcome(end: &SessionEnd) -> String {
-    match end.outcome {
-        Outcome::Exited => format!("exited with status {}", end.code),
-        Outcome::Signalled => format!("ended by signal {}", end.code),
-        Outcome::Detached => "left running".to_owned(),
-        _ => "ended".to_owned(),
+    fn verdict_text(&self, verdict: &Verdict) -> String {
+        let origin = if verdict.by_default { "by default " } else { "" };
+        let mut lines = Vec::new();
+        for reading in &verdict.readings {
+            let (mark, [value, limit]) =
+                (if reading.passes() { "ok  " } else { "FAIL" }, phrases::figures(reading));
+            let subject = phrases::subject(self.review, reading);
+            lines.push(format!(
+                "{mark}  {subject}: {value}, limit {limit}  ({origin}--{})",
+                reading.budget
+            ));
+            lines.extend(
+                phrases::blame(self.review, reading).iter().map(|line| format!("        {line}")),
+            );
+        }
+        if verdict.readings.is_empty() {
+            lines.extend(
+                verdict
+                    .budgets
+                    .iter()
+                    .map(|budget| format!("?     not measured  ({origin}--{budget})")),
+            );
+        } else {
+            lines.extend(phrases::basis(self.review.summary));
+        }
+        lines.push(phrases::conclusion(verdict));
+        lines.join("\n")
     }
-}
-
-/// The parts of a step, each with its time. Together they are the whole step.
-pub fn parts(figures: &StepFigures) -> [(&'static str, u64); 5] {
-    let named = [figures.forward_ns, figures.backward_ns, figures.optimizer_ns, figures.input_ns];
-    let between = named.into_iter().fold(figures.duration_ns, u64::saturating_sub);
-    let [forward, backward, optimizer, input] = named;
-    [
-        ("forward", forward),
-        ("backward", backward),
-        ("optimiser", optimizer),
-        ("input wait", input),
-        ("between ops", between),
-    ]
-}
-
-fn reading(reading: &Reading, summary: &Summary) -> String {
-    let (measure, limit) = (reading.budget.measure, reading.budget.limit);
-    let process = match reading.rank {
-        _ if summary.processes.len() == 1 => String::new(),
-        Some(rank) => format!(" in rank {rank}"),
-        None => format!(" in process {}", reading.pid),
-    };
-    let mark = if reading.passes() { "ok  " } else { "FAIL" };
-    format!(
-        "{mark}  {}{process} (--{} {limit})",
-        measure.describe(reading.value),
-        measure.threshold()
-    )
-}
-
-fn heading(summary: &Summary) -> String {
-    let mut about = vec![summary.command.join(" ")];
-    about.extend(summary.end.as_ref().map(outcome));
-    if summary.processes.len() > 1 {
-        about.push(format!("{} processes", summary.processes.len()));
-    }
-    let mut lines = vec![about.join(", ")];
-    if let Some(lead) = summary.lead().filter(|_| summary.totals.ops > 0) {
-        lines.extend(profile(lead));
-    }
-    lines.join("\n")
-}
-
-fn profile(process: &ProcessSummary) -> [String; 2] {
-    let figures = &process.measured;
-    let time = text::duration(process.per_step(figures.duration_ns));
-    let mut facts = vec![process.framework.to_string()];
-    facts.push(match process.steps {
-        0 => format!("no steps found, so its {time} count as one"),
-        1 => format!("1 step of {time}"),
-        steps => format!("{steps} steps, {time} each after the first"),
-    });
-    facts.extend(process.peak_bytes.map(|peak| format!("peak {}", text::bytes(peak as f64))));
-    let share = |time: u64| text::percent(time as f64 / figures.duration_ns.max(1) as f64);
-    let present = parts(figures).into_iter().filter(|(_, time)| *time > 0);
-    let parts: Vec<_> = present.map(|(part, time)| format!("{part} {}", share(time))).collect();
-    [facts.join(", "), format!("{}; avoidable {}", parts.join(", "), share(figures.avoidable_ns))]
-}
-
-fn ops(summary: &Summary, most: usize) -> String {
-    let listed = &summary.ops[..summary.ops.len().min(most)];
-    let name_width = listed.iter().map(|op| op.name.width()).max().unwrap_or(0).clamp(2, 60);
-    let row = |name: &str, cells: [String; 5]| {
-        let padding = " ".repeat(name_width.saturating_sub(name.width()));
-        cells.iter().fold(format!("{name}{padding}"), |row, cell| format!("{row} {cell:>10}"))
-    };
-    let total: f64 = summary.ops.iter().map(|op| op.self_ns as f64).sum();
-    let mut rows =
-        vec![row("op", ["calls", "redundant", "self", "share", "inclusive"].map(Into::into))];
-    rows.extend(listed.iter().map(|op| {
-        let cells = [
-            op.calls.to_string(),
-            op.redundant.to_string(),
-            text::duration(op.self_ns as f64),
-            text::percent(op.self_ns as f64 / total.max(1.0)),
-            text::duration(op.inclusive_ns as f64),
-        ];
-        row(&op.name, cells)
-    }));
-    if let unlisted @ 1.. = summary.ops.len() - listed.len() {
-        rows.push(format!("and {unlisted} more"));
-    }
-    rows.join("\n")
-}
-
-fn caveats(summary: &Summary, style: Style) -> impl Iterator<Item = String> {
-    let flaws =
-        (!summary.is_complete()).then(|| format!("incomplete: {}", summary.flaws.join("; ")));
-    blind_spots(summary, style).into_iter().chain(flaws)
-}
-
-fn blind_spots(summary: &Summary, style: Style) -> Option<String> {
-    let line = |sentence| wrap(&format!("blind spot: {sentence}"), style.width - 2).join("\n  ");
-    let lines: Vec<_> = summary.blind_spots.iter().map(line).collect();
-    (!lines.is_empty()).then(|| lines.join("\n"))
 }

@@ -1,4 +1,4 @@
-//! The commands that open no screen.
+//! The commands that record with no screen.
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -7,23 +7,22 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
-use dltop_analysis::{Summary, text};
-use dltop_report::{Budget, Measure, json, judge};
+use dltop_analysis::text;
 
-use super::{print, style};
-use crate::cli::{Attach, Check, Format, Input, Report};
+use super::reports;
+use crate::cli::Attach;
 use crate::say;
 use crate::session::Session;
-use crate::source::{Attached, Files, Launched, Program, Saved, Signals, Streams, exit_like};
+use crate::source::{Attached, Launched, Program, Saved, Signals, Streams, exit_like};
 
 pub fn record(command: &[OsString], output: &Path) -> Result<ExitCode> {
     let saved = Saved::create(output)?;
     let launched = Launched::start(command, command, Streams::Inherited)?;
     let program = launched.program();
-    let mut session = Session::new(launched, Some(saved)).unanalysed();
+    let mut session = Session::new(launched, Some(saved)).analysed(None);
     let (status, watched) = follow(&mut session, &program)?;
     if !session.heard_a_process() {
-        say(dltop_report::text::NO_OPS);
+        say(dltop_report::phrases::NO_OPS);
     }
     drop(session);
     match watched {
@@ -47,7 +46,7 @@ pub fn attach(arguments: &Attach) -> Result<ExitCode> {
     let steps = text::plural(summary.steps(), "step");
     match &arguments.output {
         Some(path) => say(format_args!("saved {steps} to {}", path.display())),
-        None => print(&dltop_report::text::report(&summary, false, style()))?,
+        None => _ = reports::print_watched(&summary, true)?,
     }
     if let Some(wanted) = arguments.steps.filter(|&wanted| summary.steps() < wanted) {
         say(format_args!("the recording ended after {steps} of the {wanted} asked for"));
@@ -55,47 +54,8 @@ pub fn attach(arguments: &Attach) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-pub fn report(arguments: &Report) -> Result<ExitCode> {
-    let summary = summarise(&arguments.input)?;
-    print(&match arguments.format {
-        Format::Text => dltop_report::text::report(&summary, arguments.all, style()),
-        Format::Json => format!("{:#}\n", json::report(&summary, arguments.all)),
-    })?;
-    Ok(ExitCode::SUCCESS)
-}
-
-pub fn check(arguments: &Check) -> Result<ExitCode> {
-    let limits = [
-        (Measure::RedundantOps, arguments.max_redundant_ops),
-        (Measure::RedundantRatio, arguments.max_redundant_ratio),
-    ];
-    let budgets: Vec<_> = limits
-        .into_iter()
-        .filter_map(|(measure, limit)| Some(Budget { measure, limit: limit? }))
-        .collect();
-    let summary = summarise(&arguments.input)?;
-    let verdict = judge(&summary, if budgets.is_empty() { Budget::DEFAULTS } else { &budgets });
-    print(&match arguments.format {
-        Format::Text => dltop_report::text::check(&summary, &verdict, style()),
-        Format::Json => format!("{:#}\n", json::check(&summary, &verdict)),
-    })?;
-    Ok(verdict.status().into())
-}
-
-fn summarise(input: &Input) -> Result<Summary> {
-    if input.command.is_empty() {
-        let mut session = Session::new(Files::open(&input.files)?, None);
-        while session.advance()? {}
-        return Ok(session.summary());
-    }
-    let launched = Launched::start(&input.command, &input.command, Streams::OutputToError)?;
-    let program = launched.program();
-    let mut session = Session::new(launched, None);
-    follow(&mut session, &program)?.1.map(|()| session.summary())
-}
-
 /// Watches a program to its end, passing signals on to it. If the watching fails, it still waits.
-fn follow(session: &mut Session, program: &Program) -> Result<(ExitStatus, Result<()>)> {
+pub fn follow(session: &mut Session, program: &Program) -> Result<(ExitStatus, Result<()>)> {
     let mut signals = Signals::catch()?;
     let mut watching = Ok(true);
     loop {

@@ -1,6 +1,7 @@
 //! What each command does.
 
 mod headless;
+mod reports;
 mod watch;
 
 use std::io::{self, IsTerminal, Write};
@@ -26,8 +27,9 @@ pub fn run(cli: Cli) -> Result<ExitCode> {
         Some(Command::Attach(attach)) => watch::attach(&attach),
         Some(Command::Record { output, launch }) => headless::record(&launch.command, &output),
         Some(Command::Replay { files }) => watch::replay(&files),
-        Some(Command::Report(report)) => headless::report(&report),
-        Some(Command::Check(check)) => headless::check(&check),
+        Some(Command::Report(report)) => reports::report(&report),
+        Some(Command::Check(check)) => reports::check(&check),
+        Some(Command::Diff(diff)) => reports::diff(&diff),
     }
 }
 

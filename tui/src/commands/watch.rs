@@ -14,7 +14,6 @@ use dltop_trace::Home;
 use rustix::process::Signal;
 use tempfile::NamedTempFile;
 
-use super::{print, style};
 use crate::cli::{Attach, Demo};
 use crate::screen::{self, Exit, Subject};
 use crate::session::Session;
@@ -108,6 +107,5 @@ fn relay(mut output: File, program: &Program, signals: &mut Signals) -> std::pro
 
 /// Leaves the findings in the terminal, where they outlast the screen.
 fn print_findings(summary: &Summary) -> Result<ExitCode> {
-    print(&format!("\n{}\n", dltop_report::text::findings(summary, false, style())))?;
-    Ok(ExitCode::SUCCESS)
+    super::reports::print_watched(summary, false)
 }

@@ -34,7 +34,7 @@ pub fn list(frame: &mut Frame, area: Rect, app: &mut App, title: &str) {
     }
     if findings.is_empty() {
         let message = match app.summary.totals.ops {
-            0 if app.is_over => dltop_report::text::NO_OPS,
+            0 if app.is_over => dltop_report::phrases::NO_OPS,
             0 => "waiting for the first op",
             _ if !app.filter.is_empty() => "no finding matches the filter",
             _ if app.summary.steps() == 0 && !app.is_over => "waiting for the first step to end",

@@ -62,7 +62,7 @@ fn header(frame: &mut Frame, area: Rect, app: &App) {
         _ if app.is_replay => {
             (if app.is_over { "REPLAY" } else { "READING" }.to_owned(), theme::ACCENT)
         }
-        Some(end) if end.code != 0 => (dltop_report::text::outcome(end), Color::Red),
+        Some(end) if end.code != 0 => (dltop_report::phrases::outcome(end), Color::Red),
         _ if app.is_over => ("ENDED".to_owned(), theme::ACCENT),
         _ => ("LIVE".to_owned(), theme::GOOD),
     };
@@ -91,7 +91,11 @@ fn header(frame: &mut Frame, area: Rect, app: &App) {
     let [left, right] = Layout::horizontal(widths).areas(area);
     // The last part of each path says most in the least room.
     let words: Vec<_> = summary.command.iter().filter_map(|word| word.rsplit('/').next()).collect();
-    let title = Line::from(vec![" dltop  ".fg(theme::ACCENT).bold(), words.join(" ").into()]);
+    let (mut command, room) = (words.join(" "), usize::from(left.width).saturating_sub(8));
+    if command.chars().count() > room {
+        command = command.chars().take(room.saturating_sub(1)).chain(['…']).collect();
+    }
+    let title = Line::from(vec![" dltop  ".fg(theme::ACCENT).bold(), command.into()]);
     frame.render_widget(title, left);
     frame.render_widget(status, right);
 }

@@ -117,7 +117,7 @@ fn step_time(frame: &mut Frame, area: Rect, process: &ProcessSummary) {
 fn where_it_goes(frame: &mut Frame, area: Rect, process: &ProcessSummary) {
     let panel = theme::panel("Where a step goes");
     let width = usize::from(panel.inner(area).width).saturating_sub(18);
-    let parts = dltop_report::text::parts(&process.measured)
+    let parts = dltop_report::phrases::parts(&process.measured)
         .map(|(name, time)| (name, time, theme::USEFUL));
     let avoidable = ("avoidable", process.measured.avoidable_ns, theme::WASTED);
     let line = |(name, time, colour): (&str, u64, Color)| {
@@ -129,7 +129,10 @@ fn where_it_goes(frame: &mut Frame, area: Rect, process: &ProcessSummary) {
             percent.into(),
         ])
     };
-    let lines: Vec<_> = parts.into_iter().chain([avoidable]).map(line).collect();
+    let saved = ("cache saves", process.measured.absorbed_ns, theme::ABSORBED);
+    let waste = [avoidable].into_iter().chain((saved.1 > 0).then_some(saved));
+    let parts = parts.into_iter().filter(|(_, time, _)| *time > 0);
+    let lines: Vec<_> = parts.chain(waste).map(line).collect();
     frame.render_widget(Paragraph::new(lines).block(panel), area);
 }
 
@@ -173,10 +176,12 @@ fn counts(frame: &mut Frame, area: Rect, process: &ProcessSummary) {
         rows.extend(cached.then_some(("reuses", last.reuses, whole.reuses)));
     }
     let panel = theme::panel(if cached { "Cache and pool" } else { "Work" });
-    let width = usize::from(panel.inner(area).width).saturating_sub(14);
-    let line = |(name, last, whole)| Line::from(format!("{name:<9}{last:>5}{whole:>width$}"));
+    let spare = usize::from(panel.inner(area).width).saturating_sub(9);
+    let (narrow, wide) = (spare * 2 / 5, spare - spare * 2 / 5);
+    let line = |(name, last, whole)| Line::from(format!("{name:<9}{last:>narrow$}{whole:>wide$}"));
     let lines: Vec<_> = rows.into_iter().map(line).collect();
-    let legend = theme::corner("this step, in all".to_owned()).fg(Color::DarkGray);
+    let legend = theme::corner(format!("a step {:─>1$}", " in all", wide.saturating_sub(1)))
+        .fg(Color::DarkGray);
     frame.render_widget(Paragraph::new(lines).block(panel.title_bottom(legend)), area);
 }
 

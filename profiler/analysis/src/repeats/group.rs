@@ -10,7 +10,7 @@ use super::site::{Cost, SiteIndex, SiteState, Source};
 use super::verdict::{Cause, Verdict};
 use crate::definitions::Definitions;
 use crate::timeline::Part;
-use crate::{Evidence, Finding, Origin, Read, Remedy, Rule, Site};
+use crate::{Evidence, Finding, Origin, Place, Read, Remedy, Rule, Site};
 
 const MOST_READS: usize = 4;
 
@@ -136,6 +136,7 @@ impl Context<'_> {
             remedy: self.remedy(head),
             sites,
             user_site: stack.iter().rfind(|place| place.owner == Owner::User).cloned(),
+            user_sites: self.user_sites(&group),
             stack,
             scope: head.site.scope.map(|scope| self.definitions.name(scope)),
             pids: vec![pid],
@@ -178,24 +179,39 @@ impl Context<'_> {
         group.sort_by_key(|member| (line(member), member.site.op, !member.cost.total_ns()));
         let mut lines: Vec<_> = group.chunk_by(|a, b| line(a) == line(b)).collect();
         lines.sort_by_key(|members| !time(members));
-        let costliest_ops: Vec<_> = lines
-            .iter()
-            .filter_map(|all| all.chunk_by(|a, b| a.site.op == b.site.op).max_by_key(|op| time(op)))
-            .collect();
-        (costliest_ops.iter().map(|members| self.site(members)).collect(), costliest_ops[0][0])
+        let costliest_op = |all: &[&'m Member<'m>]| {
+            let ops = all.chunk_by(|a, b| a.site.op == b.site.op);
+            ops.max_by_key(|members| time(members)).unwrap_or(all).to_vec()
+        };
+        let sites = lines.iter().map(|all| self.site(all, &costliest_op(all))).collect();
+        (sites, costliest_op(lines[0])[0])
     }
 
-    /// Sums up the members that are one op on one line, reached by different paths.
-    fn site(&self, members: &[&Member<'_>]) -> Site {
-        let tallies = || members.iter().map(|member| member.site.tally(self.scale.part));
-        let steps = tallies().map(|tally| tally.stretches).max().unwrap_or(1).max(1) as f64;
-        let name = self.definitions.name(members[0].site.op);
+    /// Sums up `all` the members on one line, of which `costliest` are one op by different paths.
+    fn site(&self, all: &[&Member<'_>], costliest: &[&Member<'_>]) -> Site {
+        let tally = |member: &Member<'_>| *member.site.tally(self.scale.part);
+        let steps = all.iter().map(|member| tally(member).stretches).max().unwrap_or(1).max(1);
+        let per_step = |members: &[&Member<'_>], count: &dyn Fn(&Member<'_>) -> u64| {
+            members.iter().map(|member| count(member)).sum::<u64>() as f64 / steps as f64
+        };
+        let name = self.definitions.name(costliest[0].site.op);
         Site {
-            place: self.definitions.place(&members[0].site.location),
+            place: self.definitions.place(&costliest[0].site.location),
             op: name.strip_prefix("aten::").unwrap_or(&name).into(),
-            calls: tallies().map(|tally| tally.calls).sum::<u64>() as f64 / steps,
-            redundant: members.iter().map(|member| member.cost.ops).sum::<u64>() as f64 / steps,
+            calls: per_step(costliest, &|member| tally(member).calls),
+            redundant: per_step(costliest, &|member| member.cost.ops),
+            redundant_ops: per_step(all, &|member| member.cost.ops),
         }
+    }
+
+    fn user_sites(&self, group: &[&Member<'_>]) -> Vec<Place> {
+        let innermost = |member: &&Member<'_>| {
+            let mut frames = self.definitions.frames(Some(member.site.stack));
+            frames.find(|frame| frame.location.owner == Owner::User).map(|frame| frame.location)
+        };
+        let lines: BTreeMap<_, _> =
+            group.iter().filter_map(innermost).map(|at| ((at.file, at.line), at)).collect();
+        lines.values().map(|at| self.definitions.place(at)).collect()
     }
 
     /// The distinct results of the members that feed no other.

@@ -124,7 +124,7 @@ impl Repeats {
             waste.ops += cost.ops;
             waste.paid_ns = waste.paid_ns.saturating_add(cost.paid_ns);
             waste.absorbed_ns = waste.absorbed_ns.saturating_add(cost.absorbed_ns);
-            let warm_up = (measured == Part::LaterSteps).then_some(Part::FirstStep);
+            let warm_up = (measured == Part::LaterSteps).then_some(Part::WarmUp);
             let in_warm_up = warm_up.map_or(0, |part| site.cost(part, verdict.rule).ops);
             *waste.ops_by_name.entry(site.op).or_default() += cost.ops + in_warm_up;
         }

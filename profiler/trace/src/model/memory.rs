@@ -1,4 +1,4 @@
-//! Tensor memory. An allocation belongs to the next op that ends on its thread.
+//! Tensor memory. An allocation belongs to the next op that ends.
 
 use serde::{Deserialize, Serialize};
 

@@ -1,0 +1,25 @@
+//! The CI gate: which findings count, and whether a run keeps to its budgets.
+//!
+//! [`Settings`] come from a file and from flags. A [`Review`] sets a run's findings against its
+//! suppressions and its [`Baseline`], and [`judge`] turns that into a [`Verdict`].
+
+mod baseline;
+mod budget;
+mod document;
+mod project;
+mod quantity;
+mod review;
+mod settings;
+mod spelling;
+mod suppression;
+mod verdict;
+
+pub use baseline::Baseline;
+pub use budget::{Budget, Measure};
+pub use document::Error;
+pub use project::{LineKey, Project};
+pub use review::{Entry, Fixed, Review, Standing};
+pub use settings::Settings;
+pub use spelling::rule_named;
+pub use suppression::Warning;
+pub use verdict::{Blame, Reading, Verdict, judge};

@@ -1,0 +1,230 @@
+//! Sets a run's findings against a project's suppressions and its baseline.
+
+use std::collections::HashMap;
+
+use dltop_analysis::{Finding, ProcessSummary, Rule, Summary};
+use twox_hash::XxHash3_64;
+
+use crate::baseline::{Lines, round_up};
+use crate::suppression::Suppressions;
+use crate::{Baseline, LineKey, Project, Settings, Warning};
+
+/// How a finding counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Standing {
+    /// It counts, and there is no baseline.
+    Open,
+    /// It counts: the baseline has none of its lines.
+    New,
+    /// What it has beyond the baseline counts.
+    Worse,
+    /// The baseline has all of it.
+    Known,
+    /// A comment or a path pattern covers it.
+    Suppressed,
+    /// It recomputes on purpose.
+    Deliberate,
+}
+
+impl Standing {
+    /// Its name in reports.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Open => "open",
+            Self::New => "new",
+            Self::Worse => "worse",
+            Self::Known => "known",
+            Self::Suppressed => "suppressed",
+            Self::Deliberate => "deliberate",
+        }
+    }
+
+    /// Whether any of it counts against a budget.
+    pub fn counts(self) -> bool {
+        matches!(self, Self::Open | Self::New | Self::Worse)
+    }
+}
+
+/// A finding with its standing.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Entry<'a> {
+    /// The finding.
+    pub finding: &'a Finding,
+    /// How it counts.
+    pub standing: Standing,
+    /// The redundant ops that the baseline has for its lines.
+    pub known_ops: f64,
+    /// Names it in any checkout, wherever its lines move. It never depends on a clock.
+    pub fingerprint: String,
+}
+
+/// A line of the baseline that wastes less now.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Fixed {
+    /// The line.
+    pub line: LineKey,
+    /// Its rule.
+    pub rule: Rule,
+    /// Its redundant ops in the baseline.
+    pub before: f64,
+    /// And now.
+    pub now: f64,
+}
+
+/// A run's findings, as a project sees them.
+#[non_exhaustive]
+pub struct Review<'a> {
+    /// The run.
+    pub summary: &'a Summary,
+    /// The project.
+    pub project: &'a Project,
+    /// Every finding, in the run's order.
+    pub entries: Vec<Entry<'a>>,
+    /// What has got better since the baseline.
+    pub fixed: Vec<Fixed>,
+    /// The suppressions that do nothing.
+    pub warnings: Vec<Warning>,
+    /// The baseline.
+    pub baseline: Option<&'a Baseline>,
+    suppressions: Suppressions<'a>,
+    /// Each line's redundant ops, in the process that has most.
+    worst: Lines,
+}
+
+impl<'a> Review<'a> {
+    /// Reviews a run.
+    pub fn new(
+        summary: &'a Summary,
+        settings: &'a Settings,
+        project: &'a Project,
+        baseline: Option<&'a Baseline>,
+    ) -> Self {
+        let suppressions = Suppressions::collect(summary, settings, project);
+        let (entries, fixed, warnings, worst) = Default::default();
+        let mut review =
+            Self { summary, project, entries, fixed, warnings, baseline, suppressions, worst };
+        for process in &summary.processes {
+            for (line, ops) in review.lines(process) {
+                let worst = review.worst.entry(line).or_default();
+                *worst = worst.max(ops);
+            }
+        }
+        review.entries = summary.findings.iter().map(|finding| review.entry(finding)).collect();
+        tell_apart(&mut review.entries);
+        // A run that was not seen whole says nothing of what is absent.
+        if crate::verdict::objections(summary).is_empty() {
+            review.fixed = review.improvements();
+            review.warnings = review.suppressions.unused();
+        }
+        review
+    }
+
+    /// A baseline that this run passes.
+    pub fn as_baseline(&self) -> Baseline {
+        Baseline { lines: self.worst.clone(), memory: crate::verdict::memory_figures(self.summary) }
+    }
+
+    /// Each of a process's findings that counts, with the share of it that does.
+    pub(crate) fn counted(&self, process: &'a ProcessSummary) -> Vec<(&'a Finding, f64)> {
+        let lines = self.lines(process);
+        let open = process.findings.iter().filter(|finding| self.is_open(finding));
+        open.map(|finding| (finding, self.excess(finding, &lines)))
+            .filter(|(_, share)| *share > 0.0)
+            .collect()
+    }
+
+    fn is_open(&self, finding: &Finding) -> bool {
+        !finding.is_deliberate() && !self.suppressions.cover(finding)
+    }
+
+    fn lines(&self, process: &ProcessSummary) -> Lines {
+        let mut lines = Lines::new();
+        for finding in process.findings.iter().filter(|finding| self.is_open(finding)) {
+            for site in &finding.sites {
+                *lines.entry((self.project.key(&site.place), finding.rule)).or_default() +=
+                    site.redundant_ops;
+            }
+        }
+        lines
+    }
+
+    /// The share of a finding's ops that is beyond the baseline, given what its lines have in all.
+    fn excess(&self, finding: &Finding, lines: &Lines) -> f64 {
+        let Some(baseline) = self.baseline else { return 1.0 };
+        let (mut beyond, mut all) = (0.0, 0.0);
+        for site in &finding.sites {
+            let line = (self.project.key(&site.place), finding.rule);
+            let now = lines.get(&line).copied().unwrap_or(site.redundant_ops);
+            beyond += site.redundant_ops * ((now - look_up(&baseline.lines, &line)) / now).max(0.0);
+            all += site.redundant_ops;
+        }
+        if beyond > 0.0 { beyond / all } else { 0.0 }
+    }
+
+    fn entry(&self, finding: &'a Finding) -> Entry<'a> {
+        let mut lines: Vec<_> = finding
+            .sites
+            .iter()
+            .map(|site| (self.project.key(&site.place), finding.rule))
+            .collect();
+        lines.sort();
+        lines.dedup();
+        let known =
+            |baseline: &Baseline| lines.iter().map(|line| look_up(&baseline.lines, line)).sum();
+        let known_ops = self.baseline.map_or(0.0, known);
+        let standing = match self.baseline {
+            _ if finding.is_deliberate() => Standing::Deliberate,
+            _ if self.suppressions.cover(finding) => Standing::Suppressed,
+            None => Standing::Open,
+            Some(_) if self.excess(finding, &self.worst) == 0.0 => Standing::Known,
+            Some(_) if known_ops > 0.0 => Standing::Worse,
+            Some(_) => Standing::New,
+        };
+        let (LineKey { file, function, code }, rule) = &lines[0];
+        let name = [rule.name(), file, function, &code.replace(' ', "")].join("\n");
+        let fingerprint = format!("{:016x}", XxHash3_64::oneshot(name.as_bytes()));
+        Entry { finding, standing, known_ops, fingerprint }
+    }
+
+    fn improvements(&self) -> Vec<Fixed> {
+        let known = self.baseline.iter().flat_map(|baseline| &baseline.lines);
+        let compare = |(line, &before): (&(LineKey, Rule), &f64)| {
+            let now = look_up(&self.worst, line);
+            (round_up(now) < before).then(|| Fixed {
+                line: line.0.clone(),
+                rule: line.1,
+                before,
+                now,
+            })
+        };
+        known.filter_map(compare).collect()
+    }
+}
+
+fn look_up(lines: &Lines, wanted: &(LineKey, Rule)) -> f64 {
+    let alike =
+        || lines.iter().find(|((line, rule), _)| *rule == wanted.1 && line.matches(&wanted.0));
+    lines.get_key_value(wanted).or_else(alike).map_or(0.0, |(_, ops)| *ops)
+}
+
+/// Numbers the findings that share a fingerprint, in the order of their lines and loops.
+fn tell_apart(entries: &mut [Entry<'_>]) {
+    let mut in_order: Vec<_> = entries.iter_mut().collect();
+    in_order.sort_by_key(|Entry { finding, .. }| {
+        let first_line = finding.sites.iter().map(|site| site.place.line).min();
+        (
+            first_line,
+            finding.the_loop().map(|at| at.line),
+            finding.user_sites.first().map(|at| at.line),
+        )
+    });
+    let mut seen = HashMap::<String, u32>::new();
+    for entry in in_order {
+        let number = seen.entry(entry.fingerprint.clone()).or_default();
+        *number += 1;
+        entry.fingerprint += &format!(":{number}");
+    }
+}

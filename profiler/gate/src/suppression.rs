@@ -1,0 +1,173 @@
+//! Findings that a project has chosen to live with: by a comment, or by path.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use dltop_analysis::{Finding, Place, Remedy, Rule, Summary};
+use globset::GlobMatcher;
+
+use crate::{Project, Settings, rule_named};
+
+/// A pattern from a configuration's `ignore`.
+#[derive(Clone, Debug)]
+pub(crate) struct PathIgnore {
+    pub pattern: String,
+    pub position: String,
+    pub rule: Option<Rule>,
+    pub glob: GlobMatcher,
+}
+
+/// A suppression that does nothing.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Warning {
+    /// Where it is: `train.py:12`.
+    pub position: String,
+    /// What is wrong with it.
+    pub message: String,
+}
+
+/// One rule of a `dltop: ignore[...]` comment.
+struct Comment {
+    line: u32,
+    /// The line that it speaks for: its own, or the next line of code if it stands alone.
+    target: u32,
+    /// `None` for a comment that names no rule, and so ignores all.
+    rule: Result<Option<Rule>, String>,
+    used: Cell<bool>,
+}
+
+pub(crate) struct Suppressions<'a> {
+    project: &'a Project,
+    comments: BTreeMap<Arc<str>, Vec<Comment>>,
+    paths: Vec<(&'a PathIgnore, Cell<bool>)>,
+    settings_folder: Option<&'a Path>,
+}
+
+impl<'a> Suppressions<'a> {
+    pub fn collect(summary: &Summary, settings: &'a Settings, project: &'a Project) -> Self {
+        let marked = summary.sources.iter().filter(|(_, source)| source.contains("dltop"));
+        Self {
+            project,
+            comments: marked
+                .map(|(file, source)| (file.clone(), comments(project, file, source)))
+                .collect(),
+            paths: settings.ignores.iter().map(|ignore| (ignore, Cell::new(false))).collect(),
+            settings_folder: settings.file.as_deref().and_then(Path::parent),
+        }
+    }
+
+    /// Whether a comment stands at one of a finding's own lines or at each call that leads to it,
+    /// or whether all its lines are in ignored files.
+    pub fn cover(&self, finding: &Finding) -> bool {
+        let sites = || finding.sites.iter().map(|site| &site.place);
+        let second_caller = match &finding.remedy {
+            Remedy::Share { second, .. } => Some(second),
+            _ => None,
+        };
+        // Counting visits every place, so that each suppression that applies is seen to be used.
+        let commented = |place: &&Place| self.is_commented(place, finding.rule);
+        let own = sites().chain(finding.the_loop()).chain(second_caller).filter(commented).count();
+        let calls = finding.user_sites.iter().filter(commented).count();
+        let ignored = sites().filter(|place| self.is_ignored(place, finding.rule)).count();
+        own > 0 || calls > 0 && calls == finding.user_sites.len() || ignored == finding.sites.len()
+    }
+
+    /// The suppressions that have covered nothing.
+    pub fn unused(&self) -> Vec<Warning> {
+        let mut warnings = Vec::new();
+        for (file, comments) in &self.comments {
+            for comment in comments.iter().filter(|comment| !comment.used.get()) {
+                let message = match &comment.rule {
+                    Ok(Some(rule)) => {
+                        format!("unused suppression: there is no {} finding here", rule.name())
+                    }
+                    Ok(None) => "unused suppression: there is no finding here".to_owned(),
+                    Err(problem) => format!("unused suppression: {problem}"),
+                };
+                warnings.push(Warning {
+                    position: format!("{}:{}", self.project.path(file), comment.line),
+                    message,
+                });
+            }
+        }
+        warnings.extend(self.paths.iter().filter(|(_, used)| !used.get()).map(|(ignore, _)| {
+            Warning {
+                position: ignore.position.clone(),
+                message: format!("unused suppression: no finding is in `{}`", ignore.pattern),
+            }
+        }));
+        warnings
+    }
+
+    fn is_commented(&self, place: &Place, rule: Rule) -> bool {
+        let applies = |comment: &&Comment| {
+            comment.target == place.line
+                && comment.rule.as_ref().is_ok_and(|only| only.is_none_or(|only| only == rule))
+        };
+        let comments = self.comments.get(&place.file).into_iter().flatten();
+        comments.filter(applies).inspect(|comment| comment.used.set(true)).count() > 0
+    }
+
+    fn is_ignored(&self, place: &Place, rule: Rule) -> bool {
+        if self.paths.is_empty() {
+            return false;
+        }
+        let own =
+            self.settings_folder.and_then(|folder| self.project.path_from(folder, &place.file));
+        let path = own.unwrap_or_else(|| PathBuf::from(self.project.path(&place.file)));
+        let applies = |(ignore, _): &&(&PathIgnore, Cell<bool>)| {
+            ignore.rule.is_none_or(|only| only == rule)
+                && path.ancestors().any(|part| ignore.glob.is_match(part))
+        };
+        self.paths.iter().filter(applies).inspect(|(_, used)| used.set(true)).count() > 0
+    }
+}
+
+fn comments(project: &Project, file: &str, source: &Arc<str>) -> Vec<Comment> {
+    let lines: Vec<&str> = source.lines().collect();
+    let is_code = |line: &&str| {
+        let line = line.trim_start();
+        !(line.is_empty() || line.starts_with("//") || line.starts_with('#'))
+    };
+    let mut found = Vec::new();
+    for start in project.outline(file, source).comments() {
+        let (line, index) = (start.line, start.line as usize - 1);
+        let Some((code, comment)) =
+            lines.get(index).and_then(|text| text.split_at_checked(start.column as usize - 1))
+        else {
+            continue;
+        };
+        let Some(rules) = directive(comment) else { continue };
+        let ahead =
+            if code.trim().is_empty() { lines[index..].iter().position(is_code) } else { None };
+        let target = line + ahead.unwrap_or(0) as u32;
+        found.extend(rules.into_iter().map(|rule| Comment {
+            line,
+            target,
+            rule,
+            used: Cell::new(false),
+        }));
+    }
+    found
+}
+
+/// The rules that a comment ignores. It may follow another tool's: `# noqa  # dltop: ignore[...]`.
+fn directive(comment: &str) -> Option<Vec<Result<Option<Rule>, String>>> {
+    let mut remarks = comment.split(['#', '/']);
+    let rest = remarks.find_map(|remark| {
+        remark.trim_start().strip_prefix("dltop:")?.trim_start().strip_prefix("ignore")
+    })?;
+    let rest = rest.trim();
+    Some(match rest.strip_prefix('[').and_then(|list| list.split_once(']')) {
+        Some((list, _)) => list
+            .trim_end_matches([',', ' '])
+            .split(',')
+            .map(|name| rule_named(name.trim()).map(Some))
+            .collect(),
+        None if rest.is_empty() => vec![Ok(None)],
+        None => vec![Err("write it as `dltop: ignore[RULE]`".to_owned())],
+    })
+}

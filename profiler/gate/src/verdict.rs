@@ -1,0 +1,234 @@
+//! Holds a run to its budgets.
+
+use std::collections::BTreeMap;
+
+use dltop_analysis::{Amounts, Finding, Place, ProcessSummary, Summary};
+use dltop_trace::{Outcome, Role, Sees};
+
+use crate::{Budget, Measure, Review};
+
+const MOST_BLAMED: usize = 5;
+
+/// A line's part in a [`Reading`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Blame {
+    /// The line.
+    pub place: Place,
+    /// Its part. For peak memory, what all tensors held while it ran.
+    pub value: f64,
+}
+
+/// A budget against one process.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Reading {
+    /// The budget.
+    pub budget: Budget,
+    /// What was measured.
+    pub value: f64,
+    /// The baseline's figure, where that is above the limit and so takes its place.
+    pub known: Option<f64>,
+    /// The process.
+    pub pid: u32,
+    /// Its rank.
+    pub rank: Option<u32>,
+    /// The lines with the greatest parts, greatest first.
+    pub blame: Vec<Blame>,
+}
+
+impl Reading {
+    /// Whether the process keeps to the budget.
+    pub fn passes(&self) -> bool {
+        // Sums of means are off in their last bits, which must not fail a run that is at its limit.
+        self.value <= self.known.unwrap_or(self.budget.limit) * (1.0 + 1e-12)
+    }
+}
+
+/// What the gate decides.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Verdict {
+    /// The budgets that applied.
+    pub budgets: Vec<Budget>,
+    /// Whether they are the defaults.
+    pub by_default: bool,
+    /// Each budget for each rank, in its worst process. There are none if there is an objection.
+    pub readings: Vec<Reading>,
+    /// Why the evidence allows no verdict, a clause each.
+    pub objections: Vec<String>,
+}
+
+impl Verdict {
+    /// The exit status of `dltop check`.
+    pub fn status(&self) -> u8 {
+        if self.objections.is_empty() {
+            u8::from(!self.readings.iter().all(Reading::passes))
+        } else {
+            3
+        }
+    }
+}
+
+/// Holds each rank of a run to each budget. The run's analysis must have kept its usage for the
+/// budgets on memory to blame any line.
+pub fn judge(review: &Review<'_>, budgets: &[Budget]) -> Verdict {
+    let mut verdict = Verdict {
+        budgets: budgets.to_vec(),
+        objections: objections(review.summary),
+        ..Verdict::default()
+    };
+    if review.baseline.is_some() && !budgets.iter().any(|budget| budget.measure.is_of_findings()) {
+        verdict.budgets.push(Budget::new(Measure::RedundantOps, None, 0.0));
+    } else if budgets.is_empty() {
+        (verdict.budgets, verdict.by_default) = (Budget::DEFAULTS.to_vec(), true);
+    }
+    verdict.budgets.sort_by_key(|budget| (budget.measure, budget.rule));
+    for budget in &verdict.budgets {
+        let (needs, objection) = match budget.measure.is_of_findings() {
+            true => (Sees::IDENTITY, "the trace does not say which tensors are equal"),
+            false => (Sees::ALLOCATIONS, "the trace does not show all tensor memory"),
+        };
+        let blind = judged(review.summary).any(|process| !process.sees.contains(needs));
+        if blind && !verdict.objections.iter().any(|known| known == objection) {
+            verdict.objections.push(objection.to_owned());
+        }
+    }
+    if verdict.objections.is_empty() {
+        verdict.readings = readings(review, &verdict.budgets);
+    }
+    verdict
+}
+
+/// Why a run is no evidence, whatever is asked of it.
+pub(crate) fn objections(summary: &Summary) -> Vec<String> {
+    let mut objections = Vec::new();
+    match summary.end.as_ref().map(|end| (end.outcome, end.code)) {
+        Some((Outcome::Exited, code)) if code != 0 => {
+            objections.push(format!("the command exited with status {code}"))
+        }
+        Some((Outcome::Signalled, code)) => {
+            objections.push(format!("signal {code} ended the command"))
+        }
+        _ => {}
+    }
+    objections.extend(summary.flaws.iter().cloned());
+    objections.extend(judged(summary).next().is_none().then(|| "no ops were seen".to_owned()));
+    objections
+}
+
+/// The worst figure for each measure of memory.
+pub(crate) fn memory_figures(summary: &Summary) -> BTreeMap<Measure, f64> {
+    let seeing = || judged(summary).filter(|process| process.sees.contains(Sees::ALLOCATIONS));
+    let worst = |&measure: &Measure| {
+        Some((measure, seeing().map(|each| memory(each, measure)).reduce(f64::max)?))
+    };
+    Measure::LIMITED.iter().filter(|measure| !measure.is_of_findings()).filter_map(worst).collect()
+}
+
+/// The processes that budgets per step apply to. A helper with no steps, beside a process that has
+/// some, has nothing to be measured by.
+fn judged(summary: &Summary) -> impl Iterator<Item = &ProcessSummary> {
+    let has_steps = summary.steps() > 0;
+    summary.processes.iter().filter(move |process| {
+        process.role == Role::Main
+            && process.measured.working_ops > 0
+            && (process.steps > 0 || !has_steps)
+    })
+}
+
+fn readings(review: &Review<'_>, budgets: &[Budget]) -> Vec<Reading> {
+    let mut worst = BTreeMap::<_, Reading>::new();
+    for process in &review.summary.processes {
+        let is_judged = judged(review.summary).any(|other| std::ptr::eq(other, process));
+        let counted = review.counted(process);
+        // A denied rule is denied in a data loader's workers too.
+        let applies = |budget: &Budget| {
+            is_judged || budget.measure == Measure::Findings && !counted.is_empty()
+        };
+        for (position, &budget) in budgets.iter().enumerate().filter(|(_, budget)| applies(budget))
+        {
+            let (value, mut blame) = match budget.measure.is_of_findings() {
+                true => of_findings(process, budget, &counted),
+                false => (memory(process, budget.measure), memory_blame(process, budget.measure)),
+            };
+            blame.retain(|each| each.value > 0.0);
+            blame.sort_by(|a, b| {
+                b.value.total_cmp(&a.value).then_with(|| line(&a.place).cmp(&line(&b.place)))
+            });
+            blame.truncate(MOST_BLAMED);
+            let known =
+                review.baseline.and_then(|baseline| baseline.memory.get(&budget.measure)).copied();
+            let known = known.filter(|known| *known > budget.limit);
+            let key = (position, process.rank);
+            if worst.get(&key).is_none_or(|other| other.value < value) {
+                worst.insert(
+                    key,
+                    Reading { budget, value, known, pid: process.pid, rank: process.rank, blame },
+                );
+            }
+        }
+    }
+    worst.into_values().collect()
+}
+
+fn of_findings(
+    process: &ProcessSummary,
+    budget: Budget,
+    counted: &[(&Finding, f64)],
+) -> (f64, Vec<Blame>) {
+    let of_all = |part: f64, total: u64| part / process.per_step(total.max(1));
+    let blame = |&(finding, share): &(&Finding, f64)| {
+        let value = match budget.measure {
+            Measure::RedundantRatio => {
+                of_all(finding.redundant_ops * share, process.measured.working_ops)
+            }
+            Measure::RedundantBytesRatio => {
+                of_all(finding.redundant_bytes * share, process.measured.result_bytes)
+            }
+            Measure::WastedShare => finding.share * share,
+            Measure::Findings => 1.0,
+            _ => finding.redundant_ops * share,
+        };
+        // By count and not by time, so that every run blames the same line.
+        let sites = finding.sites.iter();
+        let most = sites.max_by(|a, b| {
+            a.redundant_ops.total_cmp(&b.redundant_ops).then(line(&b.place).cmp(&line(&a.place)))
+        });
+        Blame { place: most.unwrap_or(finding.site()).place.clone(), value }
+    };
+    let of_rule =
+        counted.iter().filter(|(finding, _)| budget.rule.is_none_or(|rule| rule == finding.rule));
+    let blame: Vec<_> = of_rule.map(blame).collect();
+    (blame.iter().fold(0.0, |sum, each| sum + each.value), blame)
+}
+
+fn memory(process: &ProcessSummary, measure: Measure) -> f64 {
+    match measure {
+        Measure::Allocations => process.per_step(process.measured.allocations),
+        Measure::AllocatedBytes => process.per_step(process.measured.allocated_bytes),
+        _ => process.measured_peak_bytes as f64,
+    }
+}
+
+fn memory_blame(process: &ProcessSummary, measure: Measure) -> Vec<Blame> {
+    let mut by_line = BTreeMap::new();
+    for (place, usage) in
+        process.usage.iter().filter_map(|usage| Some((usage.place.as_ref()?, usage)))
+    {
+        by_line.entry(line(place)).or_insert((place, Amounts::default())).1.add(&usage.amounts);
+    }
+    let blame = |(place, amounts): (&Place, Amounts)| Blame {
+        place: place.clone(),
+        value: match measure {
+            Measure::Allocations => process.per_step(amounts.allocations),
+            Measure::AllocatedBytes => process.per_step(amounts.allocated_bytes),
+            _ => amounts.peak_bytes as f64,
+        },
+    };
+    by_line.into_values().map(blame).collect()
+}
+
+fn line(place: &Place) -> (&str, u32) {
+    (&place.file, place.line)
+}

@@ -1,0 +1,249 @@
+//! What changed between two runs.
+
+mod render;
+
+use std::collections::BTreeMap;
+
+use dltop_analysis::{Amounts, ProcessSummary, Summary, Usage};
+use dltop_gate::{Entry, LineKey, Review};
+use dltop_trace::{Outcome, Role};
+
+/// With fewer measured steps than this, the spread of their times means little.
+const ENOUGH_STEPS: u64 = 5;
+
+/// Two runs side by side. Each pair holds the old run's figure, then the new one's.
+pub struct Diff<'a> {
+    reviews: [&'a Review<'a>; 2],
+    times: [Option<Spread>; 2],
+    totals: [Figures; 2],
+    /// By op, by module and by line: the rows whose counts differ, the greatest change first.
+    groups: [(&'static str, Vec<(String, [Figures; 2])>); 3],
+    findings: Vec<Change<'a>>,
+    warnings: Vec<String>,
+}
+
+/// The quartiles of a run's step times, in nanoseconds.
+#[derive(Clone, Copy)]
+struct Spread {
+    low: f64,
+    median: f64,
+    high: f64,
+}
+
+/// [`Amounts`] per step.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Figures {
+    calls: f64,
+    duration_ns: f64,
+    result_bytes: f64,
+    allocations: f64,
+    allocated_bytes: f64,
+    peak_bytes: f64,
+}
+
+/// A finding in the old run, the new one, or both.
+struct Change<'a>([Option<&'a Entry<'a>>; 2]);
+
+impl<'a> Diff<'a> {
+    /// Compares the leading process of each run. Both analyses must have kept their usage.
+    pub fn new(old: &'a Review<'a>, new: &'a Review<'a>) -> Self {
+        let reviews = [old, new];
+        let leads = reviews.map(|review| review.summary.lead());
+        let by_line =
+            group(leads, |side, usage| Some(reviews[side].project.key(usage.place.as_ref()?)));
+        let mut diff = Self {
+            reviews,
+            times: leads.map(|lead| Spread::of(lead?)),
+            totals: leads.map(|lead| lead.map(Figures::of_whole).unwrap_or_default()),
+            warnings: warnings([old.summary, new.summary], &by_line),
+            groups: [
+                ("op", changed(group(leads, |_, usage| Some(usage.op.to_string())))),
+                (
+                    "module",
+                    changed(group(leads, |_, usage| usage.scope.as_deref().map(str::to_owned))),
+                ),
+                (
+                    "line",
+                    changed(
+                        by_line
+                            .into_iter()
+                            .map(|(key, pair)| (format!("{}: {}", key.file, key.code), pair)),
+                    ),
+                ),
+            ],
+            findings: changes(old, new),
+        };
+        diff.findings.retain(|change| change.kind() != "unchanged");
+        diff
+    }
+
+    /// Whether the middle halves of the two runs' step times lie apart.
+    fn time_differs(&self) -> Option<bool> {
+        let [old, new] = [self.times[0]?, self.times[1]?];
+        let enough = |review: &&Review<'_>| {
+            review.summary.lead().is_some_and(|lead| lead.measured_steps >= ENOUGH_STEPS)
+        };
+        self.reviews.iter().all(enough).then_some(new.high < old.low || old.high < new.low)
+    }
+}
+
+impl Spread {
+    fn of(process: &ProcessSummary) -> Option<Self> {
+        let mut times: Vec<_> =
+            process.measured_timeline().iter().map(|step| step.figures.duration_ns).collect();
+        times.sort_unstable();
+        let last = times.len().checked_sub(1)?;
+        let quantile = |share: f64| {
+            let at = last as f64 * share;
+            let (below, above) =
+                (times[at.floor() as usize] as f64, times[at.ceil() as usize] as f64);
+            below + (above - below) * at.fract()
+        };
+        Some(Self { low: quantile(0.25), median: quantile(0.5), high: quantile(0.75) })
+    }
+}
+
+impl Figures {
+    fn new(amounts: Amounts, process: &ProcessSummary) -> Self {
+        Self {
+            calls: process.per_step(amounts.calls),
+            duration_ns: process.per_step(amounts.duration_ns),
+            result_bytes: process.per_step(amounts.result_bytes),
+            allocations: process.per_step(amounts.allocations),
+            allocated_bytes: process.per_step(amounts.allocated_bytes),
+            peak_bytes: amounts.peak_bytes as f64,
+        }
+    }
+
+    fn of_whole(process: &ProcessSummary) -> Self {
+        let mut amounts = Amounts::default();
+        process.usage.iter().for_each(|usage| amounts.add(&usage.amounts));
+        (amounts.allocations, amounts.allocated_bytes) =
+            (process.measured.allocations, process.measured.allocated_bytes);
+        amounts.peak_bytes = process.measured_peak_bytes;
+        Self::new(amounts, process)
+    }
+
+    fn counts(&self) -> [f64; 4] {
+        [self.calls, self.allocations, self.allocated_bytes, self.result_bytes]
+    }
+}
+
+impl Change<'_> {
+    fn kind(&self) -> &'static str {
+        let size = |entry: &Entry<'_>| (entry.finding.redundant_ops, entry.finding.redundant_bytes);
+        match self.0 {
+            [Some(old), Some(new)] if size(old) == size(new) => "unchanged",
+            [Some(_), Some(_)] => "changed",
+            [Some(_), None] => "gone",
+            [None, _] => "new",
+        }
+    }
+}
+
+fn group<K: Ord>(
+    leads: [Option<&ProcessSummary>; 2],
+    key: impl Fn(usize, &Usage) -> Option<K>,
+) -> BTreeMap<K, [Figures; 2]> {
+    let mut sums = BTreeMap::<K, [Amounts; 2]>::new();
+    for (side, lead) in leads.iter().enumerate() {
+        for usage in lead.iter().flat_map(|lead| &lead.usage) {
+            key(side, usage)
+                .into_iter()
+                .for_each(|key| sums.entry(key).or_default()[side].add(&usage.amounts));
+        }
+    }
+    let per_step = |sums: [Amounts; 2]| {
+        [0, 1]
+            .map(|side| leads[side].map(|lead| Figures::new(sums[side], lead)).unwrap_or_default())
+    };
+    sums.into_iter().map(|(key, sums)| (key, per_step(sums))).collect()
+}
+
+fn changed(rows: impl IntoIterator<Item = (String, [Figures; 2])>) -> Vec<(String, [Figures; 2])> {
+    let mut rows: Vec<_> =
+        rows.into_iter().filter(|(_, [old, new])| old.counts() != new.counts()).collect();
+    let size = |[old, new]: &[Figures; 2]| (new.duration_ns - old.duration_ns).abs();
+    rows.sort_by(|a, b| size(&b.1).total_cmp(&size(&a.1)));
+    rows
+}
+
+/// Pairs the findings that have one fingerprint, or else one rule and a line in common.
+fn changes<'a>(old: &'a Review<'a>, new: &'a Review<'a>) -> Vec<Change<'a>> {
+    let lines = |entry: &Entry<'_>| {
+        entry.finding.sites.iter().map(|site| new.project.key(&site.place)).collect::<Vec<_>>()
+    };
+    let mut unpaired: Vec<_> = old.entries.iter().map(|entry| (entry, lines(entry))).collect();
+    let mut changes: Vec<_> = new.entries.iter().map(|entry| Change([None, Some(entry)])).collect();
+    for exactly in [true, false] {
+        for (Change([paired, _]), entry) in
+            changes.iter_mut().zip(&new.entries).filter(|(change, _)| change.0[0].is_none())
+        {
+            let own = lines(entry);
+            let fits = |(other, theirs): &(&Entry<'_>, Vec<LineKey>)| match exactly {
+                true => other.fingerprint == entry.fingerprint,
+                false => {
+                    other.finding.rule == entry.finding.rule
+                        && theirs.iter().any(|line| own.iter().any(|mine| mine.matches(line)))
+                }
+            };
+            *paired = unpaired.iter().position(fits).map(|at| unpaired.remove(at).0);
+        }
+    }
+    changes.extend(unpaired.into_iter().map(|(entry, _)| Change([Some(entry), None])));
+    changes
+}
+
+/// Why the runs may not be comparable, a clause each.
+fn warnings(summaries: [&Summary; 2], by_line: &BTreeMap<LineKey, [Figures; 2]>) -> Vec<String> {
+    let mut warnings = Vec::new();
+    for (name, summary) in ["old", "new"].into_iter().zip(summaries) {
+        warnings.extend(
+            summary.flaws.iter().map(|flaw| format!("the {name} run is incomplete: {flaw}")),
+        );
+        let failure =
+            summary.end.as_ref().filter(|end| end.code != 0 || end.outcome == Outcome::Signalled);
+        warnings
+            .extend(failure.map(|end| format!("the {name} run {}", crate::phrases::outcome(end))));
+        match summary.lead().filter(|_| summary.totals.ops > 0) {
+            None => warnings.push(format!("the {name} run has no ops")),
+            Some(lead) if lead.steps == 0 => {
+                warnings.push(format!("the {name} run has no steps, and counts as one"))
+            }
+            Some(lead) if lead.measured_steps < ENOUGH_STEPS => {
+                warnings.push(format!(
+                    "the {name} run has too few steps to show how their times spread"
+                ));
+            }
+            Some(_) => {}
+        }
+    }
+    let mut differ = |what: &str, describe: &dyn Fn(&Summary) -> String| {
+        let [old, new] = summaries.map(describe);
+        warnings
+            .extend((old != new).then(|| format!("the runs differ in {what}: {old}, then {new}")));
+    };
+    differ("their framework", &|run| {
+        run.lead().map_or("none".to_owned(), |lead| lead.framework.to_string())
+    });
+    differ("their number of processes", &|run| {
+        run.processes.iter().filter(|each| each.role == Role::Main).count().to_string()
+    });
+
+    let working =
+        || by_line.values().filter(|pair| pair.iter().any(|side| side.result_bytes > 0.0));
+    let shared = || working().filter(|[old, new]| old.calls > 0.0 && new.calls > 0.0);
+    let steady = || shared().filter(|[old, new]| old.calls == new.calls);
+    let resized = steady()
+        .filter(|[old, new]| (new.result_bytes - old.result_bytes).abs() > 0.1 * old.result_bytes);
+    if shared().count() * 3 < working().count() {
+        warnings
+            .push("the runs have few lines in common: they may be different programs".to_owned());
+    } else if resized.count() * 2 > steady().count() {
+        warnings.push(
+            "most lines work on tensors of another size: the batch or the model may differ"
+                .to_owned(),
+        );
+    }
+    warnings
+}

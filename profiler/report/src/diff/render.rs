@@ -1,0 +1,181 @@
+//! A comparison as text, Markdown and JSON.
+
+use dltop_analysis::text;
+use serde_json::{Value, json};
+
+use super::{Change, Diff, Figures, Spread};
+use crate::table::Table;
+use crate::{markdown, phrases};
+
+const TOP_ROWS: usize = 10;
+const LONGEST_NAME: usize = 56;
+
+impl Diff<'_> {
+    /// The comparison for a terminal, with the greatest changes or with `all`.
+    pub fn text(&self, all: bool) -> String {
+        self.blocks(all, Table::text, |lines| lines.join("\n")).join("\n\n") + "\n"
+    }
+
+    /// The same as Markdown.
+    pub fn markdown(&self, all: bool) -> String {
+        format!(
+            "## dltop: what changed\n\n{}\n",
+            self.blocks(all, Table::markdown, markdown::bullets).join("\n\n")
+        )
+    }
+
+    /// The comparison for programs. Each pair is `{"old", "new"}`, and figures are per step.
+    pub fn json(&self) -> Value {
+        let pair = |[old, new]: [Value; 2]| json!({ "old": old, "new": new });
+        let spread =
+            |Spread { low, median, high }| json!({ "q1": low, "median": median, "q3": high });
+        let figures = |each: Figures| {
+            json!({
+                "calls": each.calls,
+                "duration_ns": each.duration_ns,
+                "allocations": each.allocations,
+                "allocated_bytes": each.allocated_bytes,
+                "peak_bytes": each.peak_bytes,
+            })
+        };
+        let finding = |change: &Change<'_>| {
+            let [old, new] = change.0.map(|entry| entry.map(crate::json::finding));
+            json!({ "change": change.kind(), "old": old, "new": new })
+        };
+        let mut diff = json!({
+            "schema": 1,
+            "comparable": self.warnings.is_empty(),
+            "warnings": self.warnings,
+            "step_ns": pair(self.times.map(|time| time.map(spread).into())),
+            "step_time_differs": self.time_differs(),
+            "totals": pair(self.totals.map(figures)),
+            "findings": self.findings.iter().map(finding).collect::<Value>(),
+        });
+        for (kind, rows) in &self.groups {
+            let row = |(name, [old, new]): &(String, [Figures; 2])| json!({ "name": name, "old": figures(*old), "new": figures(*new) });
+            diff[format!("by_{kind}")] = rows.iter().map(row).collect();
+        }
+        diff
+    }
+
+    fn blocks(
+        &self,
+        all: bool,
+        table: fn(&Table) -> String,
+        list: fn(Vec<String>) -> String,
+    ) -> Vec<String> {
+        let commands = ["old", "new"]
+            .iter()
+            .zip(self.reviews)
+            .map(|(name, run)| format!("{name}: {}", run.summary.command.join(" ")));
+        let warnings = self.warnings.iter().map(|warning| format!("warning: {warning}"));
+        let mut blocks =
+            vec![list(commands.chain(warnings).collect()), table(&self.totals_table())];
+        let mut findings: Vec<_> =
+            self.findings.iter().map(|change| self.describe(change)).collect();
+        findings
+            .extend(findings.is_empty().then(|| "no finding is new, gone or changed".to_owned()));
+        blocks.push(list(findings));
+        let groups = self.groups.iter().filter(|(_, rows)| !rows.is_empty());
+        blocks.extend(groups.map(|(kind, rows)| table(&group_table(kind, rows, all))));
+        blocks
+    }
+
+    fn totals_table(&self) -> Table {
+        let mut table = Table::new(&["per step", "old", "new", "change"]);
+        if let [Some(old), Some(new)] = self.times {
+            let noise = match self.time_differs() {
+                Some(true) => "",
+                Some(false) => " (within the spread)",
+                None => " (too few steps)",
+            };
+            let change = change(old.median, new.median) + noise;
+            table.0.push(vec![
+                "time, median".to_owned(),
+                text::duration(old.median),
+                text::duration(new.median),
+                change,
+            ]);
+            let [old, new] = [old, new].map(|time| {
+                format!("{} to {}", text::duration(time.low), text::duration(time.high))
+            });
+            table.0.push(vec!["time, middle half".to_owned(), old, new, String::new()]);
+        }
+        let mut row = |name: &str, [old, new]: [f64; 2], write: fn(f64) -> String| {
+            table.0.push(vec![name.to_owned(), write(old), write(new), change(old, new)]);
+        };
+        let leads = self.reviews.map(|review| review.summary.lead());
+        row("top-level ops", self.totals.map(|each| each.calls), text::count);
+        row(
+            "redundant ops",
+            leads.map(|lead| lead.map_or(0.0, |lead| lead.per_step(lead.measured.redundant_ops))),
+            text::count,
+        );
+        if leads.iter().all(|lead| lead.is_some_and(|lead| lead.peak_bytes.is_some())) {
+            row("allocations", self.totals.map(|each| each.allocations), text::count);
+            row("bytes allocated", self.totals.map(|each| each.allocated_bytes), text::bytes);
+            row("peak memory", self.totals.map(|each| each.peak_bytes), text::bytes);
+        }
+        table
+    }
+
+    fn describe(&self, change: &Change<'_>) -> String {
+        let present = || change.0.iter().flatten().map(|entry| entry.finding);
+        let sizes = present().map(|finding| {
+            let (ops, bytes) =
+                (text::count(finding.redundant_ops), text::bytes(finding.redundant_bytes));
+            format!("{ops} ops, {bytes}, {} of a step", text::percent(finding.share))
+        });
+        let sizes = sizes.collect::<Vec<_>>().join(" → ");
+        let describe = |finding: &dltop_analysis::Finding| {
+            let at = phrases::position(self.reviews[1], &finding.site().place);
+            format!(
+                "{}: {} `{}` at {at}: {sizes}",
+                change.kind(),
+                finding.rule.name(),
+                finding.site().op
+            )
+        };
+        present().next_back().map(describe).unwrap_or_default()
+    }
+}
+
+fn group_table(kind: &str, rows: &[(String, [Figures; 2])], all: bool) -> Table {
+    let listed = &rows[..rows.len().min(if all { usize::MAX } else { TOP_ROWS })];
+    let mut table = Table::new(&[&format!("by {kind}"), "calls", "time", "allocations", "peak"]);
+    for (name, pair) in listed {
+        let cell = |figure: fn(&Figures) -> f64, write: fn(f64) -> String| match pair
+            .each_ref()
+            .map(figure)
+            .map(write)
+        {
+            [old, new] if old == new => old,
+            [old, new] => format!("{old} → {new}"),
+        };
+        let surplus = if all { 0 } else { name.chars().count().saturating_sub(LONGEST_NAME) };
+        // A module is told by the end of its path, and a line by its start.
+        let name = match (surplus, kind) {
+            (0, _) => name.clone(),
+            (_, "module") => ['…'].into_iter().chain(name.chars().skip(surplus + 1)).collect(),
+            _ => name.chars().take(LONGEST_NAME - 1).chain(['…']).collect(),
+        };
+        table.0.push(vec![
+            name,
+            cell(|each| each.calls, text::count),
+            cell(|each| each.duration_ns, text::duration),
+            cell(|each| each.allocations, text::count),
+            cell(|each| each.peak_bytes, text::bytes),
+        ]);
+    }
+    table.and_more(rows.len() - listed.len())
+}
+
+fn change(old: f64, new: f64) -> String {
+    match new - old {
+        0.0 => "none".to_owned(),
+        _ if old == 0.0 => "from none".to_owned(),
+        rise => {
+            format!("{}{}", if rise < 0.0 { '-' } else { '+' }, text::percent(rise.abs() / old))
+        }
+    }
+}

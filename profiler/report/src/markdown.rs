@@ -1,0 +1,106 @@
+//! The report for a job summary or a pull request's comment.
+
+use dltop_analysis::text;
+use dltop_gate::{Entry, Verdict};
+
+use crate::table::Table;
+use crate::{Report, Style, phrases};
+
+/// GitHub takes a summary of 1 MiB, and a comment of 64 KiB.
+const MOST_FINDINGS: usize = 20;
+
+impl Report<'_> {
+    /// The report as GitHub-flavoured Markdown.
+    pub fn markdown(&self) -> String {
+        let summary = self.review.summary;
+        let title = self.verdict.map_or("profile".to_owned(), phrases::conclusion);
+        let mut blocks =
+            vec![format!("## dltop: {}", escape(&title)), bullets(phrases::heading(summary))];
+        blocks.extend(
+            self.verdict
+                .filter(|verdict| !verdict.readings.is_empty())
+                .map(|verdict| self.budgets(verdict)),
+        );
+        let shown: Vec<_> = self.shown().collect();
+        blocks.extend(shown.iter().take(MOST_FINDINGS).map(|entry| self.section(entry)));
+        match shown.len() {
+            0 if summary.totals.ops == 0 => blocks.push(escape(phrases::NO_OPS)),
+            0 if self.verdict.is_none() => blocks.push("Nothing worth hoisting.".to_owned()),
+            count if count > MOST_FINDINGS => {
+                blocks.push(format!("And {} more.", count - MOST_FINDINGS))
+            }
+            _ => {}
+        }
+        if self.verdict.is_none() && summary.totals.ops > 0 {
+            blocks.push(format!("### Ops\n\n{}", Table::of_ops(summary, self.all).markdown()));
+        }
+        let flaws = summary.flaws.iter().map(|flaw| ("incomplete", flaw.clone()));
+        let notes = bullets(
+            phrases::notes(self.review)
+                .into_iter()
+                .chain(flaws)
+                .map(|(kind, note)| format!("{kind}: {note}")),
+        );
+        blocks.extend((!notes.is_empty()).then(|| format!("### Notes\n\n{notes}")));
+        blocks.join("\n\n") + "\n"
+    }
+
+    fn budgets(&self, verdict: &Verdict) -> String {
+        let mut table = Table::new(&["budget", "measured", "limit", "result", "lines to blame"]);
+        for reading in &verdict.readings {
+            let ([value, limit], result) =
+                (phrases::figures(reading), if reading.passes() { "ok" } else { "FAIL" });
+            let blame = phrases::blame(self.review, reading).join(", ");
+            table.0.push(vec![
+                phrases::subject(self.review, reading),
+                value,
+                limit,
+                result.to_owned(),
+                blame,
+            ]);
+        }
+        table.markdown()
+    }
+
+    fn section(&self, entry: &Entry<'_>) -> String {
+        let finding = entry.finding;
+        let at = phrases::position(self.review, &finding.site().place);
+        let heading =
+            format!("{} at {at}: {} of a step", finding.rule.name(), text::percent(finding.share));
+        let detail = crate::finding::entry(entry, Style { short_paths: true, ..Style::default() });
+        let longest_run =
+            detail.split(|character| character != '`').map(str::len).max().unwrap_or(0);
+        let fence = "`".repeat(longest_run.max(2) + 1);
+        format!("### {}\n\n{fence}text\n{detail}\n{fence}", escape(&heading))
+    }
+}
+
+pub(crate) fn bullets(lines: impl IntoIterator<Item = String>) -> String {
+    lines.into_iter().map(|line| format!("- {}", escape(&line))).collect::<Vec<_>>().join("\n")
+}
+
+/// Makes text stay text: no markup, HTML, table cell, link, mention or formula.
+pub(crate) fn escape(text: &str) -> String {
+    let mut escaped = String::with_capacity(text.len());
+    let (text, mut previous) = (text.trim_start(), ' ');
+    for (at, character) in text.char_indices() {
+        let (before, after) = (&text[..at], &text[at + character.len_utf8()..]);
+        let next = after.chars().next().unwrap_or(' ');
+        let is_markup = match character {
+            '\\' | '`' | '*' | '[' | ']' | '<' | '>' | '|' | '~' | '&' | '$' | '#' | '!' => true,
+            '_' => !(previous.is_alphanumeric() && next.is_alphanumeric()),
+            '-' | '+' | '=' => at == 0,
+            '.' | ')' => at > 0 && next == ' ' && before.bytes().all(|byte| byte.is_ascii_digit()),
+            _ => false,
+        };
+        escaped.extend(is_markup.then_some('\\'));
+        escaped.push(character);
+        // GitHub makes links and mentions after it has read escapes, so these need a word joiner.
+        let would_link = character == '@'
+            || character == ':' && after.starts_with("//")
+            || character == '.' && before.ends_with("www");
+        escaped.extend(would_link.then_some('\u{2060}'));
+        previous = character;
+    }
+    escaped
+}

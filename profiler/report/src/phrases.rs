@@ -1,0 +1,203 @@
+//! The wording that several formats and the screens share.
+
+use dltop_analysis::{Place, ProcessSummary, StepFigures, Summary, text};
+use dltop_gate::{Entry, Fixed, Reading, Review, Standing, Verdict};
+use dltop_trace::{Outcome, SessionEnd};
+
+/// What to say of a run in which no op was seen.
+pub const NO_OPS: &str = "No ops were seen. dltop sees PyTorch in a Python that it starts, unless \
+                          -I, -E or -S is given, and Rust programs that install its layer.";
+
+/// How a command ended: `exited with status 0`.
+pub fn outcome(end: &SessionEnd) -> String {
+    match end.outcome {
+        Outcome::Exited => format!("exited with status {}", end.code),
+        Outcome::Signalled => format!("ended by signal {}", end.code),
+        Outcome::Detached => "left running".to_owned(),
+        _ => "ended".to_owned(),
+    }
+}
+
+/// The parts of a step, each with its time. Together they are the whole step.
+pub fn parts(figures: &StepFigures) -> [(&'static str, u64); 5] {
+    let named = [figures.forward_ns, figures.backward_ns, figures.optimizer_ns, figures.input_ns];
+    let between = named.into_iter().fold(figures.duration_ns, u64::saturating_sub);
+    let [forward, backward, optimizer, input] = named;
+    [
+        ("forward", forward),
+        ("backward", backward),
+        ("optimiser", optimizer),
+        ("input wait", input),
+        ("between ops", between),
+    ]
+}
+
+/// What ran and how it went, a line each.
+pub(crate) fn heading(summary: &Summary) -> Vec<String> {
+    let mut about = vec![summary.command.join(" ")];
+    about.extend(summary.end.as_ref().map(outcome));
+    if summary.processes.len() > 1 {
+        about.push(format!("{} processes", summary.processes.len()));
+    }
+    about.retain(|part| !part.is_empty());
+    let lead = summary.lead().filter(|_| summary.totals.ops > 0);
+    [about.join(", ")].into_iter().chain(lead.into_iter().flat_map(profile)).collect()
+}
+
+fn profile(process: &ProcessSummary) -> [String; 2] {
+    let figures = &process.measured;
+    let time = text::duration(process.per_step(figures.duration_ns));
+    let mut facts = vec![process.framework.to_string()];
+    facts.push(match (process.steps, process.steps.saturating_sub(process.measured_steps)) {
+        (0, _) => format!("no steps found, so its {time} count as one"),
+        (steps, 0) => format!("{} of {time}", text::plural(steps, "step")),
+        (steps, warm_up) => format!("{steps} steps, {time} each after {warm_up} of warm-up"),
+    });
+    facts.extend(process.peak_bytes.map(|peak| format!("peak {}", text::bytes(peak as f64))));
+    let share = |time: u64| text::percent(time as f64 / figures.duration_ns.max(1) as f64);
+    let present = parts(figures).into_iter().filter(|(_, time)| *time > 0);
+    let parts: Vec<_> = present.map(|(part, time)| format!("{part} {}", share(time))).collect();
+    let mut waste = format!("avoidable {}", share(figures.avoidable_ns));
+    if figures.absorbed_ns > 0 {
+        waste += &format!(
+            ", and the cache saves {} a step",
+            text::duration(process.per_step(figures.absorbed_ns))
+        );
+    }
+    [facts.join(", "), format!("{}; {waste}", parts.join(", "))]
+}
+
+/// What the figures of a check rest on.
+pub(crate) fn basis(summary: &Summary) -> Option<String> {
+    let lead = summary.lead()?;
+    Some(match (lead.steps, lead.steps.saturating_sub(lead.measured_steps)) {
+        (0, _) => "no steps were found, so the whole run counts as one".to_owned(),
+        (steps, 0) => format!(
+            "measured over all of {}, with no warm-up left out",
+            text::plural(steps, "step")
+        ),
+        (_, warm_up) => format!(
+            "measured over {}, after {warm_up} of warm-up",
+            text::plural(lead.measured_steps, "step")
+        ),
+    })
+}
+
+/// `train.py:12`, from the root of the project.
+pub(crate) fn position(review: &Review<'_>, place: &Place) -> String {
+    format!("{}:{}", review.project.path(&place.file), place.line)
+}
+
+/// The line at which a CI service should show a finding: one in the repository, if there is any.
+/// It is the first of the finding's lines, so that timing cannot move it.
+pub(crate) fn anchor<'a>(review: &Review<'_>, entry: &Entry<'a>) -> (String, &'a Place) {
+    let own = |place: &'a Place| Some((review.project.own_path(&place.file)?, place));
+    let first = |places: &mut dyn Iterator<Item = &'a Place>| {
+        places.filter_map(own).min_by(|a, b| (&a.0, a.1.line).cmp(&(&b.0, b.1.line)))
+    };
+    let finding = entry.finding;
+    let elsewhere = finding.user_site.as_ref().unwrap_or(&finding.site().place);
+    first(&mut finding.sites.iter().map(|site| &site.place))
+        .or_else(|| first(&mut finding.user_sites.iter()))
+        .unwrap_or_else(|| (review.project.path(&elsewhere.file), elsewhere))
+}
+
+/// A finding in three sentences.
+pub(crate) fn message(review: &Review<'_>, entry: &Entry<'_>) -> String {
+    let finding = entry.finding;
+    let at = position(review, &finding.site().place);
+    let standing =
+        standing(entry).map(|standing| format!(" It is {standing}.")).unwrap_or_default();
+    format!(
+        "{}, at {at}. It costs {}.{standing} Help: {}.",
+        finding.title(),
+        crate::finding::cost(finding),
+        finding.suggestion()
+    )
+}
+
+/// How a finding stands against the baseline.
+pub(crate) fn standing(entry: &Entry<'_>) -> Option<String> {
+    match entry.standing {
+        Standing::New => Some("new since the baseline".to_owned()),
+        Standing::Worse => Some(format!(
+            "worse than the baseline, which has {} of its ops",
+            text::count(entry.known_ops)
+        )),
+        _ => None,
+    }
+}
+
+/// What a reading is of: `redundant ops per step (repeated-op), rank 1`.
+pub(crate) fn subject(review: &Review<'_>, reading: &Reading) -> String {
+    let mut subject = reading.budget.measure.name().to_owned();
+    if review.baseline.is_some() && reading.budget.measure.is_of_findings() {
+        subject += " beyond the baseline";
+    }
+    subject.extend(reading.budget.rule.map(|rule| format!(" ({})", rule.name())));
+    subject.extend(reading.rank.map(|rank| format!(", rank {rank}")));
+    subject
+}
+
+/// What was measured, and the most that passes. Rounding never makes a failure look like a tie.
+pub(crate) fn figures(reading: &Reading) -> [String; 2] {
+    let values = [reading.value, reading.known.unwrap_or(reading.budget.limit)];
+    let [value, limit] = values.map(|value| reading.budget.measure.amount(value));
+    let [value, limit] = if value == limit && !reading.passes() {
+        values.map(|value| value.to_string())
+    } else {
+        [value, limit]
+    };
+    [value, if reading.known.is_some() { limit + " (baseline)" } else { limit }]
+}
+
+/// A reading in one sentence, with the lines to blame.
+pub(crate) fn reading(review: &Review<'_>, reading: &Reading) -> String {
+    let [value, limit] = figures(reading);
+    let blame = blame(review, reading).join(", ");
+    let blame = if blame.is_empty() { blame } else { format!("; from {blame}") };
+    format!("{}: {value}, limit {limit}{blame}", subject(review, reading))
+}
+
+pub(crate) fn blame(review: &Review<'_>, reading: &Reading) -> Vec<String> {
+    let amount = |value| reading.budget.measure.amount(value);
+    reading
+        .blame
+        .iter()
+        .map(|each| format!("{} ({})", position(review, &each.place), amount(each.value)))
+        .collect()
+}
+
+/// The verdict in one line.
+pub(crate) fn conclusion(verdict: &Verdict) -> String {
+    match verdict.status() {
+        0 => "check passed".to_owned(),
+        1 => "check failed".to_owned(),
+        _ => format!("no verdict: {}", verdict.objections.join("; ")),
+    }
+}
+
+/// All else that a reader should know, a sentence each, with its kind.
+pub(crate) fn notes(review: &Review<'_>) -> Vec<(&'static str, String)> {
+    let mut notes: Vec<_> = review.fixed.iter().map(fixed).collect();
+    for (standing, label) in
+        [(Standing::Known, "in the baseline"), (Standing::Suppressed, "suppressed")]
+    {
+        let count = review.entries.iter().filter(|entry| entry.standing == standing).count() as u64;
+        notes.extend((count > 0).then(|| (label, text::plural(count, "finding"))));
+    }
+    let warnings =
+        review.warnings.iter().map(|each| format!("{}: {}", each.position, each.message));
+    notes.extend(warnings.map(|warning| ("warning", warning)));
+    notes.extend(review.summary.blind_spots.iter().map(|spot| ("blind spot", spot.to_string())));
+    notes.into_iter().map(|(kind, note)| (kind, text::harmless(&note))).collect()
+}
+
+fn fixed(fixed: &Fixed) -> (&'static str, String) {
+    let (line, [before, now]) = (&fixed.line, [fixed.before, fixed.now].map(text::count));
+    let what = format!("{} in {}, `{}`", fixed.rule.name(), line.file, line.code);
+    (
+        if fixed.now == 0.0 { "fixed" } else { "improved" },
+        format!("{what}: from {before} redundant ops to {now}"),
+    )
+}

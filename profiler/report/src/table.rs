@@ -1,0 +1,67 @@
+//! A table, as aligned text or as Markdown.
+
+use dltop_analysis::{Summary, text};
+use unicode_width::UnicodeWidthStr;
+
+use crate::markdown::escape;
+
+/// A first column wider than this pushes only its own row out of line.
+const WIDEST: usize = 72;
+
+/// A first column of names, and figures beside it. The first row is the header.
+pub(crate) struct Table(pub Vec<Vec<String>>);
+
+impl Table {
+    pub fn new(header: &[&str]) -> Self {
+        Self(vec![header.iter().map(|&title| title.to_owned()).collect()])
+    }
+
+    /// The costliest ops, or `all`.
+    pub fn of_ops(summary: &Summary, all: bool) -> Self {
+        let listed = &summary.ops[..summary.ops.len().min(if all { usize::MAX } else { 12 })];
+        let total: f64 = summary.ops.iter().map(|op| op.self_ns as f64).sum();
+        let mut table = Self::new(&["op", "calls", "redundant", "self", "share", "inclusive"]);
+        table.0.extend(listed.iter().map(|op| {
+            vec![
+                op.name.to_string(),
+                op.calls.to_string(),
+                op.redundant.to_string(),
+                text::duration(op.self_ns as f64),
+                text::percent(op.self_ns as f64 / total.max(1.0)),
+                text::duration(op.inclusive_ns as f64),
+            ]
+        }));
+        table.and_more(summary.ops.len() - listed.len())
+    }
+
+    /// Says how many rows were left out.
+    pub fn and_more(mut self, rows: usize) -> Self {
+        self.0.extend((rows > 0).then(|| vec![format!("and {rows} more")]));
+        self
+    }
+
+    pub fn text(&self) -> String {
+        let width = |column: usize| {
+            let cells = self.0.iter().filter_map(|row| row.get(column));
+            cells.map(|cell| cell.width()).max().unwrap_or(0).min(WIDEST)
+        };
+        let widths: Vec<_> = (0..self.0[0].len()).map(width).collect();
+        let line = |row: &Vec<String>| {
+            let padded = row.iter().zip(&widths).enumerate().map(|(column, (cell, width))| {
+                let padding = " ".repeat(width.saturating_sub(cell.width()));
+                if column == 0 { format!("{cell}{padding}") } else { format!("{padding}{cell}") }
+            });
+            padded.collect::<Vec<_>>().join("   ").trim_end().to_owned()
+        };
+        self.0.iter().map(line).collect::<Vec<_>>().join("\n")
+    }
+
+    pub fn markdown(&self) -> String {
+        let line = |row: &Vec<String>| {
+            format!("| {} |", row.iter().map(|cell| escape(cell)).collect::<Vec<_>>().join(" | "))
+        };
+        let mut lines: Vec<_> = self.0.iter().map(line).collect();
+        lines.insert(1, format!("|:--|{}", "--:|".repeat(self.0[0].len() - 1)));
+        lines.join("\n")
+    }
+}

@@ -1,0 +1,167 @@
+//! The commands that print an analysis: `report`, `check` and `diff`.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+use dltop_analysis::{Options, Summary, text};
+use dltop_gate::{Baseline, Project, Review, Settings, judge};
+use dltop_report::Report;
+use dltop_report::diff::Diff;
+
+use super::{headless, print, style};
+use crate::cli::{self, Configuration, DiffFormat, Format, Input};
+use crate::session::Session;
+use crate::source::{Files, Launched, Streams};
+
+pub fn report(arguments: &cli::Report) -> Result<ExitCode> {
+    let (settings, project) = configure(&arguments.configuration)?;
+    let summary = summarise(&arguments.input, options(&settings, false))?;
+    let review = Review::new(&summary, &settings, &project, None);
+    print(&render(Report::profile(&review, arguments.all), arguments.format))?;
+    Ok(ExitCode::SUCCESS)
+}
+
+pub fn check(arguments: &cli::Check) -> Result<ExitCode> {
+    let (mut settings, project) = configure(&arguments.configuration)?;
+    arguments.thresholds.budgets().for_each(|budget| settings.set(budget));
+    // Whatever can be wrong with the files shows before the command has run.
+    let known = arguments.baseline.as_ref().or(settings.baseline.as_ref());
+    let mut baseline = known
+        .filter(|_| arguments.write_baseline.is_none())
+        .map(|path| Baseline::read(path))
+        .transpose()?;
+    if let Some(path) = &arguments.write_baseline {
+        may_replace(path)?;
+    }
+    let summary = summarise(&arguments.input, options(&settings, true))?;
+
+    if arguments.write_baseline.is_some() {
+        baseline = Some(Review::new(&summary, &settings, &project, None).as_baseline());
+    }
+    let review = Review::new(&summary, &settings, &project, baseline.as_ref());
+    let verdict = judge(&review, &settings.budgets);
+    match arguments.write_baseline.as_ref().zip(baseline.as_ref()) {
+        Some((path, _)) if verdict.status() == 3 => {
+            crate::say(format_args!("{} was not written", path.display()))
+        }
+        Some((path, baseline)) => {
+            replace(path, &baseline.to_string())
+                .with_context(|| format!("cannot write {}", path.display()))?;
+            let lines = text::plural(baseline.line_count() as u64, "wasteful line");
+            crate::say(format_args!("wrote {} with {lines}", path.display()));
+        }
+        None => {}
+    }
+    print(&render(Report::check(&review, &verdict), arguments.format))?;
+    Ok(verdict.status().into())
+}
+
+pub fn diff(arguments: &cli::Diff) -> Result<ExitCode> {
+    let (settings, project) = configure(&arguments.configuration)?;
+    let open = |path: &PathBuf| Files::open(std::slice::from_ref(path));
+    let (old, new) = (open(&arguments.old)?, open(&arguments.new)?);
+    let options = options(&settings, true);
+    let (old, new) = (read(old, options)?, read(new, options)?);
+    let [old, new] = [&old, &new].map(|summary| Review::new(summary, &settings, &project, None));
+    let diff = Diff::new(&old, &new);
+    print(&match arguments.format {
+        DiffFormat::Text => diff.text(arguments.all),
+        DiffFormat::Json => format!("{:#}\n", diff.json()),
+        DiffFormat::Markdown => diff.markdown(arguments.all),
+    })?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Prints a run that was watched, whole or its findings alone. No configuration applies.
+pub fn print_watched(summary: &Summary, whole: bool) -> Result<ExitCode> {
+    let (settings, project) =
+        (Settings::default(), Project::around(&env::current_dir().unwrap_or_default(), None));
+    let review = Review::new(summary, &settings, &project, None);
+    let report = Report::profile(&review, false);
+    print(&if whole {
+        report.text(style())
+    } else {
+        format!("\n{}\n", report.findings_text(style()))
+    })?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn render(report: Report<'_>, format: Format) -> String {
+    match format {
+        Format::Text => report.text(style()),
+        Format::Json => format!("{:#}\n", report.json()),
+        Format::Markdown => report.markdown(),
+        Format::Sarif => format!("{:#}\n", report.sarif()),
+        Format::Junit => report.junit(),
+        Format::Github => report.github(),
+    }
+}
+
+fn configure(flags: &Configuration) -> Result<(Settings, Project)> {
+    let folder = env::current_dir().context("cannot tell the current folder")?;
+    let mut settings = match &flags.config {
+        Some(path) => Settings::read(path)?,
+        None if flags.no_config => Settings::default(),
+        None => Settings::find(&folder)?,
+    };
+    settings.warm_up_steps = flags.warm_up_steps.or(settings.warm_up_steps);
+    let project = Project::around(&folder, settings.file.as_deref());
+    Ok((settings, project))
+}
+
+fn options(settings: &Settings, usage: bool) -> Options {
+    let mut options = Options::default();
+    (options.warm_up_steps, options.usage) =
+        (settings.warm_up_steps.unwrap_or(options.warm_up_steps), usage);
+    options
+}
+
+fn summarise(input: &Input, options: Options) -> Result<Summary> {
+    if input.command.is_empty() {
+        return read(Files::open(&input.files)?, options);
+    }
+    let launched = Launched::start(&input.command, &input.command, Streams::OutputToError)?;
+    let program = launched.program();
+    let mut session = Session::new(launched, None).analysed(Some(options));
+    headless::follow(&mut session, &program)?.1.map(|()| session.summary())
+}
+
+fn read(files: Files, options: Options) -> Result<Summary> {
+    let mut session = Session::new(files, None).analysed(Some(options));
+    while session.advance()? {}
+    Ok(session.summary())
+}
+
+/// Refuses to write a baseline over some other file: `--write-baseline run.dltrace` is an easy slip.
+fn may_replace(path: &Path) -> Result<()> {
+    let folder = folder_of(path);
+    ensure!(
+        folder.is_dir(),
+        "cannot write {}: there is no folder {}",
+        path.display(),
+        folder.display()
+    );
+    ensure!(!path.is_dir(), "cannot write {}: it is a folder", path.display());
+    let is_other = path.is_file() && fs::metadata(path)?.len() > 0 && !Baseline::is_one(path);
+    ensure!(!is_other, "{} is not a dltop baseline, so it was left as it is", path.display());
+    Ok(())
+}
+
+/// Writes a file whole or not at all.
+fn replace(path: &Path, text: &str) -> Result<()> {
+    if !path.is_file() {
+        return Ok(fs::write(path, text)?);
+    }
+    let path = path.canonicalize()?;
+    let mut draft = tempfile::NamedTempFile::new_in(folder_of(&path))?;
+    draft.write_all(text.as_bytes())?;
+    draft.as_file().set_permissions(fs::metadata(&path)?.permissions())?;
+    Ok(draft.persist(&path).map(drop)?)
+}
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
