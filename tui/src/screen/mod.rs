@@ -20,6 +20,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use crossterm::event::{self, Event, KeyEventKind};
 use dltop_analysis::Summary;
+use rustix::event::{PollFd, PollFlags};
 use rustix::process::Signal;
 
 use crate::session::Session;
@@ -115,7 +116,11 @@ fn interact(mut app: App, updates: &mpsc::Receiver<Update>, signals: &mut Signal
         if let Some(terminal) = terminal.0.as_mut().filter(|_| changed) {
             terminal.draw(|frame| frame::draw(frame, &mut app)).context("cannot draw")?;
         }
-        changed = event::poll(KEY_PATIENCE).context("cannot read the keyboard")?;
+        // Crossterm would spin for ever on a terminal that has gone, so it is never left to wait.
+        if has_hung_up(if changed { Duration::ZERO } else { KEY_PATIENCE }) {
+            return Ok(Exit::Stop(Signal::HUP));
+        }
+        changed = event::poll(Duration::ZERO).context("cannot read the keyboard")?;
         if changed
             && let Event::Key(key) = event::read().context("cannot read the keyboard")?
             && key.kind != KeyEventKind::Release
@@ -131,6 +136,14 @@ fn interact(mut app: App, updates: &mpsc::Receiver<Update>, signals: &mut Signal
             }
         }
     }
+}
+
+/// Waits up to `patience` for a key, and says whether the terminal has gone.
+fn has_hung_up(patience: Duration) -> bool {
+    let terminal = std::io::stdout();
+    let mut watched = [PollFd::new(&terminal, PollFlags::IN)];
+    let _ = rustix::event::poll(&mut watched, patience.try_into().ok().as_ref());
+    watched[0].revents().intersects(PollFlags::HUP | PollFlags::ERR)
 }
 
 /// Gives the terminal back however the screen ends.

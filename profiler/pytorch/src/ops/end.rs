@@ -172,6 +172,10 @@ fn track(
     let mut place = Some(contents.value.0);
     let tracked = match made.alias_of.map(|position| &arguments[position]) {
         Some(viewed) if !viewed.written => {
+            // An op such as `to` may give its input back, whose place then stands.
+            if viewed.tensor == made.tensor.address() {
+                return;
+            }
             place = viewed.place;
             state.lineage.at(storage.address())
         }
@@ -200,7 +204,7 @@ fn track(
 fn input(probe: &Probe, writer: &mut Writer, argument: &Argument) -> Option<Input> {
     let extent = argument.extent.as_ref()?;
     let Contents { producer: (producer, output), value: (value, _), .. } = argument.contents;
-    let flags = flags(argument.written, argument.place.is_some());
+    let flags = flags(argument.written, argument.needs_gradient);
     Some(Input {
         producer,
         output,

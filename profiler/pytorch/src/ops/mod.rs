@@ -24,11 +24,13 @@ const MOST_DEFERRED: usize = 4096;
 
 /// A tensor argument, as it was before the op ran.
 struct Argument {
+    tensor: usize,
     /// Zero for a tensor that has none.
     storage: usize,
     extent: Option<Extent>,
     contents: Contents,
-    /// Its place in the autograd graph, if it needs a gradient.
+    needs_gradient: bool,
+    /// Its place in the autograd graph, if the op records a gradient for it.
     place: Option<ValueId>,
     written: bool,
 }

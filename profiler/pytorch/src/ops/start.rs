@@ -56,7 +56,8 @@ impl Thread {
             lineage: &mut state.lineage,
             writer,
             recipe: comparable.then(|| Recipe::new("")),
-            records_gradients: modes.grad,
+            // A backward formula reads its saved tensors through new ones, which are no new leaves.
+            records_gradients: modes.grad && top.phase != Phase::Backward,
             arguments: &mut self.ops.arguments,
             foreign: Vec::new(),
         };
@@ -178,9 +179,11 @@ impl<'call> Reader<'_, 'call> {
     fn tensor(&mut self, tensor: Tensor<'call>, written: bool) {
         let (extent, needs_gradient) = (tensor.extent(), tensor.requires_grad());
         let mut argument = Argument {
+            tensor: tensor.address(),
             storage: 0,
             extent: None,
             contents: Contents::default(),
+            needs_gradient,
             place: None,
             written,
         };
@@ -211,9 +214,10 @@ impl<'call> Reader<'_, 'call> {
             tracked.arrive(self.writer);
         }
         argument.contents = tracked.contents;
-        argument.place = needs_gradient.then(|| tracked.place(self.writer, tensor.address()));
-        let ((value, result), place) =
-            (argument.contents.value, argument.place.filter(|_| self.records_gradients));
+        if needs_gradient && self.records_gradients {
+            argument.place = Some(tracked.place(self.writer, tensor.address()));
+        }
+        let ((value, result), place) = (argument.contents.value, argument.place);
         self.add(|recipe| {
             let axes = extent
                 .shape

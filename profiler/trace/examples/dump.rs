@@ -1,0 +1,18 @@
+//! Prints every record of a trace: `cargo run -p dltop-trace --example dump FILE`.
+
+use std::error::Error;
+use std::io::{self, Write};
+
+use dltop_trace::format::{self, Decoder};
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let path = std::env::args_os().nth(1).ok_or("usage: dump FILE")?;
+    let (mut scanner, mut decoder) = (format::open(path.as_ref())?, Decoder::default());
+    let mut out = io::BufWriter::new(io::stdout().lock());
+    while let Some(piece) = scanner.next_piece()? {
+        let mut items = Vec::new();
+        decoder.decode(&piece, |item| items.push(item));
+        items.iter().try_for_each(|item| writeln!(out, "{item:?}"))?;
+    }
+    Ok(out.flush()?)
+}

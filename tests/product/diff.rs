@@ -1,0 +1,70 @@
+//! `dltop diff`: did the hoist pay?
+
+use serde_json::Value;
+
+use crate::support::{DEMO, Sandbox, list};
+
+#[test]
+fn it_shows_what_a_hoist_changed_and_warns_of_unlike_runs() {
+    let (sandbox, _) = Sandbox::with_program("decoder.py");
+    for form in ["plain", "fixed", "longer", "wider"] {
+        sandbox.run(&format!("dltop record -o {form} -- python decoder.py --{form}")).exits(0);
+    }
+    let diff =
+        |old, new| sandbox.run(&format!("dltop diff --format json {old} {new}")).exits(0).json();
+    let changes = |diff: &Value| {
+        list(&diff["findings"]).iter().map(|each| each["change"].clone()).collect::<Vec<_>>()
+    };
+    let calls = |diff: &Value, group: &str, name: &str| {
+        let row = list(&diff[group])
+            .iter()
+            .find(|row| row["name"] == name)
+            .unwrap_or_else(|| panic!("no {name}: {diff:#}"));
+        [&row["old"], &row["new"]].map(|side| side["calls"].as_f64().unwrap())
+    };
+
+    let hoisted = diff("plain", "fixed");
+    assert_eq!((changes(&hoisted), &hoisted["comparable"]), (vec!["gone".into(); 2], &true.into()));
+    let [before, after] = calls(&hoisted, "by_op", "aten::linear");
+    assert_eq!(before - after, 7.0);
+    let [before, after] = calls(&hoisted, "by_line", "decoder.py: keys = self.key(memory)");
+    assert!(after > 0.0 && before >= 7.0 * after, "{before} {after}");
+    let [before, after] = calls(&hoisted, "by_module", "Decoder.Linear");
+    assert!(after < before);
+    for figure in ["allocations", "allocated_bytes", "peak_bytes"] {
+        assert!(
+            hoisted["totals"]["new"][figure].as_f64() < hoisted["totals"]["old"][figure].as_f64(),
+            "{figure}"
+        );
+    }
+    let spread =
+        ["q1", "median", "q3"].map(|each| hoisted["step_ns"]["new"][each].as_f64().unwrap());
+    assert!(spread[0] > 0.0 && spread.is_sorted());
+    sandbox
+        .run("dltop diff plain fixed")
+        .exits(0)
+        .prints("gone: repeated-op `linear` at decoder.py:")
+        .prints("time, middle half");
+    sandbox
+        .run("dltop diff --format markdown fixed plain")
+        .exits(0)
+        .prints("- new: repeated-op")
+        .prints("| by line |");
+
+    assert_eq!(changes(&diff("plain", "longer")), ["changed"]);
+    let same = diff("plain", "plain");
+    assert!(
+        changes(&same).is_empty()
+            && list(&same["by_line"]).is_empty()
+            && same["step_time_differs"] == false
+    );
+
+    sandbox
+        .run("dltop diff plain wider")
+        .prints("warning: most lines work on tensors of another size");
+    sandbox.run(&format!("dltop record -o demo -- {DEMO}")).exits(0);
+    sandbox
+        .run("dltop diff plain demo")
+        .prints("warning: the runs differ in their framework")
+        .prints("different programs");
+}

@@ -1,0 +1,98 @@
+//! Every format is read back by a tool that is not ours, from a trace full of markup.
+
+use dltop_trace::Record;
+
+use crate::support::{Sandbox, in_repository, list};
+use crate::traces::rewrite;
+
+const MARKUP: &str = "<img src=x>&\"]]>|`*[a](b)*```{0}%0A,::@me";
+
+fn with_hostile_trace() -> Sandbox {
+    let (sandbox, _) = Sandbox::with_program("read_formats.py");
+    rewrite(&sandbox, "decoder.dltrace", |record| match record {
+        Record::Name(name) if name.text.ends_with("decoder.py") => {
+            name.text = format!("/src/{MARKUP}\n::error::x.py").into()
+        }
+        Record::Name(name) if name.text.ends_with("linear") => {
+            name.text = format!("{MARKUP}\x1b[2J\u{ffff}").into()
+        }
+        Record::Source(source) => {
+            source.text = source.text.replace("# the keys", &format!("# {MARKUP}\x1b[2J")).into()
+        }
+        _ => {}
+    });
+    sandbox
+}
+
+#[test]
+fn independent_tools_read_every_format_and_names_stay_text() {
+    let sandbox = with_hostile_trace();
+    let commands = [
+        ("report", "report --all", 0),
+        ("check", "check --max-redundant-ops 0 --max-peak-bytes 1", 1),
+    ];
+    for (name, command, status) in commands {
+        for format in ["text", "json", "markdown", "sarif", "junit", "github"] {
+            let ran = sandbox
+                .run(&format!("dltop {command} --format {format} decoder.dltrace"))
+                .exits(status)
+                .omits("\x1b");
+            sandbox.write(&format!("{name}.{format}"), ran.out);
+        }
+    }
+    for format in ["json", "sarif", "junit"] {
+        sandbox.write(
+            &format!("none.{format}"),
+            sandbox.run(&format!("dltop check --format {format} -- false")).exits(3).out,
+        );
+    }
+    let mut reader = sandbox.command("python read_formats.py");
+    crate::support::Ran::of(reader.arg(in_repository("docs/report.schema.json")).arg(MARKUP))
+        .exits(0)
+        .prints("all read");
+}
+
+#[test]
+fn annotations_come_largest_first_at_paths_in_the_repository() {
+    let sandbox = Sandbox::new();
+    sandbox.write("models/decoder.py", "");
+    let moved_by = |lines: u32, checkout: &'static str| {
+        rewrite(&sandbox, "decoder.dltrace", |record| match record {
+            Record::Name(name) if name.text.ends_with("decoder.py") => {
+                name.text = format!("{checkout}/models/decoder.py").into()
+            }
+            Record::Source(source) if source.text.contains("the keys") => {
+                source.text = ("\n".repeat(lines as usize) + &source.text).into()
+            }
+            Record::Frame(frame) if frame.location.owner == dltop_trace::Owner::User => {
+                frame.location.line += lines
+            }
+            Record::StepEnd(end) => end.loop_line = end.loop_line.map(|line| line + lines),
+            _ => {}
+        });
+        sandbox.run("dltop check --deny repeated-op --format sarif decoder.dltrace").exits(1).json()
+            ["runs"][0]["results"]
+            .clone()
+    };
+    let (here, there) = (moved_by(0, "/home/a/project"), moved_by(9, "/builds/7"));
+    assert_eq!(list(&here).len(), 2);
+    for (here, there) in list(&here).iter().zip(list(&there)) {
+        assert_eq!(here["partialFingerprints"], there["partialFingerprints"]);
+        assert_eq!(
+            there["locations"][0]["physicalLocation"]["artifactLocation"]["uri"],
+            "models/decoder.py"
+        );
+        assert_ne!(here["locations"], there["locations"]);
+    }
+    let report = sandbox.report("decoder.dltrace");
+    let annotations =
+        sandbox.run("dltop check --deny repeated-op --format github decoder.dltrace").exits(1).out;
+    assert!(report["findings"][0]["share"].as_f64() > report["findings"][1]["share"].as_f64());
+    for (finding, annotation) in list(&report["findings"]).iter().zip(annotations.lines()) {
+        let level = if finding["rule"] == "repeated-op" { "error" } else { "warning" };
+        assert!(
+            annotation.starts_with(&format!("::{level} file=models/decoder.py,line=")),
+            "{annotation}"
+        );
+    }
+}

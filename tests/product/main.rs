@@ -1,0 +1,12 @@
+//! The whole product, used as people use it: real processes, sockets, terminals and PyTorch.
+
+mod baselines;
+mod check;
+mod diff;
+mod formats;
+mod live;
+mod pytorch;
+mod recording;
+mod support;
+mod terminal;
+mod traces;

@@ -1,0 +1,139 @@
+//! Saved traces: whole, damaged and wrong.
+
+use std::fs;
+
+use dltop_trace::format::{self, Batch, Decoder, FILE_HEADER, Item, Packer, Piece};
+use dltop_trace::{Record, StreamId};
+use serde_json::{Value, json};
+
+use crate::support::{DEMO, Sandbox, in_repository, list};
+
+/// What two runs of one program have in common.
+fn counts(report: &Value) -> Value {
+    let finding =
+        |each: &Value| json!([each["rule"], each["sites"], each["loop"], each["suggestion"]]);
+    json!([
+        report["steps"],
+        report["totals"],
+        list(&report["findings"]).iter().map(finding).collect::<Value>()
+    ])
+}
+
+#[test]
+fn a_recording_replays_to_the_same_findings() {
+    let sandbox = Sandbox::new();
+    sandbox.run(&format!("dltop record -o a.dltrace -- {DEMO}")).exits(0).prints("final loss");
+    let saved = sandbox.report("a.dltrace");
+    assert_eq!(counts(&saved), counts(&sandbox.report(&format!("-- {DEMO}"))));
+    assert_eq!((&saved["steps"], &saved["totals"]["redundant_ops"]), (&10.into(), &110.into()));
+    for again in [".", "a.dltrace a.dltrace"] {
+        assert_eq!(saved, sandbox.report(again), "{again}");
+    }
+}
+
+/// These files were written by the first release. They must never be recorded anew.
+#[test]
+fn the_stored_traces_open_whole() {
+    let sandbox = Sandbox::new();
+    for (name, steps, rule) in
+        [("attention", 100, "repeated-op"), ("decoder", 12, "step-invariant")]
+    {
+        fs::copy(in_repository(&format!("traces/{name}.dltrace")), sandbox.path(name)).unwrap();
+        let report = sandbox.report(name);
+        assert_eq!((&report["complete"], &report["steps"]), (&true.into(), &steps.into()));
+        assert!(list(&report["findings"]).iter().any(|finding| finding["rule"] == rule), "{name}");
+    }
+}
+
+#[test]
+fn a_file_that_is_no_trace_gets_one_line() {
+    let sandbox = Sandbox::new();
+    let mut newer = FILE_HEADER;
+    newer[8] += 1;
+    sandbox.write("empty.dltrace", "");
+    sandbox.write("notes.dltrace", "some notes of mine, and no trace");
+    sandbox.write("newer.dltrace", newer);
+    for command in ["report", "check", "replay", "diff"] {
+        for (file, cause) in [
+            ("gone", "no such file"),
+            ("empty", "empty"),
+            ("notes", "not a dltop trace"),
+            ("newer", "newer"),
+        ] {
+            let files = format!(" {file}.dltrace").repeat(if command == "diff" { 2 } else { 1 });
+            let ran = sandbox.run(&format!("dltop {command}{files}"));
+            let (_, after_name) = ran.err.split_once(&format!("{file}.dltrace: ")).unwrap();
+            assert!(after_name.contains(cause), "{}", ran.err);
+            ran.refuses(file);
+        }
+    }
+    sandbox.run("dltop reprot").refuses("no such command");
+}
+
+#[test]
+fn a_cut_or_damaged_trace_is_read_as_far_as_it_goes_and_gives_no_verdict() {
+    let sandbox = Sandbox::new();
+    let whole = fs::read(in_repository("traces/attention.dltrace")).unwrap();
+    let mut flipped = whole.clone();
+    flipped[whole.len() / 2] ^= 1;
+    for broken in [&whole[..whole.len() * 2 / 3], &whole[..whole.len() - 1], &flipped] {
+        sandbox.write("broken.dltrace", broken);
+        let report = sandbox.report("broken.dltrace");
+        assert_eq!(
+            (&report["complete"], &report["findings"][0]["rule"]),
+            (&false.into(), &"repeated-op".into())
+        );
+        sandbox
+            .run("dltop check --max-redundant-ops 1000 broken.dltrace")
+            .exits(3)
+            .prints("no verdict");
+    }
+    sandbox.write("bare.dltrace", FILE_HEADER);
+    sandbox.run("dltop check bare.dltrace").exits(3).prints("the trace is cut short");
+}
+
+/// Copies one of the stored traces, passing each record of its process through `change`.
+pub fn rewrite(sandbox: &Sandbox, name: &str, mut change: impl FnMut(&mut Record)) {
+    let mut scanner = format::open(&in_repository(&format!("traces/{name}"))).unwrap();
+    let (mut decoder, mut bytes) = (Decoder::default(), FILE_HEADER.to_vec());
+    while let Some(piece) = scanner.next_piece().unwrap() {
+        let Piece::Chunk(chunk) = &piece else { panic!("damage") };
+        let mut batch = Batch::default();
+        decoder.decode(&piece, |item| {
+            let Item::Record(stream, mut record) = item else { panic!("a gap") };
+            if stream != StreamId::SESSION {
+                change(&mut record);
+            }
+            batch.push(record);
+        });
+        Packer::default().pack(chunk.header, &batch).unwrap().write_to(&mut bytes).unwrap();
+    }
+    sandbox.write(name, bytes);
+}
+
+#[test]
+fn absurd_numbers_in_a_trace_cause_no_panic() {
+    let sandbox = Sandbox::new();
+    for period in [1, 3, 7] {
+        let mut seen = 0;
+        rewrite(&sandbox, "decoder.dltrace", |record| {
+            seen += 1;
+            match record {
+                _ if seen % period != 0 => {}
+                Record::Op(op) => (op.duration_ns, op.start.0) = (u64::MAX, u64::MAX),
+                Record::InnerOp(op) => (op.depth, op.duration_ns) = (u16::MAX, u64::MAX),
+                Record::Alloc(alloc) => alloc.bytes = u64::MAX,
+                Record::StepBegin(begin) => begin.index = u64::MAX,
+                Record::StepEnd(end) => (end.loop_line, end.time.0) = (Some(0), u64::MAX),
+                Record::Layout(layout) => layout.tensor.shape.fill(u64::MAX),
+                Record::Frame(frame) => {
+                    (frame.location.column, frame.location.end_column) = (u32::MAX, 1)
+                }
+                _ => {}
+            }
+        });
+        sandbox.run("dltop report --all decoder.dltrace").exits(0).prints("step-invariant");
+        sandbox.run("dltop check --max-peak-bytes 1 decoder.dltrace").exits(1);
+        sandbox.run("dltop diff decoder.dltrace decoder.dltrace").exits(0);
+    }
+}

@@ -1,0 +1,34 @@
+"""Trains for two epochs of four batches, which a worker prepares wastefully."""
+
+import sys
+
+import torch
+
+
+class Clips(torch.utils.data.Dataset):
+    def __len__(self):
+        return 16
+
+    def __getitem__(self, index):
+        return torch.randn(64) * torch.hann_window(64)
+
+
+def main():
+    offsets = []
+    for _ in range(5):
+        offsets.append(torch.randn(64).abs())
+    model = torch.nn.Linear(64, 1)
+    optimizers = [torch.optim.SGD([parameter], lr=0.1) for parameter in model.parameters()]
+    loader = torch.utils.data.DataLoader(
+        Clips(), batch_size=4, num_workers=1, multiprocessing_context=sys.argv[1]
+    )
+    for _ in range(2):
+        for batch in loader:
+            model(batch).sum().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+
+
+if __name__ == "__main__":
+    main()
