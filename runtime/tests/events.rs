@@ -49,7 +49,8 @@ fn the_mechanisms_do_and_report_their_work() {
     Mechanism::Cache.set(true);
     Mechanism::Pool.set(true);
     let mut generator = Generator::new(0);
-    let [a, b] = [(); 2].map(|()| generator.normal(&[64], 1.0).unwrap().trainable().unwrap());
+    let mut parameter = |shape| generator.normal(shape, 1.0).unwrap().trainable().unwrap();
+    let (a, b) = (parameter(&[64]), parameter(&[4, 1]));
 
     // A line's results are held from its first repeat on.
     let line = line!() + 3;

@@ -229,7 +229,7 @@ fn twenty_runs_under_load_give_the_same_counts_and_the_same_verdict() {
         let loaded: Vec<_> = thread::scope(|scope| {
             scope.spawn(|| {
                 while !done.load(Ordering::Relaxed) {
-                    std::hint::spin_loop()
+                    std::hint::spin_loop();
                 }
             });
             let runners = [(); 4].map(|()| scope.spawn(|| [(); 5].map(|()| counts(program))));

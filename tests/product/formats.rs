@@ -11,13 +11,13 @@ fn with_hostile_trace() -> Sandbox {
     let (sandbox, _) = Sandbox::with_program("read_formats.py");
     rewrite(&sandbox, "decoder.dltrace", |record| match record {
         Record::Name(name) if name.text.ends_with("decoder.py") => {
-            name.text = format!("/src/{MARKUP}\n::error::x.py").into()
+            name.text = format!("/src/{MARKUP}\n::error::x.py").into();
         }
         Record::Name(name) if name.text.ends_with("linear") => {
-            name.text = format!("{MARKUP}\x1b[2J\u{ffff}").into()
+            name.text = format!("{MARKUP}\x1b[2J\u{ffff}").into();
         }
         Record::Source(source) => {
-            source.text = source.text.replace("# the keys", &format!("# {MARKUP}\x1b[2J")).into()
+            source.text = source.text.replace("# the keys", &format!("# {MARKUP}\x1b[2J")).into();
         }
         _ => {}
     });
@@ -59,13 +59,13 @@ fn annotations_come_largest_first_at_paths_in_the_repository() {
     let moved_by = |lines: u32, checkout: &'static str| {
         rewrite(&sandbox, "decoder.dltrace", |record| match record {
             Record::Name(name) if name.text.ends_with("decoder.py") => {
-                name.text = format!("{checkout}/models/decoder.py").into()
+                name.text = format!("{checkout}/models/decoder.py").into();
             }
             Record::Source(source) if source.text.contains("the keys") => {
-                source.text = ("\n".repeat(lines as usize) + &source.text).into()
+                source.text = ("\n".repeat(lines as usize) + &source.text).into();
             }
             Record::Frame(frame) if frame.location.owner == dltop_trace::Owner::User => {
-                frame.location.line += lines
+                frame.location.line += lines;
             }
             Record::StepEnd(end) => end.loop_line = end.loop_line.map(|line| line + lines),
             _ => {}

@@ -127,7 +127,7 @@ fn absurd_numbers_in_a_trace_cause_no_panic() {
                 Record::StepEnd(end) => (end.loop_line, end.time.0) = (Some(0), u64::MAX),
                 Record::Layout(layout) => layout.tensor.shape.fill(u64::MAX),
                 Record::Frame(frame) => {
-                    (frame.location.column, frame.location.end_column) = (u32::MAX, 1)
+                    (frame.location.column, frame.location.end_column) = (u32::MAX, 1);
                 }
                 _ => {}
             }

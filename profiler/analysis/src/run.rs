@@ -104,7 +104,7 @@ impl Analysis {
 
         let mut summary = Summary {
             command: self.command.clone(),
-            end: self.end.clone(),
+            end: self.end,
             blind_spots: self.blind_spots.clone(),
             lost_events: self.lost_events,
             flaws: self.flaws(),
@@ -206,7 +206,7 @@ fn merge(mut findings: Vec<Finding>) -> Vec<Finding> {
         let position = *positions.entry(key).or_insert(merged.len());
         match merged.get_mut(position) {
             Some(known) if !known.pids.contains(&finding.pids[0]) => {
-                known.pids.extend(finding.pids)
+                known.pids.extend(finding.pids);
             }
             _ => merged.push(finding),
         }

@@ -15,8 +15,10 @@ pub struct Project {
     root: PathBuf,
     folder: PathBuf,
     /// By the address of the text, which the `Arc` keeps from being reused.
-    outlines: RefCell<HashMap<usize, (Arc<str>, Rc<Outline>)>>,
+    outlines: RefCell<HashMap<usize, Parsed>>,
 }
+
+type Parsed = (Arc<str>, Rc<Outline>);
 
 /// What a line is known by when its number, its checkout and its environment have all changed.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

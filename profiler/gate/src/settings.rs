@@ -92,7 +92,7 @@ impl Settings {
                 }
             }
             "baseline" => {
-                self.baseline = Some(document.path.with_file_name(document.string(key, value)?))
+                self.baseline = Some(document.path.with_file_name(document.string(key, value)?));
             }
             "warm-up-steps" => {
                 let whole = |text: &str| {

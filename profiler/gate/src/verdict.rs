@@ -105,10 +105,10 @@ pub(crate) fn objections(summary: &Summary) -> Vec<String> {
     let mut objections = Vec::new();
     match summary.end.as_ref().map(|end| (end.outcome, end.code)) {
         Some((Outcome::Exited, code)) if code != 0 => {
-            objections.push(format!("the command exited with status {code}"))
+            objections.push(format!("the command exited with status {code}"));
         }
         Some((Outcome::Signalled, code)) => {
-            objections.push(format!("signal {code} ended the command"))
+            objections.push(format!("signal {code} ended the command"));
         }
         _ => {}
     }

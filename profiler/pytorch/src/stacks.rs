@@ -183,7 +183,7 @@ impl Stacks {
                 || path.ends_with("/modules/transformer.py");
             match text {
                 Some(text) if owner != Owner::Framework || is_container => {
-                    writer.source(name, text)
+                    writer.source(name, text);
                 }
                 None if owner == Owner::User => writer.blind_spot(NO_SOURCE),
                 _ => {}

@@ -138,7 +138,7 @@ impl Steps {
         if let Some(pass) = &mut self.open {
             match event {
                 Event::Op(name) => {
-                    _ = pass.first_op.get_or_insert((path.stack(), path.modules, name))
+                    _ = pass.first_op.get_or_insert((path.stack(), path.modules, name));
                 }
                 Event::Other => {}
                 _ => pass.raise(Substance::RunsAModel),

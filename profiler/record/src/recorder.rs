@@ -197,7 +197,8 @@ impl Recorder {
             Some(session) => session,
             None => {
                 let spool = Spool::create(self.home()?)?;
-                self.begin(&mut slot, &spool.path().to_owned(), Some(spool))?
+                let folder = spool.path().to_owned();
+                self.begin(&mut slot, &folder, Some(spool))?
             }
         };
         session.viewers += 1;

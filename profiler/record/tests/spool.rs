@@ -40,7 +40,7 @@ fn each_segment_reads_alone_and_together_they_hold_every_event() {
                 Item::Record(_, Record::Process(_)) => introduced = true,
                 Item::Record(_, Record::Name(_)) => named = true,
                 Item::Record(_, Record::Metric(metric)) => {
-                    values.extend((introduced && named).then_some(metric.value as usize))
+                    values.extend((introduced && named).then_some(metric.value as usize));
                 }
                 _ => {}
             });

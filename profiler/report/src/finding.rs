@@ -91,7 +91,7 @@ fn marks(finding: &Finding) -> Vec<Mark<'_>> {
     match &finding.remedy {
         Remedy::Hoist(the_loop) => add(the_loop, "nothing that it reads changes in this loop"),
         Remedy::KeepUntilChanged(the_loop) => {
-            add(the_loop, "what it reads seldom changes in this loop")
+            add(the_loop, "what it reads seldom changes in this loop");
         }
         Remedy::Share { first, second } => {
             add(first, "first computed here");

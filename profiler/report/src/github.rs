@@ -27,10 +27,14 @@ impl Report<'_> {
         }
         match self.verdict {
             Some(verdict) if verdict.status() == 3 => {
-                say("error", "no verdict", &phrases::conclusion(verdict))
+                say("error", "no verdict", &phrases::conclusion(verdict));
             }
             _ => {
-                self.review.summary.flaws.iter().for_each(|flaw| say("warning", "incomplete", flaw))
+                self.review
+                    .summary
+                    .flaws
+                    .iter()
+                    .for_each(|flaw| say("warning", "incomplete", flaw));
             }
         }
         for (kind, note) in phrases::notes(self.review) {

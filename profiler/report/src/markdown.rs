@@ -27,7 +27,7 @@ impl Report<'_> {
             0 if summary.totals.ops == 0 => blocks.push(escape(phrases::NO_OPS)),
             0 if self.verdict.is_none() => blocks.push("Nothing worth hoisting.".to_owned()),
             count if count > MOST_FINDINGS => {
-                blocks.push(format!("And {} more.", count - MOST_FINDINGS))
+                blocks.push(format!("And {} more.", count - MOST_FINDINGS));
             }
             _ => {}
         }

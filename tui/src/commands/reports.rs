@@ -45,7 +45,7 @@ pub fn check(arguments: &cli::Check) -> Result<ExitCode> {
     let verdict = judge(&review, &settings.budgets);
     match arguments.write_baseline.as_ref().zip(baseline.as_ref()) {
         Some((path, _)) if verdict.status() == 3 => {
-            crate::say(format_args!("{} was not written", path.display()))
+            crate::say(format_args!("{} was not written", path.display()));
         }
         Some((path, baseline)) => {
             replace(path, &baseline.to_string())

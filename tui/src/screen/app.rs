@@ -148,7 +148,7 @@ impl App {
             (Mode::Filtering, KeyCode::Char(character)) => self.filter.push(character),
             (Mode::Filtering, KeyCode::Backspace) => _ = self.filter.pop(),
             (Mode::Filtering, KeyCode::Esc) => {
-                (self.filter, self.mode) = (String::new(), Mode::Browsing)
+                (self.filter, self.mode) = (String::new(), Mode::Browsing);
             }
             _ => self.mode = Mode::Browsing,
         }
@@ -167,11 +167,11 @@ impl App {
                 return Some(Action::Edit(self.selected_finding()?.site().place.clone()));
             }
             KeyCode::Char(digit @ '1'..='9') => {
-                self.tab = tabs.get(digit as usize - '1' as usize)?.0
+                self.tab = tabs.get(digit as usize - '1' as usize)?.0;
             }
             KeyCode::Tab | KeyCode::Right => self.tab = tabs[(position + 1) % tabs.len()].0,
             KeyCode::BackTab | KeyCode::Left => {
-                self.tab = tabs[(position + tabs.len() - 1) % tabs.len()].0
+                self.tab = tabs[(position + tabs.len() - 1) % tabs.len()].0;
             }
             KeyCode::Enter if self.tab == Tab::Overview => self.tab = Tab::Findings,
             KeyCode::Esc if self.filter.is_empty() => self.tab = Tab::Overview,

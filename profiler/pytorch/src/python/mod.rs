@@ -135,7 +135,14 @@ impl Python {
         unsafe {
             match self.location_of {
                 Some(locate) => {
-                    _ = locate(code, offset, &mut line, &mut column, &mut end_line, &mut end_column)
+                    _ = locate(
+                        code,
+                        offset,
+                        &mut line,
+                        &mut column,
+                        &mut end_line,
+                        &mut end_column,
+                    );
                 }
                 None => line = (self.line_of)(code, offset),
             }

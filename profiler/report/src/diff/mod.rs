@@ -17,10 +17,13 @@ pub struct Diff<'a> {
     times: [Option<Spread>; 2],
     totals: [Figures; 2],
     /// By op, by module and by line: the rows whose counts differ, the greatest change first.
-    groups: [(&'static str, Vec<(String, [Figures; 2])>); 3],
+    groups: [(&'static str, Vec<Row>); 3],
     findings: Vec<Change<'a>>,
     warnings: Vec<String>,
 }
+
+/// An op, a module or a line, in both runs.
+type Row = (String, [Figures; 2]);
 
 /// The quartiles of a run's step times, in nanoseconds.
 #[derive(Clone, Copy)]
@@ -160,7 +163,7 @@ fn group<K: Ord>(
     sums.into_iter().map(|(key, sums)| (key, per_step(sums))).collect()
 }
 
-fn changed(rows: impl IntoIterator<Item = (String, [Figures; 2])>) -> Vec<(String, [Figures; 2])> {
+fn changed(rows: impl IntoIterator<Item = Row>) -> Vec<Row> {
     let mut rows: Vec<_> =
         rows.into_iter().filter(|(_, [old, new])| old.counts() != new.counts()).collect();
     let size = |[old, new]: &[Figures; 2]| (new.duration_ns - old.duration_ns).abs();
@@ -208,7 +211,7 @@ fn warnings(summaries: [&Summary; 2], by_line: &BTreeMap<LineKey, [Figures; 2]>)
         match summary.lead().filter(|_| summary.totals.ops > 0) {
             None => warnings.push(format!("the {name} run has no ops")),
             Some(lead) if lead.steps == 0 => {
-                warnings.push(format!("the {name} run has no steps, and counts as one"))
+                warnings.push(format!("the {name} run has no steps, and counts as one"));
             }
             Some(lead) if lead.measured_steps < ENOUGH_STEPS => {
                 warnings.push(format!(

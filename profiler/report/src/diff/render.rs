@@ -3,7 +3,7 @@
 use dltop_analysis::text;
 use serde_json::{Value, json};
 
-use super::{Change, Diff, Figures, Spread};
+use super::{Change, Diff, Figures, Row, Spread};
 use crate::table::Table;
 use crate::{markdown, phrases};
 
@@ -52,7 +52,7 @@ impl Diff<'_> {
             "findings": self.findings.iter().map(finding).collect::<Value>(),
         });
         for (kind, rows) in &self.groups {
-            let row = |(name, [old, new]): &(String, [Figures; 2])| json!({ "name": name, "old": figures(*old), "new": figures(*new) });
+            let row = |(name, [old, new]): &Row| json!({ "name": name, "old": figures(*old), "new": figures(*new) });
             diff[format!("by_{kind}")] = rows.iter().map(row).collect();
         }
         diff
@@ -140,7 +140,7 @@ impl Diff<'_> {
     }
 }
 
-fn group_table(kind: &str, rows: &[(String, [Figures; 2])], all: bool) -> Table {
+fn group_table(kind: &str, rows: &[Row], all: bool) -> Table {
     let listed = &rows[..rows.len().min(if all { usize::MAX } else { TOP_ROWS })];
     let mut table = Table::new(&[&format!("by {kind}"), "calls", "time", "allocations", "peak"]);
     for (name, pair) in listed {

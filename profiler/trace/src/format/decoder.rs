@@ -48,7 +48,7 @@ impl Decoder {
         // Each saved trace numbers the session's events from zero.
         match self.next_event.get(&stream).filter(|_| stream != StreamId::SESSION) {
             None if first > 0 && stream != StreamId::SESSION => {
-                each(Item::LateStart(stream, first))
+                each(Item::LateStart(stream, first));
             }
             Some(&next) if first > next => each(Item::Gap(stream, first - next)),
             // Two recordings of one run, or one file given twice: each event counts once.
