@@ -168,10 +168,20 @@ impl Calibration {
         match (name, count) {
             (b"aten::div", 4) if is_new("div") => {
                 let reads = |old: &bool| {
-                    let (start, length) = call::text_extent(memory, payload(2), *old);
+                    let (start, length) =
+                        call::text_extent(memory, payload(2).wrapping_add(CONTENTS), *old);
                     length == 5 && memory.bytes(start) == *b"floor"
                 };
                 calls.old_strings = [false, true].into_iter().find(reads)?;
+                let (old, size) = (calls.old_strings, call::string_size(calls.old_strings));
+                let is_schema = |at| {
+                    let schema = memory.word(at);
+                    let (start, length) = call::text_extent(memory, schema.wrapping_add(size), old);
+                    memory.word(schema) == name.as_ptr().addr()
+                        && length == 8
+                        && memory.bytes(start) == *b"out_mode"
+                };
+                calls.schema = memory.search(record, calls.inputs, is_schema)?;
                 (calls.tags.tensor, calls.tags.text) = (tag(0), tag(2));
                 Some("div")
             }

@@ -1,6 +1,6 @@
 //! Reads a `RecordFunction` and the `IValue`s in it.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::CStr;
 use std::slice;
 
 use super::{Tensor, Torch};
@@ -23,6 +23,8 @@ pub enum Scope {
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Layout {
+    /// Of a pointer to the schema, which starts with two strings: the name and the overload.
+    pub schema: usize,
     /// Of an `ArrayRef`. The node's sequence number is the word before it.
     pub inputs: usize,
     /// Of a `std::vector`. The forward thread's number is the word after it.
@@ -87,11 +89,23 @@ impl<'a> Call<'a> {
     }
 
     pub fn name(&self) -> &'a [u8] {
-        self.text(self.torch.functions.name)
+        // SAFETY: the record is alive, and its name is a C string that lives as long.
+        unsafe { CStr::from_ptr((self.torch.functions.name)(self.record)) }.to_bytes()
     }
 
+    /// Older versions export no getter for this, so it is read from the op's schema.
     pub fn overload(&self) -> &'a [u8] {
-        self.text(self.torch.functions.overload)
+        let Layout { schema, old_strings, .. } = self.torch.calls;
+        let schema = self.memory.word(self.record + schema);
+        // A record with no schema holds its name in that place.
+        // SAFETY: the record is alive.
+        if schema == unsafe { (self.torch.functions.name)(self.record) }.addr() {
+            return b"";
+        }
+        let (start, length) =
+            text_extent(&self.memory, schema + string_size(old_strings), old_strings);
+        // SAFETY: calibration read a known overload this way, and a schema outlives its calls.
+        unsafe { slice::from_raw_parts(start as *const u8, length) }
     }
 
     pub fn inputs(&self) -> Values<'a> {
@@ -118,11 +132,6 @@ impl<'a> Call<'a> {
     fn values(&self, start: usize, end: usize) -> Values<'a> {
         Values { torch: self.torch, memory: self.memory, addresses: start..end }
     }
-
-    fn text(&self, getter: unsafe extern "C" fn(usize) -> *const c_char) -> &'a [u8] {
-        // SAFETY: both getters give a C string that lives as long as the record.
-        unsafe { CStr::from_ptr(getter(self.record)) }.to_bytes()
-    }
 }
 
 impl<'a> Iterator for Values<'a> {
@@ -148,7 +157,8 @@ impl<'a> Iterator for Values<'a> {
                 Value::List(Self { addresses, ..*self })
             }
             tag if tag == tags.text => {
-                let (start, length) = text_extent(&memory, payload, self.torch.calls.old_strings);
+                let (start, length) =
+                    text_extent(&memory, payload + CONTENTS, self.torch.calls.old_strings);
                 // SAFETY: calibration read a known string this way, and the value keeps it alive.
                 Value::Text(unsafe { slice::from_raw_parts(start as *const u8, length) })
             }
@@ -183,9 +193,13 @@ impl<'a> Value<'a> {
     }
 }
 
-/// The start and length of a string value. Wheels before 2.7 use the old `std::string`, which keeps
-/// its length ahead of its characters.
-pub(super) fn text_extent(memory: &impl Memory, payload: usize, old: bool) -> (usize, usize) {
-    let start = memory.word(payload + CONTENTS);
-    (start, memory.word(if old { start.wrapping_sub(24) } else { payload + CONTENTS + 8 }))
+/// The start and length of a `std::string`. Wheels before 2.7 use the old one, which is a pointer
+/// alone and keeps its length ahead of its characters.
+pub(super) fn text_extent(memory: &impl Memory, string: usize, old: bool) -> (usize, usize) {
+    let start = memory.word(string);
+    (start, memory.word(if old { start.wrapping_sub(24) } else { string.wrapping_add(8) }))
+}
+
+pub(super) fn string_size(old: bool) -> usize {
+    if old { 8 } else { 32 }
 }

@@ -1,0 +1,111 @@
+"""What the PyTorch probe costs, against torch.profiler. A ratio is the peer's figure over ours."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+WORKLOADS = {"rnn": "attention_rnn.py", "gpt2": "gpt2_train.py", "generate": "decoder_generate.py"}
+RECORDED_STEPS = 32
+FULL, PLAIN = "torch.profiler with shapes, stacks and memory", "torch.profiler"
+
+
+def run(workload, mode, watcher=()):
+    """The workload's own figures, when the whole command ended, and the watcher's peak."""
+    command = [*watcher, sys.executable, Path(__file__).with_name("workload.py"), workload, mode]
+    environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}
+    with tempfile.TemporaryFile("w+") as output:
+        process = subprocess.Popen(command, stdout=output, stderr=output, env=environment)
+        own_peak = 0
+        while process.poll() is None:
+            own_peak = max(own_peak, peak_of(process.pid))
+            time.sleep(0.02)
+        finished = time.time()
+        output.seek(0)
+        lines = output.read().splitlines()
+    if process.returncode != 0:
+        sys.exit("\n".join(lines))
+    figures = json.loads(next(line for line in lines if line.startswith('{"step"')))
+    return {**figures, "finished": finished, "watcher_peak": own_peak}
+
+
+def peak_of(pid):
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next((int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM")), 0)
+
+
+def measure(dltop, name, workload, rounds, trace):
+    kinds = {
+        "alone": ("none", ()),
+        "ours": ("none", (dltop, "record", "-o", trace, "--")),
+        "plain": ("plain", ()),
+        "full": ("full", ()),
+    }
+    runs = [{kind: run(workload, *how) for kind, how in kinds.items()} for _ in range(rounds)]
+    checksums = {each[kind]["checksum"] for each in runs for kind in ("alone", "ours", "plain")}
+    if len(checksums) > 1:
+        sys.exit(f"{name}: the results differ between runs: {checksums}")
+    step = {kind: statistics.median(each[kind]["step"] for each in runs) for kind in kinds}
+    ours, peer = run(workload, "none", (dltop, "report", "--")), run(workload, "plain-answer")
+    baseline = runs[0]["alone"]["peak"]
+    rows = [
+        ("full", step["ours"], step["full"], FULL),
+        ("plain", step["ours"], step["plain"], PLAIN),
+        ("unwatched", step["ours"], step["alone"], "no profiler"),
+        ("answer", ours["finished"] - ours["ended"], peer["answer"], PLAIN),
+        (
+            "size",
+            trace.stat().st_size / RECORDED_STEPS,
+            run(workload, "full-size")["bytes_per_step"],
+            FULL,
+        ),
+        (
+            "memory",
+            max(ours["peak"] - baseline, 0) + ours["watcher_peak"],
+            peer["peak"] - baseline,
+            PLAIN,
+        ),
+    ]
+    return [
+        {
+            "name": f"{row}-{name}",
+            "ours": own,
+            "peer": other,
+            "peer_name": who,
+            "ratio": other / own,
+        }
+        for row, own, other, who in rows
+    ]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("dltop")
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", choices=WORKLOADS)
+    parser.add_argument("--workloads", type=Path, default=Path("../shared/programs/workloads"))
+    arguments = parser.parse_args()
+    if not arguments.workloads.is_dir():
+        parser.error(f"there is no folder {arguments.workloads}")
+
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        for name in [arguments.only] if arguments.only else WORKLOADS:
+            workload, trace = arguments.workloads / WORKLOADS[name], Path(folder, "run.dltrace")
+            rows += measure(arguments.dltop, name, workload, arguments.rounds, trace)
+    if arguments.json:
+        print(json.dumps(rows, indent=2))
+        return
+    print(f"{'seconds or bytes':<20}{'ours':>12}{'peer':>12}{'ratio':>8}")
+    for row in rows:
+        print("{name:<20}{ours:>12.4g}{peer:>12.4g}{ratio:>8.2f}  {peer_name}".format(**row))
+
+
+if __name__ == "__main__":
+    main()
