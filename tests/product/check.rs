@@ -188,6 +188,7 @@ fn it_never_passes_on_no_evidence() {
         sandbox.run(&format!("dltop check --max-redundant-ops 1000 {input}")).exits(3)
     };
     check("-- true").prints("no verdict: no ops were seen");
+    check("--deny step-invariant -- dltop demo --train --steps 2").prints("so few steps");
     sandbox.write("crash.sh", "$@; exit 9");
     check(&format!("-- sh crash.sh {DEMO}")).prints("the command exited with status 9");
 

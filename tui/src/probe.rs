@@ -18,7 +18,7 @@ static FILES: [(&str, &[u8]); 6] = [
     python_file!("sitecustomize.py"),
     python_file!("_dltop/__init__.py"),
     python_file!("_dltop/calibration.py"),
-    python_file!("_dltop/library.py"),
+    python_file!("_dltop/native.py"),
     python_file!("_dltop/schemas.py"),
     ("libdltop_probe.so", include_bytes!(env!("DLTOP_PROBE"))),
 ];

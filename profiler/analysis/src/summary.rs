@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use dltop_trace::{Role, Sees, SessionEnd};
 
+use crate::repeats::LEAST_COMPARABLE_STEPS;
 use crate::{Finding, OpTotal, Step, StepFigures, Usage};
 
 /// The state of a run, over all its processes.
@@ -116,6 +117,11 @@ impl ProcessSummary {
     /// The mean per measured step of one of the figures in [`ProcessSummary::measured`].
     pub fn per_step(&self, total: u64) -> f64 {
         total as f64 / self.measured_steps.max(1) as f64
+    }
+
+    /// Whether it has steps enough for [`Rule::StepInvariant`](crate::Rule) to find anything.
+    pub fn shows_invariants(&self) -> bool {
+        self.steps > LEAST_COMPARABLE_STEPS && self.measured_steps >= LEAST_COMPARABLE_STEPS
     }
 
     /// The latest of the measured steps.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use dltop_analysis::{Amounts, Finding, Place, ProcessSummary, Summary};
+use dltop_analysis::{Amounts, Finding, Place, ProcessSummary, Rule, Summary};
 use dltop_trace::{Outcome, Role, Sees};
 
 use crate::{Budget, Measure, Review};
@@ -93,6 +93,10 @@ pub fn judge(review: &Review<'_>, budgets: &[Budget]) -> Verdict {
         if blind && !verdict.objections.iter().any(|known| known == objection) {
             verdict.objections.push(objection.to_owned());
         }
+    }
+    let of_invariants = verdict.budgets.iter().any(|budget| budget.rule == Some(Rule::StepInvariant));
+    if of_invariants && judged(review.summary).any(|process| !process.shows_invariants()) {
+        verdict.objections.push("step-invariant cannot be judged on so few steps".to_owned());
     }
     if verdict.objections.is_empty() {
         verdict.readings = readings(review, &verdict.budgets);

@@ -70,7 +70,8 @@ fn profile(process: &ProcessSummary) -> [String; 2] {
 /// What the figures of a check rest on.
 pub(crate) fn basis(summary: &Summary) -> Option<String> {
     let lead = summary.lead()?;
-    Some(match (lead.steps, lead.steps.saturating_sub(lead.measured_steps)) {
+    let caveat = if lead.shows_invariants() { "" } else { "; that is too few to find step-invariant work" };
+    let basis = match (lead.steps, lead.steps.saturating_sub(lead.measured_steps)) {
         (0, _) => "no steps were found, so the whole run counts as one".to_owned(),
         (steps, 0) => format!(
             "measured over all of {}, with no warm-up left out",
@@ -80,7 +81,8 @@ pub(crate) fn basis(summary: &Summary) -> Option<String> {
             "measured over {}, after {warm_up} of warm-up",
             text::plural(lead.measured_steps, "step")
         ),
-    })
+    };
+    Some(basis + caveat)
 }
 
 /// `train.py:12`, from the root of the project.

@@ -15,6 +15,7 @@ use foldhash::HashMap;
 
 pub(crate) use group::Scale;
 pub(crate) use settle::Stretch;
+pub(crate) use verdict::LEAST_COMPARABLE_STEPS;
 
 use crate::definitions::Definitions;
 use crate::nesting::{Entries, Nesting};

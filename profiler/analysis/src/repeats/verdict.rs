@@ -8,7 +8,7 @@ use crate::nesting::Level;
 use crate::timeline::Part;
 
 /// One step that equals the last may be chance, as when two batches are equally long.
-const LEAST_COMPARABLE_STEPS: u64 = 2;
+pub(crate) const LEAST_COMPARABLE_STEPS: u64 = 2;
 
 pub(super) struct Verdict {
     pub rule: Rule,

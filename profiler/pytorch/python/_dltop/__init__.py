@@ -10,7 +10,7 @@ import sysconfig
 from typing import Any, NoReturn
 
 from . import calibration, schemas
-from .library import Library, ProbeError
+from .native import Library, ProbeError
 
 
 def start(torch: Any) -> None:

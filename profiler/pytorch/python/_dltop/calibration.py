@@ -7,7 +7,7 @@ import os
 import sys
 from typing import Any
 
-from .library import Library
+from .native import Library
 
 _DTYPES = {
     "float32": "f32",
