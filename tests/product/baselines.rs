@@ -34,6 +34,9 @@ fn a_baseline_survives_moves_and_fails_only_what_is_new_or_worse() {
         .exits(0)
         .prints("fixed: repeated-op in decoder.py, `keys = self.key(memory)`");
 
+    other.write("decoder.py", source.replace("STEPS = 12", "STEPS = 2"));
+    check("").exits(3).prints("so few steps").omits("fixed");
+
     other.write("decoder.py", format!("\n{source}"));
     other.run("dltop check --write-baseline base.toml -- python decoder.py").exits(0);
     assert_eq!(other.read("base.toml"), baseline);

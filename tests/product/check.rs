@@ -140,6 +140,7 @@ fn a_mistake_in_a_configuration_is_placed_and_corrected() {
         ),
         ("max-peak-bytes = true", ":1:18: `max-peak-bytes`: it must be a size"),
         ("ignore = ['a[']", ":1:11: `ignore`: "),
+        ("ignore = ''", ":1:10: `ignore`: a pattern must name"),
         ("deny = [", ":1:9: "),
     ] {
         sandbox.write("dltop.toml", text);
@@ -151,7 +152,7 @@ fn a_mistake_in_a_configuration_is_placed_and_corrected() {
 #[test]
 fn comments_and_paths_suppress_and_unused_ones_are_reported() {
     let (sandbox, source) = Sandbox::with_program("decoder.py");
-    let source = source.replace("# the keys", "# noqa  # dltop: ignore[repeated-op]").replace(
+    let source = source.replace("self.key(memory)  # the keys", "(\nself.key(memory)\n)  # noqa  # dltop: ignore[repeated-op]").replace(
         "import torch\n",
         "import torch  # dltop: ignore[repeated-op, step-invarient]\nNOTE = '# dltop: ignore'\n",
     );
@@ -175,6 +176,10 @@ fn comments_and_paths_suppress_and_unused_ones_are_reported() {
     ] {
         sandbox.write("dltop.toml", text);
         check("--max-redundant-ops 0").exits(status);
+    }
+    for (pattern, status) in [("../models", 0), ("decoder.py", 1)] {
+        sandbox.write("ci/dltop.toml", format!("ignore = '{pattern}'"));
+        check("--config ci/dltop.toml --max-redundant-ops 0").exits(status);
     }
     sandbox.write("dltop.toml", "ignore = ['vendor/']");
     check("--deny repeated-op")

@@ -88,3 +88,52 @@ fn steps_and_workers_are_found_in_a_loop_over_epochs() {
         assert_eq!(lines, [line_of(&source, "hann_window")]);
     }
 }
+
+/// Checks a shape's steps, and that its findings are exactly the marked ones. Gives their advice.
+#[track_caller]
+fn advice_for(shape: &str, steps: u64) -> String {
+    let (sandbox, source) = Sandbox::with_program("shapes.py");
+    let report = sandbox.report(&format!("-- python shapes.py {shape}"));
+    assert_eq!((&report["steps"], &report["complete"]), (&steps.into(), &true.into()));
+
+    let body = source.lines().zip(1..).skip(line_of(&source, &format!("def {shape}(")));
+    let body = body.take_while(|(line, _)| !line.starts_with("def "));
+    let marked = body.filter_map(|(line, number)| {
+        let name = line.split_once("# waste: ")?.1;
+        Some((number, Some(line_of(&source, &format!("# above: {name}")))))
+    });
+    let found = findings(&report)
+        .into_iter()
+        .flat_map(|(_, lines, the_loop)| lines.into_iter().map(move |line| (line, the_loop)));
+    assert_eq!(found.collect::<BTreeSet<_>>(), marked.collect());
+    list(&report["findings"]).iter().map(|finding| finding["suggestion"].to_string()).collect()
+}
+
+#[test]
+fn nested_loops_with_no_op_between_them_are_told_apart() {
+    assert!(advice_for("pairs", 12).contains("its 3 distinct results"));
+}
+
+#[test]
+fn steps_are_found_without_an_optimiser_with_two_and_beside_a_pool() {
+    advice_for("by_hand", 10);
+    advice_for("adversarial", 7);
+    advice_for("pooled", 5);
+}
+
+#[test]
+fn advice_says_when_a_line_cannot_be_moved_as_it_stands() {
+    let advice = advice_for("partly", 6);
+    assert!(
+        advice.contains("only the `linear` inside this call")
+            && advice.contains("a name of its own"),
+        "{advice}"
+    );
+}
+
+#[test]
+fn a_validation_loop_does_not_water_a_budget_down() {
+    let (sandbox, _) = Sandbox::with_program("shapes.py");
+    let ran = sandbox.run("dltop check --max-redundant-ops 2 -- python shapes.py validated");
+    ran.exits(1).prints("redundant ops per step: 3, limit 2");
+}

@@ -72,5 +72,7 @@ fn a_failure_to_start_or_to_save_costs_nothing() {
     sandbox
         .run("dltop record -o no/such.dltrace -- touch ran")
         .refuses("cannot save to no/such.dltrace");
+    sandbox.write("train.py", "precious");
+    sandbox.run("dltop record -o train.py -- touch ran").refuses("train.py is not a dltop trace");
     assert!(!sandbox.path("ran").exists());
 }

@@ -55,6 +55,19 @@ def into_new_memory(batch, step):
     filled.exp()
 
 
+def read_between_writes(batch):
+    scale = x.exp()
+    batch * scale
+    scale.mul_(2)
+    batch * scale
+
+
+def from_a_blank_state(batch):
+    state = torch.zeros(16, 16)
+    for _ in range(2):
+        state = state @ batch + batch
+
+
 def with_state_or_chance():
     norm(x)
     nn.functional.dropout(x, 0.5)
@@ -84,6 +97,8 @@ for step in range(12):
     for_two_leaves(batch)
     after_unseen_writes(step)
     into_new_memory(batch, step)
+    read_between_writes(batch)
+    from_a_blank_state(batch)
     with_state_or_chance()
     with_other_arguments(batch)
     on_purpose(batch)

@@ -5,8 +5,6 @@ use std::sync::Arc;
 
 use dltop_trace::Owner;
 
-use crate::text;
-
 /// Findings that save less of a step than this are shown only on request.
 const WORTH_SHOWING: f64 = 0.01;
 
@@ -96,8 +94,8 @@ pub struct Site {
     pub calls: f64,
     /// How many of those calls are redundant.
     pub redundant: f64,
-    /// Its redundant ops of all kinds, in a step that runs it.
-    pub redundant_ops: f64,
+    /// The most redundant ops, of all kinds, that it has had in a step.
+    pub most_redundant_ops: u64,
 }
 
 /// What would remove the waste.
@@ -155,7 +153,7 @@ pub struct Evidence {
     pub lineage_is_proof: bool,
 }
 
-/// One cause of waste. Its figures are means over the measured steps.
+/// One cause of waste. Its amounts are means over the measured steps of its step loop.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Finding {
@@ -175,7 +173,13 @@ pub struct Finding {
     pub scope: Option<Arc<str>>,
     /// The processes that it was seen in. The figures are those of the worst.
     pub pids: Vec<u32>,
-    /// Its share of a step, from 0 to 1, were the cache to absorb nothing.
+    /// Which of its process's [`step_loops`](crate::ProcessSummary::step_loops) it is worst in.
+    pub step_loop: usize,
+    /// How many results of the first site the remedy keeps.
+    pub results: f64,
+    /// Whether the first site calls into the framework for other work too, which does not repeat.
+    pub is_part_of_a_call: bool,
+    /// Its share of all measured steps, from 0 to 1, were the cache to absorb nothing.
     pub share: f64,
     /// The time that it costs.
     pub paid_ns: f64,
@@ -222,86 +226,5 @@ impl Finding {
     /// Whether the operation cache absorbs most of it.
     pub fn is_absorbed(&self) -> bool {
         self.absorbed_ns > self.paid_ns
-    }
-
-    /// What happens, in one clause.
-    pub fn title(&self) -> String {
-        let Site { op, calls, redundant, .. } = self.site();
-        let (distinct, calls) = (calls - redundant, text::count(*calls));
-        match (&self.remedy, self.rule) {
-            (Remedy::Deliberate, _) => format!("`{op}` is recomputed for the backward pass"),
-            (Remedy::KeepUntilChanged(_), Rule::StepInvariant) => {
-                format!("`{op}` gives the same result in most steps")
-            }
-            (_, Rule::StepInvariant) => format!("`{op}` gives the same result in every step"),
-            (Remedy::Share { .. }, _) => format!("`{op}` computes what another call has computed"),
-            _ if distinct < 1.5 => format!("`{op}` gives the same result {calls} times per step"),
-            _ => {
-                format!("`{op}` runs {calls} times per step for {} results", text::count(distinct))
-            }
-        }
-    }
-
-    /// What to do, in one sentence.
-    pub fn suggestion(&self) -> String {
-        let advice = match (&self.remedy, self.rule) {
-            (Remedy::Deliberate, _) => {
-                return "checkpointing trades this time for memory; checkpoint less if there is \
-                        memory to spare"
-                    .to_owned();
-            }
-            // The user cannot move a library's line into their own loop.
-            (Remedy::Hoist(above), _) if self.site().place.owner != above.owner => {
-                let above = self.near(above);
-                format!("keep its result across the passes of the loop at {above}")
-            }
-            (Remedy::Hoist(above), Rule::StepInvariant) => {
-                format!("compute it once, above {}", self.near(above))
-            }
-            (Remedy::Hoist(above), Rule::RepeatedOp) => {
-                format!("compute it once per step, above {}", self.near(above))
-            }
-            (Remedy::KeepUntilChanged(within), _) => format!(
-                "keep its result in the loop at {}, and recompute it when what it reads changes",
-                self.near(within)
-            ),
-            (Remedy::Share { first, second }, _) if first.same_line(second) => {
-                format!("compute it once on {}, and use that result twice", self.near(first))
-            }
-            (Remedy::Share { first, second }, _) => {
-                format!(
-                    "keep the result from {}, and use it on {}",
-                    self.near(first),
-                    self.near(second)
-                )
-            }
-            (Remedy::Keep, Rule::StepInvariant) => "compute it once, and keep it".to_owned(),
-            (Remedy::Keep, Rule::RepeatedOp) => {
-                "keep its result, and recompute it only when what it reads changes".to_owned()
-            }
-        };
-        format!("{advice}; that keeps {} alive", text::bytes(self.kept_bytes))
-    }
-
-    /// What to do, in a few words.
-    pub fn hint(&self) -> String {
-        match &self.remedy {
-            Remedy::Hoist(above) if self.site().place.owner != above.owner => {
-                format!("cache it; loop at {}", self.near(above))
-            }
-            Remedy::Hoist(above) => format!("hoist above {}", self.near(above)),
-            Remedy::KeepUntilChanged(_) | Remedy::Keep => "keep it until it changes".to_owned(),
-            Remedy::Share { first, .. } => format!("reuse the result of {}", self.near(first)),
-            Remedy::Deliberate => "deliberate".to_owned(),
-        }
-    }
-
-    /// Names a place for a reader who is looking at the first site.
-    fn near(&self, place: &Place) -> String {
-        if place.file == self.site().place.file {
-            format!("line {}", place.line)
-        } else {
-            place.to_string()
-        }
     }
 }

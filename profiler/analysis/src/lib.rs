@@ -19,6 +19,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod advice;
 mod definitions;
 mod finding;
 mod nesting;
@@ -35,5 +36,5 @@ pub use finding::{Evidence, Finding, Origin, Place, Read, Remedy, Rule, Site};
 pub use op_totals::OpTotal;
 pub use run::{Analysis, Options};
 pub use summary::{ProcessSummary, Summary, Totals};
-pub use timeline::{Step, StepFigures};
+pub use timeline::{Step, StepFigures, StepLoop};
 pub use usage::{Amounts, Usage};

@@ -53,10 +53,9 @@ impl Nesting {
         self.entries.clone()
     }
 
-    /// Moves to an op of which only the innermost frame is known. It ends the loops that it is
-    /// outside of in its own function, and says nothing of any other.
-    pub fn pass_through(&mut self, mut is_outside: impl FnMut(&Level) -> bool) {
-        if let Some(left) = self.levels.iter().position(&mut is_outside) {
+    /// Ends the outermost loop that `has_ended`, and those inside it.
+    pub fn leave(&mut self, has_ended: impl FnMut(&Level) -> bool) {
+        if let Some(left) = self.levels.iter().position(has_ended) {
             self.levels.truncate(left);
         }
     }

@@ -12,7 +12,7 @@ use dltop_trace::{
 use crate::definitions::Definitions;
 use crate::op_totals::OpTotals;
 use crate::repeats::{Repeats, Scale, Stretch};
-use crate::timeline::{self, Part};
+use crate::timeline::{self, Part, StepLoops};
 use crate::usage::Ledger;
 use crate::{OpTotal, Options, ProcessSummary, Step, StepFigures, Totals, text};
 
@@ -43,6 +43,7 @@ pub(crate) struct ProcessAnalysis {
     last_thread: ThreadId,
     steps: u64,
     by_part: [StepFigures; 3],
+    step_loops: StepLoops,
     timeline: VecDeque<Step>,
     metrics: BTreeMap<Arc<str>, VecDeque<f64>>,
     live_bytes: u64,
@@ -67,6 +68,7 @@ impl ProcessAnalysis {
             last_thread: ThreadId::default(),
             steps: 0,
             by_part: Default::default(),
+            step_loops: StepLoops::default(),
             timeline: VecDeque::new(),
             metrics: BTreeMap::new(),
             live_bytes: 0,
@@ -90,6 +92,7 @@ impl ProcessAnalysis {
                 figures.input_ns = figures.input_ns.saturating_add(range.duration_ns);
             }
             Record::Escape(escape) => self.repeats.used_otherwise(escape.producer),
+            Record::LoopEntry(entry) => self.repeats.enter_anew(&entry, &mut self.definitions),
             Record::StepBegin(begin) => {
                 self.end_outside();
                 (self.current.index, self.step_began) = (begin.index, Some(begin.time));
@@ -134,7 +137,7 @@ impl ProcessAnalysis {
         self.step_began = None;
         if let Some((start, end)) = self.span {
             self.current.figures.duration_ns = end.ns_since(start);
-            self.settle(&Stretch { part: Part::OutsideSteps, step_loops: &[] });
+            self.settle(&Stretch { part: Part::OutsideSteps, step_loops: &[], number: 0 });
         }
     }
 
@@ -149,7 +152,9 @@ impl ProcessAnalysis {
             ..self.by_part[part as usize]
         };
         let duration_ns = measured.duration_ns.saturating_add(waste.absorbed_ns);
-        let scale = Scale { pid: self.pid(), sees, part, steps: measured_steps, duration_ns };
+        let step_loops = self.step_loops.list(part);
+        let steps = step_loops.iter().map(|each| each.steps).collect();
+        let scale = Scale { pid: self.pid(), sees, part, steps, duration_ns };
         let mut whole = self.current.figures;
         self.by_part.iter().for_each(|figures| whole.add(figures));
         let ops = self.ops.list(&self.definitions, &waste.ops_by_name);
@@ -175,6 +180,7 @@ impl ProcessAnalysis {
                 steps: self.steps,
                 measured_steps,
                 measured,
+                step_loops,
                 whole: StepFigures { redundant_ops, ..whole },
                 peak_bytes: sees.contains(Sees::ALLOCATIONS).then_some(self.peak_bytes),
                 measured_peak_bytes: self.peak_by_part[part as usize],
@@ -228,7 +234,7 @@ impl ProcessAnalysis {
                 return self.end_outside();
             }
             self.has_long_steps = true;
-            let stretch = Stretch { part: self.step_part(), step_loops: &[] };
+            let stretch = Stretch { part: self.step_part(), step_loops: &[], number: 0 };
             self.repeats.settle(&stretch, &mut self.current.figures);
             self.repeats.forget();
         }
@@ -239,10 +245,7 @@ impl ProcessAnalysis {
         else {
             return self.end_outside();
         };
-        let is_bare = end.cause == StepCause::BareLoop;
-        if mem::replace(&mut self.last_step_was_bare, is_bare) && !is_bare {
-            self.discount_steps();
-        }
+
         let mut step_loops =
             end.stack.map(|at| self.definitions.levels(at)).unwrap_or_default().to_vec();
         if let Some(line) = end.loop_line {
@@ -251,12 +254,21 @@ impl ProcessAnalysis {
             self.repeats.follow(self.last_thread, stack, &mut self.definitions, self.process.sees);
         }
         self.current.figures.duration_ns = end.time.ns_since(began).saturating_sub(end.overhead_ns);
-        let step = self.settle(&Stretch { part: self.step_part(), step_loops: &step_loops });
+        let is_bare = end.cause == StepCause::BareLoop;
+        let ends_preparation = mem::replace(&mut self.last_step_was_bare, is_bare) && !is_bare;
+        if ends_preparation
+            || end.loop_line.is_some() && self.step_loops.is_around_the_last(&step_loops)
+        {
+            self.discount_steps();
+        }
+        let number = self.step_loops.number(&step_loops);
+        let step =
+            self.settle(&Stretch { part: self.step_part(), step_loops: &step_loops, number });
         timeline::append(&mut self.timeline, step);
         self.steps += 1;
     }
 
-    /// The steps so far only prepared for the real ones.
+    /// The steps so far only prepared for the real ones, or were parts of the first.
     fn discount_steps(&mut self) {
         for part in [Part::WarmUp, Part::LaterSteps] {
             let figures = mem::take(&mut self.by_part[part as usize]);
@@ -264,6 +276,7 @@ impl ProcessAnalysis {
         }
         (self.steps, self.current.index) = (0, 0);
         self.timeline.clear();
+        self.step_loops = StepLoops::default();
         self.repeats.discount_steps();
         self.ledger.iter_mut().for_each(Ledger::discount_steps);
         self.peak_by_part = [0; 3];
@@ -279,6 +292,7 @@ impl ProcessAnalysis {
         let mut step = mem::replace(&mut self.current, next);
         self.repeats.settle(stretch, &mut step.figures);
         self.by_part[stretch.part as usize].add(&step.figures);
+        self.step_loops.count(stretch.number, stretch.part, &step.figures);
         let peak = &mut self.peak_by_part[stretch.part as usize];
         *peak = step.peak_bytes.max(*peak);
         self.ledger.iter_mut().for_each(|ledger| ledger.settle(stretch.part));

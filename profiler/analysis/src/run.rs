@@ -77,12 +77,17 @@ impl Analysis {
             self.flaws.push("the trace is cut short".to_owned());
         }
         let left = self.end.as_ref().is_some_and(|end| end.outcome == Outcome::Detached);
+        let has_steps =
+            |stream: &Stream| matches!(stream, Stream::Ended(it) if it.process.steps > 0);
+        let some_ended = self.streams.values().any(has_steps);
         for stream in self.streams.values_mut() {
             let Stream::Open(process) = stream else { continue };
             process.end_outside();
             let digest = process.digest();
-            // A data loader kills the workers that it is done with.
-            if !left && self.open_sessions == 0 && digest.process.role != Role::Worker {
+            // Programs kill the helpers that they are done with.
+            let is_helper =
+                digest.process.role == Role::Worker || digest.process.steps == 0 && some_ended;
+            if !left && self.open_sessions == 0 && !is_helper {
                 self.flaws.push(format!("the recording of process {} has no end", process.pid()));
             }
             *stream = Stream::Ended(Box::new(digest));

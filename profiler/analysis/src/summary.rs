@@ -6,7 +6,7 @@ use std::sync::Arc;
 use dltop_trace::{Role, Sees, SessionEnd};
 
 use crate::repeats::LEAST_COMPARABLE_STEPS;
-use crate::{Finding, OpTotal, Step, StepFigures, Usage};
+use crate::{Finding, OpTotal, Step, StepFigures, StepLoop, Usage};
 
 /// The state of a run, over all its processes.
 #[derive(Clone, Debug, Default)]
@@ -97,6 +97,8 @@ pub struct ProcessSummary {
     pub measured_steps: u64,
     /// The sum of the measured steps.
     pub measured: StepFigures,
+    /// The same steps, by the loop that they were passes of.
+    pub step_loops: Vec<StepLoop>,
     /// The sum of all that was recorded, in steps or not.
     pub whole: StepFigures,
     /// The most memory that its tensors held at once, in bytes.

@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 
+use crate::nesting::Level;
+
 /// The steps and metric values kept for charts.
 const KEPT: usize = 1024;
 
@@ -96,5 +98,60 @@ impl Part {
             _ if steps <= warm_up_steps => (Self::WarmUp, steps),
             _ => (Self::LaterSteps, steps - warm_up_steps),
         }
+    }
+}
+
+/// The steps of one loop, such as a run's training loop or its validation loop.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct StepLoop {
+    /// How many of them were measured.
+    pub steps: u64,
+    /// Their sum.
+    pub figures: StepFigures,
+}
+
+impl StepLoop {
+    /// The mean per step of one of its figures.
+    pub fn per_step(&self, total: u64) -> f64 {
+        total as f64 / self.steps.max(1) as f64
+    }
+}
+
+/// Further loops count as the last of these.
+const MOST_STEP_LOOPS: usize = 256;
+
+#[derive(Default)]
+pub(crate) struct StepLoops {
+    levels: Vec<Option<Level>>,
+    by_part: [Vec<StepLoop>; 3],
+    /// The loop of the last step, and those around it.
+    last: Vec<Level>,
+}
+
+impl StepLoops {
+    /// The number of the innermost of `levels`, of which a step has just been a pass.
+    pub fn number(&mut self, levels: &[Level]) -> usize {
+        levels.clone_into(&mut self.last);
+        let level = levels.last().copied();
+        self.levels.iter().position(|known| *known == level).unwrap_or_else(|| {
+            self.levels.extend((self.levels.len() < MOST_STEP_LOOPS).then_some(level));
+            self.levels.len() - 1
+        })
+    }
+
+    pub fn is_around_the_last(&self, levels: &[Level]) -> bool {
+        !levels.is_empty() && levels.len() < self.last.len() && self.last.starts_with(levels)
+    }
+
+    pub fn count(&mut self, number: usize, part: Part, figures: &StepFigures) {
+        let loops = &mut self.by_part[part as usize];
+        loops.resize(loops.len().max(number + 1), StepLoop::default());
+        loops[number].steps = if part == Part::OutsideSteps { 1 } else { loops[number].steps + 1 };
+        loops[number].figures.add(figures);
+    }
+
+    pub fn list(&self, part: Part) -> Vec<StepLoop> {
+        self.by_part[part as usize].clone()
     }
 }

@@ -18,7 +18,8 @@ const MEMORY_KEYS: [(&str, Measure); 3] = [
     ("peak-bytes", Measure::PeakBytes),
 ];
 
-/// Redundant ops in a step that runs the line, for each line and rule.
+/// The most redundant ops in a step, for each line and rule. Unlike a mean, that does not move with
+/// the number of steps.
 pub(crate) type Lines = BTreeMap<(LineKey, Rule), f64>;
 
 /// What a run may have without failing. Its text holds no line number, time or local path.

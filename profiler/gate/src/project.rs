@@ -84,7 +84,10 @@ impl Project {
 
     /// A file's path from `folder`, which is in the repository.
     pub(crate) fn path_from(&self, folder: &Path, file: &str) -> Option<PathBuf> {
-        Some(self.root.join(self.own_path(file)?).strip_prefix(folder).ok()?.to_owned())
+        let file = self.root.join(self.own_path(file)?);
+        let (levels, shared) =
+            folder.ancestors().enumerate().find(|(_, above)| file.starts_with(above))?;
+        Some(PathBuf::from("../".repeat(levels)).join(file.strip_prefix(shared).ok()?))
     }
 
     /// The lasting name of a line.

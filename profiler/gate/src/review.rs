@@ -145,7 +145,7 @@ impl<'a> Review<'a> {
         for finding in process.findings.iter().filter(|finding| self.is_open(finding)) {
             for site in &finding.sites {
                 *lines.entry((self.project.key(&site.place), finding.rule)).or_default() +=
-                    site.redundant_ops;
+                    site.most_redundant_ops as f64;
             }
         }
         lines
@@ -157,9 +157,10 @@ impl<'a> Review<'a> {
         let (mut beyond, mut all) = (0.0, 0.0);
         for site in &finding.sites {
             let line = (self.project.key(&site.place), finding.rule);
-            let now = lines.get(&line).copied().unwrap_or(site.redundant_ops);
-            beyond += site.redundant_ops * ((now - look_up(&baseline.lines, &line)) / now).max(0.0);
-            all += site.redundant_ops;
+            let now = lines.get(&line).copied().unwrap_or(site.most_redundant_ops as f64);
+            beyond += site.most_redundant_ops as f64
+                * ((now - look_up(&baseline.lines, &line)) / now).max(0.0);
+            all += site.most_redundant_ops as f64;
         }
         if beyond > 0.0 { beyond / all } else { 0.0 }
     }
@@ -200,7 +201,11 @@ impl<'a> Review<'a> {
                 now,
             })
         };
-        known.filter_map(compare).collect()
+        let shows_invariants = self.summary.lead().is_some_and(ProcessSummary::shows_invariants);
+        known
+            .filter(|((_, rule), _)| shows_invariants || *rule != Rule::StepInvariant)
+            .filter_map(compare)
+            .collect()
     }
 }
 

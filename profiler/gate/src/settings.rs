@@ -162,6 +162,9 @@ impl Settings {
         for item in document.items(value) {
             let pattern = document.string(key, item)?;
             let plain = pattern.trim_start_matches("./").trim_matches('/');
+            if plain.trim().is_empty() {
+                return Err(document.wrong(key, item, "a pattern must name a file or a folder"));
+            }
             // As in `.gitignore`, a name with no slash before or within it matches at any depth.
             let anchored = pattern.trim_end_matches('/').contains('/');
             let glob = GlobBuilder::new(&format!("{}{plain}", if anchored { "" } else { "**/" }))

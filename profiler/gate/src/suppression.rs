@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -32,8 +33,8 @@ pub struct Warning {
 /// One rule of a `dltop: ignore[...]` comment.
 struct Comment {
     line: u32,
-    /// The line that it speaks for: its own, or the next line of code if it stands alone.
-    target: u32,
+    /// The statement that it speaks for: the one beside it, or the next if it stands alone.
+    target: RangeInclusive<u32>,
     /// `None` for a comment that names no rule, and so ignores all.
     rule: Result<Option<Rule>, String>,
     used: Cell<bool>,
@@ -104,7 +105,7 @@ impl<'a> Suppressions<'a> {
 
     fn is_commented(&self, place: &Place, rule: Rule) -> bool {
         let applies = |comment: &&Comment| {
-            comment.target == place.line
+            comment.target.contains(&place.line)
                 && comment.rule.as_ref().is_ok_and(|only| only.is_none_or(|only| only == rule))
         };
         let comments = self.comments.get(&place.file).into_iter().flatten();
@@ -120,6 +121,7 @@ impl<'a> Suppressions<'a> {
         let path = own.unwrap_or_else(|| PathBuf::from(self.project.path(&place.file)));
         let applies = |(ignore, _): &&(&PathIgnore, Cell<bool>)| {
             ignore.rule.is_none_or(|only| only == rule)
+                && path.starts_with("..") == ignore.pattern.starts_with("..")
                 && path.ancestors().any(|part| ignore.glob.is_match(part))
         };
         self.paths.iter().filter(applies).inspect(|(_, used)| used.set(true)).count() > 0
@@ -133,7 +135,8 @@ fn comments(project: &Project, file: &str, source: &Arc<str>) -> Vec<Comment> {
         !(line.is_empty() || line.starts_with("//") || line.starts_with('#'))
     };
     let mut found = Vec::new();
-    for start in project.outline(file, source).comments() {
+    let outline = project.outline(file, source);
+    for start in outline.comments() {
         let (line, index) = (start.line, start.line as usize - 1);
         let Some((code, comment)) =
             lines.get(index).and_then(|text| text.split_at_checked(start.column as usize - 1))
@@ -143,10 +146,10 @@ fn comments(project: &Project, file: &str, source: &Arc<str>) -> Vec<Comment> {
         let Some(rules) = directive(comment) else { continue };
         let ahead =
             if code.trim().is_empty() { lines[index..].iter().position(is_code) } else { None };
-        let target = line + ahead.unwrap_or(0) as u32;
+        let target = outline.statement_on(line + ahead.unwrap_or(0) as u32);
         found.extend(rules.into_iter().map(|rule| Comment {
             line,
-            target,
+            target: target.clone(),
             rule,
             used: Cell::new(false),
         }));

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use dltop_analysis::{Amounts, Finding, Place, ProcessSummary, Rule, Summary};
+use dltop_analysis::{Amounts, Finding, Place, ProcessSummary, Rule, StepFigures, Summary};
 use dltop_trace::{Outcome, Role, Sees};
 
 use crate::{Budget, Measure, Review};
@@ -94,7 +94,10 @@ pub fn judge(review: &Review<'_>, budgets: &[Budget]) -> Verdict {
             verdict.objections.push(objection.to_owned());
         }
     }
-    let of_invariants = verdict.budgets.iter().any(|budget| budget.rule == Some(Rule::StepInvariant));
+    let known =
+        review.baseline.iter().flat_map(|baseline| baseline.lines.keys()).map(|(_, rule)| *rule);
+    let mut rules = verdict.budgets.iter().filter_map(|budget| budget.rule).chain(known);
+    let of_invariants = rules.any(|rule| rule == Rule::StepInvariant);
     if of_invariants && judged(review.summary).any(|process| !process.shows_invariants()) {
         verdict.objections.push("step-invariant cannot be judged on so few steps".to_owned());
     }
@@ -181,14 +184,15 @@ fn of_findings(
     budget: Budget,
     counted: &[(&Finding, f64)],
 ) -> (f64, Vec<Blame>) {
-    let of_all = |part: f64, total: u64| part / process.per_step(total.max(1));
     let blame = |&(finding, share): &(&Finding, f64)| {
+        let steps = process.step_loops.get(finding.step_loop).copied().unwrap_or_default();
+        let of_all = |part: f64, total: u64| part / steps.per_step(total.max(1));
         let value = match budget.measure {
             Measure::RedundantRatio => {
-                of_all(finding.redundant_ops * share, process.measured.working_ops)
+                of_all(finding.redundant_ops * share, steps.figures.working_ops)
             }
             Measure::RedundantBytesRatio => {
-                of_all(finding.redundant_bytes * share, process.measured.result_bytes)
+                of_all(finding.redundant_bytes * share, steps.figures.result_bytes)
             }
             Measure::WastedShare => finding.share * share,
             Measure::Findings => 1.0,
@@ -197,20 +201,36 @@ fn of_findings(
         // By count and not by time, so that every run blames the same line.
         let sites = finding.sites.iter();
         let most = sites.max_by(|a, b| {
-            a.redundant_ops.total_cmp(&b.redundant_ops).then(line(&b.place).cmp(&line(&a.place)))
+            a.most_redundant_ops
+                .cmp(&b.most_redundant_ops)
+                .then(line(&b.place).cmp(&line(&a.place)))
         });
         Blame { place: most.unwrap_or(finding.site()).place.clone(), value }
     };
     let of_rule =
         counted.iter().filter(|(finding, _)| budget.rule.is_none_or(|rule| rule == finding.rule));
-    let blame: Vec<_> = of_rule.map(blame).collect();
-    (blame.iter().fold(0.0, |sum, each| sum + each.value), blame)
+    // Each step loop is judged alone, or a long validation loop would water a training step down.
+    let is_per_step = !matches!(budget.measure, Measure::Findings | Measure::WastedShare);
+    let mut by_loop = BTreeMap::<usize, Vec<Blame>>::new();
+    of_rule.for_each(|each| {
+        by_loop.entry(each.0.step_loop * usize::from(is_per_step)).or_default().push(blame(each))
+    });
+    let sums =
+        by_loop.into_values().map(|all| (all.iter().map(|each| each.value).sum::<f64>(), all));
+    sums.max_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or_default()
 }
 
 fn memory(process: &ProcessSummary, measure: Measure) -> f64 {
+    let worst = |figure: fn(&StepFigures) -> u64| {
+        process
+            .step_loops
+            .iter()
+            .map(|each| each.per_step(figure(&each.figures)))
+            .fold(0.0, f64::max)
+    };
     match measure {
-        Measure::Allocations => process.per_step(process.measured.allocations),
-        Measure::AllocatedBytes => process.per_step(process.measured.allocated_bytes),
+        Measure::Allocations => worst(|figures| figures.allocations),
+        Measure::AllocatedBytes => worst(|figures| figures.allocated_bytes),
         _ => process.measured_peak_bytes as f64,
     }
 }

@@ -11,6 +11,8 @@
 
 mod parse;
 
+use std::ops::RangeInclusive;
+
 /// A place in a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Position {
@@ -31,8 +33,30 @@ pub struct Loop {
     pub number: u32,
 }
 
+/// What a Python frame holds on its stack for the statements around some code.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Held {
+    /// One for each `for`.
+    pub iterators: usize,
+    /// One for each item of a `with`.
+    pub contexts: usize,
+}
+
+/// A Python `for` statement, as a frame inside it sees it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ForStatement {
+    /// Its [`Loop::number`].
+    pub number: u32,
+    /// What lies beneath its iterator, or `None` if the frame stands in its header.
+    pub beneath: Option<Held>,
+}
+
 #[derive(Debug, PartialEq)]
 enum Kind {
+    /// A Python `for`, with the start of its body.
+    For(Position),
+    /// The body of a `with` of this many items.
+    With(usize),
     Function(String),
     /// A lambda or a closure.
     Anonymous,
@@ -56,6 +80,8 @@ pub struct Outline {
     regions: Vec<Region>,
     /// Where each starts, in order.
     comments: Vec<Position>,
+    /// The simple statements that take several lines.
+    long_statements: Vec<RangeInclusive<u32>>,
 }
 
 impl Outline {
@@ -78,10 +104,39 @@ impl Outline {
                 Kind::Comprehension if own_frame => loops = vec![found],
                 // The frame that runs a comprehension stands at its opening bracket.
                 Kind::Comprehension if position == region.start => {}
-                Kind::Loop | Kind::Comprehension => loops.push(found),
+                Kind::Loop | Kind::For(_) | Kind::Comprehension => loops.push(found),
+                Kind::With(_) => {}
             }
         }
         loops
+    }
+
+    /// The `for` statements that a Python frame at `position` is running, outermost first.
+    pub fn for_statements_at(&self, position: Position) -> Vec<ForStatement> {
+        let (mut statements, mut held) = (Vec::new(), Held::default());
+        for (number, region) in self.around(position) {
+            match region.kind {
+                Kind::Function(_) => (statements, held) = Default::default(),
+                Kind::With(items) => held.contexts += items,
+                Kind::For(body) => {
+                    let in_body =
+                        position >= body || position.column == 0 && position.line == body.line;
+                    statements.push(ForStatement { number, beneath: in_body.then_some(held) });
+                    held.iterators += 1;
+                }
+                _ => {}
+            }
+        }
+        statements
+    }
+
+    /// The first and last line of the simple statement on `line`.
+    pub fn statement_on(&self, line: u32) -> RangeInclusive<u32> {
+        self.long_statements
+            .iter()
+            .rfind(|lines| lines.contains(&line))
+            .cloned()
+            .unwrap_or(line..=line)
     }
 
     /// The name of the innermost named function around `position`.

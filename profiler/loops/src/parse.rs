@@ -37,7 +37,12 @@ pub(crate) fn outline(path: &str, text: &str) -> Option<Outline> {
     }
 }
 
-fn add(node: Node<'_>, text: &str, Outline { regions, comments }: &mut Outline) -> Option<()> {
+fn add(node: Node<'_>, text: &str, outline: &mut Outline) -> Option<()> {
+    let Outline { regions, comments, long_statements } = outline;
+    let lines = position(node.start_position()).line..=position(node.end_position()).line;
+    if lines.start() < lines.end() && is_simple_statement(node) {
+        long_statements.push(lines);
+    }
     let body = || node.child_by_field_name("body");
     let mut push = |kind, line_of: Node<'_>, first: Node<'_>, last: Node<'_>| {
         let (start, end) = (position(first.start_position()), position(last.end_position()));
@@ -45,8 +50,18 @@ fn add(node: Node<'_>, text: &str, Outline { regions, comments }: &mut Outline) 
     };
     match node.kind() {
         // A header counts as inside: it fetches the next item. An `else` clause does not.
-        "for_statement" | "while_statement" | "for_expression" | "while_expression"
-        | "loop_expression" => push(Kind::Loop, node, node, body()?),
+        "for_statement" => push(Kind::For(position(body()?.start_position())), node, node, body()?),
+        "with_statement" => {
+            let clause = node.named_child(0)?;
+            let items = clause
+                .named_children(&mut clause.walk())
+                .filter(|item| item.kind() == "with_item")
+                .count();
+            push(Kind::With(items), node, body()?, body()?);
+        }
+        "while_statement" | "for_expression" | "while_expression" | "loop_expression" => {
+            push(Kind::Loop, node, node, body()?)
+        }
         "list_comprehension"
         | "set_comprehension"
         | "dictionary_comprehension"
@@ -68,6 +83,17 @@ fn add(node: Node<'_>, text: &str, Outline { regions, comments }: &mut Outline) 
         _ => {}
     }
     Some(())
+}
+
+/// Whether it stands directly in a block, and has no block of its own.
+fn is_simple_statement(node: Node<'_>) -> bool {
+    let has_block =
+        |node: Node<'_>| node.children(&mut node.walk()).any(|child| child.kind() == "block");
+    let wraps_block = || node.named_child(0).is_some_and(has_block);
+    node.parent().is_some_and(|parent| ["block", "module"].contains(&parent.kind()))
+        && !["decorated_definition", "comment"].contains(&node.kind())
+        && !has_block(node)
+        && !wraps_block()
 }
 
 fn position(point: Point) -> Position {

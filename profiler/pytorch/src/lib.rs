@@ -9,6 +9,7 @@ mod confirm;
 mod heap;
 mod lineage;
 mod ops;
+mod passes;
 mod peek;
 mod probe;
 mod python;

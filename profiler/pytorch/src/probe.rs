@@ -9,7 +9,7 @@ use dltop_trace::{NameId, Role, Sees};
 
 use crate::confirm::Confirmer;
 use crate::lineage::Lineage;
-use crate::python::Python;
+use crate::python::{Description, Python};
 use crate::schema::{OpName, Schemas};
 use crate::stacks::{Folders, Stacks};
 use crate::steps::Steps;
@@ -125,7 +125,7 @@ impl Probe {
         let mut config = Config::new(host.framework.clone(), sees);
         let mut frames = Vec::new();
         host.python.frames(&mut frames);
-        if frames.iter().any(|frame| host.python.describe(frame).function == "_worker_loop") {
+        if frames.iter().any(|frame| is_worker_loop(&host.python.describe(frame))) {
             config.role = Role::Worker;
         }
         let marks_steps = config.role == Role::Main;
@@ -173,6 +173,16 @@ impl State {
             }
         }
     }
+}
+
+/// The loops of processes that serve another, which may kill them once it has what it needs.
+fn is_worker_loop(frame: &Description) -> bool {
+    let loops = [
+        ("/data/_utils/worker.py", "_worker_loop"),
+        ("/multiprocessing/pool.py", "worker"),
+        ("/concurrent/futures/process.py", "_process_worker"),
+    ];
+    loops.iter().any(|(file, function)| frame.function == *function && frame.file.ends_with(file))
 }
 
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -5,12 +5,14 @@ use std::path::Path as FilePath;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use dltop_loops::{Loop, Outline};
+use dltop_loops::{ForStatement, Loop, Outline};
 use dltop_record::{Writer, read_source};
 use dltop_trace::{Location, NameId, Owner, StackId};
 use foldhash::HashMap;
 use foldhash::fast::FixedState;
 
+use crate::passes::{Passes, UNREAD};
+use crate::peek::Checked;
 use crate::probe::Host;
 use crate::python::{Frame, Position};
 
@@ -48,6 +50,7 @@ pub struct Node {
     pub location: Location,
     /// The loops that this frame is running, outermost first.
     pub loops: Vec<Loop>,
+    for_statements: Vec<ForStatement>,
     pub doing: Doing,
     /// Whether its first local is the module being called.
     holds_module: bool,
@@ -61,6 +64,7 @@ pub struct Path {
     /// Tells apart the modules that share the code of these frames.
     pub modules: u64,
     pub scope: Option<NameId>,
+    pub passes: Passes,
     frames: Vec<Frame>,
 }
 
@@ -83,6 +87,8 @@ struct File {
 pub struct Stacks {
     host: &'static Host,
     started: SystemTime,
+    /// Opened in each process, as a child would otherwise read its parent.
+    memory: Option<Checked>,
     nodes: HashMap<(Option<StackId>, Position), Arc<Node>>,
     files: HashMap<String, File>,
     scopes: HashMap<u64, NameId>,
@@ -92,7 +98,8 @@ impl Stacks {
     pub fn new(host: &'static Host) -> Self {
         let (nodes, files, scopes) = Default::default();
         // File times are coarser than the clock.
-        Self { host, started: SystemTime::now() + Duration::from_millis(10), nodes, files, scopes }
+        let started = SystemTime::now() + Duration::from_millis(10);
+        Self { host, started, memory: Checked::open().ok(), nodes, files, scopes }
     }
 
     /// Brings `path` up to date with the calling thread.
@@ -101,11 +108,21 @@ impl Stacks {
         python.frames(&mut path.frames);
         let known = path.nodes.iter().zip(&path.frames);
         let kept = known.take_while(|(node, frame)| node.position == frame.position).count();
+        let moved_on = path.nodes.get(kept).zip(path.frames.get(kept)).is_some_and(|(old, new)| {
+            old.position.code == new.position.code && old.position.offset < new.position.offset
+        });
         path.nodes.truncate(kept);
         for frame in &path.frames[kept..] {
             let Some(node) = self.node(writer, path.nodes.last(), frame) else { break };
             path.nodes.push(node);
         }
+
+        path.passes.follow(writer, &path.nodes, moved_on, |depth, found| {
+            let statement =
+                path.nodes[depth].for_statements.iter().find(|each| each.number == found.number)?;
+            let Some(beneath) = statement.beneath else { return Some(UNREAD) };
+            python.progress(self.memory.as_ref()?, &path.frames[depth], beneath)
+        });
 
         let calls = path.nodes.iter().zip(&path.frames).filter(|(node, _)| node.holds_module);
         let modules = calls.map(|(_, frame)| python.receiver(frame)).filter(|&module| module != 0);
@@ -165,7 +182,17 @@ impl Stacks {
         };
         let (stack, loops) =
             (writer.stack(caller, location), file.outline.loops_at(at, &found.function));
-        let node = Arc::new(Node { position, stack, caller, location, loops, doing, holds_module });
+        let for_statements = file.outline.for_statements_at(at);
+        let node = Arc::new(Node {
+            position,
+            stack,
+            caller,
+            location,
+            loops,
+            for_statements,
+            doing,
+            holds_module,
+        });
         self.nodes.insert((caller, position), node.clone());
         Some(node)
     }

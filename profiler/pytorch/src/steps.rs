@@ -190,13 +190,21 @@ impl Steps {
         takes_over
     }
 
-    fn learn_training_loop(&mut self, path: &Path) {
+    /// Notes that weights are updated here, by an optimiser or by hand.
+    pub fn learn_training_loop(&mut self, path: &Path) {
         let around: Vec<Level> = own_levels(&path.nodes).collect();
         let with_backward = around.iter().rposition(|level| self.around_backward.contains(level));
         let Some(position) = with_backward.filter(|&at| !self.training_loops.contains(&around[at]))
         else {
             return;
         };
+        // The passes so far were those of a loop inside this one, such as a GAN's for its critic.
+        if self.outer_loops.contains(&around[position]) {
+            self.finished = 0;
+            self.open
+                .iter_mut()
+                .for_each(|pass| pass.level = pass.level.and(Some(around[position])));
+        }
         self.training_loops.push(around[position]);
         self.outer_loops.extend(&around[..position]);
         // The pass under way was taken for one of an outer loop. It is this loop's first.
@@ -220,6 +228,13 @@ impl Steps {
 
     /// Whether the step loop, and no loop inside it, has started another pass since the last event.
     fn went_round(&self, pass: &Pass, path: &Path, event: Event) -> bool {
+        let is_at_or_around = |(depth, found): (usize, Loop)| {
+            pass.level
+                .is_some_and(|level| (depth, found.number) <= (level.depth, level.found.number))
+        };
+        if path.passes.advanced.is_some_and(is_at_or_around) {
+            return true;
+        }
         let parting =
             self.previous.iter().zip(&path.nodes).position(|(old, new)| old.stack != new.stack);
         if let Some(depth) = parting {

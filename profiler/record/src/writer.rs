@@ -74,6 +74,7 @@ impl Writer {
             Record::Range(range) => ([Some(range.name), None], None),
             Record::Metric(metric) => ([Some(metric.name), None], None),
             Record::StepEnd(end) => ([None, None], end.stack),
+            Record::LoopEntry(entry) => ([None, None], Some(entry.stack)),
             _ => ([None, None], None),
         };
         for name in names.into_iter().flatten() {

@@ -89,6 +89,9 @@ fn marks(finding: &Finding) -> Vec<Mark<'_>> {
         |place, label: &str| marks.push(Mark { place, label: label.into(), primary: false });
     let mut is_named = finding.sites.iter().map(|site| &site.place).collect::<Vec<_>>();
     match &finding.remedy {
+        Remedy::Hoist(the_loop) if finding.has_several_results() => {
+            add(the_loop, "every pass of this loop computes the same results again");
+        }
         Remedy::Hoist(the_loop) => add(the_loop, "nothing that it reads changes in this loop"),
         Remedy::KeepUntilChanged(the_loop) => {
             add(the_loop, "what it reads seldom changes in this loop");
@@ -134,7 +137,7 @@ fn facts(finding: &Finding) -> Vec<(&'static str, String)> {
     let reads = finding.reads.iter().map(|read| match &read.origin {
         Origin::Line(place) => format!("{} from {place}", read.tensor),
         Origin::Optimizer => format!("{} written by the optimiser", read.tensor),
-        _ => format!("{} from before the step", read.tensor),
+        _ => format!("{} not computed in this step", read.tensor),
     });
     let reads = reads.collect::<Vec<_>>().join("; ");
     if !finding.is_deliberate() {
@@ -149,6 +152,9 @@ fn facts(finding: &Finding) -> Vec<(&'static str, String)> {
             "assumes",
             "its inputs, shapes and settings stay as they were in this run".to_owned(),
         ));
+    }
+    if matches!(finding.remedy, Remedy::Share { .. }) && finding.includes_backward {
+        facts.push(("assumes", "neither result has a gradient hook".to_owned()));
     }
     facts.push(("help", finding.suggestion()));
     facts

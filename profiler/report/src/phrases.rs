@@ -70,7 +70,8 @@ fn profile(process: &ProcessSummary) -> [String; 2] {
 /// What the figures of a check rest on.
 pub(crate) fn basis(summary: &Summary) -> Option<String> {
     let lead = summary.lead()?;
-    let caveat = if lead.shows_invariants() { "" } else { "; that is too few to find step-invariant work" };
+    let caveat =
+        if lead.shows_invariants() { "" } else { "; that is too few to find step-invariant work" };
     let basis = match (lead.steps, lead.steps.saturating_sub(lead.measured_steps)) {
         (0, _) => "no steps were found, so the whole run counts as one".to_owned(),
         (steps, 0) => format!(

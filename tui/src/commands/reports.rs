@@ -121,6 +121,10 @@ fn options(settings: &Settings, usage: bool) -> Options {
 
 fn summarise(input: &Input, options: Options) -> Result<Summary> {
     if input.command.is_empty() {
+        let first = input.files[0].to_string_lossy();
+        let is_command =
+            !input.files[0].exists() && !first.contains(['.', '/']) && input.files.len() > 1;
+        ensure!(!is_command, "{first}: no such file; to run a command, put `--` before it");
         return read(Files::open(&input.files)?, options);
     }
     let launched = Launched::start(&input.command, &input.command, Streams::OutputToError)?;

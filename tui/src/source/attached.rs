@@ -133,6 +133,22 @@ pub fn watchable() -> Result<Vec<Process>> {
     Ok(home.pids()?.into_iter().filter_map(describe).collect())
 }
 
+/// Removes the sockets that killed processes have left.
+pub fn sweep_sockets(home: &Home) {
+    let is_gone =
+        |pid: &u32| Pid::from_raw(*pid as i32).is_some_and(|pid| test_kill_process(pid).is_err());
+    // A process in another container is not seen from here, but its socket still answers.
+    for socket in
+        home.pids().unwrap_or_default().into_iter().filter(is_gone).map(|pid| home.socket(pid))
+    {
+        if UnixStream::connect(&socket)
+            .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+        {
+            let _ = std::fs::remove_file(socket);
+        }
+    }
+}
+
 fn unwatchable(pid: u32, error: &io::Error) -> anyhow::Error {
     match Pid::from_raw(pid as i32).map(test_kill_process) {
         Some(Err(rustix::io::Errno::SRCH)) | None => anyhow!("there is no process {pid}"),

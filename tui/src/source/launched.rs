@@ -74,6 +74,7 @@ impl Launched {
     pub fn start(command: &[OsString], title: &[OsString], streams: Streams) -> Result<Self> {
         let home = Home::open()?;
         spool::sweep(&home);
+        super::attached::sweep_sockets(&home);
         let spool = Spool::create(&home).context("cannot make a spool")?;
         let mut child = Command::new(&command[0]);
         child.args(&command[1..]).env(SPOOL_VARIABLE, spool.path());

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use dltop_trace::format::{FILE_HEADER, Piece};
+use dltop_trace::format::{self, FILE_HEADER, Piece};
 
 /// A trace being written.
 ///
@@ -21,6 +21,13 @@ pub struct Saved {
 impl Saved {
     pub fn create(path: &Path) -> Result<Self> {
         ensure!(!path.is_dir(), "cannot save to {}: it is a folder", path.display());
+        // `-o train.py` is an easy slip.
+        let is_named_so = path.extension().is_some_and(|extension| extension == "dltrace");
+        let is_other = path.is_file()
+            && fs::metadata(path)?.len() > 0
+            && !is_named_so
+            && format::open(path).is_err();
+        ensure!(!is_other, "{} is not a dltop trace, so it was left as it is", path.display());
         // A device or a pipe must be written to, not replaced.
         let in_place = path.exists() && !path.is_file();
         let path = if path.is_file() { path.canonicalize()? } else { path.to_owned() };

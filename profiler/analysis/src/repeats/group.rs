@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use dltop_trace::{Location, NameId, Owner, Sees};
+use dltop_trace::{Location, NameId, Owner, Sees, StackId};
 use foldhash::{HashMap, HashSet};
 
 use super::Repeats;
@@ -19,8 +19,9 @@ pub(crate) struct Scale {
     pub pid: u32,
     pub sees: Sees,
     pub part: Part,
-    pub steps: u64,
-    /// The time of those steps, with what the cache absorbed.
+    /// The measured steps of each step loop.
+    pub steps: Vec<u64>,
+    /// The time of all those steps, with what the cache absorbed.
     pub duration_ns: u64,
 }
 
@@ -44,7 +45,11 @@ struct Member<'a> {
 
 impl Repeats {
     pub fn findings(&self, definitions: &Definitions, scale: &Scale) -> Vec<Finding> {
-        let context = Context { sites: &self.sites, definitions, scale };
+        let mut sites_in_call = HashMap::default();
+        for site in self.sites.iter().filter(|site| site.tally(scale.part).calls > 0) {
+            *sites_in_call.entry(site.own_stack).or_default() += 1;
+        }
+        let context = Context { sites: &self.sites, sites_in_call, definitions, scale };
         let member = |(site, verdict): (_, Verdict)| Member {
             site,
             fix: (verdict.rule, context.fix(site, verdict.cause)),
@@ -94,6 +99,7 @@ fn leader(leaders: &mut [usize], mut member: usize) -> usize {
 
 struct Context<'a> {
     sites: &'a [SiteState],
+    sites_in_call: HashMap<StackId, usize>,
     definitions: &'a Definitions,
     scale: &'a Scale,
 }
@@ -122,16 +128,20 @@ impl Context<'_> {
     }
 
     fn finding<'m>(&self, mut group: Vec<&'m Member<'m>>) -> Finding {
-        let Scale { pid, sees, steps, duration_ns, .. } = *self.scale;
-        let mut cost = Cost::default();
-        group.iter().for_each(|member| cost.add(member.cost));
+        let Scale { pid, sees, duration_ns, .. } = *self.scale;
+        let mut whole = Cost::default();
+        group.iter().for_each(|member| whole.add(member.cost));
+        let (step_loop, cost) = self.worst_loop(&group);
         let reads = self.reads(&group);
         let (sites, head) = self.lines(&mut group);
         let frames = self.definitions.own_frames(Some(head.site.stack));
         let mut stack: Vec<_> = frames.map(|each| self.definitions.place(&each.location)).collect();
         stack.reverse();
-        let per_step = |total: u64| total as f64 / steps.max(1) as f64;
+        let per_step = |total: u64| total as f64 / self.steps(step_loop);
         Finding {
+            step_loop,
+            results: self.results(&group, head),
+            is_part_of_a_call: self.is_part_of_a_call(&group, head),
             rule: head.verdict.rule,
             remedy: self.remedy(head),
             sites,
@@ -140,7 +150,7 @@ impl Context<'_> {
             stack,
             scope: head.site.scope.map(|scope| self.definitions.name(scope)),
             pids: vec![pid],
-            share: (cost.total_ns() as f64 / duration_ns.max(1) as f64).min(1.0),
+            share: (whole.total_ns() as f64 / duration_ns.max(1) as f64).min(1.0),
             paid_ns: per_step(cost.paid_ns),
             absorbed_ns: per_step(cost.absorbed_ns),
             includes_backward: cost.includes_backward,
@@ -154,6 +164,49 @@ impl Context<'_> {
                 lineage_is_proof: sees.contains(Sees::EVERY_WRITE),
             },
         }
+    }
+
+    fn steps(&self, step_loop: usize) -> f64 {
+        self.scale.steps.get(step_loop).copied().unwrap_or(1).max(1) as f64
+    }
+
+    /// The step loop in which a group has most redundant ops per step, and its cost there.
+    fn worst_loop(&self, group: &[&Member<'_>]) -> (usize, Cost) {
+        let mut costs = BTreeMap::<usize, Cost>::new();
+        group
+            .iter()
+            .for_each(|member| costs.entry(member.site.step_loop).or_default().add(member.cost));
+        let rate = |(step_loop, cost): &(usize, Cost)| cost.ops as f64 / self.steps(*step_loop);
+        costs.into_iter().max_by(|a, b| rate(a).total_cmp(&rate(b))).unwrap_or_default()
+    }
+
+    /// How many results of the costliest op have to be kept.
+    fn results(&self, group: &[&Member<'_>], head: &Member<'_>) -> f64 {
+        let key = |site: &SiteState| (site.location, site.op, site.step_loop);
+        let alike = group.iter().filter(|member| key(member.site) == key(head.site));
+        alike.map(|member| self.results_to_keep(member)).sum()
+    }
+
+    fn results_to_keep(&self, Member { site, verdict, .. }: &Member<'_>) -> f64 {
+        let tally = site.tally(self.scale.part);
+        let per_step = |count: u64| count as f64 / tally.stretches.max(1) as f64;
+        match (verdict.rule, verdict.cause) {
+            (_, Cause::ComputedBy(_)) => per_step(tally.of_other_sites),
+            (Rule::RepeatedOp, Cause::SeldomChanges(_)) => 1.0,
+            (Rule::RepeatedOp, Cause::Invariant(level)) if tally.of_other_sites == 0 => {
+                let passes =
+                    site.levels.iter().zip(&site.within.0).find(|(each, _)| each.is(&level));
+                passes.map_or(1.0, |(_, passes)| passes.results_per_entry().max(1.0))
+            }
+            _ => per_step(tally.calls - tally.within.ops),
+        }
+    }
+
+    /// Whether the framework call at the first site also does work that is not redundant.
+    fn is_part_of_a_call(&self, group: &[&Member<'_>], head: &Member<'_>) -> bool {
+        let call = head.site.own_stack;
+        let redundant = group.iter().filter(|member| member.site.own_stack == call).count();
+        head.site.stack != call && self.sites_in_call.get(&call).is_some_and(|&all| all > redundant)
     }
 
     fn remedy(&self, member: &Member<'_>) -> Remedy {
@@ -200,7 +253,12 @@ impl Context<'_> {
             op: name.strip_prefix("aten::").unwrap_or(&name).into(),
             calls: per_step(costliest, &|member| tally(member).calls),
             redundant: per_step(costliest, &|member| member.cost.ops),
-            redundant_ops: per_step(all, &|member| member.cost.ops),
+            most_redundant_ops: all
+                .iter()
+                .map(|member| {
+                    tally(member).most[usize::from(member.verdict.rule == Rule::StepInvariant)]
+                })
+                .sum(),
         }
     }
 
@@ -220,11 +278,7 @@ impl Context<'_> {
         let last = group.iter().filter(|member| !inner.contains(&member.site.index));
         last.map(|member| {
             let tally = member.site.tally(self.scale.part);
-            let shared = matches!(member.verdict.cause, Cause::ComputedBy(_));
-            let distinct =
-                if shared { tally.of_other_sites } else { tally.calls - tally.within.ops };
-            let each = tally.bytes as f64 / tally.calls.max(1) as f64;
-            each * distinct as f64 / tally.stretches.max(1) as f64
+            tally.bytes as f64 / tally.calls.max(1) as f64 * self.results_to_keep(member)
         })
         .sum()
     }

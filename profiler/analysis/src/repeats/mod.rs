@@ -10,7 +10,7 @@ mod site;
 mod verdict;
 mod window;
 
-use dltop_trace::{NameId, Op, OpFlags, OpId, Phase, Sees, StackId, ThreadId};
+use dltop_trace::{LoopEntry, NameId, Op, OpFlags, OpId, Phase, Sees, StackId, ThreadId};
 use foldhash::HashMap;
 
 pub(crate) use group::Scale;
@@ -96,10 +96,19 @@ impl Repeats {
             && frame.caller.is_none()
             && !sees.contains(Sees::WHOLE_STACKS)
         {
-            nesting.pass_through(|level| definitions.is_beside(&frame.location, level));
+            // With its innermost frame alone, it speaks only of the loops in its own function.
+            nesting.leave(|level| definitions.is_beside(&frame.location, level));
             return Entries::default();
         }
         nesting.enter(&definitions.levels(stack), &mut self.next_entry)
+    }
+
+    pub fn enter_anew(&mut self, entry: &LoopEntry, definitions: &mut Definitions) {
+        let levels = definitions.levels(entry.stack);
+        let entered = levels.iter().rfind(|level| level.found.line == entry.line);
+        if let Some((nesting, entered)) = self.nesting.get_mut(&entry.thread).zip(entered) {
+            nesting.leave(|level| level.is(entered));
+        }
     }
 
     pub fn is_full(&self) -> bool {
@@ -144,13 +153,14 @@ impl Repeats {
             return Some(index);
         }
         // With no line of the program's to blame, there is nothing to suggest.
-        let location = definitions.own_frames(Some(at)).next()?.location;
+        let frame = definitions.own_frames(Some(at)).next()?.clone();
         if self.sites.len() == MOST_SITES {
             self.overflowed = true;
             return None;
         }
         let index = self.sites.len();
-        self.sites.push(SiteState::new(index, op, at, location, definitions.levels(at)));
+        let is_blank = definitions.name(op.name).contains("zeros");
+        self.sites.push(SiteState::new(index, op, at, &frame, definitions.levels(at), is_blank));
         self.site_indices.insert(key, index);
         Some(index)
     }

@@ -17,6 +17,8 @@ pub(crate) struct Stretch<'a> {
     pub part: Part,
     /// The loop of which it is a pass, and those around that.
     pub step_loops: &'a [Level],
+    /// The number of that loop among the process's step loops.
+    pub number: usize,
 }
 
 /// A computation of a value.
@@ -70,6 +72,7 @@ impl Repeats {
         for (position, (call, fate)) in window.calls.iter().zip(window.fates()).enumerate() {
             let site = &mut self.sites[call.site];
             site.count(call, self.stretches, stretch.part, follows_step);
+            site.step_loop = if is_step { stretch.number } else { site.step_loop };
 
             // Writing the same into the same is waste only if making the target was.
             let target_is_redundant =
@@ -108,9 +111,12 @@ impl Repeats {
                         (source(*op, &window, &earlier), Clone::clone(tensor))
                     };
                     site.reads = call.inputs.iter().map(read).collect();
+                    for upstream in site.upstream().collect::<Vec<_>>() {
+                        self.sites[upstream].is_blank = false;
+                    }
                 }
             }
-            if !site.deliberate {
+            if !self.sites[call.site].deliberate {
                 let entries = call.entries.clone();
                 let instance = Instance { site: call.site, entries, fate, forward_ns, backward_ns };
                 by_value.insert(call.value, instance.clone());
@@ -134,6 +140,7 @@ impl Repeats {
             let tally = &mut self.sites[index].tallies[part as usize];
             tally.within.add(cost);
             tally.across.add(across);
+            tally.most = [tally.most[0].max(cost.ops), tally.most[1].max(cost.ops + across.ops)];
             let site = &self.sites[index];
             match verdict::of(site, part, &self.sites).filter(|_| !site.deliberate) {
                 Some(verdict) if verdict.rule == Rule::StepInvariant => cost.add(across),
@@ -161,9 +168,11 @@ impl SiteState {
         let last_ran = self.ran.latest;
         if self.ran.note(stretch) {
             self.comparable = follows_step && last_ran + 1 == stretch;
+            self.entries.swap(0, 1);
             tally.stretches += 1;
             tally.comparable_steps += u64::from(self.comparable);
         }
+        self.entries[0] = call.entries.clone();
         tally.calls += 1;
         tally.bytes = tally.bytes.saturating_add(call.bytes);
         if call.flags.contains(OpFlags::CONFIRMED) {
@@ -177,6 +186,7 @@ impl SiteState {
     fn follow_loops(&mut self, call: &Call, repeat: Option<Repeat<'_>>, stretch: &Stretch<'_>) {
         let (entries, tally) = (&call.entries, &mut self.tallies[stretch.part as usize]);
         let shared = |earlier: &Instance| nesting::innermost_shared(&earlier.entries, entries);
+        self.within.ran(entries, !matches!(repeat, Some(Repeat::Own(_))));
         let last_step = match repeat {
             Some(Repeat::Own(own)) => {
                 let is_inner = |&level: &usize| {
@@ -199,7 +209,7 @@ impl SiteState {
             Some(Repeat::LastStep(last_step)) => Some(last_step),
             None => None,
         };
-        self.within.changed(entries);
+        self.within.changed(entries, &[]);
         tally.chances += u64::from(self.comparable);
         match last_step {
             Some(last_step) => {
@@ -208,7 +218,9 @@ impl SiteState {
                     self.across.repeated(level, entries);
                 }
             }
-            None => self.across.changed(entries),
+            None => {
+                self.across.changed(entries, if self.comparable { &self.entries[1] } else { &[] })
+            }
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use dltop_trace::{Location, NameId, Op, OpFlags, StackId};
+use dltop_trace::{Frame, Location, NameId, Op, OpFlags, StackId};
 use smallvec::SmallVec;
 
 use crate::Rule;
@@ -56,6 +56,8 @@ pub(super) struct Tally {
     pub chances: u64,
     /// Those of them that it had computed in the step before too.
     pub unchanged: u64,
+    /// The most calls in one stretch that repeated one of the same step, and of either step.
+    pub most: [u64; 2],
 }
 
 /// How a site's results behave over the passes of one loop around it.
@@ -63,28 +65,47 @@ pub(super) struct Tally {
 pub(super) struct Passes {
     /// The calls that repeat one from an earlier pass of this loop, and of no loop inside it.
     pub repeats: u64,
-    /// The new results that came after such a repeat, in the same entry into the loop.
+    /// The new results that came in an entry into the loop which had shown a result before.
     pub changes: u64,
+    /// The entries into the loop in which the site ran, and the new results that it gave.
+    pub entries: u64,
+    pub results: u64,
+    latest_entry: Option<u64>,
     /// The latest entry in which there was a repeat.
     repeated_in: Option<u64>,
 }
 
+impl Passes {
+    /// The distinct results in one entry into the loop.
+    pub fn results_per_entry(&self) -> f64 {
+        self.results as f64 / self.entries.max(1) as f64
+    }
+}
+
 /// [`Passes`] for each loop around a site, outermost first.
-#[derive(Default)]
 pub(super) struct Loops(pub Vec<Passes>);
 
 impl Loops {
-    pub fn repeated(&mut self, level: usize, entries: &Entries) {
-        if self.0.len() <= level {
-            self.0.resize(level + 1, Passes::default());
+    pub fn ran(&mut self, entries: &Entries, is_new: bool) {
+        for (passes, &entry) in self.0.iter_mut().zip(entries.iter()) {
+            passes.entries += u64::from(passes.latest_entry.replace(entry) != Some(entry));
+            passes.results += u64::from(is_new);
         }
-        self.0[level].repeats += 1;
-        self.0[level].repeated_in = entries.get(level).copied();
     }
 
-    pub fn changed(&mut self, entries: &Entries) {
+    pub fn repeated(&mut self, level: usize, entries: &Entries) {
+        if let Some(passes) = self.0.get_mut(level) {
+            passes.repeats += 1;
+            passes.repeated_in = entries.get(level).copied();
+        }
+    }
+
+    /// Notes a new result. It is a change in each loop whose entry has had a repeat, or is among
+    /// the `settled`.
+    pub fn changed(&mut self, entries: &Entries, settled: &[u64]) {
         for (passes, &entry) in self.0.iter_mut().zip(entries.iter()) {
-            passes.changes += u64::from(passes.repeated_in == Some(entry));
+            passes.changes +=
+                u64::from(passes.repeated_in == Some(entry) || settled.contains(&entry));
         }
     }
 }
@@ -120,6 +141,12 @@ pub(super) struct SiteState {
     pub scope: Option<NameId>,
     /// Its innermost frame outside the framework.
     pub location: Location,
+    /// The stack up to that frame. One call of the framework may hold several sites.
+    pub own_stack: StackId,
+    /// The step loop that it last ran in.
+    pub step_loop: usize,
+    /// Whether it only makes zeros, and no redundant op has read them.
+    pub is_blank: bool,
     pub levels: Arc<[Level]>,
     pub deliberate: bool,
 
@@ -127,6 +154,8 @@ pub(super) struct SiteState {
     pub ran: Occasions,
     /// Whether it ran in the step before the one in which it last ran.
     pub comparable: bool,
+    /// The entries of its latest call, and of its last call in the stretch before.
+    pub entries: [Entries; 2],
     /// Its loops, counting repeats within a step only.
     pub within: Loops,
     /// Its loops, counting repeats of the step before only.
@@ -149,22 +178,27 @@ impl SiteState {
         index: SiteIndex,
         op: &Op,
         stack: StackId,
-        location: Location,
+        own_frame: &Frame,
         levels: Arc<[Level]>,
+        is_blank: bool,
     ) -> Self {
         Self {
             index,
             stack,
             op: op.name,
             scope: op.scope,
-            location,
-            levels,
+            location: own_frame.location,
+            own_stack: own_frame.id,
+            step_loop: 0,
+            is_blank,
             deliberate: op.flags.contains(OpFlags::DELIBERATE),
             tallies: Default::default(),
             ran: Occasions::default(),
             comparable: false,
-            within: Loops::default(),
-            across: Loops::default(),
+            entries: Default::default(),
+            within: Loops(vec![Passes::default(); levels.len()]),
+            across: Loops(vec![Passes::default(); levels.len()]),
+            levels,
             original: None,
             reads: SmallVec::new(),
             repeated: Occasions::default(),

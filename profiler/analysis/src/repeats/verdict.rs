@@ -2,7 +2,7 @@
 
 use dltop_trace::Owner;
 
-use super::site::{Loops, SiteIndex, SiteState, Tally};
+use super::site::{Loops, Passes, SiteIndex, SiteState, Tally};
 use crate::Rule;
 use crate::nesting::Level;
 use crate::timeline::Part;
@@ -35,12 +35,13 @@ pub(super) fn of(site: &SiteState, part: Part, sites: &[SiteState]) -> Option<Ve
     if site.deliberate {
         return Some(Verdict { rule: Rule::RepeatedOp, cause: Cause::Deliberate });
     }
-    if !is_trusted(site, sites) {
+    // Zeros alone are a starting state or a buffer, which is rebound or filled afterwards.
+    if site.is_blank || !is_trusted(site, sites) {
         return None;
     }
     if tally.comparable_steps >= LEAST_COMPARABLE_STEPS && is_mostly(tally.unchanged, tally.chances)
     {
-        let cause = loop_to_leave(site, &site.across, tally.unchanged == tally.chances);
+        let cause = loop_to_leave(site, &site.across);
         // With no loop to show it, "every step" must hold of every step.
         if cause.is_some() || tally.unchanged == tally.chances {
             let cause = cause.unwrap_or(Cause::Unplaced);
@@ -59,8 +60,7 @@ fn is_trusted(site: &SiteState, sites: &[SiteState]) -> bool {
 
 fn within_step(site: &SiteState, tally: &Tally) -> Cause {
     // A loop that adds nothing after its first pass repeats at least half of its calls.
-    let looped =
-        (tally.within.ops * 2 >= tally.calls).then(|| loop_to_leave(site, &site.within, true));
+    let looped = (tally.within.ops * 2 >= tally.calls).then(|| loop_to_leave(site, &site.within));
     match (looped.flatten(), site.original) {
         (Some(cause), _) => cause,
         (None, Some(original)) if tally.of_other_sites * 2 >= tally.within.ops => {
@@ -71,12 +71,20 @@ fn within_step(site: &SiteState, tally: &Tally) -> Cause {
 }
 
 /// The outermost loop over whose passes the results never change, or else seldom do.
-fn loop_to_leave(site: &SiteState, loops: &Loops, may_be_invariant: bool) -> Option<Cause> {
+fn loop_to_leave(site: &SiteState, loops: &Loops) -> Option<Cause> {
     let candidates = || {
         let levels = site.levels.iter().zip(&loops.0);
-        levels.filter(|(level, passes)| passes.repeats > 0 && level.owner != Owner::Framework)
+        // Several results with no loop inside to explain them depend on this loop's own variable.
+        let cycles = |level: &Level, passes: &Passes| {
+            passes.results_per_entry() >= 1.5
+                && passes.changes == 0
+                && site.levels.last() == Some(level)
+        };
+        levels.filter(move |(level, passes)| {
+            passes.repeats > 0 && level.owner != Owner::Framework && !cycles(level, passes)
+        })
     };
-    let invariant = candidates().find(|(_, passes)| may_be_invariant && passes.changes == 0);
+    let invariant = candidates().find(|(_, passes)| passes.changes == 0);
     invariant.map(|(&level, _)| Cause::Invariant(level)).or_else(|| {
         let seldom =
             candidates().find(|(_, each)| is_mostly(each.repeats, each.repeats + each.changes));

@@ -24,6 +24,8 @@ pub(super) struct Call {
     pub overwrites: SmallVec<[OpId; 1]>,
     /// The later calls that write into its result.
     pub overwritten_by: SmallVec<[usize; 1]>,
+    /// A digest of the values that were computed from its result.
+    pub readers: u64,
     pub escaped: bool,
     /// Whether it works on single numbers only, which no one would hoist.
     pub trivial: bool,
@@ -66,6 +68,11 @@ impl Window {
                 None => unfollowed.push(producer),
             }
         }
+        for input in op.inputs.iter().filter(|input| !input.flags.contains(TensorFlags::WRITTEN)) {
+            if let Some(earlier) = self.position(input.producer) {
+                self.calls[earlier].readers = mix(self.calls[earlier].readers, op.value.0);
+            }
+        }
         let inputs: SmallVec<[_; 3]> =
             op.inputs.iter().map(|each| (each.producer, definitions.tensor(each.layout))).collect();
         let (mut bytes, mut elements) = (0_u64, 0);
@@ -83,6 +90,7 @@ impl Window {
             inputs,
             overwrites,
             overwritten_by: SmallVec::new(),
+            readers: 0,
             escaped: false,
             trivial: elements == 0 || elements == 1 && scalar_inputs,
             forward_ns: op.duration_ns,
@@ -118,11 +126,19 @@ impl Window {
     pub fn fates(&self) -> Vec<Option<u64>> {
         let mut fates = vec![None; self.calls.len()];
         for (position, call) in self.calls.iter().enumerate().rev() {
-            let start = (!call.escaped).then_some(call.value.0);
-            fates[position] = call.overwritten_by.iter().fold(start, |digest, &writer| {
-                Some(digest?.wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29) ^ fates[writer]?)
-            });
+            // A state that is read and then overwritten is gone from a hoisted result, so whatever
+            // read it must be hoisted too.
+            let readers = if call.overwritten_by.is_empty() { 0 } else { call.readers };
+            let start = (!call.escaped).then_some(mix(readers, call.value.0));
+            fates[position] = call
+                .overwritten_by
+                .iter()
+                .fold(start, |digest, &writer| Some(mix(digest?, fates[writer]?)));
         }
         fates
     }
+}
+
+fn mix(digest: u64, more: u64) -> u64 {
+    (digest ^ more).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29)
 }

@@ -77,6 +77,11 @@ impl Thread {
         }
 
         let Reader { recipe, foreign, .. } = reader;
+        let updates_weights =
+            self.ops.arguments.iter().any(|each| each.written && each.needs_gradient);
+        if updates_weights && !modes.grad && top.phase == Phase::Forward {
+            state.steps.learn_training_loop(&self.path);
+        }
         top.identity = recipe.map(|recipe| recipe.finish());
         let doubtful =
             !foreign.is_empty() || self.ops.arguments.iter().any(|each| each.contents.doubtful);

@@ -20,10 +20,22 @@ pub struct Layout {
     /// The byte that says who owns a frame, and its least value for a frame that runs no code.
     owner: Option<(usize, u8)>,
     pub locals: usize,
+    pub stack: Stack,
+    /// What each item of a `with` keeps on the stack.
+    pub context_slots: usize,
+    pub tuple_items: usize,
     first_line: usize,
     file: usize,
     name: usize,
     line_table: usize,
+}
+
+/// Where a frame's value stack starts.
+pub enum Stack {
+    /// The frame points to it from here.
+    Pointer(usize),
+    /// After the locals, whose number the code object holds here.
+    AfterLocals(usize),
 }
 
 enum Instruction {
@@ -40,6 +52,9 @@ const PYTHON_3_10: Layout = Layout {
     instruction: Instruction::Index(96),
     owner: None,
     locals: 352,
+    stack: Stack::Pointer(64),
+    context_slots: 1,
+    tuple_items: 24,
     first_line: 40,
     file: 104,
     name: 112,
@@ -53,6 +68,9 @@ const PYTHON_3_11: Layout = Layout {
     instruction: Instruction::Pointer(56, 184),
     owner: None,
     locals: 72,
+    stack: Stack::AfterLocals(76),
+    context_slots: 1,
+    tuple_items: 24,
     first_line: 72,
     file: 112,
     name: 120,
@@ -65,6 +83,7 @@ const PYTHON_3_12: Layout = Layout {
     code: 0,
     instruction: Instruction::Pointer(56, 192),
     owner: Some((70, 3)),
+    stack: Stack::AfterLocals(72),
     first_line: 68,
     ..PYTHON_3_11
 };
@@ -76,6 +95,8 @@ const PYTHON_3_14: Layout = Layout {
     instruction: Instruction::Pointer(56, 208),
     owner: Some((74, 3)),
     locals: 80,
+    context_slots: 2,
+    tuple_items: 32,
     ..PYTHON_3_13
 };
 

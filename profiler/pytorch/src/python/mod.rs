@@ -3,6 +3,7 @@
 //! Only its own thread changes a frame, and that thread is here, inside a call from the innermost
 //! one. The frames keep their code objects, and those keep their strings, which never change.
 
+mod iterators;
 mod layout;
 
 use std::ffi::{CStr, c_char, c_int};
@@ -61,6 +62,7 @@ type Locate =
 
 pub struct Python {
     layout: Layout,
+    iterators: Vec<(usize, iterators::Counter)>,
     this_thread: unsafe extern "C" fn() -> usize,
     line_of: unsafe extern "C" fn(usize, c_int) -> c_int,
     location_of: Option<Locate>,
@@ -79,6 +81,7 @@ impl Python {
         let python = unsafe {
             Self {
                 layout,
+                iterators: iterators::classes(&process, known.version),
                 this_thread: process.function(c"PyGILState_GetThisThreadState")?,
                 line_of: process.function(c"PyCode_Addr2Line")?,
                 location_of: process.function(c"PyCode_Addr2Location").ok(),

@@ -29,16 +29,18 @@ impl Library {
         found.ok_or_else(|| format!("torch has not loaded {name}"))
     }
 
+    pub fn address(&self, symbol: &CStr) -> Option<usize> {
+        // SAFETY: the handle is never closed, and the name is a C string.
+        Some(unsafe { libc::dlsym(self.0, symbol.as_ptr()) } as usize).filter(|&found| found != 0)
+    }
+
     /// # Safety
     ///
     /// `F` must be a function pointer with the signature that the symbol really has.
     pub unsafe fn function<F: Copy>(&self, symbol: &CStr) -> Result<F, Failure> {
         const { assert!(size_of::<F>() == size_of::<usize>()) };
-        // SAFETY: the handle is never closed, and the name is a C string.
-        let address = unsafe { libc::dlsym(self.0, symbol.as_ptr()) };
-        if address.is_null() {
-            return Err(format!("the function {} is missing", symbol.to_string_lossy()));
-        }
+        let missing = || format!("the function {} is missing", symbol.to_string_lossy());
+        let address = self.address(symbol).ok_or_else(missing)?;
         // SAFETY: the caller's contract.
         Ok(unsafe { mem::transmute_copy(&address) })
     }

@@ -113,6 +113,7 @@ records! {
     42 => End,
     43 => SessionBegin,
     44 => SessionEnd,
+    45 => LoopEntry,
 }
 
 impl Record {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{NameId, StackId, Timestamp};
+use super::{NameId, StackId, ThreadId, Timestamp};
 
 /// A step begins. Ops between a [`StepEnd`] and the next of these belong to no step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,6 +44,17 @@ open_enum! {
         /// step of another kind follows: they only prepared for it.
         BareLoop = 4,
     }
+}
+
+/// A thread has entered a loop anew, though the stacks of its ops would show it as never having left.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LoopEntry {
+    /// The thread.
+    pub thread: ThreadId,
+    /// A stack whose innermost frame runs the loop.
+    pub stack: StackId,
+    /// The loop's line.
+    pub line: u32,
 }
 
 /// A number that the program reports, such as its loss.

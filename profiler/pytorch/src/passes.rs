@@ -1,0 +1,84 @@
+//! Notices that an outer loop has gone round when no op ran between two entries into an inner one.
+//!
+//! Call stacks cannot show that: they look as if the inner loop had only gone on.
+
+use std::sync::Arc;
+
+use dltop_loops::Loop;
+use dltop_record::{Writer, thread_id};
+use dltop_trace::{LoopEntry, Owner, StackId};
+
+use crate::stacks::Node;
+
+struct Running {
+    depth: usize,
+    caller: Option<StackId>,
+    found: Loop,
+    progress: Option<i64>,
+}
+
+/// The loops outside the framework that a thread is in, outermost first.
+#[derive(Default)]
+pub struct Passes {
+    running: Vec<Running>,
+    /// The outermost that has begun another pass since the last look, with its frame's depth.
+    pub advanced: Option<(usize, Loop)>,
+}
+
+impl Passes {
+    /// Follows a thread to `nodes`. `progress` reads a loop's iterator, which takes a system call,
+    /// so that is done only where the loops have changed or the thread has not `moved_on`.
+    pub fn follow(
+        &mut self,
+        writer: &mut Writer,
+        nodes: &[Arc<Node>],
+        moved_on: bool,
+        progress: impl Fn(usize, &Loop) -> Option<i64>,
+    ) {
+        self.advanced = None;
+        let own =
+            nodes.iter().enumerate().filter(|(_, node)| node.location.owner != Owner::Framework);
+        let loops = || {
+            own.clone().flat_map(|(depth, node)| node.loops.iter().map(move |found| (depth, found)))
+        };
+        let is_same = |(old, (depth, found)): &(&Running, (usize, &Loop))| {
+            old.depth == *depth && old.caller == nodes[*depth].caller && old.found == **found
+        };
+        let kept = self.running.iter().zip(loops()).take_while(is_same).count();
+        self.running.truncate(kept);
+        let unread = self.running.iter().any(|each| each.progress == Some(UNREAD));
+        if moved_on && !unread && loops().count() == kept {
+            return;
+        }
+
+        let mut advanced = None;
+        for (position, (depth, &found)) in loops().enumerate() {
+            let now = progress(depth, &found);
+            let Some(old) = self.running.get_mut(position) else {
+                self.running.push(Running {
+                    depth,
+                    caller: nodes[depth].caller,
+                    found,
+                    progress: now,
+                });
+                continue;
+            };
+            advanced = advanced.or(match (std::mem::replace(&mut old.progress, now), now) {
+                (Some(UNREAD), _) | (_, Some(UNREAD)) => None,
+                (Some(before), Some(now)) if now > before => Some(position),
+                // It has started again, so the loop around it has gone round.
+                (Some(before), Some(now)) if now < before => position.checked_sub(1),
+                _ => None,
+            });
+        }
+        let Some(position) = advanced else { return };
+        self.advanced = Some((self.running[position].depth, self.running[position].found));
+        if let Some(inner) = self.running[..kept].get(position + 1) {
+            let (stack, line) = (nodes[inner.depth].stack, inner.found.line);
+            writer.emit(LoopEntry { thread: thread_id(), stack, line });
+        }
+    }
+}
+
+/// The progress of a loop whose frame stands in its header, between two passes.
+pub const UNREAD: i64 = i64::MIN;
