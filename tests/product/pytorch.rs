@@ -137,3 +137,13 @@ fn a_validation_loop_does_not_water_a_budget_down() {
     let ran = sandbox.run("dltop check --max-redundant-ops 2 -- python shapes.py validated");
     ran.exits(1).prints("redundant ops per step: 3, limit 2");
 }
+
+#[test]
+fn the_step_loop_can_be_named() {
+    let (sandbox, source) = Sandbox::with_program("decoder.py");
+    let named = |line| {
+        sandbox.report(&format!("--capture all --step decoder.py:{line} -- python decoder.py"))
+    };
+    assert_eq!(named(line_of(&source, "for _ in range(LENGTH)"))["steps"], 12 * 8);
+    assert!(named(1)["blind_spots"].to_string().contains("no op ran in a loop at"));
+}

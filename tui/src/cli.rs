@@ -77,8 +77,27 @@ pub struct Demo {
     pub fixed: bool,
 }
 
+#[derive(Args, Default)]
+pub struct Recording {
+    /// How much to record
+    #[arg(long, value_enum, default_value_t)]
+    pub capture: Capture,
+    /// Take each pass of the Python loop at this line as a step
+    #[arg(long, value_name = "FILE:LINE", value_parser = position)]
+    pub step: Option<String>,
+}
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+pub enum Capture {
+    /// Every op of every step
+    #[default]
+    All,
+}
+
 #[derive(Args)]
 pub struct Launch {
+    #[command(flatten)]
+    pub recording: Recording,
     /// The command to run
     #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
     pub command: Vec<OsString>,
@@ -86,6 +105,9 @@ pub struct Launch {
 
 #[derive(Args)]
 pub struct Attach {
+    /// How much to record
+    #[arg(long, value_enum, default_value_t)]
+    pub capture: Capture,
     /// The process to watch
     #[arg(value_parser = value_parser!(u32).range(1..=i64::from(i32::MAX)))]
     pub pid: u32,
@@ -99,6 +121,8 @@ pub struct Attach {
 
 #[derive(Args)]
 pub struct Report {
+    #[command(flatten)]
+    pub recording: Recording,
     /// Include the findings under 1% of a step, and every op
     #[arg(long)]
     pub all: bool,
@@ -113,6 +137,8 @@ pub struct Report {
 
 #[derive(Args)]
 pub struct Check {
+    #[command(flatten)]
+    pub recording: Recording,
     /// Fail only on what is new or worse than in this file
     #[arg(long, value_name = "FILE")]
     pub baseline: Option<PathBuf>,
@@ -240,4 +266,14 @@ fn demo_names() -> PossibleValuesParser {
 
 fn budget(measure: Measure) -> impl Fn(&str) -> Result<Budget, String> + Clone {
     move |text| Budget::parse(measure, text)
+}
+
+/// A file here is made absolute, as the program may change its folder. Any other is the end of a path.
+fn position(text: &str) -> Result<String, &'static str> {
+    let parts = text
+        .rsplit_once(':')
+        .filter(|(file, line)| !file.is_empty() && matches!(line.parse::<u32>(), Ok(1..)));
+    let (file, line) = parts.ok_or("it must be a file and a line, such as train.py:42")?;
+    let file = std::fs::canonicalize(file).unwrap_or_else(|_| file.into());
+    Ok(format!("{}:{line}", file.display()))
 }

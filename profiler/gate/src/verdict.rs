@@ -213,7 +213,7 @@ fn of_findings(
     let is_per_step = !matches!(budget.measure, Measure::Findings | Measure::WastedShare);
     let mut by_loop = BTreeMap::<usize, Vec<Blame>>::new();
     of_rule.for_each(|each| {
-        by_loop.entry(each.0.step_loop * usize::from(is_per_step)).or_default().push(blame(each))
+        by_loop.entry(each.0.step_loop * usize::from(is_per_step)).or_default().push(blame(each));
     });
     let sums =
         by_loop.into_values().map(|all| (all.iter().map(|each| each.value).sum::<f64>(), all));

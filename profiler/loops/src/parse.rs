@@ -60,7 +60,7 @@ fn add(node: Node<'_>, text: &str, outline: &mut Outline) -> Option<()> {
             push(Kind::With(items), node, body()?, body()?);
         }
         "while_statement" | "for_expression" | "while_expression" | "loop_expression" => {
-            push(Kind::Loop, node, node, body()?)
+            push(Kind::Loop, node, node, body()?);
         }
         "list_comprehension"
         | "set_comprehension"

@@ -113,7 +113,7 @@ pub fn start() -> Option<&'static Probe> {
 /// Ends the last step and the recording, as the process is about to end.
 pub fn finish() {
     if let Some(probe) = started() {
-        probe.write(|state, writer| state.steps.finish(writer));
+        probe.write(|state, writer| state.steps.end(writer));
         probe.recorder.finish();
     }
 }

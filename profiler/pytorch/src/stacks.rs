@@ -2,11 +2,12 @@
 
 use std::hash::BuildHasher;
 use std::path::Path as FilePath;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, SystemTime};
 
 use dltop_loops::{ForStatement, Loop, Outline};
 use dltop_record::{Writer, read_source};
+use dltop_trace::control::STEP_VARIABLE;
 use dltop_trace::{Location, NameId, Owner, StackId};
 use foldhash::HashMap;
 use foldhash::fast::FixedState;
@@ -50,6 +51,8 @@ pub struct Node {
     pub location: Location,
     /// The loops that this frame is running, outermost first.
     pub loops: Vec<Loop>,
+    /// The one of them that the user named as the step loop.
+    pub named_loop: Option<Loop>,
     for_statements: Vec<ForStatement>,
     pub doing: Doing,
     /// Whether its first local is the module being called.
@@ -82,6 +85,7 @@ struct File {
     name: NameId,
     owner: Owner,
     outline: Outline,
+    named_loop: Option<Loop>,
 }
 
 pub struct Stacks {
@@ -182,6 +186,7 @@ impl Stacks {
         };
         let (stack, loops) =
             (writer.stack(caller, location), file.outline.loops_at(at, &found.function));
+        let named_loop = file.named_loop.filter(|named| loops.contains(named));
         let for_statements = file.outline.for_statements_at(at);
         let node = Arc::new(Node {
             position,
@@ -189,6 +194,7 @@ impl Stacks {
             caller,
             location,
             loops,
+            named_loop,
             for_statements,
             doing,
             holds_module,
@@ -215,9 +221,24 @@ impl Stacks {
                 None if owner == Owner::User => writer.blind_spot(NO_SOURCE),
                 _ => {}
             }
-            File { name, owner, outline }
+            let named = named_step()
+                .filter(|(file, _)| direct.as_deref().unwrap_or(path.as_ref()).ends_with(file));
+            let named_loop = named.and_then(|&(_, line)| {
+                outline.loops_at(dltop_loops::Position { line, column: 0 }, "").pop()
+            });
+            File { name, owner, outline, named_loop }
         })
     }
+}
+
+/// The file and line of `--step`.
+pub fn named_step() -> Option<&'static (String, u32)> {
+    static NAMED: LazyLock<Option<(String, u32)>> = LazyLock::new(|| {
+        let setting = std::env::var(STEP_VARIABLE).ok()?;
+        let (file, line) = setting.rsplit_once(':')?;
+        Some((file.to_owned(), line.parse().ok()?))
+    });
+    NAMED.as_ref()
 }
 
 fn owner(path: &str, folders: &Folders) -> Owner {

@@ -10,7 +10,7 @@ use dltop_loops::Loop;
 use dltop_record::{Writer, thread_id};
 use dltop_trace::{NameId, Owner, StackId, StepBegin, StepCause, StepEnd, ThreadId, Timestamp};
 
-use crate::stacks::{Doing, Node, Path};
+use crate::stacks::{Doing, Node, Path, named_step};
 
 /// What a thread is about to do.
 #[derive(Clone, Copy, PartialEq)]
@@ -57,6 +57,8 @@ struct Pass {
 #[derive(Default)]
 pub struct Steps {
     enabled: bool,
+    /// Whether the user has named the step loop, so that none is looked for.
+    is_named: bool,
     open: Option<Pass>,
     finished: u64,
     /// The most that any step has had.
@@ -75,7 +77,7 @@ pub struct Steps {
 
 impl Steps {
     pub fn new(enabled: bool) -> Self {
-        Self { enabled, ..Self::default() }
+        Self { enabled, is_named: named_step().is_some(), ..Self::default() }
     }
 
     /// A new recording has begun, in the middle of whatever the program is doing.
@@ -151,7 +153,10 @@ impl Steps {
     /// Where no loop can be seen, steps run from one optimiser's step to the next. Gives whether
     /// one has ended.
     pub fn optimizer_ended(&mut self, writer: &mut Writer, now: Timestamp) -> bool {
-        if !self.enabled || self.open.as_ref().is_some_and(|pass| pass.level.is_some()) {
+        if !self.enabled
+            || self.is_named
+            || self.open.as_ref().is_some_and(|pass| pass.level.is_some())
+        {
             return false;
         }
         self.close(writer, now);
@@ -160,8 +165,16 @@ impl Steps {
         true
     }
 
+    /// The program is ending.
+    pub fn end(&mut self, writer: &mut Writer) {
+        self.finish(writer);
+        if let Some((file, line)) = named_step().filter(|_| self.enabled && self.finished == 0) {
+            writer.blind_spot(&format!("No step was found: no op ran in a loop at {file}:{line}."));
+        }
+    }
+
     /// Ends the open pass where its work ended: the loop is over.
-    pub fn finish(&mut self, writer: &mut Writer) {
+    fn finish(&mut self, writer: &mut Writer) {
         if let Some(pass) = self.open.as_mut().filter(|pass| pass.level.is_none()) {
             pass.partial = true;
         }
@@ -192,6 +205,9 @@ impl Steps {
 
     /// Notes that weights are updated here, by an optimiser or by hand.
     pub fn learn_training_loop(&mut self, path: &Path) {
+        if self.is_named {
+            return;
+        }
         let around: Vec<Level> = own_levels(&path.nodes).collect();
         let with_backward = around.iter().rposition(|level| self.around_backward.contains(level));
         let Some(position) = with_backward.filter(|&at| !self.training_loops.contains(&around[at]))
@@ -218,6 +234,10 @@ impl Steps {
     }
 
     fn step_loop(&self, path: &Path) -> Option<Level> {
+        if self.is_named {
+            return levels(&path.nodes)
+                .find(|level| path.nodes[level.depth].named_loop == Some(level.found));
+        }
         let is_candidate = |level: &Level| {
             !self.outer_loops.contains(level)
                 && !path.nodes[level.depth].doing.contains(Doing::SETTING_UP)

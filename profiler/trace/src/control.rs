@@ -10,6 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Process, StreamId};
 
+/// Names, as `FILE:LINE`, the loop whose passes are the steps of a program that dltop starts.
+pub const STEP_VARIABLE: &str = "DLTOP_STEP";
+
 const MAX_MESSAGE_BYTES: u64 = 4 << 20;
 
 /// What a viewer asks.

@@ -1,6 +1,5 @@
 //! The commands that record with no screen.
 
-use std::ffi::OsString;
 use std::path::Path;
 use std::process::{ExitCode, ExitStatus};
 use std::thread;
@@ -10,14 +9,14 @@ use anyhow::Result;
 use dltop_analysis::text;
 
 use super::reports;
-use crate::cli::Attach;
+use crate::cli::{Attach, Launch};
 use crate::say;
 use crate::session::Session;
 use crate::source::{Attached, Launched, Program, Saved, Signals, Streams, exit_like};
 
-pub fn record(command: &[OsString], output: &Path) -> Result<ExitCode> {
+pub fn record(Launch { command, recording }: &Launch, output: &Path) -> Result<ExitCode> {
     let saved = Saved::create(output)?;
-    let launched = Launched::start(command, command, Streams::Inherited)?;
+    let launched = Launched::start(command, command, recording, Streams::Inherited)?;
     let program = launched.program();
     let mut session = Session::new(launched, Some(saved)).analysed(None);
     let (status, watched) = follow(&mut session, &program)?;

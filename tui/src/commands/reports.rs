@@ -12,13 +12,13 @@ use dltop_report::Report;
 use dltop_report::diff::Diff;
 
 use super::{headless, print, style};
-use crate::cli::{self, Configuration, DiffFormat, Format, Input};
+use crate::cli::{self, Configuration, DiffFormat, Format, Input, Recording};
 use crate::session::Session;
 use crate::source::{Files, Launched, Streams};
 
 pub fn report(arguments: &cli::Report) -> Result<ExitCode> {
     let (settings, project) = configure(&arguments.configuration)?;
-    let summary = summarise(&arguments.input, options(&settings, false))?;
+    let summary = summarise(&arguments.input, &arguments.recording, options(&settings, false))?;
     let review = Review::new(&summary, &settings, &project, None);
     print(&render(Report::profile(&review, arguments.all), arguments.format))?;
     Ok(ExitCode::SUCCESS)
@@ -36,7 +36,7 @@ pub fn check(arguments: &cli::Check) -> Result<ExitCode> {
     if let Some(path) = &arguments.write_baseline {
         may_replace(path)?;
     }
-    let summary = summarise(&arguments.input, options(&settings, true))?;
+    let summary = summarise(&arguments.input, &arguments.recording, options(&settings, true))?;
 
     if arguments.write_baseline.is_some() {
         baseline = Some(Review::new(&summary, &settings, &project, None).as_baseline());
@@ -119,15 +119,17 @@ fn options(settings: &Settings, usage: bool) -> Options {
     options
 }
 
-fn summarise(input: &Input, options: Options) -> Result<Summary> {
+fn summarise(input: &Input, recording: &Recording, options: Options) -> Result<Summary> {
     if input.command.is_empty() {
+        ensure!(recording.step.is_none(), "--step needs a command: a trace has its steps already");
         let first = input.files[0].to_string_lossy();
         let is_command =
             !input.files[0].exists() && !first.contains(['.', '/']) && input.files.len() > 1;
         ensure!(!is_command, "{first}: no such file; to run a command, put `--` before it");
         return read(Files::open(&input.files)?, options);
     }
-    let launched = Launched::start(&input.command, &input.command, Streams::OutputToError)?;
+    let launched =
+        Launched::start(&input.command, &input.command, recording, Streams::OutputToError)?;
     let program = launched.program();
     let mut session = Session::new(launched, None).analysed(Some(options));
     headless::follow(&mut session, &program)?.1.map(|()| session.summary())

@@ -14,7 +14,7 @@ use dltop_trace::Home;
 use rustix::process::Signal;
 use tempfile::NamedTempFile;
 
-use crate::cli::{Attach, Demo};
+use crate::cli::{Attach, Demo, Launch, Recording};
 use crate::screen::{self, Exit, Subject};
 use crate::session::Session;
 use crate::source::{Attached, Files, Launched, Program, Saved, Signals, Streams, exit_like};
@@ -28,7 +28,12 @@ pub fn demo(demo: &Demo) -> Result<ExitCode> {
     command[0] = env::current_exe().context("cannot find dltop's own file")?.into();
 
     let log = log()?;
-    let launched = Launched::start(&command, &title, Streams::Into(log.as_file().try_clone()?))?;
+    let launched = Launched::start(
+        &command,
+        &title,
+        &Recording::default(),
+        Streams::Into(log.as_file().try_clone()?),
+    )?;
     let program = launched.program();
     let subject = Subject::Demo { output: log.reopen()? };
     let shown = Signals::catch()
@@ -37,11 +42,12 @@ pub fn demo(demo: &Demo) -> Result<ExitCode> {
     print_findings(&shown?.1)
 }
 
-pub fn run(command: &[OsString], output: Option<&Path>) -> Result<ExitCode> {
+pub fn run(Launch { command, recording }: &Launch, output: Option<&Path>) -> Result<ExitCode> {
     need_terminal("dltop record")?;
     let saved = output.map(Saved::create).transpose()?;
     let log = log()?;
-    let launched = Launched::start(command, command, Streams::Into(log.as_file().try_clone()?))?;
+    let launched =
+        Launched::start(command, command, recording, Streams::Into(log.as_file().try_clone()?))?;
     let program = launched.program();
     let mut signals = Signals::catch()?;
     let subject = Subject::Program { output: log.reopen()?, program: program.clone() };

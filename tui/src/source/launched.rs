@@ -8,12 +8,14 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
+use dltop_trace::control::STEP_VARIABLE;
 use dltop_trace::format::Piece;
 use dltop_trace::spool::{self, Follower, SPOOL_VARIABLE, Spool};
 use dltop_trace::{Home, Outcome, SessionBegin, SessionEnd};
 use rustix::process::{self, Pid, Signal};
 
 use super::{Source, session_chunk};
+use crate::cli::Recording;
 
 /// After the end, how many more polls may find something: processes left behind may write on.
 const LAST_POLLS: u32 = 4096;
@@ -71,13 +73,19 @@ pub struct Launched {
 
 impl Launched {
     /// Starts `command`, which the trace will call `title`.
-    pub fn start(command: &[OsString], title: &[OsString], streams: Streams) -> Result<Self> {
+    pub fn start(
+        command: &[OsString],
+        title: &[OsString],
+        recording: &Recording,
+        streams: Streams,
+    ) -> Result<Self> {
         let home = Home::open()?;
         spool::sweep(&home);
         super::attached::sweep_sockets(&home);
         let spool = Spool::create(&home).context("cannot make a spool")?;
         let mut child = Command::new(&command[0]);
         child.args(&command[1..]).env(SPOOL_VARIABLE, spool.path());
+        child.envs(recording.step.as_ref().map(|position| (STEP_VARIABLE, position)));
         crate::probe::offer_to(&mut child, &home);
         let has_own_group = matches!(streams, Streams::Into(_));
         match streams {

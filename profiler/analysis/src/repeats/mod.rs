@@ -153,7 +153,7 @@ impl Repeats {
             return Some(index);
         }
         // With no line of the program's to blame, there is nothing to suggest.
-        let frame = definitions.own_frames(Some(at)).next()?.clone();
+        let frame = *definitions.own_frames(Some(at)).next()?;
         if self.sites.len() == MOST_SITES {
             self.overflowed = true;
             return None;

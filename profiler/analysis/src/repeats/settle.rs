@@ -219,7 +219,7 @@ impl SiteState {
                 }
             }
             None => {
-                self.across.changed(entries, if self.comparable { &self.entries[1] } else { &[] })
+                self.across.changed(entries, if self.comparable { &self.entries[1] } else { &[] });
             }
         }
     }
