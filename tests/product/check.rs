@@ -187,6 +187,22 @@ fn comments_and_paths_suppress_and_unused_ones_are_reported() {
 }
 
 #[test]
+fn a_rust_comment_suppresses_from_the_line_above() {
+    let sandbox = Sandbox::new();
+    for (comment, status) in
+        [("// dltop: ignore[repeated-op]", 0), ("// dltop: ignore[step-invariant]", 1)]
+    {
+        rewrite(&sandbox, "attention.dltrace", |record| {
+            if let Record::Source(source) = record {
+                source.text =
+                    source.text.replacen("let mut contexts = Vec::new();", comment, 1).into();
+            }
+        });
+        sandbox.run("dltop check --deny repeated-op attention.dltrace").exits(status);
+    }
+}
+
+#[test]
 fn it_never_passes_on_no_evidence() {
     let sandbox = Sandbox::new();
     let check = |input: &str| {

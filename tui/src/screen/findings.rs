@@ -69,7 +69,7 @@ fn row(finding: &Finding) -> Row<'static> {
     let mut advice =
         Line::from(format!("{} ×{}: {}", site.op, text::count(site.calls), finding.hint()));
     if finding.is_absorbed() {
-        advice.push_span(" (cached for now)".fg(Color::DarkGray));
+        advice.push_span(" (cached)".fg(Color::DarkGray));
     }
     Row::new([
         Line::from(text::percent(finding.share)).fg(colour).right_aligned(),

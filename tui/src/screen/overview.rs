@@ -1,6 +1,6 @@
 //! The Overview screen: how the run is going, and what is worth fixing.
 
-use dltop_analysis::{ProcessSummary, Step, text};
+use dltop_analysis::{ProcessSummary, Step, StepFigures, text};
 use dltop_trace::Sees;
 use ratatui::Frame;
 use ratatui::layout::Constraint::{Fill, Length};
@@ -117,11 +117,14 @@ fn step_time(frame: &mut Frame, area: Rect, process: &ProcessSummary) {
 fn where_it_goes(frame: &mut Frame, area: Rect, process: &ProcessSummary) {
     let panel = theme::panel("Where a step goes");
     let width = usize::from(panel.inner(area).width).saturating_sub(18);
+    let StepFigures { duration_ns, avoidable_ns, absorbed_ns, .. } = process.measured;
+    let share = |time: u64| time as f64 / duration_ns.max(1) as f64;
     let parts = dltop_report::phrases::parts(&process.measured)
-        .map(|(name, time)| (name, time, theme::USEFUL));
-    let avoidable = ("avoidable", process.measured.avoidable_ns, theme::WASTED);
-    let line = |(name, time, colour): (&str, u64, Color)| {
-        let share = time as f64 / process.measured.duration_ns.max(1) as f64;
+        .map(|(name, time)| (name, share(time), theme::USEFUL));
+    let avoidable = ("avoidable", share(avoidable_ns), theme::WASTED);
+    // As in a finding, this is a share of what the step would take without the cache.
+    let saved = ("cache saves", share(absorbed_ns) / (1.0 + share(absorbed_ns)), theme::ABSORBED);
+    let line = |(name, share, colour): (&str, f64, Color)| {
         let percent = format!("{:>6}", text::percent(share));
         Line::from(vec![
             format!("{name:<12}").into(),
@@ -129,9 +132,8 @@ fn where_it_goes(frame: &mut Frame, area: Rect, process: &ProcessSummary) {
             percent.into(),
         ])
     };
-    let saved = ("cache saves", process.measured.absorbed_ns, theme::ABSORBED);
-    let waste = [avoidable].into_iter().chain((saved.1 > 0).then_some(saved));
-    let parts = parts.into_iter().filter(|(_, time, _)| *time > 0);
+    let waste = [avoidable].into_iter().chain((absorbed_ns > 0).then_some(saved));
+    let parts = parts.into_iter().filter(|(_, share, _)| *share > 0.0);
     let lines: Vec<_> = parts.chain(waste).map(line).collect();
     frame.render_widget(Paragraph::new(lines).block(panel), area);
 }
