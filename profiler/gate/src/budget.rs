@@ -116,6 +116,11 @@ impl Budget {
         Self { measure, rule, limit }
     }
 
+    /// Whether findings of `rule` count against it.
+    pub fn counts(&self, rule: Rule) -> bool {
+        self.measure.is_of_findings() && self.rule.is_none_or(|only| only == rule)
+    }
+
     /// Reads a flag's value: a limit, `RULE=LIMIT`, or for `deny` a rule.
     pub fn parse(measure: Measure, text: &str) -> Result<Self, String> {
         match text.split_once('=') {

@@ -207,8 +207,7 @@ fn of_findings(
         });
         Blame { place: most.unwrap_or(finding.site()).place.clone(), value }
     };
-    let of_rule =
-        counted.iter().filter(|(finding, _)| budget.rule.is_none_or(|rule| rule == finding.rule));
+    let of_rule = counted.iter().filter(|(finding, _)| budget.counts(finding.rule));
     // Each step loop is judged alone, or a long validation loop would water a training step down.
     let is_per_step = !matches!(budget.measure, Measure::Findings | Measure::WastedShare);
     let mut by_loop = BTreeMap::<usize, Vec<Blame>>::new();

@@ -7,6 +7,7 @@
 mod callbacks;
 mod confirm;
 mod heap;
+mod levels;
 mod lineage;
 mod ops;
 mod passes;

@@ -4,16 +4,14 @@
 
 use std::sync::Arc;
 
-use dltop_loops::Loop;
 use dltop_record::{Writer, thread_id};
-use dltop_trace::{LoopEntry, Owner, StackId};
+use dltop_trace::LoopEntry;
 
+use crate::levels::{Level, own_levels};
 use crate::stacks::Node;
 
 struct Running {
-    depth: usize,
-    caller: Option<StackId>,
-    found: Loop,
+    level: Level,
     progress: Option<i64>,
 }
 
@@ -21,8 +19,8 @@ struct Running {
 #[derive(Default)]
 pub struct Passes {
     running: Vec<Running>,
-    /// The outermost that has begun another pass since the last look, with its frame's depth.
-    pub advanced: Option<(usize, Loop)>,
+    /// The outermost that has begun another pass since the last look.
+    pub advanced: Option<Level>,
 }
 
 impl Passes {
@@ -33,18 +31,12 @@ impl Passes {
         writer: &mut Writer,
         nodes: &[Arc<Node>],
         moved_on: bool,
-        progress: impl Fn(usize, &Loop) -> Option<i64>,
+        progress: impl Fn(Level) -> Option<i64>,
     ) {
         self.advanced = None;
-        let own =
-            nodes.iter().enumerate().filter(|(_, node)| node.location.owner != Owner::Framework);
-        let loops = || {
-            own.clone().flat_map(|(depth, node)| node.loops.iter().map(move |found| (depth, found)))
-        };
-        let is_same = |(old, (depth, found)): &(&Running, (usize, &Loop))| {
-            old.depth == *depth && old.caller == nodes[*depth].caller && old.found == **found
-        };
-        let kept = self.running.iter().zip(loops()).take_while(is_same).count();
+        let loops = || own_levels(nodes);
+        let kept =
+            self.running.iter().zip(loops()).take_while(|(old, new)| old.level == *new).count();
         self.running.truncate(kept);
         let unread = self.running.iter().any(|each| each.progress == Some(UNREAD));
         if moved_on && !unread && loops().count() == kept {
@@ -52,15 +44,10 @@ impl Passes {
         }
 
         let mut advanced = None;
-        for (position, (depth, &found)) in loops().enumerate() {
-            let now = progress(depth, &found);
+        for (position, level) in loops().enumerate() {
+            let now = progress(level);
             let Some(old) = self.running.get_mut(position) else {
-                self.running.push(Running {
-                    depth,
-                    caller: nodes[depth].caller,
-                    found,
-                    progress: now,
-                });
+                self.running.push(Running { level, progress: now });
                 continue;
             };
             advanced = advanced.or(match (std::mem::replace(&mut old.progress, now), now) {
@@ -72,8 +59,8 @@ impl Passes {
             });
         }
         let Some(position) = advanced else { return };
-        self.advanced = Some((self.running[position].depth, self.running[position].found));
-        if let Some(inner) = self.running[..kept].get(position + 1) {
+        self.advanced = Some(self.running[position].level);
+        if let Some(Running { level: inner, .. }) = self.running[..kept].get(position + 1) {
             let (stack, line) = (nodes[inner.depth].stack, inner.found.line);
             writer.emit(LoopEntry { thread: thread_id(), stack, line });
         }

@@ -12,6 +12,7 @@ use dltop_trace::{Location, NameId, Owner, StackId};
 use foldhash::HashMap;
 use foldhash::fast::FixedState;
 
+use crate::levels::Level;
 use crate::passes::{Passes, UNREAD};
 use crate::peek::Checked;
 use crate::probe::Host;
@@ -121,7 +122,7 @@ impl Stacks {
             path.nodes.push(node);
         }
 
-        path.passes.follow(writer, &path.nodes, moved_on, |depth, found| {
+        path.passes.follow(writer, &path.nodes, moved_on, |Level { depth, found, .. }| {
             let statement =
                 path.nodes[depth].for_statements.iter().find(|each| each.number == found.number)?;
             let Some(beneath) = statement.beneath else { return Some(UNREAD) };

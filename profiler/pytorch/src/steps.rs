@@ -6,10 +6,10 @@
 use std::mem;
 use std::sync::Arc;
 
-use dltop_loops::Loop;
 use dltop_record::{Writer, thread_id};
 use dltop_trace::{NameId, Owner, StackId, StepBegin, StepCause, StepEnd, ThreadId, Timestamp};
 
+use crate::levels::{Level, levels, own_levels};
 use crate::stacks::{Doing, Node, Path, named_step};
 
 /// What a thread is about to do.
@@ -21,15 +21,6 @@ pub enum Event {
     Backward,
     OptimizerStep,
     Other,
-}
-
-/// A loop, as one path of calls reaches it.
-#[derive(Clone, Copy, PartialEq)]
-struct Level {
-    depth: usize,
-    caller: Option<StackId>,
-    file: NameId,
-    found: Loop,
 }
 
 /// How much a pass looks like a step.
@@ -248,7 +239,7 @@ impl Steps {
 
     /// Whether the step loop, and no loop inside it, has started another pass since the last event.
     fn went_round(&self, pass: &Pass, path: &Path, event: Event) -> bool {
-        let is_at_or_around = |(depth, found): (usize, Loop)| {
+        let is_at_or_around = |Level { depth, found, .. }| {
             pass.level
                 .is_some_and(|level| (depth, found.number) <= (level.depth, level.found.number))
         };
@@ -317,17 +308,4 @@ impl Pass {
             self.substance = substance;
         }
     }
-}
-
-/// The loops around the last of `nodes`, outermost first.
-fn levels(nodes: &[Arc<Node>]) -> impl Iterator<Item = Level> {
-    nodes.iter().enumerate().flat_map(|(depth, node)| {
-        let (caller, file) = (node.caller, node.location.file);
-        node.loops.iter().map(move |&found| Level { depth, caller, file, found })
-    })
-}
-
-/// Those of them that are outside the framework.
-fn own_levels(nodes: &[Arc<Node>]) -> impl Iterator<Item = Level> {
-    levels(nodes).filter(|level| nodes[level.depth].location.owner != Owner::Framework)
 }

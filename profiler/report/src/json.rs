@@ -16,10 +16,7 @@ impl Report<'_> {
                 .entries
                 .iter()
                 .filter(|each| suppressed == (each.standing == Standing::Suppressed));
-            of_kind
-                .filter(|entry| self.all || entry.finding.is_worth_showing())
-                .map(finding)
-                .collect()
+            of_kind.filter(|entry| self.is_large_enough(entry)).map(finding).collect()
         };
         let warning = |Warning { position, message, .. }: &Warning| json!({ "position": position, "message": message });
         let mut report = json!({

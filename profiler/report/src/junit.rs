@@ -55,8 +55,7 @@ impl Report<'_> {
             crate::finding::entry(entry, Style { short_paths: true, ..Style::default() })
         };
         let summary = self.review.summary;
-        let mut objections =
-            self.verdict.map_or(&summary.flaws, |verdict| &verdict.objections).clone();
+        let mut objections = self.objections().to_vec();
         objections.extend(
             (objections.is_empty() && summary.totals.ops == 0)
                 .then(|| "no ops were seen".to_owned()),
@@ -80,10 +79,7 @@ impl Report<'_> {
         };
         cases.extend(verdict.readings.iter().map(|reading| {
             let (budget, message) = (reading.budget, phrases::reading(self.review, reading));
-            let is_cause = |entry: &&Entry<'_>| {
-                budget.measure.is_of_findings()
-                    && budget.rule.is_none_or(|rule| rule == entry.finding.rule)
-            };
+            let is_cause = |entry: &&Entry<'_>| budget.counts(entry.finding.rule);
             let causes = self.shown().filter(is_cause).map(detail);
             Case {
                 class: "budget",

@@ -45,23 +45,23 @@ impl<'a> Report<'a> {
             Some(_) => entry.standing.counts(),
             None => entry.standing != Standing::Suppressed,
         };
-        self.review
-            .entries
-            .iter()
-            .filter(is_wanted)
-            .filter(|entry| self.all || entry.finding.is_worth_showing())
+        self.review.entries.iter().filter(is_wanted).filter(|entry| self.is_large_enough(entry))
+    }
+
+    fn is_large_enough(&self, entry: &Entry<'_>) -> bool {
+        self.all || entry.finding.is_worth_showing()
+    }
+
+    /// Why the run is no evidence, or for a profile, why it is not whole.
+    fn objections(&self) -> &'a [String] {
+        self.verdict.map_or(&self.review.summary.flaws, |verdict| &verdict.objections)
     }
 
     /// Whether a finding is among the causes of a failed check.
     fn fails(&self, entry: &Entry<'_>) -> bool {
         let mut failed =
             self.verdict.iter().flat_map(|verdict| &verdict.readings).filter(|each| !each.passes());
-        entry.standing.counts()
-            && failed.any(|reading| {
-                let rule = reading.budget.rule;
-                reading.budget.measure.is_of_findings()
-                    && rule.is_none_or(|rule| rule == entry.finding.rule)
-            })
+        entry.standing.counts() && failed.any(|reading| reading.budget.counts(entry.finding.rule))
     }
 }
 

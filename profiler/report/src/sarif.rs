@@ -21,15 +21,14 @@ impl Report<'_> {
             .collect();
         // Known findings stay, or a service would close their alerts as fixed.
         let is_listed = |entry: &&Entry<'_>| {
-            entry.standing != Standing::Suppressed && (self.all || entry.finding.is_worth_showing())
+            entry.standing != Standing::Suppressed && self.is_large_enough(entry)
         };
         let findings = self.review.entries.iter().filter(is_listed).map(|entry| self.result(entry));
         let readings = || self.verdict.iter().flat_map(|verdict| &verdict.readings);
         let results: Value =
             findings.chain(readings().filter_map(|reading| self.memory_result(reading))).collect();
 
-        let objections =
-            self.verdict.map_or(&self.review.summary.flaws, |verdict| &verdict.objections);
+        let objections = self.objections();
         let notice = |level, text: &str| json!({ "level": level, "message": message(text) });
         let mut notices: Vec<_> =
             objections.iter().map(|objection| notice("error", objection)).collect();

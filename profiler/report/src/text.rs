@@ -36,8 +36,7 @@ impl Report<'_> {
             self.shown().map(|entry| crate::finding::entry(entry, style)).collect();
         let listed =
             self.review.entries.iter().filter(|entry| entry.standing != Standing::Suppressed);
-        let small =
-            listed.filter(|entry| !self.all && !entry.finding.is_worth_showing()).count() as u64;
+        let small = listed.filter(|entry| !self.is_large_enough(entry)).count() as u64;
         if self.review.summary.totals.ops == 0 {
             sections.push(wrap(phrases::NO_OPS, style.width).join("\n"));
         } else if sections.is_empty() && self.verdict.is_none() {

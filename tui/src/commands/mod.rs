@@ -5,6 +5,7 @@ mod reports;
 mod watch;
 
 use std::io::{self, IsTerminal, Write};
+use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -35,12 +36,17 @@ pub fn run(cli: Cli) -> Result<ExitCode> {
 
 fn refuse_a_mistyped_command(cli: &Cli) -> Result<()> {
     let word = cli.files[0].to_string_lossy();
-    if !cli.files[0].exists() && !word.contains(['.', '/']) {
+    if is_bare_word(&cli.files[0]) {
         let command = Cli::command();
         let names: Vec<_> = command.get_subcommands().map(|each| each.get_name()).collect();
         bail!("{word}: no such file, and no such command ({})", names.join(", "));
     }
     Ok(())
+}
+
+/// Whether an argument names no file and does not look like a path, so may be meant as a command.
+fn is_bare_word(argument: &Path) -> bool {
+    !argument.exists() && !argument.to_string_lossy().contains(['.', '/'])
 }
 
 fn list() -> Result<ExitCode> {

@@ -11,7 +11,7 @@ use dltop_gate::{Baseline, Project, Review, Settings, judge};
 use dltop_report::Report;
 use dltop_report::diff::Diff;
 
-use super::{headless, print, style};
+use super::{headless, is_bare_word, print, style};
 use crate::cli::{self, Configuration, DiffFormat, Format, Input, Recording};
 use crate::session::Session;
 use crate::source::{Files, Launched, Streams};
@@ -123,8 +123,7 @@ fn summarise(input: &Input, recording: &Recording, options: Options) -> Result<S
     if input.command.is_empty() {
         ensure!(recording.step.is_none(), "--step needs a command: a trace has its steps already");
         let first = input.files[0].to_string_lossy();
-        let is_command =
-            !input.files[0].exists() && !first.contains(['.', '/']) && input.files.len() > 1;
+        let is_command = is_bare_word(&input.files[0]) && input.files.len() > 1;
         ensure!(!is_command, "{first}: no such file; to run a command, put `--` before it");
         return read(Files::open(&input.files)?, options);
     }
