@@ -50,6 +50,8 @@ bitflags::bitflags! {
         const CACHE = 1 << 3;
         /// Every stack reaches its thread's first frame. Otherwise some hold their innermost only.
         const WHOLE_STACKS = 1 << 4;
+        /// No read goes unseen: each is an op's input or an [`Escape`](super::Escape).
+        const EVERY_READ = 1 << 5;
     }
 }
 

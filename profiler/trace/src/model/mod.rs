@@ -41,12 +41,14 @@ mod ids;
 mod memory;
 mod ops;
 mod run;
+mod setup;
 
 pub use definitions::*;
 pub use ids::*;
 pub use memory::*;
 pub use ops::*;
 pub use run::*;
+pub use setup::*;
 
 /// Lists the record kinds once, with the codes that they are stored under.
 macro_rules! records {
@@ -114,6 +116,10 @@ records! {
     43 => SessionBegin,
     44 => SessionEnd,
     45 => LoopEntry,
+    46 => Load,
+    47 => FirstUse,
+    48 => Plan,
+    49 => Switch,
 }
 
 impl Record {

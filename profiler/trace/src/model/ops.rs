@@ -77,6 +77,16 @@ bitflags::bitflags! {
         const CONFIRMED = 1 << 6;
         /// Lineage called it a repeat, and the bytes differed.
         const REFUTED = 1 << 7;
+        /// Each element of its result comes from the same place in its inputs alone.
+        const ELEMENTWISE = 1 << 8;
+        /// It ran inside a later op's pass, and its result took no memory.
+        const FUSED = 1 << 9;
+        /// It joins its inputs end to end.
+        const CONCAT = 1 << 10;
+        /// It hands a value to the program, which on a GPU waits for the device.
+        const HOST_READ = 1 << 11;
+        /// It only takes memory, which it leaves as it is or fills with a constant.
+        const BLANK = 1 << 12;
     }
 }
 
@@ -182,5 +192,7 @@ open_enum! {
         Overwritten = 1,
         /// It was made a trainable leaf.
         BecameLeaf = 2,
+        /// It was read by code outside the framework, which cannot write it.
+        Read = 3,
     }
 }
