@@ -10,7 +10,7 @@ use dltop_gate::{Budget, Measure};
 
 /// A terminal profiler for deep-learning runs that says which work need not have been done.
 ///
-/// With no arguments, it lists the processes that can be attached to.
+/// With no arguments, it lists the processes that can be attached to, to pick one.
 #[derive(Parser)]
 #[command(version, args_conflicts_with_subcommands = true, max_term_width = 100)]
 pub struct Cli {
@@ -30,6 +30,9 @@ pub enum Command {
         /// Also save the trace here
         #[arg(short, long, value_name = "FILE")]
         output: Option<PathBuf>,
+        /// Do not watch: become the command, which can then be attached to without privileges
+        #[arg(long, conflicts_with_all = ["output", "capture"])]
+        dormant: bool,
         #[command(flatten)]
         launch: Launch,
     },
@@ -59,6 +62,16 @@ pub enum Command {
     Check(Box<Check>),
     /// Show what changed between two traces
     Diff(Diff),
+    /// Say what a rule finds, when it stays quiet and how to mend it; with no rule, list them
+    Explain {
+        /// The rule
+        rule: Option<String>,
+    },
+    /// Say what can be watched with a Python interpreter, and why not
+    Doctor {
+        /// The interpreter [default: python3]
+        python: Option<OsString>,
+    },
 }
 
 #[derive(Args)]
@@ -77,21 +90,29 @@ pub struct Demo {
     pub fixed: bool,
 }
 
-#[derive(Args, Default)]
+#[derive(Args, Clone, Default)]
 pub struct Recording {
-    /// How much to record
-    #[arg(long, value_enum, default_value_t)]
-    pub capture: Capture,
+    /// How much to record [default: sampled for `run`, and otherwise all]
+    #[arg(long, value_enum)]
+    pub capture: Option<Capture>,
     /// Take each pass of the Python loop at this line as a step
     #[arg(long, value_name = "FILE:LINE", value_parser = position)]
     pub step: Option<String>,
 }
 
-#[derive(Clone, Copy, Default, ValueEnum)]
+impl Recording {
+    /// The same, with `capture` unless the user has chosen.
+    pub fn or(&self, capture: Capture) -> Self {
+        Self { capture: self.capture.or(Some(capture)), ..self.clone() }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Capture {
     /// Every op of every step
-    #[default]
     All,
+    /// Windows of steps, spaced to cost under 3%; the steps between are counted and timed
+    Sampled,
 }
 
 #[derive(Args)]
@@ -105,9 +126,9 @@ pub struct Launch {
 
 #[derive(Args)]
 pub struct Attach {
-    /// How much to record
-    #[arg(long, value_enum, default_value_t)]
-    pub capture: Capture,
+    /// How much to record [default: sampled, or all with --steps]
+    #[arg(long, value_enum)]
+    pub capture: Option<Capture>,
     /// The process to watch
     #[arg(value_parser = value_parser!(u32).range(1..=i64::from(i32::MAX)))]
     pub pid: u32,

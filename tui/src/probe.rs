@@ -1,5 +1,6 @@
 //! The PyTorch probe, which this binary carries and offers to every Python that it starts.
 
+use std::ffi::CString;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -14,10 +15,11 @@ macro_rules! python_file {
     };
 }
 
-static FILES: [(&str, &[u8]); 6] = [
+static FILES: [(&str, &[u8]); 7] = [
     python_file!("sitecustomize.py"),
     python_file!("_dltop/__init__.py"),
     python_file!("_dltop/calibration.py"),
+    python_file!("_dltop/methods.py"),
     python_file!("_dltop/native.py"),
     python_file!("_dltop/schemas.py"),
     ("libdltop_probe.so", include_bytes!(env!("DLTOP_PROBE"))),
@@ -25,11 +27,7 @@ static FILES: [(&str, &[u8]); 6] = [
 
 /// Puts the probe first on `command`'s Python path. A Rust program is watched even if that fails.
 pub fn offer_to(command: &mut Command, home: &Home) {
-    // The cache comes first because code often may not be loaded from the temporary folder.
-    let cache = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    let cache = cache.or_else(|| Some(env::home_dir()?.join(".cache")));
-    let in_cache = cache.and_then(|cache| unpack(&cache.join("dltop")).ok());
-    let paths = in_cache.map_or_else(|| unpack(home.path()), Ok).and_then(|folder| {
+    let paths = unpack(home).and_then(|folder| {
         let existing = env::var_os("PYTHONPATH").filter(|paths| !paths.is_empty());
         let paths = [folder].into_iter().chain(existing.iter().flat_map(env::split_paths));
         env::join_paths(paths).map_err(io::Error::other)
@@ -40,8 +38,37 @@ pub fn offer_to(command: &mut Command, home: &Home) {
     }
 }
 
+/// A Python statement that loads the probe in `folder` on a new thread, and raises nothing.
+pub fn loading_statement(folder: &Path, home: &Home) -> io::Result<CString> {
+    // In hexadecimal, no path can be mistaken for code.
+    let hex = |bytes: &[u8]| bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>();
+    let path = |path: &Path| {
+        format!("os.fsdecode(bytes.fromhex('{}'))", hex(path.as_os_str().as_encoded_bytes()))
+    };
+    let load = format!(
+        "import os\n__name__, __file__ = '_dltop_loader', {}\n\
+         with open(__file__, 'rb') as file:\n exec(compile(file.read(), __file__, 'exec'))\nattach({})",
+        path(&folder.join("sitecustomize.py")),
+        path(home.path()),
+    );
+    let start = format!(
+        "__import__('_thread').start_new_thread(exec, (bytes.fromhex('{}'), {{}}))",
+        hex(load.as_bytes())
+    );
+    Ok(CString::new(format!("exec(\"try: {start}\\nexcept Exception: pass\", {{}})"))?)
+}
+
+/// The folder of the probe's files, which are written if need be.
+pub fn unpack(home: &Home) -> io::Result<PathBuf> {
+    // The cache comes first because code often may not be loaded from the temporary folder.
+    let cache = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    let cache = cache.or_else(|| Some(env::home_dir()?.join(".cache")));
+    let in_cache = cache.and_then(|cache| unpack_in(&cache.join("dltop")).ok());
+    in_cache.map_or_else(|| unpack_in(home.path()), Ok)
+}
+
 /// Writes the files to a folder named after their contents, so that versions never mix.
-fn unpack(parent: &Path) -> io::Result<PathBuf> {
+fn unpack_in(parent: &Path) -> io::Result<PathBuf> {
     let mut hasher = DefaultHasher::new();
     FILES.hash(&mut hasher);
     let folder = parent.join(format!("probe-{:016x}", hasher.finish()));

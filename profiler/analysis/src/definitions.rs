@@ -1,6 +1,7 @@
 //! What the ids in a process's events stand for.
 
 use std::cell::OnceCell;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use dltop_loops::{Outline, Position};
@@ -18,8 +19,10 @@ const DEEPEST: usize = 1024;
 pub(crate) struct Tensor {
     /// `f32[32, 128]`.
     pub text: Arc<str>,
+    pub shape: Box<[u64]>,
     pub elements: u64,
     pub bytes: u64,
+    pub is_on_host: bool,
 }
 
 struct File {
@@ -64,6 +67,11 @@ impl Definitions {
         self.names.get(&id).cloned().unwrap_or_else(|| "?".into())
     }
 
+    /// An op's name without its namespace.
+    pub fn op(&self, id: NameId) -> &str {
+        self.names.get(&id).map_or("?", |name| name.strip_prefix("aten::").unwrap_or(name))
+    }
+
     pub fn tensor(&self, id: LayoutId) -> Arc<Tensor> {
         self.tensors.get(&id).cloned().unwrap_or_default()
     }
@@ -87,6 +95,48 @@ impl Definitions {
     /// The frames of a stack that are outside the framework, innermost first.
     pub fn own_frames(&self, stack: Option<StackId>) -> impl Iterator<Item = &Frame> {
         self.frames(stack).filter(|frame| frame.location.owner != Owner::Framework)
+    }
+
+    /// The innermost frame of a stack that is outside the framework.
+    pub fn own_location(&self, stack: Option<StackId>) -> Option<Location> {
+        self.own_frames(stack).next().map(|frame| frame.location)
+    }
+
+    /// Those frames as places, outermost first.
+    pub fn own_places(&self, stack: StackId) -> Vec<Place> {
+        let mut places: Vec<_> =
+            self.own_frames(Some(stack)).map(|each| self.place(&each.location)).collect();
+        places.reverse();
+        places
+    }
+
+    /// The innermost line of the user's own on each stack, each once and in order.
+    pub fn user_places(&self, stacks: impl Iterator<Item = StackId>) -> Vec<Place> {
+        let innermost = |stack| {
+            let mut frames = self.frames(Some(stack));
+            frames.find(|frame| frame.location.owner == Owner::User).map(|frame| frame.location)
+        };
+        let lines: BTreeMap<_, _> =
+            stacks.filter_map(innermost).map(|at| ((at.file, at.line), at)).collect();
+        lines.values().map(|at| self.place(at)).collect()
+    }
+
+    /// Whether the framework's own code, and not its caller's, stands at the top of a stack.
+    pub fn is_inside_framework(&self, stack: Option<StackId>) -> bool {
+        self.frames(stack).next().is_none_or(|frame| frame.location.owner == Owner::Framework)
+    }
+
+    /// Whether a stack runs a function whose file or name ends so.
+    pub fn passes_through(&self, stack: StackId, ending: &str) -> bool {
+        let names = self
+            .frames(Some(stack))
+            .flat_map(|frame| [Some(frame.location.file), frame.location.function]);
+        names.flatten().any(|name| self.names.get(&name).is_some_and(|name| name.ends_with(ending)))
+    }
+
+    /// Whether a test can end a loop early.
+    pub fn may_stop_early(&self, level: &Level) -> bool {
+        self.outline(level.file).is_none_or(|outline| outline.may_stop_early(&level.found))
     }
 
     /// The loops that a stack is running, outermost first.
@@ -150,7 +200,13 @@ impl Definitions {
 
     fn describe(&self, tensor: &TensorType) -> Tensor {
         let text = format!("{}{:?}", self.name(tensor.dtype), &tensor.shape[..]).into();
-        Tensor { text, elements: tensor.elements(), bytes: tensor.bytes() }
+        Tensor {
+            text,
+            shape: tensor.shape[..].into(),
+            elements: tensor.elements(),
+            bytes: tensor.bytes(),
+            is_on_host: &*self.name(tensor.device) == "cpu",
+        }
     }
 }
 

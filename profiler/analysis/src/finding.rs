@@ -5,39 +5,10 @@ use std::sync::Arc;
 
 use dltop_trace::Owner;
 
+use crate::Rule;
+
 /// Findings that save less of a step than this are shown only on request.
 const WORTH_SHOWING: f64 = 0.01;
-
-/// A kind of waste.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[non_exhaustive]
-pub enum Rule {
-    /// One result is computed several times within a step.
-    RepeatedOp,
-    /// One result is computed anew in every step.
-    StepInvariant,
-}
-
-impl Rule {
-    /// Every rule.
-    pub const ALL: &[Self] = &[Self::RepeatedOp, Self::StepInvariant];
-
-    /// Its name in reports.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::RepeatedOp => "repeated-op",
-            Self::StepInvariant => "step-invariant",
-        }
-    }
-
-    /// What it finds, in one sentence.
-    pub fn about(self) -> &'static str {
-        match self {
-            Self::RepeatedOp => "One result is computed several times within a step.",
-            Self::StepInvariant => "One result is computed anew in every step.",
-        }
-    }
-}
 
 /// A line of a program.
 #[derive(Clone, Debug)]
@@ -117,6 +88,28 @@ pub enum Remedy {
     Keep,
     /// It recomputes on purpose, to save memory.
     Deliberate,
+    /// Its lines have to be written another way, with the loop that makes them costly, if one does.
+    Rewrite(Option<Place>),
+}
+
+/// A finding in words.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Advice {
+    /// What happens, in one clause.
+    pub title: String,
+    /// What to say at the first site.
+    pub label: String,
+    /// What to do, in one sentence.
+    pub suggestion: String,
+    /// What to do, in a few words.
+    pub hint: String,
+    /// Other lines that explain it, with what to say at each.
+    pub marks: Vec<(Place, String)>,
+    /// What it rests on and assumes, each under a heading of one word.
+    pub notes: Vec<(&'static str, String)>,
+    /// The part of the runtime that absorbs this kind of waste: `the operation cache`.
+    pub absorber: &'static str,
 }
 
 /// A tensor that the redundant work starts from.
@@ -142,7 +135,7 @@ pub enum Origin {
 }
 
 /// Why the results are known to be equal. Lineage always says so.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Evidence {
     /// The steps in which the work was redundant.
@@ -179,11 +172,13 @@ pub struct Finding {
     pub results: f64,
     /// Whether the first site calls into the framework for other work too, which does not repeat.
     pub is_part_of_a_call: bool,
-    /// Its share of all measured steps, from 0 to 1, were the cache to absorb nothing.
+    /// Its share of all measured steps, from 0 to 1, were the runtime to absorb nothing.
     pub share: f64,
+    /// For waste of memory, its share of what a step holds or takes, from 0 to 1.
+    pub memory_share: f64,
     /// The time that it costs.
     pub paid_ns: f64,
-    /// The time that it would also cost without the operation cache.
+    /// The time that it would also cost without the runtime's optimisations.
     pub absorbed_ns: f64,
     /// Whether those times include a backward pass.
     pub includes_backward: bool,
@@ -197,9 +192,63 @@ pub struct Finding {
     pub reads: Vec<Read>,
     /// Why it is known to be waste.
     pub evidence: Evidence,
+    /// All that in words.
+    pub advice: Advice,
+    /// Whether its time is part of the wait for a batch.
+    pub(crate) is_in_input: bool,
 }
 
 impl Finding {
+    /// A finding that costs nothing and says nothing yet.
+    pub(crate) fn new(rule: Rule, sites: Vec<Site>, stack: Vec<Place>, pid: u32) -> Self {
+        let user_site = stack.iter().rfind(|place| place.owner == Owner::User).cloned();
+        Self {
+            rule,
+            remedy: Remedy::Rewrite(None),
+            sites,
+            user_sites: user_site.iter().cloned().collect(),
+            user_site,
+            stack,
+            scope: None,
+            pids: vec![pid],
+            step_loop: 0,
+            results: 0.0,
+            is_part_of_a_call: false,
+            share: 0.0,
+            memory_share: 0.0,
+            paid_ns: 0.0,
+            absorbed_ns: 0.0,
+            includes_backward: false,
+            redundant_ops: 0.0,
+            redundant_bytes: 0.0,
+            kept_bytes: 0.0,
+            reads: Vec::new(),
+            evidence: Evidence::default(),
+            advice: Advice::default(),
+            is_in_input: false,
+        }
+    }
+
+    /// What happens, in one clause.
+    pub fn title(&self) -> String {
+        self.advice.title.clone()
+    }
+
+    /// What to do, in one sentence.
+    pub fn suggestion(&self) -> String {
+        self.advice.suggestion.clone()
+    }
+
+    /// What to do, in a few words.
+    pub fn hint(&self) -> String {
+        self.advice.hint.clone()
+    }
+
+    /// What it ranks by: its share of the time or of the memory, whichever is greater.
+    pub fn weight(&self) -> f64 {
+        self.share.max(self.memory_share)
+    }
+
     /// Its costliest line.
     pub fn site(&self) -> &Site {
         &self.sites[0]
@@ -209,6 +258,7 @@ impl Finding {
     pub fn the_loop(&self) -> Option<&Place> {
         match &self.remedy {
             Remedy::Hoist(place) | Remedy::KeepUntilChanged(place) => Some(place),
+            Remedy::Rewrite(place) => place.as_ref(),
             _ => None,
         }
     }
@@ -220,11 +270,26 @@ impl Finding {
 
     /// Whether it is large enough to be shown without being asked for.
     pub fn is_worth_showing(&self) -> bool {
-        self.share >= WORTH_SHOWING
+        self.weight() >= WORTH_SHOWING
     }
 
-    /// Whether the operation cache absorbs most of it.
+    /// Whether the runtime absorbs most of it.
     pub fn is_absorbed(&self) -> bool {
         self.absorbed_ns > self.paid_ns
+    }
+
+    /// Names a place for a reader who is looking at the first site.
+    pub(crate) fn near(&self, place: &Place) -> String {
+        if place.file == self.site().place.file {
+            format!("line {}", place.line)
+        } else {
+            place.to_string()
+        }
+    }
+
+    /// Takes `part` of its time away, which another finding has or which no step would gain.
+    pub(crate) fn reduce(&mut self, part: f64) {
+        let left = (1.0 - part).clamp(0.0, 1.0);
+        (self.share, self.paid_ns) = (self.share * left, self.paid_ns * left);
     }
 }

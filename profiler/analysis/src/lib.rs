@@ -19,21 +19,22 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-mod advice;
 mod definitions;
 mod finding;
+mod graph;
 mod nesting;
 mod op_totals;
 mod process;
-mod repeats;
+mod rules;
 mod run;
 mod summary;
 pub mod text;
 mod timeline;
 mod usage;
 
-pub use finding::{Evidence, Finding, Origin, Place, Read, Remedy, Rule, Site};
+pub use finding::{Advice, Evidence, Finding, Origin, Place, Read, Remedy, Site};
 pub use op_totals::OpTotal;
+pub use rules::{Page, Rule};
 pub use run::{Analysis, Options};
 pub use summary::{ProcessSummary, Summary, Totals};
 pub use timeline::{Step, StepFigures, StepLoop};

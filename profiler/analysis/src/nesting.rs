@@ -6,7 +6,10 @@
 use std::sync::Arc;
 
 use dltop_loops::Loop;
-use dltop_trace::{Frame, Location, NameId, Owner, StackId};
+use dltop_trace::{Frame, Location, LoopEntry, NameId, Owner, Sees, StackId, ThreadId};
+use foldhash::HashMap;
+
+use crate::definitions::Definitions;
 
 /// A loop, as one path of calls reaches it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,16 +36,56 @@ impl Level {
 /// For each loop around an op, outermost first, a number for the entry into it.
 pub(crate) type Entries = Arc<[u64]>;
 
-/// The loops that one thread is in.
+/// The loops that each thread is in.
 #[derive(Default)]
-pub(crate) struct Nesting {
+pub(crate) struct Threads {
+    nesting: HashMap<ThreadId, Nesting>,
+    next_entry: u64,
+}
+
+impl Threads {
+    /// Notes where a thread stands, and gives the entries of the loops around it.
+    pub fn follow(
+        &mut self,
+        thread: ThreadId,
+        stack: StackId,
+        definitions: &mut Definitions,
+        sees: Sees,
+    ) -> Entries {
+        let nesting = self.nesting.entry(thread).or_default();
+        if !sees.contains(Sees::WHOLE_STACKS)
+            && let Some(frame) = definitions.frames(Some(stack)).next()
+            && frame.caller.is_none()
+        {
+            // With its innermost frame alone, it speaks only of the loops in its own function.
+            nesting.leave(|level| definitions.is_beside(&frame.location, level));
+            return Entries::default();
+        }
+        nesting.enter(&definitions.levels(stack), &mut self.next_entry)
+    }
+
+    pub fn enter_anew(&mut self, entry: &LoopEntry, definitions: &mut Definitions) {
+        let levels = definitions.levels(entry.stack);
+        let entered = levels.iter().rfind(|level| level.found.line == entry.line);
+        if let Some((nesting, entered)) = self.nesting.get_mut(&entry.thread).zip(entered) {
+            nesting.leave(|level| level.is(entered));
+        }
+    }
+
+    pub fn leave_all(&mut self) {
+        self.nesting.clear();
+    }
+}
+
+#[derive(Default)]
+struct Nesting {
     levels: Vec<Level>,
     entries: Entries,
 }
 
 impl Nesting {
     /// Moves to an op whose whole stack is known. `next_entry` numbers the new entries.
-    pub fn enter(&mut self, levels: &[Level], next_entry: &mut u64) -> Entries {
+    fn enter(&mut self, levels: &[Level], next_entry: &mut u64) -> Entries {
         let kept = self.levels.iter().zip(levels).take_while(|(old, new)| old.is(new)).count();
         if kept < levels.len() || kept < self.entries.len() {
             let fresh = *next_entry..*next_entry + (levels.len() - kept) as u64;
@@ -54,7 +97,7 @@ impl Nesting {
     }
 
     /// Ends the outermost loop that `has_ended`, and those inside it.
-    pub fn leave(&mut self, has_ended: impl FnMut(&Level) -> bool) {
+    fn leave(&mut self, has_ended: impl FnMut(&Level) -> bool) {
         if let Some(left) = self.levels.iter().position(has_ended) {
             self.levels.truncate(left);
         }

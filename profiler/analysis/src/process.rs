@@ -5,16 +5,20 @@ use std::mem;
 use std::sync::Arc;
 
 use dltop_trace::{
-    Heap, Op, OpFlags, Phase, Process, RangeKind, Record, Sees, StepCause, StepEnd, ThreadId,
-    Timestamp,
+    EscapeKind, Heap, Op, OpFlags, Phase, Process, RangeKind, Record, Sees, Skipped, StepCause,
+    StepEnd, Timestamp,
 };
 
 use crate::definitions::Definitions;
+use crate::graph::{Builder, Graph, Stretch};
 use crate::op_totals::OpTotals;
-use crate::repeats::{Repeats, Scale, Stretch};
+use crate::rules::Detectors;
+use crate::rules::judge::{Judge, Scale};
+use crate::rules::repeated_load::{Loaded, Loads};
+use crate::rules::repeats::Repeats;
 use crate::timeline::{self, Part, StepLoops};
 use crate::usage::Ledger;
-use crate::{OpTotal, Options, ProcessSummary, Step, StepFigures, Totals, text};
+use crate::{OpTotal, Options, ProcessSummary, Step, StepFigures, StepLoop, Totals, text};
 
 const MOST_METRICS: usize = 32;
 
@@ -26,6 +30,17 @@ pub(crate) struct Digest {
     pub ops: Vec<OpTotal>,
     pub sources: Vec<(Arc<str>, Arc<str>)>,
     pub blind_spots: Vec<&'static str>,
+    pub loaded: Vec<Loaded>,
+    /// When its recording began and ended, in nanoseconds since 1970.
+    pub life: (u64, u64),
+}
+
+/// What is kept apart for each [`Part`] of a run.
+#[derive(Default)]
+struct PartOfRun {
+    figures: StepFigures,
+    peak_bytes: u64,
+    detectors: Detectors,
 }
 
 pub(crate) struct ProcessAnalysis {
@@ -34,21 +49,25 @@ pub(crate) struct ProcessAnalysis {
     options: Options,
     ops: OpTotals,
     ledger: Option<Ledger>,
+    graphs: Builder,
     repeats: Repeats,
+    loads: Loads,
     /// The stretch under way, which is a step if `step_began` is set.
     current: Step,
     step_began: Option<Timestamp>,
     /// When the first op of the stretch started, and its last one ended.
     span: Option<(Timestamp, Timestamp)>,
-    last_thread: ThreadId,
+    last_seen: Timestamp,
+    /// The steps that were captured, and those that were not.
     steps: u64,
-    by_part: [StepFigures; 3],
+    skipped: StepLoop,
+    parts: [PartOfRun; 3],
     step_loops: StepLoops,
     timeline: VecDeque<Step>,
     metrics: BTreeMap<Arc<str>, VecDeque<f64>>,
     live_bytes: u64,
     peak_bytes: u64,
-    peak_by_part: [u64; 3],
+    is_sampled: bool,
     has_long_steps: bool,
     last_step_was_bare: bool,
 }
@@ -61,19 +80,22 @@ impl ProcessAnalysis {
             options,
             ops: OpTotals::default(),
             ledger: options.usage.then(Ledger::default),
+            graphs: Builder::default(),
             repeats: Repeats::default(),
+            loads: Loads::default(),
             current: Step::default(),
             step_began: None,
             span: None,
-            last_thread: ThreadId::default(),
+            last_seen: Timestamp::default(),
             steps: 0,
-            by_part: Default::default(),
+            skipped: StepLoop::default(),
+            parts: Default::default(),
             step_loops: StepLoops::default(),
             timeline: VecDeque::new(),
             metrics: BTreeMap::new(),
             live_bytes: 0,
             peak_bytes: 0,
-            peak_by_part: [0; 3],
+            is_sampled: false,
             has_long_steps: false,
             last_step_was_bare: false,
         }
@@ -84,6 +106,7 @@ impl ProcessAnalysis {
     }
 
     pub fn feed(&mut self, record: Record) {
+        self.graphs.feed(&record, &mut self.definitions, self.process.sees);
         let figures = &mut self.current.figures;
         match record {
             Record::Op(op) => self.op(&op),
@@ -91,14 +114,21 @@ impl ProcessAnalysis {
             Record::Range(range) if range.kind == RangeKind::Input => {
                 figures.input_ns = figures.input_ns.saturating_add(range.duration_ns);
             }
-            Record::Escape(escape) => self.repeats.used_otherwise(escape.producer),
-            Record::LoopEntry(entry) => self.repeats.enter_anew(&entry, &mut self.definitions),
+            Record::Escape(escape) if escape.kind != EscapeKind::Read => {
+                self.repeats.used_otherwise(escape.producer)
+            }
+            Record::Load(load) => {
+                self.last_seen = self.last_seen.max(load.start);
+                self.loads.add(&load, &mut self.definitions);
+            }
+            Record::FirstUse(used) => self.loads.used(used.resource),
+            Record::Skipped(skipped) => self.skip(skipped),
             Record::StepBegin(begin) => {
                 self.end_outside();
                 (self.current.index, self.step_began) = (begin.index, Some(begin.time));
             }
             Record::StepEnd(end) => self.end_step(&end),
-            Record::Alloc(alloc) => {
+            Record::Alloc(alloc) if alloc.from != Heap::Unwatched => {
                 let from_system = (alloc.from == Heap::System).then_some(alloc.bytes);
                 figures.allocations += u64::from(from_system.is_some());
                 figures.reuses += u64::from(alloc.from == Heap::Pool);
@@ -109,7 +139,9 @@ impl ProcessAnalysis {
                     .iter_mut()
                     .for_each(|ledger| ledger.taken(from_system, self.live_bytes));
             }
-            Record::Free(free) => self.live_bytes = self.live_bytes.saturating_sub(free.bytes),
+            Record::Free(free) if free.to != Heap::Unwatched => {
+                self.live_bytes = self.live_bytes.saturating_sub(free.bytes)
+            }
             Record::Gauges(gauges) => {
                 self.current.pool_bytes = gauges.pool_bytes;
                 self.current.cache_bytes = gauges.cache_bytes;
@@ -125,20 +157,16 @@ impl ProcessAnalysis {
         }
     }
 
-    /// Events are missing here. The step that they fell in is not measured.
+    /// Events are missing here, or no more will come. The step under way is not measured.
     pub fn gap(&mut self) {
-        self.repeats.forget();
-        self.ops.forget_open_ops();
         self.end_outside();
+        self.ops.forget_open_ops();
+        self.forget();
     }
 
-    /// Settles what has happened since the last step, which was no step.
-    pub fn end_outside(&mut self) {
-        self.step_began = None;
-        if let Some((start, end)) = self.span {
-            self.current.figures.duration_ns = end.ns_since(start);
-            self.settle(&Stretch { part: Part::OutsideSteps, step_loops: &[], number: 0 });
-        }
+    pub fn end(&mut self, time: Timestamp) {
+        self.last_seen = time;
+        self.gap();
     }
 
     pub fn digest(&self) -> Digest {
@@ -149,14 +177,18 @@ impl ProcessAnalysis {
             redundant_ops: waste.ops,
             avoidable_ns: waste.paid_ns,
             absorbed_ns: waste.absorbed_ns,
-            ..self.by_part[part as usize]
+            ..self.parts[part as usize].figures
         };
         let duration_ns = measured.duration_ns.saturating_add(waste.absorbed_ns);
         let step_loops = self.step_loops.list(part);
-        let steps = step_loops.iter().map(|each| each.steps).collect();
-        let scale = Scale { pid: self.pid(), sees, part, steps, duration_ns };
+        let scale =
+            Scale { pid: self.pid(), sees, part, step_loops: step_loops.clone(), duration_ns };
+        let mut judge = Judge::new(&self.definitions, &scale);
+        let mut findings = self.repeats.findings(&mut judge);
+        findings.extend(self.parts[part as usize].detectors.findings(&mut judge));
         let mut whole = self.current.figures;
-        self.by_part.iter().for_each(|figures| whole.add(figures));
+        self.parts.iter().for_each(|part| whole.add(&part.figures));
+        let began = self.process.started_unix_ns;
         let ops = self.ops.list(&self.definitions, &waste.ops_by_name);
         let redundant_ops = waste.ops_by_name.values().sum();
         let series =
@@ -170,21 +202,25 @@ impl ProcessAnalysis {
             },
             ops,
             sources: self.definitions.user_sources(),
-            blind_spots: self.blind_spots(),
+            blind_spots: self.blind_spots().chain(judge.blind_spots).collect(),
+            loaded: self.loads.list(&self.definitions),
+            life: (began, began.saturating_add(self.last_seen.0)),
             process: ProcessSummary {
                 pid: self.pid(),
                 rank: self.process.rank,
                 role: self.process.role,
                 framework: text::harmless(&self.process.framework).into(),
                 sees,
-                steps: self.steps,
+                steps: self.steps + self.skipped.steps,
+                skipped: self.skipped,
+                is_sampled: self.is_sampled,
                 measured_steps,
                 measured,
                 step_loops,
                 whole: StepFigures { redundant_ops, ..whole },
                 peak_bytes: sees.contains(Sees::ALLOCATIONS).then_some(self.peak_bytes),
-                measured_peak_bytes: self.peak_by_part[part as usize],
-                findings: self.repeats.findings(&self.definitions, &scale),
+                measured_peak_bytes: self.parts[part as usize].peak_bytes,
+                findings,
                 usage: self
                     .ledger
                     .iter()
@@ -196,12 +232,12 @@ impl ProcessAnalysis {
         }
     }
 
-    fn blind_spots(&self) -> Vec<&'static str> {
+    fn blind_spots(&self) -> impl Iterator<Item = &'static str> {
         let sites = "The program has too many call stacks: the later ones were not looked at.";
         let steps = "Some steps have too many ops to be compared whole: repeats that lie far \
                      apart were missed.";
         let spots = [(self.repeats.overflowed, sites), (self.has_long_steps, steps)];
-        spots.into_iter().filter_map(|(holds, sentence)| holds.then_some(sentence)).collect()
+        spots.into_iter().filter_map(|(holds, sentence)| holds.then_some(sentence))
     }
 
     fn op(&mut self, op: &Op) {
@@ -226,17 +262,68 @@ impl ProcessAnalysis {
         time.into_iter().for_each(|time| *time = time.saturating_add(op.duration_ns));
         let end = Timestamp(op.start.0.saturating_add(op.duration_ns));
         self.span = Some((self.span.map_or(op.start, |(start, _)| start), end));
-        self.last_thread = op.thread;
+        self.last_seen = self.last_seen.max(end);
 
-        self.repeats.op(op, &mut self.definitions, self.process.sees);
-        if self.repeats.is_full() {
+        if self.graphs.is_full() {
             if self.step_began.is_none() {
                 return self.end_outside();
             }
             self.has_long_steps = true;
-            let stretch = Stretch { part: self.step_part(), step_loops: &[], number: 0 };
-            self.repeats.settle(&stretch, &mut self.current.figures);
+            let figures = self.current.figures;
+            let step_loop = self.step_loops.latest();
+            let (graph, _) = self.graphs.close(Stretch {
+                part: self.step_part(),
+                step_loop,
+                figures,
+                ..Stretch::default()
+            });
+            self.repeats.settle(graph, &mut self.definitions);
+            self.current.figures = graph.stretch.figures;
             self.repeats.forget();
+            self.graphs.forget();
+        }
+    }
+
+    /// Settles what has happened since the last step, which was no step.
+    fn end_outside(&mut self) {
+        self.step_began = None;
+        match self.span {
+            Some((start, end)) => {
+                self.current.figures.duration_ns = end.ns_since(start);
+                self.settle(Stretch::default());
+            }
+            None => self.graphs.skip_idle_stretch(),
+        }
+    }
+
+    /// What came before proves nothing about what comes after.
+    fn forget(&mut self) {
+        self.repeats.forget();
+        if let Some(graph) = self.graphs.forget() {
+            self.review(&graph);
+        }
+    }
+
+    fn skip(&mut self, Skipped { steps, duration_ns, time }: Skipped) {
+        self.end(time);
+        self.is_sampled = true;
+        let figures =
+            StepFigures { duration_ns: duration_ns / steps.max(1), ..StepFigures::default() };
+        let first = self.timeline.back().map_or(0, |step| step.index.saturating_add(1));
+        let last = first.saturating_add(steps);
+        for index in first.max(last.saturating_sub(timeline::KEPT as u64))..last {
+            let step = Step {
+                index,
+                figures,
+                peak_bytes: self.live_bytes,
+                is_skipped: true,
+                ..Step::default()
+            };
+            timeline::append(&mut self.timeline, step);
+        }
+        if steps > 0 {
+            self.skipped.steps = self.skipped.steps.saturating_add(steps).min(u64::MAX / 2);
+            self.skipped.figures.add(&StepFigures { duration_ns, ..StepFigures::default() });
         }
     }
 
@@ -251,7 +338,7 @@ impl ProcessAnalysis {
         if let Some(line) = end.loop_line {
             while step_loops.pop_if(|level| level.found.line != line).is_some() {}
         } else if let Some(stack) = end.stack {
-            self.repeats.follow(self.last_thread, stack, &mut self.definitions, self.process.sees);
+            self.graphs.follow(stack, &mut self.definitions, self.process.sees);
         }
         self.current.figures.duration_ns = end.time.ns_since(began).saturating_sub(end.overhead_ns);
         let is_bare = end.cause == StepCause::BareLoop;
@@ -261,42 +348,66 @@ impl ProcessAnalysis {
         {
             self.discount_steps();
         }
-        let number = self.step_loops.number(&step_loops);
-        let step =
-            self.settle(&Stretch { part: self.step_part(), step_loops: &step_loops, number });
+        let step_loop = self.step_loops.number(&step_loops);
+        let stretch = Stretch {
+            part: self.step_part(),
+            step_loops,
+            step_loop,
+            stack: end.stack,
+            ..Stretch::default()
+        };
+        let step = self.settle(stretch);
         timeline::append(&mut self.timeline, step);
         self.steps += 1;
     }
 
     /// The steps so far only prepared for the real ones, or were parts of the first.
     fn discount_steps(&mut self) {
+        self.graphs.discount_last();
         for part in [Part::WarmUp, Part::LaterSteps] {
-            let figures = mem::take(&mut self.by_part[part as usize]);
-            self.by_part[Part::OutsideSteps as usize].add(&figures);
+            let PartOfRun { figures, .. } = mem::take(&mut self.parts[part as usize]);
+            self.parts[Part::OutsideSteps as usize].figures.add(&figures);
         }
-        (self.steps, self.current.index) = (0, 0);
+        (self.steps, self.skipped, self.current.index) = Default::default();
         self.timeline.clear();
         self.step_loops = StepLoops::default();
         self.repeats.discount_steps();
         self.ledger.iter_mut().for_each(Ledger::discount_steps);
-        self.peak_by_part = [0; 3];
     }
 
     fn step_part(&self) -> Part {
         if self.steps < self.options.warm_up_steps { Part::WarmUp } else { Part::LaterSteps }
     }
 
-    fn settle(&mut self, stretch: &Stretch<'_>) -> Step {
+    fn settle(&mut self, stretch: Stretch) -> Step {
         self.span = None;
         let next = Step { peak_bytes: self.live_bytes, ..Step::default() };
         let mut step = mem::replace(&mut self.current, next);
-        self.repeats.settle(stretch, &mut step.figures);
-        self.by_part[stretch.part as usize].add(&step.figures);
-        self.step_loops.count(stretch.number, stretch.part, &step.figures);
-        let peak = &mut self.peak_by_part[stretch.part as usize];
-        *peak = step.peak_bytes.max(*peak);
-        self.ledger.iter_mut().for_each(|ledger| ledger.settle(stretch.part));
+        let Stretch { part, step_loop, .. } = stretch;
+        let (graph, before) = self.graphs.close(Stretch {
+            figures: step.figures,
+            peak_bytes: step.peak_bytes,
+            ..stretch
+        });
+        self.repeats.settle(graph, &mut self.definitions);
+        step.figures = graph.stretch.figures;
+        if let Some(before) = before {
+            self.review(&before);
+        }
+        let of_run = &mut self.parts[part as usize];
+        of_run.figures.add(&step.figures);
+        of_run.peak_bytes = of_run.peak_bytes.max(step.peak_bytes);
+        self.step_loops.count(step_loop, part, &step.figures);
+        self.ledger.iter_mut().for_each(|ledger| ledger.settle(part));
         step
+    }
+
+    /// Shows the rules a graph that will learn no more.
+    fn review(&mut self, graph: &Graph) {
+        if !graph.stretch.is_step() {
+            self.parts[Part::LaterSteps as usize].detectors.glance(graph);
+        }
+        self.parts[graph.stretch.part as usize].detectors.review(graph, &mut self.definitions);
     }
 
     fn set_live(&mut self, bytes: u64) {

@@ -8,7 +8,9 @@ use dltop_trace::{Outcome, Record, Role, SessionEnd, StreamId};
 use foldhash::HashMap;
 
 use crate::process::{Digest, ProcessAnalysis};
-use crate::{Finding, OpTotal, Summary, text};
+use crate::rules::input_wait;
+use crate::rules::repeated_load::{self, Loader};
+use crate::{Finding, OpTotal, ProcessSummary, Summary, text};
 
 const MOST_BLIND_SPOTS: usize = 64;
 
@@ -82,7 +84,7 @@ impl Analysis {
         let some_ended = self.streams.values().any(has_steps);
         for stream in self.streams.values_mut() {
             let Stream::Open(process) = stream else { continue };
-            process.end_outside();
+            process.gap();
             let digest = process.digest();
             // Programs kill the helpers that they are done with.
             let is_helper =
@@ -107,6 +109,8 @@ impl Analysis {
             (process.role != Role::Main, process.rank, process.pid)
         });
 
+        judge_loads(&mut digests);
+
         let mut summary = Summary {
             command: self.command.clone(),
             end: self.end,
@@ -116,10 +120,8 @@ impl Analysis {
             ..Summary::default()
         };
         let mut ops: HashMap<Arc<str>, OpTotal> = HashMap::default();
-        let mut findings = Vec::new();
         for digest in digests {
             summary.totals.add(digest.totals);
-            findings.extend(digest.process.findings.iter().cloned());
             summary.processes.push(digest.process);
             summary.sources.extend(digest.sources);
             for op in digest.ops {
@@ -132,7 +134,10 @@ impl Analysis {
         }
         summary.ops = ops.into_values().collect();
         summary.ops.sort_by(|a, b| b.self_ns.cmp(&a.self_ns).then_with(|| a.name.cmp(&b.name)));
-        summary.findings = merge(findings);
+        input_wait::share_out(&mut summary.processes);
+        summary.processes.iter_mut().for_each(ProcessSummary::spread_waste);
+        summary.findings =
+            merge(summary.processes.iter().flat_map(|each| each.findings.clone()).collect());
         summary
     }
 
@@ -175,11 +180,11 @@ impl Analysis {
                 };
                 let Stream::Open(process) = stream else { return };
                 let Record::End(end) = record else { return process.feed(record) };
-                if let Some(failure) = end.failure {
-                    let (pid, failure) = (process.pid(), text::harmless(&failure));
+                if let Some(failure) = &end.failure {
+                    let (pid, failure) = (process.pid(), text::harmless(failure));
                     self.flaws.push(format!("process {pid} stopped recording: {failure}"));
                 }
-                process.end_outside();
+                process.end(end.time);
                 *stream = Stream::Ended(Box::new(process.digest()));
             }
         }
@@ -198,9 +203,32 @@ fn add_once(sentences: &mut Vec<Arc<str>>, sentence: &str) {
     }
 }
 
+/// Gives the process that runs each rank's steps the findings on its own and its workers' loads.
+fn judge_loads(digests: &mut [Digest]) {
+    let mut by_rank = BTreeMap::<_, Vec<usize>>::new();
+    digests
+        .iter()
+        .enumerate()
+        .for_each(|(at, digest)| by_rank.entry(digest.process.rank).or_default().push(at));
+    for members in by_rank.into_values() {
+        let lead =
+            members.iter().copied().find(|&at| digests[at].process.steps > 0).unwrap_or(members[0]);
+        let loader = |&at: &usize| Loader {
+            process: &digests[at].process,
+            loaded: &digests[at].loaded,
+            life: digests[at].life,
+        };
+        let findings = repeated_load::findings(
+            &members.iter().map(loader).collect::<Vec<_>>(),
+            &digests[lead].process,
+        );
+        digests[lead].process.findings.extend(findings);
+    }
+}
+
 /// Ranks findings, and gives those that several processes have in common once.
 fn merge(mut findings: Vec<Finding>) -> Vec<Finding> {
-    findings.sort_by(|a, b| b.share.total_cmp(&a.share));
+    findings.sort_by(|a, b| b.weight().total_cmp(&a.weight()));
     let mut merged: Vec<Finding> = Vec::new();
     let mut positions = HashMap::default();
     for finding in findings {

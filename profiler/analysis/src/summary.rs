@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use dltop_trace::{Role, Sees, SessionEnd};
 
-use crate::repeats::LEAST_COMPARABLE_STEPS;
+use crate::rules::repeats::LEAST_COMPARABLE_STEPS;
 use crate::{Finding, OpTotal, Step, StepFigures, StepLoop, Usage};
 
 /// The state of a run, over all its processes.
@@ -90,8 +90,12 @@ pub struct ProcessSummary {
     pub framework: Arc<str>,
     /// What its source of events can see.
     pub sees: Sees,
-    /// The whole steps that were recorded.
+    /// The whole steps that were counted.
     pub steps: u64,
+    /// Those of them that went by between the windows of a sampled recording, and their time.
+    pub skipped: StepLoop,
+    /// Whether there were stretches between windows, in which no op was recorded.
+    pub is_sampled: bool,
     /// The steps that figures per step rest on: those after the warm-up, or all if there are no
     /// others. A run with no steps is measured as one.
     pub measured_steps: u64,
@@ -121,9 +125,38 @@ impl ProcessSummary {
         total as f64 / self.measured_steps.max(1) as f64
     }
 
+    /// The steps whose ops were recorded.
+    pub fn captured_steps(&self) -> u64 {
+        self.steps - self.skipped.steps
+    }
+
+    /// The mean time of a step. Skipped steps, if there are any, give it: no recording slowed them.
+    pub fn step_ns(&self) -> f64 {
+        match self.skipped.steps {
+            0 => self.per_step(self.measured.duration_ns),
+            _ => self.skipped.per_step(self.skipped.figures.duration_ns),
+        }
+    }
+
+    /// Counts the findings that are not of repeats as avoidable, evenly over the steps.
+    pub(crate) fn spread_waste(&mut self) {
+        let others = self.findings.iter().filter(|finding| !finding.rule.finds_repeats());
+        let paid = |finding: &Finding| {
+            finding.share * finding.paid_ns / (finding.paid_ns + finding.absorbed_ns).max(1.0)
+        };
+        let share = others.map(paid).sum::<f64>().min(1.0);
+        let steps =
+            self.timeline.iter_mut().filter(|step| !step.is_skipped).map(|step| &mut step.figures);
+        for figures in steps.chain([&mut self.measured]) {
+            figures.avoidable_ns =
+                figures.avoidable_ns.saturating_add((figures.duration_ns as f64 * share) as u64);
+        }
+    }
+
     /// Whether it has steps enough for [`Rule::StepInvariant`](crate::Rule) to find anything.
     pub fn shows_invariants(&self) -> bool {
-        self.steps > LEAST_COMPARABLE_STEPS && self.measured_steps >= LEAST_COMPARABLE_STEPS
+        self.captured_steps() > LEAST_COMPARABLE_STEPS
+            && self.measured_steps >= LEAST_COMPARABLE_STEPS
     }
 
     /// The latest of the measured steps.

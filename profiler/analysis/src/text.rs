@@ -34,6 +34,17 @@ pub fn plural(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
+/// A mean count of things: `1 op`, `2.5 ops`.
+pub fn counted(mean: f64, noun: &str) -> String {
+    let count = count(mean);
+    format!("{count} {noun}{}", if count == "1" { "" } else { "s" })
+}
+
+/// `once`, `12 times`.
+pub(crate) fn times(mean: f64) -> String {
+    if count(mean) == "1" { "once".to_owned() } else { counted(mean, "time") }
+}
+
 /// `text` with nothing in it that a terminal would obey.
 pub fn harmless(text: &str) -> String {
     text.replace(is_command, "\u{fffd}")

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use crate::nesting::Level;
 
 /// The steps and metric values kept for charts.
-const KEPT: usize = 1024;
+pub(crate) const KEPT: usize = 1024;
 
 macro_rules! step_figures {
     ($($(#[$doc:meta])* $field:ident,)*) => {
@@ -20,6 +20,11 @@ macro_rules! step_figures {
             /// Adds the figures of another step.
             pub fn add(&mut self, other: &Self) {
                 $(self.$field = self.$field.saturating_add(other.$field);)*
+            }
+
+            /// The mean of the steps whose sum this is.
+            pub fn per(&self, steps: u64) -> Self {
+                Self { $($field: self.$field / steps.max(1),)* }
             }
         }
     };
@@ -72,6 +77,9 @@ pub struct Step {
     pub pool_bytes: u64,
     /// What the operation cache held at its end.
     pub cache_bytes: u64,
+    /// Whether it went by between two windows of a sampled recording, so that only its time and
+    /// the memory at its end are known.
+    pub is_skipped: bool,
 }
 
 /// Appends to a series that keeps its latest entries only.
@@ -83,8 +91,9 @@ pub(crate) fn append<T>(series: &mut VecDeque<T>, entry: T) {
 }
 
 /// Which part of a run a stretch of it counts towards.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Part {
+    #[default]
     OutsideSteps,
     WarmUp,
     LaterSteps,
@@ -138,6 +147,11 @@ impl StepLoops {
             self.levels.extend((self.levels.len() < MOST_STEP_LOOPS).then_some(level));
             self.levels.len() - 1
         })
+    }
+
+    /// The number of the loop that the last step was a pass of.
+    pub fn latest(&self) -> usize {
+        self.levels.iter().position(|known| known.as_ref() == self.last.last()).unwrap_or(0)
     }
 
     pub fn is_around_the_last(&self, levels: &[Level]) -> bool {

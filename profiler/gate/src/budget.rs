@@ -118,7 +118,11 @@ impl Budget {
 
     /// Whether findings of `rule` count against it.
     pub fn counts(&self, rule: Rule) -> bool {
-        self.measure.is_of_findings() && self.rule.is_none_or(|only| only == rule)
+        match self.rule {
+            Some(only) => only == rule,
+            None if self.measure == Measure::WastedShare => true,
+            None => self.measure.is_of_findings() && rule.finds_repeats(),
+        }
     }
 
     /// Reads a flag's value: a limit, `RULE=LIMIT`, or for `deny` a rule.

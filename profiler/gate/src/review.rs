@@ -142,7 +142,10 @@ impl<'a> Review<'a> {
 
     fn lines(&self, process: &ProcessSummary) -> Lines {
         let mut lines = Lines::new();
-        for finding in process.findings.iter().filter(|finding| self.is_open(finding)) {
+        let is_steady = |finding: &&Finding| !finding.rule.depends_on_time();
+        for finding in
+            process.findings.iter().filter(is_steady).filter(|finding| self.is_open(finding))
+        {
             for site in &finding.sites {
                 *lines.entry((self.project.key(&site.place), finding.rule)).or_default() +=
                     site.most_redundant_ops as f64;

@@ -80,6 +80,13 @@ pub fn judge(review: &Review<'_>, budgets: &[Budget]) -> Verdict {
     };
     if review.baseline.is_some() && !budgets.iter().any(|budget| budget.measure.is_of_findings()) {
         verdict.budgets.push(Budget::new(Measure::RedundantOps, None, 0.0));
+        let is_found =
+            |rule: &&Rule| review.entries.iter().any(|entry| entry.finding.rule == **rule);
+        let others =
+            Rule::ALL.iter().filter(|rule| !rule.finds_repeats() && !rule.depends_on_time());
+        verdict.budgets.extend(
+            others.filter(is_found).map(|&rule| Budget::new(Measure::Findings, Some(rule), 0.0)),
+        );
     } else if budgets.is_empty() {
         (verdict.budgets, verdict.by_default) = (Budget::DEFAULTS.to_vec(), true);
     }
@@ -120,6 +127,9 @@ pub(crate) fn objections(summary: &Summary) -> Vec<String> {
         _ => {}
     }
     objections.extend(summary.flaws.iter().cloned());
+    if summary.processes.iter().any(|process| process.is_sampled) {
+        objections.push("the trace was sampled; record with `--capture all`".to_owned());
+    }
     objections.extend(judged(summary).next().is_none().then(|| "no ops were seen".to_owned()));
     objections
 }

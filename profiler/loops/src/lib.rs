@@ -82,6 +82,8 @@ pub struct Outline {
     comments: Vec<Position>,
     /// The simple statements that take several lines.
     long_statements: Vec<RangeInclusive<u32>>,
+    /// The lines of each `while`, `break` and `return`.
+    exits: Vec<u32>,
 }
 
 impl Outline {
@@ -128,6 +130,11 @@ impl Outline {
             }
         }
         statements
+    }
+
+    /// Whether a test can end a loop early: it is a `while`, or it holds a `break` or a `return`.
+    pub fn may_stop_early(&self, found: &Loop) -> bool {
+        self.exits.iter().any(|line| (found.line..=found.last_line).contains(line))
     }
 
     /// The first and last line of the simple statement on `line`.

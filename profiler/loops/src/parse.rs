@@ -38,8 +38,11 @@ pub(crate) fn outline(path: &str, text: &str) -> Option<Outline> {
 }
 
 fn add(node: Node<'_>, text: &str, outline: &mut Outline) -> Option<()> {
-    let Outline { regions, comments, long_statements } = outline;
+    let Outline { regions, comments, long_statements, exits } = outline;
     let lines = position(node.start_position()).line..=position(node.end_position()).line;
+    if ["while", "break", "return"].contains(&node.kind()) {
+        exits.push(*lines.start());
+    }
     if lines.start() < lines.end() && is_simple_statement(node) {
         long_statements.push(lines);
     }

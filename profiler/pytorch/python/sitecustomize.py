@@ -1,7 +1,8 @@
 """Starts dltop's probe once the program has imported torch.
 
 dltop puts this folder first on PYTHONPATH. A program that never imports torch pays for one more
-entry in `sys.meta_path`, and nothing else.
+entry in `sys.meta_path`, and nothing else. `dltop attach` runs this file under another name, and
+calls `attach`.
 """
 
 from __future__ import annotations
@@ -52,17 +53,34 @@ class _TorchFinder:
 
 def _start(torch: ModuleType) -> None:
     try:
-        from importlib import util
+        _probe().start(torch)
+    except Exception as error:
+        _complain(error)
 
+
+def attach(home: str) -> None:
+    """Runs on a thread of its own, which has none of the program's modes and tracers."""
+    try:
+        _probe().attach(__import__("torch"), home)
+    except Exception as error:
+        _complain(error)
+
+
+def _probe() -> ModuleType:
+    from importlib import util
+
+    if "_dltop" not in sys.modules:
         package = os.path.join(_FOLDER, "_dltop", "__init__.py")
         spec = util.spec_from_file_location("_dltop", package)
         assert spec is not None and spec.loader is not None
-        probe = sys.modules["_dltop"] = util.module_from_spec(spec)
-        spec.loader.exec_module(probe)
-        probe.start(torch)
-    except Exception as error:
-        if sys.stderr is not None:
-            sys.stderr.write(f"dltop: PyTorch is not watched, and the program goes on: {error}\n")
+        sys.modules["_dltop"] = util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules["_dltop"])
+    return sys.modules["_dltop"]
+
+
+def _complain(error: Exception) -> None:
+    if sys.stderr is not None:
+        sys.stderr.write(f"dltop: PyTorch is not watched, and the program goes on: {error}\n")
 
 
 def _run_the_hidden_sitecustomize() -> None:
@@ -78,7 +96,8 @@ def _run_the_hidden_sitecustomize() -> None:
         sys.modules.setdefault(__name__, this)
 
 
-# Under nested dltops, the first probe on the path is the one that runs.
-if not any(type(finder).__name__ == _TorchFinder.__name__ for finder in sys.meta_path):
-    sys.meta_path.insert(0, _TorchFinder())
-_run_the_hidden_sitecustomize()
+if __name__ == "sitecustomize":
+    # Under nested dltops, the first probe on the path is the one that runs.
+    if not any(type(finder).__name__ == _TorchFinder.__name__ for finder in sys.meta_path):
+        sys.meta_path.insert(0, _TorchFinder())
+    _run_the_hidden_sitecustomize()

@@ -4,12 +4,16 @@ use std::cell::RefCell;
 use std::panic::{self, AssertUnwindSafe};
 use std::ptr;
 
+use dltop_record::Writer;
 use dltop_trace::Record;
 
+use crate::files::OpenFile;
 use crate::ops::OpenOps;
 use crate::probe::{self, Probe};
-use crate::ranges::OpenRanges;
+use crate::ranges::{OpenRanges, Role};
+use crate::sampling::ONE_OP_IN;
 use crate::stacks::Path;
+use crate::state::State;
 use crate::torch::symbols::Observer;
 use crate::torch::{Call, Callback, Scope, WeakStorage};
 
@@ -20,6 +24,9 @@ pub struct Thread {
     pub ops: OpenOps,
     pub ranges: OpenRanges,
     pub path: Path,
+    /// For looking at the stack where the step finder is not to know.
+    pub side_path: Path,
+    pub files: Vec<OpenFile>,
     /// The probe's own time on this thread.
     pub overhead_ns: u64,
     /// To be dropped once nothing is locked or borrowed.
@@ -30,12 +37,47 @@ thread_local! {
     static THREAD: RefCell<Thread> = RefCell::default();
 }
 
-pub fn all() -> [Callback; 3] {
+impl Thread {
+    /// Runs `body`, which is no part of an op, and counts its time as the probe's own.
+    pub fn aside<T>(
+        &mut self,
+        probe: &Probe,
+        body: impl FnOnce(&mut State, &mut Writer, &mut Path) -> T,
+    ) -> Option<T> {
+        let entered = probe.recorder.now();
+        probe.write(|state, writer| {
+            let result = body(state, writer, &mut self.side_path);
+            let spent = probe.recorder.now().ns_since(entered);
+            state.steps.charge(spent);
+            self.overhead_ns += spent;
+            result
+        })
+    }
+}
+
+/// Each callback, with whether it is on while capturing, and between windows.
+pub fn all() -> [(Callback, [bool; 2]); 4] {
     [
-        Callback::new::<Watcher<{ Scope::Function as u8 }>>(Scope::Function),
-        Callback::new::<Watcher<{ Scope::BackwardNode as u8 }>>(Scope::BackwardNode),
-        Callback::new::<Watcher<{ Scope::User as u8 }>>(Scope::User),
+        (Callback::new::<Watcher<{ Scope::Function as u8 }>>(Scope::Function), [true, false]),
+        (
+            Callback::new::<Watcher<{ Scope::BackwardNode as u8 }>>(Scope::BackwardNode),
+            [true, false],
+        ),
+        (Callback::new::<Watcher<{ Scope::User as u8 }>>(Scope::User), [true, true]),
+        (Callback::new::<Ticker>(Scope::Function).sampled(ONE_OP_IN), [false, true]),
     ]
+}
+
+struct Ticker;
+
+impl Observer for Ticker {
+    unsafe fn start(_: usize) {
+        if let Some(probe) = probe::started().filter(|probe| !probe.is_capturing()) {
+            on_thread(probe, |thread| thread.tick(probe, None));
+        }
+    }
+
+    unsafe fn end(_: usize) {}
 }
 
 struct Watcher<const SCOPE: u8>;
@@ -47,6 +89,12 @@ impl<const SCOPE: u8> Observer for Watcher<SCOPE> {
         // SAFETY: the caller's contract. Nothing reached from here asks for outputs.
         let call = unsafe { Call::new(&probe.host.torch, record) };
         on_thread(probe, |thread| {
+            if SCOPE == Scope::User as u8 && !probe.is_capturing() {
+                thread.tick(probe, Role::of(call.name(), Scope::User));
+            }
+            if !probe.is_capturing() {
+                return;
+            }
             if SCOPE == Scope::BackwardNode as u8 {
                 thread.start_node(probe, &call);
             } else if SCOPE == Scope::User as u8 {
@@ -89,7 +137,7 @@ pub fn guarded(probe: &Probe, body: impl FnOnce()) {
     }
 }
 
-fn on_thread(probe: &'static Probe, body: impl FnOnce(&mut Thread)) {
+pub fn on_thread(probe: &'static Probe, body: impl FnOnce(&mut Thread)) {
     guarded(probe, || {
         // This fails only while the thread is ending.
         let dead = THREAD.try_with(|thread| {
@@ -99,7 +147,7 @@ fn on_thread(probe: &'static Probe, body: impl FnOnce(&mut Thread)) {
                 *thread = Thread { owner, ..Thread::default() };
             }
             body(&mut thread);
-            Some(std::mem::take(&mut thread.dead))
+            (!thread.dead.is_empty()).then(|| std::mem::take(&mut thread.dead))
         });
         drop(dead);
     });

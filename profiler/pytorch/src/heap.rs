@@ -12,28 +12,48 @@ use crate::torch::redirect::Allocator;
 
 static ALLOCATOR: OnceLock<&Allocator> = OnceLock::new();
 
-/// The number and size of each block that was taken while somebody watched.
+/// Set to 0, it leaves torch's allocator alone.
+const HOOK_VARIABLE: &str = "DLTOP_ALLOCATOR_HOOK";
+
+struct Block {
+    number: u64,
+    bytes: u64,
+    /// Whether it was taken in a window, and not between two.
+    is_recorded: bool,
+}
+
+/// The blocks that were taken while somebody watched.
 #[derive(Default)]
 pub struct Blocks {
-    by_address: HashMap<usize, (u64, u64)>,
+    by_address: HashMap<usize, Block>,
     taken: u64,
+    pub live_bytes: u64,
+}
+
+impl Blocks {
+    /// Frees went unseen while nobody watched.
+    pub fn forget_all(&mut self) {
+        *self = Self { taken: self.taken, ..Self::default() };
+    }
 }
 
 /// Whether allocations will be seen.
 pub fn watch(host: &'static Host) -> bool {
-    let allocator = host.torch.functions.allocator.as_ref();
+    let is_wanted = std::env::var_os(HOOK_VARIABLE).is_none_or(|setting| setting != "0");
+    let allocator = host.torch.functions.allocator.as_ref().filter(|_| is_wanted);
     allocator.is_some_and(|found| ALLOCATOR.get_or_init(|| found).redirect(allocate, free))
 }
 
 unsafe extern "C-unwind" fn allocate(bytes: usize) -> usize {
     // SAFETY: it passes torch's own call on. An exception unwinds through here with nothing to drop.
     let address = unsafe { (ALLOCATOR.wait().allocate)(bytes) };
-    record(address, |probe| {
-        let mut blocks = probe::lock(&probe.blocks);
-        blocks.taken += 1;
-        let (block, bytes) = (blocks.taken, bytes as u64);
-        blocks.by_address.insert(address, (block, bytes));
-        Some(
+    record(address, |probe, blocks| {
+        let (bytes, is_recorded) = (bytes as u64, probe.is_capturing());
+        blocks.taken += u64::from(is_recorded);
+        blocks.live_bytes += bytes;
+        let block = if is_recorded { blocks.taken } else { 0 };
+        blocks.by_address.insert(address, Block { number: block, bytes, is_recorded });
+        is_recorded.then(|| {
             Alloc {
                 thread: thread_id(),
                 block,
@@ -41,34 +61,33 @@ unsafe extern "C-unwind" fn allocate(bytes: usize) -> usize {
                 from: Heap::System,
                 time: probe.recorder.now(),
             }
-            .into(),
-        )
+            .into()
+        })
     });
     address
 }
 
 unsafe extern "C-unwind" fn free(address: usize) {
-    record(address, |probe| {
-        let (block, bytes) = probe::lock(&probe.blocks).by_address.remove(&address)?;
-        Some(
-            Free {
-                thread: thread_id(),
-                block,
-                bytes,
-                to: Heap::System,
-                time: probe.recorder.now(),
-            }
-            .into(),
-        )
+    record(address, |probe, blocks| {
+        let Block { number: block, bytes, is_recorded } = blocks.by_address.remove(&address)?;
+        blocks.live_bytes -= bytes;
+        // What a window has seen taken is seen given back, or it would look kept for ever.
+        (is_recorded || probe.is_capturing()).then(|| {
+            Free { thread: thread_id(), block, bytes, to: Heap::System, time: probe.recorder.now() }
+                .into()
+        })
     });
     // SAFETY: it passes torch's own call on.
     unsafe { (ALLOCATOR.wait().free)(address) }
 }
 
-fn record(address: usize, event: impl FnOnce(&Probe) -> Option<Record>) {
+fn record(address: usize, event: impl FnOnce(&Probe, &mut Blocks) -> Option<Record>) {
     if let Some(probe) =
         probe::started().filter(|probe| address != 0 && probe.recorder.is_recording())
     {
-        guarded(probe, || event(probe).into_iter().for_each(|event| callbacks::emit(probe, event)));
+        guarded(probe, || {
+            let event = event(probe, &mut probe::lock(&probe.blocks));
+            event.into_iter().for_each(|event| callbacks::emit(probe, event));
+        });
     }
 }

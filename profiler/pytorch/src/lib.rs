@@ -6,9 +6,13 @@
 
 mod callbacks;
 mod confirm;
+mod extensions;
+mod files;
 mod heap;
+mod hooks;
 mod levels;
 mod lineage;
+mod modules;
 mod ops;
 mod passes;
 mod peek;
@@ -16,8 +20,10 @@ mod probe;
 mod python;
 mod ranges;
 mod requests;
+mod sampling;
 mod schema;
 mod stacks;
+mod state;
 mod steps;
 mod torch;
 

@@ -5,8 +5,10 @@
 
 use std::collections::hash_map::Entry;
 
-use dltop_record::Writer;
-use dltop_trace::{Escape, EscapeKind, Identity, OpId, Recent, StackId, ValueId};
+use dltop_record::{Writer, thread_id};
+use dltop_trace::{
+    Alloc, Escape, EscapeKind, Free, Heap, Identity, OpId, Recent, StackId, Timestamp, ValueId,
+};
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
@@ -17,6 +19,8 @@ use crate::torch::{Storage, WeakStorage};
 const REMEMBERED: usize = 1 << 18;
 /// The views of one storage whose place in the autograd graph is remembered.
 const MOST_PLACES: usize = 16;
+/// Blocks that the allocator's hook does not see are numbered from here, by their storage.
+const UNWATCHED_BLOCKS: u64 = 1 << 62;
 
 /// What a storage holds.
 #[derive(Clone, Copy, Default)]
@@ -38,6 +42,10 @@ pub struct Tracked {
     places: SmallVec<[(usize, ValueId); 1]>,
     /// Its bytes as its producer left them, until they are next read.
     pub fresh_digest: Option<Digest>,
+    /// Whether code outside torch has been given its memory, and may write there at any time.
+    pub is_exposed: bool,
+    /// The number and size of its block, if the allocator's hook has not seen that.
+    unwatched: Option<(u64, u64)>,
 }
 
 #[derive(Clone, Copy)]
@@ -60,6 +68,7 @@ pub struct Lineage {
     storages: HashMap<usize, Tracked>,
     /// How many there may be before the dead are next swept out.
     sweep_at: usize,
+    unwatched_blocks: u64,
     pub computations: Recent<Identity, Computation>,
     pub nodes: Recent<(u64, u64), Forward>,
     /// Set once code has run that writes tensors unseen.
@@ -72,6 +81,7 @@ impl Default for Lineage {
         Self {
             storages: HashMap::default(),
             sweep_at: 0,
+            unwatched_blocks: 0,
             computations: Recent::new(REMEMBERED),
             nodes: Recent::new(REMEMBERED),
             doubts_everything: false,
@@ -124,13 +134,43 @@ impl Lineage {
         self.nodes.age();
     }
 
-    /// Hands over the references to storages that torch has let go of, once there may be many.
-    pub fn sweep(&mut self, dead: &mut Vec<WeakStorage>) {
-        if self.storages.len() > self.sweep_at {
-            let gone = self.storages.extract_if(|_, tracked| tracked.handle.is_dead());
-            dead.extend(gone.map(|(_, tracked)| tracked.handle));
-            self.sweep_at = self.storages.len() * 2 + 256;
+    /// Records the memory of a new result, which the allocator's hook has not seen taken.
+    pub fn take_unwatched(&mut self, writer: &mut Writer, storage: Storage<'_>, time: Timestamp) {
+        let (block, bytes) = (UNWATCHED_BLOCKS + self.unwatched_blocks, storage.capacity() as u64);
+        if let Some(tracked) =
+            self.at(storage.address()).filter(|tracked| tracked.unwatched.is_none())
+        {
+            tracked.unwatched = Some((block, bytes));
+            self.unwatched_blocks += 1;
+            writer.emit(Alloc { thread: thread_id(), block, bytes, from: Heap::Unwatched, time });
         }
+    }
+
+    /// Hands over the references to storages that torch has let go of, once there may be many.
+    pub fn sweep(&mut self, writer: &mut Writer, dead: &mut Vec<WeakStorage>, time: Timestamp) {
+        if self.storages.len() <= self.sweep_at {
+            return;
+        }
+        for (_, tracked) in self.storages.extract_if(|_, tracked| tracked.handle.is_dead()) {
+            if let Some((block, bytes)) = tracked.unwatched {
+                writer.emit(Free { thread: thread_id(), block, bytes, to: Heap::Unwatched, time });
+            }
+            dead.push(tracked.handle);
+        }
+        self.sweep_at = self.storages.len() * 2 + 256;
+    }
+
+    /// Only a sweep shows which unwatched blocks a step has given back.
+    pub fn sweep_at_the_end_of_a_step(
+        &mut self,
+        writer: &mut Writer,
+        dead: &mut Vec<WeakStorage>,
+        time: Timestamp,
+    ) {
+        if self.unwatched_blocks > 0 {
+            self.sweep_at = 0;
+        }
+        self.sweep(writer, dead, time);
     }
 
     /// What happened while nobody watched is unknown, so every value arrives anew.
@@ -152,6 +192,8 @@ impl Lineage {
                 contents: Contents::default(),
                 places: SmallVec::new(),
                 fresh_digest: None,
+                is_exposed: false,
+                unwatched: None,
             }),
         }
     }

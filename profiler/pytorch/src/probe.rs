@@ -1,18 +1,18 @@
 //! The probe's life: it is installed once, and starts anew at the first op of each process.
 
+use std::path::PathBuf;
 use std::ptr;
-use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, Ordering};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use dltop_record::{Config, Recorder, Writer};
-use dltop_trace::{NameId, Role, Sees};
+use dltop_trace::{Home, Role, Sees};
 
-use crate::confirm::Confirmer;
-use crate::lineage::Lineage;
+use crate::hooks::Watched;
 use crate::python::{Description, Python};
-use crate::schema::{OpName, Schemas};
-use crate::stacks::{Folders, Stacks};
-use crate::steps::Steps;
+use crate::schema::Schemas;
+use crate::stacks::Folders;
+use crate::state::State;
 use crate::torch::Torch;
 use crate::{Failure, callbacks, heap};
 
@@ -23,8 +23,19 @@ pub struct Host {
     pub torch: Torch,
     pub schemas: Schemas,
     pub folders: Folders,
-    callbacks: OnceLock<Vec<u64>>,
+    watched: Watched,
+    callbacks: OnceLock<Vec<(u64, [bool; 2])>>,
+    mode: AtomicU8,
     sees_allocations: AtomicBool,
+}
+
+/// Which callbacks are on.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mode {
+    Capturing,
+    /// Between the windows of a sampled recording.
+    Idle,
+    Off,
 }
 
 /// The recording of one process.
@@ -35,20 +46,12 @@ pub struct Probe {
     state: Mutex<State>,
 }
 
-/// What all threads share. It is locked only while the recorder's writer is.
-pub struct State {
-    pub epoch: u64,
-    pub stacks: Stacks,
-    pub lineage: Lineage,
-    pub confirmer: Confirmer,
-    pub steps: Steps,
-    built_in_names: Vec<Option<NameId>>,
-}
-
 static HOST: OnceLock<Host> = OnceLock::new();
 /// Null until this process's first op. A probe is never freed.
 static PROBE: AtomicPtr<Probe> = AtomicPtr::new(ptr::null_mut());
 static STARTING: AtomicBool = AtomicBool::new(false);
+/// The folder of the dltop that brought the probe into a program under way.
+pub static ATTACHED_FROM: OnceLock<PathBuf> = OnceLock::new();
 
 impl Host {
     pub fn new(
@@ -57,15 +60,42 @@ impl Host {
         torch: Torch,
         schemas: Schemas,
         folders: Folders,
+        watched: Watched,
     ) -> Self {
-        let (callbacks, sees_allocations) = Default::default();
-        Self { framework, python, torch, schemas, folders, callbacks, sees_allocations }
+        let (callbacks, mode, sees_allocations) = Default::default();
+        Self {
+            framework,
+            python,
+            torch,
+            schemas,
+            folders,
+            watched,
+            callbacks,
+            mode,
+            sees_allocations,
+        }
     }
 
-    fn switch(&self, on: bool) {
-        for &handle in self.callbacks.get().into_iter().flatten() {
-            self.torch.functions.switch(handle, on);
+    pub fn switch(&self, mode: Mode) {
+        self.mode.store(mode as u8, Ordering::Relaxed);
+        for &(handle, when) in self.callbacks.get().into_iter().flatten() {
+            self.torch.functions.switch(handle, when.get(mode as usize) == Some(&true));
         }
+    }
+
+    pub fn is(&self, mode: Mode) -> bool {
+        self.mode.load(Ordering::Relaxed) == mode as u8
+    }
+
+    pub fn sees_allocations(&self) -> bool {
+        self.sees_allocations.load(Ordering::Relaxed)
+    }
+
+    fn is_in_a_worker(&self) -> bool {
+        let mut frames = Vec::new();
+        self.python.frames(&mut frames);
+        !self.python.is_importing(&frames)
+            && frames.iter().any(|frame| is_worker_loop(&self.python.describe(frame)))
     }
 }
 
@@ -80,8 +110,11 @@ pub fn install(host: Host) -> Result<(), Failure> {
     // SAFETY: the handler only stores to atomics, and this library is never unloaded.
     unsafe { libc::pthread_atfork(None, None, Some(forget_the_parent)) };
     host.sees_allocations.store(heap::watch(host), Ordering::Relaxed);
-    host.callbacks
-        .get_or_init(|| callbacks::all().map(|each| host.torch.functions.add(each)).into());
+    let add = |(callback, when)| (host.torch.functions.add(callback), when);
+    host.callbacks.get_or_init(|| callbacks::all().map(add).into());
+    // While a program is under way, an op may have started the probe before the handles were known.
+    let is_dormant = started().is_some_and(|probe| !probe.recorder.is_recording());
+    host.switch(if is_dormant { Mode::Off } else { Mode::Capturing });
     Ok(())
 }
 
@@ -110,68 +143,105 @@ pub fn start() -> Option<&'static Probe> {
     started()
 }
 
+/// Starts the probe ahead of the first op, if this is a worker that somebody may be watching.
+pub fn start_in_a_worker() {
+    if started().is_none()
+        && host().is_some_and(|host| host.is(Mode::Capturing) && host.is_in_a_worker())
+    {
+        start();
+    }
+}
+
+/// A child that was forked between two of its parent's windows has its own first window.
+pub fn forked() {
+    if let Some(host) = host().filter(|host| host.is(Mode::Idle)) {
+        host.switch(Mode::Capturing);
+    }
+}
+
 /// Ends the last step and the recording, as the process is about to end.
 pub fn finish() {
     if let Some(probe) = started() {
-        probe.write(|state, writer| state.steps.end(writer));
+        probe.write_between_windows(|state, writer| state.end(probe, writer));
         probe.recorder.finish();
     }
+}
+
+/// How a recorder starts in this process.
+pub fn config(framework: String, sees: Sees) -> Config {
+    let mut config = Config::new(framework, sees);
+    config.home = ATTACHED_FROM.get().and_then(|folder| Home::at(folder).ok());
+    config
 }
 
 impl Probe {
     fn new(host: &'static Host) -> Self {
         let mut sees = Sees::IDENTITY | Sees::WHOLE_STACKS;
-        sees.set(Sees::ALLOCATIONS, host.sees_allocations.load(Ordering::Relaxed));
-        let mut config = Config::new(host.framework.clone(), sees);
-        let mut frames = Vec::new();
-        host.python.frames(&mut frames);
-        if frames.iter().any(|frame| is_worker_loop(&host.python.describe(frame))) {
+        sees.set(Sees::ALLOCATIONS, host.sees_allocations());
+        sees.set(Sees::EVERY_READ, host.watched.reads);
+        let mut config = config(host.framework.clone(), sees);
+        if host.is_in_a_worker() {
             config.role = Role::Worker;
         }
         let marks_steps = config.role == Role::Main;
-        config.on_switch = Some(Box::new(|on| host.switch(on)));
+        config.on_switch =
+            Some(Box::new(|on| host.switch(if on { Mode::Capturing } else { Mode::Off })));
         let recorder = Recorder::start(config);
-        recorder.finish_at_exit();
         if !recorder.is_recording() {
-            host.switch(false);
+            host.switch(Mode::Off);
+            // A viewer may have come in between.
+            if recorder.is_recording() {
+                host.switch(Mode::Capturing);
+            }
         }
-        let state = State {
-            epoch: u64::from(recorder.is_recording()),
-            stacks: Stacks::new(host),
-            lineage: Lineage::default(),
-            confirmer: Confirmer::default(),
-            steps: Steps::new(marks_steps),
-            built_in_names: Vec::new(),
-        };
+        recorder.finish_at_exit();
+        let unseen = [
+            (
+                host.sees_allocations(),
+                "Torch's allocator is not watched, so memory is not counted.",
+            ),
+            (
+                host.watched.reads,
+                "Reads from outside torch cannot be seen here, so no dead result is looked for.",
+            ),
+            (host.watched.files, "Files cannot be watched here, so no repeated load is found."),
+            (
+                host.watched.modules,
+                "Modules cannot be named by their attributes here, so they go by their classes.",
+            ),
+        ];
+        unseen
+            .iter()
+            .filter(|(is_seen, _)| !is_seen)
+            .for_each(|(_, sentence)| recorder.blind_spot(sentence));
+        let state = State::new(host, u64::from(recorder.is_recording()), marks_steps);
         Self { host, recorder, blocks: Mutex::default(), state: Mutex::new(state) }
     }
 
-    /// Runs `body` with the shared state and the writer, if somebody watches.
+    /// Whether somebody watches, and this is no pause between windows.
+    pub fn is_capturing(&self) -> bool {
+        self.host.is(Mode::Capturing) && self.recorder.is_recording()
+    }
+
+    /// Runs `body` with the shared state and the writer, while capturing.
     pub fn write<T>(&self, body: impl FnOnce(&mut State, &mut Writer) -> T) -> Option<T> {
+        self.write_between_windows(|state, writer| {
+            self.is_capturing().then(|| body(state, writer))
+        })?
+    }
+
+    /// The same, whenever somebody watches.
+    pub fn write_between_windows<T>(
+        &self,
+        body: impl FnOnce(&mut State, &mut Writer) -> T,
+    ) -> Option<T> {
         self.recorder.write(|writer| {
             let mut state = lock(&self.state);
-            if state.epoch != writer.epoch() {
-                state.epoch = writer.epoch();
-                state.lineage.forget_all();
-                state.steps.rejoin();
+            if state.follow_epoch(writer.epoch()) {
+                lock(&self.blocks).forget_all();
             }
             body(&mut state, writer)
         })
-    }
-}
-
-impl State {
-    pub fn name(&mut self, writer: &mut Writer, name: &OpName) -> NameId {
-        match name {
-            OpName::Other(text) => writer.name(&String::from_utf8_lossy(text)),
-            &OpName::BuiltIn(number, text) => {
-                if self.built_in_names.len() <= number {
-                    self.built_in_names.resize(number + 1, None);
-                }
-                *self.built_in_names[number]
-                    .get_or_insert_with(|| writer.name(&String::from_utf8_lossy(text)))
-            }
-        }
     }
 }
 

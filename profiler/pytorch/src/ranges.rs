@@ -1,10 +1,11 @@
 //! Ranges: the optimiser's step, the wait for a batch, backward nodes, and what users name.
 
 use dltop_record::thread_id;
-use dltop_trace::{OpId, Range, RangeKind, StackId, Timestamp};
+use dltop_trace::{Escape, EscapeKind, Mark, MarkKind, OpId, Range, RangeKind, StackId, Timestamp};
 
 use crate::callbacks::Thread;
 use crate::probe::Probe;
+use crate::stacks::Path;
 use crate::steps::Event;
 use crate::torch::{Call, Scope};
 
@@ -32,6 +33,7 @@ struct Open {
     role: Role,
     start: Timestamp,
     overhead_before: u64,
+    ops_before: u64,
 }
 
 #[derive(Default)]
@@ -55,38 +57,50 @@ impl OpenRanges {
     }
 }
 
-impl Thread {
-    pub fn start_range(&mut self, probe: &Probe, call: &Call<'_>, scope: Scope) {
-        let name = call.name();
+impl Role {
+    /// `None` for a range that is not recorded.
+    pub fn of(name: &[u8], scope: Scope) -> Option<Self> {
         let starts =
             |prefixes: &[&str]| prefixes.iter().any(|each| name.starts_with(each.as_bytes()));
-        let role = match scope {
+        Some(match scope {
             // The node's own range, inside this one, says the same.
-            _ if starts(&["autograd::engine::", "TorchDynamo Cache Lookup"]) => return,
-            _ if starts(&["Optimizer.step#"]) => Role::OptimizerStep,
-            _ if starts(&["Optimizer.zero_grad#"]) => Role::ZeroGrad,
-            _ if starts(&["enumerate(DataLoader)#"]) => Role::Input,
+            _ if starts(&["autograd::engine::", "TorchDynamo Cache Lookup"]) => return None,
+            _ if starts(&["Optimizer.step#"]) => Self::OptimizerStep,
+            _ if starts(&["Optimizer.zero_grad#"]) => Self::ZeroGrad,
+            _ if starts(&["enumerate(DataLoader)#"]) => Self::Input,
             _ if starts(&[
                 "Torch-Compiled Region",
                 "CompiledFunction",
                 "## Call CompiledFxGraph",
             ]) =>
             {
-                Role::Compiled
+                Self::Compiled
             }
-            Scope::Function => Role::CustomFunction,
-            _ => Role::Named,
-        };
+            Scope::Function => Self::CustomFunction,
+            _ => Self::Named,
+        })
+    }
+}
+
+impl Thread {
+    pub fn start_range(&mut self, probe: &Probe, call: &Call<'_>, scope: Scope) {
+        let Some(role) = Role::of(call.name(), scope) else { return };
         match role {
-            Role::OptimizerStep => self.observe(probe, Event::OptimizerStep),
-            Role::Input | Role::ZeroGrad => self.observe(probe, Event::Other),
+            Role::OptimizerStep => self.observe(probe, Event::OptimizerStep, role, None),
+            Role::ZeroGrad => self.observe(probe, Event::Other, role, None),
+            Role::Input => {
+                let has_workers =
+                    call.name().starts_with(b"enumerate(DataLoader)#_MultiProcessing");
+                let kind = if has_workers { MarkKind::FetchFromWorkers } else { MarkKind::Fetch };
+                self.observe(probe, Event::Other, role, Some(kind));
+            }
             Role::Compiled => {
                 probe.write(|state, writer| {
                     state.lineage.doubts_everything = true;
                     writer.blind_spot(COMPILED);
                 });
                 if probe.host.torch.functions.backward_pass().is_none() {
-                    self.observe(probe, Event::CompiledCall);
+                    self.observe(probe, Event::CompiledCall, role, None);
                 }
             }
             _ => {}
@@ -97,7 +111,12 @@ impl Thread {
     pub fn start_node(&mut self, probe: &Probe, call: &Call<'_>) {
         let pass = probe.host.torch.functions.backward_pass();
         if std::mem::replace(&mut self.ranges.last_backward, pass) != pass {
-            self.observe(probe, Event::Backward);
+            self.observe(
+                probe,
+                Event::Backward,
+                Role::BackwardNode(None),
+                Some(MarkKind::Backward),
+            );
         }
         let forward = probe.write(|state, _| state.lineage.run_node(call.node(), pass));
         self.open(probe, call, Role::BackwardNode(forward.flatten()));
@@ -108,7 +127,7 @@ impl Thread {
         let Some(at) = open.iter().rposition(|range| range.record == call.address()) else {
             return;
         };
-        let Open { role, start, overhead_before, .. } = open.remove(at);
+        let Open { role, start, overhead_before, ops_before, .. } = open.remove(at);
         let now = probe.recorder.now();
         let duration_ns = now.ns_since(start).saturating_sub(self.overhead_ns - overhead_before);
         let kind = match role {
@@ -124,8 +143,15 @@ impl Thread {
             let name = writer.name(&String::from_utf8_lossy(call.name()));
             writer.emit(Range { name, thread: thread_id(), kind, start, duration_ns });
             state.steps.active_until(now, 0);
-            if ends_update && state.steps.optimizer_ended(writer, now) {
-                state.begin_generation(&mut self.dead);
+            // No op of this node will show that its forward op was needed.
+            if let (Role::BackwardNode(Some((producer, _))), true) =
+                (role, self.ops.started == ops_before)
+            {
+                writer.emit(Escape { producer, kind: EscapeKind::Read });
+            }
+            if ends_update {
+                state.steps.optimizer_ended(now);
+                state.mark_steps(probe, writer, &Path::default(), &mut self.dead, now);
             }
         });
     }
@@ -137,16 +163,26 @@ impl Thread {
             open.remove(0);
         }
         let (start, overhead_before) = (probe.recorder.now(), self.overhead_ns);
-        open.push(Open { record: call.address(), role, start, overhead_before });
+        open.push(Open {
+            record: call.address(),
+            role,
+            start,
+            overhead_before,
+            ops_before: self.ops.started,
+        });
     }
 
-    /// Tells the step finder where this thread stands.
-    fn observe(&mut self, probe: &Probe, event: Event) {
+    /// Tells the step finder where this thread stands, and the trace too if there is a `mark`.
+    fn observe(&mut self, probe: &Probe, event: Event, role: Role, mark: Option<MarkKind>) {
         let now = probe.recorder.now();
         probe.write(|state, writer| {
             state.stacks.locate(writer, &mut self.path);
-            if state.steps.observe(writer, &self.path, event, now) {
-                state.begin_generation(&mut self.dead);
+            state.steps.observe(&self.path, event, now);
+            state.mark_steps(probe, writer, &self.path, &mut self.dead, now);
+            state.sampler.beat(role);
+            if let Some(kind) = mark {
+                let stack = self.path.stack().or(state.backward_call);
+                writer.emit(Mark { thread: thread_id(), stack, kind });
             }
             let spent = probe.recorder.now().ns_since(now);
             state.steps.active_until(now, spent);

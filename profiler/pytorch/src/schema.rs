@@ -1,5 +1,6 @@
 //! What each op does to its arguments, as `python/_dltop/schemas.py` describes it.
 
+use dltop_trace::OpFlags;
 use foldhash::HashMap;
 use serde::Deserialize;
 
@@ -16,8 +17,19 @@ pub enum Kind {
     Copy,
     /// It hands its input to code outside torch.
     Export,
+    /// Its input has been filled with the program's own data.
+    Import,
     /// Not built in: it may write any argument, and read anything.
     Unknown,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Nature {
+    Blank,
+    Concat,
+    Elementwise,
+    HostRead,
 }
 
 /// Arguments that are written unless one of some others is zero or false.
@@ -33,13 +45,31 @@ pub struct Schema {
     name: String,
     overload: String,
     pub kind: Kind,
+    nature: Option<Nature>,
     writes: Vec<usize>,
+    /// Those of them that it does not read.
+    replaces: Vec<usize>,
     updates: Option<Updates>,
     /// It is random, unless one of these arguments is zero or false.
     random_unless: Option<Vec<usize>>,
 }
 
 impl Schema {
+    pub fn flags(&self) -> OpFlags {
+        match self.nature {
+            _ if self.kind == Kind::Unknown => OpFlags::OPAQUE,
+            Some(Nature::Blank) => OpFlags::BLANK,
+            Some(Nature::Concat) => OpFlags::CONCAT,
+            Some(Nature::Elementwise) => OpFlags::ELEMENTWISE,
+            Some(Nature::HostRead) => OpFlags::HOST_READ,
+            None => OpFlags::empty(),
+        }
+    }
+
+    pub fn replaces(&self, position: usize) -> bool {
+        self.replaces.contains(&position)
+    }
+
     pub fn is_random(&self, call: &Call<'_>) -> bool {
         self.kind == Kind::Unknown
             || self.random_unless.as_ref().is_some_and(|off| !any_is_zero(call, off))

@@ -1,6 +1,5 @@
 //! From Python's frames to a trace's stacks, with the loops and modules that they are in.
 
-use std::hash::BuildHasher;
 use std::path::Path as FilePath;
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, SystemTime};
@@ -10,13 +9,13 @@ use dltop_record::{Writer, read_source};
 use dltop_trace::control::STEP_VARIABLE;
 use dltop_trace::{Location, NameId, Owner, StackId};
 use foldhash::HashMap;
-use foldhash::fast::FixedState;
 
-use crate::levels::Level;
+use crate::levels::{Level, levels};
+use crate::modules::{self, Modules};
 use crate::passes::{Passes, UNREAD};
 use crate::peek::Checked;
-use crate::probe::Host;
-use crate::python::{Frame, Position};
+use crate::probe::{ATTACHED_FROM, Host};
+use crate::python::{Frame, Position, Python};
 
 /// Code that is made at run time can make new stacks without end. Past this many, a new one is cut
 /// down to the part that is known.
@@ -70,6 +69,8 @@ pub struct Path {
     pub scope: Option<NameId>,
     pub passes: Passes,
     frames: Vec<Frame>,
+    /// The modules being called, outermost first.
+    chain: Vec<usize>,
 }
 
 impl Path {
@@ -79,6 +80,14 @@ impl Path {
 
     pub fn doing(&self) -> Doing {
         self.nodes.last().map(|node| node.doing).unwrap_or_default()
+    }
+
+    fn find_modules(&mut self, python: &Python) -> &[usize] {
+        let calls = self.nodes.iter().zip(&self.frames).filter(|(node, _)| node.holds_module);
+        self.chain.clear();
+        self.chain
+            .extend(calls.map(|(_, frame)| python.receiver(frame)).filter(|&module| module != 0));
+        &self.chain
     }
 }
 
@@ -96,21 +105,35 @@ pub struct Stacks {
     memory: Option<Checked>,
     nodes: HashMap<(Option<StackId>, Position), Arc<Node>>,
     files: HashMap<String, File>,
-    scopes: HashMap<u64, NameId>,
+    modules: Modules,
 }
 
 impl Stacks {
     pub fn new(host: &'static Host) -> Self {
-        let (nodes, files, scopes) = Default::default();
+        let (nodes, files, modules) = Default::default();
+        let age = ATTACHED_FROM.get().and_then(|_| age_of_process()).unwrap_or_default();
         // File times are coarser than the clock.
-        let started = SystemTime::now() + Duration::from_millis(10);
-        Self { host, started, memory: Checked::open().ok(), nodes, files, scopes }
+        let started = SystemTime::now() - age + Duration::from_millis(20);
+        Self { host, started, memory: Checked::open().ok(), nodes, files, modules }
     }
 
-    /// Brings `path` up to date with the calling thread.
+    /// Brings `path` up to date with the calling thread, its loops' passes and its module too.
     pub fn locate(&mut self, writer: &mut Writer, path: &mut Path) {
+        let moved_on = self.trace(writer, path);
+        let Path { nodes, frames, passes, .. } = path;
+        passes.follow(writer, nodes, moved_on, |level| self.read_iterator(nodes, frames, level));
+
         let python = &self.host.python;
-        python.frames(&mut path.frames);
+        let digest = modules::digest(python, path.find_modules(python));
+        if std::mem::replace(&mut path.modules, digest) != digest {
+            path.scope =
+                (digest != 0).then(|| self.modules.name(writer, python, &path.chain, digest));
+        }
+    }
+
+    /// Brings only the frames of `path` up to date. Gives whether one has simply gone on forwards.
+    pub fn trace(&mut self, writer: &mut Writer, path: &mut Path) -> bool {
+        self.host.python.frames(&mut path.frames);
         let known = path.nodes.iter().zip(&path.frames);
         let kept = known.take_while(|(node, frame)| node.position == frame.position).count();
         let moved_on = path.nodes.get(kept).zip(path.frames.get(kept)).is_some_and(|(old, new)| {
@@ -121,26 +144,37 @@ impl Stacks {
             let Some(node) = self.node(writer, path.nodes.last(), frame) else { break };
             path.nodes.push(node);
         }
+        moved_on
+    }
 
-        path.passes.follow(writer, &path.nodes, moved_on, |Level { depth, found, .. }| {
-            let statement =
-                path.nodes[depth].for_statements.iter().find(|each| each.number == found.number)?;
-            let Some(beneath) = statement.beneath else { return Some(UNREAD) };
-            python.progress(self.memory.as_ref()?, &path.frames[depth], beneath)
-        });
+    /// Works out the path of the module that is being called.
+    pub fn name_modules(
+        &mut self,
+        writer: &mut Writer,
+        path: &mut Path,
+        children: impl Fn(usize) -> Vec<(String, usize)>,
+    ) {
+        self.trace(writer, path);
+        let python = &self.host.python;
+        self.modules.learn(writer, python, path.find_modules(python), children);
+    }
 
-        let calls = path.nodes.iter().zip(&path.frames).filter(|(node, _)| node.holds_module);
-        let modules = calls.map(|(_, frame)| python.receiver(frame)).filter(|&module| module != 0);
-        let mix = |digest: u64, address: usize| FixedState::default().hash_one((digest, address));
-        path.modules = modules.clone().fold(0, mix);
-        let classes = modules.clone().map(|module| python.class(module)).fold(0, mix);
-        path.scope = (path.modules != 0).then(|| {
-            *self.scopes.entry(classes).or_insert_with(|| {
-                writer.name(
-                    &modules.map(|each| python.class_name(each)).collect::<Vec<_>>().join("."),
-                )
-            })
-        });
+    /// How far a loop has come, if `path` is in its body and its iterator can be read.
+    pub fn progress(&self, path: &Path, level: Level) -> Option<i64> {
+        levels(&path.nodes).find(|each| *each == level)?;
+        self.read_iterator(&path.nodes, &path.frames, level).filter(|&progress| progress != UNREAD)
+    }
+
+    fn read_iterator(
+        &self,
+        nodes: &[Arc<Node>],
+        frames: &[Frame],
+        Level { depth, found, .. }: Level,
+    ) -> Option<i64> {
+        let statement =
+            nodes[depth].for_statements.iter().find(|each| each.number == found.number)?;
+        let Some(beneath) = statement.beneath else { return Some(UNREAD) };
+        self.host.python.progress(self.memory.as_ref()?, &frames[depth], beneath)
     }
 
     fn node(
@@ -256,4 +290,15 @@ fn owner(path: &str, folders: &Folders) -> Owner {
     } else {
         Owner::User
     }
+}
+
+fn age_of_process() -> Option<Duration> {
+    let (status, uptime) = (
+        std::fs::read_to_string("/proc/self/stat").ok()?,
+        std::fs::read_to_string("/proc/uptime").ok()?,
+    );
+    // The 22nd field, in hundredths of a second since the boot. The second is a name of any form.
+    let started: f64 = status.rsplit_once(')')?.1.split_whitespace().nth(19)?.parse().ok()?;
+    let now: f64 = uptime.split_whitespace().next()?.parse().ok()?;
+    Duration::try_from_secs_f64(now - started / 100.0).ok()
 }

@@ -7,7 +7,9 @@ use std::mem;
 use std::sync::Arc;
 
 use dltop_record::{Writer, thread_id};
-use dltop_trace::{NameId, Owner, StackId, StepBegin, StepCause, StepEnd, ThreadId, Timestamp};
+use dltop_trace::{
+    NameId, Owner, Record, StackId, StepBegin, StepCause, StepEnd, ThreadId, Timestamp,
+};
 
 use crate::levels::{Level, levels, own_levels};
 use crate::stacks::{Doing, Node, Path, named_step};
@@ -52,6 +54,8 @@ pub struct Steps {
     is_named: bool,
     open: Option<Pass>,
     finished: u64,
+    /// The ends and beginnings that have been found, and are yet to be written.
+    marks: Vec<Record>,
     /// The most that any step has had.
     substance: Substance,
     training_loops: Vec<Level>,
@@ -74,6 +78,28 @@ impl Steps {
     /// A new recording has begun, in the middle of whatever the program is doing.
     pub fn rejoin(&mut self) {
         (self.open, self.rejoined) = (None, true);
+    }
+
+    pub fn are_marked(&self) -> bool {
+        self.enabled
+    }
+
+    pub fn finished(&self) -> u64 {
+        self.finished
+    }
+
+    /// The loop of the pass under way, where one can be seen.
+    pub fn open_pass(&self) -> Option<Option<Level>> {
+        self.open.as_ref().map(|pass| pass.level)
+    }
+
+    pub fn take_marks(&mut self) -> Vec<Record> {
+        mem::take(&mut self.marks)
+    }
+
+    /// Counts steps that went by uncaptured.
+    pub fn skip(&mut self, steps: u64) {
+        self.finished += steps;
     }
 
     /// Notes that the program worked until `time`, and that the probe then took `overhead_ns`.
@@ -99,16 +125,10 @@ impl Steps {
         }
     }
 
-    /// Follows a thread to `path`. Gives whether a step has ended.
-    pub fn observe(
-        &mut self,
-        writer: &mut Writer,
-        path: &Path,
-        event: Event,
-        now: Timestamp,
-    ) -> bool {
-        if !self.enabled || path.nodes.is_empty() || !self.may_lead(writer, path, event) {
-            return false;
+    /// Follows a thread to `path`.
+    pub fn observe(&mut self, path: &Path, event: Event, now: Timestamp) {
+        if !self.enabled || path.nodes.is_empty() || !self.may_lead(path, event) {
+            return;
         }
         if event == Event::Backward || path.doing().contains(Doing::STARTING_BACKWARD) {
             self.around_backward = own_levels(&path.nodes).collect();
@@ -116,17 +136,16 @@ impl Steps {
         if event == Event::OptimizerStep {
             self.learn_training_loop(path);
         }
-        let finished = self.finished;
         let level = self.step_loop(path);
         match &self.open {
             // The optimiser's step alone ends such a pass.
             Some(Pass { level: None, .. }) => {}
-            Some(pass) if pass.level != level => self.finish(writer),
-            Some(pass) if self.went_round(pass, path, event) => self.close(writer, now),
+            Some(pass) if pass.level != level => self.finish(),
+            Some(pass) if self.went_round(pass, path, event) => self.close(now),
             _ => {}
         }
         if self.open.is_none() && level.is_some() {
-            self.begin(writer, level, path, now);
+            self.begin(level, path, now);
         }
         if let Some(pass) = &mut self.open {
             match event {
@@ -137,40 +156,43 @@ impl Steps {
                 _ => pass.raise(Substance::RunsAModel),
             }
         }
-        self.previous.clone_from(&path.nodes);
-        self.finished > finished
+        let kept = self
+            .previous
+            .iter()
+            .zip(&path.nodes)
+            .take_while(|(old, new)| Arc::ptr_eq(old, new))
+            .count();
+        self.previous.truncate(kept);
+        self.previous.extend_from_slice(&path.nodes[kept..]);
     }
 
-    /// Where no loop can be seen, steps run from one optimiser's step to the next. Gives whether
-    /// one has ended.
-    pub fn optimizer_ended(&mut self, writer: &mut Writer, now: Timestamp) -> bool {
-        if !self.enabled
-            || self.is_named
-            || self.open.as_ref().is_some_and(|pass| pass.level.is_some())
+    /// Where no loop can be seen, steps run from one optimiser's step to the next.
+    pub fn optimizer_ended(&mut self, now: Timestamp) {
+        if self.enabled
+            && !self.is_named
+            && self.open.as_ref().is_none_or(|pass| pass.level.is_none())
         {
-            return false;
+            self.close(now);
+            self.rejoined = false;
+            self.begin(None, &Path::default(), now);
         }
-        self.close(writer, now);
-        self.rejoined = false;
-        self.begin(writer, None, &Path::default(), now);
-        true
     }
 
     /// The program is ending.
     pub fn end(&mut self, writer: &mut Writer) {
-        self.finish(writer);
+        self.finish();
         if let Some((file, line)) = named_step().filter(|_| self.enabled && self.finished == 0) {
             writer.blind_spot(&format!("No step was found: no op ran in a loop at {file}:{line}."));
         }
     }
 
     /// Ends the open pass where its work ended: the loop is over.
-    fn finish(&mut self, writer: &mut Writer) {
+    fn finish(&mut self) {
         if let Some(pass) = self.open.as_mut().filter(|pass| pass.level.is_none()) {
             pass.partial = true;
         }
         self.overhead_ns = self.overhead_ns.saturating_sub(self.late_overhead_ns);
-        self.close(writer, self.last_activity);
+        self.close(self.last_activity);
     }
 
     fn own_pass(&mut self) -> Option<&mut Pass> {
@@ -178,7 +200,7 @@ impl Steps {
     }
 
     /// One thread marks steps. Another takes over only when it has the better claim.
-    fn may_lead(&mut self, writer: &mut Writer, path: &Path, event: Event) -> bool {
+    fn may_lead(&mut self, path: &Path, event: Event) -> bool {
         let Some(pass) = self.open.as_mut().filter(|pass| pass.thread != thread_id()) else {
             return true;
         };
@@ -189,7 +211,7 @@ impl Steps {
             || runs_model && !has_model;
         if takes_over {
             pass.partial = true;
-            self.finish(writer);
+            self.finish();
         }
         takes_over
     }
@@ -270,7 +292,7 @@ impl Steps {
             && (path.modules != 0 || levels(&path.nodes).last() == pass.level)
     }
 
-    fn begin(&mut self, writer: &mut Writer, level: Option<Level>, path: &Path, time: Timestamp) {
+    fn begin(&mut self, level: Option<Level>, path: &Path, time: Timestamp) {
         self.open = Some(Pass {
             thread: thread_id(),
             level,
@@ -280,10 +302,10 @@ impl Steps {
             partial: mem::take(&mut self.rejoined),
         });
         (self.last_activity, self.overhead_ns, self.late_overhead_ns) = (time, 0, 0);
-        writer.emit(StepBegin { index: self.finished, time });
+        self.marks.push(StepBegin { index: self.finished, time }.into());
     }
 
-    fn close(&mut self, writer: &mut Writer, time: Timestamp) {
+    fn close(&mut self, time: Timestamp) {
         let Some(pass) = self.open.take() else { return };
         let cause = match (pass.substance, pass.level) {
             (substance, _) if pass.partial || substance < self.substance => StepCause::Abandoned,
@@ -298,7 +320,7 @@ impl Steps {
             self.substance = pass.substance;
         }
         let (loop_line, overhead_ns) = (pass.level.map(|level| level.found.line), self.overhead_ns);
-        writer.emit(StepEnd { cause, stack: pass.stack, loop_line, overhead_ns, time });
+        self.marks.push(StepEnd { cause, stack: pass.stack, loop_line, overhead_ns, time }.into());
     }
 }
 

@@ -3,6 +3,7 @@
 use std::env;
 use std::path::PathBuf;
 
+use dltop_trace::control::CAPTURE_VARIABLE;
 use dltop_trace::spool::SPOOL_VARIABLE;
 use dltop_trace::{Home, Role, Sees};
 
@@ -17,6 +18,8 @@ pub struct Config {
     pub role: Role,
     /// The spool to record into from the start. By default, the one that dltop's environment names.
     pub spool: Option<PathBuf>,
+    /// Whether windows of steps will do for that spool. By default, as dltop's environment says.
+    pub may_sample: bool,
     /// Where the control socket goes. By default, the user's own folder.
     pub home: Option<Home>,
     /// Bounds on memory and disk.
@@ -34,6 +37,7 @@ impl Config {
             sees,
             role: Role::Main,
             spool: env::var_os(SPOOL_VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from),
+            may_sample: env::var_os(CAPTURE_VARIABLE).is_some_and(|capture| capture == "sampled"),
             home: None,
             limits: Limits::default(),
             on_switch: None,

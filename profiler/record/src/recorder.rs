@@ -2,7 +2,7 @@
 
 use std::panic::{self, AssertUnwindSafe};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, Once, OnceLock, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 use std::{env, fs, io, process};
@@ -33,6 +33,8 @@ struct Shared {
     socket: OnceLock<PathBuf>,
     on_switch: Option<Box<dyn Fn(bool) + Send + Sync>>,
     recording: AtomicBool,
+    /// The watchers for whom windows of steps will not do.
+    want_all: AtomicUsize,
     /// The program's threads take this lock only, and it is never held during I/O.
     writer: Mutex<Writer>,
     /// Taken before `writer`, where both are.
@@ -67,6 +69,7 @@ impl Recorder {
             started_unix_ns: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64,
             sees: config.sees,
         };
+        let spool = config.spool.filter(|folder| spool::is_held(folder));
         let recorder = Self(Arc::new(Shared {
             writer: Mutex::new(Writer::new(process.clone(), config.limits)),
             process,
@@ -76,11 +79,12 @@ impl Recorder {
             socket: OnceLock::new(),
             on_switch: config.on_switch,
             recording: AtomicBool::new(false),
+            want_all: AtomicUsize::new(usize::from(spool.is_some() && !config.may_sample)),
             session: Mutex::new(None),
             closing: Mutex::new(None),
             closing_changed: Condvar::new(),
         }));
-        if let Some(folder) = config.spool.filter(|folder| spool::is_held(folder))
+        if let Some(folder) = spool
             && let Err(error) = recorder.begin(&mut lock(&recorder.0.session), &folder, None)
         {
             warn(format_args!("cannot record: {error}"));
@@ -97,6 +101,12 @@ impl Recorder {
     #[inline]
     pub fn is_recording(&self) -> bool {
         self.0.recording.load(Ordering::Relaxed)
+    }
+
+    /// Whether windows of steps will do for all who watch.
+    #[inline]
+    pub fn may_sample(&self) -> bool {
+        self.0.want_all.load(Ordering::Relaxed) == 0
     }
 
     /// The time, as records give it.
@@ -187,10 +197,12 @@ impl Recorder {
         &self.0.process
     }
 
-    pub(crate) fn add_viewer(&self) -> io::Result<Reply> {
+    pub(crate) fn add_viewer(&self, wants_all: bool) -> io::Result<Reply> {
         let mut slot = lock(&self.0.session);
-        if lock(&self.0.closing).is_some() {
-            return Err(io::Error::other("its recorder has stopped"));
+        match &*lock(&self.0.closing) {
+            Some(Closing::Asked(Some(reason))) => return Err(io::Error::other(reason.clone())),
+            Some(_) => return Err(io::Error::other("its recorder has stopped")),
+            None => {}
         }
         let joins_others = slot.is_some();
         let session = match &mut *slot {
@@ -202,6 +214,7 @@ impl Recorder {
             }
         };
         session.viewers += 1;
+        self.0.want_all.fetch_add(wants_all.into(), Ordering::Relaxed);
         let mut writer = lock(&self.0.writer);
         if joins_others {
             writer.begin_segment();
@@ -214,9 +227,10 @@ impl Recorder {
         })
     }
 
-    pub(crate) fn remove_viewer(&self) {
+    pub(crate) fn remove_viewer(&self, wanted_all: bool) {
         if let Some(session) = &mut *lock(&self.0.session) {
             session.viewers -= 1;
+            self.0.want_all.fetch_sub(wanted_all.into(), Ordering::Relaxed);
         }
     }
 
@@ -264,6 +278,7 @@ impl Recorder {
             if !watched || closing.is_some() {
                 self.switch(false);
                 *slot = None;
+                self.0.want_all.store(0, Ordering::Relaxed);
                 if let Some(closing) = &mut *lock(&self.0.closing) {
                     *closing = Closing::Done;
                 }

@@ -41,13 +41,15 @@ fn bind(path: &Path) -> io::Result<UnixListener> {
 
 fn serve(socket: UnixStream, recorder: &Recorder) {
     let mut channel = Channel::new(socket);
-    let mut watching = false;
+    // While this connection watches, whether it wants every step.
+    let mut watching = None;
     loop {
         let reply = match channel.receive() {
             Ok(Some(Request::Describe)) => Reply::Described { process: recorder.process().clone() },
-            Ok(Some(Request::Watch)) if !watching => {
-                let reply = recorder.add_viewer();
-                watching = reply.is_ok();
+            Ok(Some(request @ (Request::Watch | Request::Sample))) if watching.is_none() => {
+                let wants_all = request == Request::Watch;
+                let reply = recorder.add_viewer(wants_all);
+                watching = reply.is_ok().then_some(wants_all);
                 reply.unwrap_or_else(|error| Reply::Refused { reason: error.to_string() })
             }
             Ok(Some(_)) => Reply::Refused { reason: "this connection is watching already".into() },
@@ -60,7 +62,7 @@ fn serve(socket: UnixStream, recorder: &Recorder) {
             break;
         }
     }
-    if watching {
-        recorder.remove_viewer();
+    if let Some(wanted_all) = watching {
+        recorder.remove_viewer(wanted_all);
     }
 }

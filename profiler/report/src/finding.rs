@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
-use dltop_analysis::{Evidence, Finding, Origin, Place, Remedy, Rule, text};
+use dltop_analysis::{Finding, Place, Rule, text};
 
 use dltop_gate::Entry;
 use unicode_width::UnicodeWidthStr;
@@ -80,53 +80,24 @@ fn render(finding: &Finding, standing: Option<String>, style: Style) -> String {
 }
 
 fn marks(finding: &Finding) -> Vec<Mark<'_>> {
+    let others = &finding.advice.marks;
     let mut marks = Vec::new();
     for (rank, site) in finding.sites.iter().take(MOST_LINES).enumerate() {
-        let label = if rank == 0 { site_label(finding) } else { String::new() };
-        marks.push(Mark { place: &site.place, label, primary: rank == 0 });
+        let label = if rank == 0 { finding.advice.label.clone() } else { String::new() };
+        if rank == 0 || !others.iter().any(|(place, _)| place.same_line(&site.place)) {
+            marks.push(Mark { place: &site.place, label, primary: rank == 0 });
+        }
     }
-    let mut add =
-        |place, label: &str| marks.push(Mark { place, label: label.into(), primary: false });
-    let mut is_named = finding.sites.iter().map(|site| &site.place).collect::<Vec<_>>();
-    match &finding.remedy {
-        Remedy::Hoist(the_loop) if finding.has_several_results() => {
-            add(the_loop, "every pass of this loop computes the same results again");
-        }
-        Remedy::Hoist(the_loop) => add(the_loop, "nothing that it reads changes in this loop"),
-        Remedy::KeepUntilChanged(the_loop) => {
-            add(the_loop, "what it reads seldom changes in this loop");
-        }
-        Remedy::Share { first, second } => {
-            add(first, "first computed here");
-            if !second.same_line(&finding.site().place) {
-                add(second, "computed again here");
-            }
-            is_named.push(second);
-        }
-        _ => {}
-    }
-    if let Some(call) =
-        finding.user_site.as_ref().filter(|at| !is_named.iter().any(|named| named.same_line(at)))
-    {
-        add(call, "your call that leads there");
+    marks.extend(others.iter().map(|(place, label)| Mark {
+        place,
+        label: label.clone(),
+        primary: false,
+    }));
+    let is_named = |at: &Place| marks.iter().any(|mark| mark.place.same_line(at));
+    if let Some(place) = finding.user_site.as_ref().filter(|at| !is_named(at)) {
+        marks.push(Mark { place, label: "your call that leads there".to_owned(), primary: false });
     }
     marks
-}
-
-fn site_label(finding: &Finding) -> String {
-    let site = finding.site();
-    let (redundant, calls) = (text::count(site.redundant), text::count(site.calls));
-    let label = match (&finding.remedy, finding.rule) {
-        (Remedy::Deliberate, _) => return "runs again in the backward pass".to_owned(),
-        (Remedy::Share { .. }, _) => "repeats the other call".to_owned(),
-        (_, Rule::StepInvariant) if site.calls < 1.5 => "repeats the step before".to_owned(),
-        (_, Rule::StepInvariant) => format!("{redundant} of {calls} calls repeat the step before"),
-        _ if site.calls - site.redundant < 1.5 => {
-            format!("{redundant} of {calls} calls repeat the first")
-        }
-        _ => format!("{redundant} of {calls} calls repeat an earlier one"),
-    };
-    if finding.includes_backward { label + ", forward and backward" } else { label }
 }
 
 fn facts(finding: &Finding) -> Vec<(&'static str, String)> {
@@ -134,54 +105,44 @@ fn facts(finding: &Finding) -> Vec<(&'static str, String)> {
     if let Some(hidden @ 1..) = finding.sites.len().checked_sub(MOST_LINES) {
         facts.push(("also", format!("{} more", text::plural(hidden as u64, "line"))));
     }
-    let reads = finding.reads.iter().map(|read| match &read.origin {
-        Origin::Line(place) => format!("{} from {place}", read.tensor),
-        Origin::Optimizer => format!("{} written by the optimiser", read.tensor),
-        _ => format!("{} not computed in this step", read.tensor),
-    });
-    let reads = reads.collect::<Vec<_>>().join("; ");
-    if !finding.is_deliberate() {
-        facts.extend((!reads.is_empty()).then_some(("reads", reads)));
-        facts.push(("evidence", evidence(finding.evidence)));
-    }
+    facts.extend(finding.advice.notes.iter().cloned());
     if finding.pids.len() > 1 {
         facts.push(("seen in", format!("{} processes", finding.pids.len())));
-    }
-    if finding.rule == Rule::StepInvariant {
-        facts.push((
-            "assumes",
-            "its inputs, shapes and settings stay as they were in this run".to_owned(),
-        ));
-    }
-    if matches!(finding.remedy, Remedy::Share { .. }) && finding.includes_backward {
-        facts.push(("assumes", "neither result has a gradient hook".to_owned()));
     }
     facts.push(("help", finding.suggestion()));
     facts
 }
 
 pub(crate) fn cost(finding: &Finding) -> String {
-    let cost = format!(
-        "{} of a step: {}, {} op{}, {}",
-        text::percent(finding.share),
-        text::duration(finding.paid_ns + finding.absorbed_ns),
-        text::count(finding.redundant_ops),
-        if finding.redundant_ops == 1.0 { "" } else { "s" },
-        text::bytes(finding.redundant_bytes),
-    );
-    if finding.absorbed_ns == 0.0 {
-        return cost;
+    let (time, bytes) =
+        (finding.paid_ns + finding.absorbed_ns, text::bytes(finding.redundant_bytes));
+    if time == 0.0 && finding.memory_share > 0.0 {
+        return format!("{} of the memory: {bytes} a step", text::percent(finding.memory_share));
     }
-    format!("{cost}; the operation cache absorbs {} of that", text::duration(finding.absorbed_ns))
-}
-
-fn evidence(evidence: Evidence) -> String {
-    let steps = text::plural(evidence.steps, "step");
-    match evidence.confirmed_steps {
-        _ if evidence.lineage_is_proof => format!("lineage, which no write can escape, in {steps}"),
-        0 => format!("lineage alone, in {steps}; bytes were not compared"),
-        confirmed => format!("lineage in {steps}, confirmed by bytes in {confirmed} of them"),
+    let mut cost = format!("{} of a step: {}", text::percent(finding.share), text::duration(time));
+    if finding.rule != Rule::InputWait {
+        cost += &format!(
+            ", {}",
+            text::counted(
+                finding.redundant_ops,
+                if finding.rule == Rule::RepeatedLoad { "load" } else { "op" }
+            )
+        );
     }
+    if finding.redundant_bytes > 0.0 {
+        cost += &format!(", {bytes}");
+    }
+    if finding.memory_share > 0.0 {
+        cost += &format!(" ({} of the memory that it takes)", text::percent(finding.memory_share));
+    }
+    if finding.absorbed_ns > 0.0 {
+        cost += &format!(
+            "; {} absorbs {} of that",
+            finding.advice.absorber,
+            text::duration(finding.absorbed_ns)
+        );
+    }
+    cost
 }
 
 /// The source of a place, and the bytes to underline: its expression, or else its whole line.

@@ -85,13 +85,14 @@ fn reading(reading: &Reading) -> Value {
 
 fn process(process: &ProcessSummary) -> Value {
     let worker = process.role == dltop_trace::Role::Worker;
-    let step_ns = process.per_step(process.measured.duration_ns) as u64;
+    let step_ns = process.step_ns() as u64;
     json!({
         "pid": process.pid,
         "rank": process.rank,
         "role": if worker { "worker" } else { "main" },
         "framework": process.framework,
         "steps": process.steps,
+        "captured_steps": process.captured_steps(),
         "measured_steps": process.measured_steps,
         "step_ns": (process.steps > 0).then_some(step_ns),
         "peak_bytes": process.peak_bytes,
@@ -116,6 +117,7 @@ pub(crate) fn finding(entry: &Entry<'_>) -> Value {
         "fingerprint": entry.fingerprint,
         "standing": entry.standing.name(),
         "share": finding.share,
+        "memory_share": finding.memory_share,
         "deliberate": finding.is_deliberate(),
         "sites": finding.sites.iter().map(|site| place(&site.place)).collect::<Value>(),
         "user_site": finding.user_site.as_ref().map(place),

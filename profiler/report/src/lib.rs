@@ -1,6 +1,7 @@
 //! Presents an analysis: to people, to programs, and to CI services.
 
 pub mod diff;
+pub mod explain;
 mod finding;
 mod github;
 mod json;

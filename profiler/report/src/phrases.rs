@@ -46,10 +46,13 @@ pub(crate) fn heading(summary: &Summary) -> Vec<String> {
 
 fn profile(process: &ProcessSummary) -> [String; 2] {
     let figures = &process.measured;
-    let time = text::duration(process.per_step(figures.duration_ns));
+    let time = text::duration(process.step_ns());
     let mut facts = vec![process.framework.to_string()];
     facts.push(match (process.steps, process.steps.saturating_sub(process.measured_steps)) {
         (0, _) => format!("no steps found, so its {time} count as one"),
+        (steps, _) if process.skipped.steps > 0 => {
+            format!("{steps} steps of {time}, {} captured", process.captured_steps())
+        }
         (steps, 0) => format!("{} of {time}", text::plural(steps, "step")),
         (steps, warm_up) => format!("{steps} steps, {time} each after {warm_up} of warm-up"),
     });

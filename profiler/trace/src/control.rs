@@ -13,6 +13,9 @@ use crate::{Process, StreamId};
 /// Names, as `FILE:LINE`, the loop whose passes are the steps of a program that dltop starts.
 pub const STEP_VARIABLE: &str = "DLTOP_STEP";
 
+/// Set to `sampled`, it lets a program that dltop starts record windows of steps only.
+pub const CAPTURE_VARIABLE: &str = "DLTOP_CAPTURE";
+
 const MAX_MESSAGE_BYTES: u64 = 4 << 20;
 
 /// What a viewer asks.
@@ -24,6 +27,8 @@ pub enum Request {
     Describe,
     /// Record for as long as this connection is open. So a viewer that dies stops watching.
     Watch,
+    /// The same, but windows of steps will do.
+    Sample,
 }
 
 /// What the process answers.

@@ -9,7 +9,7 @@ use anyhow::Result;
 use dltop_analysis::text;
 
 use super::reports;
-use crate::cli::{Attach, Launch};
+use crate::cli::{Attach, Capture, Launch};
 use crate::say;
 use crate::session::Session;
 use crate::source::{Attached, Launched, Program, Saved, Signals, Streams, exit_like};
@@ -34,8 +34,9 @@ pub fn record(Launch { command, recording }: &Launch, output: &Path) -> Result<E
 
 pub fn attach(arguments: &Attach) -> Result<ExitCode> {
     let saved = arguments.output.as_deref().map(Saved::create).transpose()?;
-    let mut signals = Signals::catch()?;
-    let mut session = Session::new(Attached::join(arguments.pid, arguments.steps)?, saved);
+    let attached =
+        Attached::join(arguments.pid, arguments.capture.unwrap_or(Capture::All), arguments.steps)?;
+    let (mut signals, mut session) = (Signals::catch()?, Session::new(attached, saved));
     while session.advance()? {
         if signals.pending().any(|caught| caught.is_ending()) {
             session.leave();

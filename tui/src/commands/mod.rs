@@ -1,5 +1,6 @@
 //! What each command does.
 
+mod doctor;
 mod headless;
 mod reports;
 mod watch;
@@ -23,7 +24,8 @@ pub fn run(cli: Cli) -> Result<ExitCode> {
         None => refuse_a_mistyped_command(&cli).and_then(|()| watch::replay(&cli.files)),
         Some(Command::Demo(demo)) if demo.train => train(&demo),
         Some(Command::Demo(demo)) => watch::demo(&demo),
-        Some(Command::Run { output, launch }) => watch::run(&launch, output.as_deref()),
+        Some(Command::Run { dormant: true, launch, .. }) => Err(source::become_dormant(&launch)),
+        Some(Command::Run { output, launch, .. }) => watch::run(&launch, output.as_deref()),
         Some(Command::Attach(attach)) if attach.steps.is_some() => headless::attach(&attach),
         Some(Command::Attach(attach)) => watch::attach(&attach),
         Some(Command::Record { output, launch }) => headless::record(&launch, &output),
@@ -31,6 +33,8 @@ pub fn run(cli: Cli) -> Result<ExitCode> {
         Some(Command::Report(report)) => reports::report(&report),
         Some(Command::Check(check)) => reports::check(&check),
         Some(Command::Diff(diff)) => reports::diff(&diff),
+        Some(Command::Doctor { python }) => doctor::run(python.as_deref()),
+        Some(Command::Explain { rule }) => explain(rule.as_deref()),
     }
 }
 
@@ -50,8 +54,12 @@ fn is_bare_word(argument: &Path) -> bool {
 }
 
 fn list() -> Result<ExitCode> {
+    let processes = source::watchable()?;
+    if !processes.is_empty() && io::stdin().is_terminal() && io::stdout().is_terminal() {
+        return watch::pick(processes);
+    }
     let mut lines = vec![format!("{:>8}  {:<22}  command", "pid", "framework")];
-    for process in source::watchable()? {
+    for process in processes {
         let line =
             format!("{:>8}  {:<22}  {}", process.pid, process.framework, process.command.join(" "));
         lines.push(text::harmless(&line));
@@ -63,6 +71,14 @@ fn list() -> Result<ExitCode> {
     } else {
         print(&format!("{}\n\nWatch one with `dltop attach PID`.\n", lines.join("\n")))?;
     }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn explain(rule: Option<&str>) -> Result<ExitCode> {
+    let rule = rule.map(dltop_gate::rule_named).transpose().map_err(|why| anyhow!(why))?;
+    print(&rule.map_or_else(dltop_report::explain::list, |rule| {
+        dltop_report::explain::page(rule, style())
+    }))?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -14,10 +14,12 @@ use dltop_trace::Home;
 use rustix::process::Signal;
 use tempfile::NamedTempFile;
 
-use crate::cli::{Attach, Demo, Launch, Recording};
+use crate::cli::{Attach, Capture, Demo, Launch, Recording};
 use crate::screen::{self, Exit, Subject};
 use crate::session::Session;
-use crate::source::{Attached, Files, Launched, Program, Saved, Signals, Streams, exit_like};
+use crate::source::{
+    self, Attached, Files, Launched, Program, Saved, Signals, Streams, Watchable, exit_like,
+};
 
 pub fn demo(demo: &Demo) -> Result<ExitCode> {
     need_terminal("dltop report -- dltop demo --train --steps 20")?;
@@ -46,8 +48,12 @@ pub fn run(Launch { command, recording }: &Launch, output: Option<&Path>) -> Res
     need_terminal("dltop record")?;
     let saved = output.map(Saved::create).transpose()?;
     let log = log()?;
-    let launched =
-        Launched::start(command, command, recording, Streams::Into(log.as_file().try_clone()?))?;
+    let launched = Launched::start(
+        command,
+        command,
+        &recording.or(Capture::Sampled),
+        Streams::Into(log.as_file().try_clone()?),
+    )?;
     let program = launched.program();
     let mut signals = Signals::catch()?;
     let subject = Subject::Program { output: log.reopen()?, program: program.clone() };
@@ -69,10 +75,20 @@ pub fn run(Launch { command, recording }: &Launch, output: Option<&Path>) -> Res
 
 pub fn attach(arguments: &Attach) -> Result<ExitCode> {
     let saved = arguments.output.as_deref().map(Saved::create).transpose()?;
-    let attached = Attached::join(arguments.pid, None)?;
+    // A process is not entered for a screen that cannot open.
+    source::require_process(arguments.pid)?;
     need_terminal("dltop attach PID --steps N")?;
+    let attached =
+        Attached::join(arguments.pid, arguments.capture.unwrap_or(Capture::Sampled), None)?;
     let session = Session::new(attached, saved);
     print_findings(&screen::show(session, Subject::Process, &mut Signals::catch()?)?.1)
+}
+
+pub fn pick(processes: Vec<Watchable>) -> Result<ExitCode> {
+    match screen::pick(processes, &mut Signals::catch()?)? {
+        Some(pid) => attach(&Attach { pid, capture: None, output: None, steps: None }),
+        None => Ok(ExitCode::SUCCESS),
+    }
 }
 
 pub fn replay(files: &[PathBuf]) -> Result<ExitCode> {

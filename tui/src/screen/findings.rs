@@ -69,10 +69,10 @@ fn row(finding: &Finding) -> Row<'static> {
     let mut advice =
         Line::from(format!("{} ×{}: {}", site.op, text::count(site.calls), finding.hint()));
     if finding.is_absorbed() {
-        advice.push_span(" (cached)".fg(Color::DarkGray));
+        advice.push_span(" (absorbed)".fg(Color::DarkGray));
     }
     Row::new([
-        Line::from(text::percent(finding.share)).fg(colour).right_aligned(),
+        Line::from(text::percent(finding.weight())).fg(colour).right_aligned(),
         Line::from(finding.rule.name()),
         Line::from(site.place.to_string()).fg(theme::ACCENT),
         advice,

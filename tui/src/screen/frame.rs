@@ -70,8 +70,9 @@ fn header(frame: &mut Frame, area: Rect, app: &App) {
     if let Some(lead) = summary.lead() {
         if let Some(step) = lead.timeline.last() {
             facts.push(format!("step {}", step.index.saturating_add(1)));
-            facts
-                .push(format!("{}/step", text::duration(lead.per_step(lead.measured.duration_ns))));
+            facts.push(format!("{}/step", text::duration(lead.step_ns())));
+            let captured = lead.captured_steps() as f64 / lead.steps.max(1) as f64;
+            facts.extend((captured < 1.0).then(|| format!("captured {}", text::percent(captured))));
         }
         facts.push(match summary.processes.len() - 1 {
             0 => format!("pid {}", lead.pid),

@@ -9,6 +9,7 @@ mod frame;
 mod ops;
 mod output;
 mod overview;
+mod picker;
 mod theme;
 
 use std::fs::File;
@@ -26,6 +27,7 @@ use rustix::process::Signal;
 use crate::session::Session;
 use crate::source::{Program, Signals};
 use app::{Action, App};
+pub use picker::pick;
 
 const REFRESH: Duration = Duration::from_millis(200);
 const KEY_PATIENCE: Duration = Duration::from_millis(50);

@@ -161,7 +161,9 @@ fn metric(frame: &mut Frame, area: Rect, process: &ProcessSummary) {
 }
 
 fn counts(frame: &mut Frame, area: Rect, process: &ProcessSummary) {
-    let (last, whole) = (latest(process).figures, &process.whole);
+    let captured = process.timeline.iter().rfind(|step| !step.is_skipped);
+    let measured = process.measured.per(process.measured_steps);
+    let (last, whole) = (captured.map_or(measured, |step| step.figures), &process.whole);
     let mut rows = Vec::new();
     let cached = process.sees.contains(Sees::CACHE);
     if cached {

@@ -1,17 +1,16 @@
 //! A process that was running already.
 
 use std::io;
-use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use dltop_trace::control::{Channel, Reply, Request};
 use dltop_trace::format::{Batch, Decoder, Item, Packer, Piece};
 use dltop_trace::spool::{Follower, SegmentName, Spool};
-use dltop_trace::{Home, Outcome, Process, Record, SessionBegin, SessionEnd, StepCause};
-use rustix::process::{Pid, test_kill_process};
+use dltop_trace::{Outcome, Record, SessionBegin, SessionEnd, StepCause};
 
-use super::{Source, session_chunk};
+use super::{Source, processes, session_chunk};
+use crate::cli::Capture;
 
 const PATIENCE: Duration = Duration::from_secs(3);
 
@@ -25,10 +24,17 @@ pub struct Attached {
 
 impl Attached {
     /// Joins the process `pid`, for `steps` whole steps or until it is left.
-    pub fn join(pid: u32, steps: Option<u64>) -> Result<Self> {
-        let socket = UnixStream::connect(Home::open()?.socket(pid));
-        let mut channel = Channel::new(socket.map_err(|error| unwatchable(pid, &error))?);
-        let reply = channel.ask(&Request::Watch, PATIENCE).map_err(|error| match error.kind() {
+    pub fn join(pid: u32, capture: Capture, steps: Option<u64>) -> Result<Self> {
+        let mut channel = processes::connect(pid)?;
+        let mut reply = channel.ask(
+            if capture == Capture::All { &Request::Watch } else { &Request::Sample },
+            PATIENCE,
+        );
+        // A program that was built with an earlier recorder cannot sample.
+        if capture == Capture::Sampled && matches!(reply, Ok(Reply::Refused { .. })) {
+            reply = channel.ask(&Request::Watch, PATIENCE);
+        }
+        let reply = reply.map_err(|error| match error.kind() {
             io::ErrorKind::WouldBlock => anyhow!("process {pid} does not answer: is it stopped?"),
             _ => anyhow!("process {pid} does not answer: {error}"),
         })?;
@@ -104,6 +110,7 @@ impl StepLimit {
                     Record::StepEnd(end) if std::mem::take(&mut self.in_step) => {
                         self.left -= u64::from(end.cause != StepCause::Abandoned);
                     }
+                    Record::Skipped(skipped) => self.left = self.left.saturating_sub(skipped.steps),
                     _ => {}
                 }
                 wanted.push(record);
@@ -117,48 +124,5 @@ impl StepLimit {
             }
             whole => Ok(whole),
         })
-    }
-}
-
-/// This user's processes that can be attached to.
-pub fn watchable() -> Result<Vec<Process>> {
-    let home = Home::open()?;
-    let describe = |pid| {
-        let mut channel = Channel::new(UnixStream::connect(home.socket(pid)).ok()?);
-        match channel.ask(&Request::Describe, PATIENCE / 6) {
-            Ok(Reply::Described { process }) => Some(process),
-            _ => None,
-        }
-    };
-    Ok(home.pids()?.into_iter().filter_map(describe).collect())
-}
-
-/// Removes the sockets that killed processes have left.
-pub fn sweep_sockets(home: &Home) {
-    let is_gone =
-        |pid: &u32| Pid::from_raw(*pid as i32).is_some_and(|pid| test_kill_process(pid).is_err());
-    // A process in another container is not seen from here, but its socket still answers.
-    for socket in
-        home.pids().unwrap_or_default().into_iter().filter(is_gone).map(|pid| home.socket(pid))
-    {
-        if UnixStream::connect(&socket)
-            .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
-        {
-            let _ = std::fs::remove_file(socket);
-        }
-    }
-}
-
-fn unwatchable(pid: u32, error: &io::Error) -> anyhow::Error {
-    match Pid::from_raw(pid as i32).map(test_kill_process) {
-        Some(Err(rustix::io::Errno::SRCH)) | None => anyhow!("there is no process {pid}"),
-        Some(Err(_)) => anyhow!("process {pid} belongs to another user"),
-        _ if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused) => {
-            anyhow!(
-                "process {pid} cannot be watched: a Rust program needs dltop_layer::init(), and a \
-             PyTorch program must be started with `dltop run` or `dltop record`"
-            )
-        }
-        _ => anyhow!("cannot reach process {pid}: {error}"),
     }
 }

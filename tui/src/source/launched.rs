@@ -8,14 +8,14 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
-use dltop_trace::control::STEP_VARIABLE;
+use dltop_trace::control::{CAPTURE_VARIABLE, STEP_VARIABLE};
 use dltop_trace::format::Piece;
 use dltop_trace::spool::{self, Follower, SPOOL_VARIABLE, Spool};
 use dltop_trace::{Home, Outcome, SessionBegin, SessionEnd};
 use rustix::process::{self, Pid, Signal};
 
 use super::{Source, session_chunk};
-use crate::cli::Recording;
+use crate::cli::{Capture, Launch, Recording};
 
 /// After the end, how many more polls may find something: processes left behind may write on.
 const LAST_POLLS: u32 = 4096;
@@ -80,13 +80,10 @@ impl Launched {
         streams: Streams,
     ) -> Result<Self> {
         let home = Home::open()?;
-        spool::sweep(&home);
-        super::attached::sweep_sockets(&home);
+        let mut child = with_the_probe(command, recording, &home);
         let spool = Spool::create(&home).context("cannot make a spool")?;
-        let mut child = Command::new(&command[0]);
-        child.args(&command[1..]).env(SPOOL_VARIABLE, spool.path());
-        child.envs(recording.step.as_ref().map(|position| (STEP_VARIABLE, position)));
-        crate::probe::offer_to(&mut child, &home);
+        let capture = if recording.capture == Some(Capture::Sampled) { "sampled" } else { "all" };
+        child.env(SPOOL_VARIABLE, spool.path()).env(CAPTURE_VARIABLE, capture);
         let has_own_group = matches!(streams, Streams::Into(_));
         match streams {
             Streams::Inherited => {}
@@ -112,6 +109,26 @@ impl Launched {
     pub fn program(&self) -> Program {
         self.program.clone()
     }
+}
+
+/// Replaces this process with the command, which then has the probe and nobody watching.
+pub fn become_dormant(Launch { command, recording }: &Launch) -> anyhow::Error {
+    match Home::open() {
+        Ok(home) => anyhow::Error::new(with_the_probe(command, recording, &home).exec())
+            .context(format!("cannot run {}", command[0].display())),
+        Err(error) => error.into(),
+    }
+}
+
+fn with_the_probe(command: &[OsString], recording: &Recording, home: &Home) -> Command {
+    spool::sweep(home);
+    super::processes::sweep_sockets(home);
+    let mut child = Command::new(&command[0]);
+    child
+        .args(&command[1..])
+        .envs(recording.step.as_ref().map(|position| (STEP_VARIABLE, position)));
+    crate::probe::offer_to(&mut child, home);
+    child
 }
 
 impl Source for Launched {

@@ -3,6 +3,7 @@
 mod attached;
 mod files;
 mod launched;
+mod processes;
 mod saved;
 mod signals;
 
@@ -10,9 +11,10 @@ use anyhow::Result;
 use dltop_trace::format::{Batch, ChunkHeader, ChunkKind, Packer, Piece};
 use dltop_trace::{Record, StreamId};
 
-pub use attached::{Attached, watchable};
+pub use attached::Attached;
 pub use files::Files;
-pub use launched::{Launched, Program, Streams};
+pub use launched::{Launched, Program, Streams, become_dormant};
+pub use processes::{Watchable, require_process, watchable};
 pub use saved::Saved;
 pub use signals::{Signals, exit_like};
 

@@ -1,24 +1,38 @@
 """Loads the probe into a process that has imported torch, and tells it what only Python knows."""
 
 import atexit
-import contextlib
 import functools
 import os
 import platform
 import sys
 import sysconfig
+import threading
 from typing import Any, NoReturn
 
-from . import calibration, schemas
+from . import calibration, methods, schemas
 from .native import Library, ProbeError
 
 
+_started = threading.Lock()
+
+
+def attach(torch: Any, home: str) -> None:
+    """Makes a program that is under way watchable, by a socket in the folder `home`."""
+    library = Library()
+    library.call("attach", home)
+    start(torch)
+    library.call("listen", None)
+
+
 def start(torch: Any) -> None:
+    if not _started.acquire(blocking=False):
+        return
     library = Library()
     framework = f"torch {getattr(torch, '__version__', '?')}"
     try:
         _require_a_known_platform()
         calibration.run(torch, library)
+        methods.watch(torch, library)
         settings = {
             "framework": framework,
             "torch_folder": os.path.dirname(torch.__file__),
@@ -26,6 +40,7 @@ def start(torch: Any) -> None:
             "ops": schemas.describe_all(torch),
         }
         library.call("start", settings)
+        os.register_at_fork(after_in_child=lambda: library.tell("forked"))
     except Exception as error:
         library.call("stand_down", {"framework": framework, "reason": str(error)})
     _finish_at_exit(library)
@@ -40,18 +55,14 @@ def _require_a_known_platform() -> None:
 
 
 def _finish_at_exit(library: Library) -> None:
-    def finish() -> None:
-        with contextlib.suppress(ProbeError):
-            library.call("finish", None)
-
-    atexit.register(finish)
+    atexit.register(library.tell, "finish")
     exit_at_once = os._exit
 
     # Forked workers leave this way, which runs no exit handler.
     @functools.wraps(exit_at_once)
     def finish_and_exit(status: int) -> NoReturn:
         try:
-            finish()
+            library.tell("finish")
         finally:
             exit_at_once(status)
 

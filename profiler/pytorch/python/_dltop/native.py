@@ -1,5 +1,6 @@
 """The way into the probe's shared library: one function that takes a request as JSON."""
 
+import contextlib
 import ctypes
 import json
 import os
@@ -20,3 +21,8 @@ class Library:
         failure = ctypes.create_string_buffer(512)
         if not self._request(json.dumps({name: arguments}).encode(), failure, len(failure)):
             raise ProbeError(failure.value.decode(errors="replace"))
+
+    def tell(self, name: str) -> None:
+        """A request whose failure must not reach the program."""
+        with contextlib.suppress(ProbeError):
+            self.call(name, None)

@@ -24,6 +24,22 @@ _COPIES = {"aten::clone", "aten::to", "aten::_to_copy", "aten::cat", "aten::conc
 # The only sign of `numpy()` and `tolist()`.
 _EXPORTS = {"aten::resolve_conj"}
 
+# These overwrite their first argument without reading it.
+_REPLACING = {
+    f"aten::{name}_"
+    for name in ("copy", "zero", "fill", "normal", "uniform", "_foreach_zero", "_foreach_copy")
+}
+
+_FILLINGS = ("zeros", "ones", "full")
+_NAMES_BY_NATURE = {
+    "blank": {form.format(name) for name in _FILLINGS for form in ("{}", "{}_like", "new_{}")},
+    "concat": {"cat", "concat", "concatenate", "hstack", "vstack"},
+    # Besides those that are tagged so.
+    "elementwise": {"copy_", "multiply", "hardswish", "leaky_relu"},
+    "host_read": {"item", "_local_scalar_dense", "is_nonzero", "equal", "allclose"},
+}
+_NATURES = {f"aten::{name}": nature for nature, names in _NAMES_BY_NATURE.items() for name in names}
+
 
 def describe_all(torch: Any) -> list[dict[str, object]]:
     """Every built-in op. The probe assumes the worst of any other."""
@@ -39,12 +55,16 @@ def _describe(torch: Any, schema: Any) -> dict[str, object]:
         return [position for position, each in enumerate(names) if each in wanted]
 
     op: dict[str, object] = {"name": name, "overload": schema.overload_name}
+    overload = torch._C._get_operation_overload(name, schema.overload_name)
+    tags = overload[2] if overload else [torch.Tag.nondeterministic_seeded]
     if schema.is_mutable and name not in _IN_PLACE_VIEWS:
         aliases = [argument.alias_info for argument in arguments]
-        op["writes"] = [at for at, alias in enumerate(aliases) if alias and alias.is_write]
+        writes = [at for at, alias in enumerate(aliases) if alias and alias.is_write]
+        op["writes"] = writes
+        op["replaces"] = [at for at in writes if arguments[at].is_out or name in _REPLACING]
     if "running_mean" in names and "backward" not in name:
         op["updates"] = {"arguments": positions(_STATISTICS), "unless": positions(_UPDATE_FLAGS)}
-    if _is_tagged_random(torch, schema):
+    if torch.Tag.nondeterministic_seeded in tags:
         rates = _DROPOUT_RATES | ({"p"} if "dropout" in name else set())
         op["random_unless"] = positions(rates | _TRAINING_FLAGS)
     if "empty" in name or name == "aten::from_file":
@@ -53,9 +73,10 @@ def _describe(torch: Any, schema: Any) -> dict[str, object]:
         op["kind"] = "copy"
     elif name in _EXPORTS:
         op["kind"] = "export"
+    elif name == "aten::lift_fresh":
+        op["kind"] = "import"
+    if "empty" in name:
+        op["nature"] = "blank"
+    elif name in _NATURES or torch.Tag.pointwise in tags:
+        op["nature"] = _NATURES.get(name, "elementwise")
     return op
-
-
-def _is_tagged_random(torch: Any, schema: Any) -> bool:
-    overload = torch._C._get_operation_overload(schema.name, schema.overload_name)
-    return overload is None or torch.Tag.nondeterministic_seeded in overload[2]

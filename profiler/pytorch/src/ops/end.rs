@@ -2,16 +2,17 @@
 
 use dltop_record::{Writer, thread_id};
 use dltop_trace::{
-    EscapeKind, Input, LayoutId, Op, OpFlags, OpId, Output, TensorFlags, TensorType, Timestamp,
-    ValueId,
+    Cast, EscapeKind, Input, LayoutId, Op, OpFlags, OpId, Output, Scalars, TensorFlags, TensorType,
+    Timestamp, ValueId,
 };
 use smallvec::SmallVec;
 
 use super::{Argument, OpenOps, TopLevel};
 use crate::confirm::Digest;
 use crate::lineage::{Computation, Contents, Forward};
-use crate::probe::{Probe, State};
+use crate::probe::Probe;
 use crate::schema::Kind;
+use crate::state::State;
 use crate::torch::{Call, Extent, Tensor};
 
 struct Made<'a> {
@@ -39,6 +40,7 @@ pub(super) fn record(
     if call.outputs().len() == 0 || results.iter().any(|made| made.extent.is_none()) {
         top.identity = None;
     }
+    top.flags |= nature(&top, arguments, &results);
     top.flags.set(OpFlags::VIEW, is_view);
     top.flags.set(OpFlags::IMPURE, top.identity.is_none() && !is_view);
 
@@ -60,6 +62,15 @@ pub(super) fn record(
     for (position, made) in results.iter().enumerate() {
         let digest = digest.clone().filter(|_| position == 0);
         track(state, &top, arguments, made, contents(position), digest);
+        let is_unwatched =
+            |extent: &Extent| !(extent.is_on_host() && probe.host.sees_allocations());
+        if let Some(storage) = made
+            .tensor
+            .storage()
+            .filter(|_| made.alias_of.is_none() && made.extent.as_ref().is_some_and(is_unwatched))
+        {
+            state.lineage.take_unwatched(writer, storage, start);
+        }
     }
 
     let (next_node, thread) = probe.host.torch.functions.next_node();
@@ -69,9 +80,14 @@ pub(super) fn record(
             .nodes
             .insert((node, thread), Forward { op: id, stack: top.stack, identity: top.identity });
     }
-    if top.kind == Kind::Export {
-        let exported = arguments.first().and_then(|argument| state.lineage.at(argument.storage));
-        exported.into_iter().for_each(|tracked| tracked.escape(writer, EscapeKind::Exported));
+    if matches!(top.kind, Kind::Export | Kind::Import)
+        && let Some(tracked) =
+            arguments.first().and_then(|argument| state.lineage.at(argument.storage))
+    {
+        tracked.escape(
+            writer,
+            if top.kind == Kind::Export { EscapeKind::Exported } else { EscapeKind::Overwritten },
+        );
     }
     let reads_data = arguments
         .iter()
@@ -85,6 +101,16 @@ pub(super) fn record(
         results.iter().filter_map(|made| output(probe, writer, arguments, made)).collect();
     let TopLevel { name, stack, scope, phase, flags, forward, .. } = top;
     let thread = thread_id();
+    if !is_view {
+        ops.computed += u64::from(!flags.contains(OpFlags::BLANK));
+        if !ops.scalars.is_empty() {
+            writer.emit(Scalars { thread, values: std::mem::take(&mut ops.scalars) });
+        }
+        let recorded = arguments.iter().filter(|argument| argument.extent.is_some()).zip(0..);
+        for (argument, input) in recorded.filter(|(argument, _)| argument.cast_ns > 0) {
+            writer.emit(Cast { thread, input, duration_ns: argument.cast_ns });
+        }
+    }
     writer.emit(Op {
         id,
         name,
@@ -114,6 +140,22 @@ fn results<'a>(call: &Call<'a>, arguments: &[Argument]) -> SmallVec<[Made<'a>; 3
     results
 }
 
+/// What only an op's results show of the kind of work that it was.
+fn nature(top: &TopLevel, arguments: &[Argument], results: &[Made<'_>]) -> OpFlags {
+    if results.iter().any(|made| made.extent.is_none()) {
+        return OpFlags::OPAQUE;
+    }
+    let ends = arguments
+        .first()
+        .and_then(|source| source.extent.as_ref())
+        .zip(results.first().and_then(|made| made.extent.as_ref()));
+    match ends.filter(|_| top.kind == Kind::Copy && !top.flags.contains(OpFlags::CONCAT)) {
+        Some((source, copy)) if source.device == copy.device => OpFlags::ELEMENTWISE,
+        Some((_, copy)) if copy.is_on_host() && copy.elements() == 1 => OpFlags::HOST_READ,
+        _ => OpFlags::empty(),
+    }
+}
+
 /// A schema may not declare what the ops inside it write. Storages unknown here were temporaries.
 fn note_inner_writes(
     state: &mut State,
@@ -128,7 +170,7 @@ fn note_inner_writes(
         if sharing.peek().is_none() {
             tracked.escape(writer, EscapeKind::Overwritten);
             tracked.arrive(writer);
-            top.identity = None;
+            (top.identity, top.flags) = (None, top.flags | OpFlags::OPAQUE);
         }
         sharing.for_each(|argument| argument.written = true);
     }
@@ -204,7 +246,8 @@ fn track(
 fn input(probe: &Probe, writer: &mut Writer, argument: &Argument) -> Option<Input> {
     let extent = argument.extent.as_ref()?;
     let Contents { producer: (producer, output), value: (value, _), .. } = argument.contents;
-    let flags = flags(argument.written, argument.needs_gradient);
+    let mut flags = flags(argument.written, argument.needs_gradient);
+    flags.set(TensorFlags::REPLACED, argument.replaced);
     Some(Input {
         producer,
         output,

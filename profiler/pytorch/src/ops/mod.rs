@@ -9,15 +9,18 @@ mod start;
 
 use dltop_record::thread_id;
 use dltop_trace::{
-    Identity, InnerOp, NameId, OpFlags, OpId, Phase, Record, StackId, Timestamp, ValueId,
+    Identity, InnerOp, NameId, OpFlags, OpId, Phase, Record, Scalar, StackId, Timestamp, ValueId,
 };
+
+use smallvec::SmallVec;
 
 use crate::callbacks::Thread;
 use crate::lineage::Contents;
-use crate::probe::{Probe, State};
+use crate::probe::Probe;
 use crate::schema::{Kind, OpName, Schema};
 use crate::stacks::Doing;
-use crate::torch::{Call, Extent, WeakStorage};
+use crate::state::State;
+use crate::torch::{Call, Extent, Value};
 
 /// An op that holds more events than this has them written early.
 const MOST_DEFERRED: usize = 4096;
@@ -33,13 +36,17 @@ struct Argument {
     /// Its place in the autograd graph, if the op records a gradient for it.
     place: Option<ValueId>,
     written: bool,
+    /// Whether it is written without being read.
+    replaced: bool,
+    /// The time that autocast spent converting it.
+    cast_ns: u64,
 }
 
 /// The top-level op that a thread is in.
 struct TopLevel {
     name: NameId,
     kind: Kind,
-    epoch: u64,
+    window: u64,
     stack: Option<StackId>,
     scope: Option<NameId>,
     doing: Doing,
@@ -51,12 +58,15 @@ struct TopLevel {
     /// The hash and size of its foreign inputs, if it is to be checked by bytes.
     check: Option<(u64, usize)>,
     first_node: u64,
+    autocasts: bool,
 }
 
 struct Open {
     record: usize,
     name: OpName,
     start: Timestamp,
+    /// The argument of the top-level op that this one converts for autocast.
+    casts: Option<usize>,
 }
 
 enum Deferred {
@@ -70,6 +80,10 @@ pub struct OpenOps {
     open: Vec<Open>,
     top: Option<TopLevel>,
     arguments: Vec<Argument>,
+    scalars: SmallVec<[(u8, Scalar); 4]>,
+    /// Counts the top-level ops, and those of them that did more than make or view a tensor.
+    pub started: u64,
+    pub computed: u64,
     /// The storages that inner ops wrote.
     inner_writes: Vec<usize>,
     /// Events that wait for the top-level op's end, to take the lock once for all.
@@ -93,6 +107,7 @@ impl OpenOps {
             match deferred {
                 Deferred::Event(event) => writer.emit(event),
                 Deferred::Inner(name, op) => {
+                    state.sampler.count(1, 0);
                     let name = state.name(writer, &name);
                     writer.emit(InnerOp { name, ..op });
                 }
@@ -101,31 +116,35 @@ impl OpenOps {
     }
 }
 
-impl State {
-    /// A step has ended.
-    pub fn begin_generation(&mut self, dead: &mut Vec<WeakStorage>) {
-        self.lineage.begin_generation();
-        self.lineage.sweep(dead);
-        self.confirmer.begin_step();
-    }
-}
-
 impl Thread {
     pub fn start_op(&mut self, probe: &Probe, call: &Call<'_>, name: OpName, schema: &Schema) {
-        let mut start = probe.recorder.now();
+        let (mut start, mut casts) = (probe.recorder.now(), None);
         if self.ops.open.is_empty() {
             let entered = start;
+            self.ops.started += 1;
             self.ops.top = probe.write(|state, writer| {
                 let top =
                     self.start_top_level(probe, state, writer, call, (&name, schema), entered);
                 start = probe.recorder.now();
                 state.steps.charge(start.ns_since(entered));
+                state.sampler.count(1, start.ns_since(entered));
                 top
             });
             self.overhead_ns += start.ns_since(entered);
         } else if let Some(top) = &mut self.ops.top {
             if schema.is_random(call) {
                 top.identity = None;
+            }
+            if top.autocasts
+                && schema.kind == Kind::Copy
+                && self.ops.open.len() == 1
+                && let Some(Value::Tensor(source)) = call.inputs().next()
+            {
+                casts = self
+                    .ops
+                    .arguments
+                    .iter()
+                    .position(|argument| argument.tensor == source.address());
             }
             let arguments =
                 call.inputs().enumerate().take(if schema.may_write() { usize::MAX } else { 0 });
@@ -135,15 +154,19 @@ impl Thread {
                 });
             }
         }
-        self.ops.open.push(Open { record: call.address(), name, start });
+        self.ops.open.push(Open { record: call.address(), name, start, casts });
     }
 
     pub fn end_op(&mut self, probe: &Probe, call: &Call<'_>) {
-        let Some(Open { name, start, .. }) = self.ops.open.pop() else { return };
+        let Some(Open { name, start, casts, .. }) = self.ops.open.pop() else { return };
         let end = probe.recorder.now();
         let (depth, duration_ns) =
             (self.ops.open.len().min(u16::MAX.into()) as u16, end.ns_since(start));
         if depth > 0 {
+            if let Some(argument) = casts.and_then(|position| self.ops.arguments.get_mut(position))
+            {
+                argument.cast_ns += duration_ns;
+            }
             let op =
                 InnerOp { name: NameId::default(), thread: thread_id(), depth, start, duration_ns };
             self.ops.deferred.push(Deferred::Inner(name, op));
@@ -155,7 +178,7 @@ impl Thread {
         }
         if let Some(top) = self.ops.top.take() {
             probe.write(|state, writer| {
-                if top.epoch == state.epoch {
+                if top.window == state.window {
                     self.ops.write_deferred(state, writer);
                     end::record(
                         probe,
@@ -166,14 +189,17 @@ impl Thread {
                         top,
                         (start, duration_ns),
                     );
-                    state.lineage.sweep(&mut self.dead);
+                    state.lineage.sweep(writer, &mut self.dead, end);
                     let spent = probe.recorder.now().ns_since(end);
                     state.steps.active_until(end, spent);
+                    state.sampler.count(0, spent);
                     self.overhead_ns += spent;
+                    state.pace_ops(probe, writer, end);
                 }
             });
         }
         self.ops.arguments.clear();
+        self.ops.scalars.clear();
         self.ops.inner_writes.clear();
         self.ops.deferred.clear();
     }

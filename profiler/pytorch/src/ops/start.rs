@@ -1,18 +1,23 @@
 //! The start of a top-level op: where it is, what it reads, and so what it will compute.
 
 use dltop_record::Writer;
-use dltop_trace::{EscapeKind, OpFlags, Phase, Recipe, Timestamp};
+use dltop_trace::{EscapeKind, OpFlags, Phase, Recipe, Scalar, Timestamp};
+use smallvec::SmallVec;
 
 use super::{Argument, TopLevel};
 use crate::callbacks::Thread;
 use crate::confirm::Digest;
 use crate::lineage::{Contents, Lineage};
-use crate::probe::{Probe, State};
+use crate::probe::Probe;
 use crate::ranges::Role;
 use crate::schema::{Kind, OpName, Schema};
 use crate::stacks::Doing;
+use crate::state::State;
 use crate::steps::Event;
-use crate::torch::{Call, Extent, Modes, Tensor, Value};
+use crate::torch::{Call, Extent, Modes, Tensor, Torch, Value};
+
+/// The numbers among one op's arguments that are recorded.
+const MOST_SCALARS: usize = 16;
 
 const UNUSUAL: &str = "Some tensors are sparse, nested, quantised, on the meta device or of a \
                        subclass. No repeat of an op on them is found.";
@@ -34,18 +39,19 @@ impl Thread {
         let mut top = TopLevel {
             name: state.name(writer, name),
             kind: schema.kind,
-            epoch: state.epoch,
+            window: state.window,
             stack: None,
             scope: None,
             doing: Doing::empty(),
             phase: self.phase(functions.backward_pass().is_some(), modes),
-            flags: OpFlags::empty(),
+            flags: schema.flags(),
             forward: None,
             identity: None,
             check: None,
             first_node: functions.next_node().0,
+            autocasts: modes.autocasts(),
         };
-        self.place(state, writer, &mut top, modes, now);
+        self.place(probe, state, writer, &mut top, modes, now);
 
         let comparable = matches!(top.phase, Phase::Forward | Phase::Input)
             && schema.kind != Kind::Uninitialised
@@ -58,7 +64,11 @@ impl Thread {
             recipe: comparable.then(|| Recipe::new("")),
             // A backward formula reads its saved tensors through new ones, which are no new leaves.
             records_gradients: modes.grad && top.phase != Phase::Backward,
+            torch: &probe.host.torch,
+            position: 0,
             arguments: &mut self.ops.arguments,
+            scalars: &mut self.ops.scalars,
+            saw_unusual: false,
             foreign: Vec::new(),
         };
         reader.add(|recipe| {
@@ -73,10 +83,20 @@ impl Thread {
             reader.add(|recipe| recipe.int(passes));
         }
         for (position, value) in call.inputs().enumerate() {
-            reader.value(value, schema.may_write() && schema.writes(call, position));
+            let (first, written) =
+                (reader.arguments.len(), schema.may_write() && schema.writes(call, position));
+            reader.position = position as u8;
+            reader.value(value, written);
+            if written && schema.replaces(position) {
+                reader.arguments[first..].iter_mut().for_each(|argument| argument.replaced = true);
+            }
         }
 
-        let Reader { recipe, foreign, .. } = reader;
+        let Reader { recipe, foreign, saw_unusual, .. } = reader;
+        if saw_unusual {
+            top.flags |= OpFlags::OPAQUE;
+            state.mark_unseen_reads(writer);
+        }
         let updates_weights =
             self.ops.arguments.iter().any(|each| each.written && each.needs_gradient);
         if updates_weights && !modes.grad && top.phase == Phase::Forward {
@@ -119,6 +139,7 @@ impl Thread {
     /// Finds the op's stack, and with it whether a step has ended.
     fn place(
         &mut self,
+        probe: &Probe,
         state: &mut State,
         writer: &mut Writer,
         top: &mut TopLevel,
@@ -140,10 +161,12 @@ impl Thread {
             state.stacks.locate(writer, &mut self.path);
         }
         (top.stack, top.scope, top.doing) = (self.path.stack(), self.path.scope, self.path.doing());
-        if top.phase == Phase::Forward
-            && state.steps.observe(writer, &self.path, Event::Op(top.name), now)
-        {
-            state.begin_generation(&mut self.dead);
+        if top.doing.contains(Doing::STARTING_BACKWARD) {
+            state.backward_call = top.stack;
+        }
+        if top.phase == Phase::Forward {
+            state.steps.observe(&self.path, Event::Op(top.name), now);
+            state.mark_steps(probe, writer, &self.path, &mut self.dead, now);
         }
     }
 }
@@ -154,7 +177,13 @@ struct Reader<'a, 'call> {
     writer: &'a mut Writer,
     recipe: Option<Recipe>,
     records_gradients: bool,
+    torch: &'a Torch,
+    /// That of the argument being read.
+    position: u8,
     arguments: &'a mut Vec<Argument>,
+    scalars: &'a mut SmallVec<[(u8, Scalar); 4]>,
+    /// Whether a tensor may hide others, whose reading would not be seen.
+    saw_unusual: bool,
     /// The tensors whose memory can change unseen.
     foreign: Vec<(Tensor<'call>, Extent)>,
 }
@@ -164,7 +193,19 @@ impl<'call> Reader<'_, 'call> {
         self.recipe.as_mut().map(add);
     }
 
+    fn scalar(&mut self, scalar: Option<Scalar>) {
+        if let Some(scalar) = scalar.filter(|_| self.scalars.len() < MOST_SCALARS) {
+            self.scalars.push((self.position, scalar));
+        }
+    }
+
     fn value(&mut self, value: Value<'call>, written: bool) {
+        self.scalar(match value {
+            Value::Float(number) => Some(Scalar::Float(number)),
+            Value::Int(number) => Some(Scalar::Int(number)),
+            Value::Bool(flag) => Some(Scalar::Bool(flag)),
+            _ => None,
+        });
         match value {
             Value::Tensor(tensor) => self.tensor(tensor, written),
             Value::List(values) => {
@@ -191,12 +232,15 @@ impl<'call> Reader<'_, 'call> {
             needs_gradient,
             place: None,
             written,
+            replaced: false,
+            cast_ns: 0,
         };
         let Some((storage, extent)) = tensor.storage().zip(extent) else {
             self.recipe = None;
             if tensor.storage().is_none_or(|storage| storage.data() != 0) {
                 self.writer.blind_spot(UNUSUAL);
             }
+            self.saw_unusual = true;
             argument.storage = tensor.storage().map_or(0, |storage| storage.address());
             argument.contents =
                 self.lineage.at(argument.storage).map(|known| known.contents).unwrap_or_default();
@@ -210,6 +254,11 @@ impl<'call> Reader<'_, 'call> {
             extent.shape.is_empty() && !written && !needs_gradient && !self.lineage.knows(storage);
         if let Some(bits) = tensor.bytes(&extent, extent.span()).filter(|_| is_number) {
             self.add(|recipe| recipe.text(bits));
+            self.scalar(match (self.torch.dtype_name(&extent), bits.try_into()) {
+                ("f64", Ok(bits)) => Some(Scalar::Float(f64::from_ne_bytes(bits))),
+                ("i64", Ok(bits)) => Some(Scalar::Int(i64::from_ne_bytes(bits))),
+                _ => None,
+            });
             return self.arguments.push(argument);
         }
 
@@ -219,6 +268,7 @@ impl<'call> Reader<'_, 'call> {
             tracked.arrive(self.writer);
         }
         argument.contents = tracked.contents;
+        let is_shared = tracked.is_exposed || storage.is_foreign();
         if needs_gradient && self.records_gradients {
             argument.place = Some(tracked.place(self.writer, tensor.address()));
         }
@@ -232,9 +282,9 @@ impl<'call> Reader<'_, 'call> {
             recipe.int(value.0 as i64).int(result.into()).int(place.unwrap_or_default().0 as i64);
             recipe.view(extent.offset as i64, axes)
         });
-        if extent.device[0] != 0 {
+        if !extent.is_on_host() {
             self.writer.blind_spot(CUDA);
-        } else if storage.is_foreign() && self.recipe.is_some() {
+        } else if is_shared && self.recipe.is_some() {
             self.foreign.push((tensor, extent.clone()));
         }
         argument.extent = Some(extent);

@@ -5,6 +5,8 @@
 
 mod iterators;
 mod layout;
+pub mod methods;
+mod objects;
 
 use std::ffi::{CStr, c_char, c_int};
 
@@ -14,6 +16,7 @@ use crate::Failure;
 use crate::peek::{Checked, Direct, Memory};
 use crate::torch::symbols::Library;
 use layout::Layout;
+pub use objects::{Gil, Objects};
 
 /// Where a frame stands. A freed code object's address may be reused, so more goes into the key.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -160,12 +163,23 @@ impl Python {
         }
     }
 
+    /// Whether any of the frames is importing a module.
+    pub fn is_importing(&self, frames: &[Frame]) -> bool {
+        frames.iter().rev().any(|frame| {
+            self.characters(frame.position.file).take(17).eq("<frozen importlib".chars())
+        })
+    }
+
     fn text(&self, string: usize) -> String {
+        self.characters(string).collect()
+    }
+
+    fn characters(&self, string: usize) -> impl Iterator<Item = char> {
         // SAFETY: it is a live `str` and every index is in range, so neither call sets an error,
         // which is the only thing that they would need the GIL for.
         let codes =
-            unsafe { (0..(self.text_length)(string)).map(|at| (self.character)(string, at)) };
-        codes.map(|code| char::from_u32(code).unwrap_or(char::REPLACEMENT_CHARACTER)).collect()
+            unsafe { (0..(self.text_length)(string)).map(move |at| (self.character)(string, at)) };
+        codes.map(|code| char::from_u32(code).unwrap_or(char::REPLACEMENT_CHARACTER))
     }
 
     fn receiver_in(&self, memory: &impl Memory, frame: &Frame) -> usize {

@@ -96,6 +96,17 @@ impl Callback {
             needs_ids: false,
         }
     }
+
+    /// Makes torch call it for one op in so many, at random, and without arguments or results.
+    /// Torch draws for that from a generator of its own.
+    pub fn sampled(self, one_in: u32) -> Self {
+        Self {
+            probability: 1.0 / f64::from(one_in),
+            needs_inputs: false,
+            needs_outputs: false,
+            ..self
+        }
+    }
 }
 
 /// The settings of a thread that change what an op computes.
@@ -104,6 +115,12 @@ pub struct Modes {
     pub grad: bool,
     /// Inference mode, the default dtype, and autocast's dtype for the CPU and for CUDA.
     pub others: [i8; 4],
+}
+
+impl Modes {
+    pub fn autocasts(&self) -> bool {
+        self.others[2..] != [-1, -1]
+    }
 }
 
 pub struct Functions {
@@ -158,7 +175,8 @@ impl Functions {
         }
     }
 
-    /// Adds a callback for every thread. No other thread may be running ops.
+    /// Adds a callback for every thread. Torch's header warns against that while others run ops,
+    /// but since 1.12 each thread works on a copy of the list, which it renews under a lock.
     pub fn add(&self, callback: Callback) -> u64 {
         // SAFETY: the struct has torch's layout, as calibration showed by being called through one.
         unsafe { (self.add_global)(callback) }

@@ -68,6 +68,10 @@ pub struct Extent {
 }
 
 impl Extent {
+    pub fn is_on_host(&self) -> bool {
+        self.device[0] == 0
+    }
+
     pub fn elements(&self) -> u64 {
         self.shape.iter().product()
     }
@@ -85,6 +89,14 @@ impl Extent {
 impl Torch {
     pub fn dtype_name(&self, extent: &Extent) -> &str {
         self.tensors.dtypes[usize::from(extent.dtype)].as_ref().map_or("?", |(name, _)| name)
+    }
+
+    /// # Safety
+    ///
+    /// `address` must be a `TensorImpl` that lives as long as the result.
+    pub unsafe fn tensor(&self, address: usize) -> Option<Tensor<'_>> {
+        // SAFETY: the caller's contract. Only calibrated offsets are read.
+        Tensor::new(self, unsafe { Direct::new() }, address)
     }
 }
 
@@ -140,7 +152,7 @@ impl<'a> Tensor<'a> {
     /// These bytes of its storage, if it is an ordinary tensor in main memory.
     pub fn bytes(&self, extent: &Extent, span: std::ops::Range<usize>) -> Option<&'a [u8]> {
         let storage =
-            self.storage().filter(|storage| extent.device[0] == 0 && storage.data() != 0)?;
+            self.storage().filter(|storage| extent.is_on_host() && storage.data() != 0)?;
         // SAFETY: the span lies within a live CPU storage. Another thread may be writing to it, as
         // it may while the op itself reads; the bytes only go into a hash.
         (span.end <= storage.capacity()).then(|| unsafe {

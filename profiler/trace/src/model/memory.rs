@@ -41,6 +41,9 @@ open_enum! {
         System = 0,
         /// A pool of blocks kept for reuse.
         Pool = 1,
+        /// An allocator that is not watched. The block is a result's, and its [`Free`] may come as
+        /// late as the end of the step.
+        Unwatched = 2,
     }
 }
 

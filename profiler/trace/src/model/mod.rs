@@ -120,6 +120,10 @@ records! {
     47 => FirstUse,
     48 => Plan,
     49 => Switch,
+    50 => Mark,
+    51 => Scalars,
+    52 => Cast,
+    53 => Skipped,
 }
 
 impl Record {

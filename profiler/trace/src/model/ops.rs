@@ -87,6 +87,8 @@ bitflags::bitflags! {
         const HOST_READ = 1 << 11;
         /// It only takes memory, which it leaves as it is or fills with a constant.
         const BLANK = 1 << 12;
+        /// It may do more than its inputs and outputs show.
+        const OPAQUE = 1 << 13;
     }
 }
 
@@ -125,7 +127,40 @@ bitflags::bitflags! {
         const WRITTEN = 1;
         /// It needs a gradient.
         const REQUIRES_GRAD = 1 << 1;
+        /// The op writes every element of it, and reads none.
+        const REPLACED = 1 << 2;
     }
+}
+
+/// The numbers and flags among the arguments of the next op to end on this thread.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Scalars {
+    /// The thread.
+    pub thread: ThreadId,
+    /// Each with the position of its argument, which the items of a list share.
+    pub values: SmallVec<[(u8, Scalar); 4]>,
+}
+
+/// An argument that is no tensor.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Scalar {
+    /// A flag.
+    Bool(bool),
+    /// An integer.
+    Int(i64),
+    /// A floating-point number.
+    Float(f64),
+}
+
+/// The next op to end on this thread converted an input first, as it does under autocast.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cast {
+    /// The thread.
+    pub thread: ThreadId,
+    /// Which of the op's inputs.
+    pub input: u32,
+    /// How much of the op's time that took.
+    pub duration_ns: u64,
 }
 
 /// An op that ran inside another. Written as it ends, so before the op around it.

@@ -57,6 +57,42 @@ pub struct LoopEntry {
     pub line: u32,
 }
 
+/// A thread is about to do something that is no op.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mark {
+    /// The thread.
+    pub thread: ThreadId,
+    /// Where it stands.
+    pub stack: Option<StackId>,
+    /// What it is about to do.
+    pub kind: MarkKind,
+}
+
+open_enum! {
+    /// What a [`Mark`] marks.
+    MarkKind {
+        /// A backward pass.
+        Backward = 0,
+        /// Making the next batch itself.
+        Fetch = 1,
+        /// Taking the next batch from workers.
+        FetchFromWorkers = 2,
+        /// Running code that may read tensors with no op to show it.
+        UnseenReads = 3,
+    }
+}
+
+/// Steps went by that were counted and timed, and not captured. Nothing is known of their ops.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Skipped {
+    /// How many. There may be none, in a process that marks no steps.
+    pub steps: u64,
+    /// How long they took together.
+    pub duration_ns: u64,
+    /// When the last of them ended.
+    pub time: Timestamp,
+}
+
 /// A number that the program reports, such as its loss.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Metric {

@@ -2,39 +2,17 @@
 
 use std::sync::Arc;
 
-use dltop_trace::{Frame, Location, NameId, Op, OpFlags, StackId};
+use dltop_trace::{Frame, Location, NameId, OpFlags, Phase, StackId};
 use smallvec::SmallVec;
 
 use crate::Rule;
 use crate::definitions::Tensor;
+use crate::graph::Node;
 use crate::nesting::{Entries, Level};
+use crate::rules::tally::{Cost, Occasions};
 use crate::timeline::Part;
 
 pub(super) type SiteIndex = usize;
-
-/// What some redundant calls came to.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Cost {
-    pub ops: u64,
-    pub paid_ns: u64,
-    pub absorbed_ns: u64,
-    pub bytes: u64,
-    pub includes_backward: bool,
-}
-
-impl Cost {
-    pub fn add(&mut self, other: Self) {
-        self.ops += other.ops;
-        self.paid_ns = self.paid_ns.saturating_add(other.paid_ns);
-        self.absorbed_ns = self.absorbed_ns.saturating_add(other.absorbed_ns);
-        self.bytes = self.bytes.saturating_add(other.bytes);
-        self.includes_backward |= other.includes_backward;
-    }
-
-    pub fn total_ns(&self) -> u64 {
-        self.paid_ns.saturating_add(self.absorbed_ns)
-    }
-}
 
 /// A site's calls in one part of the run.
 #[derive(Clone, Copy, Default)]
@@ -118,27 +96,12 @@ pub(super) enum Source {
     Earlier,
 }
 
-/// Counts the stretches in which something happened.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Occasions {
-    pub count: u64,
-    pub latest: u64,
-}
-
-impl Occasions {
-    /// Whether this is the first time in `stretch`.
-    pub fn note(&mut self, stretch: u64) -> bool {
-        let first = self.latest != stretch;
-        *self = Self { count: self.count + u64::from(first), latest: stretch };
-        first
-    }
-}
-
 pub(super) struct SiteState {
     pub index: SiteIndex,
     pub stack: StackId,
     pub op: NameId,
     pub scope: Option<NameId>,
+    pub phase: Phase,
     /// Its innermost frame outside the framework.
     pub location: Location,
     /// The stack up to that frame. One call of the framework may hold several sites.
@@ -176,7 +139,7 @@ pub(super) struct SiteState {
 impl SiteState {
     pub fn new(
         index: SiteIndex,
-        op: &Op,
+        op: &Node,
         stack: StackId,
         own_frame: &Frame,
         levels: Arc<[Level]>,
@@ -187,6 +150,7 @@ impl SiteState {
             stack,
             op: op.name,
             scope: op.scope,
+            phase: op.phase,
             location: own_frame.location,
             own_stack: own_frame.id,
             step_loop: 0,

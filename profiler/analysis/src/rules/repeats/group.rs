@@ -2,28 +2,19 @@
 
 use std::collections::BTreeMap;
 
-use dltop_trace::{Location, NameId, Owner, Sees, StackId};
+use dltop_trace::{Location, NameId, Phase, Sees, StackId};
 use foldhash::{HashMap, HashSet};
 
-use super::Repeats;
-use super::site::{Cost, SiteIndex, SiteState, Source};
+use super::site::{SiteIndex, SiteState, Source};
 use super::verdict::{Cause, Verdict};
+use super::{Repeats, advice};
 use crate::definitions::Definitions;
-use crate::timeline::Part;
-use crate::{Evidence, Finding, Origin, Place, Read, Remedy, Rule, Site};
+use crate::graph::SiteKey;
+use crate::rules::judge::{Judge, Scale};
+use crate::rules::tally::Cost;
+use crate::{Evidence, Finding, Origin, Read, Remedy, Rule, Site};
 
 const MOST_READS: usize = 4;
-
-/// What a process's findings are measured against.
-pub(crate) struct Scale {
-    pub pid: u32,
-    pub sees: Sees,
-    pub part: Part,
-    /// The measured steps of each step loop.
-    pub steps: Vec<u64>,
-    /// The time of all those steps, with what the cache absorbed.
-    pub duration_ns: u64,
-}
 
 /// Sites can share a finding only if they share this.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -44,7 +35,8 @@ struct Member<'a> {
 }
 
 impl Repeats {
-    pub fn findings(&self, definitions: &Definitions, scale: &Scale) -> Vec<Finding> {
+    pub fn findings(&self, judge: &mut Judge<'_>) -> Vec<Finding> {
+        let (definitions, scale) = (judge.definitions, judge.scale);
         let mut sites_in_call = HashMap::default();
         for site in self.sites.iter().filter(|site| site.tally(scale.part).calls > 0) {
             *sites_in_call.entry(site.own_stack).or_default() += 1;
@@ -57,6 +49,9 @@ impl Repeats {
             verdict,
         };
         let members: Vec<Member<'_>> = self.verdicts(scale.part).map(member).collect();
+        judge.claim(
+            members.iter().map(|Member { site, .. }| SiteKey { stack: site.stack, op: site.op }),
+        );
         groups(&members).into_values().map(|group| context.finding(group)).collect()
     }
 }
@@ -134,22 +129,15 @@ impl Context<'_> {
         let (step_loop, cost) = self.worst_loop(&group);
         let reads = self.reads(&group);
         let (sites, head) = self.lines(&mut group);
-        let frames = self.definitions.own_frames(Some(head.site.stack));
-        let mut stack: Vec<_> = frames.map(|each| self.definitions.place(&each.location)).collect();
-        stack.reverse();
         let per_step = |total: u64| total as f64 / self.steps(step_loop);
-        Finding {
+        let stack = self.definitions.own_places(head.site.stack);
+        let mut finding = Finding {
             step_loop,
             results: self.results(&group, head),
             is_part_of_a_call: self.is_part_of_a_call(&group, head),
-            rule: head.verdict.rule,
             remedy: self.remedy(head),
-            sites,
-            user_site: stack.iter().rfind(|place| place.owner == Owner::User).cloned(),
-            user_sites: self.user_sites(&group),
-            stack,
+            user_sites: self.definitions.user_places(group.iter().map(|member| member.site.stack)),
             scope: head.site.scope.map(|scope| self.definitions.name(scope)),
-            pids: vec![pid],
             share: (whole.total_ns() as f64 / duration_ns.max(1) as f64).min(1.0),
             paid_ns: per_step(cost.paid_ns),
             absorbed_ns: per_step(cost.absorbed_ns),
@@ -163,11 +151,17 @@ impl Context<'_> {
                 confirmed_steps: head.site.confirmed.count.min(head.site.repeated.count),
                 lineage_is_proof: sees.contains(Sees::EVERY_WRITE),
             },
-        }
+            is_in_input: head.site.phase == Phase::Input,
+            ..Finding::new(head.verdict.rule, sites, stack, pid)
+        };
+        let step = self.scale.step_loops.get(step_loop).map_or(0, |each| each.figures.working_ops);
+        let is_whole_step = cost.ops * 10 >= step * 9 && finding.sites.len() > 1;
+        finding.advice = advice::on(&finding, head.site.stack, is_whole_step, self.definitions);
+        finding
     }
 
     fn steps(&self, step_loop: usize) -> f64 {
-        self.scale.steps.get(step_loop).copied().unwrap_or(1).max(1) as f64
+        self.scale.step_loops.get(step_loop).map_or(1, |each| each.steps.max(1)) as f64
     }
 
     /// The step loop in which a group has most redundant ops per step, and its cost there.
@@ -247,10 +241,9 @@ impl Context<'_> {
         let per_step = |members: &[&Member<'_>], count: &dyn Fn(&Member<'_>) -> u64| {
             members.iter().map(|member| count(member)).sum::<u64>() as f64 / steps as f64
         };
-        let name = self.definitions.name(costliest[0].site.op);
         Site {
             place: self.definitions.place(&costliest[0].site.location),
-            op: name.strip_prefix("aten::").unwrap_or(&name).into(),
+            op: self.definitions.op(costliest[0].site.op).into(),
             calls: per_step(costliest, &|member| tally(member).calls),
             redundant: per_step(costliest, &|member| member.cost.ops),
             most_redundant_ops: all
@@ -260,16 +253,6 @@ impl Context<'_> {
                 })
                 .sum(),
         }
-    }
-
-    fn user_sites(&self, group: &[&Member<'_>]) -> Vec<Place> {
-        let innermost = |member: &&Member<'_>| {
-            let mut frames = self.definitions.frames(Some(member.site.stack));
-            frames.find(|frame| frame.location.owner == Owner::User).map(|frame| frame.location)
-        };
-        let lines: BTreeMap<_, _> =
-            group.iter().filter_map(innermost).map(|at| ((at.file, at.line), at)).collect();
-        lines.values().map(|at| self.definitions.place(at)).collect()
     }
 
     /// The distinct results of the members that feed no other.

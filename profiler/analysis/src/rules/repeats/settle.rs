@@ -2,24 +2,17 @@
 
 use std::mem;
 
-use dltop_trace::{OpFlags, OpId, ValueId};
+use dltop_trace::{OpFlags, OpId, Phase, ValueId};
 use foldhash::HashMap;
 
-use super::site::{Cost, SiteIndex, SiteState, Source};
-use super::window::{Call, Window};
-use super::{Repeats, verdict};
+use super::site::{SiteIndex, SiteState, Source};
+use super::{Repeats, fates, verdict};
+use crate::definitions::Definitions;
+use crate::graph::{Edge, Graph, Node, Stretch};
 use crate::nesting::{self, Entries, Level};
+use crate::rules::tally::Cost;
 use crate::timeline::Part;
 use crate::{Rule, StepFigures};
-
-/// A run of ops that is settled together: a step, or what lies outside steps.
-pub(crate) struct Stretch<'a> {
-    pub part: Part,
-    /// The loop of which it is a pass, and those around that.
-    pub step_loops: &'a [Level],
-    /// The number of that loop among the process's step loops.
-    pub number: usize,
-}
 
 /// A computation of a value.
 #[derive(Clone)]
@@ -58,31 +51,46 @@ enum Repeat<'a> {
 }
 
 impl Repeats {
-    /// Counts the window's ops towards their sites, and adds the waste among them to `figures`.
-    pub fn settle(&mut self, stretch: &Stretch<'_>, figures: &mut StepFigures) {
-        self.stretches += 1;
-        let (window, earlier) = (mem::take(&mut self.window), mem::take(&mut self.earlier));
-        let is_step = stretch.part != Part::OutsideSteps;
+    /// Counts a graph's ops towards their sites, and adds the waste among them to its figures.
+    pub fn settle(&mut self, graph: &mut Graph, definitions: &mut Definitions) {
+        let sites: Vec<_> = graph.nodes.iter().map(|node| self.site(node, definitions)).collect();
+        let inputs = graph.nodes.iter().flat_map(|node| &node.inputs);
+        for edge in inputs.filter(|edge| edge.is_written() && edge.from.is_none()) {
+            self.used_otherwise(edge.producer);
+        }
+        let waste = self.compare(graph, &sites);
+        self.book(&waste, graph.stretch.part, &mut graph.stretch.figures);
+    }
+
+    /// For each site, its repeats within the step and of the step before.
+    fn compare(
+        &mut self,
+        graph: &Graph,
+        sites: &[Option<SiteIndex>],
+    ) -> HashMap<SiteIndex, [Cost; 2]> {
+        let (stretch, earlier) = (&graph.stretch, mem::take(&mut self.earlier));
+        let is_step = stretch.is_step();
         let follows_step = is_step && earlier.was_step;
         let mut by_site: HashMap<(SiteIndex, ValueId), Instance> = HashMap::default();
         let mut by_value: HashMap<ValueId, Instance> = HashMap::default();
-        let mut redundant = vec![false; window.calls.len()];
+        let mut redundant = vec![false; graph.nodes.len()];
         let mut waste: HashMap<SiteIndex, [Cost; 2]> = HashMap::default();
 
-        for (position, (call, fate)) in window.calls.iter().zip(window.fates()).enumerate() {
-            let site = &mut self.sites[call.site];
-            site.count(call, self.stretches, stretch.part, follows_step);
-            site.step_loop = if is_step { stretch.number } else { site.step_loop };
+        for (position, (call, fate)) in graph.nodes.iter().zip(fates::of(graph, sites)).enumerate()
+        {
+            let Some(index) = sites[position] else { continue };
+            let site = &mut self.sites[index];
+            site.count(call, graph.number, stretch.part, follows_step);
+            site.step_loop = if is_step { stretch.step_loop } else { site.step_loop };
 
             // Writing the same into the same is waste only if making the target was.
-            let target_is_redundant =
-                |&op: &OpId| window.position(op).is_some_and(|at| redundant[at]);
+            let target_is_redundant = |edge: &Edge| edge.from.is_some_and(|at| redundant[at]);
             let replaceable = fate.is_some()
-                && !call.trivial
+                && !call.is_trivial()
                 && !call.flags.contains(OpFlags::IMPURE)
-                && call.overwrites.iter().all(target_is_redundant);
+                && call.inputs.iter().filter(|edge| edge.is_written()).all(target_is_redundant);
             let equal = |instance: &&Instance| replaceable && instance.fate == fate;
-            let key = (call.site, call.value);
+            let key = (index, call.value);
             let last_step = earlier.by_site.get(&key).filter(equal).filter(|_| follows_step);
             let repeat =
                 match (by_site.get(&key).filter(equal), by_value.get(&call.value).filter(equal)) {
@@ -94,39 +102,41 @@ impl Repeats {
             let hit = call.flags.contains(OpFlags::CACHE_HIT);
             let (forward_ns, backward_ns) = match repeat.map(Repeat::instance) {
                 Some(original) if hit => (original.forward_ns, original.backward_ns),
-                _ => (call.forward_ns, call.backward_ns),
+                _ => (call.duration_ns, call.backward_ns),
             };
             site.follow_loops(call, repeat, stretch);
-            if repeat.is_some() || site.deliberate && !call.trivial {
+            if repeat.is_some() || site.deliberate && !call.is_trivial() {
                 redundant[position] = true;
                 let duration_ns = forward_ns.saturating_add(backward_ns);
                 let (paid_ns, absorbed_ns) = if hit { (0, duration_ns) } else { (duration_ns, 0) };
                 let includes_backward = backward_ns > 0;
                 let cost =
-                    Cost { ops: 1, paid_ns, absorbed_ns, bytes: call.bytes, includes_backward };
+                    Cost { ops: 1, paid_ns, absorbed_ns, bytes: call.bytes(), includes_backward };
                 let across = matches!(repeat, Some(Repeat::LastStep(_))) && !site.deliberate;
-                waste.entry(call.site).or_default()[usize::from(across)].add(cost);
-                if site.repeated.note(self.stretches) {
-                    let read = |(op, tensor): &(OpId, _)| {
-                        (source(*op, &window, &earlier), Clone::clone(tensor))
-                    };
+                waste.entry(index).or_default()[usize::from(across)].add(cost);
+                if site.repeated.note(graph.number) {
+                    let read =
+                        |edge: &Edge| (source(edge, graph, sites, &earlier), edge.tensor.clone());
                     site.reads = call.inputs.iter().map(read).collect();
                     for upstream in site.upstream().collect::<Vec<_>>() {
                         self.sites[upstream].is_blank = false;
                     }
                 }
             }
-            if !self.sites[call.site].deliberate {
+            if !self.sites[index].deliberate {
                 let entries = call.entries.clone();
-                let instance = Instance { site: call.site, entries, fate, forward_ns, backward_ns };
+                let instance = Instance { site: index, entries, fate, forward_ns, backward_ns };
                 by_value.insert(call.value, instance.clone());
                 by_site.insert(key, instance);
             }
         }
 
-        self.book(&waste, stretch.part, figures);
-        let sites = window.calls.iter().map(|call| (call.id, call.site)).collect();
-        self.earlier = Earlier { was_step: is_step, by_site, sites, updates: window.updates };
+        let sites =
+            graph.nodes.iter().zip(sites).filter_map(|(call, site)| Some((call.id, (*site)?)));
+        let updates =
+            graph.nodes.iter().filter(|call| is_update(call)).map(|call| call.id).collect();
+        self.earlier = Earlier { was_step: is_step, by_site, sites: sites.collect(), updates };
+        waste
     }
 
     /// Adds each site's repeats, within the step and of the step before, to its tally.
@@ -163,7 +173,7 @@ impl<'a> Repeat<'a> {
 }
 
 impl SiteState {
-    fn count(&mut self, call: &Call, stretch: u64, part: Part, follows_step: bool) {
+    fn count(&mut self, call: &Node, stretch: u64, part: Part, follows_step: bool) {
         let tally = &mut self.tallies[part as usize];
         let last_ran = self.ran.latest;
         if self.ran.note(stretch) {
@@ -172,9 +182,9 @@ impl SiteState {
             tally.stretches += 1;
             tally.comparable_steps += u64::from(self.comparable);
         }
-        self.entries[0] = call.entries.clone();
+        (self.entries[0], self.scope) = (call.entries.clone(), call.scope);
         tally.calls += 1;
-        tally.bytes = tally.bytes.saturating_add(call.bytes);
+        tally.bytes = tally.bytes.saturating_add(call.bytes());
         if call.flags.contains(OpFlags::CONFIRMED) {
             self.confirmed.note(stretch);
         }
@@ -183,7 +193,7 @@ impl SiteState {
     }
 
     /// Notes which loop went round between a call and the one that it repeats.
-    fn follow_loops(&mut self, call: &Call, repeat: Option<Repeat<'_>>, stretch: &Stretch<'_>) {
+    fn follow_loops(&mut self, call: &Node, repeat: Option<Repeat<'_>>, stretch: &Stretch) {
         let (entries, tally) = (&call.entries, &mut self.tallies[stretch.part as usize]);
         let shared = |earlier: &Instance| nesting::innermost_shared(&earlier.entries, entries);
         self.within.ran(entries, !matches!(repeat, Some(Repeat::Own(_))));
@@ -225,11 +235,15 @@ impl SiteState {
     }
 }
 
-fn source(producer: OpId, window: &Window, earlier: &Earlier) -> Source {
-    let is_among = |updates: &[OpId]| updates.binary_search(&producer).is_ok();
-    match window.position(producer) {
-        Some(position) => Source::Site(window.calls[position].site),
-        None if is_among(&window.updates) || is_among(&earlier.updates) => Source::Optimizer,
-        None => Source::Earlier,
+fn source(edge: &Edge, graph: &Graph, sites: &[Option<SiteIndex>], earlier: &Earlier) -> Source {
+    match edge.from.map(|position| (sites[position], &graph.nodes[position])) {
+        Some((Some(site), _)) => Source::Site(site),
+        Some((None, producer)) if is_update(producer) => Source::Optimizer,
+        None if earlier.updates.binary_search(&edge.producer).is_ok() => Source::Optimizer,
+        _ => Source::Earlier,
     }
+}
+
+fn is_update(call: &Node) -> bool {
+    call.phase == Phase::Optimizer && call.writes()
 }

@@ -1,0 +1,93 @@
+//! Ties each block of memory to the op that took it.
+
+use dltop_trace::{Alloc, Heap, OpId, ThreadId};
+use foldhash::HashMap;
+use smallvec::SmallVec;
+
+/// Blocks past this many are tied to no op.
+const MOST_BLOCKS: usize = 1 << 20;
+/// The sizes of workspace that are told apart within one op.
+const MOST_SIZES: usize = 8;
+/// A block this small holds a number that the program passed.
+const NUMBER_BYTES: u64 = 8;
+
+/// Blocks of one size that an op took and gave back before it ended.
+#[derive(Clone, Copy)]
+pub(crate) struct Workspace {
+    pub bytes: u64,
+    pub count: u64,
+    /// How many of them a pool supplied.
+    pub pooled: u64,
+}
+
+/// What a thread has taken since its last op.
+#[derive(Default)]
+struct Unclaimed {
+    live: Vec<Alloc>,
+    workspaces: SmallVec<[Workspace; 2]>,
+}
+
+#[derive(Default)]
+pub(super) struct Blocks {
+    /// For each thread that has run an op.
+    by_thread: HashMap<ThreadId, Unclaimed>,
+    /// Of the threads that have run none: they work for a kernel.
+    of_kernels: Unclaimed,
+    owners: HashMap<u64, OpId>,
+}
+
+impl Blocks {
+    pub fn take(&mut self, alloc: Alloc) {
+        let unclaimed = self.by_thread.get_mut(&alloc.thread).unwrap_or(&mut self.of_kernels);
+        if unclaimed.live.len() < MOST_BLOCKS {
+            unclaimed.live.push(alloc);
+        }
+    }
+
+    /// Gives the op that held the block, if one did.
+    pub fn give_back(&mut self, block: u64) -> Option<OpId> {
+        let owner = self.owners.remove(&block);
+        if owner.is_none() {
+            let mut all = self.by_thread.values_mut().chain([&mut self.of_kernels]);
+            all.any(|unclaimed| unclaimed.give_back(block));
+        }
+        owner
+    }
+
+    /// Ties what is unclaimed to an op that has ended. Gives the bytes that it holds, and its most
+    /// frequent workspace.
+    pub fn claim(&mut self, thread: ThreadId, op: OpId) -> (u64, Option<Workspace>) {
+        let (mut held_bytes, mut workspace) = (0_u64, None::<Workspace>);
+        for unclaimed in [self.by_thread.entry(thread).or_default(), &mut self.of_kernels] {
+            for alloc in unclaimed.live.drain(..) {
+                held_bytes = held_bytes.saturating_add(alloc.bytes);
+                if self.owners.len() < MOST_BLOCKS {
+                    self.owners.insert(alloc.block, op);
+                }
+            }
+            let all = unclaimed.workspaces.drain(..).chain(workspace);
+            workspace = all.max_by_key(|each| (each.count, each.bytes));
+        }
+        (held_bytes, workspace)
+    }
+}
+
+impl Unclaimed {
+    fn give_back(&mut self, block: u64) -> bool {
+        // Workspaces are given back soon, so only the latest blocks are looked at.
+        let Some(back) = self.live.iter().rev().take(256).position(|each| each.block == block)
+        else {
+            return false;
+        };
+        let Alloc { bytes, from, .. } = self.live.remove(self.live.len() - 1 - back);
+        let (pooled, sizes) = (u64::from(from == Heap::Pool), self.workspaces.len());
+        match self.workspaces.iter_mut().find(|each| each.bytes == bytes) {
+            Some(known) => (known.count, known.pooled) = (known.count + 1, known.pooled + pooled),
+            None if bytes > NUMBER_BYTES && sizes < MOST_SIZES => {
+                self.workspaces.push(Workspace { bytes, count: 1, pooled });
+            }
+            None => {}
+        }
+        true
+    }
+}

@@ -1,0 +1,240 @@
+//! Builds graphs from a process's events.
+
+use std::mem;
+
+use dltop_trace::{
+    Cast, Escape, EscapeKind, MarkKind, Op, OpFlags, OpId, Phase, RangeKind, Record, Scalars, Sees,
+    StackId, TensorFlags, ThreadId,
+};
+
+use super::blocks::Blocks;
+use super::{Edge, Fate, Graph, Node, Stretch};
+use crate::definitions::Definitions;
+use crate::nesting::{Entries, Threads};
+
+/// A stretch with more ops than this is closed in parts.
+const MOST_NODES: usize = 1 << 17;
+const MOST_CASTS: usize = 64;
+
+#[derive(Default)]
+pub(crate) struct Builder {
+    current: Graph,
+    /// The last graph that was closed.
+    previous: Option<Graph>,
+    closed: u64,
+    ended_an_epoch: bool,
+    threads: Threads,
+    blocks: Blocks,
+    /// What has been said of the op that is about to end.
+    scalars: Option<Scalars>,
+    casts: Vec<Cast>,
+    backward_call: Option<StackId>,
+    /// The thread of the last op, and of the last one of the model.
+    last_thread: ThreadId,
+    model_thread: Option<ThreadId>,
+}
+
+impl Builder {
+    pub fn feed(&mut self, record: &Record, definitions: &mut Definitions, sees: Sees) {
+        match record {
+            Record::Op(op) => self.op(op, definitions, sees),
+            Record::Alloc(alloc) => self.blocks.take(*alloc),
+            Record::Free(free) => {
+                let Some(owner) = self.blocks.give_back(free.block) else { return };
+                let has_room = self.current.released.len() < MOST_NODES;
+                match self.node(owner) {
+                    Some(node) => node.held_bytes = node.held_bytes.saturating_sub(free.bytes),
+                    None if has_room => self.current.released.push((owner, free.bytes)),
+                    None => {}
+                }
+            }
+            &Record::Escape(Escape { producer, kind }) => {
+                self.note(
+                    producer,
+                    if kind == EscapeKind::Read { Fate::READ_OUTSIDE } else { Fate::ESCAPED },
+                );
+            }
+            Record::Scalars(scalars) => self.scalars = Some(scalars.clone()),
+            Record::Cast(cast) if self.casts.len() < MOST_CASTS => self.casts.push(*cast),
+            Record::LoopEntry(entry) => self.threads.enter_anew(entry, definitions),
+            Record::Range(range)
+                if range.kind == RangeKind::Input && self.runs_the_model(range.thread) =>
+            {
+                let wait = &mut self.current.wait;
+                wait.duration_ns = wait.duration_ns.saturating_add(range.duration_ns);
+            }
+            Record::Mark(mark) => match mark.kind {
+                MarkKind::Backward => self.backward_call = mark.stack,
+                MarkKind::Fetch | MarkKind::FetchFromWorkers
+                    if self.runs_the_model(mark.thread) =>
+                {
+                    self.current.wait.stack = mark.stack;
+                    self.current.wait.has_workers = Some(mark.kind == MarkKind::FetchFromWorkers);
+                }
+                MarkKind::UnseenReads => self.current.has_unseen_reads = true,
+                _ => {}
+            },
+            _ => {}
+        }
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.current.nodes.len() >= MOST_NODES
+    }
+
+    /// Notes where the thread of the last op has gone since.
+    pub fn follow(&mut self, stack: StackId, definitions: &mut Definitions, sees: Sees) {
+        self.threads.follow(self.last_thread, stack, definitions, sees);
+    }
+
+    /// Closes the graph under way. Gives it, and the one before it, which will learn no more.
+    pub fn close(&mut self, stretch: Stretch) -> (&mut Graph, Option<Graph>) {
+        self.closed += 1;
+        let mut graph = Graph { stretch, number: self.closed, ..mem::take(&mut self.current) };
+        graph.index_readers();
+        let mut before = self.previous.take();
+        if let Some(before) = &mut before {
+            let (old, new) = (&before.stretch, &graph.stretch);
+            graph.follows_a_step = old.is_step() && new.is_step() && old.step_loop == new.step_loop;
+            before.precedes_a_step = graph.follows_a_step;
+            graph.follows_a_step &= !mem::take(&mut self.ended_an_epoch);
+            before.has_unseen_reads |= graph.has_unseen_reads;
+            self.current.nodes.reserve(graph.nodes.len());
+        }
+        (self.previous.insert(graph), before)
+    }
+
+    /// Forgets the ops that came before a gap, but not who holds memory. Gives the last graph.
+    pub fn forget(&mut self) -> Option<Graph> {
+        self.current =
+            Graph { released: mem::take(&mut self.current.released), ..Graph::default() };
+        self.threads.leave_all();
+        self.closed += 1;
+        self.previous.take()
+    }
+
+    /// Takes the last graph that was closed for no step after all.
+    pub fn discount_last(&mut self) {
+        if let Some(previous) = &mut self.previous {
+            previous.stretch = Stretch { figures: previous.stretch.figures, ..Stretch::default() };
+        }
+    }
+
+    /// Notes a stretch with no op, such as the fetch that finds a loader empty and ends an epoch.
+    pub fn skip_idle_stretch(&mut self) {
+        self.ended_an_epoch |= mem::take(&mut self.current.wait).duration_ns > 0;
+    }
+
+    fn runs_the_model(&self, thread: ThreadId) -> bool {
+        self.model_thread.is_none_or(|model| model == thread)
+    }
+
+    fn node(&mut self, op: OpId) -> Option<&mut Node> {
+        let mut graphs = [Some(&mut self.current), self.previous.as_mut()].into_iter().flatten();
+        graphs.find_map(|graph| graph.position(op).map(|position| &mut graph.nodes[position]))
+    }
+
+    fn note(&mut self, op: OpId, fate: Fate) {
+        if let Some(node) = self.node(op) {
+            node.fate |= fate;
+        }
+    }
+
+    fn op(&mut self, op: &Op, definitions: &mut Definitions, sees: Sees) {
+        let (held_bytes, workspace) = self.blocks.claim(op.thread, op.id);
+        let scalars = self.scalars.take().filter(|scalars| scalars.thread == op.thread);
+        let casts = mem::take(&mut self.casts);
+        let is_backward = op.phase == Phase::Backward;
+        self.last_thread = op.thread;
+        if op.phase == Phase::Forward {
+            self.model_thread = Some(op.thread);
+        }
+        let entries = match op.stack {
+            // A backward op has the stack of its forward op, not of the code that is running.
+            Some(stack) if !is_backward => self.threads.follow(op.thread, stack, definitions, sees),
+            _ => Entries::default(),
+        };
+        let is_formula = is_backward && !op.flags.contains(OpFlags::DELIBERATE);
+        if let Some(forward) = op.forward.filter(|_| is_formula).and_then(|op| self.node(op)) {
+            forward.backward_ns = forward.backward_ns.saturating_add(op.duration_ns);
+            forward.fate |= Fate::DIFFERENTIATED;
+        }
+        // No forward op stands behind the storing of a leaf's gradient.
+        let stores_gradient = is_formula && op.forward.is_none();
+        if op.flags.contains(OpFlags::VIEW) {
+            let mut fate = Fate::empty();
+            fate.set(Fate::GRADIENT, stores_gradient);
+            fate.set(Fate::READ_OUTSIDE, op.flags.contains(OpFlags::OPAQUE));
+            op.inputs
+                .iter()
+                .filter(|_| !fate.is_empty())
+                .for_each(|input| self.note(input.producer, fate));
+            return;
+        }
+        if self.current.nodes.last().is_some_and(|last| last.id >= op.id) {
+            return op.inputs.iter().for_each(|input| self.note(input.producer, Fate::ESCAPED));
+        }
+
+        let mut fate = Fate::empty();
+        fate.set(Fate::GRADIENT, stores_gradient);
+        fate.set(Fate::TOOK_MEMORY, held_bytes > 0);
+        let inputs = op.inputs.iter().zip(0..).map(|(input, position)| Edge {
+            producer: input.producer,
+            from: self.current.position(input.producer),
+            output: input.output,
+            value: input.value,
+            offset: input.offset,
+            tensor: definitions.tensor(input.layout),
+            flags: input.flags,
+            cast_ns: casts
+                .iter()
+                .find(|cast| cast.input == position)
+                .map_or(0, |cast| cast.duration_ns),
+        });
+        let node = Node {
+            id: op.id,
+            name: op.name,
+            stack: op.stack,
+            scope: op.scope,
+            phase: op.phase,
+            flags: op.flags,
+            value: op.value,
+            entries,
+            inputs: inputs.collect(),
+            outputs: op
+                .outputs
+                .iter()
+                .map(|each| (definitions.tensor(each.layout), each.flags))
+                .collect(),
+            scalars: scalars
+                .map(|scalars| scalars.values.into_iter().collect())
+                .unwrap_or_default(),
+            duration_ns: op.duration_ns,
+            backward_ns: 0,
+            forward: op.forward,
+            backward_call: self.backward_call.filter(|_| is_backward),
+            workspace,
+            held_bytes,
+            fate,
+        };
+        if let Some(previous) = &mut self.previous {
+            note_later_uses(previous, &node);
+        }
+        self.current.nodes.push(node);
+    }
+}
+
+fn note_later_uses(earlier: &mut Graph, reader: &Node) {
+    for edge in reader.inputs.iter().filter(|edge| edge.from.is_none()) {
+        let Some(position) = earlier.position(edge.producer) else { continue };
+        let producer = &mut earlier.nodes[position];
+        let is_replaced = edge.is_replaced() && edge.tensor.elements >= producer.elements();
+        producer.fate |= if is_replaced { Fate::REPLACED_LATER } else { Fate::READ_LATER };
+        if edge.flags.contains(TensorFlags::REQUIRES_GRAD)
+            && reader.needs_gradient()
+            && producer.phase == Phase::Forward
+        {
+            producer.fate |= Fate::CARRIES_A_GRAPH;
+        }
+    }
+}

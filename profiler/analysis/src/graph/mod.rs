@@ -1,0 +1,233 @@
+//! The dataflow of one stretch of a run: a step, or what lies between steps.
+//!
+//! A [`Builder`] adds ops as they come. A graph is closed when its stretch ends, and goes on
+//! learning what becomes of its results until the next one has ended too.
+
+mod blocks;
+mod builder;
+
+use std::sync::Arc;
+
+use dltop_trace::{NameId, OpFlags, OpId, Phase, Scalar, StackId, TensorFlags, ValueId};
+use smallvec::SmallVec;
+
+pub(crate) use blocks::Workspace;
+pub(crate) use builder::Builder;
+
+use crate::StepFigures;
+use crate::definitions::Tensor;
+use crate::nesting::{Entries, Level};
+use crate::timeline::Part;
+
+/// One op at one call stack.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct SiteKey {
+    pub stack: StackId,
+    pub op: NameId,
+}
+
+/// A run of ops that is judged together.
+#[derive(Clone, Default)]
+pub(crate) struct Stretch {
+    pub part: Part,
+    /// The loop of which it is a pass, and those around that.
+    pub step_loops: Vec<Level>,
+    /// The number of that loop among the process's step loops.
+    pub step_loop: usize,
+    /// A stack inside that loop.
+    pub stack: Option<StackId>,
+    pub figures: StepFigures,
+    pub peak_bytes: u64,
+}
+
+impl Stretch {
+    pub fn is_step(&self) -> bool {
+        self.part != Part::OutsideSteps
+    }
+}
+
+/// A tensor that an op was given.
+pub(crate) struct Edge {
+    pub producer: OpId,
+    /// The producer's position, if it is in this graph.
+    pub from: Option<usize>,
+    pub output: u32,
+    pub value: ValueId,
+    pub offset: u64,
+    pub tensor: Arc<Tensor>,
+    pub flags: TensorFlags,
+    /// The time that the op spent converting it.
+    pub cast_ns: u64,
+}
+
+impl Edge {
+    pub fn is_written(&self) -> bool {
+        self.flags.contains(TensorFlags::WRITTEN)
+    }
+
+    pub fn is_replaced(&self) -> bool {
+        self.flags.contains(TensorFlags::REPLACED)
+    }
+}
+
+bitflags::bitflags! {
+    /// What has become of a result, besides what the edges of its graph show.
+    #[derive(Clone, Copy, Default)]
+    pub(crate) struct Fate: u8 {
+        /// It was handed out, or changed, in a way that no op shows.
+        const ESCAPED = 1;
+        /// It was read outside the framework.
+        const READ_OUTSIDE = 1 << 1;
+        /// An op of the next stretch read it.
+        const READ_LATER = 1 << 2;
+        /// That op recorded a gradient for it.
+        const CARRIES_A_GRAPH = 1 << 3;
+        /// An op of the next stretch wrote all of it anew.
+        const REPLACED_LATER = 1 << 4;
+        /// A backward pass ran through it.
+        const DIFFERENTIATED = 1 << 5;
+        /// It was stored as the gradient of a leaf.
+        const GRADIENT = 1 << 6;
+        /// It took memory of its own.
+        const TOOK_MEMORY = 1 << 7;
+
+        const USED_ELSEWHERE =
+            Self::ESCAPED.bits() | Self::READ_OUTSIDE.bits() | Self::READ_LATER.bits();
+    }
+}
+
+/// A top-level op that is no view.
+pub(crate) struct Node {
+    pub id: OpId,
+    pub name: NameId,
+    pub stack: Option<StackId>,
+    pub scope: Option<NameId>,
+    pub phase: Phase,
+    pub flags: OpFlags,
+    pub value: ValueId,
+    pub entries: Entries,
+    pub inputs: SmallVec<[Edge; 3]>,
+    pub outputs: SmallVec<[(Arc<Tensor>, TensorFlags); 1]>,
+    pub scalars: SmallVec<[(u8, Scalar); 2]>,
+    pub duration_ns: u64,
+    /// The time of the backward ops that it caused.
+    pub backward_ns: u64,
+    /// For a backward op, its forward op and the call that started its pass.
+    pub forward: Option<OpId>,
+    pub backward_call: Option<StackId>,
+    pub workspace: Option<Workspace>,
+    /// How much of the memory that it took is still in use.
+    pub held_bytes: u64,
+    pub fate: Fate,
+}
+
+impl Node {
+    pub fn site(&self) -> Option<SiteKey> {
+        Some(SiteKey { stack: self.stack?, op: self.name })
+    }
+
+    /// The size of its results.
+    pub fn bytes(&self) -> u64 {
+        self.outputs.iter().fold(0, |sum, (tensor, _)| sum.saturating_add(tensor.bytes))
+    }
+
+    /// The elements of its largest result.
+    pub fn elements(&self) -> u64 {
+        self.outputs.iter().map(|(tensor, _)| tensor.elements).max().unwrap_or(0)
+    }
+
+    pub fn needs_gradient(&self) -> bool {
+        self.outputs.iter().any(|(_, flags)| flags.contains(TensorFlags::REQUIRES_GRAD))
+    }
+
+    pub fn writes(&self) -> bool {
+        self.inputs.iter().any(Edge::is_written)
+    }
+
+    /// Whether it works on single numbers only, which no one would move.
+    pub fn is_trivial(&self) -> bool {
+        let elements = self.elements();
+        elements == 0 || elements == 1 && self.inputs.iter().all(|each| each.tensor.elements <= 1)
+    }
+
+    /// Whether something besides the ops of its graph has used its result, or still may.
+    pub fn outlives(&self) -> bool {
+        self.held_bytes > 0 || self.fate.intersects(Fate::USED_ELSEWHERE)
+    }
+}
+
+/// The wait for a step's batch.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Wait {
+    pub duration_ns: u64,
+    pub stack: Option<StackId>,
+    /// Whether workers make the batches, where that is known.
+    pub has_workers: Option<bool>,
+}
+
+#[derive(Default)]
+pub(crate) struct Graph {
+    /// In the order of their ids.
+    pub nodes: Vec<Node>,
+    pub stretch: Stretch,
+    /// Counts the stretches, from 1.
+    pub number: u64,
+    /// Whether the stretch before it is a step of the same epoch.
+    pub follows_a_step: bool,
+    /// Whether the stretch after it is a step of the same loop.
+    pub precedes_a_step: bool,
+    /// Whether code ran, here or in the next stretch, that may have read results unseen.
+    pub has_unseen_reads: bool,
+    pub wait: Wait,
+    /// The memory of older graphs' ops that was given back during it.
+    pub released: Vec<(OpId, u64)>,
+    /// For each node, where its part of `reads` ends.
+    read_ends: Vec<u32>,
+    /// Positions of a node and of one of its inputs.
+    reads: Vec<(u32, u32)>,
+}
+
+impl Graph {
+    pub fn position(&self, op: OpId) -> Option<usize> {
+        let (first, last) = (self.nodes.first()?.id, self.nodes.last()?.id);
+        if !(first..=last).contains(&op) {
+            return None;
+        }
+        // Ids rise by one at least, which bounds how far from the end an op can be.
+        let start = (self.nodes.len() - 1).saturating_sub((last.0 - op.0) as usize);
+        Some(start + self.nodes[start..].binary_search_by_key(&op, |node| node.id).ok()?)
+    }
+
+    /// The position and the edge of each use of a node's results, in order.
+    pub fn readers(
+        &self,
+        position: usize,
+    ) -> impl ExactSizeIterator<Item = (usize, &Edge)> + Clone {
+        let start = position.checked_sub(1).map_or(0, |before| self.read_ends[before]);
+        let reads = self.reads[start as usize..self.read_ends[position] as usize].iter();
+        reads.map(|&(node, input)| {
+            (node as usize, &self.nodes[node as usize].inputs[input as usize])
+        })
+    }
+
+    fn index_readers(&mut self) {
+        let edges = || {
+            self.nodes.iter().zip(0..).flat_map(|(node, reader)| {
+                let inputs = node.inputs.iter().zip(0..);
+                inputs.filter_map(move |(edge, input)| Some((edge.from?, (reader, input))))
+            })
+        };
+        let mut next = vec![0_u32; self.nodes.len()];
+        edges().for_each(|(from, _)| next[from] += 1);
+        let mut total = 0;
+        for count in &mut next {
+            total += std::mem::replace(count, total);
+        }
+        let mut reads = vec![(0, 0); total as usize];
+        for (from, read) in edges() {
+            reads[next[from] as usize] = read;
+            next[from] += 1;
+        }
+        (self.read_ends, self.reads) = (next, reads);
+    }
+}

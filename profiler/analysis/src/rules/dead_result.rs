@@ -1,0 +1,405 @@
+//! The rule `dead-result`: work that nothing reads.
+
+use std::collections::BTreeMap;
+
+use dltop_trace::{OpFlags, Phase, Sees, StackId, TensorFlags};
+use foldhash::{HashMap, HashSet};
+
+use super::judge::Judge;
+use super::tally::{self, Cause, Cost, Line, part_of};
+use super::{Detector, Page};
+use crate::definitions::Definitions;
+use crate::graph::{Edge, Fate, Graph, Node, SiteKey};
+use crate::{Advice, Finding, Rule, Site, text};
+
+pub(super) const PAGE: Page = Page {
+    name: "dead-result",
+    about: "Nothing reads a result, or most of one.",
+    fires: "In most steps a result is freed unread, with all that was computed only for it. Also \
+            on gradients that are cleared before anything reads them, and on a large product of \
+            which a quarter or less is read.",
+    quiet: "Results that are read outside the framework, as by `tolist`, NumPy, DLPack, \
+            `data_ptr` or `torch.save`, and those still alive a step later. Ops that write to \
+            lasting memory or draw random numbers. A loss that only feeds `backward`. A benchmark \
+            that reads nothing at all. Steps that run compiled code or a C++ extension.",
+    saving: "The measured time of the ops, or of a product the part that is not read.",
+    before: "last = head(hidden)[:, -1]",
+    after: "last = head(hidden[:, -1])",
+};
+
+/// A product is worth slicing if it is this large and no more than this much of it is read.
+const LEAST_SLICED_BYTES: u64 = 16 << 10;
+const MOST_READ: f64 = 0.25;
+const PRODUCTS: [&str; 6] = ["linear", "matmul", "mm", "bmm", "addmm", "baddbmm"];
+
+const BENCHMARK: &str = "Nothing reads what most of a step computes, as in a benchmark, so no dead \
+                         result is reported.";
+const UNSEEN: &str = "Some steps run code that may read tensors unseen, so no dead result is looked \
+                      for in them.";
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Kind {
+    /// The gradients that this call computes are thrown away.
+    Gradients,
+    AttentionWeights,
+    Unread,
+    Sliced,
+}
+
+/// How much of a node's work is needed, and if not all, whose doing that is.
+#[derive(Clone, Copy)]
+struct Need {
+    part: f64,
+    /// The last node on the way to nowhere.
+    end: usize,
+}
+
+#[derive(Default)]
+struct Detail {
+    /// The line at which the work ends, or for gradients the `backward()` call.
+    end: Option<(SiteKey, String)>,
+    part_read: f64,
+    /// The calls at the end's sites, dead or not, and the dead ones.
+    calls: [u64; 2],
+}
+
+#[derive(Default)]
+pub(super) struct DeadResults {
+    causes: BTreeMap<(Kind, Line), Cause<Detail>>,
+    saw_a_benchmark: bool,
+    saw_unseen_reads: bool,
+}
+
+impl Detector for DeadResults {
+    /// A variable holds its result until the next step binds it anew.
+    fn can_judge(&self, graph: &Graph) -> bool {
+        graph.precedes_a_step && !graph.has_unseen_reads
+    }
+
+    fn glance(&mut self, graph: &Graph) {
+        self.saw_unseen_reads |= graph.has_unseen_reads && graph.stretch.is_step();
+    }
+
+    fn review(&mut self, graph: &Graph, definitions: &mut Definitions) {
+        if has_unseen_kernels(graph) {
+            self.saw_unseen_reads = true;
+            return;
+        }
+        let needs = needs(graph, definitions);
+        if is_benchmark(graph, &needs) {
+            self.saw_a_benchmark = true;
+            return;
+        }
+        let mut ends = HashMap::default();
+        for (position, (node, need)) in graph.nodes.iter().zip(&needs).enumerate() {
+            if node.outputs.len() == 2 && need.part > 0.0 {
+                self.review_fused_attention(graph, position, definitions);
+            }
+            if need.part > MOST_READ || node.is_trivial() || node.flags.contains(OpFlags::BLANK) {
+                continue;
+            }
+            let end = &graph.nodes[need.end];
+            let (kind, stack) = classify(end, needs[need.end].part, definitions);
+            let key = Line::of(stack, definitions).map(|line| (kind, line));
+            let Some((key, stack)) = key.zip(stack) else { continue };
+            let Some(cause) = tally::entry(&mut self.causes, key) else { continue };
+            let unread = 1.0 - need.part;
+            let time = node.duration_ns.saturating_add(node.backward_ns);
+            let cost = Cost::paid(part_of(time, unread), part_of(node.bytes(), unread));
+            let includes_backward = node.backward_ns > 0;
+            cause.charge(graph, node, Cost { includes_backward, ..cost });
+            let site = SiteKey { stack, op: end.name };
+            cause.detail.end.get_or_insert_with(|| (site, describe(end)));
+            cause.detail.part_read = needs[need.end].part;
+            if kind != Kind::Gradients {
+                ends.insert(site, key);
+            }
+        }
+        for (node, need) in graph.nodes.iter().zip(&needs).filter(|_| !ends.is_empty()) {
+            let key = node.site().and_then(|site| ends.get(&site));
+            if let Some(Cause { detail, .. }) = key.and_then(|key| self.causes.get_mut(key)) {
+                detail.calls[0] += 1;
+                detail.calls[1] += u64::from(need.part <= MOST_READ);
+            }
+        }
+    }
+
+    fn findings(&self, judge: &mut Judge<'_>) -> Vec<Finding> {
+        if !judge.scale.sees.contains(Sees::EVERY_READ) {
+            return Vec::new();
+        }
+        judge.blind_spots.extend(self.saw_a_benchmark.then_some(BENCHMARK));
+        judge.blind_spots.extend(self.saw_unseen_reads.then_some(UNSEEN));
+        self.causes.iter().filter_map(|(&(kind, _), cause)| finding(kind, cause, judge)).collect()
+    }
+}
+
+impl DeadResults {
+    /// The fused kernel computes the attention weights as a second result.
+    fn review_fused_attention(
+        &mut self,
+        graph: &Graph,
+        position: usize,
+        definitions: &Definitions,
+    ) {
+        let node = &graph.nodes[position];
+        if definitions.op(node.name) != "_native_multi_head_attention"
+            || node.outlives()
+            || graph.readers(position).any(|(_, edge)| edge.output == 1)
+        {
+            return;
+        }
+        let key = Line::of(node.stack, definitions).map(|line| (Kind::AttentionWeights, line));
+        if let Some(cause) = key.and_then(|key| tally::entry(&mut self.causes, key)) {
+            let weights = &node.outputs[1].0;
+            cause.charge(graph, node, Cost::paid(0, weights.bytes));
+            cause.detail.end = node.site().map(|site| (site, weights.text.to_string()));
+        }
+    }
+}
+
+/// Whether memory was read that no op had filled: a kernel ran that no op shows.
+fn has_unseen_kernels(graph: &Graph) -> bool {
+    graph.nodes.iter().enumerate().any(|(position, node)| {
+        // The program's own data is put into new memory unseen, and may then be converted.
+        let is_filled_by = |(reader, edge): (usize, &Edge)| {
+            edge.is_written()
+                || graph.nodes[reader].flags.intersects(OpFlags::BLANK | OpFlags::ELEMENTWISE)
+                    && graph.nodes[reader].inputs.len() == 1
+        };
+        node.flags.contains(OpFlags::BLANK | OpFlags::IMPURE)
+            && node.phase == Phase::Forward
+            && node.elements() > 1
+            && !node.fate.intersects(Fate::USED_ELSEWHERE)
+            && graph.readers(position).next().is_some_and(|first| !is_filled_by(first))
+    })
+}
+
+fn is_benchmark(graph: &Graph, needs: &[Need]) -> bool {
+    let dead_part = |of: &dyn Fn(&Node) -> bool| {
+        let chosen = graph.nodes.iter().zip(needs).filter(|(node, _)| of(node));
+        let (dead, all) = chosen
+            .fold((0, 0), |(dead, all), (_, need)| (dead + u32::from(need.part == 0.0), all + 1));
+        f64::from(dead) / f64::from(all.max(1))
+    };
+    let computes = |node: &Node| {
+        node.phase == Phase::Forward && !node.flags.intersects(OpFlags::IMPURE | OpFlags::BLANK)
+    };
+    dead_part(&computes) >= 0.9 || dead_part(&|node| node.fate.contains(Fate::GRADIENT)) == 1.0
+}
+
+/// Works back from the last op to what each one is needed for.
+fn needs(graph: &Graph, definitions: &Definitions) -> Vec<Need> {
+    let homes = homes(graph);
+    let mut needs: Vec<_> = (0..graph.nodes.len()).map(|end| Need { part: 1.0, end }).collect();
+    for (position, node) in graph.nodes.iter().enumerate().rev() {
+        let home = homes[position].map(|home| &graph.nodes[home]);
+        let whole = home.unwrap_or(node).elements();
+        let wipes = |edge: &Edge| edge.is_replaced() && edge.tensor.elements >= whole;
+        let readers = graph.readers(position).filter(|(_, edge)| !wipes(edge));
+        let is_wiped = node.fate.contains(Fate::REPLACED_LATER)
+            || graph.readers(position).any(|(_, edge)| wipes(edge));
+        // Nobody watches a gradient's memory between its computation and its clearing.
+        let lasts = home.is_none_or(may_last) && !(is_wiped && node.phase == Phase::Backward);
+        if lasts || has_effects(node) {
+            continue;
+        }
+        let is_read = readers.clone().any(|(reader, _)| needs[reader].part > 0.0);
+        if is_read || node.fate.contains(Fate::DIFFERENTIATED) {
+            if let Some(need) = slice_needed(graph, position, &needs, definitions) {
+                needs[position] = need;
+            }
+            continue;
+        }
+        let end = readers.map(|(reader, _)| needs[reader].end).last().unwrap_or(position);
+        // What a backward formula leaves unread is not the program's doing.
+        if graph.nodes[end].phase != Phase::Backward
+            || graph.nodes[end].fate.contains(Fate::GRADIENT)
+        {
+            needs[position] = Need { part: 0.0, end };
+        }
+    }
+    needs
+}
+
+/// For each node, the one that took the memory which it fills. `None` if that is not in the graph.
+fn homes(graph: &Graph) -> Vec<Option<usize>> {
+    let mut homes: Vec<Option<usize>> = Vec::with_capacity(graph.nodes.len());
+    for (position, node) in graph.nodes.iter().enumerate() {
+        let mut written = node.inputs.iter().filter(|edge| edge.is_written());
+        homes.push(match (written.next(), written.next(), &node.outputs[..]) {
+            (None, ..) => Some(position),
+            (Some(edge), None, [(_, flags)]) if flags.contains(TensorFlags::WRITTEN) => {
+                edge.from.and_then(|from| homes[from])
+            }
+            _ => None,
+        });
+    }
+    homes
+}
+
+/// Whether a node's memory is still in use, or cannot be told to have been given back.
+fn may_last(node: &Node) -> bool {
+    node.held_bytes > 0
+        || node.fate.contains(Fate::ESCAPED)
+        || !node.fate.contains(Fate::TOOK_MEMORY) && !node.flags.contains(OpFlags::FUSED)
+}
+
+fn has_effects(node: &Node) -> bool {
+    let is_random = node.flags.contains(OpFlags::IMPURE)
+        && !node.flags.contains(OpFlags::BLANK)
+        && node.phase != Phase::Backward;
+    is_random
+        || node.outputs.is_empty()
+        || node.phase == Phase::Optimizer
+        || node.fate.intersects(Fate::USED_ELSEWHERE)
+        || node.flags.intersects(
+            OpFlags::OPAQUE | OpFlags::HOST_READ | OpFlags::CACHE_HIT | OpFlags::DELIBERATE,
+        )
+}
+
+/// How little of a result is read, if that part could be computed alone.
+fn slice_needed(
+    graph: &Graph,
+    position: usize,
+    needs: &[Need],
+    definitions: &Definitions,
+) -> Option<Need> {
+    let node = &graph.nodes[position];
+    let whole = node.elements();
+    if node.phase == Phase::Backward || node.bytes() < LEAST_SLICED_BYTES || node.writes() {
+        return None;
+    }
+    let (mut need, mut seen) = (Need { part: 0.0, end: position }, HashSet::default());
+    for (reader, edge) in graph.readers(position).filter(|&(reader, _)| needs[reader].part > 0.0) {
+        let mut part = edge.tensor.elements as f64 / whole as f64;
+        let passes_on = graph.nodes[reader].flags.contains(OpFlags::ELEMENTWISE)
+            && graph.nodes[reader].elements() == edge.tensor.elements
+            && needs[reader].part < 1.0;
+        if passes_on {
+            (part, need.end) = (part * needs[reader].part, needs[reader].end);
+        }
+        if edge.is_written() || part > MOST_READ {
+            return None;
+        }
+        if passes_on || seen.insert((edge.offset, &edge.tensor.text)) {
+            need.part += part;
+        }
+    }
+    let is_separable =
+        node.flags.contains(OpFlags::ELEMENTWISE) || PRODUCTS.contains(&definitions.op(node.name));
+    (need.part > 0.0 && need.part <= MOST_READ && is_separable).then_some(need)
+}
+
+/// What kind of waste ends at a node, and the stack to blame.
+fn classify(end: &Node, part_read: f64, definitions: &Definitions) -> (Kind, Option<StackId>) {
+    let in_attention = |stack| definitions.passes_through(stack, "multi_head_attention_forward");
+    match end.phase {
+        Phase::Backward => (Kind::Gradients, end.backward_call),
+        _ if part_read > 0.0 => (Kind::Sliced, end.stack),
+        _ if definitions.op(end.name) == "mean" && end.stack.is_some_and(in_attention) => {
+            (Kind::AttentionWeights, end.stack)
+        }
+        _ => (Kind::Unread, end.stack),
+    }
+}
+
+fn describe(node: &Node) -> String {
+    node.outputs.first().map(|(tensor, _)| tensor.text.to_string()).unwrap_or_default()
+}
+
+fn finding(kind: Kind, cause: &Cause<Detail>, judge: &mut Judge<'_>) -> Option<Finding> {
+    let Detail { end, part_read, calls: [calls, dead_calls] } = &cause.detail;
+    let (dead_steps, steps) = (cause.steps.count, judge.basis.steps(cause.step_loop));
+    if dead_steps < 2 || dead_steps * 5 < steps * 4 || dead_calls * 2 < *calls {
+        return None;
+    }
+    let (definitions, (end, tensor)) = (judge.definitions, end.as_ref()?);
+    let end_place = definitions.place(&definitions.own_location(Some(end.stack))?);
+    // A backward op shares its site with its forward op, which is no waste.
+    let mut finding = match kind {
+        Kind::Gradients => judge.finding_beside(Rule::DeadResult, cause)?,
+        _ => judge.finding(Rule::DeadResult, cause)?,
+    };
+    let (op, at) = (definitions.op(end.op), finding.near(&end_place));
+    let which = if dead_calls == calls {
+        String::new()
+    } else {
+        format!(" in {} of its calls", text::percent(*dead_calls as f64 / *calls as f64))
+    };
+    let mut advice = match kind {
+        Kind::Gradients => {
+            let call = Site {
+                place: end_place.clone(),
+                op: "backward".into(),
+                calls: 1.0,
+                redundant: 1.0,
+                most_redundant_ops: 1,
+            };
+            finding.sites.retain(|site| !site.place.same_line(&end_place));
+            finding.sites.insert(0, call);
+            finding.stack = definitions.own_places(end.stack);
+            finding.user_site = definitions.user_places([end.stack].into_iter()).pop();
+            let forward = finding.sites.get(1).map(|site| finding.near(&site.place));
+            Advice {
+                title: "`backward` computes gradients that are thrown away".to_owned(),
+                label: "some of its gradients are cleared before anything reads them".to_owned(),
+                suggestion: format!(
+                    "name the parameters that this pass trains, as in `backward(inputs=...)`; or \
+                     detach what comes from {}, if nothing before it is trained here",
+                    forward.as_deref().unwrap_or("the others")
+                ),
+                hint: "skip the discarded gradients".to_owned(),
+                ..Advice::default()
+            }
+        }
+        Kind::AttentionWeights => Advice {
+            title: "attention weights are computed, and nothing reads them".to_owned(),
+            label: format!("returns {tensor} weights too"),
+            suggestion:
+                "pass `need_weights=False`; that also allows a fused kernel, which may save \
+                         more than is shown here"
+                    .to_owned(),
+            hint: "pass need_weights=False".to_owned(),
+            ..Advice::default()
+        },
+        Kind::Sliced => Advice {
+            title: format!(
+                "only {} of the result of `{}` is read{which}",
+                text::percent(*part_read),
+                finding.site().op
+            ),
+            label: format!("computes all of {tensor}"),
+            suggestion: "slice its input first, and compute only the part that is read".to_owned(),
+            hint: "slice before computing".to_owned(),
+            ..Advice::default()
+        },
+        Kind::Unread => Advice {
+            title: format!("nothing reads the result of `{op}`{which}"),
+            label: if finding.site().place.same_line(&end_place) {
+                format!("its {tensor} is freed unread")
+            } else {
+                format!("is computed only for {at}")
+            },
+            suggestion: format!(
+                "remove what {at} computes, with the work that feeds only it, or run it only when its result is wanted"
+            ),
+            hint: "skip it unless it is read".to_owned(),
+            ..Advice::default()
+        },
+    };
+    if !finding.site().place.same_line(&end_place) {
+        let label = if kind == Kind::Sliced {
+            "a slice of this is all that is read"
+        } else {
+            "this is freed unread"
+        };
+        advice.marks.push((end_place, label.to_owned()));
+    }
+    advice.notes.push((
+        "evidence",
+        format!("freed with no such read in {dead_steps} of {}", text::plural(steps, "step")),
+    ));
+    advice.notes.push(("assumes", "no branch that this run did not take reads it".to_owned()));
+    Some(Finding { advice, ..finding })
+}

@@ -1,0 +1,250 @@
+//! The rule `temporaries`: elementwise chains whose large intermediates are read once.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use dltop_trace::{OpFlags, Phase, Scalar};
+use foldhash::HashSet;
+
+use super::judge::Judge;
+use super::tally::{self, Cause, Cost, Line, part_of};
+use super::{Detector, Page};
+use crate::definitions::Definitions;
+use crate::graph::{Fate, Graph, Node};
+use crate::{Advice, Finding, Rule, text};
+
+pub(super) const PAGE: Page = Page {
+    name: "temporaries",
+    about: "A chain of elementwise ops makes large results that are read once.",
+    fires: "An elementwise op's result, of 32 KiB or more, is read by one other elementwise op and \
+            then dropped, and a chain has 256 KiB of such results. An in-place or a fused form \
+            would do without them.",
+    quiet: "Values that autograd saved or that checkpointing recomputes. Small tensors. Results \
+            that are read twice or kept. The framework's own code, such as its optimisers.",
+    saving: "An estimate: three quarters of the measured time of an op that a fused form takes in, \
+             and a quarter of that of an op which can work in place.",
+    before: "mean.copy_(0.9 * mean + 0.1 * weight)",
+    after: "mean.lerp_(weight, 0.1)",
+};
+
+const LEAST_BYTES: u64 = 32 << 10;
+const LEAST_CHAIN_BYTES: u64 = 256 << 10;
+/// The part of an op's time that is saved by fusing it, and by doing it in place.
+const FUSING_SAVES: f64 = 0.75;
+const IN_PLACE_SAVES: f64 = 0.25;
+/// About how fast a result is written out and read back, which fusion has spared.
+const BYTES_PER_NS: u64 = 8;
+const MOST_FORMS: usize = 4;
+
+/// How to do without a temporary.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+enum Form {
+    /// One op does the work of the temporary's and its reader's.
+    Fused(&'static str),
+    /// Its reader, which has this name, can write into it.
+    InPlace(String),
+}
+
+struct Temporary {
+    position: usize,
+    reader: usize,
+}
+
+#[derive(Default)]
+struct Detail {
+    forms: BTreeSet<Form>,
+    largest_bytes: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Temporaries {
+    causes: BTreeMap<Line, Cause<Detail>>,
+    /// Checkpointing runs these without gradients first, which hides what autograd saves.
+    recomputed: HashSet<Line>,
+}
+
+impl Detector for Temporaries {
+    fn review(&mut self, graph: &Graph, definitions: &mut Definitions) {
+        let recomputed = graph.nodes.iter().filter(|node| node.flags.contains(OpFlags::DELIBERATE));
+        self.recomputed.extend(recomputed.filter_map(|node| Line::of(node.stack, definitions)));
+
+        let ran_backward = graph.nodes.iter().any(|node| node.fate.contains(Fate::DIFFERENTIATED));
+        // Each chain goes by its last op.
+        let (mut ends, mut chains) = (BTreeMap::new(), BTreeMap::<usize, Vec<Temporary>>::new());
+        for position in (0..graph.nodes.len()).rev() {
+            let Some(reader) = sole_reader(graph, position, ran_backward, definitions) else {
+                continue;
+            };
+            let end = ends.get(&reader).copied().unwrap_or(reader);
+            ends.insert(position, end);
+            chains.entry(end).or_default().push(Temporary { position, reader });
+        }
+        for (end, chain) in chains {
+            let bytes = chain
+                .iter()
+                .fold(0, |sum, each| graph.nodes[each.position].bytes().saturating_add(sum));
+            let line = Line::of(graph.nodes[end].stack, definitions)
+                .filter(|_| bytes >= LEAST_CHAIN_BYTES);
+            if let Some(cause) = line.and_then(|line| tally::entry(&mut self.causes, line)) {
+                count(cause, graph, &chain, definitions);
+            }
+        }
+    }
+
+    fn findings(&self, judge: &mut Judge<'_>) -> Vec<Finding> {
+        let causes = self.causes.iter().filter(|(line, _)| !self.recomputed.contains(line));
+        causes.filter_map(|(_, cause)| finding(cause, judge)).collect()
+    }
+}
+
+/// The elementwise op that alone reads the whole of a large elementwise result.
+fn sole_reader(
+    graph: &Graph,
+    position: usize,
+    ran_backward: bool,
+    definitions: &Definitions,
+) -> Option<usize> {
+    let is_link = |node: &Node| {
+        node.flags.contains(OpFlags::ELEMENTWISE)
+            && !node.flags.intersects(OpFlags::CACHE_HIT | OpFlags::OPAQUE)
+            && node.phase != Phase::Backward
+            && !definitions.is_inside_framework(node.stack)
+    };
+    let node = &graph.nodes[position];
+    let mut readers = graph.readers(position);
+    if node.bytes() < LEAST_BYTES || readers.len() != 1 || node.writes() || node.outlives() {
+        return None;
+    }
+    let (position, edge) = readers.next()?;
+    let reader = &graph.nodes[position];
+    // Only a backward pass that ran shows that autograd saved nothing of it.
+    let may_be_saved = reader.needs_gradient() && !ran_backward;
+    let is_whole = edge.tensor.elements == node.elements()
+        && (reader.elements(), reader.bytes()) == (node.elements(), node.bytes());
+    (is_whole && !edge.is_written() && is_link(node) && is_link(reader) && !may_be_saved)
+        .then_some(position)
+}
+
+fn count(cause: &mut Cause<Detail>, graph: &Graph, chain: &[Temporary], definitions: &Definitions) {
+    // A reader can be fused with one of its inputs, and can write into one.
+    let (mut fused, mut in_place) = (HashSet::default(), HashSet::default());
+    for &Temporary { position, reader: at } in chain {
+        let (node, reader) = (&graph.nodes[position], &graph.nodes[at]);
+        let name = definitions.op(reader.name);
+        let (form, cost) = match fused_form(graph, node, reader, definitions) {
+            _ if node.flags.contains(OpFlags::FUSED) => {
+                (None, Cost::absorbed(node.bytes() / BYTES_PER_NS, node.bytes()))
+            }
+            Some(form) if form == LERP || !fused.contains(&position) && fused.insert(at) => (
+                Some(Form::Fused(form)),
+                Cost::paid(part_of(node.duration_ns, FUSING_SAVES), node.bytes()),
+            ),
+            _ if !reader.writes() && has_in_place_form(name) && in_place.insert(at) => (
+                Some(Form::InPlace(name.to_owned())),
+                Cost::paid(part_of(reader.duration_ns, IN_PLACE_SAVES), node.bytes()),
+            ),
+            _ => continue,
+        };
+        cause.charge(graph, node, cost);
+        cause.detail.forms.extend(form);
+        cause.detail.largest_bytes = cause.detail.largest_bytes.max(node.bytes());
+    }
+}
+
+const LERP: &str = "`lerp_`";
+
+fn fused_form(
+    graph: &Graph,
+    node: &Node,
+    reader: &Node,
+    definitions: &Definitions,
+) -> Option<&'static str> {
+    // The fused ops have slower backward passes.
+    if reader.needs_gradient() {
+        return None;
+    }
+    let name = |node: &Node| definitions.op(node.name).trim_end_matches('_');
+    let is_mix = |sum: &Node| {
+        let terms = sum.inputs.iter().map(|edge| edge.from.map(|from| &graph.nodes[from]));
+        let factors = terms.map(|term| term.filter(|term| name(term) == "mul").and_then(factor));
+        name(sum) == "add"
+            && sum.inputs.len() == 2
+            && factors.sum::<Option<f64>>().is_some_and(|sum| (sum - 1.0).abs() < 1e-6)
+    };
+    match (name(node), name(reader)) {
+        (_, "copy") if is_mix(node) => Some(LERP),
+        ("mul", "add") if is_mix(reader) => Some(LERP),
+        (_, "copy") => Some("`out=` in place of `copy_`"),
+        ("mul", "add" | "sub") if factor(node).is_some() && reader.inputs.len() == 2 => {
+            Some("the `alpha=` of `add`")
+        }
+        ("mul", "add" | "sub") if node.inputs.len() == 2 && reader.inputs.len() == 2 => {
+            Some("`addcmul`")
+        }
+        ("div", "add" | "sub") if node.inputs.len() == 2 && reader.inputs.len() == 2 => {
+            Some("`addcdiv`")
+        }
+        _ => None,
+    }
+}
+
+/// The number by which an op multiplies its one tensor.
+fn factor(product: &Node) -> Option<f64> {
+    match (product.inputs.len(), &product.scalars[..]) {
+        (1, [(_, Scalar::Float(factor))]) => Some(*factor),
+        (1, [(_, Scalar::Int(factor))]) => Some(*factor as f64),
+        _ => None,
+    }
+}
+
+fn has_in_place_form(op: &str) -> bool {
+    !["where", "rsub", "maximum", "minimum", "clone", "to", "gelu", "softplus", "logaddexp"]
+        .contains(&op)
+}
+
+fn finding(cause: &Cause<Detail>, judge: &mut Judge<'_>) -> Option<Finding> {
+    let finding = judge.finding(Rule::Temporaries, cause)?;
+    let Detail { forms, largest_bytes } = &cause.detail;
+    let name = |form: &Form| match form {
+        Form::Fused(form) => (*form).to_owned(),
+        Form::InPlace(op) => format!("`{op}_`"),
+    };
+    let names: Vec<_> = forms.iter().take(MOST_FORMS).map(name).collect();
+    let suggestion = match judge.is_runtime() {
+        true if finding.is_absorbed() => "nothing, while fusion is on: it runs the chain as one pass".to_owned(),
+        true => "turn fusion on (`fusion` in DLTOP_OPTIMIZE), which runs the chain as one pass, or work in place".to_owned(),
+        false if forms.iter().all(|form| matches!(form, Form::InPlace(_))) => {
+            format!("let the first op make the result, and do the others in place: {}", names.join(", "))
+        }
+        false => format!("do without them, by {}", names.join(", ")),
+    };
+    let (count, size) = (finding.redundant_ops, text::bytes(*largest_bytes as f64));
+    let advice = Advice {
+        title: format!(
+            "elementwise ops make {} per step that {} read once",
+            text::counted(count, "large result"),
+            if count == 1.0 { "is" } else { "are" }
+        ),
+        label: format!("makes up to {size} for the next op alone"),
+        suggestion,
+        hint: match names.first().filter(|_| !judge.is_runtime()) {
+            Some(first) => format!("use {}", first.replace('`', "")),
+            None => "fuse the chain".to_owned(),
+        },
+        notes: vec![
+            (
+                "evidence",
+                format!(
+                    "each had one reader and was then freed, in {}; the time is an estimate",
+                    text::plural(cause.steps.count, "step")
+                ),
+            ),
+            (
+                "assumes",
+                "these ops will not need gradients that they did not need in this run".to_owned(),
+            ),
+        ],
+        absorber: "fusion",
+        ..Advice::default()
+    };
+    Some(Finding { advice, ..finding })
+}

@@ -1,0 +1,65 @@
+//! Finds running PyTorch processes, and has one run a line of Python.
+//!
+//! [`Target::inspect`] only reads `/proc`. [`Target::run`] then holds the main thread by ptrace for
+//! about a millisecond, to queue the line with `Py_AddPendingCall`. No signal is sent.
+
+mod permission;
+mod target;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod tracee;
+
+use std::io;
+
+pub use permission::obstacle;
+pub use target::{Candidate, Target, candidates};
+
+/// Why a process cannot be entered.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// It has not loaded both.
+    #[error("it is not Python with torch")]
+    NotPyTorch,
+    /// The system does not let this process trace it.
+    #[error("ptrace is forbidden: {0}")]
+    Forbidden(String),
+    /// It is in a state, or of a kind, that is not safe to enter.
+    #[error("{0}")]
+    Unfit(&'static str),
+    /// A call to the system failed.
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+impl Target {
+    /// Queues `statement` for the process's main thread, which runs it when it next runs Python.
+    /// It must not raise an exception.
+    #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+    pub fn run(&self, statement: &std::ffi::CStr) -> Result<(), Error> {
+        let queue = || {
+            let mut thread =
+                tracee::Tracee::stop(self.pid).map_err(|error| match error.raw_os_error() {
+                    Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => {
+                        Error::Forbidden(permission::reason(self.pid))
+                    }
+                    _ => error.into(),
+                })?;
+            let scratch =
+                thread.map_scratch(self.find_system_call()?, statement.to_bytes_with_nul())?;
+            // It gives an `int`, so the rest of the register means nothing.
+            match thread.call(self.add_pending_call, [self.run_string, scratch.data], &scratch)?
+                as i32
+            {
+                0 => Ok(()),
+                _ => Err(Error::Unfit("its interpreter has too many calls pending")),
+            }
+        };
+        tracee::undisturbed(queue)
+    }
+
+    /// Refuses: the calling convention of this platform is not known here.
+    #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
+    pub fn run(&self, _: &std::ffi::CStr) -> Result<(), Error> {
+        Err(Error::Unfit(permission::PLATFORM))
+    }
+}

@@ -1,0 +1,185 @@
+//! What `/proc` says of a process. Nothing here touches it.
+
+use std::fmt::Display;
+use std::fs::{self, File};
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::Path;
+
+use object::read::elf::ElfFile64;
+use object::{Object, ObjectSegment, ObjectSymbol, ReadCache};
+
+use crate::{Error, permission};
+
+const TORCH: &str = "/libtorch_python.so";
+const PAGE: u64 = 4096;
+
+/// A PyTorch process of this user's.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Candidate {
+    /// Its process id.
+    pub pid: u32,
+    /// Its command line.
+    pub command: Vec<String>,
+}
+
+/// A Python process that has loaded torch, and is fit to be entered.
+#[derive(Debug)]
+pub struct Target {
+    pub(crate) pid: u32,
+    pub(crate) add_pending_call: u64,
+    pub(crate) run_string: u64,
+    mappings: Vec<Mapping>,
+}
+
+#[derive(Debug)]
+struct Mapping {
+    addresses: Range<u64>,
+    is_code: bool,
+    offset: u64,
+    path: String,
+}
+
+/// This user's PyTorch processes, but for the workers of data loaders.
+pub fn candidates() -> Vec<Candidate> {
+    let pids = fs::read_dir("/proc")
+        .into_iter()
+        .flatten()
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    let describe = |pid: u32| {
+        if !is_own(pid)
+            || status(pid, "Name")? == "pt_data_worker"
+            || !has_torch(&mappings(pid).ok()?)
+        {
+            return None;
+        }
+        let command = fs::read(format!("/proc/{pid}/cmdline")).ok()?;
+        let command =
+            String::from_utf8_lossy(&command).split_terminator('\0').map(str::to_owned).collect();
+        Some(Candidate { pid, command })
+    };
+    pids.filter_map(describe).collect()
+}
+
+impl Target {
+    /// Looks the process over. It must see each of the `needed` paths as this one does.
+    pub fn inspect(pid: u32, needed: &[&Path]) -> Result<Self, Error> {
+        if !is_own(pid) {
+            return Err(Error::Unfit("it belongs to another user"));
+        }
+        let mappings = mappings(pid).map_err(|error| match error.kind() {
+            io::ErrorKind::PermissionDenied => Error::Forbidden(permission::reason(pid)),
+            _ => error.into(),
+        })?;
+        if !has_torch(&mappings) {
+            return Err(Error::NotPyTorch);
+        }
+        let identity = |path: &Path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
+        let is_shared = |path: &&Path| {
+            identity(format!("/proc/{pid}/root{}", path.display()).as_ref()) == identity(path)
+        };
+        let field = |name| status(pid, name).unwrap_or_default();
+        let flaws = [
+            (field("Tgid") != pid.to_string(), "that is a thread; give the id of its process"),
+            (field("State").starts_with('T'), "it is stopped"),
+            (field("x86_Thread_features").contains("shstk"), "it runs with a shadow stack"),
+            (
+                field("NSpid").contains('\t') || !needed.iter().all(is_shared),
+                "it is in a container; run dltop in there",
+            ),
+        ];
+        if let Some((_, flaw)) = flaws.into_iter().find(|(holds, _)| *holds) {
+            return Err(Error::Unfit(flaw));
+        }
+        let program = fs::read_link(format!("/proc/{pid}/exe"))?;
+        let holds_python = |mapping: &&Mapping| {
+            mapping.offset == 0
+                && (program == Path::new(&mapping.path) || mapping.path.contains("/libpython3"))
+        };
+        let found =
+            mappings.iter().filter(holds_python).find_map(|mapping| functions(pid, mapping));
+        let [add_pending_call, run_string] = found
+            .ok_or(Error::Unfit("its Python hides its functions, or has been replaced on disk"))?;
+        Ok(Self { pid, add_pending_call, run_string, mappings })
+    }
+
+    /// The address of a `syscall` instruction in its C library.
+    pub(crate) fn find_system_call(&self) -> Result<u64, Error> {
+        let memory = File::open(format!("/proc/{}/mem", self.pid))?;
+        let search = |mapping: &Mapping| {
+            let pages = mapping.addresses.clone().step_by(PAGE as usize);
+            pages.into_iter().find_map(|page| {
+                let mut code = [0; PAGE as usize];
+                memory.read_exact_at(&mut code, page).ok()?;
+                Some(page + code.windows(2).position(|pair| pair == [0x0f, 0x05])? as u64)
+            })
+        };
+        let is_libc = |mapping: &&Mapping| {
+            mapping.is_code
+                && ["/libc.so", "/libc-2", "/ld-musl"]
+                    .iter()
+                    .any(|name| mapping.path.contains(name))
+        };
+        self.mappings
+            .iter()
+            .filter(is_libc)
+            .find_map(search)
+            .ok_or(Error::Unfit("its C library was not found"))
+    }
+}
+
+/// A field of a process's `status` file.
+pub(crate) fn status(process: impl Display, field: &str) -> Option<String> {
+    let status = fs::read(format!("/proc/{process}/status")).ok()?;
+    let status = String::from_utf8_lossy(&status);
+    status
+        .lines()
+        .find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(':')?.trim().to_owned()))
+}
+
+fn is_own(pid: u32) -> bool {
+    let effective_user = |ids: String| ids.split('\t').nth(1).map(str::to_owned);
+    status(pid, "Uid")
+        .and_then(effective_user)
+        .is_some_and(|user| Some(user) == status("self", "Uid").and_then(effective_user))
+}
+
+fn has_torch(mappings: &[Mapping]) -> bool {
+    mappings.iter().any(|mapping| mapping.is_code && mapping.path.contains(TORCH))
+}
+
+fn mappings(pid: u32) -> io::Result<Vec<Mapping>> {
+    let parse = |line: &str| {
+        let fields: Vec<_> = line.splitn(6, ' ').collect();
+        let number = |text| u64::from_str_radix(text, 16).ok();
+        let (start, end) = fields.first()?.split_once('-')?;
+        Some(Mapping {
+            addresses: number(start)?..number(end)?,
+            is_code: fields.get(1)?.contains('x'),
+            offset: number(fields.get(2)?)?,
+            path: fields.get(5)?.trim_start().to_owned(),
+        })
+    };
+    Ok(String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/maps"))?)
+        .lines()
+        .filter_map(parse)
+        .collect())
+}
+
+/// The addresses of the two functions, if the file that starts at `mapping` has them. A file that
+/// has been replaced has `(deleted)` in its path, and is not found.
+fn functions(pid: u32, mapping: &Mapping) -> Option<[u64; 2]> {
+    let contents = ReadCache::new(File::open(format!("/proc/{pid}/root{}", mapping.path)).ok()?);
+    let elf = ElfFile64::<object::Endianness, _>::parse(&contents).ok()?;
+    let base =
+        mapping.addresses.start.checked_sub(elf.segments().next()?.address() & !(PAGE - 1))?;
+    let address = |name| {
+        let symbol = elf
+            .dynamic_symbols()
+            .find(|symbol| symbol.is_definition() && symbol.name() == Ok(name))?;
+        Some(base + symbol.address())
+    };
+    Some([address("Py_AddPendingCall")?, address("PyRun_SimpleString")?])
+}

@@ -1,0 +1,276 @@
+//! Borrows another process's main thread for one call, and gives it back as it was.
+//!
+//! The call returns to a `syscall` instruction, where ptrace stops it. A breakpoint would be a
+//! signal to the job.
+
+use std::fs::OpenOptions;
+use std::mem::MaybeUninit;
+use std::os::unix::fs::FileExt;
+use std::time::{Duration, Instant};
+use std::{io, ptr, thread};
+
+use libc::{c_int, c_uint, pid_t, user_regs_struct as Registers};
+
+const PATIENCE: Duration = Duration::from_secs(1);
+const STACK_BYTES: u64 = 128 << 10;
+/// The register set that holds the floating-point and vector state, and room for the largest.
+const EXTENDED_STATE: (usize, usize) = (0x202, 32 << 10);
+const FAULTS: [c_int; 5] = [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGTRAP];
+const DIRECTION_FLAG: u64 = 1 << 10;
+/// What the kernel leaves in `rax` of a system call that it will restart.
+const RESTARTS: std::ops::RangeInclusive<i64> = -516..=-512;
+
+/// Runs `body` where no signal can end this process halfway, and on a thread whose end lets go of
+/// whatever it still traces.
+pub fn undisturbed<T: Send>(body: impl FnOnce() -> T + Send) -> T {
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: `sigfillset` initialises `all` before it is read, and `before` is only written.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+    }
+    let result = thread::scope(|scope| scope.spawn(body).join());
+    // SAFETY: the call above, whose arguments were valid, initialised `before`.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
+    result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+/// A stopped thread. Dropping it restores the thread and lets it go.
+pub struct Tracee {
+    thread: Thread,
+    registers: Registers,
+    extended_state: Vec<u8>,
+    signal_mask: u64,
+    /// Whether it has left the stop in which its state was saved.
+    has_run: bool,
+}
+
+/// Memory in the other process: a stack, with data above it. It is never given back, for the data
+/// is read later.
+pub struct Scratch {
+    pub data: u64,
+    system_call: u64,
+}
+
+#[derive(Clone, Copy)]
+struct Thread(pid_t);
+
+#[derive(PartialEq)]
+enum Stop {
+    Interrupted,
+    SystemCall,
+    Signal(c_int),
+}
+
+impl Tracee {
+    pub fn stop(pid: u32) -> io::Result<Self> {
+        let thread = Thread(pid as pid_t);
+        thread.ask(libc::PTRACE_SEIZE, libc::PTRACE_O_TRACESYSGOOD as usize)?;
+        thread.ask(libc::PTRACE_INTERRUPT, 0)?;
+        thread.await_interruption()?;
+        let mut extended_state = vec![0; EXTENDED_STATE.1];
+        let length = thread.extended_state(libc::PTRACE_GETREGSET, &mut extended_state)?;
+        extended_state.truncate(length);
+        let mut signal_mask = 0;
+        thread.signal_mask(libc::PTRACE_GETSIGMASK, &mut signal_mask)?;
+        let tracee = Self {
+            thread,
+            registers: thread.registers()?,
+            extended_state,
+            signal_mask,
+            has_run: false,
+        };
+        // Signals wait until it is itself again. A blocked fault would lose its handler.
+        let mut blocked = FAULTS.iter().fold(u64::MAX, |mask, signal| mask & !(1 << (signal - 1)));
+        thread.signal_mask(libc::PTRACE_SETSIGMASK, &mut blocked)?;
+        Ok(tracee)
+    }
+
+    /// Maps memory by the `syscall` instruction at `system_call`, and puts `data` in it. `malloc`
+    /// would not do: the thread may have been stopped inside it.
+    pub fn map_scratch(&mut self, system_call: u64, data: &[u8]) -> io::Result<Scratch> {
+        let registers = Registers {
+            rip: system_call,
+            rax: libc::SYS_mmap as u64,
+            rdi: 0,
+            rsi: STACK_BYTES + data.len() as u64,
+            rdx: (libc::PROT_READ | libc::PROT_WRITE) as u64,
+            r10: (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS) as u64,
+            r8: u64::MAX,
+            r9: 0,
+            ..self.registers
+        };
+        self.start(registers)?;
+        self.thread.run_to_system_call()?;
+        let start = self.thread.run_to_system_call()?.rax;
+        if let code @ -4095..0 = start as i64 {
+            return Err(io::Error::from_raw_os_error(-code as i32));
+        }
+        let scratch = Scratch { data: start + STACK_BYTES, system_call };
+        let memory = OpenOptions::new().write(true).open(format!("/proc/{}/mem", self.thread.0))?;
+        // The return address lies at the top of the stack, just under the data.
+        memory.write_all_at(&[&system_call.to_ne_bytes(), data].concat(), scratch.data - 8)?;
+        Ok(scratch)
+    }
+
+    /// Calls a function of two arguments, and gives its result.
+    pub fn call(
+        &mut self,
+        function: u64,
+        [rdi, rsi]: [u64; 2],
+        scratch: &Scratch,
+    ) -> io::Result<u64> {
+        let eflags = self.registers.eflags & !DIRECTION_FLAG;
+        self.start(Registers {
+            rip: function,
+            rdi,
+            rsi,
+            rax: 0,
+            rsp: scratch.data - 8,
+            eflags,
+            ..self.registers
+        })?;
+        loop {
+            let registers = self.thread.run_to_system_call()?;
+            if (registers.rip, registers.rsp) == (scratch.system_call + 2, scratch.data) {
+                // The result would be taken for the number of a system call. This one is harmless.
+                self.thread
+                    .set_registers(Registers { orig_rax: libc::SYS_getpid as u64, ..registers })?;
+                self.thread.run_to_system_call()?;
+                return Ok(registers.orig_rax);
+            }
+        }
+    }
+
+    fn start(&mut self, registers: Registers) -> io::Result<()> {
+        self.has_run = true;
+        // With no system call under way, the kernel restarts none.
+        self.thread.set_registers(Registers { orig_rax: u64::MAX, ..registers })
+    }
+
+    fn restore(&mut self) -> io::Result<()> {
+        let thread = self.thread;
+        if self.has_run {
+            // Back in a stop of the first kind, the kernel restarts the system call that was cut off.
+            thread.ask(libc::PTRACE_INTERRUPT, 0)?;
+            let _ = thread.ask(libc::PTRACE_CONT, 0);
+            thread.await_interruption()?;
+        }
+        let mut registers = self.registers;
+        // Python runs pending calls when a wait for a lock is cut short, as one for a thread is.
+        if registers.orig_rax == libc::SYS_futex as u64
+            && RESTARTS.contains(&(registers.rax as i64))
+        {
+            registers.rax = -libc::EINTR as u64;
+        }
+        thread.set_registers(registers)?;
+        thread.extended_state(libc::PTRACE_SETREGSET, &mut self.extended_state)?;
+        thread.signal_mask(libc::PTRACE_SETSIGMASK, &mut self.signal_mask)
+    }
+}
+
+impl Drop for Tracee {
+    fn drop(&mut self) {
+        // These fail only if the process has ended.
+        let _ = self.restore();
+        let _ = self.thread.ask(libc::PTRACE_DETACH, 0);
+    }
+}
+
+impl Thread {
+    /// # Safety
+    ///
+    /// If `request` reads or writes this process's memory through `data`, that must be valid for it.
+    unsafe fn request(self, request: c_uint, address: usize, data: usize) -> io::Result<()> {
+        // SAFETY: the caller's contract.
+        match unsafe { libc::ptrace(request as _, self.0, address, data) } {
+            -1 => Err(io::Error::last_os_error()),
+            _ => Ok(()),
+        }
+    }
+
+    /// A request whose data is a plain number.
+    fn ask(self, request: c_uint, number: usize) -> io::Result<()> {
+        // SAFETY: no caller passes a request that takes a pointer.
+        unsafe { self.request(request, 0, number) }
+    }
+
+    fn registers(self) -> io::Result<Registers> {
+        let mut registers = MaybeUninit::<Registers>::uninit();
+        // SAFETY: the request fills the whole struct when it succeeds.
+        unsafe {
+            self.request(libc::PTRACE_GETREGS, 0, registers.as_mut_ptr() as usize)
+                .map(|()| registers.assume_init())
+        }
+    }
+
+    fn set_registers(self, registers: Registers) -> io::Result<()> {
+        // SAFETY: the request reads one such struct.
+        unsafe { self.request(libc::PTRACE_SETREGS, 0, &raw const registers as usize) }
+    }
+
+    /// Gets or sets it, and gives its length.
+    fn extended_state(self, request: c_uint, state: &mut [u8]) -> io::Result<usize> {
+        let mut buffer = libc::iovec { iov_base: state.as_mut_ptr().cast(), iov_len: state.len() };
+        // SAFETY: both requests stay within the buffer that is described.
+        unsafe { self.request(request, EXTENDED_STATE.0, &raw mut buffer as usize) }
+            .map(|()| buffer.iov_len)
+    }
+
+    fn signal_mask(self, request: c_uint, mask: &mut u64) -> io::Result<()> {
+        // SAFETY: both requests use as many bytes as they are told.
+        unsafe { self.request(request, size_of::<u64>(), ptr::from_mut(mask) as usize) }
+    }
+
+    /// Waits for an interruption that has been asked for, and passes on the signals that come first.
+    fn await_interruption(self) -> io::Result<()> {
+        loop {
+            match self.wait()? {
+                Stop::Interrupted => return Ok(()),
+                stop => {
+                    // Any stop uses the interruption up.
+                    self.ask(libc::PTRACE_INTERRUPT, 0)?;
+                    self.ask(
+                        libc::PTRACE_CONT,
+                        if let Stop::Signal(signal) = stop { signal as usize } else { 0 },
+                    )?;
+                }
+            }
+        }
+    }
+
+    /// Lets it run until it enters or leaves a system call.
+    fn run_to_system_call(self) -> io::Result<Registers> {
+        let mut signal = 0;
+        loop {
+            self.ask(libc::PTRACE_SYSCALL, signal as usize)?;
+            signal = match self.wait()? {
+                Stop::SystemCall => return self.registers(),
+                // The fault is ours, and the job never hears of it.
+                Stop::Signal(fault) if FAULTS.contains(&fault) => {
+                    return Err(io::Error::other("a call into its interpreter failed"));
+                }
+                Stop::Signal(signal) => signal,
+                Stop::Interrupted => 0,
+            };
+        }
+    }
+
+    fn wait(self) -> io::Result<Stop> {
+        let (started, mut status) = (Instant::now(), 0);
+        loop {
+            // SAFETY: it writes one integer.
+            match unsafe { libc::waitpid(self.0, &mut status, libc::__WALL | libc::WNOHANG) } {
+                -1 => return Err(io::Error::last_os_error()),
+                0 if started.elapsed() > PATIENCE => {
+                    return Err(io::Error::other("its main thread does not respond; try again"));
+                }
+                0 => thread::sleep(Duration::from_micros(20)),
+                _ if !libc::WIFSTOPPED(status) => return Err(io::Error::other("it has ended")),
+                _ if status >> 16 == libc::PTRACE_EVENT_STOP => return Ok(Stop::Interrupted),
+                _ if libc::WSTOPSIG(status) == libc::SIGTRAP | 0x80 => return Ok(Stop::SystemCall),
+                _ => return Ok(Stop::Signal(libc::WSTOPSIG(status))),
+            }
+        }
+    }
+}

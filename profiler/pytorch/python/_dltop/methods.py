@@ -1,0 +1,31 @@
+"""Shows the probe the built-in functions whose calls say what no op does."""
+
+import io
+from typing import Any
+
+from .native import Library
+
+
+def watch(torch: Any, library: Library) -> None:
+    base = torch._C.TensorBase
+    owners = {
+        base: ("data_ptr", "const_data_ptr", "untyped_storage"),
+        torch._C: ("_to_dlpack", "_to_dlpack_versioned", "_is_tracing", "_get_tracing_state"),
+        io.FileIO: ("close",),
+    }
+    functions = {
+        name: vars(owner)[name]
+        for owner, names in owners.items()
+        for name in names
+        if name in vars(owner)
+    }
+    tensor = torch.empty(1, dtype=torch.float32, device="cpu")
+    with io.FileIO(__file__) as file:
+        samples = {
+            "functions": {name: id(function) for name, function in functions.items()},
+            "tensor_class": id(base),
+            "tensor": [id(tensor), tensor._cdata],
+            "file_class": id(io.FileIO),
+            "file": [id(file), file.fileno()],
+        }
+        library.call("watch_methods", samples)

@@ -1,0 +1,164 @@
+//! Records the files that Python opens and reads most of.
+
+use std::ffi::c_int;
+use std::fs;
+use std::hash::BuildHasher;
+use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
+
+use dltop_record::thread_id;
+use dltop_trace::{Load, LoadCause, Phase, Recent, StackId, Timestamp};
+use foldhash::HashSet;
+use foldhash::fast::FixedState;
+
+use crate::callbacks::Thread;
+use crate::probe::Probe;
+use crate::ranges::Role;
+
+/// Smaller files are flags and counters, which programs poll on purpose.
+const LEAST_BYTES: u64 = 256;
+/// File times are coarse, so a file this young could be written again and look the same.
+const TOO_YOUNG: Duration = Duration::from_millis(20);
+/// The files that one thread is followed in at once.
+const MOST_OPEN: usize = 16;
+/// Past this many files, one is recorded only if it is loaded again soon; past the second, none is.
+const MOST_NAMED: [usize; 2] = [1 << 12, 1 << 15];
+
+pub struct OpenFile {
+    object: usize,
+    path: String,
+    version: u64,
+    size: u64,
+    stack: Option<StackId>,
+    start: Timestamp,
+    /// What the thread had read, computed and spent on the probe by then.
+    read_before: u64,
+    computed_before: u64,
+    overhead_before: u64,
+}
+
+/// Keeps a dataset of a million files from filling the trace's table of names.
+pub struct Named {
+    named: HashSet<u64>,
+    passed_over: Recent<u64, ()>,
+}
+
+impl Default for Named {
+    fn default() -> Self {
+        Self { named: HashSet::default(), passed_over: Recent::new(MOST_NAMED[0]) }
+    }
+}
+
+impl Named {
+    fn admits(&mut self, path: &str) -> bool {
+        let hash = FixedState::default().hash_one(path);
+        let limit = MOST_NAMED[usize::from(self.passed_over.get(hash).is_some())];
+        if self.named.len() < limit {
+            self.named.insert(hash);
+        }
+        self.passed_over.insert(hash, ());
+        self.named.contains(&hash)
+    }
+}
+
+pub fn opened(probe: &Probe, thread: &mut Thread, object: usize, descriptor: c_int) {
+    thread.files.retain(|file| file.object != object);
+    let (python, mut frames) = (&probe.host.python, Vec::new());
+    python.frames(&mut frames);
+    // SAFETY: it takes any number, and changes nothing.
+    if python.is_importing(&frames)
+        || unsafe { libc::fcntl(descriptor, libc::F_GETFL) } & libc::O_ACCMODE != libc::O_RDONLY
+    {
+        return;
+    }
+    let seen = thread.aside(probe, |state, writer, path| {
+        let (file, version, size) = describe(descriptor)?;
+        state.stacks.trace(writer, path);
+        Some((file, version, size, path.stack(), bytes_read()?))
+    });
+    let Some((path, version, size, stack, read_before)) = seen.flatten() else { return };
+    if thread.files.len() == MOST_OPEN {
+        thread.files.remove(0);
+    }
+    let (computed_before, overhead_before) = (thread.ops.computed, thread.overhead_ns);
+    let start = probe.recorder.now();
+    thread.files.push(OpenFile {
+        object,
+        path,
+        version,
+        size,
+        stack,
+        start,
+        read_before,
+        computed_before,
+        overhead_before,
+    });
+}
+
+pub fn closing(probe: &Probe, thread: &mut Thread, object: usize) {
+    let Some(at) = thread.files.iter().position(|file| file.object == object) else { return };
+    let OpenFile {
+        path,
+        version,
+        size,
+        stack,
+        start,
+        read_before,
+        computed_before,
+        overhead_before,
+        ..
+    } = thread.files.remove(at);
+    let duration_ns =
+        probe.recorder.now().ns_since(start).saturating_sub(thread.overhead_ns - overhead_before);
+    // A file that stays open while ops run is streamed.
+    if thread.ops.computed != computed_before {
+        return;
+    }
+    let phase = if thread.ranges.any(&[Role::Input]) { Phase::Input } else { Phase::Forward };
+    thread.aside(probe, |state, writer, _| {
+        let bytes = bytes_read().map_or(0, |now| now.saturating_sub(read_before)).min(size);
+        if bytes >= size / 2 && state.files.admits(&path) {
+            let (resource, cause, thread) = (writer.name(&path), LoadCause::Read, thread_id());
+            writer.emit(Load {
+                resource,
+                version,
+                bytes,
+                cause,
+                thread,
+                stack,
+                phase,
+                start,
+                duration_ns,
+            });
+        }
+    });
+}
+
+/// The path, version and size of an open file, if it could be a resource.
+fn describe(descriptor: c_int) -> Option<(String, u64, u64)> {
+    let link = format!("/proc/self/fd/{descriptor}");
+    let file =
+        fs::metadata(&link).ok().filter(|file| file.is_file() && file.len() >= LEAST_BYTES)?;
+    let path = fs::read_link(link).ok()?.to_string_lossy().into_owned();
+    let is_young = file.modified().ok()?.elapsed().is_ok_and(|age| age < TOO_YOUNG);
+    // Source is read for tracebacks, and the kernel's files change with no sign of it.
+    let is_no_resource =
+        path.ends_with(".py") || path.starts_with("/proc/") || path.starts_with("/sys/");
+    let version = (
+        file.dev(),
+        file.ino(),
+        file.len(),
+        file.mtime(),
+        file.mtime_nsec(),
+        file.ctime(),
+        file.ctime_nsec(),
+    );
+    (!is_young && !is_no_resource)
+        .then(|| (path, FixedState::default().hash_one(version), file.len()))
+}
+
+/// How much this thread has read from any file. A position would not do, as programs seek.
+fn bytes_read() -> Option<u64> {
+    let counts = fs::read_to_string("/proc/thread-self/io").ok()?;
+    counts.lines().next()?.strip_prefix("rchar: ")?.parse().ok()
+}

@@ -1,0 +1,161 @@
+//! What the probe does when the program calls a built-in function that no op shows.
+
+use std::panic;
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicUsize;
+
+use dltop_trace::EscapeKind;
+
+use crate::callbacks::{self, Thread};
+use crate::peek::Checked;
+use crate::probe::{self, Probe};
+use crate::python::methods::{Hook, Patcher, Samples};
+use crate::python::{Gil, Objects};
+use crate::{files, modules};
+
+/// Which of the hooks are in place.
+#[derive(Clone, Copy, Default)]
+pub struct Watched {
+    pub reads: bool,
+    pub files: bool,
+    pub modules: bool,
+}
+
+static OBJECTS: OnceLock<Objects> = OnceLock::new();
+
+/// Declares a hook that has one of the two parts.
+macro_rules! hook {
+    ($name:ident, $($part:tt)*) => {
+        struct $name;
+        impl Hook for $name {
+            fn original() -> &'static AtomicUsize {
+                static ORIGINAL: AtomicUsize = AtomicUsize::new(0);
+                &ORIGINAL
+            }
+            $($part)*
+        }
+    };
+}
+
+hook!(
+    Pointer,
+    fn before(gil: Gil<'_>, tensor: usize, _: usize) {
+        escape(gil, tensor, EscapeKind::Exported);
+    }
+);
+hook!(
+    ConstPointer,
+    fn before(gil: Gil<'_>, tensor: usize, _: usize) {
+        escape(gil, tensor, EscapeKind::Read);
+    }
+);
+hook!(
+    Storage,
+    fn before(gil: Gil<'_>, tensor: usize, _: usize) {
+        escape(gil, tensor, EscapeKind::Read);
+    }
+);
+hook!(
+    Dlpack,
+    fn before(gil: Gil<'_>, _: usize, tensor: usize) {
+        escape(gil, tensor, EscapeKind::Exported);
+    }
+);
+hook!(
+    NewDlpack,
+    fn before(gil: Gil<'_>, _: usize, tensor: usize) {
+        escape(gil, tensor, EscapeKind::Exported);
+    }
+);
+// Every call of a module starts by asking one of these two.
+hook!(
+    IsTracing,
+    fn before(gil: Gil<'_>, _: usize, _: usize) {
+        name_modules(gil);
+    }
+);
+hook!(
+    TracingState,
+    fn before(gil: Gil<'_>, _: usize, _: usize) {
+        name_modules(gil);
+    }
+);
+hook!(
+    Open,
+    fn initialised(gil: Gil<'_>, file: usize) {
+        // A worker may load a file before its first op.
+        let _ = panic::catch_unwind(probe::start_in_a_worker);
+        watching(|probe, thread, objects| {
+            files::opened(probe, thread, file, objects.descriptor(gil, file))
+        });
+    }
+);
+hook!(
+    Close,
+    fn before(_: Gil<'_>, file: usize, _: usize) {
+        watching(|probe, thread, _| files::closing(probe, thread, file));
+    }
+);
+
+/// Puts in place those hooks that pass their checks.
+pub fn install(samples: &Samples) -> Watched {
+    let Ok(memory) = Checked::open() else { return Watched::default() };
+    if Objects::checked(&memory, samples).ok().is_none_or(|objects| OBJECTS.set(objects).is_err()) {
+        return Watched::default();
+    }
+    let patcher = Patcher::new(&memory, samples);
+    let always = [
+        patcher.function::<Pointer>("data_ptr"),
+        patcher.function::<Storage>("untyped_storage"),
+        patcher.function::<Dlpack>("_to_dlpack"),
+    ];
+    let newer = [
+        patcher.function::<ConstPointer>("const_data_ptr"),
+        patcher.function::<NewDlpack>("_to_dlpack_versioned"),
+    ];
+    let calls = [
+        patcher.function::<IsTracing>("_is_tracing"),
+        patcher.function::<TracingState>("_get_tracing_state"),
+    ];
+    Watched {
+        reads: always == [Some(true); 3] && !newer.contains(&Some(false)),
+        files: patcher.function::<Close>("close") == Some(true)
+            && patcher.file_initialiser::<Open>(),
+        modules: calls.contains(&Some(true)),
+    }
+}
+
+fn watching(body: impl FnOnce(&'static Probe, &mut Thread, &Objects)) {
+    if let Some((probe, objects)) =
+        probe::started().filter(|probe| probe.is_capturing()).zip(OBJECTS.get())
+    {
+        callbacks::on_thread(probe, |thread| body(probe, thread, objects));
+    }
+}
+
+fn escape(gil: Gil<'_>, object: usize, kind: EscapeKind) {
+    watching(|probe, _, objects| {
+        // SAFETY: the object keeps its tensor alive, and its caller keeps the object.
+        let tensor = objects
+            .tensor(gil, object)
+            .and_then(|address| unsafe { probe.host.torch.tensor(address) });
+        let Some(storage) = tensor.and_then(|tensor| tensor.storage()) else { return };
+        probe.write(|state, writer| {
+            if let Some(tracked) = state.lineage.at(storage.address()) {
+                tracked.is_exposed |= kind == EscapeKind::Exported;
+                tracked.escape(writer, kind);
+            }
+        });
+    });
+}
+
+fn name_modules(gil: Gil<'_>) {
+    if modules::are_wanted() {
+        watching(|probe, thread, objects| {
+            let children = |module| objects.children(gil, &probe.host.python, module);
+            thread.aside(probe, |state, writer, path| {
+                state.stacks.name_modules(writer, path, children)
+            });
+        });
+    }
+}

@@ -1,0 +1,155 @@
+//! Sees calls of a few built-in functions, by changing the C function that each one runs.
+//!
+//! The Python objects stay the same, so nothing that inspects or traces the program can tell.
+
+use std::collections::HashMap;
+use std::ffi::c_int;
+use std::mem;
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use serde::Deserialize;
+
+use super::Gil;
+use crate::peek::{Checked, Memory};
+use crate::torch::symbols::Library;
+
+/// Where a function object, and a method descriptor, point to their `PyMethodDef`.
+const DEFINITIONS: [usize; 2] = [16, 40];
+/// Where that holds its C function, after its name.
+const FUNCTION: usize = 8;
+/// Where a class holds its `tp_init`, and the number by which `PyType_GetSlot` knows it.
+const INITIALISER: (usize, c_int) = (296, 60);
+
+/// What `python/_dltop/methods.py` shows.
+#[derive(Deserialize)]
+pub struct Samples {
+    functions: HashMap<String, usize>,
+    file_class: usize,
+    pub(super) tensor_class: usize,
+    /// An object, and the `TensorImpl` or the descriptor that it holds.
+    pub(super) tensor: [usize; 2],
+    pub(super) file: [usize; 2],
+}
+
+/// No built-in function has more arguments. On x86-64 they travel in registers, so a function that
+/// has fewer can be called with all five, and the result of any fits a word.
+type Function = unsafe extern "C-unwind" fn(usize, usize, usize, usize, usize) -> usize;
+
+/// What is done around a function. Neither part may panic.
+pub trait Hook {
+    /// Holds the function that was replaced.
+    fn original() -> &'static AtomicUsize;
+    fn before(_: Gil<'_>, _receiver: usize, _argument: usize) {}
+    /// Runs after an initialiser that has succeeded.
+    fn initialised(_: Gil<'_>, _object: usize) {}
+}
+
+pub struct Patcher<'a> {
+    memory: &'a Checked,
+    samples: &'a Samples,
+    writable: Vec<Range<usize>>,
+}
+
+impl<'a> Patcher<'a> {
+    pub fn new(memory: &'a Checked, samples: &'a Samples) -> Self {
+        let mapping = |line: &str| {
+            let ((start, end), access) = line
+                .split_once(' ')
+                .and_then(|(range, rest)| Some((range.split_once('-')?, rest)))?;
+            let address = |text| usize::from_str_radix(text, 16).ok();
+            access.starts_with("rw").then_some(address(start)?..address(end)?)
+        };
+        let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
+        Self {
+            memory,
+            samples,
+            writable: String::from_utf8_lossy(&maps).lines().filter_map(mapping).collect(),
+        }
+    }
+
+    /// Whether the function is now watched, or `None` if this torch has none of that name.
+    pub fn function<H: Hook>(&self, name: &str) -> Option<bool> {
+        unsafe extern "C-unwind" fn call<H: Hook>(
+            a: usize,
+            b: usize,
+            c: usize,
+            d: usize,
+            e: usize,
+        ) -> usize {
+            // SAFETY: CPython calls this with the GIL held, with live arguments and no error set.
+            // They go on as they came. Nothing is left to drop if the thread is ended in there.
+            unsafe {
+                H::before(Gil::assume(), a, b);
+                original::<H>()(a, b, c, d, e)
+            }
+        }
+        let (memory, object) = (self.memory, self.samples.functions.get(name)?);
+        let is_named = |definition: &usize| {
+            let text = memory.word(*definition);
+            name.bytes()
+                .chain([0])
+                .enumerate()
+                .all(|(at, byte)| memory.byte(text.wrapping_add(at)) == byte)
+        };
+        let definition =
+            DEFINITIONS.iter().map(|offset| memory.word(object + offset)).find(is_named);
+        Some(
+            definition
+                .is_some_and(|definition| self.replace::<H>(definition + FUNCTION, call::<H>)),
+        )
+    }
+
+    /// Whether the making of a `FileIO` is now watched.
+    pub fn file_initialiser<H: Hook>(&self) -> bool {
+        unsafe extern "C-unwind" fn call<H: Hook>(
+            a: usize,
+            b: usize,
+            c: usize,
+            d: usize,
+            e: usize,
+        ) -> usize {
+            // SAFETY: as for a function. An initialiser that gives zero has set no error.
+            unsafe {
+                let result = original::<H>()(a, b, c, d, e);
+                if result as c_int == 0 {
+                    H::initialised(Gil::assume(), a);
+                }
+                result
+            }
+        }
+        let (class, (offset, number)) = (self.samples.file_class, INITIALISER);
+        // SAFETY: the type is the function's in CPython's headers. Given a class and a valid
+        // number it only reads, so it does without the GIL.
+        let known = unsafe {
+            let slot: Result<unsafe extern "C" fn(usize, c_int) -> usize, _> =
+                Library::process().function(c"PyType_GetSlot");
+            slot.map(|slot| slot(class, number))
+        };
+        known == Ok(self.memory.word(class + offset))
+            && self.replace::<H>(class + offset, call::<H>)
+    }
+
+    fn replace<H: Hook>(&self, slot: usize, function: Function) -> bool {
+        let original = self.memory.word(slot);
+        let may = original != 0
+            && slot.is_multiple_of(8)
+            && self.writable.iter().any(|range| range.contains(&slot));
+        if may {
+            H::original().store(original, Ordering::Release);
+            // SAFETY: the slot is an aligned, writable word that holds a function, and lives as
+            // long as its module or class, which is never unloaded.
+            unsafe { AtomicUsize::from_ptr(slot as *mut usize) }
+                .store(function as usize, Ordering::Release);
+        }
+        may
+    }
+}
+
+/// # Safety
+///
+/// The hook must have been put in place.
+unsafe fn original<H: Hook>() -> Function {
+    // SAFETY: `replace` stored the function that it found.
+    unsafe { mem::transmute(H::original().load(Ordering::Acquire)) }
+}

@@ -1,0 +1,235 @@
+//! Spaces windows of captured steps so that watching costs little, and counts the steps between.
+//!
+//! Between windows torch calls the probe only for its own few ranges, and for one op in
+//! [`ONE_OP_IN`].
+
+use dltop_record::{Writer, thread_id};
+use dltop_trace::{Gauges, Skipped, ThreadId, Timestamp};
+
+use crate::callbacks::Thread;
+use crate::levels::Level;
+use crate::probe::{self, Mode, Probe};
+use crate::ranges::Role;
+use crate::stacks::Path;
+use crate::state::State;
+
+pub const ONE_OP_IN: u32 = 256;
+
+/// The whole steps in the first window, and in the later ones.
+const WINDOW_STEPS: [u64; 2] = [10, 3];
+/// About what an op costs in torch's own work of calling the probe.
+const CALLBACK_NS: u64 = 1000;
+/// The share of the run that windows take. They take more, up to the second, to come round in time.
+const SHARE: [f64; 2] = [0.012, 0.025];
+const PAUSE_NS: [u64; 2] = [500_000_000, 9_000_000_000];
+/// A window outside any step ends at this cost: in a worker, and in a process that may yet have steps.
+const STEPLESS_COST_NS: [u64; 2] = [50_000_000, 2_000_000_000];
+/// How often a loop's counter is read, and the steps so far are written.
+const INTERVAL_NS: u64 = 10_000_000;
+
+const ESTIMATED: &str = "The step loop has no counter, optimiser or loader, so the steps between \
+                         sampled windows are estimated from the number of ops.";
+
+/// How steps are counted between windows.
+enum Counter {
+    /// By a range that each step has once.
+    Beat(Role),
+    /// By the step loop's iterator, and where that last stood.
+    Iterator(Level, Option<i64>),
+    /// By the ops that have gone by, of which a step has so many.
+    Ops {
+        per_step: u64,
+        seen: u64,
+    },
+    None,
+}
+
+struct Pause {
+    until: Timestamp,
+    thread: ThreadId,
+    counter: Counter,
+    /// The steps that have not been written yet, which began and ended at these times.
+    steps: u64,
+    span: (Timestamp, Timestamp),
+    last_look: Timestamp,
+    step_ns: u64,
+}
+
+#[derive(Default)]
+pub struct Sampler {
+    pause: Option<Pause>,
+    has_paused: bool,
+    window_steps: u64,
+    /// Since the last step ended: the ops, the probe's own time, and the two kinds of beat.
+    ops: u64,
+    overhead_ns: u64,
+    beats: [u32; 2],
+    step_began: Timestamp,
+}
+
+const BEATS: [Role; 2] = [Role::OptimizerStep, Role::Input];
+
+impl Sampler {
+    pub fn count(&mut self, ops: u64, overhead_ns: u64) {
+        (self.ops, self.overhead_ns) = (self.ops + ops, self.overhead_ns + overhead_ns);
+    }
+
+    pub fn beat(&mut self, role: Role) {
+        if let Some(at) = BEATS.iter().position(|beat| *beat == role) {
+            self.beats[at] += 1;
+        }
+    }
+
+    /// A pass of the step loop begins.
+    pub fn begin_step(&mut self, now: Timestamp) {
+        (self.ops, self.overhead_ns, self.beats, self.step_began) = (0, 0, [0; 2], now);
+    }
+
+    /// The steps so far only prepared for the real ones.
+    pub fn count_from(&mut self, finished: u64) {
+        self.window_steps = self.window_steps.min(finished);
+    }
+
+    fn cost_ns(&self) -> u64 {
+        self.ops * CALLBACK_NS + self.overhead_ns
+    }
+}
+
+impl State {
+    /// A step has ended. Pauses if that ends the window.
+    pub fn pace_steps(&mut self, probe: &Probe, writer: &mut Writer, path: &Path, now: Timestamp) {
+        let sampler = &mut self.sampler;
+        sampler.window_steps += 1;
+        let (cost_ns, step_ns) = (sampler.cost_ns(), now.ns_since(sampler.step_began));
+        let is_cheap = (cost_ns as f64) < step_ns as f64 * SHARE[1];
+        let is_due = sampler.window_steps >= WINDOW_STEPS[usize::from(sampler.has_paused)];
+        let Some(level) =
+            self.steps.open_pass().filter(|_| is_due && !is_cheap && probe.recorder.may_sample())
+        else {
+            return;
+        };
+        let progress = level.and_then(|level| Some((level, self.stacks.progress(path, level)?)));
+        let counter = match (sampler.beats, progress) {
+            ([1, _], _) => Counter::Beat(Role::OptimizerStep),
+            (_, Some((level, progress))) => Counter::Iterator(level, Some(progress)),
+            ([_, 1], _) => Counter::Beat(Role::Input),
+            _ => {
+                writer.blind_spot(ESTIMATED);
+                Counter::Ops { per_step: sampler.ops.max(1), seen: 0 }
+            }
+        };
+        // A window starts in the middle of a step, which is captured for nothing.
+        self.pause(probe, writer, counter, cost_ns * (WINDOW_STEPS[1] + 1), now);
+    }
+
+    /// An op has ended. Pauses if it is in no step and the window has cost enough.
+    pub fn pace_ops(&mut self, probe: &Probe, writer: &mut Writer, now: Timestamp) {
+        let cost_ns = self.sampler.cost_ns();
+        if cost_ns >= STEPLESS_COST_NS[usize::from(self.steps.are_marked())]
+            && self.steps.open_pass().is_none()
+            && probe.recorder.may_sample()
+        {
+            self.pause(probe, writer, Counter::None, cost_ns, now);
+        }
+    }
+
+    /// Writes the steps that are still uncounted, as the program ends or the next window begins.
+    pub fn end_pause(&mut self, probe: &Probe, writer: &mut Writer) {
+        let Some(pause) = &mut self.sampler.pause else { return };
+        // The other counters count a step only once the next has begun.
+        if matches!(pause.counter, Counter::Iterator(_, Some(_)) | Counter::Beat(Role::Input)) {
+            pause.steps += 1;
+            pause.span.1.0 += pause.step_ns;
+        }
+        self.write_skipped(probe, writer);
+        self.sampler.pause = None;
+    }
+
+    fn pause(
+        &mut self,
+        probe: &Probe,
+        writer: &mut Writer,
+        counter: Counter,
+        window_cost_ns: u64,
+        now: Timestamp,
+    ) {
+        let [usual, shortest] = SHARE.map(|share| (window_cost_ns as f64 / share) as u64);
+        let until = Timestamp(now.0 + usual.min(PAUSE_NS[1].max(shortest)).max(PAUSE_NS[0]));
+        let step_ns = now.ns_since(self.sampler.step_began).saturating_sub(self.sampler.cost_ns());
+        let pause = Pause {
+            until,
+            thread: thread_id(),
+            counter,
+            steps: 0,
+            span: (now, now),
+            last_look: now,
+            step_ns,
+        };
+        self.sampler = Sampler { pause: Some(pause), has_paused: true, ..Sampler::default() };
+        probe.host.switch(Mode::Idle);
+        self.rejoin();
+        self.write_skipped(probe, writer);
+    }
+
+    fn write_skipped(&mut self, probe: &Probe, writer: &mut Writer) {
+        let Some(Pause { steps, span, step_ns, .. }) = &mut self.sampler.pause else { return };
+        let (steps, duration_ns, time) = (std::mem::take(steps), span.1.ns_since(span.0), span.1);
+        (span.0, *step_ns) = (time, duration_ns.checked_div(steps).unwrap_or(*step_ns));
+        writer.emit(Gauges {
+            live_bytes: probe::lock(&probe.blocks).live_bytes,
+            pool_bytes: 0,
+            cache_bytes: 0,
+            time,
+        });
+        writer.emit(Skipped { steps, duration_ns, time });
+        self.steps.skip(steps);
+    }
+}
+
+impl Thread {
+    /// Between windows, a range of this role or a sampled op is starting.
+    pub fn tick(&mut self, probe: &Probe, range: Option<Role>) {
+        let now = probe.recorder.now();
+        probe.write_between_windows(|state, writer| {
+            let Some(pause) = &mut state.sampler.pause else { return };
+            let is_due = now >= pause.until || !probe.recorder.may_sample();
+            let is_late = now.ns_since(pause.last_look) >= INTERVAL_NS;
+            let passed = match &mut pause.counter {
+                Counter::Beat(beat) => u64::from(range == Some(*beat)),
+                Counter::Iterator(level, last)
+                    if pause.thread == thread_id() && (is_due || is_late) =>
+                {
+                    state.stacks.trace(writer, &mut self.side_path);
+                    let progress = state.stacks.progress(&self.side_path, *level);
+                    pause.last_look = now;
+                    match (std::mem::replace(last, progress), progress) {
+                        (Some(before), Some(progress)) if progress >= before => {
+                            progress.abs_diff(before)
+                        }
+                        // The loop has ended or begun anew, and the time between is no step's.
+                        _ => {
+                            pause.span = (now, now);
+                            0
+                        }
+                    }
+                }
+                Counter::Ops { per_step, seen } if range.is_none() => {
+                    *seen += u64::from(ONE_OP_IN);
+                    std::mem::replace(seen, *seen % *per_step) / *per_step
+                }
+                _ => 0,
+            };
+            if passed > 0 {
+                (pause.steps, pause.span.1) = (pause.steps + passed, now);
+            }
+            if is_due {
+                state.end_pause(probe, writer);
+                state.rejoin();
+                probe.host.switch(Mode::Capturing);
+            } else if passed > 0 && is_late {
+                pause.last_look = now;
+                state.write_skipped(probe, writer);
+            }
+        });
+    }
+}

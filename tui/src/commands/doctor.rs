@@ -1,0 +1,135 @@
+//! `dltop doctor`: what can be watched here, and why not.
+
+use std::ffi::{OsStr, OsString};
+use std::io::{Read, Seek};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use dltop_analysis::{Summary, text};
+use dltop_trace::{Home, Sees};
+
+use super::{headless, print};
+use crate::cli::Recording;
+use crate::session::Session;
+use crate::source::{Launched, Streams};
+
+const MARK: &str = "dltop-doctor ";
+
+/// Says what it finds after [`MARK`], and gives the probe ops to see.
+const TRIAL: &str = "\
+import platform, sys
+print('dltop-doctor', platform.python_implementation(), platform.python_version(), 'at', sys.executable, flush=True)
+import torch
+print('dltop-doctor', torch.__version__, flush=True)
+torch.nn.Linear(8, 8)(torch.ones(2, 8)).sum().backward()
+print('dltop-doctor', torch.cuda.is_available(), flush=True)
+";
+
+/// What was checked, and what came of it.
+type Check = (&'static str, Result<String, String>);
+
+pub fn run(python: Option<&OsStr>) -> Result<ExitCode> {
+    let home = Home::open().map(|home| home.path().display().to_string());
+    let mut checks: Vec<Check> = vec![("folder", home.map_err(|error| error.to_string()))];
+    if checks[0].1.is_ok() {
+        match (trial(python.unwrap_or("python3".as_ref())), python) {
+            (Ok((summary, output)), _) => checks.extend(diagnose(&summary, &output)),
+            (Err(failure), None) => checks.push(("python", Err(format!("{failure:#}")))),
+            (Err(failure), Some(_)) => return Err(failure),
+        }
+    }
+    checks.push((
+        "attach",
+        match dltop_inject::obstacle() {
+            None => {
+                Ok("ptrace is allowed, so a job that was started without dltop can be joined"
+                    .into())
+            }
+            Some(obstacle) => Err(format!(
+                "{obstacle}; start the job with `dltop run --dormant -- CMD`, to attach to it later"
+            )),
+        },
+    ));
+    let line = |(subject, outcome): &Check| {
+        let (mark, detail) = outcome.as_ref().map_or_else(|why| ("no", why), |what| ("ok", what));
+        format!("{mark}  {subject:<8}{}\n", text::harmless(detail))
+    };
+    print(&checks.iter().map(line).collect::<String>())?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Runs [`TRIAL`] under the probe. Gives what that saw, and what the interpreter printed.
+fn trial(python: &OsStr) -> Result<(Summary, String)> {
+    let command = [python, "-c".as_ref(), TRIAL.as_ref()].map(OsString::from);
+    let mut log = tempfile::tempfile()?;
+    let launched = Launched::start(
+        &command,
+        &command,
+        &Recording::default(),
+        Streams::Into(log.try_clone()?),
+    )?;
+    let program = launched.program();
+    let mut session = Session::new(launched, None);
+    headless::follow(&mut session, &program)?.1?;
+    let mut output = Vec::new();
+    log.rewind()?;
+    log.read_to_end(&mut output)?;
+    Ok((session.summary(), String::from_utf8_lossy(&output).into_owned()))
+}
+
+fn diagnose(summary: &Summary, output: &str) -> Vec<Check> {
+    let mut said = output.lines().filter_map(|line| line.strip_prefix(MARK));
+    let last_words = || {
+        output.lines().rfind(|line| !line.starts_with(MARK)).unwrap_or("it said nothing").to_owned()
+    };
+    let Some(python) = said.next() else {
+        return vec![("python", Err(format!("it does not run Python: {}", last_words())))];
+    };
+    let mut checks: Vec<Check> = vec![("python", Ok(python.to_owned()))];
+    let Some(torch) = said.next() else {
+        let advice = "name the job's own interpreter, as in `dltop doctor .venv/bin/python`";
+        checks.push(("torch", Err(format!("{}; {advice}", last_words()))));
+        return checks;
+    };
+    checks.push(("torch", Ok(torch.to_owned())));
+    let Some(process) = summary.lead().filter(|_| summary.totals.ops > 0) else {
+        let complaint = output.lines().find_map(|line| line.strip_prefix("dltop: "));
+        let why = complaint.unwrap_or(
+            "it was not loaded: this interpreter passes over PYTHONPATH or sitecustomize",
+        );
+        checks.push(("probe", Err(why.to_owned())));
+        return checks;
+    };
+    checks.push((
+        "probe",
+        Ok(format!("passed its self-test, and saw {}", text::plural(summary.totals.ops, "op"))),
+    ));
+    let parts = [
+        ("memory", "allocator", "allocations are seen", process.sees.contains(Sees::ALLOCATIONS)),
+        (
+            "reads",
+            "Reads from",
+            "reads from outside torch are seen",
+            process.sees.contains(Sees::EVERY_READ),
+        ),
+        ("files", "Files", "loads are seen", true),
+        ("modules", "Modules", "they are named by their attributes", true),
+    ];
+    for (subject, word, works, is_seen) in parts {
+        let spot = summary.blind_spots.iter().find(|sentence| sentence.contains(word));
+        checks.push((
+            subject,
+            match spot {
+                None if is_seen => Ok(works.to_owned()),
+                spot => Err(spot.map(ToString::to_string).unwrap_or_default()),
+            },
+        ));
+    }
+    if said.next() == Some("True") {
+        checks.push((
+            "gpu",
+            Err("ops on a GPU are timed by their launch, and its memory is not counted".into()),
+        ));
+    }
+    checks
+}
