@@ -119,7 +119,7 @@ impl ProcessAnalysis {
             }
             Record::Load(load) => {
                 self.last_seen = self.last_seen.max(load.start);
-                self.loads.add(&load, &mut self.definitions);
+                self.loads.add(&load, self.step_began.is_some(), &mut self.definitions);
             }
             Record::FirstUse(used) => self.loads.used(used.resource),
             Record::Skipped(skipped) => self.skip(skipped),

@@ -58,7 +58,9 @@ struct Pause {
 #[derive(Default)]
 pub struct Sampler {
     pause: Option<Pause>,
+    /// Whether the window is not the first that the latest of this many viewers sees.
     has_paused: bool,
+    viewers: usize,
     window_steps: u64,
     /// Since the last step ended: the ops, the probe's own time, and the two kinds of beat.
     ops: u64,
@@ -99,6 +101,11 @@ impl State {
     /// A step has ended. Pauses if that ends the window.
     pub fn pace_steps(&mut self, probe: &Probe, writer: &mut Writer, path: &Path, now: Timestamp) {
         let sampler = &mut self.sampler;
+        if std::mem::replace(&mut sampler.viewers, probe.recorder.viewers_joined())
+            != sampler.viewers
+        {
+            (sampler.has_paused, sampler.window_steps) = (false, 0);
+        }
         sampler.window_steps += 1;
         let (cost_ns, step_ns) = (sampler.cost_ns(), now.ns_since(sampler.step_began));
         let is_cheap = (cost_ns as f64) < step_ns as f64 * SHARE[1];
@@ -165,7 +172,12 @@ impl State {
             last_look: now,
             step_ns,
         };
-        self.sampler = Sampler { pause: Some(pause), has_paused: true, ..Sampler::default() };
+        self.sampler = Sampler {
+            pause: Some(pause),
+            has_paused: true,
+            viewers: probe.recorder.viewers_joined(),
+            ..Sampler::default()
+        };
         probe.host.switch(Mode::Idle);
         self.rejoin();
         self.write_skipped(probe, writer);
@@ -192,7 +204,12 @@ impl Thread {
         let now = probe.recorder.now();
         probe.write_between_windows(|state, writer| {
             let Some(pause) = &mut state.sampler.pause else { return };
-            let is_due = now >= pause.until || !probe.recorder.may_sample();
+            let is_asked = !probe.recorder.may_sample()
+                || probe.recorder.viewers_joined() != state.sampler.viewers;
+            // Only at a beat is it known whether the step under way has been counted.
+            let awaits_a_beat = matches!(pause.counter, Counter::Beat(beat) if range != Some(beat))
+                && now.ns_since(pause.span.1) < pause.step_ns * 4 + INTERVAL_NS;
+            let is_due = (now >= pause.until || is_asked) && !awaits_a_beat;
             let is_late = now.ns_since(pause.last_look) >= INTERVAL_NS;
             let passed = match &mut pause.counter {
                 Counter::Beat(beat) => u64::from(range == Some(*beat)),

@@ -35,6 +35,7 @@ struct Shared {
     recording: AtomicBool,
     /// The watchers for whom windows of steps will not do.
     want_all: AtomicUsize,
+    viewers_joined: AtomicUsize,
     /// The program's threads take this lock only, and it is never held during I/O.
     writer: Mutex<Writer>,
     /// Taken before `writer`, where both are.
@@ -71,6 +72,7 @@ impl Recorder {
         };
         let spool = config.spool.filter(|folder| spool::is_held(folder));
         let recorder = Self(Arc::new(Shared {
+            viewers_joined: AtomicUsize::new(0),
             writer: Mutex::new(Writer::new(process.clone(), config.limits)),
             process,
             origin: Instant::now(),
@@ -107,6 +109,12 @@ impl Recorder {
     #[inline]
     pub fn may_sample(&self) -> bool {
         self.0.want_all.load(Ordering::Relaxed) == 0
+    }
+
+    /// Counts the viewers that have come. A new one has seen none of the steps so far.
+    #[inline]
+    pub fn viewers_joined(&self) -> usize {
+        self.0.viewers_joined.load(Ordering::Relaxed)
     }
 
     /// The time, as records give it.
@@ -214,6 +222,7 @@ impl Recorder {
             }
         };
         session.viewers += 1;
+        self.0.viewers_joined.fetch_add(1, Ordering::Relaxed);
         self.0.want_all.fetch_add(wants_all.into(), Ordering::Relaxed);
         let mut writer = lock(&self.0.writer);
         if joins_others {

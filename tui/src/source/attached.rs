@@ -104,13 +104,19 @@ impl StepLimit {
         }
         let mut wanted = Batch::default();
         self.decoder.decode(&piece, |item| match item {
-            Item::Record(_, record) if self.left > 0 => {
-                match &record {
+            Item::Record(_, mut record) if self.left > 0 => {
+                match &mut record {
                     Record::StepBegin(_) => self.in_step = true,
                     Record::StepEnd(end) if std::mem::take(&mut self.in_step) => {
                         self.left -= u64::from(end.cause != StepCause::Abandoned);
                     }
-                    Record::Skipped(skipped) => self.left = self.left.saturating_sub(skipped.steps),
+                    Record::Skipped(skipped) => {
+                        if skipped.steps > self.left {
+                            (skipped.steps, skipped.duration_ns) =
+                                (self.left, skipped.duration_ns / skipped.steps * self.left);
+                        }
+                        self.left -= skipped.steps;
+                    }
                     _ => {}
                 }
                 wanted.push(record);

@@ -54,10 +54,10 @@ impl Blocks {
         owner
     }
 
-    /// Ties what is unclaimed to an op that has ended. Gives the bytes that it holds, and its most
-    /// frequent workspace.
-    pub fn claim(&mut self, thread: ThreadId, op: OpId) -> (u64, Option<Workspace>) {
-        let (mut held_bytes, mut workspace) = (0_u64, None::<Workspace>);
+    /// Ties what is unclaimed to an op that has ended. Gives the bytes that it holds, and its
+    /// workspaces.
+    pub fn claim(&mut self, thread: ThreadId, op: OpId) -> (u64, Vec<Workspace>) {
+        let (mut held_bytes, mut workspaces) = (0_u64, Vec::new());
         for unclaimed in [self.by_thread.entry(thread).or_default(), &mut self.of_kernels] {
             for alloc in unclaimed.live.drain(..) {
                 held_bytes = held_bytes.saturating_add(alloc.bytes);
@@ -65,10 +65,9 @@ impl Blocks {
                     self.owners.insert(alloc.block, op);
                 }
             }
-            let all = unclaimed.workspaces.drain(..).chain(workspace);
-            workspace = all.max_by_key(|each| (each.count, each.bytes));
+            workspaces.extend(unclaimed.workspaces.drain(..));
         }
-        (held_bytes, workspace)
+        (held_bytes, workspaces)
     }
 }
 

@@ -141,7 +141,7 @@ impl Builder {
     }
 
     fn op(&mut self, op: &Op, definitions: &mut Definitions, sees: Sees) {
-        let (held_bytes, workspace) = self.blocks.claim(op.thread, op.id);
+        let (held_bytes, workspaces) = self.blocks.claim(op.thread, op.id);
         let scalars = self.scalars.take().filter(|scalars| scalars.thread == op.thread);
         let casts = mem::take(&mut self.casts);
         let is_backward = op.phase == Phase::Backward;
@@ -213,7 +213,7 @@ impl Builder {
             backward_ns: 0,
             forward: op.forward,
             backward_call: self.backward_call.filter(|_| is_backward),
-            workspace,
+            workspaces,
             held_bytes,
             fate,
         };

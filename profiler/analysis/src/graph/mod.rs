@@ -115,7 +115,7 @@ pub(crate) struct Node {
     /// For a backward op, its forward op and the call that started its pass.
     pub forward: Option<OpId>,
     pub backward_call: Option<StackId>,
-    pub workspace: Option<Workspace>,
+    pub workspaces: Vec<Workspace>,
     /// How much of the memory that it took is still in use.
     pub held_bytes: u64,
     pub fate: Fate,

@@ -18,8 +18,8 @@ pub(super) const PAGE: Page = Page {
     about: "Scratch memory is taken anew on each pass of a loop.",
     fires: "A loop makes a buffer of one size, 16 KiB or more, on each pass, writes into it, and is \
             done with it before the next. Also on a kernel that takes a workspace for each matrix \
-            of a batch, and on one that takes a workspace on each of eight or more independent \
-            passes.",
+            of a batch, and on one that takes a workspace for each of eight or more slices that \
+            a loop gives it one by one.",
     quiet: "The ordinary results of ops. A buffer that a later pass or step reads, that is handed \
             out, that records gradients, or that is only filled with random numbers.",
     saving: "The measured time of making the buffer, unless it would have to be cleared on each \
@@ -83,16 +83,14 @@ impl Detector for AllocsInLoops {
             let Some(site) = node.site().filter(|_| node.phase != Phase::Backward) else {
                 continue;
             };
-            match node.workspace {
+            match workspace(node) {
                 _ if node.flags.contains(OpFlags::BLANK) && node.bytes() >= LEAST_BUFFER_BYTES => {
                     buffers.entry(site).or_default().push(position);
                 }
                 Some(workspace) if is_per_matrix(node, workspace) => {
                     self.count_workspace(Kind::PerMatrix, graph, node, None, definitions);
                 }
-                Some(workspace) if is_no_operand(node, workspace) => {
-                    calls.entry(site).or_default().push(position)
-                }
+                Some(_) => calls.entry(site).or_default().push(position),
                 _ => {}
             }
         }
@@ -139,7 +137,7 @@ impl AllocsInLoops {
         the_loop: Option<Level>,
         definitions: &Definitions,
     ) {
-        let Some((cause, workspace)) = self.cause(kind, node, definitions).zip(node.workspace)
+        let Some((cause, workspace)) = self.cause(kind, node, definitions).zip(workspace(node))
         else {
             return;
         };
@@ -245,6 +243,20 @@ fn use_of_buffer(graph: &Graph, made: usize, next: usize) -> Option<bool> {
     }
 }
 
+/// An op's most frequent workspace. A single block of an operand's size is none: it is only the
+/// intermediate result of an op that is made of others.
+fn workspace(node: &Node) -> Option<Workspace> {
+    let operands = node
+        .inputs
+        .iter()
+        .map(|edge| &edge.tensor)
+        .chain(node.outputs.iter().map(|(tensor, _)| tensor));
+    let is_one = |each: &&Workspace| {
+        is_per_matrix(node, **each) || operands.clone().all(|tensor| tensor.bytes != each.bytes)
+    };
+    node.workspaces.iter().filter(is_one).max_by_key(|each| (each.count, each.bytes)).copied()
+}
+
 fn is_per_matrix(node: &Node, workspace: Workspace) -> bool {
     let Some([batch @ .., _, _]) = node.inputs.first().map(|edge| &edge.tensor.shape[..]) else {
         return false;
@@ -253,19 +265,8 @@ fn is_per_matrix(node: &Node, workspace: Workspace) -> bool {
     node.inputs.len() <= 2 && matrices >= LEAST_WORKSPACES && workspace.count >= matrices
 }
 
-/// Whether a workspace is more than the intermediate result of an op that is made of others.
-fn is_no_operand(node: &Node, workspace: Workspace) -> bool {
-    let operands = node
-        .inputs
-        .iter()
-        .map(|edge| &edge.tensor)
-        .chain(node.outputs.iter().map(|(tensor, _)| tensor));
-    let mut sizes = operands.map(|tensor| tensor.bytes);
-    !node.flags.contains(OpFlags::IMPURE) && !sizes.any(|bytes| bytes == workspace.bytes)
-}
-
 /// The loop inside the step whose passes make these calls, if one call could do for them all: they
-/// are alike, in one module, and none builds on another.
+/// are alike, take slices of one tensor in one module, and none builds on another.
 fn loop_over_a_batch(graph: &Graph, positions: &[usize]) -> Option<usize> {
     let (&start, &end) = positions
         .first()
@@ -275,14 +276,19 @@ fn loop_over_a_batch(graph: &Graph, positions: &[usize]) -> Option<usize> {
     let level = nesting::innermost_shared(&first.entries, &graph.nodes[end].entries)?;
     let is_alike = |node: &Node| {
         node.scope == first.scope
-            && node.workspace.map(|each| each.bytes) == first.workspace.map(|each| each.bytes)
+            && workspace(node).map(|each| each.bytes) == workspace(first).map(|each| each.bytes)
             && node
                 .inputs
                 .iter()
                 .map(|edge| &edge.tensor.text)
                 .eq(first.inputs.iter().map(|edge| &edge.tensor.text))
     };
-    if level < graph.stretch.step_loops.len()
+    let mut inputs = first.inputs.iter().zip(&graph.nodes[end].inputs);
+    let takes_slices =
+        inputs.any(|(first, last)| first.producer == last.producer && first.offset != last.offset);
+    if !takes_slices
+        || first.flags.contains(OpFlags::IMPURE)
+        || level < graph.stretch.step_loops.len()
         || !positions.iter().all(|&at| is_alike(&graph.nodes[at]))
     {
         return None;

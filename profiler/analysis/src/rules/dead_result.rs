@@ -66,7 +66,9 @@ struct Detail {
 #[derive(Default)]
 pub(super) struct DeadResults {
     causes: BTreeMap<(Kind, Line), Cause<Detail>>,
-    saw_a_benchmark: bool,
+    /// The steps that were judged, and those in which nearly nothing was read.
+    steps: u64,
+    benchmark_steps: u64,
     saw_unseen_reads: bool,
 }
 
@@ -86,8 +88,9 @@ impl Detector for DeadResults {
             return;
         }
         let needs = needs(graph, definitions);
+        self.steps += 1;
         if is_benchmark(graph, &needs) {
-            self.saw_a_benchmark = true;
+            self.benchmark_steps += 1;
             return;
         }
         let mut ends = HashMap::default();
@@ -128,7 +131,7 @@ impl Detector for DeadResults {
         if !judge.scale.sees.contains(Sees::EVERY_READ) {
             return Vec::new();
         }
-        judge.blind_spots.extend(self.saw_a_benchmark.then_some(BENCHMARK));
+        judge.blind_spots.extend((self.benchmark_steps * 2 > self.steps).then_some(BENCHMARK));
         judge.blind_spots.extend(self.saw_unseen_reads.then_some(UNSEEN));
         self.causes.iter().filter_map(|(&(kind, _), cause)| finding(kind, cause, judge)).collect()
     }

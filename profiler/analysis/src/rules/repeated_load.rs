@@ -52,6 +52,7 @@ struct Tally {
 struct AtStack {
     by_resource: BTreeMap<NameId, Tally>,
     last: Option<NameId>,
+    is_in_a_step: bool,
     is_in_input: bool,
     the_loop: Option<Place>,
 }
@@ -65,6 +66,7 @@ pub(crate) struct Loads(BTreeMap<StackId, AtStack>);
 pub(crate) struct Loaded {
     stack: Vec<Place>,
     the_loop: Option<Place>,
+    is_in_a_step: bool,
     is_in_input: bool,
     files: Vec<(Arc<str>, Tally)>,
     reads_samples: bool,
@@ -79,7 +81,7 @@ pub(crate) struct Loader<'a> {
 }
 
 impl Loads {
-    pub fn add(&mut self, load: &Load, definitions: &mut Definitions) {
+    pub fn add(&mut self, load: &Load, is_in_a_step: bool, definitions: &mut Definitions) {
         let Some((stack, at)) =
             load.stack.and_then(|stack| Some((stack, tally::entry(&mut self.0, stack)?)))
         else {
@@ -89,7 +91,7 @@ impl Loads {
             at.the_loop =
                 definitions.levels(stack).first().map(|level| definitions.loop_place(level));
         }
-        at.is_in_input = load.phase == Phase::Input;
+        (at.is_in_a_step, at.is_in_input) = (is_in_a_step, load.phase == Phase::Input);
         let follows_itself = at.last.replace(load.resource) == Some(load.resource);
         let Some(tally) = tally::entry(&mut at.by_resource, load.resource) else { return };
         tally.is_resource = load.cause != LoadCause::Read;
@@ -121,6 +123,7 @@ impl Loads {
             Loaded {
                 stack: definitions.own_places(stack),
                 the_loop: at.the_loop.clone(),
+                is_in_a_step: at.is_in_a_step,
                 is_in_input: at.is_in_input,
                 files: files.map(|(&name, &tally)| (definitions.name(name), tally)).collect(),
                 reads_samples,
@@ -249,7 +252,11 @@ fn finding(kind: Kind, mut waste: Waste<'_>, lead: &ProcessSummary) -> Finding {
     if waste.workers > 0 && whole.input_ns > 0 {
         paid_ns = paid_ns.min(whole.input_ns);
     }
-    let loads = per_step(waste.loads);
+    let (loads, time) =
+        (per_step(waste.loads), per_step(paid_ns.saturating_add(waste.absorbed_ns)));
+    let is_inside = loaded.is_in_a_step || waste.workers > 0 || lead.steps == 0;
+    let step_ns = lead.per_step(lead.measured.duration_ns)
+        + if is_inside { per_step(waste.absorbed_ns) } else { time };
     let place = loaded.stack[loaded.stack.len() - 1].clone();
     let site =
         Site { place, op: "load".into(), calls: loads, redundant: loads, most_redundant_ops: 1 };
@@ -260,9 +267,7 @@ fn finding(kind: Kind, mut waste: Waste<'_>, lead: &ProcessSummary) -> Finding {
     let mut finding = Finding {
         remedy: the_loop.clone().map_or(Remedy::Keep, Remedy::Hoist),
         pids: waste.pids,
-        share: (paid_ns.saturating_add(waste.absorbed_ns) as f64
-            / whole.duration_ns.saturating_add(waste.absorbed_ns).max(1) as f64)
-            .min(1.0),
+        share: (time / step_ns.max(1.0)).min(1.0),
         paid_ns: per_step(paid_ns),
         absorbed_ns: per_step(waste.absorbed_ns),
         redundant_ops: loads,
