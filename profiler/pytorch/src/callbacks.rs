@@ -5,13 +5,14 @@ use std::panic::{self, AssertUnwindSafe};
 use std::ptr;
 
 use dltop_record::Writer;
-use dltop_trace::Record;
 
 use crate::files::OpenFile;
+use crate::heap::Movement;
 use crate::ops::OpenOps;
 use crate::probe::{self, Probe};
 use crate::ranges::{OpenRanges, Role};
 use crate::sampling::ONE_OP_IN;
+use crate::schema::Met;
 use crate::stacks::Path;
 use crate::state::State;
 use crate::torch::symbols::Observer;
@@ -21,6 +22,7 @@ use crate::torch::{Call, Callback, Scope, WeakStorage};
 pub struct Thread {
     /// The probe that all this belongs to. After a fork there is another.
     owner: usize,
+    met: Met,
     pub ops: OpenOps,
     pub ranges: OpenRanges,
     pub path: Path,
@@ -99,7 +101,7 @@ impl<const SCOPE: u8> Observer for Watcher<SCOPE> {
                 thread.start_node(probe, &call);
             } else if SCOPE == Scope::User as u8 {
                 thread.start_range(probe, &call, Scope::User);
-            } else if let Some((name, schema)) = probe.host.schemas.of(&call) {
+            } else if let Some((name, schema)) = probe.host.schemas.of(&call, &mut thread.met) {
                 thread.start_op(probe, &call, name, schema);
             } else {
                 thread.start_range(probe, &call, Scope::Function);
@@ -122,11 +124,11 @@ impl<const SCOPE: u8> Observer for Watcher<SCOPE> {
 }
 
 /// Records an event, after those of the op that this thread is in.
-pub fn emit(probe: &'static Probe, event: Record) {
+pub fn emit(probe: &'static Probe, event: Movement) {
     let mut event = Some(event);
     on_thread(probe, |thread| thread.ops.defer(&mut event));
     if let Some(event) = event {
-        probe.recorder.write(|writer| writer.emit(event));
+        probe.recorder.write(|writer| event.write(writer, probe.recorder.now()));
     }
 }
 

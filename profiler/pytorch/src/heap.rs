@@ -2,8 +2,8 @@
 
 use std::sync::OnceLock;
 
-use dltop_record::thread_id;
-use dltop_trace::{Alloc, Free, Heap, Record};
+use dltop_record::{Writer, thread_id};
+use dltop_trace::{Alloc, Free, Heap, Timestamp};
 use foldhash::HashMap;
 
 use crate::callbacks::{self, guarded};
@@ -20,6 +20,24 @@ struct Block {
     bytes: u64,
     /// Whether it was taken in a window, and not between two.
     is_recorded: bool,
+}
+
+/// A block being taken or given back.
+#[derive(Clone, Copy)]
+pub struct Movement {
+    is_taken: bool,
+    block: u64,
+    bytes: u64,
+}
+
+impl Movement {
+    pub fn write(self, writer: &mut Writer, time: Timestamp) {
+        let (Self { block, bytes, .. }, thread) = (self, thread_id());
+        match self.is_taken {
+            true => writer.emit(Alloc { thread, block, bytes, from: Heap::System, time }),
+            false => writer.emit(Free { thread, block, bytes, to: Heap::System, time }),
+        }
+    }
 }
 
 /// The blocks that were taken while somebody watched.
@@ -53,16 +71,7 @@ unsafe extern "C-unwind" fn allocate(bytes: usize) -> usize {
         blocks.live_bytes += bytes;
         let block = if is_recorded { blocks.taken } else { 0 };
         blocks.by_address.insert(address, Block { number: block, bytes, is_recorded });
-        is_recorded.then(|| {
-            Alloc {
-                thread: thread_id(),
-                block,
-                bytes,
-                from: Heap::System,
-                time: probe.recorder.now(),
-            }
-            .into()
-        })
+        is_recorded.then_some(Movement { is_taken: true, block, bytes })
     });
     address
 }
@@ -72,16 +81,13 @@ unsafe extern "C-unwind" fn free(address: usize) {
         let Block { number: block, bytes, is_recorded } = blocks.by_address.remove(&address)?;
         blocks.live_bytes -= bytes;
         // What a window has seen taken is seen given back, or it would look kept for ever.
-        (is_recorded || probe.is_capturing()).then(|| {
-            Free { thread: thread_id(), block, bytes, to: Heap::System, time: probe.recorder.now() }
-                .into()
-        })
+        (is_recorded || probe.is_capturing()).then_some(Movement { is_taken: false, block, bytes })
     });
     // SAFETY: it passes torch's own call on.
     unsafe { (ALLOCATOR.wait().free)(address) }
 }
 
-fn record(address: usize, event: impl FnOnce(&Probe, &mut Blocks) -> Option<Record>) {
+fn record(address: usize, event: impl FnOnce(&Probe, &mut Blocks) -> Option<Movement>) {
     if let Some(probe) =
         probe::started().filter(|probe| address != 0 && probe.recorder.is_recording())
     {

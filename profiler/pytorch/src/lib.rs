@@ -10,6 +10,7 @@ mod extensions;
 mod files;
 mod heap;
 mod hooks;
+mod layouts;
 mod levels;
 mod lineage;
 mod modules;

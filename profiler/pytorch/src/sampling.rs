@@ -17,8 +17,8 @@ pub const ONE_OP_IN: u32 = 256;
 
 /// The whole steps in the first window, and in the later ones.
 const WINDOW_STEPS: [u64; 2] = [10, 3];
-/// About what an op costs in torch's own work of calling the probe.
-const CALLBACK_NS: u64 = 1000;
+/// What watching costs, over what the probe counts as its own time: it also crowds the caches.
+const COST_FACTOR: f64 = 1.5;
 /// The share of the run that windows take. They take more, up to the second, to come round in time.
 const SHARE: [f64; 2] = [0.012, 0.025];
 const PAUSE_NS: [u64; 2] = [500_000_000, 9_000_000_000];
@@ -93,7 +93,7 @@ impl Sampler {
     }
 
     fn cost_ns(&self) -> u64 {
-        self.ops * CALLBACK_NS + self.overhead_ns
+        (self.overhead_ns as f64 * COST_FACTOR) as u64
     }
 }
 
@@ -162,7 +162,8 @@ impl State {
     ) {
         let [usual, shortest] = SHARE.map(|share| (window_cost_ns as f64 / share) as u64);
         let until = Timestamp(now.0 + usual.min(PAUSE_NS[1].max(shortest)).max(PAUSE_NS[0]));
-        let step_ns = now.ns_since(self.sampler.step_began).saturating_sub(self.sampler.cost_ns());
+        let step_ns =
+            now.ns_since(self.sampler.step_began).saturating_sub(self.sampler.overhead_ns);
         let pause = Pause {
             until,
             thread: thread_id(),

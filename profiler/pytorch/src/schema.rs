@@ -17,6 +17,8 @@ pub enum Kind {
     Copy,
     /// It hands its input to code outside torch.
     Export,
+    /// Its result is always a view of its first argument.
+    View,
     /// Its input has been filled with the program's own data.
     Import,
     /// Not built in: it may write any argument, and read anything.
@@ -105,6 +107,18 @@ struct Overloads {
     schemas: Vec<Schema>,
 }
 
+/// The built-in ops that a thread has met, by the address of their schema in torch. Those are never
+/// freed.
+pub struct Met(Vec<Option<(usize, OpName, &'static Schema)>>);
+
+const MET_BITS: u32 = 9;
+
+impl Default for Met {
+    fn default() -> Self {
+        Self(vec![None; 1 << MET_BITS])
+    }
+}
+
 /// An op's name: the number of a built-in one, which saves copying it, or else its text.
 #[derive(Clone)]
 pub enum OpName {
@@ -123,7 +137,22 @@ impl Schemas {
     }
 
     /// `None` for one of the ranges that torch reports in the same way as ops.
-    pub fn of(&'static self, call: &Call<'_>) -> Option<(OpName, &'static Schema)> {
+    #[inline]
+    pub fn of(&'static self, call: &Call<'_>, met: &mut Met) -> Option<(OpName, &'static Schema)> {
+        let address = call.schema();
+        let slot =
+            &mut met.0[address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - MET_BITS)];
+        if let Some((_, name, schema)) = slot.as_ref().filter(|(known, ..)| *known == address) {
+            return Some((name.clone(), schema));
+        }
+        let (name, schema) = self.look_up(call)?;
+        if schema.kind != Kind::Unknown && call.has_schema() {
+            *slot = Some((address, name.clone(), schema));
+        }
+        Some((name, schema))
+    }
+
+    fn look_up(&'static self, call: &Call<'_>) -> Option<(OpName, &'static Schema)> {
         let name = call.name();
         let Some((name, overloads)) = self.by_name.get_key_value(name) else {
             return is_op_name(name).then(|| (OpName::Other(name.into()), &self.unknown));

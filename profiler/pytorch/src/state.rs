@@ -6,6 +6,7 @@ use dltop_trace::{Mark, MarkKind, NameId, Record, StackId, StepCause, Timestamp}
 use crate::confirm::Confirmer;
 use crate::extensions::Extensions;
 use crate::files::Named;
+use crate::layouts::Layouts;
 use crate::lineage::Lineage;
 use crate::probe::{Host, Probe};
 use crate::sampling::Sampler;
@@ -19,6 +20,7 @@ pub struct State {
     /// Counts the stretches that were captured without a break. No op spans two.
     pub window: u64,
     pub stacks: Stacks,
+    pub layouts: Layouts,
     pub lineage: Lineage,
     pub confirmer: Confirmer,
     pub steps: Steps,
@@ -37,6 +39,7 @@ impl State {
             epoch,
             window: 0,
             stacks: Stacks::new(host),
+            layouts: Layouts::default(),
             lineage: Lineage::default(),
             confirmer: Confirmer::default(),
             steps: Steps::new(marks_steps),

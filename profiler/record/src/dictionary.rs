@@ -22,7 +22,7 @@ pub(crate) struct Dictionary {
     /// Emptied with each segment, since some programs never repeat a shape.
     layouts: HashMap<TensorType, LayoutId>,
     /// Counts the segments begun, in all streams.
-    generation: u64,
+    pub generation: u64,
 }
 
 struct Entry<T> {

@@ -43,8 +43,8 @@ impl Stream {
         }
     }
 
-    pub fn push(&mut self, event: Record) {
-        match &event {
+    pub fn push(&mut self, event: &mut Record) {
+        match event {
             Record::StepBegin(begin) => self.steps_begun = begin.index + 1,
             // The end says that the trace is whole, so it is never dropped with a full batch.
             Record::End(_) => {
@@ -53,7 +53,7 @@ impl Stream {
             }
             _ => {}
         }
-        self.events.push(event);
+        self.events.push_in_place(event);
         if self.events.bytes().len() + self.definitions.bytes().len() >= self.limits.chunk_bytes {
             self.seal();
         }

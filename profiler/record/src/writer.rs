@@ -67,8 +67,16 @@ impl Writer {
 
     /// Appends an event.
     pub fn emit(&mut self, event: impl Into<Record>) {
-        let event = event.into();
-        let (names, stack) = match &event {
+        self.append(&mut event.into());
+    }
+
+    /// Changes with each segment. A [`LayoutId`] holds for as long as this stays the same.
+    pub fn generation(&self) -> u64 {
+        self.dictionary.generation
+    }
+
+    fn append(&mut self, event: &mut Record) {
+        let (names, stack) = match &*event {
             Record::Op(op) => ([Some(op.name), op.scope], op.stack),
             Record::InnerOp(op) => ([Some(op.name), None], None),
             Record::Range(range) => ([Some(range.name), None], None),

@@ -21,6 +21,15 @@ _IN_PLACE_VIEWS = {
 
 _COPIES = {"aten::clone", "aten::to", "aten::_to_copy", "aten::cat", "aten::concat"}
 
+# The commonest of the ops that never copy, so that their arguments need no reading.
+_VIEWS = {
+    f"aten::{name}"
+    for name in (
+        *("t", "transpose", "permute", "view", "_unsafe_view", "expand", "detach"),
+        *("select", "slice", "squeeze", "unsqueeze"),
+    )
+}
+
 # The only sign of `numpy()` and `tolist()`.
 _EXPORTS = {"aten::resolve_conj"}
 
@@ -75,6 +84,8 @@ def _describe(torch: Any, schema: Any) -> dict[str, object]:
         op["kind"] = "export"
     elif name == "aten::lift_fresh":
         op["kind"] = "import"
+    elif name in _VIEWS:
+        op["kind"] = "view"
     if "empty" in name:
         op["nature"] = "blank"
     elif name in _NATURES or torch.Tag.pointwise in tags:

@@ -2,7 +2,7 @@
 
 use dltop_record::{Writer, thread_id};
 use dltop_trace::{
-    Cast, EscapeKind, Input, LayoutId, Op, OpFlags, OpId, Output, Scalars, TensorFlags, TensorType,
+    Cast, EscapeKind, Input, LayoutId, Op, OpFlags, OpId, Output, Scalars, TensorFlags,
     Timestamp, ValueId,
 };
 use smallvec::SmallVec;
@@ -31,7 +31,8 @@ pub(super) fn record(
     mut top: TopLevel,
     (start, duration_ns): (Timestamp, u64),
 ) {
-    let results = results(call, &ops.arguments);
+    let mut results = SmallVec::new();
+    read_results(call, &ops.arguments, &mut results);
     note_inner_writes(state, writer, ops, &mut top);
     let arguments = &ops.arguments;
     let writes = arguments.iter().any(|argument| argument.written);
@@ -96,9 +97,22 @@ pub(super) fn record(
         state.steps.computed(top.doing);
     }
 
-    let inputs = arguments.iter().filter_map(|each| input(probe, writer, each)).collect();
-    let outputs =
-        results.iter().filter_map(|made| output(probe, writer, arguments, made)).collect();
+    let (mut inputs, mut outputs) = (SmallVec::new(), SmallVec::new());
+    let mut layout = |extent: &Extent| state.layouts.of(&probe.host.torch, writer, extent);
+    for argument in arguments {
+        if let Some(extent) = &argument.extent {
+            inputs.push(input(argument, layout(extent), extent.offset));
+        }
+    }
+    for made in &results {
+        if let Some(extent) = &made.extent {
+            let written = made.alias_of.is_some_and(|position| arguments[position].written);
+            outputs.push(Output {
+                layout: layout(extent),
+                flags: flags(written, made.tensor.requires_grad()),
+            });
+        }
+    }
     let TopLevel { name, stack, scope, phase, flags, forward, .. } = top;
     let thread = thread_id();
     if !is_view {
@@ -128,8 +142,11 @@ pub(super) fn record(
     });
 }
 
-fn results<'a>(call: &Call<'a>, arguments: &[Argument]) -> SmallVec<[Made<'a>; 3]> {
-    let mut results = SmallVec::new();
+fn read_results<'a>(
+    call: &Call<'a>,
+    arguments: &[Argument],
+    results: &mut SmallVec<[Made<'a>; 3]>,
+) {
     for value in call.outputs() {
         value.for_each_tensor(&mut |tensor| {
             let shared = |storage: usize| arguments.iter().position(|each| each.storage == storage);
@@ -137,7 +154,6 @@ fn results<'a>(call: &Call<'a>, arguments: &[Argument]) -> SmallVec<[Made<'a>; 3
             results.push(Made { tensor, extent: tensor.extent(), alias_of });
         });
     }
-    results
 }
 
 /// What only an op's results show of the kind of work that it was.
@@ -243,30 +259,11 @@ fn track(
     }
 }
 
-fn input(probe: &Probe, writer: &mut Writer, argument: &Argument) -> Option<Input> {
-    let extent = argument.extent.as_ref()?;
+fn input(argument: &Argument, layout: LayoutId, offset: u64) -> Input {
     let Contents { producer: (producer, output), value: (value, _), .. } = argument.contents;
     let mut flags = flags(argument.written, argument.needs_gradient);
     flags.set(TensorFlags::REPLACED, argument.replaced);
-    Some(Input {
-        producer,
-        output,
-        value,
-        layout: layout(probe, writer, extent),
-        offset: extent.offset,
-        flags,
-    })
-}
-
-fn output(
-    probe: &Probe,
-    writer: &mut Writer,
-    arguments: &[Argument],
-    made: &Made<'_>,
-) -> Option<Output> {
-    let written = made.alias_of.is_some_and(|position| arguments[position].written);
-    let layout = layout(probe, writer, made.extent.as_ref()?);
-    Some(Output { layout, flags: flags(written, made.tensor.requires_grad()) })
+    Input { producer, output, value, layout, offset, flags }
 }
 
 fn flags(written: bool, requires_grad: bool) -> TensorFlags {
@@ -274,20 +271,4 @@ fn flags(written: bool, requires_grad: bool) -> TensorFlags {
     flags.set(TensorFlags::WRITTEN, written);
     flags.set(TensorFlags::REQUIRES_GRAD, requires_grad);
     flags
-}
-
-fn layout(probe: &Probe, writer: &mut Writer, extent: &Extent) -> LayoutId {
-    let device = match extent.device {
-        [0, _] => writer.name("cpu"),
-        [1, index] => writer.name(&format!("cuda:{index}")),
-        [kind, index] => writer.name(&format!("device{kind}:{index}")),
-    };
-    let tensor = TensorType {
-        dtype: writer.name(probe.host.torch.dtype_name(extent)),
-        element_bytes: extent.element_bytes,
-        device,
-        shape: extent.shape.clone(),
-        strides: extent.strides.clone(),
-    };
-    writer.layout(&tensor)
 }

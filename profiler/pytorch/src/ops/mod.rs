@@ -4,17 +4,21 @@
 //! kernel runs, and it is recorded as it [`ends`](end). An op inside it is only timed, and asked
 //! whether it writes or draws random numbers.
 
+mod cost;
 mod end;
 mod start;
 
 use dltop_record::thread_id;
 use dltop_trace::{
-    Identity, InnerOp, NameId, OpFlags, OpId, Phase, Record, Scalar, StackId, Timestamp, ValueId,
+    Identity, InnerOp, NameId, OpFlags, OpId, Phase, Scalar, StackId, Timestamp, ValueId,
 };
 
 use smallvec::SmallVec;
 
+use cost::CallbackCost;
+
 use crate::callbacks::Thread;
+use crate::heap::Movement;
 use crate::lineage::Contents;
 use crate::probe::Probe;
 use crate::schema::{Kind, OpName, Schema};
@@ -65,13 +69,14 @@ struct Open {
     record: usize,
     name: OpName,
     start: Timestamp,
+    inner_before: u64,
     /// The argument of the top-level op that this one converts for autocast.
     casts: Option<usize>,
 }
 
 enum Deferred {
     Inner(OpName, InnerOp),
-    Event(Record),
+    Memory(Timestamp, Movement),
 }
 
 #[derive(Default)]
@@ -79,6 +84,11 @@ pub struct OpenOps {
     /// Outermost first.
     open: Vec<Open>,
     top: Option<TopLevel>,
+    /// When an op last started or ended, which is near enough for the memory that it takes.
+    clock: Timestamp,
+    /// The inner ops that have ended.
+    inner: u64,
+    callback_cost: CallbackCost,
     arguments: Vec<Argument>,
     scalars: SmallVec<[(u8, Scalar); 4]>,
     /// Counts the top-level ops, and those of them that did more than make or view a tensor.
@@ -96,16 +106,16 @@ impl OpenOps {
     }
 
     /// Takes the event, if an op is open.
-    pub fn defer(&mut self, event: &mut Option<Record>) {
-        if !self.open.is_empty() {
-            self.deferred.extend(event.take().map(Deferred::Event));
+    pub fn defer(&mut self, movement: &mut Option<Movement>) {
+        if let Some(movement) = movement.take_if(|_| !self.open.is_empty()) {
+            self.deferred.push(Deferred::Memory(self.clock, movement));
         }
     }
 
     fn write_deferred(&mut self, state: &mut State, writer: &mut dltop_record::Writer) {
         for deferred in self.deferred.drain(..) {
             match deferred {
-                Deferred::Event(event) => writer.emit(event),
+                Deferred::Memory(time, movement) => movement.write(writer, time),
                 Deferred::Inner(name, op) => {
                     state.sampler.count(1, 0);
                     let name = state.name(writer, &name);
@@ -154,15 +164,28 @@ impl Thread {
                 });
             }
         }
-        self.ops.open.push(Open { record: call.address(), name, start, casts });
+        self.ops.clock = start;
+        self.ops.open.push(Open {
+            record: call.address(),
+            name,
+            start,
+            inner_before: self.ops.inner,
+            casts,
+        });
     }
 
     pub fn end_op(&mut self, probe: &Probe, call: &Call<'_>) {
-        let Some(Open { name, start, casts, .. }) = self.ops.open.pop() else { return };
+        let Some(Open { name, start, inner_before, casts, .. }) = self.ops.open.pop() else {
+            return;
+        };
         let end = probe.recorder.now();
-        let (depth, duration_ns) =
-            (self.ops.open.len().min(u16::MAX.into()) as u16, end.ns_since(start));
+        let (depth, inner) =
+            (self.ops.open.len().min(u16::MAX.into()) as u16, self.ops.inner - inner_before);
+        let callback_ns = self.ops.callback_cost.estimate_ns();
+        let duration_ns = CallbackCost::without(end.ns_since(start), inner * callback_ns);
+        self.ops.clock = end;
         if depth > 0 {
+            self.ops.inner += 1;
             if let Some(argument) = casts.and_then(|position| self.ops.arguments.get_mut(position))
             {
                 argument.cast_ns += duration_ns;
@@ -190,7 +213,9 @@ impl Thread {
                         (start, duration_ns),
                     );
                     state.lineage.sweep(writer, &mut self.dead, end);
-                    let spent = probe.recorder.now().ns_since(end);
+                    let measured = probe.recorder.now().ns_since(end);
+                    self.ops.callback_cost.learn(measured);
+                    let spent = measured + callback_ns + (end.ns_since(start) - duration_ns);
                     state.steps.active_until(end, spent);
                     state.sampler.count(0, spent);
                     self.overhead_ns += spent;

@@ -54,7 +54,7 @@ impl Thread {
         self.place(probe, state, writer, &mut top, modes, now);
 
         let comparable = matches!(top.phase, Phase::Forward | Phase::Input)
-            && schema.kind != Kind::Uninitialised
+            && !matches!(schema.kind, Kind::Uninitialised | Kind::View)
             && !schema.is_random(call)
             && !self.ranges.any(&[Role::Compiled])
             && top.stack.is_some_and(|stack| !state.confirmer.is_refuted(stack));
@@ -71,18 +71,18 @@ impl Thread {
             saw_unusual: false,
             foreign: Vec::new(),
         };
+        let modes_as_one = i32::from_ne_bytes(modes.others.map(|mode| mode as u8));
         reader.add(|recipe| {
-            recipe
-                .text(call.name())
-                .text(call.overload())
-                .text(&modes.others.map(|mode| mode as u8))
+            recipe.int(std::ptr::from_ref(schema).addr() as i64).int(modes_as_one.into())
         });
         if self.ranges.any(&[Role::CustomFunction]) {
             // Its graph is hidden, so any backward pass may have used its results up.
             let passes = reader.lineage.last_backward.map_or(-1, i64::from);
             reader.add(|recipe| recipe.int(passes));
         }
-        for (position, value) in call.inputs().enumerate() {
+        for (position, value) in
+            call.inputs().enumerate().take(if schema.kind == Kind::View { 1 } else { usize::MAX })
+        {
             let (first, written) =
                 (reader.arguments.len(), schema.may_write() && schema.writes(call, position));
             reader.position = position as u8;

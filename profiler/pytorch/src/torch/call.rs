@@ -93,15 +93,23 @@ impl<'a> Call<'a> {
         unsafe { CStr::from_ptr((self.torch.functions.name)(self.record)) }.to_bytes()
     }
 
+    /// The address of its schema, if it [has one](Call::has_schema).
+    pub fn schema(&self) -> usize {
+        self.memory.word(self.record + self.torch.calls.schema)
+    }
+
+    /// A record with no schema holds its name in that place.
+    pub fn has_schema(&self) -> bool {
+        // SAFETY: the record is alive.
+        self.schema() != unsafe { (self.torch.functions.name)(self.record) }.addr()
+    }
+
     /// Older versions export no getter for this, so it is read from the op's schema.
     pub fn overload(&self) -> &'a [u8] {
-        let Layout { schema, old_strings, .. } = self.torch.calls;
-        let schema = self.memory.word(self.record + schema);
-        // A record with no schema holds its name in that place.
-        // SAFETY: the record is alive.
-        if schema == unsafe { (self.torch.functions.name)(self.record) }.addr() {
+        if !self.has_schema() {
             return b"";
         }
+        let (schema, old_strings) = (self.schema(), self.torch.calls.old_strings);
         let (start, length) =
             text_extent(&self.memory, schema + string_size(old_strings), old_strings);
         // SAFETY: calibration read a known overload this way, and a schema outlives its calls.

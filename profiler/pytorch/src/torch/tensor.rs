@@ -144,9 +144,24 @@ impl<'a> Tensor<'a> {
             element_bytes,
             device: memory.bytes(fields + DEVICE),
             offset: memory.word(fields + OFFSET) as u64,
-            shape: (0..rank).map(|axis| memory.word(sizes + 8 * axis) as u64).collect(),
-            strides: (0..rank).map(|axis| memory.word(strides + 8 * axis) as i64).collect(),
+            shape: self.words(sizes, rank, |word| word as u64),
+            strides: self.words(strides, rank, |word| word as i64),
         })
+    }
+
+    /// Up to [`INLINE_RANK`], the tensor has room for that many, so all are copied with no loop.
+    #[inline(always)]
+    fn words<T>(
+        &self,
+        start: usize,
+        rank: usize,
+        convert: fn(usize) -> T,
+    ) -> SmallVec<[T; INLINE_RANK]> {
+        let word = |axis| convert(self.memory.word(start + 8 * axis));
+        match rank {
+            ..=INLINE_RANK => SmallVec::from_buf_and_len(std::array::from_fn(word), rank),
+            _ => (0..rank).map(word).collect(),
+        }
     }
 
     /// These bytes of its storage, if it is an ordinary tensor in main memory.

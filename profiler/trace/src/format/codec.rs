@@ -16,7 +16,12 @@ pub struct Batch {
 impl Batch {
     /// Appends a record.
     pub fn push(&mut self, mut record: Record) {
-        self.cursor.convert::<true>(&mut record);
+        self.push_in_place(&mut record);
+    }
+
+    /// The same without moving the record, which is left with differences for its times and ids.
+    pub fn push_in_place(&mut self, record: &mut Record) {
+        self.cursor.convert::<true>(record);
         // Nearly every record is under 128 bytes, so that its length takes the one byte left here.
         self.bytes.extend([record.code(), 0]);
         let fields_at = self.bytes.len();

@@ -79,7 +79,7 @@ macro_rules! records {
 
             pub(crate) fn write_fields(&self, out: &mut Vec<u8>) {
                 let written = match self {
-                    $(Self::$name(record) => postcard::to_io(record, out),)*
+                    $(Self::$name(record) => postcard::serialize_with_flavor(record, Appending(out)),)*
                 };
                 debug_assert!(written.is_ok(), "writing to memory cannot fail");
             }
@@ -130,5 +130,32 @@ impl Record {
     /// Whether this is a definition, which each segment that needs it repeats.
     pub fn is_definition(&self) -> bool {
         self.code() < 32
+    }
+}
+
+/// Writes postcard's bytes to a vector. Most fields are one byte, for which a copy is slow.
+struct Appending<'a>(&'a mut Vec<u8>);
+
+impl postcard::ser_flavors::Flavor for Appending<'_> {
+    type Output = ();
+
+    #[inline]
+    fn try_push(&mut self, byte: u8) -> postcard::Result<()> {
+        self.0.push(byte);
+        Ok(())
+    }
+
+    #[inline]
+    fn try_extend(&mut self, bytes: &[u8]) -> postcard::Result<()> {
+        match *bytes {
+            [byte] => self.0.push(byte),
+            [low, high] => self.0.extend([low, high]),
+            _ => self.0.extend_from_slice(bytes),
+        }
+        Ok(())
+    }
+
+    fn finalize(self) -> postcard::Result<()> {
+        Ok(())
     }
 }
