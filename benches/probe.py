@@ -12,6 +12,7 @@ from pathlib import Path
 
 WORKLOADS = {"rnn": "attention_rnn.py", "gpt2": "gpt2_train.py", "generate": "decoder_generate.py"}
 RECORDED_STEPS = 32
+SAMPLED_SECONDS, STRETCH_SECONDS = 40, 0.5
 FULL, PLAIN = "torch.profiler with shapes, stacks and memory", "torch.profiler"
 
 
@@ -39,6 +40,37 @@ def peak_of(pid):
     return next((int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM")), 0)
 
 
+def sampled_and_alone(dltop, workload, step, trace):
+    """The time of one long loop, sampled and unwatched.
+
+    The two run side by side in short stretches, and change cores after each. Taking turns would
+    slow the sampler's clock, and so bring its windows closer together.
+    """
+    command = [sys.executable, Path(__file__).with_name("workload.py"), workload, "in-turns"]
+    watcher = [dltop, "record", "--capture", "sampled", "-o", trace, "--"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    jobs = [subprocess.Popen(each, **pipes) for each in ([*watcher, *command], command)]
+    pids = [int(job.stdout.readline()) for job in jobs]
+    cores, totals = sorted(os.sched_getaffinity(0))[:2], [0.0, 0.0]
+    for _ in range(round(SAMPLED_SECONDS / STRETCH_SECONDS)):
+        cores.reverse()
+        for job, pid, core in zip(jobs, pids, cores, strict=True):
+            os.sched_setaffinity(pid, {core})
+            print(max(1, round(STRETCH_SECONDS / step)), file=job.stdin)
+        totals = [sum_ + float(job.stdout.readline()) for sum_, job in zip(totals, jobs, strict=True)]
+    if len({job.communicate("0\n")[0] for job in jobs}) > 1:
+        sys.exit(f"{workload}: the results differ under sampling")
+    return totals
+
+
+def long_run(dltop):
+    command = [dltop, "report", "--", sys.executable, Path(__file__).with_name("long_run.py")]
+    output = subprocess.run(command, check=True, capture_output=True, text=True).stderr
+    early, late = json.loads(output.splitlines()[-1])["levels"]
+    row = {"name": "flat-memory", "ours": late, "peer": early, "ratio": early / late}
+    return {**row, "peer_name": "the same job and dltop after 1,000 of its 10,000 steps"}
+
+
 def measure(dltop, name, workload, rounds, trace):
     kinds = {
         "alone": ("none", ()),
@@ -57,6 +89,7 @@ def measure(dltop, name, workload, rounds, trace):
         ("full", step["ours"], step["full"], FULL),
         ("plain", step["ours"], step["plain"], PLAIN),
         ("unwatched", step["ours"], step["alone"], "no profiler"),
+        ("sampled", *sampled_and_alone(dltop, workload, step["alone"], f"{trace}.2"), "no profiler"),
         ("answer", ours["finished"] - ours["ended"], peer["answer"], PLAIN),
         (
             "size",
@@ -99,6 +132,8 @@ def main():
         for name in [arguments.only] if arguments.only else WORKLOADS:
             workload, trace = arguments.workloads / WORKLOADS[name], Path(folder, "run.dltrace")
             rows += measure(arguments.dltop, name, workload, arguments.rounds, trace)
+    if not arguments.only:
+        rows.append(long_run(arguments.dltop))
     if arguments.json:
         print(json.dumps(rows, indent=2))
         return

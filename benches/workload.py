@@ -22,6 +22,20 @@ WARM_UP, STEPS = 2, 30
 path, mode = sys.argv[1:]
 torch.set_num_threads(1)
 step, checksum = runpy.run_path(path)["build"]()
+if mode == "in-turns":
+    # Runs as many steps as each line of input asks for, and says how long they took.
+    print(os.getpid(), flush=True)
+    left, started = int(input()), time.perf_counter()
+    for _ in range(sys.maxsize):
+        step()
+        if (left := left - 1) == 0:
+            print(time.perf_counter() - started, flush=True)
+            if (left := int(input())) == 0:
+                break
+            started = time.perf_counter()
+    print(checksum())
+    sys.exit()
+
 everything = mode.startswith("full")
 profiler = contextlib.nullcontext()
 if mode != "none":

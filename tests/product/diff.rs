@@ -29,7 +29,7 @@ fn it_shows_what_a_hoist_changed_and_warns_of_unlike_runs() {
     assert_eq!(before - after, 7.0);
     let [before, after] = calls(&hoisted, "by_line", "decoder.py: keys = self.key(memory)");
     assert!(after > 0.0 && before >= 7.0 * after, "{before} {after}");
-    let [before, after] = calls(&hoisted, "by_module", "Decoder.Linear");
+    let [before, after] = calls(&hoisted, "by_module", "Decoder.key");
     assert!(after < before);
     for figure in ["allocations", "allocated_bytes", "peak_bytes"] {
         assert!(

@@ -96,3 +96,23 @@ fn annotations_come_largest_first_at_paths_in_the_repository() {
         );
     }
 }
+
+#[test]
+fn every_rule_has_a_page() {
+    let sandbox = Sandbox::new();
+    let list = sandbox.run("dltop explain").exits(0).out;
+    let rules: Vec<_> = list
+        .lines()
+        .take_while(|line| !line.is_empty())
+        .filter_map(|line| line.split(' ').next())
+        .collect();
+    assert!(rules.contains(&"dead-result") && rules.len() >= 10, "{list}");
+    for rule in rules {
+        sandbox
+            .run(&format!("dltop explain {rule}"))
+            .exits(0)
+            .prints("It stays quiet on")
+            .prints(&format!("ignore[{rule}]"));
+    }
+    sandbox.run("dltop explain host_sync").refuses("did you mean `host-sync`?");
+}

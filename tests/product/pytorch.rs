@@ -24,6 +24,13 @@ fn findings(report: &Value) -> BTreeSet<(String, Vec<usize>, Option<usize>)> {
         .collect()
 }
 
+fn repeats(report: &Value) -> BTreeSet<(String, Vec<usize>, Option<usize>)> {
+    findings(report)
+        .into_iter()
+        .filter(|(rule, ..)| rule == "repeated-op" || rule == "step-invariant")
+        .collect()
+}
+
 #[test]
 fn both_rules_name_the_line_and_the_loop_and_the_mended_form_is_quiet() {
     let (sandbox, source) = Sandbox::with_program("decoder.py");
@@ -52,7 +59,7 @@ fn work_that_only_looks_repeated_is_left_alone() {
     let (sandbox, source) = Sandbox::with_program("look_alikes.py");
     let report = sandbox.report("-- python look_alikes.py");
     // The one true repeat shows that the rules were at work.
-    let lines: Vec<_> = findings(&report).into_iter().flat_map(|(_, lines, _)| lines).collect();
+    let lines: Vec<_> = repeats(&report).into_iter().flat_map(|(_, lines, _)| lines).collect();
     assert_eq!(lines, [line_of(&source, "# truly repeated")]);
     assert!(list(&report["findings"]).iter().any(|finding| finding["deliberate"] == true));
 }
@@ -78,14 +85,16 @@ fn watching_changes_no_bit() {
 #[test]
 fn steps_and_workers_are_found_in_a_loop_over_epochs() {
     let (sandbox, source) = Sandbox::with_program("epochs.py");
-    for method in ["fork", "spawn"] {
+    for method in ["fork", "spawn", "forkserver"] {
         let report = sandbox.report(&format!("-- python epochs.py {method}"));
         let roles: Vec<_> =
             list(&report["processes"]).iter().map(|process| &process["role"]).collect();
         assert_eq!(roles, ["main", "worker", "worker"]);
         assert_eq!((&report["steps"], &report["complete"]), (&8.into(), &true.into()), "{method}");
-        let lines: Vec<_> = findings(&report).into_iter().flat_map(|(_, lines, _)| lines).collect();
-        assert_eq!(lines, [line_of(&source, "hann_window")]);
+        let found = findings(&report).into_iter().filter(|(rule, ..)| rule != "input-wait");
+        let lines: Vec<_> = found.flat_map(|(_, lines, _)| lines).collect();
+        assert_eq!(lines, ["json.loads", "hann_window"].map(|mark| line_of(&source, mark)));
+        assert!(report["findings"].to_string().contains("persistent_workers=True"));
     }
 }
 
@@ -102,7 +111,7 @@ fn advice_for(shape: &str, steps: u64) -> String {
         let name = line.split_once("# waste: ")?.1;
         Some((number, Some(line_of(&source, &format!("# above: {name}")))))
     });
-    let found = findings(&report)
+    let found = repeats(&report)
         .into_iter()
         .flat_map(|(_, lines, the_loop)| lines.into_iter().map(move |line| (line, the_loop)));
     assert_eq!(found.collect::<BTreeSet<_>>(), marked.collect());
@@ -119,6 +128,11 @@ fn steps_are_found_without_an_optimiser_with_two_and_beside_a_pool() {
     advice_for("by_hand", 10);
     advice_for("adversarial", 7);
     advice_for("pooled", 5);
+}
+
+#[test]
+fn a_loop_over_layers_in_a_warm_up_call_is_no_step_loop() {
+    advice_for("warmed_up", 5);
 }
 
 #[test]
@@ -146,4 +160,135 @@ fn the_step_loop_can_be_named() {
     };
     assert_eq!(named(line_of(&source, "for _ in range(LENGTH)"))["steps"], 12 * 8);
     assert!(named(1)["blind_spots"].to_string().contains("no op ran in a loop at"));
+}
+
+/// Checks that the findings on `rules.py` are exactly its marked lines, but for one unseen mark.
+#[track_caller]
+fn finds_the_marked_lines(allocator_hook: &str, unseen: Option<&str>) {
+    let (sandbox, source) = Sandbox::with_program("rules.py");
+    let mut command = sandbox.command("dltop report --all --format json -- python rules.py");
+    let report = Ran::of(command.env("DLTOP_ALLOCATOR_HOOK", allocator_hook)).exits(0).json();
+    let lines =
+        source.lines().zip(1..).filter(|(line, _)| unseen.is_none_or(|mark| !line.contains(mark)));
+    let marked = lines
+        .filter_map(|(line, number)| Some((number, line.split_once("# waste: ")?.1.to_owned())));
+    let found = findings(&report)
+        .into_iter()
+        .flat_map(|(rule, lines, _)| lines.into_iter().map(move |line| (line, rule.clone())));
+    assert_eq!(found.collect::<BTreeSet<_>>(), marked.collect());
+    assert_eq!(report["totals"]["allocations"].is_null(), unseen.is_some());
+
+    let advice: String =
+        list(&report["findings"]).iter().map(|each| each["suggestion"].to_string()).collect();
+    let above = format!("make it once, above line {}", line_of(&source, "def scratch") + 2);
+    for remedy in [
+        "`lerp_`",
+        "`addcmul`",
+        "`F.silu`",
+        "need_weights=False",
+        "torch.bfloat16",
+        "`num_workers`",
+        &above,
+    ] {
+        assert!(advice.contains(remedy), "{remedy} is not in {advice}");
+    }
+}
+
+#[test]
+fn each_rule_fires_where_it_should_and_nowhere_else() {
+    finds_the_marked_lines("1", None);
+}
+
+#[test]
+fn only_workspaces_inside_kernels_need_the_allocator_hook() {
+    finds_the_marked_lines("0", Some("eigvalsh"));
+}
+
+#[test]
+fn no_result_is_called_dead_beside_an_extension_that_could_read_it() {
+    let sandbox = Sandbox::new();
+    sandbox.write("kernels.c", "extern void *THPVariableClass __attribute__((weak));\nvoid *f(void) { return &THPVariableClass; }");
+    sandbox.run("cc -shared -fPIC -o kernels.so kernels.c").exits(0);
+    let program = "import ctypes, sys, torch\nfor path in sys.argv[1:]: ctypes.CDLL(path)\n\
+                   for _ in range(6):\n    x = torch.randn(8, 8)\n    y = x.exp()\n    x.sum().item()\n";
+    sandbox.write("program.py", program);
+    assert_eq!(
+        findings(&sandbox.report("-- python program.py")),
+        [("dead-result".to_owned(), vec![5], None)].into()
+    );
+    let report = sandbox.report("-- python program.py ./kernels.so");
+    assert!(
+        findings(&report).is_empty()
+            && report["blind_spots"].to_string().contains("read tensors unseen")
+    );
+}
+
+#[test]
+fn ranks_behind_a_shell_script_are_one_trace_with_one_finding_and_the_same_weights() {
+    let (sandbox, source) = Sandbox::with_program("distributed.py");
+    let launcher = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1";
+    sandbox.write("job.sh", format!("GLOO_SOCKET_IFNAME=lo \"$1\" {launcher} distributed.py"));
+    let watched = sandbox.run("dltop record -o t.dltrace -- sh job.sh python").exits(0);
+    assert_eq!(watched.prints("[[").out, sandbox.run("sh job.sh python").exits(0).out);
+    let report = sandbox.report("t.dltrace");
+    let ranks: Vec<_> = list(&report["processes"])
+        .iter()
+        .map(|each| (each["rank"].as_u64(), each["steps"].as_u64()))
+        .collect();
+    assert_eq!(ranks, [(Some(0), Some(6)), (Some(1), Some(6))]);
+    let expected = (
+        "step-invariant".to_owned(),
+        vec![line_of(&source, "# the table")],
+        Some(line_of(&source, "range(6)")),
+    );
+    assert_eq!(findings(&report), [expected].into());
+    assert_eq!(list(&report["findings"][0]["pids"]).len(), 2);
+}
+
+#[test]
+fn a_compiled_model_is_compiled_no_more_often_and_is_a_blind_spot() {
+    let (sandbox, _) = Sandbox::with_program("compiled.py");
+    let watched = sandbox.run("dltop record -o t.dltrace -- python compiled.py").exits(0);
+    assert_eq!(watched.prints("unique_graphs").out, sandbox.run("python compiled.py").exits(0).out);
+    let report = sandbox.report("t.dltrace");
+    assert!(
+        report["blind_spots"].to_string().contains("torch.compile"),
+        "{}",
+        report["blind_spots"]
+    );
+    assert_eq!((&report["steps"], findings(&report)), (&6.into(), [].into()));
+}
+
+#[test]
+fn sampling_counts_the_steps_that_it_does_not_capture() {
+    let (sandbox, _) = Sandbox::with_program("many_steps.py");
+    for kind in ["training", "counted", "endless"] {
+        sandbox
+            .run(&format!(
+                "dltop record --capture sampled -o t.dltrace -- python many_steps.py {kind}"
+            ))
+            .exits(0);
+        let report = sandbox.report("t.dltrace");
+        let [steps, captured] =
+            ["steps", "captured_steps"].map(|name| report["processes"][0][name].as_u64().unwrap());
+        // A counter is last read a little before the end, and ops are counted by a random sample.
+        let expected = if kind == "training" {
+            3000..=3000
+        } else if kind == "counted" {
+            2500..=3000
+        } else {
+            2500..=3500
+        };
+        assert!(
+            expected.contains(&steps) && (10..1500).contains(&captured),
+            "{kind}: {captured} of {steps}"
+        );
+        assert_eq!(report["blind_spots"].to_string().contains("estimated"), kind == "endless");
+        assert_eq!(
+            (report["complete"].as_bool(), findings(&report).len()),
+            (Some(true), 1),
+            "{kind}"
+        );
+    }
+    sandbox.run("dltop check t.dltrace").exits(3).prints("--capture all");
 }

@@ -1,19 +1,28 @@
 """Trains for two epochs of four batches, which a worker prepares wastefully."""
 
+import json
 import sys
+import time
+from pathlib import Path
 
 import torch
 
 
 class Clips(torch.utils.data.Dataset):
+    gains = None
+
     def __len__(self):
         return 16
 
     def __getitem__(self, index):
-        return torch.randn(64) * torch.hann_window(64)
+        if self.gains is None:
+            self.gains = json.loads(Path("gains.json").read_text())
+        return torch.randn(64) * self.gains[index] * torch.hann_window(64)
 
 
 def main():
+    Path("gains.json").write_text(json.dumps([1.5] * 1000))
+    time.sleep(0.05)
     offsets = []
     for _ in range(5):
         offsets.append(torch.randn(64).abs())

@@ -6,6 +6,7 @@ import threading
 import warnings
 
 import torch
+import torch.utils.checkpoint
 from torch import nn
 
 warnings.simplefilter("ignore")
@@ -34,6 +35,7 @@ for _ in range(3):
         "sparse": lambda x: torch.sparse.mm(torch.eye(8).to_sparse(), x),
         "subclass": lambda x: x.as_subclass(Marked).exp(),
         "complex": lambda x: torch.complex(x, x).conj().imag * 2,
+        "checkpoint": lambda x: torch.utils.checkpoint.checkpoint(torch.sin, x, use_reentrant=True),
         "rank 7": lambda x: x.view(2, 2, 2, 2, 2, 2, 1).sin(),
         "empty": lambda x: x[:0].sum() + x[8:, 8:].clone().sum(),
     }.items():

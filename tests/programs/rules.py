@@ -39,7 +39,7 @@ def use(*tensors):
 def unread():
     for _ in STEPS:
         hidden = wide(torch.randn(8, 64))
-        spare = hidden.softmax(1)  # waste: dead-result
+        spare = torch.dropout(hidden, 0.5, True)  # waste: dead-result
         spare.cumsum(1)  # waste: dead-result
         use(hidden)
 
@@ -125,6 +125,7 @@ def temporaries():
         use(x * y + mean)  # waste: temporaries
         twice = x.sin()
         use(twice + y, twice)
+        use(y * y.sigmoid())  # waste: temporaries
         use(x.cos().mul_(y).add_(1), torch.randn(16, 16) * 2 + 1)
 
 

@@ -69,6 +69,20 @@ def validated():
             model(torch.randn(1, 16))
 
 
+class Deep(torch.nn.Module):
+    def forward(self, x):
+        for _ in range(3):
+            x = model(x)
+        return x
+
+
+def warmed_up():
+    deep = Deep()
+    deep(torch.randn(8, 16))
+    for _ in range(5):
+        deep(torch.randn(8, 16)).sum().item()
+
+
 def total(number):
     return (torch.randn(8) * number).sum().item()
 

@@ -189,7 +189,7 @@ pub struct Thresholds {
     /// The share of all results' bytes that redundant ops make
     #[arg(long, value_name = "[RULE=]R", value_parser = budget(Measure::RedundantBytesRatio), allow_hyphen_values = true)]
     max_redundant_bytes_ratio: Vec<Budget>,
-    /// The share of a step's time that is wasted. This one alone varies from run to run
+    /// The share of a step's time that is wasted, which varies from run to run
     #[arg(long, value_name = "[RULE=]R", value_parser = budget(Measure::WastedShare), allow_hyphen_values = true)]
     max_wasted_share: Vec<Budget>,
     /// Blocks of tensor memory taken from the system per step

@@ -253,7 +253,9 @@ impl Steps {
         }
         let is_candidate = |level: &Level| {
             !self.outer_loops.contains(level)
-                && !path.nodes[level.depth].doing.contains(Doing::SETTING_UP)
+                && !path.nodes[level.depth]
+                    .doing
+                    .intersects(Doing::SETTING_UP | Doing::CALLING_A_MODULE)
         };
         let training = own_levels(&path.nodes).find(|level| self.training_loops.contains(level));
         training.or_else(|| own_levels(&path.nodes).find(is_candidate))

@@ -20,7 +20,7 @@ pub(super) const PAGE: Page = Page {
             which a quarter or less is read.",
     quiet: "Results that are read outside the framework, as by `tolist`, NumPy, DLPack, \
             `data_ptr` or `torch.save`, and those still alive a step later. Ops that write to \
-            lasting memory or draw random numbers. A loss that only feeds `backward`. A benchmark \
+            lasting memory, and bare random draws. A loss that only feeds `backward`. A benchmark \
             that reads nothing at all. Steps that run compiled code or a C++ extension.",
     saving: "The measured time of the ops, or of a product the part that is not read.",
     before: "last = head(hidden)[:, -1]",
@@ -59,6 +59,7 @@ struct Detail {
     /// The line at which the work ends, or for gradients the `backward()` call.
     end: Option<(SiteKey, String)>,
     part_read: f64,
+    draws_random_numbers: bool,
     /// The calls at the end's sites, dead or not, and the dead ones.
     calls: [u64; 2],
 }
@@ -114,6 +115,8 @@ impl Detector for DeadResults {
             let site = SiteKey { stack, op: end.name };
             cause.detail.end.get_or_insert_with(|| (site, describe(end)));
             cause.detail.part_read = needs[need.end].part;
+            cause.detail.draws_random_numbers |=
+                node.flags.contains(OpFlags::IMPURE) && node.phase != Phase::Backward;
             if kind != Kind::Gradients {
                 ends.insert(site, key);
             }
@@ -249,10 +252,12 @@ fn may_last(node: &Node) -> bool {
 }
 
 fn has_effects(node: &Node) -> bool {
-    let is_random = node.flags.contains(OpFlags::IMPURE)
+    // A bare draw may be made to move the generator on. Dropout is not.
+    let is_a_draw = node.flags.contains(OpFlags::IMPURE)
         && !node.flags.contains(OpFlags::BLANK)
-        && node.phase != Phase::Backward;
-    is_random
+        && node.phase != Phase::Backward
+        && (node.inputs.is_empty() || node.writes());
+    is_a_draw
         || node.outputs.is_empty()
         || node.phase == Phase::Optimizer
         || node.fate.intersects(Fate::USED_ELSEWHERE)
@@ -312,7 +317,7 @@ fn describe(node: &Node) -> String {
 }
 
 fn finding(kind: Kind, cause: &Cause<Detail>, judge: &mut Judge<'_>) -> Option<Finding> {
-    let Detail { end, part_read, calls: [calls, dead_calls] } = &cause.detail;
+    let Detail { end, part_read, draws_random_numbers, calls: [calls, dead_calls] } = &cause.detail;
     let (dead_steps, steps) = (cause.steps.count, judge.basis.steps(cause.step_loop));
     if dead_steps < 2 || dead_steps * 5 < steps * 4 || dead_calls * 2 < *calls {
         return None;
@@ -404,5 +409,11 @@ fn finding(kind: Kind, cause: &Cause<Detail>, judge: &mut Judge<'_>) -> Option<F
         format!("freed with no such read in {dead_steps} of {}", text::plural(steps, "step")),
     ));
     advice.notes.push(("assumes", "no branch that this run did not take reads it".to_owned()));
+    if *draws_random_numbers {
+        advice.notes.push((
+            "note",
+            "it draws random numbers, so later draws will differ without it".to_owned(),
+        ));
+    }
     Some(Finding { advice, ..finding })
 }

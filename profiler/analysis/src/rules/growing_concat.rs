@@ -20,14 +20,17 @@ pub(super) const PAGE: Page = Page {
             that has passed 64 KiB. The copying then grows with the square of the passes.",
     quiet: "A window that drops its oldest part. Layers that each add to their input, as in a \
             DenseNet. A result that needs a gradient and is read as it grows.",
-    saving: "The part of the op's measured time that goes to copying the old result. It grows \
-             with the length of the run.",
+    saving: "The part of the op's measured time that goes to copying the old result, or 40% of \
+             that if it is read as it grows. It grows with the length of the run.",
     before: "for batch in loader:\n    scores = torch.cat([scores, model(batch)])",
     after: "parts = [model(batch) for batch in loader]\nscores = torch.cat(parts)",
 };
 
 const LEAST_LINKS: u64 = 6;
 const LEAST_BYTES: u64 = 64 << 10;
+
+/// Slices of one buffer cost more ops, and its readers lose the cache that the copy had warmed.
+const BUFFER_SAVES: f64 = 0.4;
 
 /// A result that the next concatenation may take up.
 struct Link {
@@ -42,7 +45,7 @@ struct Link {
     graph: u64,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Detail {
     longest: u64,
     largest_bytes: u64,
@@ -50,6 +53,17 @@ struct Detail {
     is_a_window: bool,
     is_read_as_it_grows: bool,
     needs_gradient: bool,
+}
+
+impl Detail {
+    fn is_waste(&self) -> bool {
+        // Writing into one buffer would spoil what autograd has saved of it.
+        let has_no_remedy = self.is_read_as_it_grows && self.needs_gradient;
+        self.longest >= LEAST_LINKS
+            && self.largest_bytes >= LEAST_BYTES
+            && !self.is_a_window
+            && !has_no_remedy
+    }
 }
 
 #[derive(Default)]
@@ -79,7 +93,21 @@ impl Detector for GrowingConcats {
     }
 
     fn findings(&self, judge: &mut Judge<'_>) -> Vec<Finding> {
-        self.causes.values().filter_map(|cause| finding(cause, judge)).collect()
+        let growing: Vec<_> =
+            self.causes.iter().filter(|(_, cause)| cause.detail.is_waste()).collect();
+        // Keys and values, or scores and labels, grow on neighbouring lines and are mended together.
+        let together = growing.chunk_by(|(a, first), (b, second)| {
+            a.adjoins(**b) && first.detail.the_loop == second.detail.the_loop
+        });
+        let merge = |causes: &[(&Line, &Cause<Detail>)]| {
+            let mut merged = causes[0].1.clone();
+            for (_, cause) in &causes[1..] {
+                merged.sites.extend(cause.sites.clone());
+                merged.detail.is_read_as_it_grows |= cause.detail.is_read_as_it_grows;
+            }
+            merged
+        };
+        together.filter_map(|causes| finding(&merge(causes), judge)).collect()
     }
 }
 
@@ -111,27 +139,15 @@ impl GrowingConcats {
         detail.largest_bytes = detail.largest_bytes.max(node.bytes());
         detail.is_read_as_it_grows |= link.is_read;
         detail.needs_gradient |= node.needs_gradient();
-        let old_part = link.elements as f64 / node.elements() as f64;
-        cause.charge(
-            graph,
-            node,
-            Cost::paid(part_of(node.duration_ns, old_part), edge.tensor.bytes),
-        );
+        let saved = link.elements as f64 / node.elements() as f64
+            * if link.is_read { BUFFER_SAVES } else { 1.0 };
+        cause.charge(graph, node, Cost::paid(part_of(node.duration_ns, saved), edge.tensor.bytes));
         link.length + 1
     }
 }
 
 fn finding(cause: &Cause<Detail>, judge: &mut Judge<'_>) -> Option<Finding> {
     let detail = &cause.detail;
-    // Writing into one buffer would spoil what autograd has saved of it.
-    let has_no_remedy = detail.is_read_as_it_grows && detail.needs_gradient;
-    if detail.longest < LEAST_LINKS
-        || detail.largest_bytes < LEAST_BYTES
-        || detail.is_a_window
-        || has_no_remedy
-    {
-        return None;
-    }
     let finding = judge.finding(Rule::GrowingConcat, cause)?;
     let the_loop = detail.the_loop.map(|level| judge.definitions.loop_place(&level));
     let loop_name = the_loop

@@ -74,6 +74,11 @@ impl Line {
     pub fn of(stack: Option<StackId>, definitions: &Definitions) -> Option<Self> {
         definitions.own_location(stack).map(|at| Self(at.file, at.line))
     }
+
+    /// Whether `next` is the line just below.
+    pub fn adjoins(self, next: Self) -> bool {
+        (self.0, self.1.saturating_add(1)) == (next.0, next.1)
+    }
 }
 
 /// The waste at one site.
@@ -88,7 +93,7 @@ pub(crate) struct SiteWaste {
 }
 
 /// The waste that one change to the program would remove, and what a rule knows of it.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Cause<Detail> {
     pub sites: BTreeMap<SiteKey, SiteWaste>,
     pub steps: Occasions,

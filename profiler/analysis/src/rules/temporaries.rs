@@ -9,7 +9,7 @@ use super::judge::Judge;
 use super::tally::{self, Cause, Cost, Line, part_of};
 use super::{Detector, Page};
 use crate::definitions::Definitions;
-use crate::graph::{Fate, Graph, Node};
+use crate::graph::{Edge, Fate, Graph, Node};
 use crate::{Advice, Finding, Rule, text};
 
 pub(super) const PAGE: Page = Page {
@@ -125,19 +125,34 @@ fn sole_reader(
 }
 
 fn count(cause: &mut Cause<Detail>, graph: &Graph, chain: &[Temporary], definitions: &Definitions) {
+    let whole = named_function(graph, chain, definitions);
     // A reader can be fused with one of its inputs, and can write into one.
     let (mut fused, mut in_place) = (HashSet::default(), HashSet::default());
     for &Temporary { position, reader: at } in chain {
         let (node, reader) = (&graph.nodes[position], &graph.nodes[at]);
         let name = definitions.op(reader.name);
-        let (form, cost) = match fused_form(graph, node, reader, definitions) {
+        let is_bound_by_arithmetic = ["tanh", "sigmoid", "exp", "log", "sin", "cos", "erf"]
+            .contains(&definitions.op(node.name));
+        let (form, cost) = match whole.or_else(|| fused_form(graph, node, reader, definitions)) {
             _ if node.flags.contains(OpFlags::FUSED) => {
                 (None, Cost::absorbed(node.bytes() / BYTES_PER_NS, node.bytes()))
             }
-            Some(form) if form == LERP || !fused.contains(&position) && fused.insert(at) => (
-                Some(Form::Fused(form)),
-                Cost::paid(part_of(node.duration_ns, FUSING_SAVES), node.bytes()),
-            ),
+            Some(form)
+                if whole.is_some()
+                    || form == LERP
+                    || !fused.contains(&position) && fused.insert(at) =>
+            {
+                (
+                    Some(Form::Fused(form)),
+                    Cost::paid(
+                        part_of(
+                            node.duration_ns,
+                            if is_bound_by_arithmetic { 0.0 } else { FUSING_SAVES },
+                        ),
+                        node.bytes(),
+                    ),
+                )
+            }
             _ if !reader.writes() && has_in_place_form(name) && in_place.insert(at) => (
                 Some(Form::InPlace(name.to_owned())),
                 Cost::paid(part_of(reader.duration_ns, IN_PLACE_SAVES), node.bytes()),
@@ -151,6 +166,32 @@ fn count(cause: &mut Cause<Detail>, graph: &Graph, chain: &[Temporary], definiti
 }
 
 const LERP: &str = "`lerp_`";
+
+/// The framework's own op for a whole chain that spells an activation out.
+fn named_function(
+    graph: &Graph,
+    chain: &[Temporary],
+    definitions: &Definitions,
+) -> Option<&'static str> {
+    /// The constant in the usual approximation of GELU.
+    const GELU: f64 = 0.044_715;
+    let nodes = || chain.iter().map(|each| &graph.nodes[each.position]);
+    let name = |node: &Node| definitions.op(node.name);
+    if chain.len() <= 8
+        && nodes().any(|node| name(node) == "tanh")
+        && nodes().any(|node| factor(node) == Some(GELU))
+    {
+        return Some("`F.gelu(x, approximate=\"tanh\")`");
+    }
+    let [Temporary { position, reader }] = *chain else { return None };
+    let (gate, product) = (&graph.nodes[position], &graph.nodes[reader]);
+    let key = |edge: &Edge| (edge.producer, edge.offset, edge.tensor.text.clone());
+    let gates_itself = gate
+        .inputs
+        .first()
+        .is_some_and(|x| product.inputs.iter().any(|other| key(other) == key(x)));
+    ((name(gate), name(product)) == ("sigmoid", "mul") && gates_itself).then_some("`F.silu`")
+}
 
 fn fused_form(
     graph: &Graph,
@@ -215,7 +256,7 @@ fn finding(cause: &Cause<Detail>, judge: &mut Judge<'_>) -> Option<Finding> {
         false if forms.iter().all(|form| matches!(form, Form::InPlace(_))) => {
             format!("let the first op make the result, and do the others in place: {}", names.join(", "))
         }
-        false => format!("do without them, by {}", names.join(", ")),
+        false => format!("use {}", names.join(", ")),
     };
     let (count, size) = (finding.redundant_ops, text::bytes(*largest_bytes as f64));
     let advice = Advice {

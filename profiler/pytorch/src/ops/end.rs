@@ -2,8 +2,8 @@
 
 use dltop_record::{Writer, thread_id};
 use dltop_trace::{
-    Cast, EscapeKind, Input, LayoutId, Op, OpFlags, OpId, Output, Scalars, TensorFlags,
-    Timestamp, ValueId,
+    Cast, EscapeKind, Input, LayoutId, Op, OpFlags, OpId, Output, Scalars, TensorFlags, Timestamp,
+    ValueId,
 };
 use smallvec::SmallVec;
 
