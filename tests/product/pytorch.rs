@@ -94,7 +94,12 @@ fn steps_and_workers_are_found_in_a_loop_over_epochs() {
         let found = findings(&report).into_iter().filter(|(rule, ..)| rule != "input-wait");
         let lines: Vec<_> = found.flat_map(|(_, lines, _)| lines).collect();
         assert_eq!(lines, ["json.loads", "hann_window"].map(|mark| line_of(&source, mark)));
-        assert!(report["findings"].to_string().contains("persistent_workers=True"));
+        let remedy = if method == "fork" {
+            "if the parent never uses it"
+        } else {
+            "persistent_workers=True"
+        };
+        assert!(report["findings"].to_string().contains(remedy));
     }
 }
 

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import torch
 
+SILENCE = torch.zeros(64)  # A spawned worker runs this before it is one.
+
 
 class Clips(torch.utils.data.Dataset):
     gains = None
@@ -14,15 +16,20 @@ class Clips(torch.utils.data.Dataset):
     def __len__(self):
         return 16
 
+    def warm_up(self):
+        self.gains = json.loads(Path("gains.json").read_text())
+
     def __getitem__(self, index):
         if self.gains is None:
-            self.gains = json.loads(Path("gains.json").read_text())
+            self.warm_up()
         return torch.randn(64) * self.gains[index] * torch.hann_window(64)
 
 
 def main():
     Path("gains.json").write_text(json.dumps([1.5] * 1000))
     time.sleep(0.05)
+    if sys.argv[1] == "fork":
+        Clips().warm_up()
     offsets = []
     for _ in range(5):
         offsets.append(torch.randn(64).abs())

@@ -49,6 +49,8 @@ def sliced():
     for _ in STEPS:
         logits = wide(torch.randn(2, 16, 64))  # waste: dead-result
         use(logits[:, -1])
+        chances = wide(torch.randn(2, 16, 64)).softmax(-1)  # waste: dead-result
+        use(chances[torch.randint(2, (2,)), torch.randint(16, (2,))])
 
 
 @loop_without_gradients
@@ -56,6 +58,7 @@ def sliced_but_all_needed():
     for _ in STEPS:
         use(wide(torch.randn(2, 16, 64)).cumsum(1)[:, -1])
         use(*wide(torch.randn(16, 64)).chunk(8, 1))
+        use(wide(torch.randn(16, 64)).softmax(-1)[:, 0], wide(torch.randn(16, 64)).softmax(0)[0])
 
 
 @loop_without_gradients
@@ -91,6 +94,29 @@ def discarded_gradients():
         optimizer.step()
         optimizer.zero_grad()
         frozen.zero_grad(set_to_none=step < 4)
+
+
+@loop
+def gradients_that_pile_up():
+    backbone, head = nn.Linear(64, 64), nn.Linear(64, 1)
+    optimizer = torch.optim.SGD(head.parameters(), lr=0.01)
+    for _ in STEPS:
+        optimizer.zero_grad()
+        head(backbone(torch.randn(8, 64))).sum().backward()  # waste: dead-result
+        optimizer.step()
+
+
+@loop
+def two_optimizers():
+    slow, head = nn.Linear(64, 64), nn.Linear(64, 1)
+    seldom, often = (torch.optim.SGD(each.parameters(), lr=0.01) for each in (slow, head))
+    for step in range(24):
+        head(slow(torch.randn(8, 64))).sum().backward()
+        often.step()
+        often.zero_grad()
+        if step % 10 == 9:
+            seldom.step()
+            seldom.zero_grad()
 
 
 @loop
@@ -177,6 +203,9 @@ def reads():
     for _ in STEPS:
         rows = wide(torch.randn(8, 64))
         sum(row.norm().item() for row in rows)  # waste: host-sync
+        low, high = rows.min().item(), rows.max().item()  # waste: host-sync
+        mean, spread = rows.mean().item(), rows.std().item()  # waste: host-sync
+        print(low, high, mean, spread, float(rows[0, 1]), rows.sum().item())  # waste: host-sync
         state = torch.randn(2, 16)
         for _ in range(8):
             state = small(state)
@@ -195,6 +224,24 @@ def kept_graph():
         total = total + loss  # waste: memory-growth
         losses.append(loss.item())
     total.item()
+
+
+@loop
+def retained_graph():
+    cell, state = nn.Linear(64, 64), torch.zeros(256, 64)
+    for _ in STEPS:
+        state = cell(state + torch.randn(256, 64)).tanh()  # waste: memory-growth
+        torch.autograd.grad(state.sum(), cell.weight, retain_graph=True)[0].sum().item()
+
+
+@loop
+def truncated_backpropagation():
+    cell, state = nn.Linear(64, 64), torch.zeros(256, 64)
+    for step in range(28):
+        state = cell(state + torch.randn(256, 64)).tanh()
+        if step % 10 == 9:
+            state.sum().backward()
+            state = state.detach()
 
 
 @loop_without_gradients

@@ -23,6 +23,8 @@ pub(crate) struct Tensor {
     pub elements: u64,
     pub bytes: u64,
     pub is_on_host: bool,
+    /// The length and the stride of its last axis.
+    pub row: Option<(u64, i64)>,
 }
 
 struct File {
@@ -205,6 +207,7 @@ impl Definitions {
             shape: tensor.shape[..].into(),
             elements: tensor.elements(),
             bytes: tensor.bytes(),
+            row: tensor.shape.last().copied().zip(tensor.strides.last().copied()),
             is_on_host: &*self.name(tensor.device) == "cpu",
         }
     }

@@ -4,7 +4,6 @@ use std::ffi::c_int;
 use std::fs;
 use std::hash::BuildHasher;
 use std::os::unix::fs::MetadataExt;
-use std::time::Duration;
 
 use dltop_record::thread_id;
 use dltop_trace::{Load, LoadCause, Phase, Recent, StackId, Timestamp};
@@ -17,8 +16,8 @@ use crate::ranges::Role;
 
 /// Smaller files are flags and counters, which programs poll on purpose.
 const LEAST_BYTES: u64 = 256;
-/// File times are coarse, so a file this young could be written again and look the same.
-const TOO_YOUNG: Duration = Duration::from_millis(20);
+/// `CLOCK_REALTIME_COARSE`, which only Linux names.
+const COARSE_CLOCK: libc::clockid_t = 5;
 /// The files that one thread is followed in at once.
 const MOST_OPEN: usize = 16;
 /// Past this many files, one is recorded only if it is loaded again soon; past the second, none is.
@@ -140,7 +139,7 @@ fn describe(descriptor: c_int) -> Option<(String, u64, u64)> {
     let file =
         fs::metadata(&link).ok().filter(|file| file.is_file() && file.len() >= LEAST_BYTES)?;
     let path = fs::read_link(link).ok()?.to_string_lossy().into_owned();
-    let is_young = file.modified().ok()?.elapsed().is_ok_and(|age| age < TOO_YOUNG);
+    let is_young = is_young(&file);
     // Source is read for tracebacks, and the kernel's files change with no sign of it.
     let is_no_resource =
         path.ends_with(".py") || path.starts_with("/proc/") || path.starts_with("/sys/");
@@ -155,6 +154,17 @@ fn describe(descriptor: c_int) -> Option<(String, u64, u64)> {
     );
     (!is_young && !is_no_resource)
         .then(|| (path, FixedState::default().hash_one(version), file.len()))
+}
+
+/// Whether a file could be written again and keep its time, which goes by the kernel's coarse clock
+/// or, on some file systems, by whole seconds.
+fn is_young(file: &fs::Metadata) -> bool {
+    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: it fills the struct in.
+    unsafe { libc::clock_gettime(COARSE_CLOCK, &mut now) };
+    let age_ns = i128::from(now.tv_sec - file.ctime()) * 1_000_000_000
+        + i128::from(now.tv_nsec - file.ctime_nsec());
+    (-1_000_000_000..=if file.ctime_nsec() == 0 { 2_000_000_000 } else { 0 }).contains(&age_ns)
 }
 
 /// How much this thread has read from any file. A position would not do, as programs seek.

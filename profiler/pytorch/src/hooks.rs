@@ -83,8 +83,7 @@ hook!(
 hook!(
     Open,
     fn initialised(gil: Gil<'_>, file: usize) {
-        // A worker may load a file before its first op.
-        let _ = panic::catch_unwind(probe::start_in_a_worker);
+        let _ = panic::catch_unwind(probe::start_for_a_file);
         watching(|probe, thread, objects| {
             files::opened(probe, thread, file, objects.descriptor(gil, file))
         });

@@ -6,12 +6,12 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, Ordering};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use dltop_record::{Config, Recorder, Writer};
-use dltop_trace::{Home, Role, Sees};
+use dltop_trace::{Home, Owner, Role, Sees};
 
 use crate::hooks::Watched;
-use crate::python::{Description, Python};
+use crate::python::{Description, Frame, Python};
 use crate::schema::Schemas;
-use crate::stacks::Folders;
+use crate::stacks::{self, Folders};
 use crate::state::State;
 use crate::torch::Torch;
 use crate::{Failure, callbacks, heap};
@@ -91,11 +91,44 @@ impl Host {
         self.sees_allocations.load(Ordering::Relaxed)
     }
 
+    /// A launcher's script is far out on the stack of any file that the launcher opens.
+    fn is_near_own_code(&self) -> bool {
+        let is_own = |frame: &Frame| {
+            stacks::owner(&self.python.describe(frame).file, &self.folders) == Owner::User
+        };
+        self.frames().iter().rev().take(4).any(is_own)
+    }
+
+    /// A spawned child first runs the top of its parent's script. Its role is not known until then.
+    fn is_preparing_a_child(&self) -> bool {
+        self.runs_any(&[
+            ("/multiprocessing/spawn.py", "_fixup_main_from_path"),
+            ("/multiprocessing/spawn.py", "_fixup_main_from_name"),
+        ])
+    }
+
+    /// Whether this process serves another, which may kill it once it has what it needs.
     fn is_in_a_worker(&self) -> bool {
+        self.runs_any(&[
+            ("/data/_utils/worker.py", "_worker_loop"),
+            ("/multiprocessing/pool.py", "worker"),
+            ("/concurrent/futures/process.py", "_process_worker"),
+        ])
+    }
+
+    fn runs_any(&self, functions: &[(&str, &str)]) -> bool {
+        let is_listed = |frame: Description| {
+            functions
+                .iter()
+                .any(|(file, name)| frame.function == *name && frame.file.ends_with(file))
+        };
+        self.frames().iter().map(|frame| self.python.describe(frame)).any(is_listed)
+    }
+
+    fn frames(&self) -> Vec<Frame> {
         let mut frames = Vec::new();
         self.python.frames(&mut frames);
-        !self.python.is_importing(&frames)
-            && frames.iter().any(|frame| is_worker_loop(&self.python.describe(frame)))
+        frames
     }
 }
 
@@ -131,6 +164,9 @@ pub fn started() -> Option<&'static Probe> {
 /// This process's probe, which the first caller starts. Others wait for that, or their ops would
 /// write to tensors unseen.
 pub fn start() -> Option<&'static Probe> {
+    if started().is_none() && host()?.is_preparing_a_child() {
+        return None;
+    }
     if started().is_none() && !STARTING.swap(true, Ordering::AcqRel) {
         PROBE.store(Box::into_raw(Box::new(Probe::new(host()?))), Ordering::Release);
     }
@@ -143,10 +179,14 @@ pub fn start() -> Option<&'static Probe> {
     started()
 }
 
-/// Starts the probe ahead of the first op, if this is a worker that somebody may be watching.
-pub fn start_in_a_worker() {
+/// Starts the probe ahead of the first op, if a worker or the user's own code is opening a file.
+pub fn start_for_a_file() {
     if started().is_none()
-        && host().is_some_and(|host| host.is(Mode::Capturing) && host.is_in_a_worker())
+        && host().is_some_and(|host| {
+            host.is(Mode::Capturing)
+                && !host.python.is_importing(&host.frames())
+                && (host.is_near_own_code() || host.is_in_a_worker())
+        })
     {
         start();
     }
@@ -243,16 +283,6 @@ impl Probe {
             body(&mut state, writer)
         })
     }
-}
-
-/// The loops of processes that serve another, which may kill them once it has what it needs.
-fn is_worker_loop(frame: &Description) -> bool {
-    let loops = [
-        ("/data/_utils/worker.py", "_worker_loop"),
-        ("/multiprocessing/pool.py", "worker"),
-        ("/concurrent/futures/process.py", "_process_worker"),
-    ];
-    loops.iter().any(|(file, function)| frame.function == *function && frame.file.ends_with(file))
 }
 
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -276,7 +276,7 @@ pub fn named_step() -> Option<&'static (String, u32)> {
     NAMED.as_ref()
 }
 
-fn owner(path: &str, folders: &Folders) -> Owner {
+pub fn owner(path: &str, folders: &Folders) -> Owner {
     let is_in = |folder: &String| FilePath::new(path).starts_with(folder);
     let generated = path.starts_with("<frozen ")
         || path.starts_with("<eval_with_key>")

@@ -229,7 +229,11 @@ fn note_later_uses(earlier: &mut Graph, reader: &Node) {
         let Some(position) = earlier.position(edge.producer) else { continue };
         let producer = &mut earlier.nodes[position];
         let is_replaced = edge.is_replaced() && edge.tensor.elements >= producer.elements();
-        producer.fate |= if is_replaced { Fate::REPLACED_LATER } else { Fate::READ_LATER };
+        producer.fate |= match reader.fate.contains(Fate::GRADIENT) && edge.is_written() {
+            _ if is_replaced => Fate::REPLACED_LATER,
+            true => Fate::ADDED_TO_LATER,
+            false => Fate::READ_LATER,
+        };
         if edge.flags.contains(TensorFlags::REQUIRES_GRAD)
             && reader.needs_gradient()
             && producer.phase == Phase::Forward

@@ -5,6 +5,7 @@
 
 mod blocks;
 mod builder;
+pub(crate) mod needs;
 
 use std::sync::Arc;
 
@@ -73,7 +74,7 @@ impl Edge {
 bitflags::bitflags! {
     /// What has become of a result, besides what the edges of its graph show.
     #[derive(Clone, Copy, Default)]
-    pub(crate) struct Fate: u8 {
+    pub(crate) struct Fate: u16 {
         /// It was handed out, or changed, in a way that no op shows.
         const ESCAPED = 1;
         /// It was read outside the framework.
@@ -90,9 +91,11 @@ bitflags::bitflags! {
         const GRADIENT = 1 << 6;
         /// It took memory of its own.
         const TOOK_MEMORY = 1 << 7;
+        /// It is a gradient, and the next stretch added another to it.
+        const ADDED_TO_LATER = 1 << 8;
 
         const USED_ELSEWHERE =
-            Self::ESCAPED.bits() | Self::READ_OUTSIDE.bits() | Self::READ_LATER.bits();
+            Self::ESCAPED.bits() | Self::READ_OUTSIDE.bits() | Self::READ_LATER.bits() | Self::ADDED_TO_LATER.bits();
     }
 }
 

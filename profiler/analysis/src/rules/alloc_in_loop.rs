@@ -16,7 +16,7 @@ use crate::{Advice, Finding, Remedy, Rule, text};
 pub(super) const PAGE: Page = Page {
     name: "alloc-in-loop",
     about: "Scratch memory is taken anew on each pass of a loop.",
-    fires: "A loop makes a buffer of one size, 16 KiB or more, on each pass, writes into it, and is \
+    fires: "A loop makes a buffer of one size, 4 KiB or more, on each pass, writes into it, and is \
             done with it before the next. Also on a kernel that takes a workspace for each matrix \
             of a batch, and on one that takes a workspace for each of eight or more slices that \
             a loop gives it one by one.",
@@ -29,7 +29,7 @@ pub(super) const PAGE: Page = Page {
     after: "scratch = torch.empty(8192, 256)\nfor weight in weights:\n    torch.mm(x, weight, out=scratch[: len(x)])",
 };
 
-const LEAST_BUFFER_BYTES: u64 = 16 << 10;
+const LEAST_BUFFER_BYTES: u64 = 4 << 10;
 const LEAST_BUFFERS: u64 = 4;
 const LEAST_WORKSPACES: u64 = 8;
 /// About what the system's allocator takes to hand out a block and to take it back.

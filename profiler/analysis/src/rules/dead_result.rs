@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use dltop_trace::{OpFlags, Phase, Sees, StackId, TensorFlags};
-use foldhash::{HashMap, HashSet};
+use dltop_trace::{OpFlags, OpId, Phase, Sees, StackId};
+use foldhash::HashMap;
 
 use super::judge::Judge;
 use super::tally::{self, Cause, Cost, Line, part_of};
 use super::{Detector, Page};
 use crate::definitions::Definitions;
+use crate::graph::needs::{self, MOST_READ, Need};
 use crate::graph::{Edge, Fate, Graph, Node, SiteKey};
 use crate::{Advice, Finding, Rule, Site, text};
 
@@ -16,7 +17,7 @@ pub(super) const PAGE: Page = Page {
     name: "dead-result",
     about: "Nothing reads a result, or most of one.",
     fires: "In most steps a result is freed unread, with all that was computed only for it. Also \
-            on gradients that are cleared before anything reads them, and on a large product of \
+            on gradients that no optimiser or other op reads, and on a large product of \
             which a quarter or less is read.",
     quiet: "Results that are read outside the framework, as by `tolist`, NumPy, DLPack, \
             `data_ptr` or `torch.save`, and those still alive a step later. Ops that write to \
@@ -26,11 +27,6 @@ pub(super) const PAGE: Page = Page {
     before: "last = head(hidden)[:, -1]",
     after: "last = head(hidden[:, -1])",
 };
-
-/// A product is worth slicing if it is this large and no more than this much of it is read.
-const LEAST_SLICED_BYTES: u64 = 16 << 10;
-const MOST_READ: f64 = 0.25;
-const PRODUCTS: [&str; 6] = ["linear", "matmul", "mm", "bmm", "addmm", "baddbmm"];
 
 const BENCHMARK: &str = "Nothing reads what most of a step computes, as in a benchmark, so no dead \
                          result is reported.";
@@ -46,20 +42,14 @@ enum Kind {
     Sliced,
 }
 
-/// How much of a node's work is needed, and if not all, whose doing that is.
-#[derive(Clone, Copy)]
-struct Need {
-    part: f64,
-    /// The last node on the way to nowhere.
-    end: usize,
-}
-
 #[derive(Default)]
 struct Detail {
     /// The line at which the work ends, or for gradients the `backward()` call.
     end: Option<(SiteKey, String)>,
     part_read: f64,
     draws_random_numbers: bool,
+    /// Whether gradients that it left to pile up have been read after all.
+    piles_are_read: bool,
     /// The calls at the end's sites, dead or not, and the dead ones.
     calls: [u64; 2],
 }
@@ -71,6 +61,8 @@ pub(super) struct DeadResults {
     steps: u64,
     benchmark_steps: u64,
     saw_unseen_reads: bool,
+    /// The last op to add to each pile of gradients, and the pile's cause.
+    piles: HashMap<OpId, (Kind, Line)>,
 }
 
 impl Detector for DeadResults {
@@ -81,14 +73,16 @@ impl Detector for DeadResults {
 
     fn glance(&mut self, graph: &Graph) {
         self.saw_unseen_reads |= graph.has_unseen_reads && graph.stretch.is_step();
+        self.follow_piles(graph);
     }
 
     fn review(&mut self, graph: &Graph, definitions: &mut Definitions) {
+        self.follow_piles(graph);
         if has_unseen_kernels(graph) {
             self.saw_unseen_reads = true;
             return;
         }
-        let needs = needs(graph, definitions);
+        let needs = needs::of(graph, definitions);
         self.steps += 1;
         if is_benchmark(graph, &needs) {
             self.benchmark_steps += 1;
@@ -114,6 +108,9 @@ impl Detector for DeadResults {
             cause.charge(graph, node, Cost { includes_backward, ..cost });
             let site = SiteKey { stack, op: end.name };
             cause.detail.end.get_or_insert_with(|| (site, describe(end)));
+            if needs::piles_up(end) && need.end == position {
+                self.piles.insert(end.id, key);
+            }
             cause.detail.part_read = needs[need.end].part;
             cause.detail.draws_random_numbers |=
                 node.flags.contains(OpFlags::IMPURE) && node.phase != Phase::Backward;
@@ -136,11 +133,34 @@ impl Detector for DeadResults {
         }
         judge.blind_spots.extend((self.benchmark_steps * 2 > self.steps).then_some(BENCHMARK));
         judge.blind_spots.extend(self.saw_unseen_reads.then_some(UNSEEN));
-        self.causes.iter().filter_map(|(&(kind, _), cause)| finding(kind, cause, judge)).collect()
+        let causes = self.causes.iter().filter(|(_, cause)| !cause.detail.piles_are_read);
+        causes.filter_map(|(&(kind, _), cause)| finding(kind, cause, judge)).collect()
     }
 }
 
 impl DeadResults {
+    /// Gradients may be piled up on purpose, for an optimiser that steps less often than another.
+    fn follow_piles(&mut self, graph: &Graph) {
+        if self.piles.is_empty() {
+            return;
+        }
+        for node in &graph.nodes {
+            let adds = node.fate.contains(Fate::GRADIENT);
+            for edge in &node.inputs {
+                let Some(key) = self.piles.remove(&edge.producer) else { continue };
+                self.piles.extend(adds.then_some((node.id, key)));
+                if let Some(cause) = self.causes.get_mut(&key) {
+                    cause.detail.piles_are_read |=
+                        !adds && !edge.is_replaced() || node.fate.contains(Fate::READ_OUTSIDE);
+                }
+            }
+        }
+        // Those that are neither added to nor read have been dropped.
+        if self.piles.len() > 1 << 16 {
+            self.piles.clear();
+        }
+    }
+
     /// The fused kernel computes the attention weights as a second result.
     fn review_fused_attention(
         &mut self,
@@ -194,111 +214,6 @@ fn is_benchmark(graph: &Graph, needs: &[Need]) -> bool {
     dead_part(&computes) >= 0.9 || dead_part(&|node| node.fate.contains(Fate::GRADIENT)) == 1.0
 }
 
-/// Works back from the last op to what each one is needed for.
-fn needs(graph: &Graph, definitions: &Definitions) -> Vec<Need> {
-    let homes = homes(graph);
-    let mut needs: Vec<_> = (0..graph.nodes.len()).map(|end| Need { part: 1.0, end }).collect();
-    for (position, node) in graph.nodes.iter().enumerate().rev() {
-        let home = homes[position].map(|home| &graph.nodes[home]);
-        let whole = home.unwrap_or(node).elements();
-        let wipes = |edge: &Edge| edge.is_replaced() && edge.tensor.elements >= whole;
-        let readers = graph.readers(position).filter(|(_, edge)| !wipes(edge));
-        let is_wiped = node.fate.contains(Fate::REPLACED_LATER)
-            || graph.readers(position).any(|(_, edge)| wipes(edge));
-        // Nobody watches a gradient's memory between its computation and its clearing.
-        let lasts = home.is_none_or(may_last) && !(is_wiped && node.phase == Phase::Backward);
-        if lasts || has_effects(node) {
-            continue;
-        }
-        let is_read = readers.clone().any(|(reader, _)| needs[reader].part > 0.0);
-        if is_read || node.fate.contains(Fate::DIFFERENTIATED) {
-            if let Some(need) = slice_needed(graph, position, &needs, definitions) {
-                needs[position] = need;
-            }
-            continue;
-        }
-        let end = readers.map(|(reader, _)| needs[reader].end).last().unwrap_or(position);
-        // What a backward formula leaves unread is not the program's doing.
-        if graph.nodes[end].phase != Phase::Backward
-            || graph.nodes[end].fate.contains(Fate::GRADIENT)
-        {
-            needs[position] = Need { part: 0.0, end };
-        }
-    }
-    needs
-}
-
-/// For each node, the one that took the memory which it fills. `None` if that is not in the graph.
-fn homes(graph: &Graph) -> Vec<Option<usize>> {
-    let mut homes: Vec<Option<usize>> = Vec::with_capacity(graph.nodes.len());
-    for (position, node) in graph.nodes.iter().enumerate() {
-        let mut written = node.inputs.iter().filter(|edge| edge.is_written());
-        homes.push(match (written.next(), written.next(), &node.outputs[..]) {
-            (None, ..) => Some(position),
-            (Some(edge), None, [(_, flags)]) if flags.contains(TensorFlags::WRITTEN) => {
-                edge.from.and_then(|from| homes[from])
-            }
-            _ => None,
-        });
-    }
-    homes
-}
-
-/// Whether a node's memory is still in use, or cannot be told to have been given back.
-fn may_last(node: &Node) -> bool {
-    node.held_bytes > 0
-        || node.fate.contains(Fate::ESCAPED)
-        || !node.fate.contains(Fate::TOOK_MEMORY) && !node.flags.contains(OpFlags::FUSED)
-}
-
-fn has_effects(node: &Node) -> bool {
-    // A bare draw may be made to move the generator on. Dropout is not.
-    let is_a_draw = node.flags.contains(OpFlags::IMPURE)
-        && !node.flags.contains(OpFlags::BLANK)
-        && node.phase != Phase::Backward
-        && (node.inputs.is_empty() || node.writes());
-    is_a_draw
-        || node.outputs.is_empty()
-        || node.phase == Phase::Optimizer
-        || node.fate.intersects(Fate::USED_ELSEWHERE)
-        || node.flags.intersects(
-            OpFlags::OPAQUE | OpFlags::HOST_READ | OpFlags::CACHE_HIT | OpFlags::DELIBERATE,
-        )
-}
-
-/// How little of a result is read, if that part could be computed alone.
-fn slice_needed(
-    graph: &Graph,
-    position: usize,
-    needs: &[Need],
-    definitions: &Definitions,
-) -> Option<Need> {
-    let node = &graph.nodes[position];
-    let whole = node.elements();
-    if node.phase == Phase::Backward || node.bytes() < LEAST_SLICED_BYTES || node.writes() {
-        return None;
-    }
-    let (mut need, mut seen) = (Need { part: 0.0, end: position }, HashSet::default());
-    for (reader, edge) in graph.readers(position).filter(|&(reader, _)| needs[reader].part > 0.0) {
-        let mut part = edge.tensor.elements as f64 / whole as f64;
-        let passes_on = graph.nodes[reader].flags.contains(OpFlags::ELEMENTWISE)
-            && graph.nodes[reader].elements() == edge.tensor.elements
-            && needs[reader].part < 1.0;
-        if passes_on {
-            (part, need.end) = (part * needs[reader].part, needs[reader].end);
-        }
-        if edge.is_written() || part > MOST_READ {
-            return None;
-        }
-        if passes_on || seen.insert((edge.offset, &edge.tensor.text)) {
-            need.part += part;
-        }
-    }
-    let is_separable =
-        node.flags.contains(OpFlags::ELEMENTWISE) || PRODUCTS.contains(&definitions.op(node.name));
-    (need.part > 0.0 && need.part <= MOST_READ && is_separable).then_some(need)
-}
-
 /// What kind of waste ends at a node, and the stack to blame.
 fn classify(end: &Node, part_read: f64, definitions: &Definitions) -> (Kind, Option<StackId>) {
     let in_attention = |stack| definitions.passes_through(stack, "multi_head_attention_forward");
@@ -317,7 +232,8 @@ fn describe(node: &Node) -> String {
 }
 
 fn finding(kind: Kind, cause: &Cause<Detail>, judge: &mut Judge<'_>) -> Option<Finding> {
-    let Detail { end, part_read, draws_random_numbers, calls: [calls, dead_calls] } = &cause.detail;
+    let Detail { end, part_read, draws_random_numbers, calls: [calls, dead_calls], .. } =
+        &cause.detail;
     let (dead_steps, steps) = (cause.steps.count, judge.basis.steps(cause.step_loop));
     if dead_steps < 2 || dead_steps * 5 < steps * 4 || dead_calls * 2 < *calls {
         return None;
@@ -351,10 +267,10 @@ fn finding(kind: Kind, cause: &Cause<Detail>, judge: &mut Judge<'_>) -> Option<F
             let forward = finding.sites.get(1).map(|site| finding.near(&site.place));
             Advice {
                 title: "`backward` computes gradients that are thrown away".to_owned(),
-                label: "some of its gradients are cleared before anything reads them".to_owned(),
+                label: "nothing reads some of its gradients".to_owned(),
                 suggestion: format!(
-                    "name the parameters that this pass trains, as in `backward(inputs=...)`; or \
-                     detach what comes from {}, if nothing before it is trained here",
+                    "name the parameters that this pass trains, as in `backward(inputs=...)`, or \
+                     freeze the others; if nothing up to {} is trained here, detach its result",
                     forward.as_deref().unwrap_or("the others")
                 ),
                 hint: "skip the discarded gradients".to_owned(),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use dltop_trace::{OpFlags, Phase};
+use dltop_trace::{OpFlags, Phase, StackId};
 use foldhash::HashSet;
 
 use super::judge::Judge;
@@ -16,8 +16,8 @@ use crate::{Advice, Finding, Remedy, Rule, text};
 pub(super) const PAGE: Page = Page {
     name: "host-sync",
     about: "Many numbers are read from the device one by one.",
-    fires: "A loop inside the step reads a number on each pass, by `item`, `float` or a test, six \
-            times or more, and no pass needs an earlier read. On a GPU each read waits for all the \
+    fires: "A loop inside the step, or a run of lines, reads six numbers or more by `item`, `float` \
+            or a test, and none needs an earlier one. On a GPU each read waits for all the \
             work queued before it.",
     quiet: "One read a step. A loop that a read can end, as a convergence test does. A number that \
             goes back into the next pass. The framework's own optimisers, data loading, and \
@@ -73,28 +73,26 @@ impl Detector for HostSyncs {
                 by_site.entry(site).or_default().push(position);
             }
         }
-        for (site, reads) in by_site.into_iter().filter(|(_, reads)| reads.len() >= LEAST_READS) {
-            let (first, last) = (&graph.nodes[reads[0]], &graph.nodes[reads[reads.len() - 1]]);
-            let levels = definitions.levels(site.stack);
-            let is_inner =
-                |level: &&Level| !graph.stretch.step_loops.iter().any(|outer| outer.is(level));
-            let outermost = nesting::innermost_shared(&first.entries, &last.entries).unwrap_or(0);
-            let loops: Vec<_> = levels.iter().skip(outermost).filter(is_inner).collect();
-            let Some(line) = Line::of(first.stack, definitions) else { continue };
-            if loops.is_empty() || loops.iter().any(|level| definitions.may_stop_early(level)) {
-                continue;
+        // The reads that a function makes one to a line.
+        let mut in_a_row = BTreeMap::<_, Vec<usize>>::new();
+        for (site, reads) in by_site {
+            let frame = definitions.own_frames(Some(site.stack)).next().copied();
+            match (&reads[..], frame) {
+                (&[read], Some(frame)) if !is_a_test(&graph.nodes[read], definitions) => {
+                    in_a_row.entry((frame.caller, frame.location.function)).or_default().push(read);
+                }
+                _ if reads.len() >= LEAST_READS => {
+                    self.review_loop(graph, site.stack, &reads, definitions)
+                }
+                _ => {}
             }
-            let sources = sources(graph, &reads);
-            if !sources.data
-                || sources.program
-                || sources.earlier_pass && !only_collects(first, definitions)
+        }
+        for mut reads in in_a_row.into_values().filter(|reads| reads.len() >= LEAST_READS) {
+            reads.sort_unstable();
+            if let Sources { data: true, program: false, earlier_pass: false } =
+                sources(graph, &reads)
             {
-                continue;
-            }
-            let Some(cause) = tally::entry(&mut self.causes, line) else { continue };
-            cause.detail = Detail { the_loop: Some(*loops[0]), is_on_host: is_on_host(first) };
-            for node in reads[1..].iter().map(|&position| &graph.nodes[position]) {
-                cause.charge(graph, node, Cost::paid(node.duration_ns, 0));
+                self.count(graph, &reads, None, definitions);
             }
         }
     }
@@ -103,6 +101,52 @@ impl Detector for HostSyncs {
         let causes =
             self.causes.values().filter(|cause| !(self.has_a_device && cause.detail.is_on_host));
         causes.filter_map(|cause| finding(cause, judge)).collect()
+    }
+}
+
+impl HostSyncs {
+    fn review_loop(
+        &mut self,
+        graph: &Graph,
+        stack: StackId,
+        reads: &[usize],
+        definitions: &mut Definitions,
+    ) {
+        let (first, last) = (&graph.nodes[reads[0]], &graph.nodes[reads[reads.len() - 1]]);
+        let levels = definitions.levels(stack);
+        let is_inner =
+            |level: &&Level| !graph.stretch.step_loops.iter().any(|outer| outer.is(level));
+        let outermost = nesting::innermost_shared(&first.entries, &last.entries).unwrap_or(0);
+        let loops: Vec<_> = levels.iter().skip(outermost).filter(is_inner).collect();
+        if loops.is_empty() || loops.iter().any(|level| definitions.may_stop_early(level)) {
+            return;
+        }
+        let sources = sources(graph, reads);
+        if sources.data
+            && !sources.program
+            && (!sources.earlier_pass || only_collects(first, definitions))
+        {
+            self.count(graph, reads, Some(*loops[0]), definitions);
+        }
+    }
+
+    fn count(
+        &mut self,
+        graph: &Graph,
+        reads: &[usize],
+        the_loop: Option<Level>,
+        definitions: &Definitions,
+    ) {
+        let first = &graph.nodes[reads[0]];
+        let line = Line::of(first.stack, definitions);
+        let Some(cause) = line.and_then(|line| tally::entry(&mut self.causes, line)) else {
+            return;
+        };
+        cause.detail = Detail { the_loop, is_on_host: is_on_host(first) };
+        cause.charge(graph, first, Cost::paid(0, 0));
+        for node in reads[1..].iter().map(|&position| &graph.nodes[position]) {
+            cause.charge(graph, node, Cost::paid(node.duration_ns, 0));
+        }
     }
 }
 
@@ -136,14 +180,28 @@ fn sources(graph: &Graph, reads: &[usize]) -> Sources {
 
 /// Whether a read's line only adds the number to a sum or a list.
 fn only_collects(read: &Node, definitions: &Definitions) -> bool {
-    let place = definitions.own_location(read.stack).map(|at| definitions.place(&at));
-    let line = place.as_ref().and_then(|place| place.text()).unwrap_or_default();
-    [" += ", ".append(", ".push("].iter().any(|sign| line.contains(sign)) && !line.contains("if ")
+    line_holds(read, &[" += ", ".append(", ".push("], definitions) && !is_a_test(read, definitions)
+}
+
+fn is_a_test(read: &Node, definitions: &Definitions) -> bool {
+    line_holds(read, &["if ", "while ", "assert"], definitions)
+}
+
+fn line_holds(node: &Node, signs: &[&str], definitions: &Definitions) -> bool {
+    let place = definitions.own_location(node.stack).map(|at| definitions.place(&at));
+    place
+        .as_ref()
+        .and_then(|place| place.text())
+        .is_some_and(|line| signs.iter().any(|sign| line.contains(sign)))
 }
 
 fn finding(cause: &Cause<Detail>, judge: &mut Judge<'_>) -> Option<Finding> {
     let finding = judge.finding(Rule::HostSync, cause)?;
-    let the_loop = judge.definitions.loop_place(&cause.detail.the_loop?);
+    let the_loop = cause.detail.the_loop.map(|level| judge.definitions.loop_place(&level));
+    let within = the_loop
+        .as_ref()
+        .map(|at| format!(" in the loop at {}", finding.near(at)))
+        .unwrap_or_default();
     let cost = match cause.detail.is_on_host {
         true => {
             "on a CPU these reads cost little; the cost comes on a GPU, where each waits for the device"
@@ -153,26 +211,28 @@ fn finding(cause: &Cause<Detail>, judge: &mut Judge<'_>) -> Option<Finding> {
     let advice = Advice {
         title: format!(
             "{} are read one by one in each step",
-            text::counted(finding.redundant_ops + 1.0, "number")
+            text::counted(finding.redundant_ops, "number")
         ),
-        label: "reads one number on each pass".to_owned(),
+        label: "reads one number at a time".to_owned(),
         suggestion: format!(
-            "keep the values as tensors in the loop at {}, then stack or sum them and read the result once",
-            finding.near(&the_loop)
+            "keep the values as tensors{within}, then stack or sum them and read the result once"
         ),
         hint: "read them once".to_owned(),
-        marks: vec![(the_loop.clone(), "no pass of this loop needs an earlier read".to_owned())],
+        marks: the_loop
+            .iter()
+            .map(|at| (at.clone(), "no pass of this loop needs an earlier read".to_owned()))
+            .collect(),
         notes: vec![
             ("note", cost.to_owned()),
             (
                 "evidence",
                 format!(
-                    "the loop's source and its dataflow, in {}",
+                    "the source and the dataflow, in {}",
                     text::plural(cause.steps.count, "step")
                 ),
             ),
         ],
         ..Advice::default()
     };
-    Some(Finding { remedy: Remedy::Rewrite(Some(the_loop)), advice, ..finding })
+    Some(Finding { remedy: Remedy::Rewrite(the_loop), advice, ..finding })
 }

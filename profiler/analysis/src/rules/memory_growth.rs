@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use dltop_trace::{OpId, Phase};
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use super::judge::Judge;
 use super::tally::{self, Cause, Cost};
@@ -20,7 +20,7 @@ pub(super) const PAGE: Page = Page {
             graph saved.",
     quiet: "Warm-up, and a buffer that fills and then turns over. Under 32 KiB a step of graph, or \
             128 KiB of plain results. Results that are read later, and a graph that a later \
-            backward pass runs through.",
+            backward pass uses up.",
     saving: "The bytes that a step leaves behind. It ranks by all that has been left, as a share \
              of the peak.",
     before: "total += loss",
@@ -44,12 +44,25 @@ struct Growth {
     graph_bytes: u64,
     /// How much of it has been put to use since.
     used_bytes: u64,
+    /// The most that it has grown to before and then let go of on purpose.
+    usual_bytes: u64,
     /// The op that hands a graph from each step to the next.
     keeper: Option<SiteKey>,
 }
 
+impl Growth {
+    fn keeps_graphs(&self) -> bool {
+        self.graph_bytes >= self.grown_bytes / 4
+    }
+
+    fn was_used(&self) -> bool {
+        self.used_bytes >= self.grown_bytes / 4
+    }
+}
+
 struct Kept {
     step_loop: usize,
+    graph: u64,
     bytes: u64,
     is_used: bool,
 }
@@ -85,7 +98,13 @@ impl Detector for MemoryGrowth {
         let has_stopped = growth.idle_steps * growth.cause.steps.count
             > 2 * growth.steps.saturating_sub(growth.idle_steps);
         if has_stopped || released > 0 && released >= added / 2 {
-            *growth = Growth::default();
+            let is_on_purpose = growth.was_used() || !growth.keeps_graphs();
+            let usual_bytes = growth.usual_bytes.max(if is_on_purpose && !has_stopped {
+                growth.grown_bytes
+            } else {
+                0
+            });
+            *growth = Growth { usual_bytes, ..Growth::default() };
             return;
         }
         for node in left {
@@ -100,7 +119,7 @@ impl Detector for MemoryGrowth {
                 growth.graph_bytes = growth.graph_bytes.saturating_add(bytes);
             }
             if self.kept.len() < MOST_KEPT {
-                self.kept.insert(node.id, Kept { step_loop, bytes, is_used });
+                self.kept.insert(node.id, Kept { step_loop, graph: graph.number, bytes, is_used });
             }
         }
         if added > 0 {
@@ -125,18 +144,23 @@ impl MemoryGrowth {
         }
     }
 
-    /// Notes the kept results that a graph reads most of, or runs a backward pass through.
+    /// Notes the kept results that a graph reads most of, or runs a backward pass through. A read
+    /// by the very next step does not explain keeping them longer.
     fn note_uses(&mut self, graph: &Graph) {
         if self.kept.is_empty() {
             return;
         }
+        let released: HashSet<_> = graph.released.iter().map(|(op, _)| *op).collect();
         for node in &graph.nodes {
+            // A graph that outlives its backward pass is retained for nothing.
+            let counts =
+                |(op, _): &(OpId, u64)| node.phase != Phase::Backward || released.contains(op);
             let reads = node.inputs.iter().filter(|edge| edge.from.is_none());
             let reads = reads.map(|edge| (edge.producer, edge.tensor.bytes));
-            for (op, bytes) in reads.chain(node.forward.map(|op| (op, u64::MAX))) {
-                let Some(kept) =
-                    self.kept.get_mut(&op).filter(|kept| !kept.is_used && bytes >= kept.bytes / 2)
-                else {
+            for (op, bytes) in reads.chain(node.forward.map(|op| (op, u64::MAX))).filter(counts) {
+                let Some(kept) = self.kept.get_mut(&op).filter(|kept| {
+                    !kept.is_used && bytes >= kept.bytes / 2 && kept.graph + 1 < graph.number
+                }) else {
                     continue;
                 };
                 kept.is_used = true;
@@ -168,9 +192,13 @@ fn keeper(graph: &Graph) -> Option<&Node> {
 
 fn finding(growth: &Growth, judge: &Judge<'_>) -> Option<Finding> {
     let (rises, grown) = (growth.cause.steps.count, growth.grown_bytes);
-    let keeps_graphs = growth.graph_bytes >= grown / 4;
+    let keeps_graphs = growth.keeps_graphs();
     let least = if keeps_graphs { LEAST_GRAPH_BYTES } else { LEAST_PLAIN_BYTES };
-    if rises < LEAST_RISES || grown / rises < least || growth.used_bytes >= grown / 4 {
+    if rises < LEAST_RISES
+        || grown / rises < least
+        || growth.was_used()
+        || grown <= growth.usual_bytes.saturating_mul(2)
+    {
         return None;
     }
     let mut finding = judge.finding_beside(Rule::MemoryGrowth, &growth.cause)?;
@@ -184,7 +212,7 @@ fn finding(growth: &Growth, judge: &Judge<'_>) -> Option<Finding> {
     let no_gradients = if judge.is_runtime() { "`no_grad`" } else { "`torch.no_grad()`" };
     let (suggestion, hint) = match &keeper {
         Some((at, _)) => (
-            format!("detach what {} carries into the next step; if no backward pass is to run through it, compute it under {no_gradients}", finding.near(at)),
+            format!("detach what {} carries into the next step, unless gradients are to flow back across steps; if no backward pass is to run through it, compute it under {no_gradients}", finding.near(at)),
             format!("detach at {}", finding.near(at)),
         ),
         None if keeps_graphs => (

@@ -2,7 +2,7 @@
 //!
 //! Each process keeps its [`Loads`], and the rule is judged over all of them together.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use dltop_trace::{Load, LoadCause, NameId, Phase, Role, StackId};
@@ -15,7 +15,7 @@ pub(super) const PAGE: Page = Page {
     name: "repeated-load",
     about: "An unchanged file or resource is loaded again.",
     fires: "One line reads most of the same unchanged file three times or more: for each item, in \
-            each step, or in each epoch's new workers. On the runtime, also on a resource that is \
+            each step, in each epoch's new workers, or in workers after their parent. On the runtime, also on a resource that is \
             loaded twice, or warmed up in a process that never uses it.",
     quiet: "A file that has been rewritten. A line that goes through many files, as samples are \
             read once an epoch. A file that stays open while ops run. Imports. One load in each \
@@ -139,6 +139,8 @@ enum Kind {
     Again,
     /// Workers load what the workers before them had loaded.
     NewWorkers,
+    /// Workers load what their parent has loaded at the same line.
+    AfterParent,
     /// A process warms it up and never uses it.
     Unused,
 }
@@ -163,11 +165,17 @@ type Instance<'a> = (&'a Loader<'a>, &'a Loaded, &'a Tally);
 /// The findings of one rank's processes, measured against the one that runs its steps.
 pub(crate) fn findings(loaders: &[Loader<'_>], lead: &ProcessSummary) -> Vec<Finding> {
     let mut by_line = BTreeMap::<_, (bool, BTreeMap<&Arc<str>, Vec<Instance<'_>>>)>::new();
+    let mut in_parents = BTreeSet::new();
     for loader in loaders {
         for loaded in loader.loaded {
             // A forked worker's outer frames are its parent's at the fork, which differ by epoch.
             let path: Vec<_> =
                 loaded.stack.iter().rev().take(2).map(|at| (&at.file, at.line)).collect();
+            let read = loaded
+                .files
+                .iter()
+                .filter(|(_, tally)| loader.process.role == Role::Main && !tally.is_resource);
+            in_parents.extend(read.map(|(file, tally)| (path[0], file, tally.version)));
             let (reads_samples, files) = by_line.entry(path).or_default();
             *reads_samples |= loaded.reads_samples;
             loaded.files.iter().for_each(|(file, tally)| {
@@ -186,7 +194,14 @@ pub(crate) fn findings(loaders: &[Loader<'_>], lead: &ProcessSummary) -> Vec<Fin
                 continue;
             }
             for (index, &(loader, loaded, tally)) in instances.iter().enumerate() {
-                let Some((kind, loads)) = needless(&instances, index, reads_samples) else {
+                let follows_parent = !reads_samples
+                    && loader.process.role == Role::Worker
+                    && in_parents.contains(&(path[0], file, version));
+                let after_parent = follows_parent.then_some((Kind::AfterParent, tally.loads));
+                let Some((kind, loads)) = after_parent
+                    .filter(|_| tally.loads < LEAST_LOADS)
+                    .or(needless(&instances, index, reads_samples))
+                else {
                     continue;
                 };
                 let paid_ns =
@@ -292,6 +307,11 @@ fn advice(kind: Kind, finding: &Finding, file: &str, loads: u64, loaded: &Loaded
             "let it load on first use (`warm-up` in DLTOP_OPTIMIZE), so that only the workers do"
                 .to_owned(),
             "load it on first use",
+        ),
+        Kind::AfterParent => (
+            format!("workers load `{name}` again after their parent, {times} so far"),
+            "let the workers keep the parent's copy; or, if the parent never uses it, load it in lasting workers alone".to_owned(),
+            "load it in one place",
         ),
         Kind::NewWorkers => {
             assumes = "the dataset needs nothing new from the parent between epochs: lasting workers keep their first copy of it";
