@@ -203,16 +203,22 @@ fn add_once(sentences: &mut Vec<Arc<str>>, sentence: &str) {
     }
 }
 
-/// Gives the process that runs each rank's steps the findings on its own and its workers' loads.
+/// Gives each process the findings on its own loads and on its workers'.
 fn judge_loads(digests: &mut [Digest]) {
-    let mut by_rank = BTreeMap::<_, Vec<usize>>::new();
-    digests
-        .iter()
-        .enumerate()
-        .for_each(|(at, digest)| by_rank.entry(digest.process.rank).or_default().push(at));
-    for members in by_rank.into_values() {
-        let lead =
-            members.iter().copied().find(|&at| digests[at].process.steps > 0).unwrap_or(members[0]);
+    let mains = digests.partition_point(|digest| digest.process.role == Role::Main);
+    let mut families = BTreeMap::<usize, Vec<usize>>::new();
+    for (at, digest) in digests.iter().enumerate() {
+        // A worker serves the process of its rank that last began before it, and has steps if any has.
+        let is_parent = |main: &usize| {
+            digests[*main].process.rank == digest.process.rank
+                && digests[*main].life.0 <= digest.life.0
+        };
+        let parents = (0..mains).filter(|_| at >= mains).filter(is_parent);
+        let parent =
+            parents.max_by_key(|&main| (digests[main].process.steps > 0, digests[main].life.0));
+        families.entry(parent.unwrap_or(at)).or_default().push(at);
+    }
+    for (lead, members) in families {
         let loader = |&at: &usize| Loader {
             process: &digests[at].process,
             loaded: &digests[at].loaded,

@@ -8,7 +8,7 @@ use dltop_trace::{
 };
 
 use super::blocks::Blocks;
-use super::{Edge, Fate, Graph, Node, Stretch};
+use super::{Edge, Fate, Graph, Node, Release, Stretch};
 use crate::definitions::Definitions;
 use crate::nesting::{Entries, Threads};
 
@@ -44,7 +44,11 @@ impl Builder {
                 let has_room = self.current.released.len() < MOST_NODES;
                 match self.node(owner) {
                     Some(node) => node.held_bytes = node.held_bytes.saturating_sub(free.bytes),
-                    None if has_room => self.current.released.push((owner, free.bytes)),
+                    None if has_room => self.current.released.push(Release {
+                        op: owner,
+                        bytes: free.bytes,
+                        before: self.current.nodes.len(),
+                    }),
                     None => {}
                 }
             }

@@ -168,6 +168,14 @@ pub(crate) struct Wait {
     pub has_workers: Option<bool>,
 }
 
+/// Memory that an op of an older graph had taken was given back.
+pub(crate) struct Release {
+    pub op: OpId,
+    pub bytes: u64,
+    /// The position of the next op to end.
+    pub before: usize,
+}
+
 #[derive(Default)]
 pub(crate) struct Graph {
     /// In the order of their ids.
@@ -182,8 +190,7 @@ pub(crate) struct Graph {
     /// Whether code ran, here or in the next stretch, that may have read results unseen.
     pub has_unseen_reads: bool,
     pub wait: Wait,
-    /// The memory of older graphs' ops that was given back during it.
-    pub released: Vec<(OpId, u64)>,
+    pub released: Vec<Release>,
     /// For each node, where its part of `reads` ends.
     read_ends: Vec<u32>,
     /// Positions of a node and of one of its inputs.

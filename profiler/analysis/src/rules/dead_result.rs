@@ -48,6 +48,8 @@ struct Detail {
     end: Option<(SiteKey, String)>,
     part_read: f64,
     draws_random_numbers: bool,
+    /// The last forward op that no needed gradient flows into.
+    detachable: Option<StackId>,
     /// Whether gradients that it left to pile up have been read after all.
     piles_are_read: bool,
     /// The calls at the end's sites, dead or not, and the dead ones.
@@ -111,6 +113,12 @@ impl Detector for DeadResults {
             if needs::piles_up(end) && need.end == position {
                 self.piles.insert(end.id, key);
             }
+            let mut readers = graph.readers(position).map(|(reader, _)| &graph.nodes[reader]);
+            let earlier_op = readers.find(|reader| {
+                node.forward.is_some() && reader.forward.is_some_and(|op| Some(op) != node.forward)
+            });
+            cause.detail.detachable =
+                cause.detail.detachable.or(earlier_op.and_then(|reader| reader.stack));
             cause.detail.part_read = needs[need.end].part;
             cause.detail.draws_random_numbers |=
                 node.flags.contains(OpFlags::IMPURE) && node.phase != Phase::Backward;
@@ -264,15 +272,17 @@ fn finding(kind: Kind, cause: &Cause<Detail>, judge: &mut Judge<'_>) -> Option<F
             finding.sites.insert(0, call);
             finding.stack = definitions.own_places(end.stack);
             finding.user_site = definitions.user_places([end.stack].into_iter()).pop();
-            let forward = finding.sites.get(1).map(|site| finding.near(&site.place));
+            let mut suggestion = "freeze the parameters that this pass does not train, or name those that it does, as in `backward(inputs=...)`".to_owned();
+            if let Some(at) = definitions.own_location(cause.detail.detachable) {
+                suggestion = format!(
+                    "detach what it gets from {}; or {suggestion}",
+                    finding.near(&definitions.place(&at))
+                );
+            }
             Advice {
                 title: "`backward` computes gradients that are thrown away".to_owned(),
                 label: "nothing reads some of its gradients".to_owned(),
-                suggestion: format!(
-                    "name the parameters that this pass trains, as in `backward(inputs=...)`, or \
-                     freeze the others; if nothing up to {} is trained here, detach its result",
-                    forward.as_deref().unwrap_or("the others")
-                ),
+                suggestion,
                 hint: "skip the discarded gradients".to_owned(),
                 ..Advice::default()
             }

@@ -9,7 +9,7 @@ use super::judge::Judge;
 use super::tally::{self, Cause, Cost};
 use super::{Detector, Page};
 use crate::definitions::Definitions;
-use crate::graph::{Fate, Graph, Node, SiteKey};
+use crate::graph::{Fate, Graph, Node, Release, SiteKey};
 use crate::{Advice, Finding, Rule, Site, text};
 
 pub(super) const PAGE: Page = Page {
@@ -134,7 +134,7 @@ impl Detector for MemoryGrowth {
 
 impl MemoryGrowth {
     fn release(&mut self, graph: &Graph) {
-        for &(op, bytes) in &graph.released {
+        for &Release { op, bytes, .. } in &graph.released {
             let Some(kept) = self.kept.get_mut(&op) else { continue };
             kept.bytes = kept.bytes.saturating_sub(bytes);
             self.released_bytes = self.released_bytes.saturating_add(bytes);
@@ -150,7 +150,11 @@ impl MemoryGrowth {
         if self.kept.is_empty() {
             return;
         }
-        let released: HashSet<_> = graph.released.iter().map(|(op, _)| *op).collect();
+        let in_backward = |each: &&Release| {
+            graph.nodes.get(each.before).is_some_and(|node| node.phase == Phase::Backward)
+        };
+        let released: HashSet<_> =
+            graph.released.iter().filter(in_backward).map(|each| each.op).collect();
         for node in &graph.nodes {
             // A graph that outlives its backward pass is retained for nothing.
             let counts =
