@@ -57,7 +57,9 @@ def sampled_and_alone(dltop, workload, step, trace):
         for job, pid, core in zip(jobs, pids, cores, strict=True):
             os.sched_setaffinity(pid, {core})
             print(max(1, round(STRETCH_SECONDS / step)), file=job.stdin)
-        totals = [sum_ + float(job.stdout.readline()) for sum_, job in zip(totals, jobs, strict=True)]
+        totals = [
+            sum_ + float(job.stdout.readline()) for sum_, job in zip(totals, jobs, strict=True)
+        ]
     if len({job.communicate("0\n")[0] for job in jobs}) > 1:
         sys.exit(f"{workload}: the results differ under sampling")
     return totals
@@ -89,7 +91,11 @@ def measure(dltop, name, workload, rounds, trace):
         ("full", step["ours"], step["full"], FULL),
         ("plain", step["ours"], step["plain"], PLAIN),
         ("unwatched", step["ours"], step["alone"], "no profiler"),
-        ("sampled", *sampled_and_alone(dltop, workload, step["alone"], f"{trace}.2"), "no profiler"),
+        (
+            "sampled",
+            *sampled_and_alone(dltop, workload, step["alone"], f"{trace}.2"),
+            "no profiler",
+        ),
         ("answer", ours["finished"] - ours["ended"], peer["answer"], PLAIN),
         (
             "size",

@@ -43,7 +43,7 @@ fn a_job_that_dltop_did_not_start_is_joined_left_and_joined_again() {
     let (sandbox, job) = start("python job.py");
     let pid = job.0.id();
     sandbox.run("dltop").exits(0).prints(&format!("{pid}  torch, by ptrace"));
-    for _ in 0..2 {
+    for _ in 0..4 {
         sandbox.run(&format!("dltop attach {pid} --steps 6 -o t.dltrace")).exits(0);
         let report = sandbox.report("t.dltrace");
         let finding = &report["findings"][0];
@@ -75,6 +75,22 @@ fn a_job_that_dltop_did_not_start_is_joined_left_and_joined_again() {
 fn a_job_whose_main_thread_only_waits_is_joined() {
     let (sandbox, job) = start("python job.py thread");
     sandbox.run(&format!("dltop attach {} --steps 4", job.0.id())).exits(0).prints("4 steps");
+    ends_unharmed(&sandbox);
+}
+
+#[test]
+fn a_native_wait_is_not_cut_short() {
+    let (sandbox, job) = start("python job.py epoll");
+    let errors = File::create(sandbox.path("errors.log")).unwrap();
+    let mut dltop = sandbox.command(&format!("dltop attach {} --steps 4 -o t.dltrace", job.0.id()));
+    let mut dltop = Running(dltop.stderr(errors).spawn().unwrap());
+    eventually(|| {
+        Some(())
+            .filter(|()| sandbox.read("errors.log").contains("waiting for the main thread"))
+            .ok_or(sandbox.read("errors.log"))
+    });
+    sandbox.write("wake", "!");
+    assert!(dltop.0.wait().unwrap().success());
     ends_unharmed(&sandbox);
 }
 

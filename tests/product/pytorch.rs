@@ -136,8 +136,9 @@ fn steps_are_found_without_an_optimiser_with_two_and_beside_a_pool() {
 }
 
 #[test]
-fn a_loop_over_layers_in_a_warm_up_call_is_no_step_loop() {
+fn neither_a_warm_up_call_nor_loading_weights_makes_a_step_loop() {
     advice_for("warmed_up", 5);
+    advice_for("restarted", 6);
 }
 
 #[test]

@@ -23,4 +23,6 @@ for _ in range(6):
     compiled(torch.randn(4, 8).exp()).sum().backward()
     optimizer.step()
 print([parameter.tolist() for parameter in model.parameters()])
-print("compiled", dict(torch._dynamo.utils.counters["frames"]), torch._dynamo.utils.counters["stats"])
+print(
+    "compiled", dict(torch._dynamo.utils.counters["frames"]), torch._dynamo.utils.counters["stats"]
+)

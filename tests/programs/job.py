@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import select
 import signal
 import sys
 import threading
@@ -58,6 +59,13 @@ def main():
 heard = []
 for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD}:
     signal.signal(number, lambda number, _: heard.append(number))
+if "epoll" in sys.argv:
+    # A stop of any kind makes this call fail, unless whoever stopped it starts it again.
+    os.mkfifo("wake")
+    poll, events = select.epoll(), ctypes.create_string_buffer(64)
+    poll.register(os.open("wake", os.O_RDWR), select.EPOLLIN)
+    print("waiting", flush=True)
+    heard += ["cut short"] * (ctypes.CDLL(None).epoll_wait(poll.fileno(), events, 1, -1) != 1)
 if "thread" in sys.argv:
     thread = threading.Thread(target=main)
     thread.start()

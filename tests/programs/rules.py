@@ -107,6 +107,18 @@ def gradients_that_pile_up():
 
 
 @loop
+def gradients_for_the_input_alone():
+    head = nn.Linear(64, 4)
+    optimizer = torch.optim.SGD(head.parameters(), lr=0.01)
+    for _ in STEPS:
+        x = torch.randn(8, 64, requires_grad=True)
+        head(x).sum().backward()  # waste: dead-result
+        optimizer.zero_grad()
+        head(x.detach() + x.grad).sum().backward()
+        optimizer.step()
+
+
+@loop
 def two_optimizers():
     slow, head = nn.Linear(64, 64), nn.Linear(64, 1)
     seldom, often = (torch.optim.SGD(each.parameters(), lr=0.01) for each in (slow, head))
@@ -137,6 +149,8 @@ def attention_weights():
     for _ in STEPS:
         x = torch.randn(8, 8, 16)
         use(plain(x, x, x)[0])  # waste: dead-result
+        long = torch.randn(64, 8, 16)
+        use(plain(long, long, long, need_weights=False)[0][0])
         use(*plain(x.sin(), x.cos(), x.tan()))
         use(fused(x, x, x)[0])  # waste: dead-result
 
@@ -178,6 +192,18 @@ def scratch():
         use(*parts)
         recent.append(torch.zeros(256, 64).add_(torch.randn(64)))
         use(recent[0])
+
+
+def doubled(x):
+    return torch.mul(x, 2, out=torch.empty(64, 64))
+
+
+@loop_without_gradients
+def two_buffers_from_one_line():
+    for _ in STEPS:
+        first = doubled(torch.randn(64, 64))
+        second = doubled(torch.randn(64, 64))
+        use(first, second)
 
 
 @loop_without_gradients
@@ -227,6 +253,17 @@ def kept_graph():
 
 
 @loop
+def kept_by_a_hook():
+    layer, seen = nn.Linear(64, 2048), []
+    layer.register_forward_hook(lambda *call: seen.append(call[2].detach()))  # waste: memory-growth
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.01)
+    for _ in STEPS:
+        optimizer.zero_grad()
+        layer(torch.randn(32, 64)).sum().backward()  # waste: memory-growth
+        optimizer.step()
+
+
+@loop
 def retained_graph():
     cell, state = nn.Linear(64, 64), torch.zeros(256, 64)
     for _ in STEPS:
@@ -250,6 +287,8 @@ def kept_for_a_reason():
     for _ in STEPS:
         results.append(wide(torch.randn(32, 64)))
     use(torch.cat(results))
+    saved = [wide(torch.randn(32, 64)) for _ in STEPS]
+    torch.save(saved, io.BytesIO())
     for _ in range(12):
         recent.append(wide(torch.randn(32, 64)))
         recent[-1].sum().item()
@@ -261,9 +300,11 @@ def kept_for_a_reason():
 def loads():
     for name in ["table", "changing", "records", *STEPS]:
         Path(f"{name}.json").write_text(json.dumps(list(range(20_000))))
+    torch.save(torch.randn(64, 64), "weights.pt")
     time.sleep(0.05)
     for step in STEPS:
         json.loads(Path("table.json").read_text())  # waste: repeated-load
+        use(torch.load("weights.pt", weights_only=True))  # waste: repeated-load
         json.loads(Path("changing.json").read_text())
         json.loads(Path(f"{step}.json").read_text())
         with open("records.json", "rb") as records:
@@ -299,11 +340,12 @@ def waits():
 
 @loop_without_gradients
 def autocast():
-    frozen = nn.Linear(64, 64).requires_grad_(False)
+    frozen, shared = (nn.Linear(64, 64).requires_grad_(False) for _ in range(2))
     for _ in STEPS:
         with torch.autocast("cpu"):
             result = frozen(torch.randn(8, 64))  # waste: step-invariant
-        use(result)
+            other = shared(torch.randn(8, 64))
+        use(result, other, shared(torch.randn(8, 64)))
 
 
 def main():

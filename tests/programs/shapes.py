@@ -83,6 +83,15 @@ def warmed_up():
         deep(torch.randn(8, 16)).sum().item()
 
 
+def restarted():
+    start = {name: value.clone() for name, value in model.state_dict().items()}
+    for _ in range(3):
+        model.load_state_dict(start)
+        for _ in range(2):
+            model(torch.randn(8, 16)).sum().backward()
+            optimizer.step()
+
+
 def total(number):
     return (torch.randn(8) * number).sum().item()
 

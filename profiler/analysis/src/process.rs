@@ -115,11 +115,12 @@ impl ProcessAnalysis {
                 figures.input_ns = figures.input_ns.saturating_add(range.duration_ns);
             }
             Record::Escape(escape) if escape.kind != EscapeKind::Read => {
-                self.repeats.used_otherwise(escape.producer)
+                self.repeats.used_otherwise(escape.producer);
             }
             Record::Load(load) => {
                 self.last_seen = self.last_seen.max(load.start);
-                self.loads.add(&load, self.step_began.is_some(), &mut self.definitions);
+                let part = self.step_began.map_or(Part::OutsideSteps, |_| self.step_part());
+                self.loads.add(&load, part, &mut self.definitions);
             }
             Record::FirstUse(used) => self.loads.used(used.resource),
             Record::Skipped(skipped) => self.skip(skipped),
@@ -140,7 +141,7 @@ impl ProcessAnalysis {
                     .for_each(|ledger| ledger.taken(from_system, self.live_bytes));
             }
             Record::Free(free) if free.to != Heap::Unwatched => {
-                self.live_bytes = self.live_bytes.saturating_sub(free.bytes)
+                self.live_bytes = self.live_bytes.saturating_sub(free.bytes);
             }
             Record::Gauges(gauges) => {
                 self.current.pool_bytes = gauges.pool_bytes;
@@ -292,20 +293,31 @@ impl ProcessAnalysis {
                 self.current.figures.duration_ns = end.ns_since(start);
                 self.settle(Stretch::default());
             }
-            None => self.graphs.skip_idle_stretch(),
+            None => {
+                self.graphs.skip_idle_stretch();
+                let wait = StepFigures {
+                    input_ns: mem::take(&mut self.current.figures.input_ns),
+                    ..StepFigures::default()
+                };
+                self.parts[Part::OutsideSteps as usize].figures.add(&wait);
+            }
         }
     }
 
     /// What came before proves nothing about what comes after.
     fn forget(&mut self) {
         self.repeats.forget();
-        if let Some(graph) = self.graphs.forget() {
-            self.review(&graph);
-        }
+        let (last, since) = self.graphs.forget();
+        last.iter().for_each(|graph| self.review(graph));
+        self.parts[Part::LaterSteps as usize].detectors.glance(&since);
     }
 
     fn skip(&mut self, Skipped { steps, duration_ns, time }: Skipped) {
         self.end(time);
+        // A viewer that joins in another's pause has missed nothing of its own.
+        if self.parts.iter().all(|part| part.figures.working_ops == 0) {
+            return;
+        }
         self.is_sampled = true;
         let figures =
             StepFigures { duration_ns: duration_ns / steps.max(1), ..StepFigures::default() };

@@ -19,6 +19,7 @@ const FAULTS: [c_int; 5] = [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIG
 const DIRECTION_FLAG: u64 = 1 << 10;
 /// What the kernel leaves in `rax` of a system call that it will restart.
 const RESTARTS: std::ops::RangeInclusive<i64> = -516..=-512;
+const RESTART_UNLESS_HANDLED: i64 = -514;
 
 /// Runs `body` where no signal can end this process halfway, and on a thread whose end lets go of
 /// whatever it still traces.
@@ -162,6 +163,9 @@ impl Tracee {
             && RESTARTS.contains(&(registers.rax as i64))
         {
             registers.rax = -libc::EINTR as u64;
+        } else if registers.orig_rax as i64 >= 0 && registers.rax as i64 == (-libc::EINTR).into() {
+            // A few calls, such as `epoll_wait`, fail at any stop. They start again, as the others do.
+            registers.rax = RESTART_UNLESS_HANDLED as u64;
         }
         thread.set_registers(registers)?;
         thread.extended_state(libc::PTRACE_SETREGSET, &mut self.extended_state)?;

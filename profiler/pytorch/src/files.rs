@@ -6,13 +6,14 @@ use std::hash::BuildHasher;
 use std::os::unix::fs::MetadataExt;
 
 use dltop_record::thread_id;
-use dltop_trace::{Load, LoadCause, Phase, Recent, StackId, Timestamp};
+use dltop_trace::{Load, LoadCause, Owner, Phase, Recent, StackId, Timestamp};
 use foldhash::HashSet;
 use foldhash::fast::FixedState;
 
 use crate::callbacks::Thread;
 use crate::probe::Probe;
 use crate::ranges::Role;
+use crate::stacks::{Doing, Node, Path};
 
 /// Smaller files are flags and counters, which programs poll on purpose.
 const LEAST_BYTES: u64 = 256;
@@ -30,10 +31,27 @@ pub struct OpenFile {
     size: u64,
     stack: Option<StackId>,
     start: Timestamp,
-    /// What the thread had read, computed and spent on the probe by then.
+    /// The depth and the code of the function outside the framework that opened it.
+    opener: Option<(usize, usize)>,
+    /// Whether the program has gone on with other work while it was open.
+    is_streamed: bool,
+    /// What the thread had read and spent on the probe by then, and the steps that had ended.
     read_before: u64,
-    computed_before: u64,
     overhead_before: u64,
+    steps_before: u64,
+}
+
+impl OpenFile {
+    /// Notes an op. Loading runs ops too, but inside its opener and in no new module.
+    pub fn follow(&mut self, path: &Path) {
+        self.is_streamed |= self.opener.is_none_or(|(depth, code)| {
+            let calls_a_module = |node: &Node| node.doing.contains(Doing::CALLING_A_MODULE);
+            path.nodes.get(depth).is_none_or(|opener| {
+                opener.position.code != code
+                    || !calls_a_module(opener) && path.doing().contains(Doing::CALLING_A_MODULE)
+            })
+        });
+    }
 }
 
 /// Keeps a dataset of a million files from filling the trace's table of names.
@@ -65,59 +83,56 @@ pub fn opened(probe: &Probe, thread: &mut Thread, object: usize, descriptor: c_i
     let (python, mut frames) = (&probe.host.python, Vec::new());
     python.frames(&mut frames);
     // SAFETY: it takes any number, and changes nothing.
-    if python.is_importing(&frames)
-        || unsafe { libc::fcntl(descriptor, libc::F_GETFL) } & libc::O_ACCMODE != libc::O_RDONLY
-    {
+    let access = unsafe { libc::fcntl(descriptor, libc::F_GETFL) } & libc::O_ACCMODE;
+    if access != libc::O_RDONLY || python.is_importing(&frames) {
         return;
     }
     let seen = thread.aside(probe, |state, writer, path| {
         let (file, version, size) = describe(descriptor)?;
         state.stacks.trace(writer, path);
-        Some((file, version, size, path.stack(), bytes_read()?))
+        let depth = path.nodes.iter().rposition(|node| node.location.owner != Owner::Framework);
+        Some(OpenFile {
+            object,
+            path: file,
+            version,
+            size,
+            stack: path.stack(),
+            start: Timestamp::default(),
+            opener: depth.map(|depth| (depth, path.nodes[depth].position.code)),
+            is_streamed: false,
+            read_before: bytes_read()?,
+            overhead_before: 0,
+            steps_before: state.steps.finished(),
+        })
     });
-    let Some((path, version, size, stack, read_before)) = seen.flatten() else { return };
+    let Some(file) = seen.flatten() else { return };
     if thread.files.len() == MOST_OPEN {
         thread.files.remove(0);
     }
-    let (computed_before, overhead_before) = (thread.ops.computed, thread.overhead_ns);
-    let start = probe.recorder.now();
     thread.files.push(OpenFile {
-        object,
-        path,
-        version,
-        size,
-        stack,
-        start,
-        read_before,
-        computed_before,
-        overhead_before,
+        start: probe.recorder.now(),
+        overhead_before: thread.overhead_ns,
+        ..file
     });
 }
 
 pub fn closing(probe: &Probe, thread: &mut Thread, object: usize) {
     let Some(at) = thread.files.iter().position(|file| file.object == object) else { return };
-    let OpenFile {
-        path,
-        version,
-        size,
-        stack,
-        start,
-        read_before,
-        computed_before,
-        overhead_before,
-        ..
-    } = thread.files.remove(at);
-    let duration_ns =
-        probe.recorder.now().ns_since(start).saturating_sub(thread.overhead_ns - overhead_before);
-    // A file that stays open while ops run is streamed.
-    if thread.ops.computed != computed_before {
-        return;
-    }
+    let file = thread.files.remove(at);
+    let OpenFile { version, stack, start, .. } = file;
+    let duration_ns = probe
+        .recorder
+        .now()
+        .ns_since(start)
+        .saturating_sub(thread.overhead_ns - file.overhead_before);
     let phase = if thread.ranges.any(&[Role::Input]) { Phase::Input } else { Phase::Forward };
     thread.aside(probe, |state, writer, _| {
-        let bytes = bytes_read().map_or(0, |now| now.saturating_sub(read_before)).min(size);
-        if bytes >= size / 2 && state.files.admits(&path) {
-            let (resource, cause, thread) = (writer.name(&path), LoadCause::Read, thread_id());
+        let bytes =
+            bytes_read().map_or(0, |now| now.saturating_sub(file.read_before)).min(file.size);
+        // A load that opens a step ends the one before, with its first op.
+        let is_streamed = file.is_streamed || state.steps.finished() > file.steps_before + 1;
+        if bytes >= file.size / 2 && !is_streamed && state.files.admits(&file.path) {
+            let (resource, cause, thread) = (writer.name(&file.path), LoadCause::Read, thread_id());
             writer.emit(Load {
                 resource,
                 version,

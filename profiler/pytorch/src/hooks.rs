@@ -85,7 +85,7 @@ hook!(
     fn initialised(gil: Gil<'_>, file: usize) {
         let _ = panic::catch_unwind(probe::start_for_a_file);
         watching(|probe, thread, objects| {
-            files::opened(probe, thread, file, objects.descriptor(gil, file))
+            files::opened(probe, thread, file, objects.descriptor(gil, file));
         });
     }
 );
@@ -153,7 +153,7 @@ fn name_modules(gil: Gil<'_>) {
         watching(|probe, thread, objects| {
             let children = |module| objects.children(gil, &probe.host.python, module);
             thread.aside(probe, |state, writer, path| {
-                state.stacks.name_modules(writer, path, children)
+                state.stacks.name_modules(writer, path, children);
             });
         });
     }

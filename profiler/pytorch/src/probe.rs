@@ -8,10 +8,11 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use dltop_record::{Config, Recorder, Writer};
 use dltop_trace::{Home, Owner, Role, Sees};
 
+use crate::extensions::Extensions;
 use crate::hooks::Watched;
 use crate::python::{Description, Frame, Python};
 use crate::schema::Schemas;
-use crate::stacks::{self, Folders};
+use crate::stacks::{self, Folders, Outlines};
 use crate::state::State;
 use crate::torch::Torch;
 use crate::{Failure, callbacks, heap};
@@ -23,6 +24,8 @@ pub struct Host {
     pub torch: Torch,
     pub schemas: Schemas,
     pub folders: Folders,
+    pub outlines: Outlines,
+    extensions: Mutex<Extensions>,
     watched: Watched,
     callbacks: OnceLock<Vec<(u64, [bool; 2])>>,
     mode: AtomicU8,
@@ -62,13 +65,15 @@ impl Host {
         folders: Folders,
         watched: Watched,
     ) -> Self {
-        let (callbacks, mode, sees_allocations) = Default::default();
+        let (outlines, extensions, callbacks, mode, sees_allocations) = Default::default();
         Self {
             framework,
             python,
             torch,
             schemas,
             folders,
+            outlines,
+            extensions,
             watched,
             callbacks,
             mode,
@@ -85,6 +90,13 @@ impl Host {
 
     pub fn is(&self, mode: Mode) -> bool {
         self.mode.load(Ordering::Relaxed) == mode as u8
+    }
+
+    /// Whether a C++ extension may read tensors unseen. A lock that was held at a fork says yes.
+    pub fn has_extensions(&self) -> bool {
+        self.extensions
+            .try_lock()
+            .map_or(true, |mut extensions| extensions.any(&self.folders.torch))
     }
 
     pub fn sees_allocations(&self) -> bool {

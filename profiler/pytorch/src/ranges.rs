@@ -179,7 +179,7 @@ impl Thread {
             state.stacks.locate(writer, &mut self.path);
             state.steps.observe(&self.path, event, now);
             state.mark_steps(probe, writer, &self.path, &mut self.dead, now);
-            state.sampler.beat(role);
+            state.beat(writer, role, now);
             if let Some(kind) = mark {
                 let stack = self.path.stack().or(state.backward_call);
                 writer.emit(Mark { thread: thread_id(), stack, kind });

@@ -48,6 +48,8 @@ struct Pause {
     until: Timestamp,
     thread: ThreadId,
     counter: Counter,
+    /// Whether the loop that it counts has an optimiser.
+    trains: bool,
     /// The steps that have not been written yet, which began and ended at these times.
     steps: u64,
     span: (Timestamp, Timestamp),
@@ -62,6 +64,8 @@ pub struct Sampler {
     has_paused: bool,
     viewers: usize,
     window_steps: u64,
+    /// About how long the step takes in which the window began, if its beat is yet to come.
+    uncounted_step_ns: Option<u64>,
     /// Since the last step ended: the ops, the probe's own time, and the two kinds of beat.
     ops: u64,
     overhead_ns: u64,
@@ -74,12 +78,6 @@ const BEATS: [Role; 2] = [Role::OptimizerStep, Role::Input];
 impl Sampler {
     pub fn count(&mut self, ops: u64, overhead_ns: u64) {
         (self.ops, self.overhead_ns) = (self.ops + ops, self.overhead_ns + overhead_ns);
-    }
-
-    pub fn beat(&mut self, role: Role) {
-        if let Some(at) = BEATS.iter().position(|beat| *beat == role) {
-            self.beats[at] += 1;
-        }
     }
 
     /// A pass of the step loop begins.
@@ -98,6 +96,18 @@ impl Sampler {
 }
 
 impl State {
+    /// A range of this role starts within a window.
+    pub fn beat(&mut self, writer: &mut Writer, role: Role, time: Timestamp) {
+        if let Some(at) = BEATS.iter().position(|beat| *beat == role) {
+            self.sampler.beats[at] += 1;
+        }
+        let owed = self.sampler.uncounted_step_ns.take_if(|_| role == Role::OptimizerStep);
+        if let Some(duration_ns) = owed.filter(|_| self.steps.is_in_mid_step()) {
+            writer.emit(Skipped { steps: 1, duration_ns, time });
+            self.steps.skip(1);
+        }
+    }
+
     /// A step has ended. Pauses if that ends the window.
     pub fn pace_steps(&mut self, probe: &Probe, writer: &mut Writer, path: &Path, now: Timestamp) {
         let sampler = &mut self.sampler;
@@ -168,6 +178,7 @@ impl State {
             until,
             thread: thread_id(),
             counter,
+            trains: self.sampler.beats[0] > 0 || !self.steps.are_marked(),
             steps: 0,
             span: (now, now),
             last_look: now,
@@ -205,6 +216,10 @@ impl Thread {
         let now = probe.recorder.now();
         probe.write_between_windows(|state, writer| {
             let Some(pause) = &mut state.sampler.pause else { return };
+            // The program has left a loop of another kind, and trains again.
+            if range == Some(Role::OptimizerStep) && !pause.trains {
+                (pause.counter, pause.trains) = (Counter::Beat(Role::OptimizerStep), true);
+            }
             let is_asked = !probe.recorder.may_sample()
                 || probe.recorder.viewers_joined() != state.sampler.viewers;
             // Only at a beat is it known whether the step under way has been counted.
@@ -241,6 +256,9 @@ impl Thread {
                 (pause.steps, pause.span.1) = (pause.steps + passed, now);
             }
             if is_due {
+                let is_off_beat =
+                    matches!(pause.counter, Counter::Beat(Role::OptimizerStep)) && passed == 0;
+                state.sampler.uncounted_step_ns = is_off_beat.then_some(pause.step_ns);
                 state.end_pause(probe, writer);
                 state.rejoin();
                 probe.host.switch(Mode::Capturing);

@@ -1,7 +1,7 @@
 //! From Python's frames to a trace's stacks, with the loops and modules that they are in.
 
 use std::path::Path as FilePath;
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::time::{Duration, SystemTime};
 
 use dltop_loops::{ForStatement, Loop, Outline};
@@ -91,15 +91,32 @@ impl Path {
     }
 }
 
+/// The files that have been parsed. That is slow, so a forked child takes its parent's.
+#[derive(Default)]
+pub struct Outlines(Mutex<HashMap<Arc<str>, Arc<Outline>>>);
+
+impl Outlines {
+    fn of(&self, path: &str, text: &Arc<str>) -> Arc<Outline> {
+        let parse = || Arc::new(Outline::parse(path, text));
+        // A thread that held the lock at a fork is gone, and never lets go.
+        self.0.try_lock().map_or_else(
+            |_| parse(),
+            |mut known| known.entry(text.clone()).or_insert_with(parse).clone(),
+        )
+    }
+}
+
 struct File {
     name: NameId,
     owner: Owner,
-    outline: Outline,
+    outline: Arc<Outline>,
     named_loop: Option<Loop>,
 }
 
 pub struct Stacks {
     host: &'static Host,
+    /// Only the step finder needs the loops in the framework's files.
+    finds_steps: bool,
     started: SystemTime,
     /// Opened in each process, as a child would otherwise read its parent.
     memory: Option<Checked>,
@@ -109,12 +126,12 @@ pub struct Stacks {
 }
 
 impl Stacks {
-    pub fn new(host: &'static Host) -> Self {
+    pub fn new(host: &'static Host, finds_steps: bool) -> Self {
         let (nodes, files, modules) = Default::default();
         let age = ATTACHED_FROM.get().and_then(|_| age_of_process()).unwrap_or_default();
         // File times are coarser than the clock.
         let started = SystemTime::now() - age + Duration::from_millis(20);
-        Self { host, started, memory: Checked::open().ok(), nodes, files, modules }
+        Self { host, finds_steps, started, memory: Checked::open().ok(), nodes, files, modules }
     }
 
     /// Brings `path` up to date with the calling thread, its loops' passes and its module too.
@@ -239,16 +256,19 @@ impl Stacks {
     }
 
     fn file(&mut self, writer: &mut Writer, path: &str) -> &File {
-        let (folders, started) = (&self.host.folders, self.started);
+        let Self { host, finds_steps, started, .. } = *self;
         self.files.entry(path.to_owned()).or_insert_with(|| {
             let roundabout = path.contains("/../") || path.contains("/./");
             let direct = roundabout.then(|| std::fs::canonicalize(path).ok()).flatten();
             let name = writer.name(&direct.as_deref().unwrap_or(path.as_ref()).to_string_lossy());
-            let (owner, text) = (owner(path, folders), read_source(path.as_ref(), Some(started)));
-            let outline = text.as_ref().map(|text| Outline::parse(path, text)).unwrap_or_default();
             // Torch's containers loop over layers, which must not be taken for a loop of the user's.
             let is_container = path.ends_with("/modules/container.py")
                 || path.ends_with("/modules/transformer.py");
+            let owner = owner(path, &host.folders);
+            let is_needed = owner != Owner::Framework || is_container || finds_steps;
+            let text = is_needed.then(|| read_source(path.as_ref(), Some(started))).flatten();
+            let outline =
+                text.as_ref().map(|text| host.outlines.of(path, text)).unwrap_or_default();
             match text {
                 Some(text) if owner != Owner::Framework || is_container => {
                     writer.source(name, text);

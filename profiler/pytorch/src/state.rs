@@ -4,7 +4,6 @@ use dltop_record::{Writer, thread_id};
 use dltop_trace::{Mark, MarkKind, NameId, Record, StackId, StepCause, Timestamp};
 
 use crate::confirm::Confirmer;
-use crate::extensions::Extensions;
 use crate::files::Named;
 use crate::layouts::Layouts;
 use crate::lineage::Lineage;
@@ -28,7 +27,6 @@ pub struct State {
     pub files: Named,
     /// Where the last backward pass was started. On a GPU its own thread has no frames to say.
     pub backward_call: Option<StackId>,
-    extensions: Extensions,
     has_marked_unseen_reads: bool,
     built_in_names: Vec<Option<NameId>>,
 }
@@ -38,7 +36,7 @@ impl State {
         Self {
             epoch,
             window: 0,
-            stacks: Stacks::new(host),
+            stacks: Stacks::new(host, marks_steps),
             layouts: Layouts::default(),
             lineage: Lineage::default(),
             confirmer: Confirmer::default(),
@@ -46,7 +44,6 @@ impl State {
             sampler: Sampler::default(),
             files: Named::default(),
             backward_call: None,
-            extensions: Extensions::default(),
             has_marked_unseen_reads: false,
             built_in_names: Vec::new(),
         }
@@ -84,7 +81,7 @@ impl State {
             return;
         }
         self.lineage.sweep_at_the_end_of_a_step(writer, dead, now);
-        if self.lineage.doubts_everything || self.extensions.any(&probe.host.folders.torch) {
+        if self.lineage.doubts_everything || probe.host.has_extensions() {
             self.mark_unseen_reads(writer);
         }
         let has_ended = marks

@@ -93,6 +93,11 @@ impl Steps {
         self.open.as_ref().map(|pass| pass.level)
     }
 
+    /// Whether the recording began in the middle of the pass under way.
+    pub fn is_in_mid_step(&self) -> bool {
+        self.open.as_ref().is_none_or(|pass| pass.partial)
+    }
+
     pub fn take_marks(&mut self) -> Vec<Record> {
         mem::take(&mut self.marks)
     }

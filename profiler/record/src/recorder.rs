@@ -35,6 +35,8 @@ struct Shared {
     recording: AtomicBool,
     /// The watchers for whom windows of steps will not do.
     want_all: AtomicUsize,
+    /// And those for whom they will.
+    want_windows: AtomicUsize,
     viewers_joined: AtomicUsize,
     /// The program's threads take this lock only, and it is never held during I/O.
     writer: Mutex<Writer>,
@@ -72,6 +74,7 @@ impl Recorder {
         };
         let spool = config.spool.filter(|folder| spool::is_held(folder));
         let recorder = Self(Arc::new(Shared {
+            want_windows: AtomicUsize::new(usize::from(spool.is_some() && config.may_sample)),
             viewers_joined: AtomicUsize::new(0),
             writer: Mutex::new(Writer::new(process.clone(), config.limits)),
             process,
@@ -109,6 +112,7 @@ impl Recorder {
     #[inline]
     pub fn may_sample(&self) -> bool {
         self.0.want_all.load(Ordering::Relaxed) == 0
+            && self.0.want_windows.load(Ordering::Relaxed) > 0
     }
 
     /// Counts the viewers that have come. A new one has seen none of the steps so far.
@@ -223,7 +227,7 @@ impl Recorder {
         };
         session.viewers += 1;
         self.0.viewers_joined.fetch_add(1, Ordering::Relaxed);
-        self.0.want_all.fetch_add(wants_all.into(), Ordering::Relaxed);
+        self.watchers(wants_all).fetch_add(1, Ordering::Relaxed);
         let mut writer = lock(&self.0.writer);
         if joins_others {
             writer.begin_segment();
@@ -239,8 +243,12 @@ impl Recorder {
     pub(crate) fn remove_viewer(&self, wanted_all: bool) {
         if let Some(session) = &mut *lock(&self.0.session) {
             session.viewers -= 1;
-            self.0.want_all.fetch_sub(wanted_all.into(), Ordering::Relaxed);
+            self.watchers(wanted_all).fetch_sub(1, Ordering::Relaxed);
         }
+    }
+
+    fn watchers(&self, want_all: bool) -> &AtomicUsize {
+        if want_all { &self.0.want_all } else { &self.0.want_windows }
     }
 
     fn home(&self) -> io::Result<&Home> {
@@ -287,7 +295,9 @@ impl Recorder {
             if !watched || closing.is_some() {
                 self.switch(false);
                 *slot = None;
-                self.0.want_all.store(0, Ordering::Relaxed);
+                [true, false]
+                    .into_iter()
+                    .for_each(|kind| self.watchers(kind).store(0, Ordering::Relaxed));
                 if let Some(closing) = &mut *lock(&self.0.closing) {
                     *closing = Closing::Done;
                 }

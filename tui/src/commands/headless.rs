@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::{ExitCode, ExitStatus};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use dltop_analysis::text;
@@ -37,7 +37,13 @@ pub fn attach(arguments: &Attach) -> Result<ExitCode> {
     let attached =
         Attached::join(arguments.pid, arguments.capture.unwrap_or(Capture::All), arguments.steps)?;
     let (mut signals, mut session) = (Signals::catch()?, Session::new(attached, saved));
+    let mut notice_due = Some(Instant::now() + Duration::from_secs(5));
     while session.advance()? {
+        if notice_due.take_if(|due| *due < Instant::now()).is_some()
+            && session.summary().steps() == 0
+        {
+            say("no step has ended yet; Ctrl-C stops waiting");
+        }
         if signals.pending().any(|caught| caught.is_ending()) {
             session.leave();
         }

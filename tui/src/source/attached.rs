@@ -53,6 +53,7 @@ impl Attached {
             limit: steps.map(|left| StepLimit {
                 left,
                 in_step: false,
+                has_begun: false,
                 decoder: Decoder::default(),
             }),
             leaving: false,
@@ -93,6 +94,8 @@ impl Source for Attached {
 struct StepLimit {
     left: u64,
     in_step: bool,
+    /// Steps that were skipped before this viewer's first are another viewer's.
+    has_begun: bool,
     decoder: Decoder,
 }
 
@@ -106,11 +109,11 @@ impl StepLimit {
         self.decoder.decode(&piece, |item| match item {
             Item::Record(_, mut record) if self.left > 0 => {
                 match &mut record {
-                    Record::StepBegin(_) => self.in_step = true,
+                    Record::StepBegin(_) => (self.in_step, self.has_begun) = (true, true),
                     Record::StepEnd(end) if std::mem::take(&mut self.in_step) => {
                         self.left -= u64::from(end.cause != StepCause::Abandoned);
                     }
-                    Record::Skipped(skipped) => {
+                    Record::Skipped(skipped) if self.has_begun => {
                         if skipped.steps > self.left {
                             (skipped.steps, skipped.duration_ns) =
                                 (self.left, skipped.duration_ns / skipped.steps * self.left);

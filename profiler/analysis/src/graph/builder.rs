@@ -3,8 +3,8 @@
 use std::mem;
 
 use dltop_trace::{
-    Cast, Escape, EscapeKind, MarkKind, Op, OpFlags, OpId, Phase, RangeKind, Record, Scalars, Sees,
-    StackId, TensorFlags, ThreadId,
+    Cast, Escape, EscapeKind, Input, MarkKind, Op, OpFlags, OpId, Phase, RangeKind, Record,
+    Scalars, Sees, StackId, TensorFlags, ThreadId,
 };
 
 use super::blocks::Blocks;
@@ -43,7 +43,12 @@ impl Builder {
                 let Some(owner) = self.blocks.give_back(free.block) else { return };
                 let has_room = self.current.released.len() < MOST_NODES;
                 match self.node(owner) {
-                    Some(node) => node.held_bytes = node.held_bytes.saturating_sub(free.bytes),
+                    Some(node) => {
+                        node.held_bytes = node.held_bytes.saturating_sub(free.bytes);
+                        if node.held_bytes == 0 && node.fate.contains(Fate::GRADIENT) {
+                            self.current.emptied.insert(owner);
+                        }
+                    }
                     None if has_room => self.current.released.push(Release {
                         op: owner,
                         bytes: free.bytes,
@@ -53,6 +58,9 @@ impl Builder {
                 }
             }
             &Record::Escape(Escape { producer, kind }) => {
+                if self.node(producer).is_none() && self.current.read_outside.len() < MOST_NODES {
+                    self.current.read_outside.push(producer);
+                }
                 self.note(
                     producer,
                     if kind == EscapeKind::Read { Fate::READ_OUTSIDE } else { Fate::ESCAPED },
@@ -108,13 +116,16 @@ impl Builder {
         (self.previous.insert(graph), before)
     }
 
-    /// Forgets the ops that came before a gap, but not who holds memory. Gives the last graph.
-    pub fn forget(&mut self) -> Option<Graph> {
-        self.current =
-            Graph { released: mem::take(&mut self.current.released), ..Graph::default() };
+    /// Forgets the ops that came before a gap, but not who holds memory. Gives the last graph, and
+    /// one with no ops for what has become of older results since.
+    pub fn forget(&mut self) -> (Option<Graph>, Graph) {
+        let Graph { released, read_outside, .. } = mem::take(&mut self.current);
         self.threads.leave_all();
         self.closed += 1;
-        self.previous.take()
+        (
+            self.previous.take(),
+            Graph { released, read_outside, number: self.closed, ..Graph::default() },
+        )
     }
 
     /// Takes the last graph that was closed for no step after all.
@@ -166,6 +177,16 @@ impl Builder {
         // No forward op stands behind the storing of a leaf's gradient.
         let stores_gradient = is_formula && op.forward.is_none();
         if op.flags.contains(OpFlags::VIEW) {
+            let detaches = |input: &&Input| {
+                input.flags.contains(TensorFlags::REQUIRES_GRAD)
+                    && !is_backward
+                    && definitions.op(op.name) == "detach"
+            };
+            if let Some(node) =
+                op.inputs.first().filter(detaches).and_then(|input| self.node(input.producer))
+            {
+                node.detached_at = op.stack;
+            }
             let mut fate = Fate::empty();
             fate.set(Fate::GRADIENT, stores_gradient);
             fate.set(Fate::READ_OUTSIDE, op.flags.contains(OpFlags::OPAQUE));
@@ -220,6 +241,7 @@ impl Builder {
             workspaces,
             held_bytes,
             fate,
+            detached_at: None,
         };
         if let Some(previous) = &mut self.previous {
             note_later_uses(previous, &node);

@@ -10,6 +10,7 @@ pub(crate) mod needs;
 use std::sync::Arc;
 
 use dltop_trace::{NameId, OpFlags, OpId, Phase, Scalar, StackId, TensorFlags, ValueId};
+use foldhash::HashSet;
 use smallvec::SmallVec;
 
 pub(crate) use blocks::Workspace;
@@ -122,6 +123,8 @@ pub(crate) struct Node {
     /// How much of the memory that it took is still in use.
     pub held_bytes: u64,
     pub fate: Fate,
+    /// Where its result was detached from its graph.
+    pub detached_at: Option<StackId>,
 }
 
 impl Node {
@@ -191,6 +194,10 @@ pub(crate) struct Graph {
     pub has_unseen_reads: bool,
     pub wait: Wait,
     pub released: Vec<Release>,
+    /// The gradients, of this graph or the one before, that were given back during it.
+    pub emptied: HashSet<OpId>,
+    /// The ops of older graphs whose results were read outside the framework during it.
+    pub read_outside: Vec<OpId>,
     /// For each node, where its part of `reads` ends.
     read_ends: Vec<u32>,
     /// Positions of a node and of one of its inputs.

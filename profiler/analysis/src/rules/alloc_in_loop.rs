@@ -84,8 +84,18 @@ impl Detector for AllocsInLoops {
                 continue;
             };
             match workspace(node) {
-                _ if node.flags.contains(OpFlags::BLANK) && node.bytes() >= LEAST_BUFFER_BYTES => {
-                    buffers.entry(site).or_default().push(position);
+                _ if node.flags.contains(OpFlags::BLANK) && node.bytes() >= LEAST_BUFFER_BYTES
+                    // One hoisted buffer would serve all of a line's callers, so they count together.
+                    && !definitions.is_inside_framework(node.stack) =>
+                {
+                    buffers
+                        .entry(
+                            definitions
+                                .own_location(node.stack)
+                                .map(|at| (at.file, at.line, at.column)),
+                        )
+                        .or_default()
+                        .push(position);
                 }
                 Some(workspace) if is_per_matrix(node, workspace) => {
                     self.count_workspace(Kind::PerMatrix, graph, node, None, definitions);
@@ -94,10 +104,8 @@ impl Detector for AllocsInLoops {
                 _ => {}
             }
         }
-        for (site, positions) in buffers {
-            if !definitions.is_inside_framework(Some(site.stack)) {
-                self.review_buffers(graph, site, &positions, definitions);
-            }
+        for positions in buffers.into_values() {
+            self.review_buffers(graph, &positions, definitions);
         }
         for (site, positions) in calls {
             let Some(level) = loop_over_a_batch(graph, &positions) else { continue };
@@ -161,13 +169,13 @@ impl AllocsInLoops {
     fn review_buffers(
         &mut self,
         graph: &Graph,
-        site: SiteKey,
         positions: &[usize],
         definitions: &mut Definitions,
     ) {
-        let levels = definitions.levels(site.stack);
         for (index, &position) in positions.iter().enumerate() {
             let node = &graph.nodes[position];
+            let Some(site) = node.site() else { continue };
+            let levels = definitions.levels(site.stack);
             let Some(last) = tally::entry(&mut self.last, site) else { return };
             // With the innermost frame alone, every loop in sight is taken to have gone round.
             let shared = nesting::innermost_shared(&last.entries, &node.entries)
@@ -196,7 +204,7 @@ impl AllocsInLoops {
                 }
                 // A program's last buffer may outlive its loop.
                 None if next.is_some() || graph.stretch.is_step() => {
-                    cause.detail.is_sometimes_kept = true
+                    cause.detail.is_sometimes_kept = true;
                 }
                 _ => {}
             }
@@ -319,7 +327,7 @@ fn finding(kind: Kind, cause: &Cause<Detail>, judge: &mut Judge<'_>) -> Option<F
     let the_loop = detail.the_loop.map(|level| judge.definitions.loop_place(&level));
     let at = the_loop.as_ref().map(|at| finding.near(at)).unwrap_or_default();
     let (op, size) = (finding.site().op.clone(), text::bytes(detail.bytes as f64));
-    let times = text::times(finding.redundant_ops);
+    let times = text::times(finding.redundant_ops.ceil());
     let (title, suggestion, hint) = match kind {
         Kind::Buffer => {
             let clearing = if detail.needs_clearing { "fill it again at the start of each pass" } else { "use it as it is: no pass reads what it held before" };

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use dltop_trace::{OpFlags, OpId, Phase, Sees, StackId};
+use dltop_trace::{NameId, OpFlags, OpId, Phase, Sees, StackId};
 use foldhash::HashMap;
 
 use super::judge::Judge;
@@ -48,6 +48,8 @@ struct Detail {
     end: Option<(SiteKey, String)>,
     part_read: f64,
     draws_random_numbers: bool,
+    /// The first op that could be given a slice, its module, and whether its call does more.
+    start: Option<(SiteKey, Option<NameId>, bool)>,
     /// The last forward op that no needed gradient flows into.
     detachable: Option<StackId>,
     /// Whether gradients that it left to pile up have been read after all.
@@ -119,6 +121,11 @@ impl Detector for DeadResults {
             });
             cause.detail.detachable =
                 cause.detail.detachable.or(earlier_op.and_then(|reader| reader.stack));
+            if kind == Kind::Sliced && cause.detail.start.is_none() {
+                cause.detail.start = node
+                    .site()
+                    .map(|site| (site, node.scope, is_inside_a_call(graph, position, definitions)));
+            }
             cause.detail.part_read = needs[need.end].part;
             cause.detail.draws_random_numbers |=
                 node.flags.contains(OpFlags::IMPURE) && node.phase != Phase::Backward;
@@ -222,6 +229,34 @@ fn is_benchmark(graph: &Graph, needs: &[Need]) -> bool {
     dead_part(&computes) >= 0.9 || dead_part(&|node| node.fate.contains(Fate::GRADIENT)) == 1.0
 }
 
+/// Whether a node's input comes from the same call into the framework, out of the caller's reach.
+fn is_inside_a_call(graph: &Graph, position: usize, definitions: &Definitions) -> bool {
+    let call = |node: &Node| definitions.own_frames(node.stack).next().map(|frame| frame.id);
+    let node = &graph.nodes[position];
+    let mut producers = node.inputs.iter().filter_map(|edge| edge.from);
+    definitions.is_inside_framework(node.stack)
+        && producers.any(|from| call(&graph.nodes[from]) == call(node))
+}
+
+/// Where to take the slice.
+fn how_to_slice(finding: &Finding, detail: &Detail, definitions: &Definitions) -> Option<String> {
+    let (site, scope, is_inside_a_call) = detail.start?;
+    let (op, at) = (
+        definitions.op(site.op),
+        finding.near(&definitions.place(&definitions.own_location(Some(site.stack))?)),
+    );
+    let module =
+        scope.map(|scope| format!(" of `{}`", definitions.name(scope))).unwrap_or_default();
+    Some(match is_inside_a_call {
+        true => format!(
+            "split the `{op}`{module} off the call on {at}, and give only it the slice: what comes before needs the whole"
+        ),
+        false => format!(
+            "give the `{op}` on {at} only the part of its inputs that is wanted, and so compute only what is read"
+        ),
+    })
+}
+
 /// What kind of waste ends at a node, and the stack to blame.
 fn classify(end: &Node, part_read: f64, definitions: &Definitions) -> (Kind, Option<StackId>) {
     let in_attention = |stack| definitions.passes_through(stack, "multi_head_attention_forward");
@@ -304,7 +339,7 @@ fn finding(kind: Kind, cause: &Cause<Detail>, judge: &mut Judge<'_>) -> Option<F
                 finding.site().op
             ),
             label: format!("computes all of {tensor}"),
-            suggestion: "slice its input first, and compute only the part that is read".to_owned(),
+            suggestion: how_to_slice(&finding, &cause.detail, definitions)?,
             hint: "slice before computing".to_owned(),
             ..Advice::default()
         },

@@ -1,13 +1,13 @@
 //! The part of `step-invariant` that no line shows: autocast converts frozen weights on every call.
 
 use dltop_trace::{OpFlags, Phase, TensorFlags, ValueId};
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use super::Detector;
 use super::judge::Judge;
 use super::repeats::LEAST_COMPARABLE_STEPS;
 use super::tally::{Cause, Cost};
-use crate::definitions::Definitions;
+use crate::definitions::{Definitions, Tensor};
 use crate::graph::Graph;
 use crate::{Advice, Finding, Remedy, Rule, text};
 
@@ -26,12 +26,25 @@ impl Detector for FrozenCasts {
     fn review(&mut self, graph: &Graph, _: &mut Definitions) {
         let trains = graph.nodes.iter().any(|node| node.phase == Phase::Backward);
         let mut this_step = HashMap::default();
+        if !graph.nodes.iter().flat_map(|node| &node.inputs).any(|edge| edge.cast_ns > 0) {
+            return;
+        }
+        // A weight that is also used in its own type has to keep that.
+        let width = |tensor: &Tensor| tensor.bytes / tensor.elements.max(1);
+        let uses =
+            graph.nodes.iter().flat_map(|node| node.inputs.iter().map(move |edge| (node, edge)));
+        let uncast = uses.filter(|(node, edge)| {
+            edge.cast_ns == 0
+                && node.outputs.iter().all(|(result, _)| width(result) >= width(&edge.tensor))
+        });
+        let needed_as_they_are: HashSet<_> = uncast.map(|(_, edge)| edge.value).collect();
         for node in
             graph.nodes.iter().filter(|node| node.scope.is_some() && node.phase == Phase::Forward)
         {
             // A module's weights follow its input, and no op of the step has made them.
-            let weights =
-                node.inputs.iter().skip(1).filter(|edge| edge.cast_ns > 0 && edge.from.is_none());
+            let weights = node.inputs.iter().skip(1).filter(|edge| {
+                edge.cast_ns > 0 && edge.from.is_none() && !needed_as_they_are.contains(&edge.value)
+            });
             for weight in
                 weights.filter(|edge| !(trains && edge.flags.contains(TensorFlags::REQUIRES_GRAD)))
             {

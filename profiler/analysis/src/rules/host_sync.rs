@@ -82,7 +82,7 @@ impl Detector for HostSyncs {
                     in_a_row.entry((frame.caller, frame.location.function)).or_default().push(read);
                 }
                 _ if reads.len() >= LEAST_READS => {
-                    self.review_loop(graph, site.stack, &reads, definitions)
+                    self.review_loop(graph, site.stack, &reads, definitions);
                 }
                 _ => {}
             }
@@ -118,7 +118,10 @@ impl HostSyncs {
             |level: &&Level| !graph.stretch.step_loops.iter().any(|outer| outer.is(level));
         let outermost = nesting::innermost_shared(&first.entries, &last.entries).unwrap_or(0);
         let loops: Vec<_> = levels.iter().skip(outermost).filter(is_inner).collect();
-        if loops.is_empty() || loops.iter().any(|level| definitions.may_stop_early(level)) {
+        // With no loop in sight, a built-in such as `map` makes the reads.
+        if loops.is_empty() && definitions.is_inside_framework(Some(stack))
+            || loops.iter().any(|level| definitions.may_stop_early(level))
+        {
             return;
         }
         let sources = sources(graph, reads);
@@ -126,7 +129,7 @@ impl HostSyncs {
             && !sources.program
             && (!sources.earlier_pass || only_collects(first, definitions))
         {
-            self.count(graph, reads, Some(*loops[0]), definitions);
+            self.count(graph, reads, loops.first().map(|level| **level), definitions);
         }
     }
 
@@ -167,7 +170,7 @@ fn sources(graph: &Graph, reads: &[usize]) -> Sources {
                 sources.data |= edge.tensor.elements > 1 || edge.offset > 0;
                 match edge.from {
                     Some(from) if from > pair[0] => {
-                        pending.extend(seen.insert(from).then_some(from))
+                        pending.extend(seen.insert(from).then_some(from));
                     }
                     Some(from) => sources.earlier_pass |= from > first,
                     None => sources.program |= edge.producer > graph.nodes[first].id,

@@ -17,7 +17,7 @@ pub(super) const PAGE: Page = Page {
     fires: "A third of the steps or more, and at least three, spend a tenth of their time and at \
             least 2 ms waiting for a batch. It alone among the rules depends on the clock.",
     quiet: "The first batch of each epoch. A wait that other findings, in the loader or its \
-            workers, account for.",
+            workers, account for. Only a loader's waits are seen, not a plain generator's.",
     saving: "The measured wait, less what those findings claim. All of it goes only if there are \
              idle cores to load on.",
     before: "loader = DataLoader(dataset, batch_size=64)",
@@ -75,7 +75,7 @@ fn finding(cause: &Cause<Detail>, judge: &Judge<'_>) -> Option<Finding> {
     finding.sites.iter_mut().for_each(|site| site.op = "next batch".into());
     let (suggestion, hint) = match cause.detail.has_workers {
         Some(false) => (
-            "give the DataLoader workers (`num_workers`), so that batches are made while the model runs",
+            "give the DataLoader workers (`num_workers`), so that batches are made while the model runs; an IterableDataset must then share its items out by `get_worker_info()`, or each worker yields them all",
             "load in workers",
         ),
         Some(true) => (

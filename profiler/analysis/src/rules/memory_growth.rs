@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use dltop_trace::{OpId, Phase};
+use dltop_trace::{OpId, Phase, StackId};
 use foldhash::{HashMap, HashSet};
 
 use super::judge::Judge;
@@ -48,6 +48,8 @@ struct Growth {
     usual_bytes: u64,
     /// The op that hands a graph from each step to the next.
     keeper: Option<SiteKey>,
+    /// Where the largest result was detached, which is likely where it is kept.
+    detached_at: Option<StackId>,
 }
 
 impl Growth {
@@ -64,6 +66,7 @@ struct Kept {
     step_loop: usize,
     graph: u64,
     bytes: u64,
+    needs_gradient: bool,
     is_used: bool,
 }
 
@@ -107,7 +110,8 @@ impl Detector for MemoryGrowth {
             *growth = Growth { usual_bytes, ..Growth::default() };
             return;
         }
-        for node in left {
+        let carrier = (added > 0).then(|| keeper(graph)).flatten();
+        for node in left.clone() {
             let bytes = node.held_bytes;
             growth.cause.charge(graph, node, Cost::paid(0, bytes));
             growth.grown_bytes = growth.grown_bytes.saturating_add(bytes);
@@ -115,15 +119,29 @@ impl Detector for MemoryGrowth {
                 node.fate.intersects(Fate::ESCAPED | Fate::READ_OUTSIDE) && !node.needs_gradient();
             if is_used {
                 growth.used_bytes = growth.used_bytes.saturating_add(bytes);
-            } else if node.needs_gradient() {
+            } else if node.needs_gradient()
+                && (carrier.is_some()
+                    || node.detached_at.is_none() && !node.fate.contains(Fate::DIFFERENTIATED))
+            {
                 growth.graph_bytes = growth.graph_bytes.saturating_add(bytes);
             }
             if self.kept.len() < MOST_KEPT {
-                self.kept.insert(node.id, Kept { step_loop, graph: graph.number, bytes, is_used });
+                self.kept.insert(
+                    node.id,
+                    Kept {
+                        step_loop,
+                        graph: graph.number,
+                        bytes,
+                        needs_gradient: node.needs_gradient(),
+                        is_used,
+                    },
+                );
             }
         }
         if added > 0 {
-            growth.keeper = keeper(graph).and_then(Node::site);
+            let largest = left.max_by_key(|node| node.held_bytes);
+            growth.keeper = carrier.and_then(Node::site);
+            growth.detached_at = largest.and_then(|node| node.detached_at);
         }
     }
 
@@ -162,16 +180,24 @@ impl MemoryGrowth {
             let reads = node.inputs.iter().filter(|edge| edge.from.is_none());
             let reads = reads.map(|edge| (edge.producer, edge.tensor.bytes));
             for (op, bytes) in reads.chain(node.forward.map(|op| (op, u64::MAX))).filter(counts) {
-                let Some(kept) = self.kept.get_mut(&op).filter(|kept| {
-                    !kept.is_used && bytes >= kept.bytes / 2 && kept.graph + 1 < graph.number
-                }) else {
-                    continue;
-                };
-                kept.is_used = true;
-                if let Some(growth) = self.by_loop.get_mut(&kept.step_loop) {
-                    growth.used_bytes = growth.used_bytes.saturating_add(kept.bytes);
-                }
+                self.note_use(op, bytes, graph.number);
             }
+        }
+        // Code outside the framework has no use for a graph.
+        for &op in &graph.read_outside {
+            if self.kept.get(&op).is_some_and(|kept| !kept.needs_gradient) {
+                self.note_use(op, u64::MAX, graph.number);
+            }
+        }
+    }
+
+    fn note_use(&mut self, op: OpId, bytes: u64, graph: u64) {
+        let explains =
+            |kept: &&mut Kept| !kept.is_used && bytes >= kept.bytes / 2 && kept.graph + 1 < graph;
+        let Some(kept) = self.kept.get_mut(&op).filter(explains) else { return };
+        kept.is_used = true;
+        if let Some(growth) = self.by_loop.get_mut(&kept.step_loop) {
+            growth.used_bytes = growth.used_bytes.saturating_add(kept.bytes);
         }
     }
 }
@@ -224,7 +250,7 @@ fn finding(growth: &Growth, judge: &Judge<'_>) -> Option<Finding> {
             "detach what is kept".to_owned(),
         ),
         None => (
-            "let go of these results; if only a slice is wanted, keep its `clone()`, for a view keeps the whole".to_owned(),
+            "unless the end of the run needs them all, keep fewer of these results; if only a slice is wanted, keep its `clone()`, for a view keeps the whole".to_owned(),
             "keep less".to_owned(),
         ),
     };
@@ -262,6 +288,21 @@ fn finding(growth: &Growth, judge: &Judge<'_>) -> Option<Finding> {
             });
         }
         advice.marks.push((place, "keeps every step's graph".to_owned()));
+    }
+    if let Some(at) = definitions.own_location(growth.detached_at).filter(|_| !keeps_graphs) {
+        let place = definitions.place(&at);
+        if !finding.sites.iter().any(|site| site.place.same_line(&place)) {
+            finding.sites.push(Site {
+                place: place.clone(),
+                op: "detach".into(),
+                calls: 1.0,
+                redundant: 1.0,
+                most_redundant_ops: 1,
+            });
+            advice
+                .marks
+                .push((place, "detaches it, which frees its graph but not the result".to_owned()));
+        }
     }
     Some(Finding { advice, ..finding })
 }

@@ -5,10 +5,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use dltop_trace::{Load, LoadCause, NameId, Phase, Role, StackId};
+use dltop_trace::{Load, LoadCause, NameId, Owner, Phase, Role, StackId};
 
 use super::{Page, tally};
 use crate::definitions::Definitions;
+use crate::timeline::Part;
 use crate::{Advice, Finding, Place, ProcessSummary, Remedy, Rule, Site, text};
 
 pub(super) const PAGE: Page = Page {
@@ -18,7 +19,7 @@ pub(super) const PAGE: Page = Page {
             each step, in each epoch's new workers, or in workers after their parent. On the runtime, also on a resource that is \
             loaded twice, or warmed up in a process that never uses it.",
     quiet: "A file that has been rewritten. A line that goes through many files, as samples are \
-            read once an epoch. A file that stays open while ops run. Imports. One load in each \
+            read once an epoch. A file that stays open while the program goes on. Imports. One load in each \
             rank or lasting worker. Files that native code opens are not seen.",
     saving: "The measured time from each needless opening to its closing, so parsing that comes \
              later is left out. For workers, no more than the steps wait for their batches.",
@@ -40,6 +41,8 @@ struct Tally {
     /// The loads that came straight after one of the same file.
     in_a_row: u64,
     duration_ns: u64,
+    /// The part of that which fell in steps after the warm-up.
+    measured_ns: u64,
     bytes: u64,
     /// The loads that the runtime spared, and what they would have taken.
     shared: u64,
@@ -81,7 +84,7 @@ pub(crate) struct Loader<'a> {
 }
 
 impl Loads {
-    pub fn add(&mut self, load: &Load, is_in_a_step: bool, definitions: &mut Definitions) {
+    pub fn add(&mut self, load: &Load, part: Part, definitions: &mut Definitions) {
         let Some((stack, at)) =
             load.stack.and_then(|stack| Some((stack, tally::entry(&mut self.0, stack)?)))
         else {
@@ -91,7 +94,8 @@ impl Loads {
             at.the_loop =
                 definitions.levels(stack).first().map(|level| definitions.loop_place(level));
         }
-        (at.is_in_a_step, at.is_in_input) = (is_in_a_step, load.phase == Phase::Input);
+        (at.is_in_a_step, at.is_in_input) =
+            (part != Part::OutsideSteps, load.phase == Phase::Input);
         let follows_itself = at.last.replace(load.resource) == Some(load.resource);
         let Some(tally) = tally::entry(&mut at.by_resource, load.resource) else { return };
         tally.is_resource = load.cause != LoadCause::Read;
@@ -104,6 +108,9 @@ impl Loads {
         (tally.version, tally.bytes, tally.is_unused) =
             (load.version, load.bytes, load.cause == LoadCause::WarmUp);
         tally.loads += 1;
+        if part == Part::LaterSteps {
+            tally.measured_ns = tally.measured_ns.saturating_add(load.duration_ns);
+        }
         tally.in_a_row += u64::from(follows_itself);
         tally.duration_ns = tally.duration_ns.saturating_add(load.duration_ns);
     }
@@ -154,6 +161,8 @@ struct Waste<'a> {
     loads: u64,
     bytes: u64,
     paid_ns: u64,
+    measured_ns: u64,
+    files: BTreeSet<&'a Arc<str>>,
     absorbed_ns: u64,
     /// How many workers did that side by side, or none if a main process did.
     workers: usize,
@@ -168,9 +177,11 @@ pub(crate) fn findings(loaders: &[Loader<'_>], lead: &ProcessSummary) -> Vec<Fin
     let mut in_parents = BTreeSet::new();
     for loader in loaders {
         for loaded in loader.loaded {
-            // A forked worker's outer frames are its parent's at the fork, which differ by epoch.
+            // A forked worker's outer frames are its parent's, which differ by epoch. So the path ends
+            // at the caller of the user's line.
+            let own = loaded.stack.iter().rev().position(|at| at.owner == Owner::User).unwrap_or(0);
             let path: Vec<_> =
-                loaded.stack.iter().rev().take(2).map(|at| (&at.file, at.line)).collect();
+                loaded.stack.iter().rev().skip(own).take(2).map(|at| (&at.file, at.line)).collect();
             let read = loaded
                 .files
                 .iter()
@@ -179,7 +190,7 @@ pub(crate) fn findings(loaders: &[Loader<'_>], lead: &ProcessSummary) -> Vec<Fin
             let (reads_samples, files) = by_line.entry(path).or_default();
             *reads_samples |= loaded.reads_samples;
             loaded.files.iter().for_each(|(file, tally)| {
-                files.entry(file).or_default().push((loader, loaded, tally))
+                files.entry(file).or_default().push((loader, loaded, tally));
             });
         }
     }
@@ -213,6 +224,8 @@ pub(crate) fn findings(loaders: &[Loader<'_>], lead: &ProcessSummary) -> Vec<Fin
                     loads: 0,
                     bytes: 0,
                     paid_ns: 0,
+                    measured_ns: 0,
+                    files: BTreeSet::new(),
                     absorbed_ns: 0,
                     workers: 0,
                     pids: Vec::new(),
@@ -222,6 +235,9 @@ pub(crate) fn findings(loaders: &[Loader<'_>], lead: &ProcessSummary) -> Vec<Fin
                     (waste.file, waste.loaded) = ((file, paid_ns), loaded);
                 }
                 waste.kept_bytes = waste.kept_bytes.max(tally.bytes);
+                waste.files.insert(file);
+                waste.measured_ns =
+                    waste.measured_ns.saturating_add(tally.measured_ns.min(paid_ns));
                 waste.loads += loads + tally.shared;
                 waste.bytes = waste.bytes.saturating_add(tally.bytes.saturating_mul(loads));
                 waste.paid_ns = waste.paid_ns.saturating_add(paid_ns);
@@ -267,8 +283,10 @@ fn finding(kind: Kind, mut waste: Waste<'_>, lead: &ProcessSummary) -> Finding {
     if waste.workers > 0 && whole.input_ns > 0 {
         paid_ns = paid_ns.min(whole.input_ns);
     }
-    let (loads, time) =
-        (per_step(waste.loads), per_step(paid_ns.saturating_add(waste.absorbed_ns)));
+    // Steps are measured after their warm-up, so the loads inside them are too.
+    let paid =
+        if waste.measured_ns > 0 { lead.per_step(waste.measured_ns) } else { per_step(paid_ns) };
+    let (loads, time) = (per_step(waste.loads), paid + per_step(waste.absorbed_ns));
     let is_inside = loaded.is_in_a_step || waste.workers > 0 || lead.steps == 0;
     let step_ns = lead.per_step(lead.measured.duration_ns)
         + if is_inside { per_step(waste.absorbed_ns) } else { time };
@@ -281,9 +299,9 @@ fn finding(kind: Kind, mut waste: Waste<'_>, lead: &ProcessSummary) -> Finding {
     let the_loop = loaded.the_loop.clone().filter(|_| in_parent);
     let mut finding = Finding {
         remedy: the_loop.clone().map_or(Remedy::Keep, Remedy::Hoist),
-        pids: waste.pids,
+        pids: waste.pids.clone(),
         share: (time / step_ns.max(1.0)).min(1.0),
-        paid_ns: per_step(paid_ns),
+        paid_ns: paid,
         absorbed_ns: per_step(waste.absorbed_ns),
         redundant_ops: loads,
         redundant_bytes: per_step(waste.bytes),
@@ -292,11 +310,12 @@ fn finding(kind: Kind, mut waste: Waste<'_>, lead: &ProcessSummary) -> Finding {
         ..Finding::new(Rule::RepeatedLoad, vec![site], loaded.stack.clone(), lead.pid)
     };
     finding.evidence.steps = lead.captured_steps();
-    finding.advice = advice(kind, &finding, waste.file.0, waste.loads, loaded);
+    finding.advice = advice(kind, &finding, &waste);
     finding
 }
 
-fn advice(kind: Kind, finding: &Finding, file: &str, loads: u64, loaded: &Loaded) -> Advice {
+fn advice(kind: Kind, finding: &Finding, waste: &Waste<'_>) -> Advice {
+    let &Waste { file: (file, _), loads, loaded, .. } = waste;
     let is_resource = loaded.files.iter().any(|(_, tally)| tally.is_resource);
     let (name, times) = (file.rsplit('/').next().unwrap_or(file), text::times(loads as f64));
     let mut assumes =
@@ -345,7 +364,9 @@ fn advice(kind: Kind, finding: &Finding, file: &str, loads: u64, loaded: &Loaded
                 Some(above) => format!("load it once, above {}, and keep it", finding.near(above)),
                 None => "load it once, and keep it".to_owned(),
             };
-            (format!("`{name}` is loaded again, unchanged, {times}"), remedy, "load it once")
+            let others = text::plural(waste.files.len() as u64 - 1, "other file");
+            let subject = if waste.files.len() > 1 { format!("`{name}` and {others} are") } else { format!("`{name}` is") };
+            (format!("{subject} loaded again, unchanged, {times}"), remedy, "load it once")
         }
     };
     let evidence = if is_resource {
@@ -368,7 +389,10 @@ fn advice(kind: Kind, finding: &Finding, file: &str, loads: u64, loaded: &Loaded
             .map(|&at| (at.clone(), "it never changes in this loop".to_owned()))
             .collect(),
         notes: vec![
-            ("reads", file.to_owned()),
+            (
+                "reads",
+                waste.files.iter().take(8).map(|file| &***file).collect::<Vec<_>>().join("; "),
+            ),
             ("evidence", evidence.to_owned()),
             ("assumes", assumes.to_owned()),
         ],

@@ -33,7 +33,6 @@ const FUSING_SAVES: f64 = 0.75;
 const IN_PLACE_SAVES: f64 = 0.25;
 /// About how fast a result is written out and read back, which fusion has spared.
 const BYTES_PER_NS: u64 = 8;
-const MOST_FORMS: usize = 4;
 
 /// How to do without a temporary.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -63,6 +62,11 @@ pub(super) struct Temporaries {
 }
 
 impl Detector for Temporaries {
+    /// Only the next step shows which results are state that it reads.
+    fn can_judge(&self, graph: &Graph) -> bool {
+        graph.precedes_a_step || !graph.stretch.is_step()
+    }
+
     fn review(&mut self, graph: &Graph, definitions: &mut Definitions) {
         let recomputed = graph.nodes.iter().filter(|node| node.flags.contains(OpFlags::DELIBERATE));
         self.recomputed.extend(recomputed.filter_map(|node| Line::of(node.stack, definitions)));
@@ -147,13 +151,13 @@ fn count(cause: &mut Cause<Detail>, graph: &Graph, chain: &[Temporary], definiti
                     Cost::paid(
                         part_of(
                             node.duration_ns,
-                            if is_bound_by_arithmetic { 0.0 } else { FUSING_SAVES },
+                            if is_bound_by_arithmetic { IN_PLACE_SAVES } else { FUSING_SAVES },
                         ),
                         node.bytes(),
                     ),
                 )
             }
-            _ if !reader.writes() && has_in_place_form(name) && in_place.insert(at) => (
+            _ if works_in_place(reader, name, position) && in_place.insert(at) => (
                 Some(Form::InPlace(name.to_owned())),
                 Cost::paid(part_of(reader.duration_ns, IN_PLACE_SAVES), node.bytes()),
             ),
@@ -165,7 +169,7 @@ fn count(cause: &mut Cause<Detail>, graph: &Graph, chain: &[Temporary], definiti
     }
 }
 
-const LERP: &str = "`lerp_`";
+const LERP: &str = "`lerp_` for the weighted mean";
 
 /// The framework's own op for a whole chain that spells an activation out.
 fn named_function(
@@ -183,9 +187,24 @@ fn named_function(
     {
         return Some("`F.gelu(x, approximate=\"tanh\")`");
     }
+    let key = |edge: &Edge| (edge.producer, edge.offset, edge.tensor.text.clone());
+    if let [Temporary { position: scaled, reader: sum }, Temporary { position: difference, .. }] =
+        *chain
+    {
+        let [difference, scaled, sum] = [difference, scaled, sum].map(|at| &graph.nodes[at]);
+        let starts_from_it = difference
+            .inputs
+            .get(1)
+            .is_some_and(|start| sum.inputs.iter().any(|edge| key(edge) == key(start)));
+        if (name(difference), name(scaled), name(sum).trim_end_matches('_'))
+            == ("sub", "mul", "add")
+            && starts_from_it
+        {
+            return Some("`lerp` for `x + (y - x) * k`");
+        }
+    }
     let [Temporary { position, reader }] = *chain else { return None };
     let (gate, product) = (&graph.nodes[position], &graph.nodes[reader]);
-    let key = |edge: &Edge| (edge.producer, edge.offset, edge.tensor.text.clone());
     let gates_itself = gate
         .inputs
         .first()
@@ -214,15 +233,15 @@ fn fused_form(
     match (name(node), name(reader)) {
         (_, "copy") if is_mix(node) => Some(LERP),
         ("mul", "add") if is_mix(reader) => Some(LERP),
-        (_, "copy") => Some("`out=` in place of `copy_`"),
+        (_, "copy") => Some("`out=` on the last op in place of `copy_`"),
         ("mul", "add" | "sub") if factor(node).is_some() && reader.inputs.len() == 2 => {
-            Some("the `alpha=` of `add`")
+            Some("`add(x, y, alpha=k)` for `x + k * y`")
         }
         ("mul", "add" | "sub") if node.inputs.len() == 2 && reader.inputs.len() == 2 => {
-            Some("`addcmul`")
+            Some("`addcmul` for `x + y * z`")
         }
         ("div", "add" | "sub") if node.inputs.len() == 2 && reader.inputs.len() == 2 => {
-            Some("`addcdiv`")
+            Some("`addcdiv` for `x + y / z`")
         }
         _ => None,
     }
@@ -237,28 +256,41 @@ fn factor(product: &Node) -> Option<f64> {
     }
 }
 
-fn has_in_place_form(op: &str) -> bool {
-    !["where", "rsub", "maximum", "minimum", "clone", "to", "gelu", "softplus", "logaddexp"]
-        .contains(&op)
+/// Whether a reader can write its result into this input of its own.
+fn works_in_place(reader: &Node, name: &str, input: usize) -> bool {
+    const EITHER_WAY: [&str; 3] = ["add", "mul", "multiply"];
+    const ON_THE_FIRST: &str = "sub div pow square sqrt rsqrt reciprocal neg abs exp expm1 log log1p log2 sin cos tanh erf \
+                                sigmoid relu clamp clip clamp_min clamp_max round floor ceil sign masked_fill lerp \
+                                addcmul addcdiv remainder nan_to_num";
+    let is_first = reader.inputs.first().is_some_and(|edge| edge.from == Some(input));
+    // An `alpha` makes a sum one-sided.
+    let is_symmetric = EITHER_WAY.contains(&name)
+        && reader.scalars.iter().all(|(_, number)| *number == Scalar::Int(1));
+    !reader.writes()
+        && (is_symmetric
+            || is_first
+                && ON_THE_FIRST.split_whitespace().chain(EITHER_WAY).any(|each| each == name))
 }
 
 fn finding(cause: &Cause<Detail>, judge: &mut Judge<'_>) -> Option<Finding> {
     let finding = judge.finding(Rule::Temporaries, cause)?;
     let Detail { forms, largest_bytes } = &cause.detail;
-    let name = |form: &Form| match form {
-        Form::Fused(form) => (*form).to_owned(),
-        Form::InPlace(op) => format!("`{op}_`"),
-    };
-    let names: Vec<_> = forms.iter().take(MOST_FORMS).map(name).collect();
+    let (mut fused, mut in_place) = (Vec::new(), Vec::new());
+    for form in forms {
+        match form {
+            Form::Fused(form) => fused.push((*form).to_owned()),
+            Form::InPlace(op) => in_place.push(format!("`{op}_`")),
+        }
+    }
+    let in_place =
+        (!in_place.is_empty()).then(|| format!("{} on each new result", in_place.join(", ")));
+    let names: Vec<_> = fused.into_iter().chain(in_place).collect();
     let suggestion = match judge.is_runtime() {
         true if finding.is_absorbed() => "nothing, while fusion is on: it runs the chain as one pass".to_owned(),
         true => "turn fusion on (`fusion` in DLTOP_OPTIMIZE), which runs the chain as one pass, or work in place".to_owned(),
-        false if forms.iter().all(|form| matches!(form, Form::InPlace(_))) => {
-            format!("let the first op make the result, and do the others in place: {}", names.join(", "))
-        }
-        false => format!("use {}", names.join(", ")),
+        false => format!("use {}", names.join("; and ")),
     };
-    let (count, size) = (finding.redundant_ops, text::bytes(*largest_bytes as f64));
+    let (count, size) = (finding.redundant_ops.ceil(), text::bytes(*largest_bytes as f64));
     let advice = Advice {
         title: format!(
             "elementwise ops make {} per step that {} read once",
@@ -268,7 +300,7 @@ fn finding(cause: &Cause<Detail>, judge: &mut Judge<'_>) -> Option<Finding> {
         label: format!("makes up to {size} for the next op alone"),
         suggestion,
         hint: match names.first().filter(|_| !judge.is_runtime()) {
-            Some(first) => format!("use {}", first.replace('`', "")),
+            Some(first) => format!("use {}", first.split('`').nth(1).unwrap_or_default()),
             None => "fuse the chain".to_owned(),
         },
         notes: vec![

@@ -12,7 +12,6 @@ from typing import Any, NoReturn
 from . import calibration, methods, schemas
 from .native import Library, ProbeError
 
-
 _started = threading.Lock()
 
 

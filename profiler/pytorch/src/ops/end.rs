@@ -116,7 +116,6 @@ pub(super) fn record(
     let TopLevel { name, stack, scope, phase, flags, forward, .. } = top;
     let thread = thread_id();
     if !is_view {
-        ops.computed += u64::from(!flags.contains(OpFlags::BLANK));
         if !ops.scalars.is_empty() {
             writer.emit(Scalars { thread, values: std::mem::take(&mut ops.scalars) });
         }

@@ -91,9 +91,8 @@ pub struct OpenOps {
     callback_cost: CallbackCost,
     arguments: Vec<Argument>,
     scalars: SmallVec<[(u8, Scalar); 4]>,
-    /// Counts the top-level ops, and those of them that did more than make or view a tensor.
+    /// Counts the top-level ops.
     pub started: u64,
-    pub computed: u64,
     /// The storages that inner ops wrote.
     inner_writes: Vec<usize>,
     /// Events that wait for the top-level op's end, to take the lock once for all.

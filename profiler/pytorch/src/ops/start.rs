@@ -1,7 +1,7 @@
 //! The start of a top-level op: where it is, what it reads, and so what it will compute.
 
 use dltop_record::Writer;
-use dltop_trace::{EscapeKind, OpFlags, Phase, Recipe, Scalar, Timestamp};
+use dltop_trace::{EscapeKind, OpFlags, Owner, Phase, Recipe, Scalar, Timestamp};
 use smallvec::SmallVec;
 
 use super::{Argument, TopLevel};
@@ -99,7 +99,10 @@ impl Thread {
         }
         let updates_weights =
             self.ops.arguments.iter().any(|each| each.written && each.needs_gradient);
-        if updates_weights && !modes.grad && top.phase == Phase::Forward {
+        // Torch itself writes weights outside an optimiser only to load or to initialise them.
+        let by_hand =
+            || self.path.nodes.last().is_some_and(|node| node.location.owner != Owner::Framework);
+        if updates_weights && !modes.grad && top.phase == Phase::Forward && by_hand() {
             state.steps.learn_training_loop(&self.path);
         }
         top.identity = recipe.map(|recipe| recipe.finish());
@@ -161,6 +164,7 @@ impl Thread {
             state.stacks.locate(writer, &mut self.path);
         }
         (top.stack, top.scope, top.doing) = (self.path.stack(), self.path.scope, self.path.doing());
+        self.files.iter_mut().for_each(|file| file.follow(&self.path));
         if top.doing.contains(Doing::STARTING_BACKWARD) {
             state.backward_call = top.stack;
         }
