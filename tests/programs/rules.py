@@ -352,7 +352,8 @@ def main():
     for _ in range(2):
         use(torch.randn(4))
     # Each has a line of its own, so that no loop is around theirs.
-    exec("\n".join(f"loops[{number}]()" for number in range(len(loops))))
+    calls = "\n".join(f"loops[{number}]()" for number in range(len(loops)))
+    exec(calls)
 
 
 main()

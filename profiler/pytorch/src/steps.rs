@@ -43,6 +43,7 @@ struct Pass {
     substance: Substance,
     /// Its first op, whose return means that the loop has gone round.
     first_op: Option<(Option<StackId>, u64, NameId)>,
+    ops: u64,
     /// Whether the recording began in the middle of it.
     partial: bool,
 }
@@ -155,7 +156,12 @@ impl Steps {
         if let Some(pass) = &mut self.open {
             match event {
                 Event::Op(name) => {
-                    _ = pass.first_op.get_or_insert((path.stack(), path.modules, name));
+                    pass.ops += 1;
+                    // A recording may begin inside an op, whose inner ones never come again as they
+                    // seemed to. So a partial pass picks a later one from time to time.
+                    if pass.first_op.is_none() || pass.partial && pass.ops.is_power_of_two() {
+                        pass.first_op = Some((path.stack(), path.modules, name));
+                    }
                 }
                 Event::Other => {}
                 _ => pass.raise(Substance::RunsAModel),
@@ -306,6 +312,7 @@ impl Steps {
             stack: level.map(|level| path.nodes[level.depth].stack),
             substance: Substance::None,
             first_op: None,
+            ops: 0,
             partial: mem::take(&mut self.rejoined),
         });
         (self.last_activity, self.overhead_ns, self.late_overhead_ns) = (time, 0, 0);

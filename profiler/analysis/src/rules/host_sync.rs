@@ -73,18 +73,16 @@ impl Detector for HostSyncs {
                 by_site.entry(site).or_default().push(position);
             }
         }
-        // The reads that a function makes one to a line.
+        // The reads that a function makes a few to a line.
         let mut in_a_row = BTreeMap::<_, Vec<usize>>::new();
         for (site, reads) in by_site {
             let frame = definitions.own_frames(Some(site.stack)).next().copied();
-            match (&reads[..], frame) {
-                (&[read], Some(frame)) if !is_a_test(&graph.nodes[read], definitions) => {
-                    in_a_row.entry((frame.caller, frame.location.function)).or_default().push(read);
-                }
-                _ if reads.len() >= LEAST_READS => {
-                    self.review_loop(graph, site.stack, &reads, definitions);
-                }
-                _ => {}
+            if reads.len() >= LEAST_READS {
+                self.review_loop(graph, site.stack, &reads, definitions);
+            } else if let Some(frame) =
+                frame.filter(|_| !is_a_test(&graph.nodes[reads[0]], definitions))
+            {
+                in_a_row.entry((frame.caller, frame.location.function)).or_default().extend(reads);
             }
         }
         for mut reads in in_a_row.into_values().filter(|reads| reads.len() >= LEAST_READS) {
