@@ -3,10 +3,11 @@
 //! The decoder projects the encoder's states to keys for every token that it puts out, though
 //! those states do not change while it decodes. The mended form projects them once.
 
-use std::io::{self, Write};
+use dltop_runtime::{
+    AdamW, Embedding, Generator, Linear, Module, Optimizer, Result, Tensor, module,
+};
 
-use dltop_runtime::{AdamW, Embedding, Generator, Linear, Optimizer, Result, Tensor};
-
+use crate::progress::Progress;
 use crate::{Failure, Options};
 
 pub const FILE: &str = file!();
@@ -25,6 +26,8 @@ struct Sorter {
     output: Linear,
 }
 
+module!(Sorter { tokens, encoder, key, cell, output });
+
 impl Sorter {
     fn new(generator: &mut Generator) -> Result<Self> {
         Ok(Self {
@@ -34,11 +37,6 @@ impl Sorter {
             cell: Linear::new(2 * WIDTH, WIDTH, generator)?,
             output: Linear::new(WIDTH, NUMBERS, generator)?,
         })
-    }
-
-    fn parameters(&mut self) -> impl Iterator<Item = &mut Tensor> {
-        let layers = [&mut self.encoder, &mut self.key, &mut self.cell, &mut self.output];
-        layers.into_iter().flat_map(Linear::parameters).chain(self.tokens.parameters())
     }
 
     fn encode(&self, numbers: &Tensor) -> Result<Tensor> {
@@ -79,7 +77,7 @@ impl Sorter {
         } else {
             self.decode(&memory, &batch.previous)?
         };
-        let contexts = Tensor::concat(&contexts.iter().collect::<Vec<_>>(), 1)?;
+        let contexts = Tensor::concat(&contexts, 1)?;
         self.output.forward(&contexts)?.cross_entropy(&batch.sorted)
     }
 }
@@ -121,15 +119,11 @@ pub fn train(options: &Options) -> Result<(), Failure> {
     let mut generator = Generator::new(7);
     let mut model = Sorter::new(&mut generator)?;
     let mut optimizer = AdamW::new(5e-4);
-    let mut latest = f32::NAN;
-    for step in 0..options.steps.unwrap_or(u64::MAX) {
+    let mut progress = Progress::new("loss", options);
+    while progress.goes_on() {
         let loss = model.loss(&Batch::draw(&mut generator)?, options.fixed)?;
-        latest = loss.item()?;
-        dltop_runtime::metric("loss", latest);
-        if step % 50 == 0 {
-            writeln!(io::stdout(), "step {step:>5}  loss {latest:.4}")?;
-        }
+        progress.report(loss.item()?)?;
         optimizer.step(model.parameters(), &loss.backward()?)?;
     }
-    Ok(writeln!(io::stdout(), "final loss {latest:.6}")?)
+    progress.finish()
 }

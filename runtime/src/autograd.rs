@@ -1,57 +1,161 @@
 //! Reverse-mode differentiation.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::mem;
 use std::sync::Arc;
 
 use dltop_trace::Phase;
-use foldhash::HashMap;
 use smallvec::SmallVec;
 
-use crate::Tensor;
 use crate::call::next_serial;
 use crate::context::{self, Context, Site};
 use crate::error::{Error, Result};
+use crate::{DType, Tensor};
 
-/// From a result's gradient and an input's position to that input's gradient.
-type Formula = Box<dyn Fn(&Tensor, usize) -> Result<Tensor> + Send + Sync>;
+/// The gradient of each of an op's inputs.
+pub(crate) type Slopes = SmallVec<[Tensor; 3]>;
+
+type Inputs = SmallVec<[Option<Arc<Node>>; 2]>;
+
+/// How an op passes the gradient of its result on.
+pub(crate) trait Formula: Send + Sync + 'static {
+    /// Adds to the sum of each of `inputs` that is there.
+    fn pass_on<'a>(&self, gradient: &Tensor, inputs: &'a Inputs, sums: &mut Sums<'a>)
+    -> Result<()>;
+}
+
+/// A function from the result's gradient and an input's position to that input's gradient.
+pub(crate) struct Separately<F>(pub F);
+
+/// A function from the result's gradient to those of all inputs.
+pub(crate) struct Jointly<F>(pub F);
+
+/// A function that adds to an input's gradient so far, if there is one, and gives the sum. It
+/// spares an op whose gradient is mostly zeros from writing them.
+pub(crate) struct Cumulatively<F>(pub F);
+
+/// A parameter, which passes nothing on.
+struct Leaf;
+
+impl<F: Fn(&Tensor, usize) -> Result<Tensor> + Send + Sync + 'static> Formula for Separately<F> {
+    fn pass_on<'a>(
+        &self,
+        gradient: &Tensor,
+        inputs: &'a Inputs,
+        sums: &mut Sums<'a>,
+    ) -> Result<()> {
+        for (position, input) in inputs.iter().enumerate() {
+            if let Some(input) = input {
+                sums.add(input, self.0(gradient, position)?)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl<F: Fn(&Tensor) -> Result<Slopes> + Send + Sync + 'static> Formula for Jointly<F> {
+    fn pass_on<'a>(
+        &self,
+        gradient: &Tensor,
+        inputs: &'a Inputs,
+        sums: &mut Sums<'a>,
+    ) -> Result<()> {
+        let slopes = inputs.iter().zip(self.0(gradient)?);
+        slopes
+            .filter_map(|(input, slope)| Some((input.as_ref()?, slope)))
+            .try_for_each(|(input, slope)| sums.add(input, slope))
+    }
+}
+
+impl<F> Formula for Cumulatively<F>
+where
+    F: Fn(&Tensor, usize, Option<Tensor>) -> Result<Tensor> + Send + Sync + 'static,
+{
+    fn pass_on<'a>(
+        &self,
+        gradient: &Tensor,
+        inputs: &'a Inputs,
+        sums: &mut Sums<'a>,
+    ) -> Result<()> {
+        for (position, input) in inputs.iter().enumerate() {
+            if let Some(input) = input {
+                let earlier = sums.0.remove(&input.serial).map(|(_, sum)| sum);
+                sums.add(input, self.0(gradient, position, earlier)?)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Formula for Leaf {
+    fn pass_on<'a>(&self, _: &Tensor, _: &'a Inputs, _: &mut Sums<'a>) -> Result<()> {
+        Ok(())
+    }
+}
 
 /// A parameter, or an op on the way from one. It lives as long as a tensor leads to it.
-pub(crate) struct Node {
+pub(crate) struct Node<F: ?Sized = dyn Formula> {
     /// Greater than that of every node that it was computed from.
     serial: u64,
-    inputs: SmallVec<[Option<Arc<Node>>; 3]>,
-    op: Option<(Site, Formula)>,
+    inputs: Inputs,
+    /// Where its op was called. A parameter has none.
+    site: Option<Site>,
+    formula: F,
 }
 
 impl Node {
     pub fn leaf() -> Arc<Self> {
-        Arc::new(Self { serial: next_serial(), inputs: SmallVec::new(), op: None })
+        Arc::new(Node { serial: next_serial(), inputs: Inputs::new(), site: None, formula: Leaf })
     }
 
-    /// `formula` must hold its tensors detached, or dropping a long graph overflows the stack.
-    pub fn op(serial: u64, site: Site, inputs: &[&Tensor], formula: Formula) -> Arc<Self> {
-        let inputs = inputs.iter().map(|input| input.node().cloned()).collect();
-        Arc::new(Self { serial, inputs, op: Some((site, formula)) })
+    /// `formula` must hold its tensors without their graphs, or a long one overflows the stack
+    /// when it is dropped.
+    #[inline]
+    pub fn op(serial: u64, site: Site, inputs: &[&Tensor], formula: impl Formula) -> Arc<Self> {
+        let inputs = match inputs {
+            [left, right] => Inputs::from_buf([left.node.clone(), right.node.clone()]),
+            _ => inputs.iter().map(|input| input.node.clone()).collect(),
+        };
+        Arc::new(Node { serial, inputs, site: Some(site), formula })
     }
 }
 
-impl Drop for Node {
+impl<F: ?Sized> Drop for Node<F> {
     /// Takes the graph apart in a loop: it may be deeper than the stack.
     fn drop(&mut self) {
+        if self.inputs.is_empty() {
+            return;
+        }
         let mut pending = mem::take(&mut self.inputs);
-        while let Some(input) = pending.pop() {
-            if let Some(mut node) = input.and_then(Arc::into_inner) {
-                pending.append(&mut node.inputs);
+        while let Some(mut input) = pending.pop() {
+            if let Some(node) = input.as_mut().and_then(Arc::get_mut) {
+                while let Some(next) = node.inputs.pop() {
+                    pending.push(next);
+                }
             }
         }
     }
 }
 
+/// The gradients gathered so far, by the serial number of their node.
+pub(crate) struct Sums<'a>(BTreeMap<u64, (&'a Node, Tensor)>);
+
+impl<'a> Sums<'a> {
+    fn add(&mut self, node: &'a Node, slope: Tensor) -> Result<()> {
+        match self.0.entry(node.serial) {
+            Entry::Vacant(entry) => _ = entry.insert((node, slope)),
+            Entry::Occupied(entry) => entry.into_mut().1.accumulate(slope)?,
+        }
+        Ok(())
+    }
+}
+
 /// The gradient of a loss with respect to each parameter that it depends on.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Gradients {
-    by_parameter: HashMap<u64, Tensor>,
+    /// Ordered, so that a sum over all of them has the same bits in every run.
+    by_parameter: BTreeMap<u64, Tensor>,
 }
 
 impl Gradients {
@@ -59,15 +163,65 @@ impl Gradients {
     pub fn get(&self, parameter: &Tensor) -> Option<&Tensor> {
         self.by_parameter.get(&parameter.parameter_id()?)
     }
+
+    /// Adds the gradients of another loss, as when a batch is taken in parts.
+    #[track_caller]
+    pub fn accumulate(&mut self, more: Self) -> Result<()> {
+        context::in_phase(Phase::Backward, context::site(), || {
+            for (parameter, gradient) in more.by_parameter {
+                match self.by_parameter.entry(parameter) {
+                    Entry::Vacant(entry) => _ = entry.insert(gradient),
+                    Entry::Occupied(entry) => entry.into_mut().accumulate(gradient)?,
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// Scales all gradients so that their joint Euclidean norm is at most `limit`. Gives the norm
+    /// that they had.
+    #[track_caller]
+    pub fn clip_norm(&mut self, limit: f32) -> Result<f32> {
+        if limit.is_nan() || limit < 0.0 {
+            return Err(Error::new(
+                "clip_norm",
+                &[],
+                format!("the limit {limit} is not 0 or more"),
+            ));
+        }
+        context::in_phase(Phase::Optimizer, context::site(), || {
+            let mut total = Tensor::zeros(&[])?;
+            for gradient in self.by_parameter.values() {
+                total = total.add(&gradient.square()?.sum()?)?;
+            }
+            let norm = total.item()?.sqrt();
+            let factor = limit / (norm + 1e-6);
+            if factor < 1.0 {
+                self.by_parameter.values_mut().try_for_each(|slope| slope.mul_assign(factor))?;
+            }
+            Ok(norm)
+        })
+    }
 }
 
 impl Tensor {
+    /// A parameter that starts with these values: a leaf that [`Tensor::backward`] finds the
+    /// gradient of. It equals no other tensor, whatever it holds.
+    #[track_caller]
+    pub fn trainable(&self) -> Result<Self> {
+        if let Err(refusal) = self.dtype().expect(DType::F32) {
+            return Err(Error::new("trainable", &[self.shape()], refusal));
+        }
+        Ok(Self { node: Some(Node::leaf()), ..self.distinct_copy("trainable")? })
+    }
+
     /// The gradients of this tensor, which must hold one number. The graph stays usable.
     #[track_caller]
     pub fn backward(&self) -> Result<Gradients> {
-        let problem = match self.node() {
-            Some(root) if self.layout().elements() == 1 => {
-                return differentiate(root, Self::full(self.shape(), 1.0)?, context::site());
+        let problem = match &self.node {
+            Some(root) if self.elements() == 1 => {
+                let differentiate = || differentiate(&**root, self.full_like(1.0)?);
+                return context::in_phase(Phase::Backward, context::site(), differentiate);
             }
             Some(_) => "it needs exactly one element",
             None => "it depends on no trainable tensor",
@@ -77,36 +231,22 @@ impl Tensor {
 
     /// What tells this parameter from others, through all its updates.
     pub(crate) fn parameter_id(&self) -> Option<u64> {
-        self.node().filter(|node| node.op.is_none()).map(|node| node.serial)
+        self.node.as_ref().filter(|node| node.site.is_none()).map(|node| node.serial)
     }
 }
 
-fn differentiate(root: &Node, seed: Tensor, caller: Site) -> Result<Gradients> {
-    let backward = Context {
-        records_gradients: false,
-        phase: Phase::Backward,
-        site: Some(caller),
-        forward: None,
-    };
+fn differentiate(root: &Node, seed: Tensor) -> Result<Gradients> {
+    let backward = Context::current();
     let mut gradients = Gradients::default();
+    let mut sums = Sums(BTreeMap::from([(root.serial, (root, seed))]));
     // Newest first, so a node's gradient is whole when its turn comes.
-    let mut pending = BTreeMap::from([(root.serial, (root, seed))]);
-    while let Some((serial, (node, gradient))) = pending.pop_last() {
-        let Some((site, formula)) = &node.op else {
+    while let Some((serial, (node, gradient))) = sums.0.pop_last() {
+        if node.site.is_none() {
             gradients.by_parameter.insert(serial, gradient);
             continue;
-        };
-        Context { site: Some(site), forward: Some(serial), ..backward }.run(|| {
-            for (position, input) in node.inputs.iter().enumerate() {
-                let Some(input) = input else { continue };
-                let mut sum = formula(&gradient, position)?;
-                if let Some((_, earlier)) = pending.remove(&input.serial) {
-                    sum = earlier.add(&sum)?;
-                }
-                pending.insert(input.serial, (input, sum));
-            }
-            Ok::<(), Error>(())
-        })?;
+        }
+        Context { site: node.site, forward: Some(serial), ..backward }
+            .run(|| node.formula.pass_on(&gradient, &node.inputs, &mut sums))?;
     }
     Ok(gradients)
 }

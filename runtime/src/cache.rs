@@ -1,40 +1,79 @@
 //! The operation cache.
 //!
-//! It notes every result's identity, but holds a result only once its line has been seen to repeat.
-//! Code that repeats nothing therefore keeps its memory.
+//! It notes every result's identity, but holds a result only once its source has been seen to
+//! repeat. Code that repeats nothing therefore keeps its memory.
 
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
-use dashmap::{DashMap, DashSet};
+use dashmap::DashMap;
 use dltop_trace::Identity;
 use foldhash::fast::RandomState;
 
 use crate::context::Site;
+use crate::statistics::COUNTERS;
 use crate::{Mechanism, Tensor};
-
-/// The most that held results may take, in bytes.
-const BUDGET: usize = 256 << 20;
 
 /// The notes after which the cache ages by itself, for a program that marks no steps.
 const GENERATION_LIMIT: usize = 1 << 16;
 
+/// A source that has not repeated for this many generations is no longer held.
+const PATIENCE: u64 = 2;
+
+/// One op at one place in the program. A layer runs many ops for one line, of which few may repeat.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Source([usize; 2]);
+
+impl Source {
+    pub fn new(site: Site, op: &'static str) -> Self {
+        Self([std::ptr::from_ref(site).addr(), op.as_ptr().addr()])
+    }
+}
+
 struct Entry {
-    site: Site,
+    source: Source,
     used_in: u64,
+    flops: usize,
+    hits: u32,
     result: Option<Tensor>,
 }
 
-#[derive(Default)]
+impl Entry {
+    /// The work that each held byte is expected to save, and then the result's age to break ties.
+    fn worth(&self) -> Option<(u64, u64)> {
+        let storage = &self.result.as_ref()?.storage;
+        let saved = self.flops as f64 * f64::from(self.hits.saturating_add(1));
+        // The bits of floats that are not negative order as the floats do.
+        Some(((saved / storage.bytes().max(1) as f64).to_bits(), storage.origin.serial))
+    }
+}
+
 pub(crate) struct Cache {
     entries: DashMap<Identity, Entry, RandomState>,
-    repeating_sites: DashSet<Site, RandomState>,
+    /// The generation in which each source last repeated.
+    repeating: DashMap<Source, u64, RandomState>,
     generation: AtomicU64,
     notes: AtomicUsize,
     held_bytes: AtomicUsize,
+    budget: AtomicUsize,
 }
 
-pub(crate) static CACHE: LazyLock<Cache> = LazyLock::new(Cache::default);
+pub(crate) static CACHE: LazyLock<Cache> = LazyLock::new(|| Cache {
+    entries: DashMap::default(),
+    repeating: DashMap::default(),
+    generation: AtomicU64::new(0),
+    notes: AtomicUsize::new(0),
+    held_bytes: AtomicUsize::new(0),
+    budget: AtomicUsize::new(256 << 20),
+});
+
+/// Sets the most bytes of results that the operation cache holds: 256 MiB at first.
+///
+/// Past the budget it lets go of those that save the least work for their size.
+pub fn set_cache_budget(bytes: usize) {
+    CACHE.budget.store(bytes, Relaxed);
+    CACHE.keep_to_budget();
+}
 
 /// What the cache knows of a computation.
 pub(crate) enum Lookup {
@@ -45,31 +84,44 @@ pub(crate) enum Lookup {
 }
 
 impl Cache {
-    pub fn look_up(&self, identity: Identity) -> Lookup {
+    pub fn look_up(&self, identity: Identity, asking: Source) -> Lookup {
         let Some(mut entry) = self.entries.get_mut(&identity) else { return Lookup::New };
-        entry.used_in = self.generation.load(Relaxed);
-        match &entry.result {
+        let generation = self.generation.load(Relaxed);
+        let found = match &entry.result {
             Some(result) if Mechanism::Cache.is_on() => Lookup::Held(result.clone()),
-            _ => {
-                self.repeating_sites.insert(entry.site);
-                Lookup::Seen
-            }
+            _ => Lookup::Seen,
+        };
+        let is_held = matches!(found, Lookup::Held(_));
+        if !is_held || entry.hits == 0 || entry.used_in != generation {
+            self.repeating.insert(entry.source, generation);
         }
+        entry.used_in = generation;
+        if is_held {
+            entry.hits = entry.hits.saturating_add(1);
+            COUNTERS.cache_hits.add(1);
+            COUNTERS.cache_flops_saved.add(entry.flops);
+        } else if asking != entry.source {
+            self.repeating.insert(asking, generation);
+        }
+        found
     }
 
-    /// Notes a result, and holds it if its line repeats and the budget allows.
-    pub fn note(&self, site: Site, result: &Tensor) {
-        let hold = Mechanism::Cache.is_on()
-            && self.repeating_sites.contains(site)
-            && self.held_bytes.load(Relaxed) + result.memory_bytes() <= BUDGET;
+    /// Notes a result, and holds it if its source repeats.
+    pub fn note(&self, source: Source, result: &Tensor, flops: usize) {
+        let (caching, bytes) = (Mechanism::Cache.is_on(), result.storage.bytes());
+        let hold =
+            caching && bytes <= self.budget.load(Relaxed) && self.repeating.contains_key(&source);
+        COUNTERS.cache_misses.add(caching.into());
         if hold {
-            self.held_bytes.fetch_add(result.memory_bytes(), Relaxed);
+            result.keep();
+            self.held_bytes.fetch_add(bytes, Relaxed);
         }
         let used_in = self.generation.load(Relaxed);
-        let entry = Entry { site, used_in, result: hold.then(|| result.clone()) };
-        let replaced = self.entries.insert(result.identity(), entry);
-        if let Some(result) = replaced.and_then(|entry| entry.result) {
-            self.held_bytes.fetch_sub(result.memory_bytes(), Relaxed);
+        let entry = Entry { source, used_in, flops, hits: 0, result: hold.then(|| result.clone()) };
+        let replaced = self.entries.insert(result.identity, entry);
+        self.release(replaced.and_then(|entry| entry.result));
+        if hold {
+            self.keep_to_budget();
         }
         if self.notes.fetch_add(1, Relaxed) == GENERATION_LIMIT {
             self.age();
@@ -81,17 +133,48 @@ impl Cache {
     pub fn age(&self) {
         let ended = self.generation.fetch_add(1, Relaxed);
         self.notes.store(0, Relaxed);
-        // Dropping a result emits an event, which must not run under the map's lock.
+        self.repeating.retain(|_, repeated_in| *repeated_in + PATIENCE > ended);
         let mut released = Vec::new();
         self.entries.retain(|_, entry| {
             let recent = entry.used_in >= ended;
             released.extend(entry.result.take_if(|result| !recent || result.requires_grad()));
             recent
         });
-        self.held_bytes.fetch_sub(released.iter().map(Tensor::memory_bytes).sum(), Relaxed);
+        self.release(released);
     }
 
-    pub fn held_bytes(&self) -> u64 {
-        self.held_bytes.load(Relaxed) as u64
+    pub fn release_all(&self) {
+        let results = self.entries.iter_mut().filter_map(|mut entry| entry.result.take());
+        self.release(results.collect::<Vec<_>>());
+    }
+
+    pub fn held_bytes(&self) -> usize {
+        self.held_bytes.load(Relaxed)
+    }
+
+    /// Evicts a quarter of the budget at once, as finding what to evict means reading every entry.
+    fn keep_to_budget(&self) {
+        let budget = self.budget.load(Relaxed);
+        if self.held_bytes() <= budget {
+            return;
+        }
+        let held = self.entries.iter().filter_map(|entry| Some((entry.worth()?, *entry.key())));
+        let mut held: Vec<_> = held.collect();
+        held.sort_unstable();
+        for (_, identity) in held {
+            if self.held_bytes() <= budget - budget / 4 {
+                break;
+            }
+            let evicted = self.entries.get_mut(&identity).and_then(|mut entry| entry.result.take());
+            COUNTERS.cache_evictions.add(evicted.iter().len());
+            self.release(evicted);
+        }
+    }
+
+    /// Dropping a result emits an event, so this must not run under a lock of the map.
+    fn release(&self, results: impl IntoIterator<Item = Tensor>) {
+        for result in results {
+            self.held_bytes.fetch_sub(result.storage.bytes(), Relaxed);
+        }
     }
 }

@@ -3,191 +3,331 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use dltop_trace::{Identity, OpFlags, Phase, Recipe, TensorFlags};
+use dltop_trace::{Identity, OpFlags, Phase, Recipe};
 
-use crate::autograd::Node;
-use crate::cache::{CACHE, Lookup};
+use crate::autograd::{Cumulatively, Jointly, Node, Separately, Slopes};
+use crate::cache::{CACHE, Lookup, Source};
 use crate::context::{self, Context, Site};
 use crate::error::{Error, Refusal, Result};
+use crate::events::{self, Timing};
+use crate::fusion::Deferred;
 use crate::layout::Layout;
-use crate::memory::{Buffer, Element, Storage};
-use crate::{Mechanism, Tensor, events};
+use crate::memory::{Buffer, Contents, Origin, Storage};
+use crate::{DType, Device, Mechanism, Tensor};
 
-/// Numbers each call, and each value from outside.
+/// Numbers each call.
+#[inline]
 pub(crate) fn next_serial() -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(1);
     NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
-/// What a kernel gives.
+/// What an op's kernel gives.
 pub(crate) enum Made {
-    New(Buffer, Layout),
+    New(Buffer, Arc<Layout>),
+    Deferred(Box<Deferred>),
     /// Another view of the first input's memory.
-    View(Layout),
+    View(Arc<Layout>),
 }
 
 impl Made {
-    /// A dense result, every element of which `fill` must write.
-    pub fn dense<T: Element>(
-        shape: &[usize],
-        fill: impl FnOnce(&mut [T], &Layout),
+    /// A result that lies as `layout`, which has no gaps. `fill` must write every element.
+    #[inline]
+    pub fn new(
+        device: Device,
+        dtype: DType,
+        layout: impl Into<Arc<Layout>>,
+        fill: impl FnOnce(&mut Buffer, &Layout) -> Result<(), Refusal>,
     ) -> Result<Self, Refusal> {
-        let (mut buffer, layout) = (Buffer::dirty(T::DTYPE, shape)?, Layout::dense(shape));
-        fill(buffer.elements_mut()?, &layout);
+        let layout = layout.into();
+        let mut buffer = Buffer::dirty(device, dtype, layout.elements())?;
+        if layout.elements() > 0 {
+            fill(&mut buffer, &layout)?;
+        }
         Ok(Self::New(buffer, layout))
     }
+
+    /// The same for a row-major result with the device and the type of `like`.
+    #[inline]
+    pub fn dense(
+        like: &Tensor,
+        shape: &[usize],
+        fill: impl FnOnce(&mut Buffer, &Layout) -> Result<(), Refusal>,
+    ) -> Result<Self, Refusal> {
+        Self::new(like.device(), like.dtype(), Layout::dense(shape)?, fill)
+    }
+}
+
+/// Runs an op that is made of others, so that an error names the one that the program called.
+#[track_caller]
+pub(crate) fn composite<T>(
+    name: &'static str,
+    inputs: &[&Tensor],
+    body: impl FnOnce() -> Result<T, Refusal>,
+) -> Result<T> {
+    let site = context::site();
+    context::at(site, body)
+        .map_err(|refusal| Call { site, ..Call::new(name, inputs) }.error(refusal))
 }
 
 /// An op about to run.
 pub(crate) struct Call<'a> {
-    name: &'static str,
-    inputs: &'a [&'a Tensor],
-    recipe: Recipe,
-    flags: OpFlags,
+    pub name: &'static str,
+    pub inputs: &'a [&'a Tensor],
+    pub flags: OpFlags,
+    pub site: Site,
+    arguments: &'a [usize],
     commutative: bool,
-    site: Site,
+    /// Per element of the result.
+    flops: usize,
+    content: Option<Identity>,
 }
 
 impl<'a> Call<'a> {
+    #[inline]
     #[track_caller]
     pub fn new(name: &'static str, inputs: &'a [&'a Tensor]) -> Self {
-        let (recipe, site) = (Recipe::new(name), context::site());
-        Self { name, inputs, recipe, flags: OpFlags::empty(), commutative: false, site }
+        let (flags, site) = (OpFlags::empty(), context::site());
+        Self {
+            name,
+            inputs,
+            flags,
+            site,
+            arguments: &[],
+            commutative: false,
+            flops: 1,
+            content: None,
+        }
     }
 
     /// Adds the arguments that decide the result. Leaving one out makes the cache give wrong ones.
-    pub fn arguments(mut self, add: impl FnOnce(&mut Recipe) -> &mut Recipe) -> Self {
-        add(&mut self.recipe);
-        self
+    #[inline]
+    pub fn arguments(self, arguments: &'a [usize]) -> Self {
+        Self { arguments, ..self }
     }
 
-    /// Adds a list of lengths or positions to the arguments.
-    pub fn sizes(mut self, sizes: &[usize]) -> Self {
-        self.recipe.list(sizes.len());
-        for &size in sizes {
-            self.recipe.int(size as i64);
-        }
-        self
+    /// Says whether its two inputs may swap places.
+    #[inline]
+    pub fn commutative(self, commutative: bool) -> Self {
+        Self { commutative, ..self }
     }
 
-    /// Its two inputs may swap places.
-    pub fn commutative(self) -> Self {
-        Self { commutative: true, ..self }
+    #[inline]
+    pub fn flags(self, flags: OpFlags) -> Self {
+        Self { flags: self.flags | flags, ..self }
     }
 
-    /// It makes no new memory, so it is not worth caching.
-    pub fn view(self) -> Self {
-        Self { flags: OpFlags::VIEW, ..self }
+    /// Estimates the work for each element of its result, which the cache weighs when it is full.
+    #[inline]
+    pub fn flops(self, flops: usize) -> Self {
+        Self { flops, ..self }
     }
 
-    /// Its result is new each time.
-    pub fn impure(self) -> Self {
-        Self { flags: OpFlags::IMPURE, ..self }
+    /// Its result comes from outside, and equals every other value with this identity.
+    pub fn content(self, content: Option<Identity>) -> Self {
+        Self { content, ..self.flags(OpFlags::IMPURE) }
     }
 
     /// Runs an op through which no gradient flows.
-    pub fn run_constant(self, kernel: impl FnOnce() -> Result<Made, Refusal>) -> Result<Tensor> {
+    #[inline]
+    pub fn run_constant(&self, kernel: impl FnOnce() -> Result<Made, Refusal>) -> Result<Tensor> {
         self.execute(false, kernel, |_, _| None)
     }
 
-    /// Runs an op. `gradient` takes the result, keeps what backward will need, and gives the
-    /// function from the result's gradient and an input's position to that input's gradient.
+    /// Runs an op. `gradient` takes the result, keeps what backward will need with
+    /// [`Tensor::saved`], and gives the function from the result's gradient and an input's position
+    /// to that input's gradient.
+    #[inline]
     pub fn run<G>(
-        self,
+        &self,
         kernel: impl FnOnce() -> Result<Made, Refusal>,
         gradient: impl FnOnce(&Tensor) -> G,
     ) -> Result<Tensor>
     where
         G: Fn(&Tensor, usize) -> Result<Tensor> + Send + Sync + 'static,
     {
-        let (inputs, site) = (self.inputs, self.site);
-        let tracked = Context::current().records_gradients
-            && inputs.iter().any(|input| input.requires_grad());
-        self.execute(tracked, kernel, |result, serial| {
-            tracked.then(|| Node::op(serial, site, inputs, Box::new(gradient(result))))
+        self.execute(self.is_tracked(), kernel, |result, serial| {
+            Some(Node::op(serial, self.site, self.inputs, Separately(gradient(result))))
         })
     }
 
+    /// The same for an op that finds the gradients of all its inputs together.
+    pub fn run_joint<G>(
+        &self,
+        kernel: impl FnOnce() -> Result<Made, Refusal>,
+        gradient: impl FnOnce(&Tensor) -> G,
+    ) -> Result<Tensor>
+    where
+        G: Fn(&Tensor) -> Result<Slopes> + Send + Sync + 'static,
+    {
+        self.execute(self.is_tracked(), kernel, |result, serial| {
+            Some(Node::op(serial, self.site, self.inputs, Jointly(gradient(result))))
+        })
+    }
+
+    /// The same for an op that adds to each input's gradient so far, if there is one.
+    pub fn run_cumulative<G>(
+        &self,
+        kernel: impl FnOnce() -> Result<Made, Refusal>,
+        gradient: impl FnOnce(&Tensor) -> G,
+    ) -> Result<Tensor>
+    where
+        G: Fn(&Tensor, usize, Option<Tensor>) -> Result<Tensor> + Send + Sync + 'static,
+    {
+        self.execute(self.is_tracked(), kernel, |result, serial| {
+            Some(Node::op(serial, self.site, self.inputs, Cumulatively(gradient(result))))
+        })
+    }
+
+    /// Runs a kernel of the backward pass that writes one gradient for each of `layouts`.
+    pub fn run_slopes<const N: usize>(
+        &self,
+        layouts: [Layout; N],
+        kernel: impl FnOnce([&mut Buffer; N], &[Layout; N]) -> Result<(), Refusal>,
+    ) -> Result<Slopes> {
+        let timing = Timing::start();
+        let fill = || {
+            self.force_inputs()?;
+            let take =
+                |of: &Layout| Buffer::dirty(self.inputs[0].device(), DType::F32, of.elements());
+            let buffers = layouts.iter().map(take).collect::<Result<Vec<_>, _>>()?;
+            let mut buffers: [Buffer; N] = buffers.try_into().map_err(|_| "a buffer is missing")?;
+            kernel(buffers.each_mut(), &layouts).map(|()| buffers)
+        };
+        let buffers = fill().map_err(|refusal| self.error(refusal))?;
+        let (serial, identity) = (next_serial(), Identity::fresh());
+        let parts = buffers.into_iter().zip(layouts).zip(0..).map(|((buffer, layout), output)| {
+            let origin = Origin { serial, output, value: identity.output(output.into()) };
+            self.assemble(Made::New(buffer, layout.into()), origin)
+        });
+        let slopes: Slopes = parts.collect();
+        if let Some(timing) = timing {
+            events::op(self, self.flags, timing, (serial, identity), &slopes);
+        }
+        Ok(slopes)
+    }
+
+    #[cold]
+    pub fn error(&self, refusal: Refusal) -> Error {
+        let shapes: Vec<_> = self.inputs.iter().map(|input| input.shape()).collect();
+        Error::at(self.site, self.name, &shapes, refusal.into())
+    }
+
+    #[inline]
+    pub fn is_tracked(&self) -> bool {
+        self.inputs.iter().any(|input| input.requires_grad())
+            && Context::current().records_gradients
+    }
+
+    /// Only this part is compiled once for each op, so it is kept small.
+    #[inline]
     fn execute(
-        mut self,
+        &self,
         tracked: bool,
         kernel: impl FnOnce() -> Result<Made, Refusal>,
         node: impl FnOnce(&Tensor, u64) -> Option<Arc<Node>>,
     ) -> Result<Tensor> {
-        let started = events::start_timing();
-        let context = Context { site: Some(self.site), ..Context::current() };
-        let repeatable = context.phase == Phase::Forward && !self.flags.contains(OpFlags::IMPURE);
-        let identity = if repeatable { self.identity(tracked) } else { Identity::fresh() };
-        let caching = Mechanism::Cache.is_on();
-        let noted = repeatable
-            && !self.flags.contains(OpFlags::VIEW)
-            && (caching || events::wants_redundant());
-        let lookup = if noted { CACHE.look_up(identity) } else { Lookup::New };
-        let redundant = !matches!(lookup, Lookup::New);
-        let serial = next_serial();
-
-        let result = if let Lookup::Held(result) = lookup {
-            self.flags |= OpFlags::CACHE_HIT;
-            result
-        } else {
-            let made = context.run(|| kernel().map_err(|refusal| self.error(refusal)))?;
-            let result = self.assemble(made, serial, identity);
-            let node = node(&result, serial);
-            let result = result.with_node(node);
-            if noted {
-                self.flags.set(OpFlags::CACHE_MISS, caching);
-                CACHE.note(self.site, &result);
-            }
-            result
-        };
-
-        let duration = started.map(|started| started.elapsed());
-        events::looked_up(self.name, self.site, self.flags, redundant);
-        if let Some(duration) = duration {
-            let inputs = self.inputs.iter().map(|&input| (input, TensorFlags::empty()));
-            events::op(&events::Finished {
-                name: self.name,
-                site: self.site,
-                serial,
-                identity,
-                flags: self.flags,
-                inputs: events::encode(inputs),
-                output: &result,
-                output_flags: TensorFlags::empty(),
-                duration_ns: duration.as_nanos() as u64,
-            });
+        let mut run = self.begin(tracked);
+        if let Lookup::Held(result) = run.lookup {
+            run.lookup = Lookup::Seen;
+            self.report(&run, OpFlags::CACHE_HIT, &result);
+            return Ok(result);
+        }
+        let made = self.force_inputs().and_then(|()| context::at(self.site, kernel));
+        let made = made.map_err(|refusal| self.error(refusal))?;
+        let value = self.content.unwrap_or(run.identity);
+        let mut result = self.assemble(made, Origin { serial: run.serial, output: 0, value });
+        if tracked {
+            result.node = node(&result, run.serial);
+        }
+        if run.noted || run.timing.is_some() {
+            self.finish(&run, &result);
         }
         Ok(result)
     }
 
-    fn identity(&mut self, tracked: bool) -> Identity {
+    fn begin(&self, tracked: bool) -> Run {
+        let timing = Timing::start();
+        // Hashing is skipped when nothing would look at the identity.
+        let compared = Context::current().phase == Phase::Forward
+            && !self.flags.contains(OpFlags::IMPURE)
+            && (Mechanism::Cache.is_on() || timing.is_some() || events::wants_redundant());
+        let serial = next_serial();
+        let identity = if compared { self.identity(tracked) } else { Identity::fresh() };
+        let noted = compared
+            && !self.flags.contains(OpFlags::VIEW)
+            && (Mechanism::Cache.is_on() || events::wants_redundant());
+        let lookup = if noted { CACHE.look_up(identity, self.source()) } else { Lookup::New };
+        Run { timing, serial, identity, noted, lookup }
+    }
+
+    fn finish(&self, run: &Run, result: &Tensor) {
+        let mut answer = OpFlags::empty();
+        if run.noted {
+            answer.set(OpFlags::CACHE_MISS, Mechanism::Cache.is_on());
+            CACHE.note(self.source(), result, self.flops.saturating_mul(result.elements()));
+        }
+        self.report(run, answer, result);
+    }
+
+    fn report(&self, run: &Run, answer: OpFlags, result: &Tensor) {
+        events::looked_up(self.name, self.site, answer, !matches!(run.lookup, Lookup::New));
+        if let Some(timing) = run.timing {
+            let results = std::slice::from_ref(result);
+            events::op(self, self.flags | answer, timing, (run.serial, run.identity), results);
+        }
+    }
+
+    fn identity(&self, tracked: bool) -> Identity {
+        let mut recipe = Recipe::new(self.name);
+        recipe.text(bytemuck::cast_slice(self.arguments)).bool(tracked);
         match self.inputs {
             [left, right] if self.commutative => {
-                self.recipe.commutative(left.identity(), right.identity());
+                recipe.commutative(left.identity, right.identity);
             }
             inputs => {
                 for input in inputs {
-                    self.recipe.input(input.identity());
+                    recipe.input(input.identity);
                 }
             }
         }
-        self.recipe.bool(tracked).finish()
+        recipe.finish()
     }
 
-    fn assemble(&self, made: Made, serial: u64, identity: Identity) -> Tensor {
-        match made {
-            Made::New(buffer, layout) => {
-                let storage = Storage { buffer, origin: serial, value: identity };
-                Tensor::assemble(Arc::new(storage), layout, identity)
-            }
-            Made::View(layout) => {
-                Tensor::assemble(self.inputs[0].storage().clone(), layout, identity)
-            }
+    fn source(&self) -> Source {
+        Source::new(self.site, self.name)
+    }
+
+    /// Runs deferred work before the op takes its own memory, which can then be what that frees.
+    #[inline]
+    pub fn force_inputs(&self) -> Result<(), Refusal> {
+        if self.flags.intersects(OpFlags::VIEW | OpFlags::ELEMENTWISE | OpFlags::BLANK) {
+            return Ok(());
         }
+        self.inputs.iter().try_for_each(|input| input.storage.buffer().map(drop))
     }
 
-    fn error(&self, refusal: Refusal) -> Error {
-        let shapes: Vec<_> = self.inputs.iter().map(|input| input.shape()).collect();
-        Error::new(self.name, &shapes, refusal)
+    #[inline]
+    fn assemble(&self, made: Made, origin: Origin) -> Tensor {
+        let share = |contents| Arc::new(Storage { contents, origin });
+        let (storage, layout) = match made {
+            Made::New(buffer, layout) => (share(Contents::Ready(buffer)), layout),
+            Made::Deferred(deferred) => {
+                let layout = deferred.layout.clone();
+                (share(Contents::Deferred(deferred)), layout)
+            }
+            Made::View(layout) => (self.inputs[0].storage.clone(), layout),
+        };
+        Tensor { storage, layout, identity: origin.value, node: None }
     }
+}
+
+/// A call that is under way.
+struct Run {
+    timing: Option<Timing>,
+    serial: u64,
+    identity: Identity,
+    /// Whether the cache was asked, and will hear of the result.
+    noted: bool,
+    lookup: Lookup,
 }

@@ -29,11 +29,13 @@ thread_local! {
 }
 
 impl Context {
+    #[inline]
     pub fn current() -> Self {
         CURRENT.get()
     }
 
     /// Runs `body` in this context, and restores the former one even after a panic.
+    #[inline]
     pub fn run<T>(self, body: impl FnOnce() -> T) -> T {
         struct Restore(Context);
         impl Drop for Restore {
@@ -47,9 +49,21 @@ impl Context {
 }
 
 /// The line of the program that the current work belongs to.
+#[inline]
 #[track_caller]
 pub(crate) fn site() -> Site {
     CURRENT.get().site.unwrap_or(Location::caller())
+}
+
+/// Runs `body` with all its work charged to `site`.
+#[inline]
+pub(crate) fn at<T>(site: Site, body: impl FnOnce() -> T) -> T {
+    Context { site: Some(site), ..Context::current() }.run(body)
+}
+
+/// Runs `body` as a part of the step that records no gradients, charged to `site`.
+pub(crate) fn in_phase<T>(phase: Phase, site: Site, body: impl FnOnce() -> T) -> T {
+    Context { records_gradients: false, phase, site: Some(site), forward: None }.run(body)
 }
 
 /// Runs `body` without recording gradients on this thread, as inference wants.

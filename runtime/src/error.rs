@@ -2,41 +2,102 @@
 
 use std::panic::Location;
 
+use crate::context::{self, Site};
+
 /// The result of an op.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// An op was called wrongly. Its message names the op, the shapes and the caller's line.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{}:{}: `{op}`{}: {problem}", caller.file(), caller.line(), list(shapes))]
-pub struct Error {
+#[derive(Clone, thiserror::Error)]
+#[error("{}:{}: `{}`{}: {}", .0.caller.file(), .0.caller.line(), .0.op, list(&.0.shapes), .0.problem)]
+pub struct Error(Box<Facts>);
+
+#[derive(Clone)]
+struct Facts {
     op: &'static str,
     shapes: Vec<Vec<usize>>,
     problem: String,
-    caller: &'static Location<'static>,
+    caller: Site,
 }
 
 impl Error {
     #[track_caller]
     pub(crate) fn new(op: &'static str, shapes: &[&[usize]], problem: impl Into<String>) -> Self {
+        Self::at(context::site(), op, shapes, problem.into())
+    }
+
+    #[cold]
+    pub(crate) fn at(caller: Site, op: &'static str, shapes: &[&[usize]], problem: String) -> Self {
         let shapes = shapes.iter().map(|shape| shape.to_vec()).collect();
-        Self { op, shapes, problem: problem.into(), caller: crate::context::site() }
+        Self(Box::new(Facts { op, shapes, problem, caller }))
     }
 
     /// The op that failed.
     pub fn op(&self) -> &'static str {
-        self.op
+        self.0.op
+    }
+
+    /// What was wrong.
+    pub fn problem(&self) -> &str {
+        &self.0.problem
     }
 
     /// Where the program called it.
     pub fn caller(&self) -> &'static Location<'static> {
-        self.caller
+        self.0.caller
     }
 }
 
-/// Why a kernel refused its inputs. The call around it adds the op, the shapes and the line.
-pub(crate) type Refusal = String;
+/// Shows the message, which is what `unwrap` and a `main` that returns an error should print.
+impl std::fmt::Debug for Error {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        std::fmt::Display::fmt(self, out)
+    }
+}
+
+/// Why an op refused its inputs. The call around it adds the op, the shapes and the line.
+#[derive(Clone, Debug)]
+pub(crate) struct Refusal(pub Box<str>);
+
+impl From<String> for Refusal {
+    fn from(problem: String) -> Self {
+        Self(problem.into())
+    }
+}
+
+impl From<&str> for Refusal {
+    fn from(problem: &str) -> Self {
+        Self(problem.into())
+    }
+}
+
+/// The failure of an op inside another is the outer one's, which is the one that the program called.
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        error.0.problem.into()
+    }
+}
+
+impl From<Refusal> for String {
+    fn from(refusal: Refusal) -> Self {
+        refusal.0.into()
+    }
+}
+
+/// Returns a [`Refusal`] with this message unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $($message:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::error::Refusal::from(format!($($message)+)));
+        }
+    };
+}
+pub(crate) use require;
 
 fn list(shapes: &[Vec<usize>]) -> String {
-    let shapes: Vec<String> = shapes.iter().map(|shape| format!("{shape:?}")).collect();
-    if shapes.is_empty() { String::new() } else { format!(" of {}", shapes.join(" and ")) }
+    const MOST: usize = 8;
+    let mut shown: Vec<_> = shapes.iter().take(MOST).map(|shape| format!("{shape:?}")).collect();
+    shown.extend((shapes.len() > MOST).then(|| format!("{} more", shapes.len() - MOST)));
+    if shown.is_empty() { String::new() } else { format!(" of {}", shown.join(" and ")) }
 }

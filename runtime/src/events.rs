@@ -1,110 +1,249 @@
-//! Every `tracing` event that the runtime emits. `docs/runtime.md` lists their fields.
+//! Every `tracing` event that the runtime emits. `docs/runtime-events.md` lists their fields.
 
-use std::time::Instant;
+use std::cell::Cell;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use dltop_trace::events::{self as target, Operand};
-use dltop_trace::{Identity, OpFlags, TensorFlags};
+use dltop_trace::events::{self as target, Kind, Operand, Operands, Share};
+use dltop_trace::{Identity, LoadCause, OpFlags, PlanOrigin, TensorFlags};
 use tracing::{Level, debug, trace};
 
+use crate::Tensor;
+use crate::call::Call;
 use crate::context::{self, Context, Site};
-use crate::{Tensor, memory};
+use crate::layout::Layout;
+use crate::memory::{self, Origin};
 
-/// The time now, if anybody listens to ops.
-pub(crate) fn start_timing() -> Option<Instant> {
-    tracing::event_enabled!(target: target::OP, Level::TRACE).then(Instant::now)
+thread_local! {
+    /// The time that this thread has spent in passes, which belongs to the ops that were deferred.
+    static IN_PASSES: Cell<Duration> = const { Cell::new(Duration::ZERO) };
+}
+
+/// The start of an op or a pass.
+#[derive(Clone, Copy)]
+pub(crate) struct Timing {
+    started: Instant,
+    in_passes: Duration,
+}
+
+impl Timing {
+    /// The time now, if anybody listens to ops.
+    #[inline]
+    pub fn start() -> Option<Self> {
+        tracing::event_enabled!(target: target::OP, Level::TRACE)
+            .then(|| Self { started: Instant::now(), in_passes: IN_PASSES.get() })
+    }
+
+    /// The time since, without the passes that ran in it.
+    fn own_ns(self) -> u64 {
+        self.started.elapsed().saturating_sub(IN_PASSES.get() - self.in_passes).as_nanos() as u64
+    }
 }
 
 /// Whether anybody wants to hear of repeats, which then must be found even with the cache off.
+#[inline]
 pub(crate) fn wants_redundant() -> bool {
     tracing::event_enabled!(target: target::REDUNDANT, Level::DEBUG)
 }
 
-/// An op that has ended.
-pub(crate) struct Finished<'a> {
-    pub name: &'static str,
-    pub site: Site,
-    pub serial: u64,
-    pub identity: Identity,
-    pub flags: OpFlags,
-    /// The encoded inputs, as they were before it ran.
-    pub inputs: Vec<u8>,
-    pub output: &'a Tensor,
-    pub output_flags: TensorFlags,
-    pub duration_ns: u64,
+/// Tells of a call that has ended, with its serial number and identity.
+pub(crate) fn op(
+    call: &Call<'_>,
+    flags: OpFlags,
+    timing: Timing,
+    numbers: (u64, Identity),
+    results: &[Tensor],
+) {
+    let duration_ns = timing.own_ns();
+    let mut operands = Operands::new();
+    call.inputs.iter().for_each(|input| encode(input, TensorFlags::empty(), &mut operands));
+    let input_bytes = operands.len();
+    results.iter().for_each(|result| encode(result, TensorFlags::empty(), &mut operands));
+    let deferred = results.first().is_some_and(|result| {
+        result.storage.origin.serial == numbers.0 && result.storage.pending().is_some()
+    });
+    let shape = results.first().map_or(&[][..], Tensor::shape);
+    let (inputs, outputs) = operands.split_at(input_bytes);
+    emit_op(call, flags, numbers, Ended { duration_ns, deferred, shape, inputs, outputs });
 }
 
-pub(crate) fn op(op: &Finished<'_>) {
+/// An op that writes into a tensor, which is its first input and its result.
+pub(crate) struct Write {
+    timing: Timing,
+    target: Operand<()>,
+    layout: Arc<Layout>,
+}
+
+impl Write {
+    #[inline]
+    pub fn start(target: &Tensor) -> Option<Self> {
+        let before = || describe(target, TensorFlags::WRITTEN, ());
+        Timing::start().map(|timing| Self {
+            timing,
+            target: before(),
+            layout: target.layout.clone(),
+        })
+    }
+
+    pub fn finish(self, target: &Tensor, call: &Call<'_>) {
+        let (duration_ns, mut operands) = (self.timing.own_ns(), Operands::new());
+        let Operand { origin, output, value, offset, flags, kind: () } = self.target;
+        Operand { origin, output, value, offset, flags, kind: kind(target, &self.layout) }
+            .encode(&mut operands);
+        call.inputs.iter().for_each(|input| encode(input, TensorFlags::empty(), &mut operands));
+        let input_bytes = operands.len();
+        encode(target, TensorFlags::WRITTEN, &mut operands);
+        let (shape, (inputs, outputs)) = (target.shape(), operands.split_at(input_bytes));
+        let numbers = (target.storage.origin.serial, target.identity);
+        emit_op(
+            call,
+            call.flags,
+            numbers,
+            Ended { duration_ns, deferred: false, shape, inputs, outputs },
+        );
+    }
+}
+
+struct Ended<'a> {
+    duration_ns: u64,
+    deferred: bool,
+    shape: &'a [usize],
+    inputs: &'a [u8],
+    outputs: &'a [u8],
+}
+
+fn emit_op(call: &Call<'_>, flags: OpFlags, (serial, identity): (u64, Identity), ended: Ended<'_>) {
     let context = Context::current();
     trace!(
         target: target::OP,
-        op = op.name,
-        file = op.site.file(),
-        line = op.site.line(),
-        column = op.site.column(),
-        shape = ?op.output.shape(),
-        duration_ns = op.duration_ns,
-        serial = op.serial,
+        op = call.name,
+        file = call.site.file(),
+        line = call.site.line(),
+        column = call.site.column(),
+        shape = ?ended.shape,
+        duration_ns = ended.duration_ns,
+        deferred = ended.deferred,
+        serial,
         forward = context.forward,
         phase = u8::from(context.phase),
-        flags = op.flags.bits(),
-        identity = op.identity.to_bits(),
-        inputs = &op.inputs[..],
-        outputs = &encode([(op.output, op.output_flags)])[..],
+        flags = flags.bits(),
+        identity = identity.to_bits(),
+        inputs = ended.inputs,
+        outputs = ended.outputs,
     );
 }
 
-pub(crate) fn encode<'a>(tensors: impl IntoIterator<Item = (&'a Tensor, TensorFlags)>) -> Vec<u8> {
-    let mut field = Vec::with_capacity(128);
-    for (tensor, mut flags) in tensors {
-        flags.set(TensorFlags::REQUIRES_GRAD, tensor.requires_grad());
-        let layout = tensor.layout();
-        Operand {
-            origin: tensor.storage().origin,
-            value: tensor.storage().value.to_bits(),
-            dtype: tensor.dtype().name(),
-            element_bytes: tensor.dtype().bytes() as u8,
-            device: tensor.device().name(),
-            shape: layout.shape.iter().map(|&length| length as u64).collect(),
-            strides: layout.strides.iter().map(|&stride| stride as i64).collect(),
-            offset: layout.offset as u64,
-            flags,
-        }
-        .encode(&mut field);
-    }
-    field
+fn encode(tensor: &Tensor, flags: TensorFlags, field: &mut Operands) {
+    describe(tensor, flags, kind(tensor, &tensor.layout)).encode(field);
 }
 
-/// Tells how the cache answered for an op. `flags` holds neither answer when the cache is off.
-pub(crate) fn looked_up(op: &'static str, site: Site, flags: OpFlags, redundant: bool) {
+fn describe<K>(tensor: &Tensor, mut flags: TensorFlags, kind: K) -> Operand<K> {
+    flags.set(TensorFlags::REQUIRES_GRAD, tensor.requires_grad());
+    let (Origin { serial, output, value }, offset) =
+        (tensor.storage.origin, tensor.layout.offset());
+    Operand { origin: serial, output, value: value.to_bits(), offset: offset as u64, flags, kind }
+}
+
+fn kind<'a>(tensor: &Tensor, layout: &'a Layout) -> Kind<'static, &'a [usize]> {
+    Kind {
+        dtype: tensor.dtype().name(),
+        element_bytes: tensor.dtype().bytes() as u8,
+        device: tensor.device().name(),
+        shape: layout.shape(),
+        strides: layout.strides(),
+    }
+}
+
+/// Tells of a pass that has computed deferred ops, of which the last took the result.
+pub(crate) fn pass(timing: Timing, shares: impl Iterator<Item = Share>) {
+    let duration_ns = timing.own_ns();
+    let mut ops = Vec::new();
+    shares.for_each(|share| share.encode(&mut ops));
+    trace!(target: target::PASS, duration_ns, ops = &ops[..]);
+    IN_PASSES.set(timing.in_passes + timing.started.elapsed());
+}
+
+/// Tells how the cache answered for an op. `answer` is empty when the cache is off.
+#[inline]
+pub(crate) fn looked_up(op: &'static str, site: Site, answer: OpFlags, redundant: bool) {
     let (file, line) = (site.file(), site.line());
-    if flags.contains(OpFlags::CACHE_HIT) {
+    let absorbed = answer.contains(OpFlags::CACHE_HIT);
+    if absorbed {
         debug!(target: target::HIT, op, file, line);
-    } else if flags.contains(OpFlags::CACHE_MISS) {
+    } else if answer.contains(OpFlags::CACHE_MISS) {
         trace!(target: target::MISS, op, file, line);
     }
     if redundant {
-        let absorbed = flags.contains(OpFlags::CACHE_HIT);
         debug!(target: target::REDUNDANT, op, file, line, absorbed);
     }
 }
 
-pub(crate) fn memory_taken(block: u64, bytes: u64, reused: bool) {
-    let site = context::site();
+#[inline]
+pub(crate) fn planned(op: &'static str, signature: u64, origin: PlanOrigin, build_ns: u64) {
+    trace!(target: target::PLAN, op, signature, origin = u8::from(origin), duration_ns = build_ns);
+}
+
+#[inline]
+pub(crate) fn memory_taken(block: u64, bytes: u64, reused: bool, owner: Option<u64>) {
+    let site = context::site;
     if reused {
-        trace!(target: target::REUSE, block, bytes, file = site.file(), line = site.line());
+        trace!(target: target::REUSE, block, bytes, owner, file = site().file(), line = site().line());
     } else {
-        debug!(target: target::ALLOC, block, bytes, file = site.file(), line = site.line());
+        debug!(target: target::ALLOC, block, bytes, owner, file = site().file(), line = site().line());
     }
 }
 
+#[inline]
 pub(crate) fn memory_freed(block: u64, bytes: u64, pooled: bool) {
     trace!(target: target::FREE, block, bytes, pooled);
 }
 
+/// Tells that the program has read a tensor's values.
+pub(crate) fn read(tensor: &Tensor) {
+    trace!(target: target::READ, serial = tensor.storage.origin.serial);
+}
+
+/// A file or a resource that was loaded.
+pub(crate) struct Loaded<'a> {
+    pub resource: &'a str,
+    pub version: u64,
+    pub bytes: u64,
+    pub cause: LoadCause,
+    pub duration: Duration,
+}
+
+#[track_caller]
+pub(crate) fn loaded(load: &Loaded<'_>) {
+    let site = context::site();
+    debug!(
+        target: target::LOAD,
+        resource = load.resource,
+        signature = load.version,
+        bytes = load.bytes,
+        origin = u8::from(load.cause),
+        phase = u8::from(Context::current().phase),
+        duration_ns = load.duration.as_nanos() as u64,
+        file = site.file(),
+        line = site.line(),
+        column = site.column(),
+    );
+}
+
+pub(crate) fn first_use(resource: &str) {
+    debug!(target: target::FIRST_USE, resource);
+}
+
+pub(crate) fn waited_for_batch(duration: Duration) {
+    debug!(target: target::WAIT, duration_ns = duration.as_nanos() as u64);
+}
+
+pub(crate) fn switched(mechanism: &'static str, on: bool) {
+    debug!(target: target::SWITCH, mechanism, on);
+}
+
 #[track_caller]
 pub(crate) fn step(index: u64, explicit: bool, cache_bytes: u64) {
-    let site = context::site();
-    let (live_bytes, pool_bytes) = memory::levels();
+    let (site, memory) = (context::site(), memory::totals());
     debug!(
         target: target::STEP,
         index,
@@ -112,8 +251,8 @@ pub(crate) fn step(index: u64, explicit: bool, cache_bytes: u64) {
         file = site.file(),
         line = site.line(),
         column = site.column(),
-        live_bytes,
-        pool_bytes,
+        live_bytes = memory.live_bytes as u64,
+        pool_bytes = memory.idle_bytes as u64,
         cache_bytes,
     );
 }

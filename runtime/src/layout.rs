@@ -2,46 +2,120 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use crate::error::Refusal;
+use crate::error::{Refusal, require};
 
 pub(crate) type Axes = SmallVec<[usize; 5]>;
 
 /// Which elements of a block of memory a tensor is made of.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Layout {
-    pub shape: Axes,
-    pub strides: Axes,
-    pub offset: usize,
+    shape: Axes,
+    strides: Axes,
+    offset: usize,
+    elements: usize,
+    dense: bool,
+}
+
+/// A compact layout seen from one axis: in memory, it is `[outer, length, inner]`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Split {
+    pub outer: usize,
+    pub length: usize,
+    pub inner: usize,
 }
 
 impl Layout {
-    /// Row-major, from the start of the memory.
-    pub fn dense(shape: &[usize]) -> Self {
-        let mut strides: Axes = smallvec![1; shape.len()];
-        for axis in (1..shape.len()).rev() {
-            strides[axis - 1] = strides[axis].saturating_mul(shape[axis]);
+    /// `shape` must have passed [`count`].
+    fn new(shape: Axes, strides: Axes, offset: usize) -> Self {
+        let (mut elements, mut dense) = (1, true);
+        for (&length, &stride) in shape.iter().zip(&strides).rev() {
+            dense &= length == 1 || stride == elements;
+            elements *= length;
         }
-        Self { shape: shape.into(), strides, offset: 0 }
+        let offset = if elements == 0 { 0 } else { offset };
+        Self { shape, strides, offset, elements, dense: dense || elements == 0 }
     }
 
+    /// Row-major, from the start of the memory.
+    pub fn dense(shape: &[usize]) -> Result<Self, Refusal> {
+        Self::ordered(shape, 0..shape.len())
+    }
+
+    /// Without gaps, and with the axes in memory in `order`, outermost first.
+    pub fn ordered(
+        shape: &[usize],
+        order: impl DoubleEndedIterator<Item = usize>,
+    ) -> Result<Self, Refusal> {
+        count(shape)?;
+        let (mut strides, mut stride) = (Axes::from_slice(shape), 1);
+        for axis in order.rev() {
+            strides[axis] = stride;
+            stride *= shape[axis].max(1);
+        }
+        Ok(Self::new(Axes::from_slice(shape), strides, 0))
+    }
+
+    /// The layout for a result of `shape`, of the same rank, whose axes lie in memory as these do.
+    pub fn alike(&self, shape: &[usize]) -> Result<Self, Refusal> {
+        let stretched = self.axes().any(|(length, stride)| length > 1 && stride == 0);
+        if self.dense || stretched {
+            return Self::dense(shape);
+        }
+        Self::ordered(shape, self.memory_order().into_iter())
+    }
+
+    #[inline]
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    #[inline]
+    pub fn strides(&self) -> &[usize] {
+        &self.strides
+    }
+
+    #[inline]
+    pub fn offset(&self) -> usize {
+        self.offset
+    }
+
+    #[inline]
     pub fn elements(&self) -> usize {
-        self.shape.iter().product()
+        self.elements
     }
 
+    /// Whether it is row-major and without gaps.
+    #[inline]
     pub fn is_dense(&self) -> bool {
-        let mut expected = 1;
-        self.shape.iter().zip(&self.strides).rev().all(|(&length, &stride)| {
-            let fits = length == 1 || stride == expected;
-            expected *= length;
-            fits
-        })
+        self.dense
+    }
+
+    /// Whether both have one shape, and put its elements equally far from their first.
+    #[inline]
+    pub fn lies_like(&self, other: &Self) -> bool {
+        let agree = |((length, own), (_, other))| length == 1 || own == other;
+        std::ptr::eq(self, other)
+            || self.shape.iter().eq(other.shape())
+                && (self.dense && other.dense || self.axes().zip(other.axes()).all(agree))
+    }
+
+    /// The axes, outermost in memory first.
+    pub fn memory_order(&self) -> Axes {
+        let mut order: Axes = (0..self.shape.len()).collect();
+        order.sort_by_key(|&axis| std::cmp::Reverse(self.strides[axis]));
+        order
+    }
+
+    /// How a layout without gaps lies around `axis`.
+    pub fn split(&self, axis: usize) -> Split {
+        let length = self.shape[axis];
+        let inner = if length > 1 { self.strides[axis] } else { 1 };
+        Split { outer: self.elements / (length * inner).max(1), length, inner }
     }
 
     /// The axis that `axis` names, counting from the end when it is negative.
     pub fn axis(&self, axis: isize) -> Result<usize, Refusal> {
-        let rank = self.shape.len();
-        let found = if axis < 0 { rank.checked_add_signed(axis) } else { Some(axis as usize) };
-        found.filter(|&found| found < rank).ok_or_else(|| format!("there is no axis {axis}"))
+        resolve(axis, self.shape.len())
     }
 
     /// The same memory seen as `shape`, with a stride of zero on each stretched axis.
@@ -54,27 +128,70 @@ impl Layout {
             if length == shape[added + axis] {
                 strides[added + axis] = self.strides[axis];
             } else if length != 1 {
-                return Err(refusal());
+                return Err(refusal().into());
             }
         }
-        Ok(Self { shape: shape.into(), strides, offset: self.offset })
+        Ok(Self::new(Axes::from_slice(shape), strides, self.offset))
     }
 
-    /// The first `rank` axes alone.
-    pub fn leading(&self, rank: usize) -> Self {
-        let (shape, strides) = (self.shape[..rank].into(), self.strides[..rank].into());
-        Self { shape, strides, offset: self.offset }
+    /// The axes that `axes` lists, in that order. The others stay at their first position.
+    pub fn select(&self, axes: impl IntoIterator<Item = usize>) -> Self {
+        let (shape, strides) =
+            axes.into_iter().map(|axis| (self.shape[axis], self.strides[axis])).unzip();
+        Self::new(shape, strides, self.offset)
     }
 
-    /// The part from `start` on of one axis. The caller has checked the bounds.
-    pub fn narrow(&self, axis: usize, start: usize, length: usize) -> Self {
-        let mut part = self.clone();
-        part.shape[axis] = length;
-        if part.elements() > 0 {
-            part.offset += start * self.strides[axis];
+    /// The same from the start of the memory.
+    pub fn rebased(self) -> Self {
+        Self { offset: 0, ..self }
+    }
+
+    /// Every `step`th position of one axis, from `start` on. The caller has checked the bounds.
+    pub fn slice(&self, axis: usize, start: usize, length: usize, step: usize) -> Self {
+        let (mut shape, mut strides) = (self.shape.clone(), self.strides.clone());
+        shape[axis] = length;
+        strides[axis] *= if length > 1 { step } else { 1 };
+        Self::new(shape, strides, self.offset + start * self.strides[axis])
+    }
+
+    /// The same elements as `shape`, if strides can express that. `shape` has as many.
+    pub fn reshape(&self, shape: &[usize]) -> Option<Self> {
+        let mut strides: Axes = smallvec![1; shape.len()];
+        let mut own = self.axes().rev().filter(|&(length, _)| length != 1);
+        // The evenly spaced run of elements that the next axes are cut from.
+        let (mut left, mut stride) = (1, 1);
+        for (axis, &length) in shape.iter().enumerate().rev().filter(|_| self.elements > 0) {
+            while left % length != 0 {
+                let (next_length, next_stride) = own.next()?;
+                if left == 1 {
+                    stride = next_stride;
+                } else if next_stride != left * stride {
+                    return None;
+                }
+                left *= next_length;
+            }
+            strides[axis] = stride;
+            (left, stride) = (left / length, stride * length);
         }
-        part
+        Some(Self::new(Axes::from_slice(shape), strides, self.offset))
     }
+
+    fn axes(&self) -> impl DoubleEndedIterator<Item = (usize, usize)> {
+        self.shape.iter().copied().zip(self.strides.iter().copied())
+    }
+}
+
+/// Which of `rank` axes `axis` names, counting from the end when it is negative.
+pub(crate) fn resolve(axis: isize, rank: usize) -> Result<usize, Refusal> {
+    let found = if axis < 0 { rank.checked_add_signed(axis) } else { Some(axis as usize) };
+    found.filter(|&found| found < rank).ok_or_else(|| format!("there is no axis {axis}").into())
+}
+
+/// `shape` with another length for one axis.
+pub(crate) fn with_length(shape: &[usize], axis: usize, length: usize) -> Axes {
+    let mut shape = Axes::from_slice(shape);
+    shape[axis] = length;
+    shape
 }
 
 /// The number of elements in `shape`, unless it is past counting.
@@ -83,73 +200,19 @@ pub(crate) fn count(shape: &[usize]) -> Result<usize, Refusal> {
         shape.iter().try_fold(1_usize, |count, &length| count.checked_mul(length.max(1)));
     match nonempty {
         Some(count) if count <= isize::MAX as usize / 16 => Ok(shape.iter().product()),
-        _ => Err(format!("{shape:?} has too many elements")),
+        _ => Err(format!("{shape:?} has too many elements").into()),
     }
 }
 
 /// The shape that two shapes both stretch to.
 pub(crate) fn broadcast_shapes(left: &[usize], right: &[usize]) -> Result<Axes, Refusal> {
     let (long, short) = if left.len() >= right.len() { (left, right) } else { (right, left) };
-    let mut shape = Axes::from(long);
+    let mut shape = Axes::from_slice(long);
     for (joint, &length) in shape.iter_mut().rev().zip(short.iter().rev()) {
         if *joint == 1 {
             *joint = length;
-        } else if length != 1 && length != *joint {
-            return Err(format!("axes of length {joint} and {length} do not broadcast"));
         }
+        require!(length == 1 || length == *joint, "lengths {joint} and {length} do not broadcast");
     }
     Ok(shape)
-}
-
-/// A run of elements that lies evenly spaced in each of `N` layouts.
-#[derive(Clone, Copy)]
-pub(crate) struct Run<const N: usize> {
-    pub starts: [usize; N],
-    pub strides: [usize; N],
-    pub length: usize,
-}
-
-/// Walks layouts of one shape together, in row-major order and in runs as long as they allow.
-pub(crate) fn for_each_run<const N: usize>(layouts: [&Layout; N], mut visit: impl FnMut(Run<N>)) {
-    if layouts[0].elements() == 0 {
-        return;
-    }
-    let mut axes: SmallVec<[(usize, [usize; N]); 5]> = SmallVec::new();
-    for (axis, &length) in layouts[0].shape.iter().enumerate().filter(|(_, length)| **length > 1) {
-        let strides = layouts.map(|layout| layout.strides[axis]);
-        match axes.last_mut() {
-            Some(outer) if outer.1 == strides.map(|stride| stride * length) => {
-                *outer = (outer.0 * length, strides);
-            }
-            _ => axes.push((length, strides)),
-        }
-    }
-    let (length, strides) = axes.pop().unwrap_or((1, [1; N]));
-    let mut run = Run { starts: layouts.map(|layout| layout.offset), strides, length };
-    let mut index: Axes = smallvec![0; axes.len()];
-    'runs: loop {
-        visit(run);
-        for (position, &(length, strides)) in index.iter_mut().zip(&axes).rev() {
-            *position += 1;
-            if *position < length {
-                (0..N).for_each(|each| run.starts[each] += strides[each]);
-                continue 'runs;
-            }
-            *position = 0;
-            (0..N).for_each(|each| run.starts[each] -= strides[each] * (length - 1));
-        }
-        return;
-    }
-}
-
-/// Visits the place of each element in each of several layouts of one shape.
-pub(crate) fn for_each_element<const N: usize>(
-    layouts: [&Layout; N],
-    mut visit: impl FnMut([usize; N]),
-) {
-    for_each_run(layouts, |run| {
-        for step in 0..run.length {
-            visit(std::array::from_fn(|each| run.starts[each] + step * run.strides[each]));
-        }
-    });
 }

@@ -3,8 +3,9 @@
 use dltop_trace::Phase;
 use foldhash::HashMap;
 
-use crate::context::{self, Context};
-use crate::{Error, Gradients, Result, Tensor, step};
+use crate::call::Call;
+use crate::device::kernel;
+use crate::{Error, Gradients, Result, Tensor, context, step};
 
 /// A rule that moves parameters against their gradients.
 pub trait Optimizer {
@@ -19,16 +20,18 @@ pub trait Optimizer {
 
 /// Stochastic gradient descent.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct Sgd {
     /// The size of a step.
     pub learning_rate: f32,
+    /// How much of the last step's direction is kept. 0 at first.
+    pub momentum: f32,
+    velocities: HashMap<u64, Tensor>,
 }
 
 impl Sgd {
     /// Plain descent at `learning_rate`.
     pub fn new(learning_rate: f32) -> Self {
-        Self { learning_rate }
+        Self { learning_rate, momentum: 0.0, velocities: HashMap::default() }
     }
 }
 
@@ -38,10 +41,23 @@ impl Optimizer for Sgd {
         parameters: impl IntoIterator<Item = &'a mut Tensor>,
         gradients: &Gradients,
     ) -> Result<()> {
-        update_each("sgd", parameters, gradients, |_, values, gradient| {
-            for (value, slope) in values.iter_mut().zip(gradient) {
-                *value -= self.learning_rate * slope;
+        update_each("sgd", parameters, gradients, |id, parameter, mut direction| {
+            if self.momentum != 0.0 {
+                if let Some(velocity) = self.velocities.remove(&id) {
+                    direction = velocity.mul(self.momentum)?.add(direction)?;
+                }
+                self.velocities.insert(id, direction.clone());
             }
+            parameter.write(
+                &Call::new("sgd", &[&direction]),
+                |_| Ok(()),
+                |old, values, _| {
+                    kernel!(
+                        direction.device(),
+                        update::descend(old, values, &direction, self.learning_rate)
+                    )
+                },
+            )
         })
     }
 }
@@ -57,14 +73,19 @@ pub struct AdamW {
     pub epsilon: f32,
     /// The pull towards zero. 0.01 at first.
     pub weight_decay: f32,
-    moments: HashMap<u64, Moments>,
+    /// For each parameter, its number of updates, and both means end to end.
+    moments: HashMap<u64, (i32, Tensor)>,
 }
 
-#[derive(Clone, Debug, Default)]
-struct Moments {
-    updates: i32,
-    mean: Vec<f32>,
-    square: Vec<f32>,
+/// The numbers of one update of [`AdamW`], with the means' bias corrected.
+#[derive(Clone, Copy)]
+pub(crate) struct AdamStep {
+    pub betas: (f32, f32),
+    pub epsilon: f32,
+    pub rate: f32,
+    pub deviation_scale: f32,
+    /// What the decay leaves of a weight.
+    pub kept: f32,
 }
 
 impl AdamW {
@@ -72,6 +93,17 @@ impl AdamW {
     pub fn new(learning_rate: f32) -> Self {
         let moments = HashMap::default();
         Self { learning_rate, betas: (0.9, 0.999), epsilon: 1e-8, weight_decay: 0.01, moments }
+    }
+
+    fn numbers(&self, updates: i32) -> AdamStep {
+        let bias = |beta: f32| 1.0 - f64::from(beta).powi(updates);
+        AdamStep {
+            betas: self.betas,
+            epsilon: self.epsilon,
+            rate: self.learning_rate / bias(self.betas.0) as f32,
+            deviation_scale: bias(self.betas.1).sqrt().recip() as f32,
+            kept: 1.0 - self.learning_rate * self.weight_decay,
+        }
     }
 }
 
@@ -81,21 +113,22 @@ impl Optimizer for AdamW {
         parameters: impl IntoIterator<Item = &'a mut Tensor>,
         gradients: &Gradients,
     ) -> Result<()> {
-        let Self { learning_rate, betas: (beta1, beta2), epsilon, weight_decay, .. } = *self;
-        update_each("adamw", parameters, gradients, |parameter, values, gradient| {
-            let moments = self.moments.entry(parameter).or_default();
-            moments.updates = moments.updates.saturating_add(1);
-            moments.mean.resize(values.len(), 0.0);
-            moments.square.resize(values.len(), 0.0);
-            let rate = learning_rate / (1.0 - beta1.powi(moments.updates));
-            let correction = (1.0 - beta2.powi(moments.updates)).sqrt().recip();
-            let kept = 1.0 - learning_rate * weight_decay;
-            let state = moments.mean.iter_mut().zip(&mut moments.square);
-            for ((value, &slope), (mean, square)) in values.iter_mut().zip(gradient).zip(state) {
-                *mean = beta1 * *mean + (1.0 - beta1) * slope;
-                *square = beta2 * *square + (1.0 - beta2) * slope * slope;
-                *value = *value * kept - rate * *mean / (square.sqrt() * correction + epsilon);
-            }
+        update_each("adamw", parameters, gradients, |id, parameter, gradient| {
+            let (updates, mut moments) = match self.moments.remove(&id) {
+                Some((updates, moments)) => (updates.saturating_add(1), moments),
+                None => (1, Tensor::zeros(&[2, parameter.elements()])?),
+            };
+            let numbers = self.numbers(updates);
+            let means = moments.own_buffer("adamw")?;
+            parameter.write(
+                &Call::new("adamw", &[&gradient]),
+                |_| Ok(()),
+                |old, values, _| {
+                    kernel!(gradient.device(), update::adam(old, values, &gradient, means, numbers))
+                },
+            )?;
+            self.moments.insert(id, (updates, moments));
+            Ok(())
         })
     }
 }
@@ -105,27 +138,26 @@ fn update_each<'a>(
     name: &'static str,
     parameters: impl IntoIterator<Item = &'a mut Tensor>,
     gradients: &Gradients,
-    mut rule: impl FnMut(u64, &mut [f32], &[f32]),
+    mut update: impl FnMut(u64, &mut Tensor, Tensor) -> Result<()>,
 ) -> Result<()> {
-    let site = Some(context::site());
-    Context { records_gradients: false, phase: Phase::Optimizer, site, forward: None }.run(
-        || {
-            // Check them all first, so that a mistake leaves the model as it was.
-            let identify = |parameter: &'a mut Tensor| match parameter.parameter_id() {
-                Some(id) => Ok((id, parameter)),
-                None => Err(Error::new(name, &[parameter.shape()], "it is not a trainable tensor")),
-            };
-            for (id, parameter) in
-                parameters.into_iter().map(identify).collect::<Result<Vec<_>>>()?
-            {
-                if let Some(gradient) = gradients.get(parameter) {
-                    parameter
-                        .update(name, gradient, |values, gradient| rule(id, values, gradient))?;
-                }
+    context::in_phase(Phase::Optimizer, context::site(), || {
+        // Check them all first, so that a mistake leaves the model as it was.
+        let identify = |parameter: &'a mut Tensor| match parameter.parameter_id() {
+            Some(id) => Ok((id, parameter)),
+            None => Err(Error::new(name, &[parameter.shape()], "it is not a trainable tensor")),
+        };
+        let mut parameters = parameters.into_iter().map(identify).collect::<Result<Vec<_>>>()?;
+        // The handles of a tied weight are updated once, and then share their memory again.
+        parameters.sort_by_key(|(id, _)| *id);
+        for handles in parameters.chunk_by_mut(|a, b| a.0 == b.0) {
+            let [(id, parameter), tied @ ..] = handles else { continue };
+            if let Some(gradient) = gradients.get(parameter) {
+                update(*id, parameter, gradient.contiguous()?)?;
+                tied.iter_mut().for_each(|(_, handle)| handle.clone_from(parameter));
             }
-            Ok::<(), Error>(())
-        },
-    )?;
+        }
+        Ok::<(), Error>(())
+    })?;
     step::optimizer_stepped();
     Ok(())
 }

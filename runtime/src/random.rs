@@ -2,11 +2,15 @@
 
 use std::f32::consts::TAU;
 
+use dltop_trace::OpFlags;
+
 use crate::call::{Call, Made};
-use crate::{Result, Tensor};
+use crate::layout::Layout;
+use crate::memory::Stored;
+use crate::{Device, Error, Result, Tensor};
 
 /// A source of random numbers (SplitMix64). One seed gives one sequence, in every release.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Generator {
     state: u64,
 }
@@ -29,20 +33,43 @@ impl Generator {
         }
     }
 
+    /// A generator of its own, for a worker or a layer.
+    pub fn fork(&mut self) -> Self {
+        Self::new(self.bits())
+    }
+
     /// A tensor drawn from the normal distribution with mean zero.
     #[track_caller]
     pub fn normal(&mut self, shape: &[usize], deviation: f32) -> Result<Tensor> {
-        Call::new("normal", &[]).impure().run_constant(|| {
-            Made::dense(shape, |values, _| {
-                values.fill_with(|| {
-                    let radius = (-2.0 * (1.0 - self.fraction()).ln()).sqrt();
-                    deviation * radius * (TAU * self.fraction()).cos()
-                });
-            })
+        draw("normal", shape, || {
+            let radius = (-2.0 * (1.0 - self.fraction()).ln()).sqrt();
+            deviation * radius * (TAU * self.fraction()).cos()
         })
     }
 
-    fn fraction(&mut self) -> f32 {
+    /// A tensor drawn evenly from between `low` and `high`.
+    #[track_caller]
+    pub fn uniform(&mut self, shape: &[usize], low: f32, high: f32) -> Result<Tensor> {
+        draw("uniform", shape, || low + (high - low) * self.fraction())
+    }
+
+    /// A mask that holds at each place with `probability`.
+    #[track_caller]
+    pub fn bernoulli(&mut self, shape: &[usize], probability: f32) -> Result<Tensor> {
+        draw("bernoulli", shape, || u8::from(self.fraction() < probability))
+    }
+
+    /// A tensor of indices from 0 up to `limit`, which is left out.
+    #[track_caller]
+    pub fn indices(&mut self, shape: &[usize], limit: usize) -> Result<Tensor> {
+        if limit == 0 || i64::try_from(limit).is_err() {
+            return Err(Error::new("indices", &[shape], format!("{limit} cannot be the limit")));
+        }
+        draw("indices", shape, || self.below(limit) as i64)
+    }
+
+    /// A number from 0 up to 1, which is left out.
+    pub fn fraction(&mut self) -> f32 {
         (self.bits() >> 40) as f32 / (1 << 24) as f32
     }
 
@@ -52,4 +79,14 @@ impl Generator {
         let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
         mixed ^ (mixed >> 31)
     }
+}
+
+/// Numbers are drawn on the host, so that one seed gives the same ones on every device.
+#[track_caller]
+fn draw<T: Stored>(name: &'static str, shape: &[usize], next: impl FnMut() -> T) -> Result<Tensor> {
+    Call::new(name, &[]).flags(OpFlags::IMPURE).run_constant(|| {
+        Made::new(Device::Cpu, T::DTYPE, Layout::dense(shape)?, |output, _| {
+            output.host_mut().map(|values| values.fill_with(next))
+        })
+    })
 }

@@ -4,7 +4,12 @@ use std::io::Write;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU8, Ordering};
 
-const VARIABLE: &str = "DLTOP_OPTIMIZE";
+use dltop_trace::switches::{self, Switches};
+
+use crate::cache::CACHE;
+use crate::{events, memory};
+
+pub(crate) const VARIABLE: &str = "DLTOP_OPTIMIZE";
 
 /// A way in which the runtime removes waste. None changes a result beyond rounding.
 ///
@@ -16,34 +21,59 @@ pub enum Mechanism {
     Cache,
     /// The workspace pool keeps freed memory for the next tensor of that size.
     Pool,
+    /// The plan cache keeps what an op works out from its shapes and strides.
+    Plans,
+    /// Fusion runs a chain of elementwise ops as one pass.
+    Fusion,
+    /// A [`Resource`](crate::data::Resource) loads at its first use, once in a process.
+    WarmUp,
 }
 
-const NAMES: [(&str, Mechanism); 2] = [("cache", Mechanism::Cache), ("pool", Mechanism::Pool)];
-
 static SWITCHES: LazyLock<AtomicU8> = LazyLock::new(|| {
+    switches::offer(&Offer);
     let setting = std::env::var_os(VARIABLE).unwrap_or_default();
-    AtomicU8::new(parse(&setting.to_string_lossy()).unwrap_or_else(|word| {
-        let known = NAMES.map(|(name, _)| name).join(", ");
-        let _ = writeln!(
-            std::io::stderr(),
-            "dltop: ignoring {VARIABLE}: {word:?} is not one of all, none, {known}"
-        );
+    AtomicU8::new(parse(&setting.to_string_lossy()).unwrap_or_else(|problem| {
+        let _ = writeln!(std::io::stderr(), "dltop: ignoring {VARIABLE}: {problem}");
         u8::MAX
     }))
 });
 
 impl Mechanism {
+    /// Every mechanism.
+    pub const ALL: [Self; 5] = [Self::Cache, Self::Pool, Self::Plans, Self::Fusion, Self::WarmUp];
+
+    /// Its name in `DLTOP_OPTIMIZE`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Cache => "cache",
+            Self::Pool => "pool",
+            Self::Plans => "plans",
+            Self::Fusion => "fusion",
+            Self::WarmUp => "warm-up",
+        }
+    }
+
     /// Whether it is switched on.
+    #[inline]
     pub fn is_on(self) -> bool {
         SWITCHES.load(Ordering::Relaxed) & self.bit() != 0
     }
 
     /// Switches it on or off for the whole process, at any time.
     pub fn set(self, on: bool) {
-        if on {
-            SWITCHES.fetch_or(self.bit(), Ordering::Relaxed);
+        let before = if on {
+            SWITCHES.fetch_or(self.bit(), Ordering::Relaxed)
         } else {
-            SWITCHES.fetch_and(!self.bit(), Ordering::Relaxed);
+            SWITCHES.fetch_and(!self.bit(), Ordering::Relaxed)
+        };
+        if (before & self.bit() != 0) == on {
+            return;
+        }
+        events::switched(self.name(), on);
+        match self {
+            Self::Cache if !on => CACHE.release_all(),
+            Self::Pool if !on => memory::release_idle(),
+            _ => {}
         }
     }
 
@@ -52,7 +82,28 @@ impl Mechanism {
     }
 }
 
-/// The switches that a setting turns on, or the word in it that means nothing.
+/// The setting that would give the switches as they are now.
+pub(crate) fn current() -> String {
+    let on = Mechanism::ALL.into_iter().filter(|mechanism| mechanism.is_on()).map(Mechanism::name);
+    ["none"].into_iter().chain(on).collect::<Vec<_>>().join(",")
+}
+
+/// The mechanisms, as a viewer sees them.
+struct Offer;
+
+impl Switches for Offer {
+    fn states(&self) -> Vec<(&'static str, bool)> {
+        Mechanism::ALL.map(|mechanism| (mechanism.name(), mechanism.is_on())).into()
+    }
+
+    fn apply(&self, setting: &str) -> Result<(), String> {
+        let wanted = parse(setting)?;
+        Mechanism::ALL.iter().for_each(|mechanism| mechanism.set(wanted & mechanism.bit() != 0));
+        Ok(())
+    }
+}
+
+/// The switches that a setting turns on.
 fn parse(setting: &str) -> Result<u8, String> {
     if setting.trim().is_empty() {
         return Ok(u8::MAX);
@@ -61,9 +112,12 @@ fn parse(setting: &str) -> Result<u8, String> {
         match word.trim().to_ascii_lowercase().as_str() {
             "all" => Ok(u8::MAX),
             "none" | "" => Ok(switches),
-            name => match NAMES.iter().find(|(known, _)| *known == name) {
-                Some((_, mechanism)) => Ok(switches | mechanism.bit()),
-                None => Err(word.trim().to_owned()),
+            name => match Mechanism::ALL.iter().find(|known| known.name() == name) {
+                Some(mechanism) => Ok(switches | mechanism.bit()),
+                None => {
+                    let known = Mechanism::ALL.map(Mechanism::name).join(", ");
+                    Err(format!("{:?} is not one of all, none, {known}", word.trim()))
+                }
             },
         }
     })
@@ -77,7 +131,7 @@ mod tests {
     fn a_setting_reads_as_people_type_it() {
         assert_eq!(parse(""), Ok(u8::MAX));
         assert_eq!(parse("NONE"), Ok(0));
-        assert_eq!(parse(" pool, "), Ok(Mechanism::Pool.bit()));
-        assert_eq!(parse("cache,pol"), Err("pol".to_owned()));
+        assert_eq!(parse(" warm-up, "), Ok(Mechanism::WarmUp.bit()));
+        assert!(parse("cache,pol").unwrap_err().starts_with("\"pol\" is not one of all"));
     }
 }

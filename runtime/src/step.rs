@@ -33,8 +33,8 @@ pub(crate) fn optimizer_stepped() {
 #[track_caller]
 fn finish(explicit: bool) {
     let index = STEPS_DONE.fetch_add(1, Relaxed);
-    let cache_bytes = CACHE.held_bytes();
+    let cache_bytes = CACHE.held_bytes() as u64;
     CACHE.age();
-    memory::end_step(index + 1);
+    memory::end_step();
     events::step(index, explicit, cache_bytes);
 }

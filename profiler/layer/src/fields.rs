@@ -2,12 +2,52 @@
 
 use std::fmt::Debug;
 
+use dltop_trace::{Heap, events as target};
 use tracing::field::{Field, Visit};
+use tracing::{Event, Metadata};
 
-/// Every field that any event has. Those that an event lacks keep their defaults.
+/// What an event that the layer records is about.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Subject {
+    Op,
+    Pass,
+    Plan,
+    Taken(Heap),
+    Free,
+    Read,
+    Load,
+    FirstUse,
+    Wait,
+    Switch,
+    Step,
+    Metric,
+}
+
+impl Subject {
+    pub fn of(metadata: &Metadata<'_>) -> Option<Self> {
+        Some(match metadata.target() {
+            target::OP => Self::Op,
+            target::PASS => Self::Pass,
+            target::PLAN => Self::Plan,
+            target::ALLOC => Self::Taken(Heap::System),
+            target::REUSE => Self::Taken(Heap::Pool),
+            target::FREE => Self::Free,
+            target::READ => Self::Read,
+            target::LOAD => Self::Load,
+            target::FIRST_USE => Self::FirstUse,
+            target::WAIT => Self::Wait,
+            target::SWITCH => Self::Switch,
+            target::STEP => Self::Step,
+            target::METRIC => Self::Metric,
+            _ => return None,
+        })
+    }
+}
+
+/// Every field that any event has. Those that an event lacks mean nothing.
 #[derive(Default)]
 pub(crate) struct Fields {
-    /// Of the op or the metric.
+    /// Of the op, the metric, the resource or the mechanism.
     pub name: String,
     pub file: String,
     pub line: u32,
@@ -29,6 +69,21 @@ pub(crate) struct Fields {
     pub pool_bytes: u64,
     pub cache_bytes: u64,
     pub value: f64,
+    pub deferred: bool,
+    pub ops: Vec<u8>,
+    pub owner: Option<u64>,
+    pub signature: u64,
+    pub origin: u8,
+    pub on: bool,
+}
+
+impl Fields {
+    /// Takes the fields of `event`, and keeps the memory that those of the last one had.
+    pub fn read(&mut self, event: &Event<'_>) {
+        // These are the ones that an event may leave out.
+        (self.forward, self.owner) = (None, None);
+        event.record(self);
+    }
 }
 
 impl Visit for Fields {
@@ -42,6 +97,9 @@ impl Visit for Fields {
             "phase" => self.phase = value as u8,
             "flags" => self.flags = value as u32,
             "block" => self.block = value,
+            "owner" => self.owner = Some(value),
+            "signature" => self.signature = value,
+            "origin" => self.origin = value as u8,
             "bytes" => self.bytes = value,
             "index" => self.index = value,
             "live_bytes" => self.live_bytes = value,
@@ -66,6 +124,8 @@ impl Visit for Fields {
     fn record_bool(&mut self, field: &Field, value: bool) {
         match field.name() {
             "pooled" => self.pooled = value,
+            "deferred" => self.deferred = value,
+            "on" => self.on = value,
             "explicit" => self.explicit = value,
             _ => {}
         }
@@ -73,7 +133,7 @@ impl Visit for Fields {
 
     fn record_str(&mut self, field: &Field, value: &str) {
         match field.name() {
-            "op" | "metric" => value.clone_into(&mut self.name),
+            "op" | "metric" | "resource" | "mechanism" => value.clone_into(&mut self.name),
             "file" => value.clone_into(&mut self.file),
             _ => {}
         }
@@ -82,6 +142,7 @@ impl Visit for Fields {
     fn record_bytes(&mut self, field: &Field, value: &[u8]) {
         match field.name() {
             "inputs" => value.clone_into(&mut self.inputs),
+            "ops" => value.clone_into(&mut self.ops),
             "outputs" => value.clone_into(&mut self.outputs),
             _ => {}
         }

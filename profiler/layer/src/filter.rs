@@ -9,15 +9,14 @@ use tracing::subscriber::Interest;
 use tracing::{Dispatch, Level, Metadata};
 use tracing_subscriber::layer::{Context, Filter};
 
-const TARGETS: [&str; 6] =
-    [target::OP, target::ALLOC, target::REUSE, target::FREE, target::STEP, target::METRIC];
+use crate::fields::Subject;
 
 /// Asks for the runtime's events and for spans while somebody watches, and for nothing otherwise.
 pub(crate) struct WhileWatched(pub &'static Recorder);
 
 impl WhileWatched {
     fn wants(&self, metadata: &Metadata<'_>) -> bool {
-        self.0.is_recording() && (metadata.is_span() || TARGETS.contains(&metadata.target()))
+        self.0.is_recording() && (metadata.is_span() || Subject::of(metadata).is_some())
     }
 }
 

@@ -19,6 +19,7 @@
 //!     .init();
 //! ```
 
+mod backlog;
 mod fields;
 mod filter;
 mod stacks;
@@ -28,7 +29,8 @@ mod watch;
 use std::sync::{Arc, OnceLock};
 
 use dltop_record::{Config, Recorder};
-use dltop_trace::Sees;
+use dltop_trace::events::WORKER_VARIABLE;
+use dltop_trace::{Role, Sees};
 use tracing::Subscriber;
 use tracing_subscriber::Layer;
 use tracing_subscriber::layer::SubscriberExt;
@@ -83,8 +85,12 @@ impl Builder {
 fn recorder() -> &'static Recorder {
     static RECORDER: OnceLock<Recorder> = OnceLock::new();
     RECORDER.get_or_init(|| {
-        let sees = Sees::IDENTITY | Sees::EVERY_WRITE | Sees::ALLOCATIONS | Sees::CACHE;
+        let sees =
+            Sees::IDENTITY | Sees::EVERY_WRITE | Sees::EVERY_READ | Sees::ALLOCATIONS | Sees::CACHE;
         let mut config = Config::new(concat!("dltop-runtime ", env!("CARGO_PKG_VERSION")), sees);
+        if std::env::var_os(WORKER_VARIABLE).is_some() {
+            config.role = Role::Worker;
+        }
         config.on_switch = Some(Box::new(|_| tracing::callsite::rebuild_interest_cache()));
         let recorder = Recorder::start(config);
         recorder.finish_at_exit();

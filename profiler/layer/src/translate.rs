@@ -4,13 +4,16 @@ use std::mem;
 use std::sync::Arc;
 
 use dltop_record::{Writer, thread_id};
-use dltop_trace::events::{self as target, Operand};
+use dltop_trace::events::{Operand, Share};
 use dltop_trace::{
-    Alloc, Free, Gauges, Heap, Input, LayoutId, Metric, Op, OpFlags, OpId, Output, Recent, StackId,
-    StepBegin, StepCause, StepEnd, TensorType, Timestamp, ValueId,
+    Alloc, Escape, EscapeKind, FirstUse, Free, Gauges, Heap, Input, Load, Metric, Op, OpFlags,
+    OpId, Output, Phase, Plan, Range, RangeKind, Recent, Record, StackId, StepBegin, StepCause,
+    StepEnd, Switch, Timestamp, ValueId, switches,
 };
+use tracing::Event;
 
-use crate::fields::Fields;
+use crate::backlog::Backlog;
+use crate::fields::{Fields, Subject};
 use crate::stacks::Stacks;
 
 /// The calls and values that one generation remembers.
@@ -18,21 +21,35 @@ const REMEMBERED: usize = 1 << 18;
 
 pub(crate) struct Translator {
     epoch: u64,
+    /// Those of the event at hand.
+    fields: Fields,
     stacks: Stacks,
-    /// The record for each of the runtime's serial numbers.
-    calls: Recent<u64, (OpId, Option<StackId>)>,
+    backlog: Backlog,
+    /// What each of the runtime's serial numbers was recorded as.
+    calls: Recent<u64, Recorded>,
     values: Recent<u128, ValueId>,
+    has_switches: bool,
     in_step: bool,
     overhead_ns: u64,
+}
+
+#[derive(Clone, Copy)]
+struct Recorded {
+    id: OpId,
+    /// A value from before the recording has none.
+    place: Option<(StackId, Phase)>,
 }
 
 impl Translator {
     pub fn new(sources: Vec<(String, Arc<str>)>) -> Self {
         Self {
             epoch: 0,
+            fields: Fields::default(),
             stacks: Stacks::new(sources),
+            backlog: Backlog::default(),
             calls: Recent::new(REMEMBERED),
             values: Recent::new(REMEMBERED),
+            has_switches: false,
             in_step: false,
             overhead_ns: 0,
         }
@@ -43,7 +60,7 @@ impl Translator {
         if mem::replace(&mut self.epoch, epoch) != epoch {
             self.calls.clear();
             self.values.clear();
-            self.in_step = false;
+            (self.backlog, self.has_switches, self.in_step) = Default::default();
         }
     }
 
@@ -52,57 +69,76 @@ impl Translator {
         self.overhead_ns += duration_ns;
     }
 
-    pub fn op(
+    /// Translates an event that came at `time`.
+    pub fn event(
         &mut self,
         writer: &mut Writer,
-        fields: &Fields,
+        subject: Subject,
+        event: &Event<'_>,
         scope: Option<&str>,
-        end: Timestamp,
+        time: Timestamp,
     ) {
-        let inputs =
-            Operand::decode(&fields.inputs).map(|each| self.input(writer, &each)).collect();
-        let outputs = Operand::decode(&fields.outputs)
-            .map(|each| Output { layout: layout(writer, &each), flags: each.flags })
-            .collect();
-        let id = writer.next_op();
-        let value = self.value(fields.identity, id);
-        let flags = OpFlags::from_bits_retain(fields.flags);
-        let forward = fields.forward.and_then(|serial| self.calls.get(serial).copied());
-        let stack = forward.and_then(|(_, stack)| stack).unwrap_or_else(|| {
-            let repeats = value != id.as_value() && !flags.contains(OpFlags::VIEW);
-            self.stacks.of(writer, fields, repeats)
-        });
-        self.calls.insert(fields.serial, (id, Some(stack)));
-        let op = Op {
-            id,
-            name: writer.name(&fields.name),
-            thread: thread_id(),
-            stack: Some(stack),
-            scope: scope.map(|scope| writer.name(scope)),
-            phase: fields.phase.into(),
-            flags,
-            value,
-            forward: forward.map(|(op, _)| op),
-            inputs,
-            outputs,
-            start: Timestamp(end.0.saturating_sub(fields.duration_ns)),
-            duration_ns: fields.duration_ns,
+        if !self.has_switches {
+            self.list_switches(writer, time);
+        }
+        self.fields.read(event);
+        let Fields { block, bytes, duration_ns, signature, origin, .. } = self.fields;
+        let (fields, thread) = (&self.fields, thread_id());
+        let start = Timestamp(time.0.saturating_sub(duration_ns));
+        let record: Record = match subject {
+            Subject::Op => return self.op(writer, scope, start),
+            Subject::Pass => return self.pass(writer, start),
+            Subject::Step => return self.step(writer, time),
+            Subject::Taken(from) => {
+                let memory = Alloc { thread, block, bytes, from, time };
+                match fields.owner {
+                    Some(owner) => return self.backlog.allocate_for(writer, owner, memory),
+                    None => memory.into(),
+                }
+            }
+            Subject::Free => {
+                let to = if fields.pooled { Heap::Pool } else { Heap::System };
+                Free { thread, block, bytes, to, time }.into()
+            }
+            Subject::Plan => {
+                Plan { thread, signature, origin: origin.into(), build_ns: duration_ns }.into()
+            }
+            Subject::Read => match self.calls.get(fields.serial) {
+                Some(call) => Escape { producer: call.id, kind: EscapeKind::Read }.into(),
+                None => return,
+            },
+            Subject::Load => {
+                let (resource, stack) =
+                    (writer.name(&fields.name), Some(self.stacks.of(writer, fields, true)));
+                let (version, cause, phase) = (signature, origin.into(), fields.phase.into());
+                Load { resource, version, bytes, cause, thread, stack, phase, start, duration_ns }
+                    .into()
+            }
+            Subject::FirstUse => FirstUse { resource: writer.name(&fields.name) }.into(),
+            Subject::Wait => Range {
+                name: writer.name("loader"),
+                thread,
+                kind: RangeKind::Input,
+                start,
+                duration_ns,
+            }
+            .into(),
+            Subject::Switch => {
+                Switch { name: writer.name(&fields.name), on: fields.on, time }.into()
+            }
+            Subject::Metric => {
+                Metric { name: writer.name(&fields.name), value: fields.value, time }.into()
+            }
         };
-        writer.emit(op);
+        self.emit(writer, record);
     }
 
-    pub fn step(&mut self, writer: &mut Writer, fields: &Fields, time: Timestamp) {
-        let &Fields { live_bytes, pool_bytes, cache_bytes, .. } = fields;
-        writer.emit(Gauges { live_bytes, pool_bytes, cache_bytes, time });
-        if self.in_step {
-            let cause = if fields.explicit { StepCause::Explicit } else { StepCause::Optimizer };
-            let stack = Some(self.stacks.of(writer, fields, true));
-            let overhead_ns = self.overhead_ns;
-            writer.emit(StepEnd { cause, stack, loop_line: None, overhead_ns, time });
-        }
-        self.calls.age();
-        self.values.age();
-        self.begin_step(writer, StepBegin { index: fields.index + 1, time });
+    pub fn emit(&mut self, writer: &mut Writer, record: impl Into<Record>) {
+        self.backlog.push(writer, record.into(), None);
+    }
+
+    pub fn flush(&mut self, writer: &mut Writer) {
+        self.backlog.flush(writer);
     }
 
     pub fn begin_step(&mut self, writer: &mut Writer, begin: StepBegin) {
@@ -110,55 +146,110 @@ impl Translator {
         writer.emit(begin);
     }
 
-    /// Translates an event about memory, or a metric.
-    pub fn other(&mut self, writer: &mut Writer, target: &str, fields: &Fields, time: Timestamp) {
-        let (&Fields { block, bytes, value, .. }, thread) = (fields, thread_id());
-        let heap = if target == target::REUSE || fields.pooled { Heap::Pool } else { Heap::System };
-        match target {
-            target::ALLOC | target::REUSE => {
-                writer.emit(Alloc { thread, block, bytes, from: heap, time });
-            }
-            target::FREE => writer.emit(Free { thread, block, bytes, to: heap, time }),
-            target::METRIC => {
-                let name = writer.name(&fields.name);
-                writer.emit(Metric { name, value, time });
-            }
-            _ => {}
-        }
-    }
-
-    fn input(&mut self, writer: &mut Writer, operand: &Operand<'_>) -> Input {
-        let producer = self.calls.get(operand.origin).map(|(op, _)| *op).unwrap_or_else(|| {
-            let arrival = writer.next_op();
-            self.calls.insert(operand.origin, (arrival, None));
-            arrival
+    fn op(&mut self, writer: &mut Writer, scope: Option<&str>, start: Timestamp) {
+        let Self { fields, backlog, calls, values, .. } = self;
+        let input = |operand: Operand<&[u8]>| {
+            let producer = calls.get(operand.origin).map(|call| call.id).unwrap_or_else(|| {
+                let id = writer.next_op();
+                calls.insert(operand.origin, Recorded { id, place: None });
+                id
+            });
+            let Operand { output, offset, flags, .. } = operand;
+            let (value, layout) =
+                (number(values, operand.value, producer), backlog.layout(writer, operand.kind)?);
+            Some(Input { producer, output: output.into(), value, layout, offset, flags })
+        };
+        let inputs = Operand::decode(&fields.inputs).filter_map(input).collect();
+        let outputs = Operand::decode(&fields.outputs)
+            .filter_map(|each| {
+                Some(Output { layout: backlog.layout(writer, each.kind)?, flags: each.flags })
+            })
+            .collect();
+        let id = writer.next_op();
+        let value = number(values, fields.identity, id);
+        let (flags, phase) = (OpFlags::from_bits_retain(fields.flags), fields.phase.into());
+        let forward = fields.forward.and_then(|serial| calls.get(serial).copied());
+        let stack = forward.and_then(|call| Some(call.place?.0)).unwrap_or_else(|| {
+            let repeats = value != id.as_value() && !flags.contains(OpFlags::VIEW);
+            self.stacks.of(writer, fields, repeats)
         });
-        Input {
-            producer,
-            output: 0,
-            value: self.value(operand.value, producer),
-            layout: layout(writer, operand),
-            offset: operand.offset,
-            flags: operand.flags,
-        }
+        calls.insert(fields.serial, Recorded { id, place: Some((stack, phase)) });
+        let op = Op {
+            id,
+            name: writer.name(&fields.name),
+            thread: thread_id(),
+            stack: Some(stack),
+            scope: scope.map(|scope| writer.name(scope)),
+            phase,
+            flags,
+            value,
+            forward: forward.map(|call| call.id),
+            inputs,
+            outputs,
+            start,
+            duration_ns: fields.duration_ns,
+        };
+        backlog.push(writer, op.into(), fields.deferred.then_some(fields.serial));
     }
 
-    /// The number of a value, which is `first`'s own if it is new.
-    fn value(&mut self, identity: u128, first: OpId) -> ValueId {
-        self.values.get(identity).copied().unwrap_or_else(|| {
-            self.values.insert(identity, first.as_value());
-            first.as_value()
-        })
+    /// What a pass did for ops that are written already becomes an op of its own, at their line.
+    fn pass(&mut self, writer: &mut Writer, start: Timestamp) {
+        let duration_ns =
+            self.backlog.settle(writer, &self.fields.ops, start, self.fields.duration_ns);
+        if duration_ns == 0 {
+            return;
+        }
+        let last = Share::decode(&self.fields.ops).last();
+        let place = last.and_then(|share| self.calls.get(share.serial)?.place);
+        let id = writer.next_op();
+        let op = Op {
+            id,
+            name: writer.name("deferred_pass"),
+            thread: thread_id(),
+            stack: place.map(|(stack, _)| stack),
+            scope: None,
+            phase: place.map_or(Phase::Forward, |(_, phase)| phase),
+            flags: OpFlags::IMPURE,
+            value: id.as_value(),
+            forward: None,
+            inputs: Default::default(),
+            outputs: Default::default(),
+            start,
+            duration_ns,
+        };
+        self.emit(writer, op);
+    }
+
+    fn step(&mut self, writer: &mut Writer, time: Timestamp) {
+        self.flush(writer);
+        let Fields { live_bytes, pool_bytes, cache_bytes, index, explicit, .. } = self.fields;
+        writer.emit(Gauges { live_bytes, pool_bytes, cache_bytes, time });
+        if self.in_step {
+            let cause = if explicit { StepCause::Explicit } else { StepCause::Optimizer };
+            let stack = Some(self.stacks.of(writer, &self.fields, true));
+            let overhead_ns = self.overhead_ns;
+            writer.emit(StepEnd { cause, stack, loop_line: None, overhead_ns, time });
+        }
+        self.calls.age();
+        self.values.age();
+        self.begin_step(writer, StepBegin { index: index + 1, time });
+    }
+
+    /// A runtime offers its switches when it first reads them, which may be after this starts.
+    fn list_switches(&mut self, writer: &mut Writer, time: Timestamp) {
+        let Some(offered) = switches::offered() else { return };
+        self.has_switches = true;
+        for (name, on) in offered.states() {
+            let name = writer.name(name);
+            self.emit(writer, Switch { name, on, time });
+        }
     }
 }
 
-fn layout(writer: &mut Writer, operand: &Operand<'_>) -> LayoutId {
-    let tensor = TensorType {
-        dtype: writer.name(operand.dtype),
-        element_bytes: operand.element_bytes,
-        device: writer.name(operand.device),
-        shape: operand.shape.clone(),
-        strides: operand.strides.clone(),
-    };
-    writer.layout(&tensor)
+/// The number of a value, which is `first`'s own if it is new.
+fn number(values: &mut Recent<u128, ValueId>, identity: u128, first: OpId) -> ValueId {
+    values.get(identity).copied().unwrap_or_else(|| {
+        values.insert(identity, first.as_value());
+        first.as_value()
+    })
 }

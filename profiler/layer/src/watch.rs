@@ -1,23 +1,25 @@
 //! The layer itself: it hands events and spans to the translator.
 
+use std::process;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use dltop_record::{Recorder, Writer, thread_id};
-use dltop_trace::{Range, RangeKind, StepBegin, Timestamp, events as target};
+use dltop_trace::{Range, RangeKind, StepBegin, Timestamp};
 use tracing::span::Id;
 use tracing::{Dispatch, Event, Subscriber};
 use tracing_subscriber::layer::{Context, Layer};
 use tracing_subscriber::registry::LookupSpan;
 
-use crate::fields::Fields;
+use crate::fields::Subject;
 use crate::translate::Translator;
 
 const HIDDEN: &str = "A filter on the program's whole tracing subscriber hides its ops from dltop. \
                       Put that filter on the layer that logs, with `.with_filter(..)`.";
 
+#[derive(Clone)]
 pub(crate) struct Watch {
     recorder: &'static Recorder,
-    translator: Mutex<Translator>,
+    translator: Arc<Mutex<Translator>>,
 }
 
 /// When a span was entered.
@@ -25,13 +27,30 @@ struct Entered(Timestamp);
 
 impl Watch {
     pub fn new(recorder: &'static Recorder, sources: Vec<(String, Arc<str>)>) -> Self {
-        let translator = Mutex::new(Translator::new(sources));
+        let translator = Arc::new(Mutex::new(Translator::new(sources)));
         let watch = Self { recorder, translator };
         // A program that dltop started is in its first step. One that it joins is in mid-step.
         watch.write(|translator, writer| {
             translator.begin_step(writer, StepBegin { index: 0, time: recorder.now() });
         });
+        watch.flush_at_exit();
         watch
+    }
+
+    /// Records that wait for a deferred op must be written before the recorder finishes, whose own
+    /// handler was registered earlier and so runs later.
+    fn flush_at_exit(&self) {
+        static WATCHES: Mutex<Vec<(u32, Watch)>> = Mutex::new(Vec::new());
+        extern "C" fn flush_all() {
+            let Ok(watches) = WATCHES.try_lock() else { return };
+            // A forked child may have copied a lock that it can never take.
+            for (_, watch) in watches.iter().filter(|(pid, _)| *pid == process::id()) {
+                watch.write(Translator::flush);
+            }
+        }
+        WATCHES.lock().unwrap_or_else(PoisonError::into_inner).push((process::id(), self.clone()));
+        // SAFETY: `flush_all` takes no arguments, and its code stays loaded until the exit.
+        unsafe { libc::atexit(flush_all) };
     }
 
     fn write(&self, body: impl FnOnce(&mut Translator, &mut Writer)) {
@@ -51,20 +70,17 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Watch {
     }
 
     fn on_event(&self, event: &Event<'_>, context: Context<'_, S>) {
+        let Some(subject) = Subject::of(event.metadata()) else { return };
         let now = self.recorder.now();
-        let mut fields = Fields::default();
-        event.record(&mut fields);
-        let target = event.metadata().target();
-        let spans = context.event_scope(event).filter(|_| target == target::OP);
+        let spans = if subject == Subject::Op { context.event_scope(event) } else { None };
         let scope = spans
             .map(|spans| spans.from_root().map(|span| span.name()).collect::<Vec<_>>().join("."));
         self.write(|translator, writer| {
-            match target {
-                target::OP => translator.op(writer, &fields, scope.as_deref(), now),
-                target::STEP => translator.step(writer, &fields, now),
-                _ => translator.other(writer, target, &fields, now),
+            translator.event(writer, subject, event, scope.as_deref(), now);
+            // The others take about as long as reading the clock would.
+            if matches!(subject, Subject::Op | Subject::Pass | Subject::Load | Subject::Step) {
+                translator.charge(self.recorder.now().ns_since(now));
             }
-            translator.charge(self.recorder.now().ns_since(now));
         });
     }
 
@@ -78,9 +94,10 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Watch {
         let Some(span) = context.span(id) else { return };
         let Some(Entered(start)) = span.extensions_mut().remove() else { return };
         let duration_ns = self.recorder.now().ns_since(start);
-        self.write(|_, writer| {
+        self.write(|translator, writer| {
             let (name, thread) = (writer.name(span.name()), thread_id());
-            writer.emit(Range { name, thread, kind: RangeKind::Named, start, duration_ns });
+            translator
+                .emit(writer, Range { name, thread, kind: RangeKind::Named, start, duration_ns });
         });
     }
 }

@@ -1,8 +1,7 @@
 //! The `tracing` events through which a runtime talks to dltop's layer.
 //!
-//! `docs/runtime.md` lists the fields of each.
+//! `docs/runtime-events.md` lists the fields of each.
 
-use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::TensorFlags;
@@ -25,14 +24,72 @@ pub const FREE: &str = "dltop::free";
 pub const STEP: &str = "dltop::step";
 /// The target of the event for a number that the program reports.
 pub const METRIC: &str = "dltop::metric";
+/// The target of the event for a pass that computed deferred ops.
+pub const PASS: &str = "dltop::pass";
+/// The target of the event for a plan that an op needed.
+pub const PLAN: &str = "dltop::plan";
+/// The target of the event for a file or a resource that was loaded, or shared instead.
+pub const LOAD: &str = "dltop::load";
+/// The target of the event for the first use of a resource that was loaded ahead of it.
+pub const FIRST_USE: &str = "dltop::first_use";
+/// The target of the event for the wait for a batch.
+pub const WAIT: &str = "dltop::wait";
+/// The target of the event for values that left a tensor without an op.
+pub const READ: &str = "dltop::read";
+/// The target of the event for an optimisation that was switched.
+pub const SWITCH: &str = "dltop::switch";
+
+/// Is set in a worker process of a data loader.
+pub const WORKER_VARIABLE: &str = "DLTOP_WORKER";
+
+/// An op's part in a pass, as the `ops` field carries it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Share {
+    /// The op's serial number.
+    pub serial: u64,
+    /// Its estimated cost, by which the pass's time is divided.
+    pub cost: u8,
+}
+
+impl Share {
+    /// Appends this share to a field's bytes.
+    pub fn encode(&self, field: &mut Vec<u8>) {
+        field.extend(self.serial.to_le_bytes());
+        field.push(self.cost);
+    }
+
+    /// The shares in a field's bytes.
+    pub fn decode(field: &[u8]) -> impl Iterator<Item = Self> + Clone {
+        let entries = field.as_chunks::<9>().0.iter();
+        entries.map(|&[serial @ .., cost]| Self { serial: u64::from_le_bytes(serial), cost })
+    }
+}
+
+/// The bytes of a field that lists tensors.
+pub type Operands = SmallVec<[u8; 512]>;
 
 /// A tensor that an op read or made, as the `inputs` and `outputs` fields carry it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Operand<'a> {
+///
+/// Its bytes never leave the process, so they are laid out to be written and read quickly.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Operand<K> {
     /// The serial number of the call that made or last wrote its memory.
     pub origin: u64,
+    /// Which of that call's results it is.
+    pub output: u8,
     /// The [`Identity`](crate::Identity) of the value in that memory.
     pub value: u128,
+    /// The place of its first element in its memory.
+    pub offset: u64,
+    /// How the op uses it.
+    pub flags: TensorFlags,
+    /// A [`Kind`] when it is written. When it is read, that one's bytes, which serve as a key.
+    pub kind: K,
+}
+
+/// A tensor's element type, device and layout.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Kind<'a, Axes> {
     /// The element type: `f32`.
     pub dtype: &'a str,
     /// The size of one element.
@@ -40,28 +97,75 @@ pub struct Operand<'a> {
     /// The device: `cpu`.
     pub device: &'a str,
     /// The length of each axis.
-    pub shape: SmallVec<[u64; 5]>,
+    pub shape: Axes,
     /// The stride of each axis, in elements.
-    pub strides: SmallVec<[i64; 5]>,
-    /// The place of its first element in its memory.
-    pub offset: u64,
-    /// How the op uses it.
-    pub flags: TensorFlags,
+    pub strides: Axes,
 }
 
-impl<'a> Operand<'a> {
-    /// Appends this operand to a field's bytes.
-    pub fn encode(&self, field: &mut Vec<u8>) {
-        let written = postcard::to_io(self, field);
-        debug_assert!(written.is_ok(), "writing to memory cannot fail");
-    }
+const WORD: usize = size_of::<usize>();
 
+impl Operand<Kind<'_, &[usize]>> {
+    /// Appends this operand to a field's bytes.
+    #[inline]
+    pub fn encode(&self, field: &mut Operands) {
+        let Kind { dtype, element_bytes, device, shape, strides } = self.kind;
+        let kind_bytes = 3 + dtype.len() + device.len() + 2 * WORD * shape.len();
+        let mut head = [0; 41];
+        head[..8].copy_from_slice(&self.origin.to_ne_bytes());
+        head[8..16].copy_from_slice(&self.offset.to_ne_bytes());
+        head[16..32].copy_from_slice(&self.value.to_ne_bytes());
+        head[32..36].copy_from_slice(&(kind_bytes as u32).to_ne_bytes());
+        let names = [dtype.len() as u8, device.len() as u8];
+        head[36..].copy_from_slice(&[
+            self.output,
+            self.flags.bits(),
+            element_bytes,
+            names[0],
+            names[1],
+        ]);
+        field.extend_from_slice(&head);
+        field.extend_from_slice(dtype.as_bytes());
+        field.extend_from_slice(device.as_bytes());
+        for (length, stride) in shape.iter().zip(strides) {
+            field.extend_from_slice([length.to_ne_bytes(), stride.to_ne_bytes()].as_flattened());
+        }
+    }
+}
+
+impl<'a> Operand<&'a [u8]> {
     /// The operands in a field's bytes, up to the first that does not read.
     pub fn decode(mut field: &'a [u8]) -> impl Iterator<Item = Self> {
         std::iter::from_fn(move || {
-            let (operand, rest) = postcard::take_from_bytes(field).ok()?;
-            field = rest;
-            Some(operand)
+            let (origin, offset) = (take(&mut field)?, take(&mut field)?);
+            let (value, kind_bytes) = (take(&mut field)?, take(&mut field)?);
+            let [output, flags] = take(&mut field)?;
+            Some(Self {
+                origin: u64::from_ne_bytes(origin),
+                output,
+                value: u128::from_ne_bytes(value),
+                offset: u64::from_ne_bytes(offset),
+                flags: TensorFlags::from_bits_retain(flags),
+                kind: field.split_off(..u32::from_ne_bytes(kind_bytes) as usize)?,
+            })
         })
     }
+}
+
+impl<'a> Kind<'a, Vec<usize>> {
+    /// Reads the bytes that a decoded [`Operand`] has for it.
+    pub fn decode(mut bytes: &'a [u8]) -> Option<Self> {
+        let [element_bytes, dtype, device] = take(&mut bytes)?;
+        let mut text = |length: u8| str::from_utf8(bytes.split_off(..length.into())?).ok();
+        let (dtype, device) = (text(dtype)?, text(device)?);
+        let axes = bytes.as_chunks::<WORD>().0.as_chunks::<2>().0.iter();
+        let (shape, strides) = axes.map(|axis| axis.map(usize::from_ne_bytes).into()).unzip();
+        Some(Self { dtype, element_bytes, device, shape, strides })
+    }
+}
+
+#[inline]
+fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
+    let (first, rest) = bytes.split_first_chunk()?;
+    *bytes = rest;
+    Some(*first)
 }

@@ -25,6 +25,7 @@ mod identity;
 mod model;
 mod recent;
 pub mod spool;
+pub mod switches;
 
 pub use home::{HOME_VARIABLE, Home};
 pub use identity::{Identity, Recipe};

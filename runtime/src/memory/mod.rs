@@ -1,78 +1,23 @@
 //! Where a tensor's elements live.
 
+mod element;
 mod pool;
+mod storage;
 
-use dltop_trace::Identity;
+pub use element::{DType, Element};
+pub(crate) use element::{Stored, with_stored};
+pub use pool::set_pool_limit;
+pub(crate) use pool::{end_step, release_idle, totals};
+pub(crate) use storage::{Contents, Origin, Storage};
 
-pub(crate) use pool::{Block, end_step, levels};
-
+use crate::Device;
 use crate::error::Refusal;
-use crate::layout;
+use pool::Block;
 
-/// The type of a tensor's elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum DType {
-    /// Values.
-    F32,
-    /// Indices.
-    I64,
-}
-
-impl DType {
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::F32 => "f32",
-            Self::I64 => "i64",
-        }
-    }
-
-    pub(crate) fn bytes(self) -> usize {
-        match self {
-            Self::F32 => 4,
-            Self::I64 => 8,
-        }
-    }
-}
-
-/// Where a tensor lives and its ops run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Device {
-    /// Main memory.
-    Cpu,
-}
-
-impl Device {
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Cpu => "cpu",
-        }
-    }
-}
-
-mod sealed {
-    pub trait Sealed: bytemuck::Pod + Default + Send + Sync {}
-    impl Sealed for f32 {}
-    impl Sealed for i64 {}
-}
-
-/// A Rust type that a tensor can hold.
-pub trait Element: sealed::Sealed {
-    /// Its name at run time.
-    const DTYPE: DType;
-}
-
-impl Element for f32 {
-    const DTYPE: DType = DType::F32;
-}
-
-impl Element for i64 {
-    const DTYPE: DType = DType::I64;
-}
-
-/// Elements of one type. Kernels reach them only through [`Buffer::elements`], which is where a
-/// second device refuses and a deferred result is forced.
+/// Memory for elements of one type, for a result or as a kernel's workspace.
+///
+/// It owns its block, and gives it back to the pool when it is dropped. A kernel only ever borrows
+/// from it, so nothing can use the memory after that.
 pub(crate) struct Buffer {
     block: Block,
     length: usize,
@@ -80,47 +25,49 @@ pub(crate) struct Buffer {
 }
 
 impl Buffer {
-    /// Room for `shape`, holding whatever was there before.
-    pub fn dirty(dtype: DType, shape: &[usize]) -> Result<Self, Refusal> {
-        let length = layout::count(shape)?;
-        Ok(Self { block: Block::take(length * dtype.bytes())?, length, dtype })
+    /// Room for `length` elements, holding whatever was there before.
+    #[inline]
+    pub fn dirty(device: Device, dtype: DType, length: usize) -> Result<Self, Refusal> {
+        Self::dirty_for(None, device, dtype, length)
     }
 
+    /// The same for the deferred op with the serial number `owner`, not for the op that is running.
+    #[inline]
+    pub fn dirty_for(
+        owner: Option<u64>,
+        device: Device,
+        dtype: DType,
+        length: usize,
+    ) -> Result<Self, Refusal> {
+        let Device::Cpu = device;
+        Ok(Self { block: Block::take(length.saturating_mul(dtype.bytes()), owner)?, length, dtype })
+    }
+
+    #[inline]
     pub fn dtype(&self) -> DType {
         self.dtype
     }
 
+    #[inline]
     pub fn device(&self) -> Device {
         Device::Cpu
     }
 
-    pub fn bytes(&self) -> usize {
-        self.length * self.dtype.bytes()
+    #[inline]
+    pub fn length(&self) -> usize {
+        self.length
     }
 
-    pub fn elements<T: Element>(&self) -> Result<&[T], Refusal> {
-        self.expect::<T>()?;
+    /// Its elements, for a kernel of the CPU.
+    #[inline]
+    pub fn host<T: Stored>(&self) -> Result<&[T], Refusal> {
+        self.dtype.expect(T::DTYPE)?;
         Ok(&bytemuck::cast_slice(self.block.words())[..self.length])
     }
 
-    pub fn elements_mut<T: Element>(&mut self) -> Result<&mut [T], Refusal> {
-        self.expect::<T>()?;
+    #[inline]
+    pub fn host_mut<T: Stored>(&mut self) -> Result<&mut [T], Refusal> {
+        self.dtype.expect(T::DTYPE)?;
         Ok(&mut bytemuck::cast_slice_mut(self.block.words_mut())[..self.length])
     }
-
-    fn expect<T: Element>(&self) -> Result<(), Refusal> {
-        if self.dtype == T::DTYPE {
-            return Ok(());
-        }
-        Err(format!("it needs {} elements, not {}", T::DTYPE.name(), self.dtype.name()))
-    }
-}
-
-/// A buffer that tensors share, with its history.
-pub(crate) struct Storage {
-    pub buffer: Buffer,
-    /// The serial number of the call that made or last wrote it.
-    pub origin: u64,
-    /// What that call computed.
-    pub value: Identity,
 }

@@ -1,128 +1,220 @@
 //! The workspace pool: freed blocks wait here for the next tensor of their size.
 
 use std::mem;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
-
-use foldhash::HashMap;
+use std::sync::Mutex;
 
 use crate::error::Refusal;
-use crate::{Mechanism, events};
+use crate::{Mechanism, events, lock};
 
 const WORD: usize = size_of::<u64>();
 
-/// The most that the pool holds idle, which bounds it in a program that marks no steps.
-const IDLE_LIMIT: usize = 1 << 30;
+/// Blocks start on a cache line, so that no vector straddles two.
+const LINE: usize = 64;
 
-#[derive(Default)]
+/// What stays unused for this many steps goes back to the system.
+const STEPS_PER_TRIM: u32 = 16;
+
+/// The same in blocks taken, for a program that marks no steps.
+const TAKES_PER_TRIM: u32 = 1 << 22;
+
+static POOL: Mutex<Pool> = Mutex::new(Pool::new());
+
 struct Pool {
-    shelves: HashMap<usize, Shelf>,
-    idle_bytes: usize,
+    /// By size class.
+    shelves: Vec<Shelf>,
+    limit: usize,
+    steps_since_trim: u32,
+    takes_since_trim: u32,
+    totals: Totals,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Totals {
+    pub live_bytes: usize,
+    pub idle_bytes: usize,
+    pub allocations: u64,
+    pub reuses: u64,
+    pub reused_bytes: u64,
 }
 
 /// The idle blocks of one size.
 #[derive(Default)]
 struct Shelf {
-    blocks: Vec<Vec<u64>>,
+    blocks: Vec<Box<[u64]>>,
     /// The fewest blocks that it held since the last trim: that many were never needed.
     least: usize,
 }
 
-static POOL: LazyLock<Mutex<Pool>> = LazyLock::new(Mutex::default);
-static LIVE_BYTES: AtomicU64 = AtomicU64::new(0);
-
-fn pool() -> MutexGuard<'static, Pool> {
-    POOL.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Memory for one tensor. Dropping it gives it back.
-pub(crate) struct Block {
-    words: Vec<u64>,
+/// Memory for one buffer. Dropping it gives it back.
+pub(super) struct Block {
+    /// A line longer than its class, to have room for alignment.
+    memory: Box<[u64]>,
     number: u64,
 }
 
 impl Block {
-    pub fn take(bytes: usize) -> Result<Self, Refusal> {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
-        let length = size_class(bytes.div_ceil(WORD));
-        let pooled = Mechanism::Pool.is_on().then(|| pool().take(length)).flatten();
-        let reused = pooled.is_some();
-        let words = pooled.map_or_else(|| allocate(length), Ok)?;
-        let block = Self { words, number: NEXT.fetch_add(1, Ordering::Relaxed) };
-        LIVE_BYTES.fetch_add(block.bytes(), Ordering::Relaxed);
-        events::memory_taken(block.number, block.bytes(), reused);
-        Ok(block)
+    #[inline]
+    pub fn take(bytes: usize, owner: Option<u64>) -> Result<Self, Refusal> {
+        let refusal = || format!("{bytes} bytes of memory could not be had");
+        let (class, size) = size_class(bytes).ok_or_else(refusal)?;
+        let mut pool = lock(&POOL);
+        let idle = pool.take(class, size);
+        let reused = idle.is_some();
+        let memory = match idle {
+            Some(memory) => memory,
+            None => {
+                drop(pool);
+                let memory = allocate(size).ok_or_else(refusal)?;
+                pool = lock(&POOL);
+                pool.totals.allocations += 1;
+                memory
+            }
+        };
+        pool.totals.live_bytes += size;
+        let number = pool.totals.allocations + pool.totals.reuses;
+        drop(pool);
+        events::memory_taken(number, size as u64, reused, owner);
+        Ok(Self { memory, number })
     }
 
+    #[inline]
     pub fn words(&self) -> &[u64] {
-        &self.words
+        &self.memory[self.padding()..]
     }
 
+    #[inline]
     pub fn words_mut(&mut self) -> &mut [u64] {
-        &mut self.words
+        let padding = self.padding();
+        &mut self.memory[padding..]
     }
 
-    fn bytes(&self) -> u64 {
-        (self.words.len() * WORD) as u64
+    #[inline]
+    fn padding(&self) -> usize {
+        self.memory.as_ptr().addr().wrapping_neg() % LINE / WORD
     }
 }
 
 impl Drop for Block {
+    #[inline]
     fn drop(&mut self) {
-        let bytes = self.bytes();
-        LIVE_BYTES.fetch_sub(bytes, Ordering::Relaxed);
-        let pooled = Mechanism::Pool.is_on() && pool().keep(&mut self.words);
-        events::memory_freed(self.number, bytes, pooled);
+        let size = size_of_block(&self.memory);
+        let mut pool = lock(&POOL);
+        pool.totals.live_bytes -= size;
+        let pooled = Mechanism::Pool.is_on() && pool.keep(&mut self.memory);
+        drop(pool);
+        events::memory_freed(self.number, size as u64, pooled);
     }
 }
 
 impl Pool {
-    fn take(&mut self, length: usize) -> Option<Vec<u64>> {
-        let shelf = self.shelves.get_mut(&length)?;
-        let words = shelf.blocks.pop()?;
-        shelf.least = shelf.least.min(shelf.blocks.len());
-        self.idle_bytes -= length * WORD;
-        Some(words)
-    }
-
-    fn keep(&mut self, words: &mut Vec<u64>) -> bool {
-        let fits = self.idle_bytes + words.len() * WORD <= IDLE_LIMIT;
-        if fits {
-            self.idle_bytes += words.len() * WORD;
-            self.shelves.entry(words.len()).or_default().blocks.push(mem::take(words));
+    const fn new() -> Self {
+        let totals =
+            Totals { live_bytes: 0, idle_bytes: 0, allocations: 0, reuses: 0, reused_bytes: 0 };
+        Self {
+            shelves: Vec::new(),
+            limit: 1 << 30,
+            steps_since_trim: 0,
+            takes_since_trim: 0,
+            totals,
         }
-        fits
     }
 
+    #[inline]
+    fn take(&mut self, class: usize, size: usize) -> Option<Box<[u64]>> {
+        self.takes_since_trim += 1;
+        if self.takes_since_trim == TAKES_PER_TRIM {
+            self.trim();
+        }
+        let shelf = self.shelves.get_mut(class)?;
+        let memory = shelf.blocks.pop()?;
+        shelf.least = shelf.least.min(shelf.blocks.len());
+        self.totals.idle_bytes -= size;
+        self.totals.reuses += 1;
+        self.totals.reused_bytes += size as u64;
+        Some(memory)
+    }
+
+    /// Takes `memory`, unless that would pass the limit.
+    #[inline]
+    fn keep(&mut self, memory: &mut Box<[u64]>) -> bool {
+        let Some((class, size)) = size_class(size_of_block(memory)) else { return false };
+        if self.totals.idle_bytes + size > self.limit {
+            return false;
+        }
+        if class >= self.shelves.len() {
+            self.shelves.resize_with(class + 1, Shelf::default);
+        }
+        self.totals.idle_bytes += size;
+        self.shelves[class].blocks.push(mem::take(memory));
+        true
+    }
+
+    /// Frees the blocks that nothing has needed since the last trim.
+    #[cold]
     fn trim(&mut self) {
-        self.shelves.retain(|length, shelf| {
-            self.idle_bytes -= shelf.blocks.drain(..shelf.least).count() * length * WORD;
+        (self.steps_since_trim, self.takes_since_trim) = (0, 0);
+        for shelf in &mut self.shelves {
+            let unused = shelf.blocks.drain(..shelf.least);
+            self.totals.idle_bytes -= unused.map(|memory| size_of_block(&memory)).sum::<usize>();
             shelf.least = shelf.blocks.len();
-            shelf.least > 0
-        });
+        }
+    }
+
+    fn clear(&mut self) {
+        self.shelves.clear();
+        self.totals.idle_bytes = 0;
     }
 }
 
-/// Now and then, frees the blocks that no step has needed since the last time.
-pub(crate) fn end_step(steps_done: u64) {
-    if steps_done.is_multiple_of(16) {
-        pool().trim();
+/// Sets the most bytes that the workspace pool holds idle: 1 GiB at first.
+///
+/// Past the limit a freed block goes back to the system. The limit never makes an op fail.
+pub fn set_pool_limit(bytes: usize) {
+    let mut pool = lock(&POOL);
+    pool.limit = bytes;
+    if pool.totals.idle_bytes > bytes {
+        pool.clear();
     }
 }
 
-/// The bytes in live tensors, and those that the pool holds idle.
-pub(crate) fn levels() -> (u64, u64) {
-    (LIVE_BYTES.load(Ordering::Relaxed), pool().idle_bytes as u64)
+pub(crate) fn end_step() {
+    let mut pool = lock(&POOL);
+    pool.takes_since_trim = 0;
+    pool.steps_since_trim += 1;
+    if pool.steps_since_trim == STEPS_PER_TRIM {
+        pool.trim();
+    }
 }
 
-fn allocate(length: usize) -> Result<Vec<u64>, Refusal> {
-    bytemuck::allocation::try_zeroed_vec(length)
-        .map_err(|()| format!("{} bytes of memory could not be had", length * WORD))
+pub(crate) fn release_idle() {
+    lock(&POOL).clear();
 }
 
-/// Rounds up by an eighth at most, so that tensors of nearly one size share their blocks.
-fn size_class(words: usize) -> usize {
-    words.max(1).next_multiple_of((words.next_power_of_two() / 16).max(8))
+pub(crate) fn totals() -> Totals {
+    lock(&POOL).totals
+}
+
+#[cold]
+fn allocate(size: usize) -> Option<Box<[u64]>> {
+    let attempt = || bytemuck::allocation::try_zeroed_slice_box((size + LINE) / WORD).ok();
+    attempt().or_else(|| {
+        release_idle();
+        attempt()
+    })
+}
+
+fn size_of_block(memory: &[u64]) -> usize {
+    size_of_val(memory) - LINE
+}
+
+/// The class that holds `bytes`, and its size. It is larger by an eighth or a line at most, so
+/// that tensors of nearly one size share their blocks.
+#[inline]
+fn size_class(bytes: usize) -> Option<(usize, usize)> {
+    let last_line = bytes.saturating_sub(1) / LINE;
+    let shift = (last_line | 8).ilog2() as usize - 3;
+    let size = (((last_line >> shift) + 1) << shift).checked_mul(LINE)?;
+    (size < isize::MAX as usize).then_some((shift * 8 + (last_line >> shift), size))
 }
 
 #[cfg(test)]
@@ -131,19 +223,23 @@ mod tests {
 
     #[test]
     fn a_block_that_no_step_needs_is_freed_at_the_second_trim() {
-        let mut pool = Pool::default();
-        assert!(pool.keep(&mut vec![0; 8]) && pool.keep(&mut vec![0; 8]));
+        let mut pool = Pool::new();
+        assert!(pool.keep(&mut allocate(64).unwrap()) && pool.keep(&mut allocate(64).unwrap()));
         pool.trim();
-        let mut needed = pool.take(8).unwrap();
+        let mut needed = pool.take(0, 64).unwrap();
         pool.keep(&mut needed);
         pool.trim();
-        assert_eq!(pool.idle_bytes, 64);
+        assert_eq!(pool.totals.idle_bytes, 64);
     }
 
     #[test]
-    fn a_size_class_wastes_an_eighth_at_most() {
-        for words in 64..5000 {
-            assert!((words..=words + words / 8).contains(&size_class(words)), "{words}");
+    fn a_size_class_wastes_an_eighth_at_most_and_has_one_size() {
+        for bytes in 0..100_000 {
+            let (class, size) = size_class(bytes).unwrap();
+            assert!((bytes..=bytes + LINE.max(bytes / 8)).contains(&size), "{bytes}");
+            assert_eq!(size_class(size), Some((class, size)));
+            assert_eq!(size_class(size + 1).unwrap().0, class + 1);
         }
+        assert_eq!(size_class(usize::MAX), None);
     }
 }

@@ -1,48 +1,73 @@
 //! Joining tensors.
 
-use crate::call::{Call, Made};
-use crate::error::{Refusal, Result};
-use crate::{DType, Element, Tensor};
+use std::borrow::Borrow;
+
+use dltop_trace::OpFlags;
+
+use crate::call::{Call, Made, composite};
+use crate::device::kernel;
+use crate::error::{Refusal, Result, require};
+use crate::{Tensor, layout};
 
 impl Tensor {
     /// Joins tensors along `axis`. They must agree in every other.
     #[track_caller]
-    pub fn concat(parts: &[&Self], axis: isize) -> Result<Self> {
-        let kernel = || match parts.first().map(|first| first.dtype()) {
-            Some(DType::F32) => join::<f32>(parts, axis),
-            Some(DType::I64) => join::<i64>(parts, axis),
-            None => Err("it needs at least one tensor".to_owned()),
-        };
-        Call::new("concat", parts).arguments(|recipe| recipe.int(axis as i64)).run(kernel, |all| {
-            let along = axis.rem_euclid(all.shape().len() as isize) as usize;
-            let mut bounds = vec![0];
-            for (position, part) in parts.iter().enumerate() {
-                bounds.push(bounds[position] + part.shape()[along]);
-            }
-            move |gradient: &Self, part: usize| {
-                gradient.narrow(axis, bounds[part], bounds[part + 1] - bounds[part])
-            }
+    pub fn concat(parts: &[impl Borrow<Self>], axis: isize) -> Result<Self> {
+        let parts: Vec<&Self> = parts.iter().map(Borrow::borrow).collect();
+        Call::new("concat", &parts).arguments(&[axis as usize]).flags(OpFlags::CONCAT).run(
+            || join(&parts, axis),
+            |_| {
+                let mut starts = vec![0];
+                for part in &parts {
+                    let length = part.layout.axis(axis).map_or(0, |axis| part.shape()[axis]);
+                    starts.push(starts[starts.len() - 1] + length);
+                }
+                move |gradient: &Self, part: usize| {
+                    gradient.narrow(axis, starts[part], starts[part + 1] - starts[part])
+                }
+            },
+        )
+    }
+
+    /// Joins tensors of one shape along a new axis, which is `axis` in the result.
+    #[track_caller]
+    pub fn stack(parts: &[impl Borrow<Self>], axis: isize) -> Result<Self> {
+        let parts: Vec<&Self> = parts.iter().map(Borrow::borrow).collect();
+        composite("stack", &parts, || {
+            require!(
+                parts.iter().all(|part| part.shape() == parts[0].shape()),
+                "their shapes differ"
+            );
+            let raised =
+                parts.iter().map(|part| part.unsqueeze(axis)).collect::<Result<Vec<_>>>()?;
+            Ok(Self::concat(&raised, axis)?)
         })
     }
 }
 
-fn join<T: Element>(parts: &[&Tensor], axis: isize) -> Result<Made, Refusal> {
-    let axis = parts[0].layout().axis(axis)?;
-    let mut shape = parts[0].layout().shape.clone();
-    shape[axis] = 0;
+fn join(parts: &[&Tensor], axis: isize) -> Result<Made, Refusal> {
+    let first = parts.first().ok_or("there is nothing to join")?;
+    let axis = first.layout.axis(axis)?;
+    let mut shape = layout::with_length(first.shape(), axis, 0);
     for part in parts {
+        part.dtype().expect(first.dtype())?;
         let agrees = |other: usize| other == axis || part.shape()[other] == shape[other];
-        if part.shape().len() != shape.len() || !(0..shape.len()).all(agrees) {
-            return Err(format!("they may differ only in axis {axis}"));
-        }
-        shape[axis] += part.shape()[axis];
+        require!(
+            part.rank() == shape.len() && (0..shape.len()).all(agrees),
+            "they differ in an axis other than {axis}"
+        );
+        shape[axis] = shape[axis].saturating_add(part.shape()[axis]);
     }
-    let mut copied = Ok(0);
-    let made = Made::dense::<T>(&shape, |all, dense| {
-        copied = parts.iter().try_fold(0, |start, part| {
+    Made::dense(first, &shape, |output, whole| {
+        let mut start = 0;
+        for part in parts {
             let length = part.shape()[axis];
-            part.copy_into(all, &dense.narrow(axis, start, length)).map(|()| start + length)
-        });
-    });
-    copied.and(made)
+            kernel!(
+                part.device(),
+                copy::place(part, output, &whole.slice(axis, start, length, 1))
+            )?;
+            start += length;
+        }
+        Ok(())
+    })
 }

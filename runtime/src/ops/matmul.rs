@@ -1,149 +1,111 @@
 //! Matrix products.
 
-use crate::Tensor;
-use crate::call::{Call, Made};
-use crate::error::{Refusal, Result};
+use crate::call::{Call, Made, composite};
+use crate::device::kernel;
+use crate::error::{Refusal, Result, require};
 use crate::layout::{self, Layout};
+use crate::{DType, Tensor};
+
+use super::pointwise::unbroadcast;
 
 impl Tensor {
-    /// The product of `[..., m, k]` and `[..., k, n]`. The leading axes broadcast.
+    /// The product of `[..., m, k]` and `[..., k, n]`. The leading axes broadcast. A vector on the
+    /// left counts as a row and one on the right as a column, and the result lacks that axis.
     #[track_caller]
     pub fn matmul(&self, other: &Self) -> Result<Self> {
-        Call::new("matmul", &[self, other]).run(
-            || batched_product(self, other),
-            |_| {
-                let (left, right) = (self.detach(), other.detach());
-                move |gradient: &Self, input| match input {
-                    0 => gradient.matmul(&right.transpose(-1, -2)?)?.sum_to(left.shape()),
-                    _ => left.transpose(-1, -2)?.matmul(gradient)?.sum_to(right.shape()),
-                }
-            },
-        )
+        match (self.rank(), other.rank()) {
+            (1.., 1) => composite("matmul", &[self, other], || {
+                Ok(self.matmul(&other.unsqueeze(1)?)?.squeeze(-1)?)
+            }),
+            (1, 2..) => composite("matmul", &[self, other], || {
+                Ok(self.unsqueeze(0)?.matmul(other)?.squeeze(-2)?)
+            }),
+            _ => product("matmul", &[self, other]),
+        }
     }
 
     /// Maps `[..., k]` to `[..., n]` by a weight of `[k, n]` and a bias of `[n]`.
     #[track_caller]
     pub fn linear(&self, weight: &Self, bias: &Self) -> Result<Self> {
-        let (input, bias) = (self.contiguous()?, bias.contiguous()?);
-        Call::new("linear", &[&input, weight, &bias]).run(
-            || affine(&input, weight, &bias),
-            |_| {
-                let (input, weight) = (input.detach(), weight.detach());
-                move |gradient: &Self, position| {
-                    let (rows, [inputs, outputs]) = (rows(&input), Matrix::size(weight.layout()));
-                    let gradient = gradient.reshape(&[rows, outputs])?;
-                    match position {
-                        0 => gradient.matmul(&weight.transpose(0, 1)?)?.reshape(input.shape()),
-                        1 => input.reshape(&[rows, inputs])?.transpose(0, 1)?.matmul(&gradient),
-                        _ => gradient.sum_to(&[outputs]),
+        let inputs = [self, weight, bias];
+        match self.rank() {
+            1 => composite("linear", &inputs, || {
+                Ok(self.unsqueeze(0)?.linear(weight, bias)?.squeeze(0)?)
+            }),
+            _ => product("linear", &inputs),
+        }
+    }
+
+    /// All axes but the last as one.
+    fn rows(&self) -> Result<Self> {
+        let (leading, width) = self.shape().split_at(self.rank() - 1);
+        self.reshape(&[leading.iter().product(), width[0]])
+    }
+}
+
+/// `inputs` are the two factors, and perhaps a bias.
+#[track_caller]
+fn product(name: &'static str, inputs: &[&Tensor]) -> Result<Tensor> {
+    let (left, right) = (inputs[0], inputs[1]);
+    let depth = left.shape().last().copied().unwrap_or(0);
+    Call::new(name, inputs).flops(2 * depth).run_cumulative(
+        || multiply(left, right, inputs.get(2).copied()),
+        |_| {
+            let layouts = [left.layout.clone(), right.layout.clone()];
+            // Each factor is kept only if the other one needs a gradient.
+            let factors = [(right, left), (left, right)]
+                .map(|(kept, of)| of.requires_grad().then(|| kept.saved()));
+            move |gradient: &Tensor, position: usize, earlier: Option<Tensor>| {
+                let slope = match (position, factors.get(position).and_then(Option::as_ref)) {
+                    (0, Some(right)) => {
+                        unbroadcast(gradient.matmul(&right.transpose(-1, -2)?)?, &layouts[0])?
                     }
-                }
-            },
-        )
+                    (_, Some(left)) if layouts[1].shape().len() == 2 => {
+                        return add_product(
+                            earlier,
+                            &left.rows()?.transpose(0, 1)?,
+                            &gradient.rows()?,
+                        );
+                    }
+                    (_, Some(left)) => {
+                        unbroadcast(left.transpose(-1, -2)?.matmul(gradient)?, &layouts[1])?
+                    }
+                    (_, None) => gradient.sum_to(&layouts[1].shape()[1..])?,
+                };
+                let Some(mut sum) = earlier else { return Ok(slope) };
+                sum.accumulate(slope).map(|()| sum)
+            }
+        },
+    )
+}
+
+/// A weight that is used many times gathers its gradient in one buffer.
+fn add_product(earlier: Option<Tensor>, left: &Tensor, right: &Tensor) -> Result<Tensor> {
+    let Some(mut sum) = earlier else { return left.matmul(right) };
+    sum.modify(
+        &Call::new("add_matmul", &[left, right]),
+        |_| Ok(()),
+        |sum, _| kernel!(left.device(), matmul::add_product(left, right, sum)),
+    )?;
+    Ok(sum)
+}
+
+fn multiply(left: &Tensor, right: &Tensor, bias: Option<&Tensor>) -> Result<Made, Refusal> {
+    if let Some(bias) = bias {
+        let fits = left.rank() > 0 && right.rank() == 2 && bias.shape() == &right.shape()[1..];
+        require!(fits, "it needs shapes [..., k], [k, n] and [n]");
+        bias.dtype().expect(DType::F32)?;
     }
-}
-
-/// The product of all axes but the last.
-fn rows(input: &Tensor) -> usize {
-    input.shape().iter().rev().skip(1).product()
-}
-
-fn batched_product(left: &Tensor, right: &Tensor) -> Result<Made, Refusal> {
-    let ([left_batch @ .., m, k], [right_batch @ .., inner, n]) = (left.shape(), right.shape())
-    else {
-        return Err("each needs at least two axes".to_owned());
+    let result = || {
+        let ([left_batch @ .., m, k], [right_batch @ .., inner, n]) = (left.shape(), right.shape())
+        else {
+            return Err("each needs at least one axis".into());
+        };
+        require!(k == inner, "the inner lengths {k} and {inner} differ");
+        [left, right].iter().try_for_each(|factor| factor.dtype().expect(DType::F32))?;
+        let mut shape = layout::broadcast_shapes(left_batch, right_batch)?;
+        shape.extend([*m, *n]);
+        Layout::dense(&shape)
     };
-    if k != inner {
-        return Err(format!("the inner lengths {k} and {inner} differ"));
-    }
-    let batch = layout::broadcast_shapes(left_batch, right_batch)?;
-    let left_starts = left.layout().leading(left_batch.len()).broadcast(&batch)?;
-    let right_starts = right.layout().leading(right_batch.len()).broadcast(&batch)?;
-    let (left_values, right_values) = (left.elements::<f32>()?, right.elements::<f32>()?);
-    Made::dense(&[&batch[..], &[*m, *n]].concat(), |products: &mut [f32], dense| {
-        if products.is_empty() || *k == 0 {
-            return products.fill(0.0);
-        }
-        let starts = [&dense.leading(batch.len()), &left_starts, &right_starts];
-        layout::for_each_element(starts, |[product, a, b]| {
-            let left = Matrix::last_axes(&left_values[a..], left.layout());
-            let right = Matrix::last_axes(&right_values[b..], right.layout());
-            multiply(&mut products[product..][..m * n], false, left, right);
-        });
-    })
-}
-
-fn affine(input: &Tensor, weight: &Tensor, bias: &Tensor) -> Result<Made, Refusal> {
-    let (leading, k, n) = match (input.shape(), weight.shape(), bias.shape()) {
-        ([leading @ .., k], [inputs, n], [outputs]) if k == inputs && n == outputs => {
-            (leading, *k, *n)
-        }
-        _ => return Err("it needs shapes [..., k], [k, n] and [n]".to_owned()),
-    };
-    let left = Matrix::last_axes(input.dense_elements()?, &Layout::dense(&[rows(input), k]));
-    let right = Matrix::last_axes(&weight.elements()?[weight.layout().offset..], weight.layout());
-    let bias = bias.dense_elements::<f32>()?;
-    Made::dense(&[leading, &[n]].concat(), |result: &mut [f32], _| {
-        result.chunks_exact_mut(n.max(1)).for_each(|row| row.copy_from_slice(bias));
-        if !result.is_empty() && k > 0 {
-            multiply(result, true, left, right);
-        }
-    })
-}
-
-#[derive(Clone, Copy)]
-struct Matrix<'a> {
-    values: &'a [f32],
-    size: [usize; 2],
-    strides: [usize; 2],
-}
-
-impl<'a> Matrix<'a> {
-    fn size(layout: &Layout) -> [usize; 2] {
-        let rank = layout.shape.len();
-        [layout.shape[rank - 2], layout.shape[rank - 1]]
-    }
-
-    fn last_axes(values: &'a [f32], layout: &Layout) -> Self {
-        let rank = layout.shape.len();
-        let strides = [layout.strides[rank - 2], layout.strides[rank - 1]];
-        Self { values, size: Self::size(layout), strides }
-    }
-
-    /// Whether it has elements, and all of them lie in `values`.
-    fn is_in_bounds(&self) -> bool {
-        let last = |axis: usize| (self.size[axis] - 1) * self.strides[axis];
-        !self.size.contains(&0) && last(0) + last(1) < self.values.len()
-    }
-}
-
-/// Writes the product to the row-major `result`, or adds it to what is there.
-fn multiply(result: &mut [f32], add: bool, left: Matrix<'_>, right: Matrix<'_>) {
-    let ([m, k], [inner, n]) = (left.size, right.size);
-    assert!(k == inner && result.len() == m * n && left.is_in_bounds() && right.is_in_bounds());
-    // SAFETY: the assertion shows that every element that the sizes and strides reach lies within
-    // its slice, and `result` is borrowed uniquely, so it overlaps neither input.
-    unsafe {
-        gemm::gemm(
-            m,
-            n,
-            k,
-            result.as_mut_ptr(),
-            1,
-            n as isize,
-            add,
-            left.values.as_ptr(),
-            left.strides[1] as isize,
-            left.strides[0] as isize,
-            right.values.as_ptr(),
-            right.strides[1] as isize,
-            right.strides[0] as isize,
-            1.0,
-            1.0,
-            false,
-            false,
-            false,
-            gemm::Parallelism::None,
-        );
-    }
+    kernel!(left.device(), matmul::product(left, right, bias, result))
 }

@@ -1,19 +1,30 @@
-//! The ops. Each file holds one family: its methods, its kernels and its gradients.
+//! The ops, each with its checks and its gradient. Their kernels are in the back ends.
 
+mod arithmetic;
+mod attention;
+mod compare;
 mod concat;
-mod elementwise;
-mod embedding;
+mod convert;
+mod convolution;
+mod create;
+mod dropout;
+mod functions;
+mod gather;
+mod linalg;
 mod matmul;
+mod norm;
+mod operators;
+mod pointwise;
+mod pooling;
+mod ranking;
 mod reduce;
 mod softmax;
 mod view;
+mod window;
+mod write;
 
-use crate::error::Refusal;
-
-/// Checks that every index picks one of `limit` things.
-fn check_indices(indices: &[i64], limit: usize) -> Result<(), Refusal> {
-    match indices.iter().find(|&&index| !(0..limit as i64).contains(&index)) {
-        Some(index) => Err(format!("index {index} is not in 0..{limit}")),
-        None => Ok(()),
-    }
-}
+pub(crate) use compare::Relation;
+pub use pointwise::Operand;
+pub(crate) use pooling::Pooling;
+pub(crate) use window::Sweep;
+pub use window::Window;

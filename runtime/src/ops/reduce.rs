@@ -1,74 +1,78 @@
-//! Sums, means and maxima.
+//! Sums and means. An op along an axis gives a result without that axis.
 
-use crate::Tensor;
-use crate::call::{Call, Made};
-use crate::error::{Refusal, Result};
-use crate::layout::{self, Layout};
+use crate::call::{Call, Made, composite};
+use crate::device::kernel;
+use crate::error::Result;
+use crate::{DType, Tensor, layout};
 
 impl Tensor {
-    /// The sum of all elements.
+    /// The sum of all values or indices. For a mask, the number of places where it holds.
     #[track_caller]
     pub fn sum(&self) -> Result<Self> {
-        self.sum_to(&[])
+        self.reduce("sum", &[])
     }
 
     /// The mean of all elements.
     #[track_caller]
     pub fn mean(&self) -> Result<Self> {
-        self.sum()?.scale((self.layout().elements() as f32).recip())
+        composite("mean", &[self], || {
+            Ok(self.to_dtype(DType::F32)?.sum()?.div(self.elements() as f32)?)
+        })
     }
 
     /// Sums over each axis that `shape` lacks or has with length one: the inverse of broadcasting.
     #[track_caller]
     pub fn sum_to(&self, shape: &[usize]) -> Result<Self> {
-        if shape == self.shape() {
+        if self.shape() == shape && self.dtype() != DType::Bool {
             return Ok(self.clone());
         }
-        Call::new("sum", &[self]).sizes(shape).run(
-            || sum(self, shape),
+        self.reduce("sum_to", shape)
+    }
+
+    /// The sums along `axis`.
+    #[track_caller]
+    pub fn sum_along(&self, axis: isize) -> Result<Self> {
+        composite("sum_along", &[self], || {
+            let shape = layout::with_length(self.shape(), self.layout.axis(axis)?, 1);
+            Ok(self.reduce("sum_along", &shape)?.squeeze(axis)?)
+        })
+    }
+
+    /// The means along `axis`.
+    #[track_caller]
+    pub fn mean_along(&self, axis: isize) -> Result<Self> {
+        composite("mean_along", &[self], || {
+            let length = self.shape()[self.layout.axis(axis)?];
+            Ok(self.to_dtype(DType::F32)?.sum_along(axis)?.div(length as f32)?)
+        })
+    }
+
+    /// The mean squared distances from the mean along `axis`, without Bessel's correction.
+    #[track_caller]
+    pub fn variance_along(&self, axis: isize) -> Result<Self> {
+        composite("variance_along", &[self], || {
+            Ok(self.sub(self.mean_along(axis)?.unsqueeze(axis)?)?.square()?.mean_along(axis)?)
+        })
+    }
+
+    #[track_caller]
+    fn reduce(&self, name: &'static str, shape: &[usize]) -> Result<Self> {
+        if self.dtype() == DType::Bool {
+            return self.to_dtype(DType::I64)?.reduce(name, shape);
+        }
+        let terms = self.elements() / layout::count(shape).unwrap_or(1).max(1);
+        Call::new(name, &[self]).arguments(shape).flops(terms).run(
+            || {
+                let sums = layout::Layout::dense(shape)?;
+                let spread = sums.broadcast(self.shape())?;
+                Made::new(self.device(), self.dtype(), sums, |sums, _| {
+                    kernel!(self.device(), reduce::sum(self, sums, &spread))
+                })
+            },
             |_| {
-                let shape = self.layout().shape.clone();
-                move |gradient: &Self, _| gradient.broadcast_to(&shape)
+                let input = self.layout.clone();
+                move |gradient: &Self, _| gradient.broadcast_to(input.shape())
             },
         )
     }
-
-    /// The position of the greatest element along the last axis; of equals, the first.
-    #[track_caller]
-    pub fn argmax(&self) -> Result<Self> {
-        let dense = self.contiguous()?;
-        Call::new("argmax", &[&dense]).run_constant(|| {
-            let Some((&width @ 1.., rows)) = dense.shape().split_last() else {
-                return Err("it needs a last axis that is not empty".to_owned());
-            };
-            let values = dense.dense_elements::<f32>()?;
-            Made::dense(rows, |positions: &mut [i64], _| {
-                for (position, row) in positions.iter_mut().zip(values.chunks_exact(width)) {
-                    let better =
-                        |best: usize, at: usize| if row[at] > row[best] { at } else { best };
-                    *position = (1..width).fold(0, better) as i64;
-                }
-            })
-        })
-    }
-}
-
-fn sum(input: &Tensor, shape: &[usize]) -> Result<Made, Refusal> {
-    let stretched = Layout::dense(shape).broadcast(input.shape())?;
-    let values = input.elements::<f32>()?;
-    Made::dense(shape, |sums: &mut [f32], _| {
-        sums.fill(0.0);
-        layout::for_each_run([&stretched, input.layout()], |run| {
-            let (sums, values) = (&mut sums[run.starts[0]..], &values[run.starts[1]..]);
-            match run.strides {
-                [1, 1] => sums.iter_mut().zip(&values[..run.length]).for_each(|(sum, v)| *sum += v),
-                // In double precision: a long f32 sum stops growing.
-                [0, from] => {
-                    let total: f64 = (0..run.length).map(|at| f64::from(values[at * from])).sum();
-                    sums[0] += total as f32;
-                }
-                [to, from] => (0..run.length).for_each(|at| sums[at * to] += values[at * from]),
-            }
-        });
-    })
 }

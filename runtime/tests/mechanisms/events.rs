@@ -1,6 +1,4 @@
 //! The cache and the pool, seen through the events that any subscriber gets.
-//!
-//! The mechanisms are process-wide, so the cases run in turn from one test.
 
 use std::fmt::Debug;
 use std::sync::{Arc, Mutex};
@@ -46,8 +44,7 @@ impl Heard {
 
 #[test]
 fn the_mechanisms_do_and_report_their_work() {
-    Mechanism::Cache.set(true);
-    Mechanism::Pool.set(true);
+    let _turn = crate::only(&[Mechanism::Cache, Mechanism::Pool]);
     let mut generator = Generator::new(0);
     let mut parameter = |shape| generator.normal(shape, 1.0).unwrap().trainable().unwrap();
     let (a, b) = (parameter(&[64]), parameter(&[4, 1]));

@@ -1,6 +1,6 @@
-//! Layers: parameters with the op that uses them.
+//! The layers that are one table of weights.
 
-use crate::{Generator, Result, Tensor};
+use crate::{Generator, Result, Tensor, module};
 
 /// An affine map of the last axis.
 #[derive(Clone, Debug)]
@@ -10,6 +10,8 @@ pub struct Linear {
     /// Of shape `[outputs]`.
     pub bias: Tensor,
 }
+
+module!(Linear { weight, bias });
 
 impl Linear {
     /// A layer that starts by keeping the variance of its input.
@@ -37,6 +39,8 @@ pub struct Embedding {
     /// Of shape `[tokens, width]`.
     pub table: Tensor,
 }
+
+module!(Embedding { table });
 
 impl Embedding {
     /// A table drawn from the standard normal distribution.

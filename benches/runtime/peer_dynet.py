@@ -1,0 +1,50 @@
+"""The attention workload in DyNet, whose vectors are columns and whose batch axis is last."""
+
+import os
+
+import inputs
+import numpy as np
+from inputs import Pass
+
+
+def attention() -> Pass:
+    # DyNet greets on standard output, where compare.py expects numbers.
+    output = os.dup(1)
+    os.dup2(2, 1)
+    import dynet as dy
+
+    os.dup2(output, 1)
+
+    model = dy.ParameterCollection()
+    *maps, rows, cell, output = inputs.decoder_weights()
+    keys, query, score, cell, output = (
+        model.parameters_from_numpy(np.asfortranarray(each.T)) for each in [*maps, cell, output]
+    )
+    table = model.lookup_parameters_from_numpy(rows)
+    trainer = dy.SimpleSGDTrainer(model, learning_rate=0.01)
+    trainer.set_clip_threshold(-1)
+    base = model.parameters_from_numpy(np.asfortranarray(inputs.values(7, (16, 50, 512), 1).T))
+    tokens, scales = inputs.indices(8, (21, 16), 1000).tolist(), inputs.memory_scales()
+
+    def run() -> float:
+        dy.renew_cg()
+        memory = dy.reshape(dy.const_parameter(base) * next(scales), (512, 50), batch_size=16)
+        state, losses = dy.zeros(256, batch_size=16), []
+        for position in range(20):
+            energies = dy.tanh(dy.colwise_add(keys * memory, query * state))
+            context = memory * dy.softmax(dy.reshape(score * energies, (50,), batch_size=16))
+            joined = [dy.lookup_batch(table, tokens[position]), context, state]
+            state = dy.tanh(cell * dy.concatenate(joined))
+            each = dy.pickneglogsoftmax_batch(output * state, tokens[position + 1])
+            losses.append(dy.mean_batches(each))
+        loss = dy.esum(losses)
+        value = loss.value()
+        loss.backward()
+        trainer.update()
+        return value
+
+    return run
+
+
+if __name__ == "__main__":
+    inputs.serve(attention())

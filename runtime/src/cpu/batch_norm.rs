@@ -1,0 +1,148 @@
+//! Batch norm, with the channels anywhere in memory.
+
+use std::sync::Arc;
+
+use super::simd::{each_vector, vectorized};
+use super::{copy, rows, scratch, threads};
+use crate::call::Made;
+use crate::error::Refusal;
+use crate::layout::{Layout, Split};
+use crate::plan::planned;
+use crate::{DType, Device, Tensor};
+
+/// The most values that are summed in single precision, and read twice while in the cache.
+const RUN: usize = 2048;
+
+/// The same in rows, when the channels lie last.
+const ROWS: usize = 32;
+
+struct Plan {
+    layout: Arc<Layout>,
+    split: Split,
+    /// The elements that each thread takes.
+    part: usize,
+}
+
+fn plan(input: &Tensor, training: bool) -> Result<Arc<Plan>, Refusal> {
+    planned("batch_norm", &[1, training.into()], &[input], || {
+        let layout = Arc::new(input.layout.alike(input.shape())?);
+        let split = layout.split(1);
+        let block = split.length * split.inner;
+        Ok(Plan { layout, split, part: threads::share(split.outer, block / 4) * block })
+    })
+}
+
+/// The running moments of one channel.
+#[derive(Clone, Copy, Default)]
+struct Moments {
+    count: f64,
+    mean: f64,
+    squares: f64,
+}
+
+impl Moments {
+    /// Takes in `count` more values, by their own mean and squared distances from it.
+    #[inline(always)]
+    fn merge(&mut self, count: usize, (mean, squares): (f32, f32)) {
+        let (count, distance) = (count as f64, f64::from(mean) - self.mean);
+        let share = count / (self.count + count);
+        self.squares += f64::from(squares) + distance * distance * self.count * share;
+        self.mean += distance * share;
+        self.count += count;
+    }
+}
+
+/// Two rows: each channel's mean, and its variance.
+pub(crate) fn moments(input: &Tensor) -> Result<Made, Refusal> {
+    let plan = plan(input, true)?;
+    let Split { length: channels, inner, .. } = plan.split;
+    Made::dense(input, &[2, channels], |output, _| {
+        let input = copy::arranged::<f32>(input, &plan.layout)?;
+        let (means, variances) = output.host_mut::<f32>()?.split_at_mut(channels);
+        let mut all = vec![Moments::default(); channels];
+        if inner == 1 {
+            input
+                .chunks(ROWS * channels)
+                .for_each(|rows| merge_rows(rows, &mut all, means, variances));
+        } else {
+            let share = threads::share(channels, input.len() / channels / 6);
+            threads::for_each(all.chunks_mut(share).enumerate(), |(part, own)| {
+                vectorized!(|simd| for block in input.chunks_exact(channels * inner) {
+                    for (moments, values) in
+                        own.iter_mut().zip(block[part * share * inner..].chunks(inner))
+                    {
+                        for run in values.chunks(RUN) {
+                            moments.merge(run.len(), rows::moments(simd, run));
+                        }
+                    }
+                });
+            });
+        }
+        for (moments, (mean, variance)) in all.iter().zip(means.iter_mut().zip(variances)) {
+            (*mean, *variance) = (moments.mean as f32, (moments.squares / moments.count) as f32);
+        }
+        Ok(())
+    })
+}
+
+/// Takes in rows of one value for each channel. `means` and `squares` are workspace.
+fn merge_rows(values: &[f32], all: &mut [Moments], means: &mut [f32], squares: &mut [f32]) {
+    let (channels, count) = (all.len(), values.len() / all.len());
+    means.fill(0.0);
+    squares.fill(0.0);
+    vectorized!(|simd| {
+        for row in values.chunks_exact(channels) {
+            rows::add_to(simd, means, row);
+        }
+        rows::scale(simd, means, (count as f32).recip());
+        for row in values.chunks_exact(channels) {
+            each_vector!(simd, channels, |at| {
+                let distance = at.load(row) - at.load(means);
+                let sum = distance.mul_add(distance, at.load(squares));
+                at.store(squares, sum);
+            });
+        }
+    });
+    for (moments, (&mean, &squares)) in all.iter_mut().zip(means.iter().zip(&*squares)) {
+        moments.merge(count, (mean, squares));
+    }
+}
+
+/// `inputs` are the input, and each channel's weight, bias, mean and variance.
+pub(crate) fn standardize(
+    inputs: [&Tensor; 5],
+    epsilon: f32,
+    training: bool,
+) -> Result<Made, Refusal> {
+    let plan = plan(inputs[0], training)?;
+    let Split { length: channels, inner, .. } = plan.split;
+    Made::new(Device::Cpu, DType::F32, plan.layout.clone(), |output, layout| {
+        let input = copy::arranged::<f32>(inputs[0], layout)?;
+        let vector = |position: usize| copy::dense::<f32>(inputs[position]);
+        let (weights, biases, means, variances) = (vector(1)?, vector(2)?, vector(3)?, vector(4)?);
+        let mut factors = scratch(channels)?;
+        let factors = factors.host_mut::<f32>()?;
+        for (channel, factor) in factors.iter_mut().enumerate() {
+            *factor = weights[channel] / (variances[channel] + epsilon).sqrt();
+        }
+        let (means, factors, biases) = (&means[..], &*factors, &biases[..]);
+        let parts = output.host_mut::<f32>()?.chunks_mut(plan.part).zip(input.chunks(plan.part));
+        threads::for_each(parts, |(output, input)| {
+            let width = if inner == 1 { channels } else { inner };
+            let runs = output.chunks_exact_mut(width).zip(input.chunks_exact(width));
+            vectorized!(|simd| for ((output, run), channel) in runs.zip((0..channels).cycle()) {
+                let (mean, factor, bias) = (means[channel], factors[channel], biases[channel]);
+                if inner == 1 {
+                    each_vector!(simd, width, |at| {
+                        let centred = at.load(run) - at.load(means);
+                        at.store(output, centred.mul_add(at.load(factors), at.load(biases)));
+                    });
+                } else {
+                    each_vector!(simd, width, |at| at
+                        .store(output, (at.load(run) - mean).mul_add(factor, bias)));
+                }
+            });
+        });
+        Ok(())
+    })
+}

@@ -1,0 +1,206 @@
+//! Runs an elementwise op, or a fused pass of them, tile by tile.
+
+use std::cell::RefCell;
+
+use smallvec::SmallVec;
+
+use super::simd::{Source, vectorized};
+use super::stages::{self, Place, Stage, TILE, Work};
+use super::walk::Walk;
+use super::{formulas, threads};
+use crate::error::Refusal;
+use crate::fusion::{Argument, Formula, Input, Instruction, Program, Value};
+use crate::layout::Layout;
+use crate::memory::Buffer;
+use crate::{DType, Tensor};
+
+/// The spare line keeps tiles from sharing the same sets of the cache.
+#[derive(Clone)]
+#[repr(C, align(64))]
+struct Tile([f32; TILE], [f32; 16]);
+
+thread_local! {
+    /// They act as registers: their size does not depend on that of any tensor.
+    static TILES: RefCell<Vec<Tile>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Runs one formula. With `in_place`, its first argument is what `output` holds.
+#[inline]
+pub(crate) fn apply(
+    formula: Formula,
+    arguments: &[Argument<&Tensor>; 3],
+    in_place: bool,
+    output: &mut Buffer,
+    layout: &Layout,
+) -> Result<(), Refusal> {
+    let mut sources = [Source::Target; 3];
+    for position in usize::from(in_place)..3 {
+        sources[position] = match arguments[position] {
+            Argument::Constant(value) if layout.elements() <= TILE => Source::Constant(value),
+            Argument::Tensor(it)
+                if it.dtype() == DType::F32
+                    && layout.elements() <= TILE
+                    && it.layout.lies_like(layout) =>
+            {
+                Source::Slice(&it.host()?[it.layout.offset()..])
+            }
+            _ => return apply_in_tiles(formula, arguments, in_place, output, layout),
+        };
+    }
+    formulas::evaluate(formula, &sources, output.host_mut()?);
+    Ok(())
+}
+
+fn apply_in_tiles(
+    formula: Formula,
+    arguments: &[Argument<&Tensor>; 3],
+    in_place: bool,
+    output: &mut Buffer,
+    layout: &Layout,
+) -> Result<(), Refusal> {
+    let (mut inputs, mut values) = (SmallVec::new(), [Value::Constant(0.0); 3]);
+    for (position, argument) in arguments.iter().enumerate() {
+        values[position] = Value::Input(inputs.len() as u16);
+        match argument {
+            _ if in_place && position == 0 => inputs.push(Input::Output),
+            Argument::Tensor(it) => inputs.push(Input::Buffer(it.storage.buffer()?, &it.layout)),
+            Argument::Constant(value) => values[position] = Value::Constant(*value),
+        }
+    }
+    run(
+        &Program { inputs, instructions: &[Instruction { formula, arguments: values }] },
+        output,
+        layout,
+    )
+}
+
+/// Runs a pass into `output`, which lies as `layout`.
+pub(crate) fn run(
+    program: &Program<'_>,
+    output: &mut Buffer,
+    layout: &Layout,
+) -> Result<(), Refusal> {
+    let mut readers = SmallVec::<[Reader<'_>; 4]>::new();
+    for input in &program.inputs {
+        readers.push(Reader::new(input, layout)?);
+    }
+    let (stages, tiles) = stages::lower(program.instructions, readers.len());
+    let cost: usize = program.instructions.iter().map(|it| usize::from(it.formula.cost())).sum();
+    let output = output.host_mut::<f32>()?;
+    let tile_ns = (cost + 4 * readers.len()) * TILE / 40;
+    let part = threads::share(output.len().div_ceil(TILE), tile_ns) * TILE;
+    threads::for_each(output.chunks_mut(part).enumerate(), |(index, output)| {
+        TILES.with_borrow_mut(|own| {
+            if own.len() < tiles {
+                own.resize(tiles, Tile([0.0; TILE], [0.0; 16]));
+            }
+            for (position, output) in output.chunks_mut(TILE).enumerate() {
+                run_tile(
+                    &stages,
+                    &readers,
+                    &mut own[..tiles],
+                    index * part + position * TILE,
+                    output,
+                );
+            }
+        });
+    });
+    Ok(())
+}
+
+/// How an input's elements are had in the order of the result's.
+enum Reader<'a> {
+    InOrder(&'a [f32]),
+    Strided(&'a [f32], Walk<1>),
+    Mask(&'a [u8], Walk<1>),
+    Output,
+}
+
+impl<'a> Reader<'a> {
+    fn new(input: &Input<'a>, result: &Layout) -> Result<Self, Refusal> {
+        let Input::Buffer(buffer, layout) = *input else { return Ok(Self::Output) };
+        if buffer.dtype() == DType::F32 && layout.lies_like(result) {
+            return Ok(Self::InOrder(&buffer.host()?[layout.offset()..]));
+        }
+        let walk = Walk::in_order([&layout.broadcast(result.shape())?], &result.memory_order());
+        Ok(match buffer.dtype() {
+            DType::Bool => Self::Mask(buffer.host()?, walk),
+            _ => Self::Strided(buffer.host()?, walk),
+        })
+    }
+
+    /// The tile from `start` on, if it can be read where it lies.
+    fn direct(&self, start: usize) -> Option<&'a [f32; TILE]> {
+        match self {
+            Self::InOrder(values) => values[start..].first_chunk(),
+            _ => None,
+        }
+    }
+
+    fn copy(&self, start: usize, output: &[f32], tile: &mut [f32]) {
+        match self {
+            Self::InOrder(values) => tile.copy_from_slice(&values[start..][..tile.len()]),
+            Self::Strided(values, walk) => {
+                vectorized!(|_simd| walk.read(values, start, tile, |it| it))
+            }
+            Self::Mask(bytes, walk) => {
+                vectorized!(|_simd| walk.read(bytes, start, tile, f32::from))
+            }
+            Self::Output => tile.copy_from_slice(output),
+        }
+    }
+}
+
+/// Fills `output`, which is the result from `start` on and a tile at most.
+fn run_tile(
+    stages: &[Stage],
+    readers: &[Reader<'_>],
+    tiles: &mut [Tile],
+    start: usize,
+    output: &mut [f32],
+) {
+    let length = output.len();
+    // A lone formula reads each element of the output just before it writes it.
+    let is_lone = matches!(stages, [Stage { work: Work::Formula(..), .. }]);
+    let reads_target = |slot: usize| is_lone && matches!(readers.get(slot), Some(Reader::Output));
+    for (slot, (reader, tile)) in readers.iter().zip(&mut *tiles).enumerate() {
+        if reader.direct(start).is_none() && !reads_target(slot) {
+            reader.copy(start, output, &mut tile.0[..length]);
+        }
+    }
+    for (index, stage) in stages.iter().enumerate() {
+        let (mut readable, mut own) = (SmallVec::<[&[f32; TILE]; 12]>::new(), None);
+        for (slot, tile) in tiles.iter_mut().enumerate() {
+            if slot == usize::from(stage.target) {
+                own = Some(&mut tile.0);
+                readable.push(&[0.0; TILE]);
+            } else {
+                readable.push(readers.get(slot).and_then(|it| it.direct(start)).unwrap_or(&tile.0));
+            }
+        }
+        let (Some(own), is_last) = (own, index + 1 == stages.len()) else { continue };
+        match &stage.work {
+            Work::Formula(formula, places) => {
+                let sources = places.map(|place| match place {
+                    Place::Tile(slot) if reads_target(slot.into()) => Source::Target,
+                    Place::Tile(slot) => Source::Slice(readable[usize::from(slot)]),
+                    Place::Constant(value) => Source::Constant(value),
+                });
+                formulas::evaluate(
+                    *formula,
+                    &sources,
+                    if is_last { output } else { &mut own[..length] },
+                );
+            }
+            Work::Chain(first, steps) => match output.first_chunk_mut().filter(|_| is_last) {
+                Some(output) => stages::run_chain(*first, steps, &readable, output, length),
+                None => {
+                    stages::run_chain(*first, steps, &readable, own, length);
+                    if is_last {
+                        output.copy_from_slice(&own[..length]);
+                    }
+                }
+            },
+        }
+    }
+}

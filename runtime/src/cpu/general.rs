@@ -1,0 +1,147 @@
+//! The ops on indices and masks, for any strides, on `ndarray`.
+
+use std::cmp::Ordering;
+use std::sync::Arc;
+
+use ndarray::{ArrayViewD, ArrayViewMutD, Axis, IxDyn, ShapeBuilder, StrideShape, Zip};
+
+use crate::call::Made;
+use crate::error::{Refusal, require};
+use crate::fusion::Formula;
+use crate::layout::{self, Layout};
+use crate::memory::{Buffer, Stored, with_stored};
+use crate::ops::Relation;
+use crate::{DType, Device, Tensor};
+
+pub(crate) fn convert(input: &Tensor, dtype: DType) -> Result<Made, Refusal> {
+    fn map<T: Stored, U: Stored>(
+        input: &Tensor,
+        function: impl Fn(T) -> U,
+    ) -> Result<Made, Refusal> {
+        Made::new(Device::Cpu, U::DTYPE, input.layout.alike(input.shape())?, |output, layout| {
+            let input = view(input, layout.shape())?;
+            view_mut(output, layout)?.zip_mut_with(&input, |place, &it| *place = function(it));
+            Ok(())
+        })
+    }
+    match (input.dtype(), dtype) {
+        (DType::F32, DType::I64) => map(input, |value: f32| value as i64),
+        (DType::F32, _) => map(input, |value: f32| u8::from(value != 0.0)),
+        (DType::I64, DType::F32) => map(input, |index: i64| index as f32),
+        (DType::I64, _) => map(input, |index: i64| u8::from(index != 0)),
+        (DType::Bool, DType::F32) => map(input, |flag: u8| f32::from(flag)),
+        (DType::Bool, _) => map(input, |flag: u8| i64::from(flag)),
+    }
+}
+
+pub(crate) fn relate(
+    relation: Relation,
+    left: &Tensor,
+    right: &Tensor,
+    layout: Arc<Layout>,
+) -> Result<Made, Refusal> {
+    with_stored!(left.dtype(), T => pairwise(left, right, layout, |a: T, b: T| {
+        u8::from(match relation {
+            Relation::Equal => a == b,
+            Relation::NotEqual => a != b,
+            Relation::Less => a < b,
+            Relation::LessEqual => a <= b,
+            Relation::Greater => a > b,
+            Relation::GreaterEqual => a >= b,
+            Relation::And => a != T::default() && b != T::default(),
+            Relation::Or => a != T::default() || b != T::default(),
+        })
+    }))
+}
+
+/// Arithmetic on indices, which wraps around.
+pub(crate) fn on_indices(
+    formula: Formula,
+    left: &Tensor,
+    right: &Tensor,
+    layout: Arc<Layout>,
+) -> Result<Made, Refusal> {
+    left.dtype().expect(DType::I64)?;
+    right.dtype().expect(DType::I64)?;
+    if formula == Formula::Div && layout.elements() > 0 {
+        require!(view::<i64>(right, right.shape())?.iter().all(|&it| it != 0), "a divisor is 0");
+    }
+    pairwise(left, right, layout, |a: i64, b: i64| match formula {
+        Formula::Add => a.wrapping_add(b),
+        Formula::Sub => a.wrapping_sub(b),
+        Formula::Mul => a.wrapping_mul(b),
+        _ => a.wrapping_div(b) - i64::from(a.wrapping_rem(b) != 0 && (a < 0) != (b < 0)),
+    })
+}
+
+/// The positions of the `count` greatest or least elements along `axis`, in order.
+pub(crate) fn rank(
+    input: &Tensor,
+    axis: usize,
+    count: usize,
+    greatest: bool,
+) -> Result<Made, Refusal> {
+    let layout = Layout::dense(&layout::with_length(input.shape(), axis, count))?;
+    Made::new(Device::Cpu, DType::I64, layout, |output, layout| {
+        let mut output = view_mut::<i64>(output, layout)?;
+        with_stored!(input.dtype(), T => {
+            let (input, mut ranked) = (view::<T>(input, input.shape())?, Vec::new());
+            let order = |a: &(i64, T), b: &(i64, T)| comes_first(a.1, b.1, greatest).then(a.0.cmp(&b.0));
+            for (mut positions, lane) in output.lanes_mut(Axis(axis)).into_iter().zip(input.lanes(Axis(axis))) {
+                let candidates = (0..).zip(lane.iter().copied());
+                ranked.clear();
+                if count == 1 {
+                    ranked.extend(candidates.min_by(order));
+                } else {
+                    ranked.extend(candidates);
+                    ranked.select_nth_unstable_by(count - 1, order);
+                    ranked[..count].sort_unstable_by(order);
+                }
+                positions.iter_mut().zip(&ranked).for_each(|(place, (position, _))| *place = *position);
+            }
+        });
+        Ok(())
+    })
+}
+
+fn comes_first<T: Stored>(a: T, b: T, greatest: bool) -> Ordering {
+    let is_number = |value: T| value.partial_cmp(&value).is_some();
+    match a.partial_cmp(&b) {
+        Some(order) if greatest => order.reverse(),
+        Some(order) => order,
+        None => is_number(a).cmp(&is_number(b)),
+    }
+}
+
+fn pairwise<T: Stored, U: Stored>(
+    left: &Tensor,
+    right: &Tensor,
+    layout: Arc<Layout>,
+    function: impl Fn(T, T) -> U,
+) -> Result<Made, Refusal> {
+    Made::new(Device::Cpu, U::DTYPE, layout, |output, layout| {
+        let (left, right) = (view(left, layout.shape())?, view(right, layout.shape())?);
+        let all = Zip::from(view_mut(output, layout)?).and(left).and(right);
+        all.for_each(|place, &a, &b| *place = function(a, b));
+        Ok(())
+    })
+}
+
+/// `tensor`, which is not empty, broadcast to `shape`.
+fn view<'a, T: Stored>(tensor: &'a Tensor, shape: &[usize]) -> Result<ArrayViewD<'a, T>, Refusal> {
+    let layout = tensor.layout.broadcast(shape)?;
+    let values = &tensor.host()?[layout.offset()..];
+    ArrayViewD::from_shape(strided(&layout), values).map_err(|error| error.to_string().into())
+}
+
+fn view_mut<'a, T: Stored>(
+    buffer: &'a mut Buffer,
+    layout: &Layout,
+) -> Result<ArrayViewMutD<'a, T>, Refusal> {
+    ArrayViewMutD::from_shape(strided(layout), buffer.host_mut()?)
+        .map_err(|error| error.to_string().into())
+}
+
+fn strided(layout: &Layout) -> StrideShape<IxDyn> {
+    IxDyn(layout.shape()).strides(IxDyn(layout.strides()))
+}

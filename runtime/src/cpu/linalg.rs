@@ -1,0 +1,308 @@
+//! Gauss-Jordan elimination with partial pivoting.
+//!
+//! Small matrices are eliminated side by side, one in each lane of a vector. A large or lonely one
+//! is eliminated alone, with vectors along its rows. Both ways do the same arithmetic.
+
+use super::simd::{Simd, each_vector, splat, vectorized};
+use super::{copy, scratch, threads};
+use crate::call::Made;
+use crate::error::Refusal;
+use crate::layout::{self, Layout};
+use crate::{Tensor, lock};
+
+const GROUP: usize = 8;
+
+/// Past this size, a group's workspace would leave the nearest caches.
+const LARGEST_GROUPED: usize = 48;
+
+/// A pivot this small beside both its row and its column is only what rounding left of a zero.
+const NEGLIGIBLE: f32 = 2.0 * f32::EPSILON;
+
+/// The systems of one call. Without right-hand sides, the matrices are inverted in place.
+#[derive(Clone, Copy)]
+struct Systems<'a> {
+    size: usize,
+    matrices: &'a [f32],
+    right: Option<(&'a [f32], usize)>,
+}
+
+/// The solutions for `right`, or else the inverses, as `shape`.
+pub(crate) fn eliminate(
+    matrices: &Tensor,
+    right: Option<&Tensor>,
+    shape: &[usize],
+) -> Result<Made, Refusal> {
+    Made::dense(matrices, shape, |output, layout| {
+        let (size, columns) = (shape[shape.len() - 2], shape[shape.len() - 1]);
+        let square = Layout::dense(&layout::with_length(shape, shape.len() - 1, size))?;
+        let matrices = copy::arranged::<f32>(matrices, &square)?;
+        let right = right.map(|right| copy::arranged::<f32>(right, layout)).transpose()?;
+        let systems =
+            Systems { size, matrices: &matrices, right: right.as_deref().map(|it| (it, columns)) };
+
+        let count = layout.elements() / (size * columns);
+        let lanes = if count > 1 && size <= LARGEST_GROUPED { GROUP } else { 1 };
+        let share =
+            threads::share(count.div_ceil(lanes), size * size * (size + 8) * lanes / 16) * lanes;
+        // The workspace is sized and taken once for the batch, with a part for each thread.
+        let each = (systems.workspace_cells() * lanes).next_multiple_of(16);
+        let mut workspace = scratch(count.div_ceil(share) * each)?;
+        let parts = output
+            .host_mut::<f32>()?
+            .chunks_mut(share * size * columns)
+            .zip(workspace.host_mut::<f32>()?.chunks_mut(each));
+        let singular = std::sync::Mutex::new(Vec::new());
+        threads::for_each(parts.enumerate(), |(part, (output, workspace))| {
+            let first = part * share;
+            let found =
+                match (lanes, size, systems.right) {
+                    (1, ..) => {
+                        vectorized!(|simd| systems.run::<_, 1>(simd, first, output, workspace))
+                    }
+                    // The commonest sizes get code in which every loop is unrolled.
+                    (_, 2, None) => vectorized!(|simd| Systems { size: 2, right: None, ..systems }
+                        .run::<_, GROUP>(simd, first, output, workspace)),
+                    (_, 3, None) => vectorized!(|simd| Systems { size: 3, right: None, ..systems }
+                        .run::<_, GROUP>(simd, first, output, workspace)),
+                    (_, 4, None) => vectorized!(|simd| Systems { size: 4, right: None, ..systems }
+                        .run::<_, GROUP>(simd, first, output, workspace)),
+                    _ => {
+                        vectorized!(|simd| systems.run::<_, GROUP>(simd, first, output, workspace))
+                    }
+                };
+            lock(&singular).extend(found);
+        });
+        match lock(&singular).iter().min() {
+            Some(_) if count == 1 => Err("the matrix is singular".into()),
+            Some(index) => Err(format!("matrix {index} of {count} is singular").into()),
+            None => Ok(()),
+        }
+    })
+}
+
+impl Systems<'_> {
+    /// The cells in a row of the workspace: the matrix's, the right-hand sides', and last the
+    /// row's greatest magnitude.
+    #[inline(always)]
+    fn width(&self) -> usize {
+        self.size + self.right.map_or(0, |(_, columns)| columns) + 1
+    }
+
+    /// The rows, then each column's greatest magnitude, then the row that each step swapped in.
+    #[inline(always)]
+    fn workspace_cells(&self) -> usize {
+        self.size * (self.width() + 2)
+    }
+
+    /// Fills `output` for the systems from `first` on, or finds the first that is singular. A cell
+    /// holds one number for each of `L` systems.
+    #[inline(always)]
+    fn run<S: Simd, const L: usize>(
+        self,
+        simd: S,
+        first: usize,
+        output: &mut [f32],
+        workspace: &mut [f32],
+    ) -> Option<usize> {
+        let (size, width) = (self.size, self.width());
+        let columns = self.right.map_or(size, |(_, columns)| columns);
+        let cells = &mut workspace.as_chunks_mut::<L>().0[..self.workspace_cells()];
+        let (rows, rest) = cells.split_at_mut(size * width);
+        let (scales, swaps) = rest.split_at_mut(size);
+        for (group, output) in output.chunks_mut(L * size * columns).enumerate() {
+            let (first, count) = (first + group * L, output.len() / (size * columns));
+            self.load(first, count, rows);
+            self.measure(simd, rows, scales);
+            let mut margins = [1.0; L];
+            for step in 0..size {
+                swaps[step] = self.swap_in_pivot(simd, step, rows);
+                self.clear_column(simd, step, rows, &scales[step], &mut margins);
+            }
+            if let Some(lane) = margins.iter().position(|&margin| margin == 0.0) {
+                return Some(first + lane);
+            }
+            if self.right.is_none() {
+                self.swap_columns_back(simd, rows, swaps);
+            }
+            for (lane, result) in output.chunks_exact_mut(size * columns).enumerate().take(L) {
+                for (row, result) in rows.chunks_exact(width).zip(result.chunks_exact_mut(columns))
+                {
+                    for (place, cell) in result.iter_mut().zip(&row[width - 1 - columns..]) {
+                        *place = cell[lane];
+                    }
+                }
+            }
+        }
+        None
+    }
+
+    /// Lanes past `count` repeat the last system.
+    #[inline(always)]
+    fn load<const L: usize>(&self, first: usize, count: usize, rows: &mut [[f32; L]]) {
+        let (size, width) = (self.size, self.width());
+        for (start, (values, columns)) in [(0, Some((self.matrices, size))), (size, self.right)]
+            .into_iter()
+            .filter_map(|(start, it)| Some((start, it?)))
+        {
+            let each = size * columns;
+            let systems: [&[f32]; L] =
+                std::array::from_fn(|lane| &values[(first + lane.min(count - 1)) * each..][..each]);
+            for row in 0..size {
+                for column in 0..columns {
+                    rows[row * width + start + column] =
+                        std::array::from_fn(|lane| systems[lane][row * columns + column]);
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn measure<S: Simd, const L: usize>(
+        &self,
+        simd: S,
+        rows: &mut [[f32; L]],
+        scales: &mut [[f32; L]],
+    ) {
+        scales.fill([0.0; L]);
+        for row in rows.chunks_exact_mut(self.width()) {
+            each_vector!(simd, L, |at| {
+                let mut greatest = splat(simd, 0.0);
+                for (cell, scale) in row.iter().zip(&mut *scales) {
+                    let magnitude = at.load(cell).abs();
+                    let in_column = at.load(scale).at_least(magnitude);
+                    at.store(scale, in_column);
+                    greatest = greatest.at_least(magnitude);
+                }
+                at.store(&mut row[self.width() - 1], greatest);
+            });
+        }
+    }
+
+    /// Brings the row with the greatest magnitude in this step's column up. Gives its number.
+    #[inline(always)]
+    fn swap_in_pivot<S: Simd, const L: usize>(
+        &self,
+        simd: S,
+        step: usize,
+        rows: &mut [[f32; L]],
+    ) -> [f32; L] {
+        let (width, mut chosen) = (self.width(), [0.0; L]);
+        each_vector!(simd, L, |at| {
+            let (mut best, mut best_row) =
+                (at.load(&rows[step * width + step]).abs(), splat(simd, step as f32));
+            for row in step + 1..self.size {
+                let magnitude = at.load(&rows[row * width + step]).abs();
+                best_row = magnitude.greater(best).select(row as f32, best_row);
+                best = best.at_least(magnitude);
+            }
+            at.store(&mut chosen, best_row);
+        });
+        self.exchange(simd, rows, step, &chosen, [width, 1], width);
+        chosen
+    }
+
+    /// An inverse is built in the columns that elimination frees, so swapped rows swap its columns.
+    #[inline(always)]
+    fn swap_columns_back<S: Simd, const L: usize>(
+        &self,
+        simd: S,
+        rows: &mut [[f32; L]],
+        swaps: &[[f32; L]],
+    ) {
+        for step in (0..self.size).rev() {
+            self.exchange(simd, rows, step, &swaps[step], [1, self.width()], self.size);
+        }
+    }
+
+    /// In each lane, swaps line `own` with the later one that `others` names. Lines are `length`
+    /// cells, and `strides` are the distances between lines and between a line's cells.
+    #[inline(always)]
+    fn exchange<S: Simd, const L: usize>(
+        &self,
+        simd: S,
+        cells: &mut [[f32; L]],
+        own: usize,
+        others: &[f32; L],
+        strides: [usize; 2],
+        length: usize,
+    ) {
+        // Most lines of a large matrix are named by no lane.
+        let named = others.iter().fold(0_u64, |named, &line| named | 1 << (line as u32 % 64));
+        for line in
+            (own + 1..self.size).filter(|line| self.size <= 4 || named >> (line % 64) & 1 == 1)
+        {
+            each_vector!(simd, L, |at| {
+                let swaps = at.load(others).equal(line as f32);
+                for position in 0..length {
+                    let places = [
+                        own * strides[0] + position * strides[1],
+                        line * strides[0] + position * strides[1],
+                    ];
+                    let (a, b) = (at.load(&cells[places[0]]), at.load(&cells[places[1]]));
+                    at.store(&mut cells[places[0]], swaps.select(b, a));
+                    at.store(&mut cells[places[1]], swaps.select(a, b));
+                }
+            });
+        }
+    }
+
+    /// Scales the pivot's row and takes it from every other. A singular lane's margin becomes 0.
+    #[inline(always)]
+    fn clear_column<S: Simd, const L: usize>(
+        &self,
+        simd: S,
+        step: usize,
+        rows: &mut [[f32; L]],
+        scale: &[f32; L],
+        margins: &mut [f32; L],
+    ) {
+        let width = self.width();
+        let (above, rest) = rows.split_at_mut(step * width);
+        let (pivot_row, below) = rest.split_at_mut(width);
+        let mut factors = [0.0; L];
+        each_vector!(simd, L, |at| {
+            let pivot = at.load(&pivot_row[step]);
+            let least = at.load(scale).at_most(at.load(&pivot_row[width - 1])).at_most(f32::MAX)
+                * NEGLIGIBLE;
+            let margin = least.greater_equal(pivot.abs()).select(0.0, at.load(margins));
+            at.store(margins, margin);
+            at.store(&mut factors, pivot.recip());
+        });
+        // A solution never reads the columns that are done.
+        let live = if self.right.is_some() { step } else { 0 }..width - 1;
+        pivot_row[step] = [1.0; L];
+        for cell in &mut pivot_row[live.clone()] {
+            *cell = std::array::from_fn(|lane| cell[lane] * factors[lane]);
+        }
+        for others in [above, below] {
+            for row in others.chunks_exact_mut(width) {
+                let factors = std::mem::replace(&mut row[step], [0.0; L]);
+                subtract_multiple(simd, &mut row[live.clone()], &pivot_row[live.clone()], &factors);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn subtract_multiple<S: Simd, const L: usize>(
+    simd: S,
+    row: &mut [[f32; L]],
+    pivot_row: &[[f32; L]],
+    factors: &[f32; L],
+) {
+    if L == 1 {
+        let (row, pivot_row) = (row.as_flattened_mut(), pivot_row.as_flattened());
+        each_vector!(simd, row.len(), |at| {
+            let rest = at.load(pivot_row).mul_add(-factors[0], at.load(row));
+            at.store(row, rest);
+        });
+    } else {
+        each_vector!(simd, L, |at| {
+            let factors = at.load(factors) * -1.0;
+            for (cell, pivot) in row.iter_mut().zip(pivot_row) {
+                let rest = at.load(pivot).mul_add(factors, at.load(cell));
+                at.store(cell, rest);
+            }
+        });
+    }
+}

@@ -1,0 +1,244 @@
+//! The product of two strided matrices, by the method that suits their shapes.
+
+use super::rows;
+use super::simd::{Simd, each_vector, vectorized};
+
+#[derive(Clone, Copy)]
+pub(super) struct Matrix<'a> {
+    pub values: &'a [f32],
+    pub size: [usize; 2],
+    pub strides: [usize; 2],
+}
+
+/// A matrix to write, whose rows are `stride` apart and have no gaps.
+pub(super) struct Target<'a> {
+    pub values: &'a mut [f32],
+    pub stride: usize,
+}
+
+/// What a product is added to.
+#[derive(Clone, Copy)]
+pub(super) enum Base<'a> {
+    Zero,
+    /// The same row for each of the target's.
+    Row(&'a [f32]),
+    /// What the target holds.
+    Target,
+}
+
+impl<'a> Matrix<'a> {
+    pub fn dense(values: &'a [f32], size: [usize; 2]) -> Self {
+        Self { values, size, strides: [size[1], 1] }
+    }
+
+    pub fn transposed(self) -> Self {
+        let Self { values, size: [rows, columns], strides: [down, across] } = self;
+        Self { values, size: [columns, rows], strides: [across, down] }
+    }
+
+    /// `count` rows from `start` on.
+    pub fn rows(self, start: usize, count: usize) -> Self {
+        Self {
+            values: &self.values[start * self.strides[0]..],
+            size: [count, self.size[1]],
+            ..self
+        }
+    }
+
+    pub fn columns(self, start: usize, count: usize) -> Self {
+        self.transposed().rows(start, count).transposed()
+    }
+
+    /// Whether it has elements, and all of them lie in `values`.
+    pub fn is_in_bounds(&self) -> bool {
+        let last = |axis: usize| self.size[axis].checked_sub(1)?.checked_mul(self.strides[axis]);
+        last(0)
+            .zip(last(1))
+            .and_then(|(down, across)| down.checked_add(across))
+            .is_some_and(|it| it < self.values.len())
+    }
+
+    pub fn has_dense_rows(&self) -> bool {
+        self.strides[1] == 1 || self.size[1] == 1
+    }
+
+    #[inline(always)]
+    pub fn at(&self, row: usize, column: usize) -> f32 {
+        self.values[row * self.strides[0] + column * self.strides[1]]
+    }
+
+    /// Its rows must be dense.
+    #[inline(always)]
+    pub fn row(&self, row: usize) -> &'a [f32] {
+        &self.values[row * self.strides[0]..][..self.size[1]]
+    }
+}
+
+impl Target<'_> {
+    #[inline(always)]
+    fn begin_row(&mut self, row: usize, width: usize, base: Base<'_>) -> &mut [f32] {
+        let values = &mut self.values[row * self.stride..][..width];
+        match base {
+            Base::Zero => values.fill(0.0),
+            Base::Row(row) => values.copy_from_slice(&row[..width]),
+            Base::Target => {}
+        }
+        values
+    }
+}
+
+/// Writes `base` plus the product to `target`, on this thread.
+pub(super) fn multiply(
+    mut target: Target<'_>,
+    base: Base<'_>,
+    left: Matrix<'_>,
+    right: Matrix<'_>,
+) {
+    let ([m, k], n) = (left.size, right.size[1]);
+    if m == 0 || n == 0 || k == 0 {
+        return (0..m).filter(|_| n > 0).for_each(|row| _ = target.begin_row(row, n, base));
+    }
+    if n == 1 && m > 1 && target.stride == 1 && !matches!(base, Base::Row(_)) {
+        // A column is also a row.
+        return multiply(
+            Target { stride: m, ..target },
+            base,
+            right.transposed(),
+            left.transposed(),
+        );
+    }
+    if m <= 2 && k > 1 && left.has_dense_rows() && right.transposed().has_dense_rows() {
+        vectorized!(|simd| for row in 0..m {
+            for (column, sum) in target.begin_row(row, n, base).iter_mut().enumerate() {
+                *sum += rows::dot(simd, left.row(row), right.transposed().row(column));
+            }
+        });
+    } else if (m <= 2 || k == 1) && right.has_dense_rows() {
+        vectorized!(|simd| for row in 0..m {
+            add_scaled_rows(simd, target.begin_row(row, n, base), left.rows(row, 1), right);
+        });
+    } else {
+        #[cfg(target_arch = "x86_64")]
+        if let Some(simd) = pulp::x86::V3::try_new() {
+            return super::packed::multiply(simd, target, base, left, right);
+        }
+        multiply_portably(target, base, left, right);
+    }
+}
+
+/// Streams through `right` once, which is all that a product with one row needs.
+#[inline(always)]
+fn add_scaled_rows<S: Simd>(simd: S, sums: &mut [f32], factors: Matrix<'_>, right: Matrix<'_>) {
+    let (depth, width) = (right.size[0], sums.len());
+    macro_rules! add {
+        ($first:expr, $($offset:literal)+) => {{
+            let terms = [$((&right.row($first + $offset)[..width], factors.at(0, $first + $offset))),+];
+            each_vector!(simd, width, |at| {
+                let mut sum = at.load(sums);
+                $(sum = at.load(terms[$offset].0).mul_add(terms[$offset].1, sum);)+
+                at.store(sums, sum);
+            });
+        }};
+    }
+    for group in 0..depth / 4 {
+        add!(group * 4, 0 1 2 3);
+    }
+    for row in depth / 4 * 4..depth {
+        add!(row, 0);
+    }
+}
+
+/// For processors without AVX2.
+fn multiply_portably(mut target: Target<'_>, base: Base<'_>, left: Matrix<'_>, right: Matrix<'_>) {
+    let ([m, k], [inner, n]) = (left.size, right.size);
+    (0..m).for_each(|row| _ = target.begin_row(row, n, base));
+    assert!(
+        k == inner && (m == 1 || target.stride >= n) && left.is_in_bounds() && right.is_in_bounds()
+    );
+    // SAFETY: `begin_row` has reached every row of the target, which is borrowed uniquely, and the
+    // assertion shows that those rows are distinct and that both factors lie within their slices.
+    unsafe {
+        gemm::gemm(
+            m,
+            n,
+            k,
+            target.values.as_mut_ptr(),
+            1,
+            target.stride as isize,
+            true,
+            left.values.as_ptr(),
+            left.strides[1] as isize,
+            left.strides[0] as isize,
+            right.values.as_ptr(),
+            right.strides[1] as isize,
+            right.strides[0] as isize,
+            1.0,
+            1.0,
+            false,
+            false,
+            false,
+            gemm::Parallelism::None,
+        );
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Small whole numbers, whose products and sums are exact in any order.
+    fn numbers(count: usize) -> Vec<f32> {
+        (0..count).map(|at| (at * 7919 % 13) as f32 - 6.0).collect()
+    }
+
+    #[test]
+    fn every_method_gives_the_plain_product_for_every_edge_and_layout() {
+        let values = numbers(700_000);
+        let layouts = |size: [usize; 2]| {
+            [[size[1], 1], [1, size[0] + 3], [2 * size[1], 2], [0, 1], [1024, 1]]
+                .map(|strides| Matrix { values: &values, size, strides })
+        };
+        for [m, k, n] in [
+            [1, 9, 21],
+            [2, 1, 8],
+            [21, 9, 1],
+            [7, 5, 3],
+            [13, 17, 41],
+            [16, 600, 24],
+            [26, 3, 32],
+            [5, 260, 300],
+        ] {
+            for (left, right) in layouts([m, k])
+                .into_iter()
+                .flat_map(|left| layouts([k, n]).map(|right| (left, right)))
+            {
+                let product = |i, j| (0..k).map(|at| left.at(i, at) * right.at(at, j)).sum::<f32>();
+                let products: Vec<_> = (0..m * n).map(|at| product(at / n, at % n)).collect();
+                for (method, stride) in [
+                    (multiply as fn(Target<'_>, Base<'_>, _, _), n),
+                    (multiply, n + 1),
+                    (multiply_portably, n),
+                ] {
+                    for base in [Base::Zero, Base::Row(&values), Base::Target] {
+                        let mut result = vec![5.0; m * stride];
+                        method(Target { values: &mut result, stride }, base, left, right);
+                        for (at, &found) in result.iter().enumerate() {
+                            let (i, j) = (at / stride, at % stride);
+                            let expected = match base {
+                                _ if j == n => 5.0,
+                                Base::Zero => products[i * n + j],
+                                Base::Row(row) => products[i * n + j] + row[j],
+                                Base::Target => products[i * n + j] + 5.0,
+                            };
+                            assert_eq!(
+                                found, expected,
+                                "{m}x{k}x{n} {:?} {:?}",
+                                left.strides, right.strides
+                            );
+                        }
+                    }
+                }
+            }
+        }
+    }
+}

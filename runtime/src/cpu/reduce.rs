@@ -1,0 +1,52 @@
+//! Sums.
+
+use super::rows;
+use super::simd::vectorized;
+use super::walk::{Run, Walk};
+use crate::error::Refusal;
+use crate::layout::Layout;
+use crate::memory::Buffer;
+use crate::{DType, Tensor};
+
+/// A long run is summed in parts of this many, whose sums are added in double precision.
+const PART: usize = 4096;
+
+/// Sums `input` into `sums`. `spread` gives each element's place there.
+pub(crate) fn sum(input: &Tensor, sums: &mut Buffer, spread: &Layout) -> Result<(), Refusal> {
+    if input.dtype() != DType::I64 {
+        sums.host_mut()?.fill(0.0_f32);
+        return add_into(input, sums, spread);
+    }
+    let (sums, terms) = (sums.host_mut::<i64>()?, input.host::<i64>()?);
+    sums.fill(0);
+    Walk::new([&input.layout, spread])
+        .places(|[from, to]| sums[to] = sums[to].wrapping_add(terms[from]));
+    Ok(())
+}
+
+/// Adds each element of `input` to the place of `sums` that `places` gives it.
+pub(crate) fn add_into(input: &Tensor, sums: &mut Buffer, places: &Layout) -> Result<(), Refusal> {
+    let (sums, terms) = (sums.host_mut::<f32>()?, input.host::<f32>()?);
+    let walk = Walk::new([&input.layout, places]);
+    vectorized!(|simd| walk.runs(
+        #[inline(always)]
+        |Run { starts, strides, length }| {
+            let (terms, sums) = (&terms[starts[0]..], &mut sums[starts[1]..]);
+            match strides {
+                [1, 1] => rows::add_to(simd, &mut sums[..length], terms),
+                [1, 0] => {
+                    let mut total = f64::from(sums[0]);
+                    for part in terms[..length].chunks(PART) {
+                        total += f64::from(rows::sum(simd, part));
+                    }
+                    sums[0] = total as f32;
+                }
+                [from, 0] => {
+                    sums[0] += (0..length).map(|at| f64::from(terms[at * from])).sum::<f64>() as f32
+                }
+                [from, to] => (0..length).for_each(|at| sums[at * to] += terms[at * from]),
+            }
+        }
+    ));
+    Ok(())
+}

@@ -1,0 +1,94 @@
+//! What several kernels do to one row of values.
+
+use super::simd::{Lanes, Simd, Source, Vector, each_vector, splat};
+
+/// Folds `$length` elements into one vector, in four strands so that no step waits for the last.
+macro_rules! fold {
+    ($simd:expr, $length:expr, $start:expr, |$at:ident| $term:expr, |$a:ident, $b:ident| $join:expr) => {{
+        let (simd, length, neutral): (_, usize, f32) = ($simd, $length, $start);
+        let (mut strands, mut done) = ([splat(simd, neutral); 4], 0);
+        while done + 4 * S::F32_LANES <= length {
+            for strand in &mut strands {
+                let $at = Lanes::whole(simd, done);
+                let ($a, $b) = (*strand, $term);
+                *strand = $join;
+                done += S::F32_LANES;
+            }
+        }
+        each_vector!(simd, length - done, |at| {
+            let $at = Lanes { start: at.start + done, ..at };
+            let ($a, $b) = (strands[0], $at.padded($term, neutral));
+            strands[0] = $join;
+        });
+        for (into, from) in [(0, 1), (2, 3), (0, 2)] {
+            let ($a, $b) = (strands[into], strands[from]);
+            strands[into] = $join;
+        }
+        strands[0]
+    }};
+}
+
+#[inline(always)]
+pub(super) fn sum<S: Simd>(simd: S, row: &[f32]) -> f32 {
+    fold!(simd, row.len(), 0.0, |at| at.load(row), |a, b| a + b).sum()
+}
+
+#[inline(always)]
+pub(super) fn dot<S: Simd>(simd: S, left: &[f32], right: &[f32]) -> f32 {
+    let right = &right[..left.len()];
+    fold!(simd, left.len(), 0.0, |at| at.load(left) * at.load(right), |a, b| a + b).sum()
+}
+
+/// It passes over NaN.
+#[inline(always)]
+pub(super) fn greatest<S: Simd>(simd: S, row: &[f32]) -> f32 {
+    fold!(simd, row.len(), f32::NEG_INFINITY, |at| at.load(row), |a, b| a.at_least(b)).greatest()
+}
+
+/// The mean, and the sum of the squared distances from it.
+#[inline(always)]
+pub(super) fn moments<S: Simd>(simd: S, row: &[f32]) -> (f32, f32) {
+    let mean = sum(simd, row) / row.len() as f32;
+    let squares = fold!(simd, row.len(), 0.0, |at| square(at.load(row) - mean), |a, b| a + b);
+    (mean, squares.sum())
+}
+
+#[inline(always)]
+fn square<S: Simd>(vector: Vector<S>) -> Vector<S> {
+    vector * vector
+}
+
+/// Writes the exponential of each score's distance below `top`, times `scale`. Gives their sum.
+#[inline(always)]
+pub(super) fn exponentials<S: Simd>(
+    simd: S,
+    scores: Source<'_>,
+    top: f32,
+    scale: f32,
+    target: &mut [f32],
+) -> f32 {
+    let mut total = splat(simd, 0.0);
+    each_vector!(simd, target.len(), |at| {
+        let weights = ((at.read(scores, target) - top) * scale).exp_of_negative();
+        at.store(target, weights);
+        total = total + at.padded(weights, 0.0);
+    });
+    total.sum()
+}
+
+#[inline(always)]
+pub(super) fn scale<S: Simd>(simd: S, row: &mut [f32], factor: f32) {
+    each_vector!(simd, row.len(), |at| {
+        let scaled = at.load(row) * factor;
+        at.store(row, scaled);
+    });
+}
+
+#[inline(always)]
+pub(super) fn add_to<S: Simd>(simd: S, sums: &mut [f32], terms: &[f32]) {
+    let terms = &terms[..sums.len()];
+    each_vector!(simd, sums.len(), |at| {
+        let sum = at.load(sums) + at.load(terms);
+        at.store(sums, sum);
+    });
+}

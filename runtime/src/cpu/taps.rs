@@ -1,0 +1,71 @@
+//! Which pixels a window reads at each of its positions.
+
+use crate::error::Refusal;
+use crate::layout::Layout;
+use crate::ops::Sweep;
+
+/// Stands for a pixel of the padding. No slice reaches it.
+pub(super) const PADDING: usize = usize::MAX;
+
+pub(super) struct Taps {
+    /// The window's positions, down and across.
+    pub size: [usize; 2],
+    /// For each pixel of the window and then each position, the distance from a channel's start.
+    offsets: Vec<usize>,
+}
+
+impl Taps {
+    pub fn new(images: &Layout, sweep: Sweep) -> Result<Self, Refusal> {
+        let size = sweep.positions(images.shape())?;
+        let along = |axis: usize, tap: usize, position: usize| {
+            let padded = position * sweep.stride[axis] + tap * sweep.dilation[axis];
+            let pixel = padded
+                .checked_sub(sweep.padding[axis])
+                .filter(|&it| it < images.shape()[axis + 2])?;
+            Some(pixel * images.strides()[axis + 2])
+        };
+        let (taps, positions) = (sweep.size[0] * sweep.size[1], size[0] * size[1]);
+        let mut offsets = Vec::new();
+        offsets
+            .try_reserve_exact(taps * positions)
+            .map_err(|_| "the window takes too many positions")?;
+        for tap in 0..taps {
+            for down in 0..size[0] {
+                let row = along(0, tap / sweep.size[1], down);
+                let pixels =
+                    (0..size[1]).map(|across| Some(row? + along(1, tap % sweep.size[1], across)?));
+                offsets.extend(pixels.map(|pixel| pixel.unwrap_or(PADDING)));
+            }
+        }
+        Ok(Self { size, offsets })
+    }
+
+    pub fn positions(&self) -> usize {
+        self.size[0] * self.size[1]
+    }
+
+    /// The offsets of each pixel of the window at each position.
+    pub fn all(&self) -> &[usize] {
+        &self.offsets
+    }
+
+    /// The offsets of the pixels that the window reads at one position.
+    pub fn at(&self, position: usize) -> impl Iterator<Item = usize> {
+        self.offsets[position..]
+            .iter()
+            .step_by(self.positions())
+            .copied()
+            .filter(|&it| it != PADDING)
+    }
+}
+
+/// Where one channel of one image starts.
+pub(super) fn channel_start(images: &Layout, image: usize, channel: usize) -> usize {
+    images.offset() + image * images.strides()[0] + channel * images.strides()[1]
+}
+
+/// A layout for results of `shape`: with the channels last, if the images have theirs so.
+pub(super) fn layout_like(images: &Layout, shape: [usize; 4]) -> Result<Layout, Refusal> {
+    let channels_last = images.strides()[1] == 1 && !images.is_dense();
+    Layout::ordered(&shape, if channels_last { [0, 2, 3, 1] } else { [0, 1, 2, 3] }.into_iter())
+}

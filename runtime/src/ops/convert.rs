@@ -1,0 +1,148 @@
+//! The ways into and out of a tensor, and between types of elements.
+
+use dltop_trace::{OpFlags, Recipe};
+use ndarray::{ArrayD, ArrayRef, Dimension};
+
+use crate::call::{Call, Made, next_serial};
+use crate::device::kernel;
+use crate::error::{Error, Refusal, Result, require};
+use crate::events::{self, Timing};
+use crate::layout::Layout;
+use crate::{DType, Device, Element, Tensor};
+
+/// Data up to this size is identified by its bytes, so that equal constants share their results.
+const CONSTANT_BYTES: usize = 64 << 10;
+
+impl Tensor {
+    /// A tensor that holds a copy of `elements`, in row-major order.
+    #[track_caller]
+    pub fn from_slice<T: Element>(elements: &[T], shape: &[usize]) -> Result<Self> {
+        Self::from_bytes("from_slice", T::DTYPE, bytemuck::cast_slice(elements), shape)
+    }
+
+    /// A tensor without axes.
+    #[track_caller]
+    pub fn scalar<T: Element>(value: T) -> Result<Self> {
+        Self::from_slice(&[value], &[])
+    }
+
+    /// A tensor that holds a copy of `array`.
+    #[track_caller]
+    pub fn from_ndarray<T: Element, D: Dimension>(array: &ArrayRef<T, D>) -> Result<Self> {
+        match array.as_slice() {
+            Some(elements) => Self::from_slice(elements, array.shape()),
+            None => Self::from_slice(&array.iter().copied().collect::<Vec<T>>(), array.shape()),
+        }
+    }
+
+    /// Its elements, in row-major order.
+    #[track_caller]
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        self.download("to_vec")
+    }
+
+    /// A copy as an `ndarray` array.
+    #[track_caller]
+    pub fn to_ndarray<T: Element>(&self) -> Result<ArrayD<T>> {
+        match ArrayD::from_shape_vec(self.shape(), self.download("to_ndarray")?) {
+            Ok(array) => Ok(array),
+            Err(error) => Err(Error::new("to_ndarray", &[self.shape()], error.to_string())),
+        }
+    }
+
+    /// Its only element, which is a value.
+    #[track_caller]
+    pub fn item(&self) -> Result<f32> {
+        self.item_as()
+    }
+
+    /// Its only element, of any type.
+    #[track_caller]
+    pub fn item_as<T: Element>(&self) -> Result<T> {
+        let (inputs, timing) = ([self], Timing::start());
+        let call = Call::new("item", &inputs).flags(OpFlags::HOST_READ | OpFlags::IMPURE);
+        let read = || -> Result<_, Refusal> {
+            require!(self.elements() == 1, "it needs exactly one element");
+            let elements: Vec<T> = kernel!(self.device(), copy::download(self))?;
+            Ok(elements[0])
+        };
+        let item = read().map_err(|refusal| call.error(refusal))?;
+        if let Some(timing) = timing {
+            let numbers = (next_serial(), dltop_trace::Identity::fresh());
+            events::op(&call, call.flags, timing, numbers, &[]);
+        }
+        Ok(item)
+    }
+
+    /// The same numbers as another type. Values round towards zero to become indices, and whatever
+    /// is not zero becomes `true`.
+    #[track_caller]
+    pub fn to_dtype(&self, dtype: DType) -> Result<Self> {
+        if dtype == self.dtype() {
+            return Ok(self.clone());
+        }
+        Call::new("to_dtype", &[self])
+            .arguments(&[dtype as usize])
+            .run_constant(|| kernel!(self.device(), general::convert(self, dtype)))
+    }
+
+    /// From elements as they lie in memory, with any alignment.
+    #[track_caller]
+    pub(crate) fn from_bytes(
+        name: &'static str,
+        dtype: DType,
+        bytes: &[u8],
+        shape: &[usize],
+    ) -> Result<Self> {
+        let identity = (bytes.len() <= CONSTANT_BYTES).then(|| {
+            Recipe::new(dtype.name()).text(bytemuck::cast_slice(shape)).text(bytes).finish()
+        });
+        let upload = || {
+            let (layout, given) = (Layout::dense(shape)?, bytes.len() / dtype.bytes());
+            require!(
+                layout.elements() == given,
+                "it needs {} elements, not {given}",
+                layout.elements()
+            );
+            Made::new(Device::Cpu, dtype, layout, |output, _| {
+                kernel!(Device::Cpu, copy::upload(bytes, output))
+            })
+        };
+        match Call::new(name, &[]).content(identity).run_constant(upload) {
+            Ok(tensor) => Ok(tensor),
+            Err(error) => Err(Error::new(name, &[shape], error.problem())),
+        }
+    }
+
+    /// Its elements as bytes, in row-major order.
+    #[track_caller]
+    pub(crate) fn to_bytes(&self, name: &'static str) -> Result<Vec<u8>> {
+        Ok(match self.dtype() {
+            DType::F32 => bytemuck::cast_slice(&self.download::<f32>(name)?).to_vec(),
+            DType::I64 => bytemuck::cast_slice(&self.download::<i64>(name)?).to_vec(),
+            DType::Bool => bytemuck::cast_slice(&self.download::<bool>(name)?).to_vec(),
+        })
+    }
+
+    /// A row-major copy that equals no other tensor.
+    #[track_caller]
+    pub(crate) fn distinct_copy(&self, name: &'static str) -> Result<Self> {
+        Call::new(name, &[self]).flags(OpFlags::IMPURE).run_constant(|| self.dense_copy())
+    }
+
+    pub(super) fn dense_copy(&self) -> Result<Made, Refusal> {
+        Made::dense(self, self.shape(), |output, layout| {
+            kernel!(self.device(), copy::place(self, output, layout))
+        })
+    }
+
+    #[track_caller]
+    fn download<T: Element>(&self, name: &'static str) -> Result<Vec<T>> {
+        let elements = kernel!(self.device(), copy::download(self));
+        events::read(self);
+        match elements {
+            Ok(elements) => Ok(elements),
+            Err(refusal) => Err(Error::new(name, &[self.shape()], refusal)),
+        }
+    }
+}

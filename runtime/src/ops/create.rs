@@ -1,0 +1,79 @@
+//! Tensors from nothing.
+
+use dltop_trace::OpFlags;
+
+use crate::call::{Call, Made, composite};
+use crate::device::kernel;
+use crate::error::{Refusal, Result};
+use crate::layout::{self, Layout};
+use crate::{DType, Device, Tensor};
+
+impl Tensor {
+    /// A tensor in which every element is `value`.
+    #[track_caller]
+    pub fn full(shape: &[usize], value: f32) -> Result<Self> {
+        filled("full", &[], Device::Cpu, shape, value)
+    }
+
+    /// A tensor of zeros.
+    #[track_caller]
+    pub fn zeros(shape: &[usize]) -> Result<Self> {
+        filled("zeros", &[], Device::Cpu, shape, 0.0)
+    }
+
+    /// A tensor of ones.
+    #[track_caller]
+    pub fn ones(shape: &[usize]) -> Result<Self> {
+        filled("ones", &[], Device::Cpu, shape, 1.0)
+    }
+
+    /// A tensor of this shape, on this device, in which every element is `value`.
+    #[track_caller]
+    pub fn full_like(&self, value: f32) -> Result<Self> {
+        filled("full_like", &[self], self.device(), self.shape(), value)
+    }
+
+    /// The indices from 0 up to `length`, which is left out.
+    #[track_caller]
+    pub fn arange(length: usize) -> Result<Self> {
+        Call::new("arange", &[]).arguments(&[length]).run_constant(|| {
+            Made::new(Device::Cpu, DType::I64, Layout::dense(&[length])?, |output, _| {
+                output.host_mut::<i64>()?.iter_mut().zip(0..).for_each(|(place, at)| *place = at);
+                Ok(())
+            })
+        })
+    }
+
+    /// The identity matrix.
+    #[track_caller]
+    pub fn eye(size: usize) -> Result<Self> {
+        composite("eye", &[], || {
+            layout::count(&[size, size])?;
+            let positions = Self::arange(size)?;
+            Ok(positions.unsqueeze(1)?.equal(&positions)?.to_dtype(DType::F32)?)
+        })
+    }
+
+    /// The gradient so far of an input of `shape`, which starts as zeros.
+    pub(super) fn or_zeros(&self, earlier: Option<Self>, shape: &[usize]) -> Result<Self> {
+        earlier.map_or_else(|| filled("zeros", &[], self.device(), shape, 0.0), Ok)
+    }
+}
+
+#[track_caller]
+fn filled(
+    name: &'static str,
+    inputs: &[&Tensor],
+    device: Device,
+    shape: &[usize],
+    value: f32,
+) -> Result<Tensor> {
+    let mut arguments = layout::Axes::from_slice(shape);
+    arguments.push(value.to_bits() as usize);
+    let fill = || -> Result<_, Refusal> {
+        Made::new(device, DType::F32, Layout::dense(shape)?, |output, _| {
+            kernel!(device, copy::fill(output, value))
+        })
+    };
+    Call::new(name, inputs).arguments(&arguments).flags(OpFlags::BLANK).run_constant(fill)
+}

@@ -1,0 +1,75 @@
+//! Batched linear systems, by elimination with partial pivoting.
+
+use super::pointwise::unbroadcast;
+use crate::call::{Call, composite};
+use crate::device::kernel;
+use crate::error::{Refusal, Result, require};
+use crate::{DType, Tensor, layout};
+
+impl Tensor {
+    /// The inverse of each matrix of `[..., n, n]`. One that is singular to working precision is
+    /// an error.
+    #[track_caller]
+    pub fn inverse(&self) -> Result<Self> {
+        Call::new("inverse", &[self]).flops(2 * self.shape().last().unwrap_or(&0)).run(
+            || {
+                square(self)?;
+                kernel!(self.device(), linalg::eliminate(self, None, self.shape()))
+            },
+            |inverse| {
+                let inverse = inverse.saved();
+                move |gradient: &Self, _| {
+                    let transposed = inverse.transpose(-1, -2)?;
+                    transposed.matmul(gradient)?.matmul(&transposed)?.neg()
+                }
+            },
+        )
+    }
+
+    /// The `x` for which these matrices, `[..., n, n]`, times `x` give `right`, which is
+    /// `[..., n, columns]` or one vector. The leading axes broadcast.
+    #[track_caller]
+    pub fn solve(&self, right: &Self) -> Result<Self> {
+        if right.rank() == 1 {
+            return composite("solve", &[self, right], || {
+                Ok(self.solve(&right.unsqueeze(1)?)?.squeeze(-1)?)
+            });
+        }
+        Call::new("solve", &[self, right])
+            .flops(self.shape().last().map_or(0, |&n| n.saturating_mul(n)))
+            .run_joint(
+                || {
+                    let (batch, size) = square(self)?;
+                    let [right_batch @ .., rows, columns] = right.shape() else {
+                        return Err("the right-hand side needs at least one axis".into());
+                    };
+                    require!(*rows == size, "the right-hand side has {rows} rows, not {size}");
+                    right.dtype().expect(DType::F32)?;
+                    let mut shape = layout::broadcast_shapes(batch, right_batch)?;
+                    shape.extend([size, *columns]);
+                    kernel!(self.device(), linalg::eliminate(self, Some(right), &shape))
+                },
+                |solution| {
+                    let (matrices, solution, right) =
+                        (self.saved(), solution.saved(), right.layout.clone());
+                    move |gradient: &Self| {
+                        let for_right = matrices.transpose(-1, -2)?.solve(gradient)?;
+                        let for_matrices = for_right.matmul(&solution.transpose(-1, -2)?)?.neg()?;
+                        [(for_matrices, &matrices.layout), (for_right, &right)]
+                            .into_iter()
+                            .map(|(slope, input)| unbroadcast(slope, input))
+                            .collect()
+                    }
+                },
+            )
+    }
+}
+
+/// The leading axes and the size of square matrices.
+fn square(matrices: &Tensor) -> Result<(&[usize], usize), Refusal> {
+    matrices.dtype().expect(DType::F32)?;
+    match matrices.shape() {
+        [batch @ .., rows, columns] if rows == columns => Ok((batch, *rows)),
+        _ => Err("it needs square matrices".into()),
+    }
+}

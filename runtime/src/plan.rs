@@ -1,0 +1,76 @@
+//! The plan cache: what an op works out from its signature alone is worked out once.
+
+use std::any::Any;
+use std::num::NonZeroUsize;
+use std::sync::{Arc, LazyLock, Mutex};
+use std::time::Instant;
+
+use dltop_trace::{PlanOrigin, Recipe};
+use foldhash::fast::RandomState;
+use lru::LruCache;
+
+use crate::error::Refusal;
+use crate::statistics::COUNTERS;
+use crate::{Mechanism, Tensor, events, lock, threads};
+
+const CAPACITY: NonZeroUsize = NonZeroUsize::new(256).unwrap();
+
+struct Entry {
+    plan: Arc<dyn Any + Send + Sync>,
+    build_ns: u64,
+}
+
+static PLANS: LazyLock<Mutex<LruCache<u128, Entry, RandomState>>> =
+    LazyLock::new(|| Mutex::new(LruCache::with_hasher(CAPACITY, RandomState::default())));
+
+/// Sets the most plans that the plan cache holds: 256 at first. The least recently used go first.
+pub fn set_plan_capacity(plans: NonZeroUsize) {
+    lock(&PLANS).resize(plans);
+}
+
+/// The plan of `op`. `build` may depend on `parameters`, such as the axis and the train flag, on the
+/// type, shape, strides and device of `inputs`, and on the number of threads, and on nothing else.
+pub(crate) fn planned<P: Any + Send + Sync>(
+    op: &'static str,
+    parameters: &[usize],
+    inputs: &[&Tensor],
+    build: impl FnOnce() -> Result<P, Refusal>,
+) -> Result<Arc<P>, Refusal> {
+    let signature = signature(op, parameters, inputs);
+    let caching = Mechanism::Plans.is_on();
+    if caching
+        && let Some((plan, build_ns)) = look_up(signature)
+        && let Ok(plan) = plan.downcast()
+    {
+        COUNTERS.plan_hits.add(1);
+        COUNTERS.plan_ns_saved.add(build_ns as usize);
+        events::planned(op, signature as u64, PlanOrigin::Hit, build_ns);
+        return Ok(plan);
+    }
+    let started = Instant::now();
+    let plan = Arc::new(build()?);
+    let build_ns = started.elapsed().as_nanos() as u64;
+    COUNTERS.plans_built.add(1);
+    if caching {
+        lock(&PLANS).put(signature, Entry { plan: plan.clone(), build_ns });
+    }
+    let origin = if caching { PlanOrigin::Miss } else { PlanOrigin::Uncached };
+    events::planned(op, signature as u64, origin, build_ns);
+    Ok(plan)
+}
+
+fn look_up(signature: u128) -> Option<(Arc<dyn Any + Send + Sync>, u64)> {
+    lock(&PLANS).get(&signature).map(|entry| (entry.plan.clone(), entry.build_ns))
+}
+
+fn signature(op: &str, parameters: &[usize], inputs: &[&Tensor]) -> u128 {
+    let mut recipe = Recipe::new(op);
+    recipe.text(bytemuck::cast_slice(parameters)).int(threads() as i64);
+    for input in inputs {
+        recipe.int((input.dtype() as i64) << 8 | input.device() as i64);
+        recipe
+            .text(bytemuck::cast_slice(input.shape()))
+            .text(bytemuck::cast_slice(input.strides()));
+    }
+    recipe.finish().to_bits()
+}
