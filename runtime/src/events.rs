@@ -233,8 +233,9 @@ pub(crate) fn first_use(resource: &str) {
     debug!(target: target::FIRST_USE, resource);
 }
 
-pub(crate) fn waited_for_batch(duration: Duration) {
-    debug!(target: target::WAIT, duration_ns = duration.as_nanos() as u64);
+pub(crate) fn waited_for_batch(site: Site, workers: usize, duration: Duration) {
+    let (file, line, column) = (site.file(), site.line(), site.column());
+    debug!(target: target::WAIT, duration_ns = duration.as_nanos() as u64, workers, file, line, column);
 }
 
 pub(crate) fn switched(mechanism: &'static str, on: bool) {

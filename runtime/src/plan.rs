@@ -15,6 +15,10 @@ use crate::{Mechanism, Tensor, events, lock, threads};
 
 const CAPACITY: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 
+/// A first build that is shorter than this is mostly cache misses, which a hit does not save. It is
+/// timed again.
+const COLD_NS: u64 = 50_000;
+
 struct Entry {
     plan: Arc<dyn Any + Send + Sync>,
     build_ns: u64,
@@ -34,7 +38,7 @@ pub(crate) fn planned<P: Any + Send + Sync>(
     op: &'static str,
     parameters: &[usize],
     inputs: &[&Tensor],
-    build: impl FnOnce() -> Result<P, Refusal>,
+    build: impl Fn() -> Result<P, Refusal>,
 ) -> Result<Arc<P>, Refusal> {
     let signature = signature(op, parameters, inputs);
     let caching = Mechanism::Plans.is_on();
@@ -47,9 +51,14 @@ pub(crate) fn planned<P: Any + Send + Sync>(
         events::planned(op, signature as u64, PlanOrigin::Hit, build_ns);
         return Ok(plan);
     }
-    let started = Instant::now();
-    let plan = Arc::new(build()?);
-    let build_ns = started.elapsed().as_nanos() as u64;
+    let timed = || {
+        let started = Instant::now();
+        build().map(|plan| (Arc::new(plan), started.elapsed().as_nanos() as u64))
+    };
+    let (plan, mut build_ns) = timed()?;
+    if caching && build_ns < COLD_NS {
+        build_ns = build_ns.min(timed()?.1);
+    }
     COUNTERS.plans_built.add(1);
     if caching {
         lock(&PLANS).put(signature, Entry { plan: plan.clone(), build_ns });

@@ -76,9 +76,10 @@ fn convert(name: &str, view: &TensorView<'_>) -> Result<Tensor, Refusal> {
             Tensor::from_slice(&each(bytes, |it| i64::from(i32::from_le_bytes(it))), shape)
         }
         other => {
-            return Err(
-                format!("{name:?} has elements of the type {other}, which no tensor holds").into()
-            );
+            return Err(format!(
+                "{name:?} has elements of the type {other}, which no tensor holds"
+            )
+            .into());
         }
     }?)
 }

@@ -3,6 +3,7 @@
 mod attaching;
 mod baselines;
 mod check;
+mod demos;
 mod diff;
 mod formats;
 mod live;

@@ -38,6 +38,13 @@ pub enum Command {
     },
     /// Watch a process that is running already, and leave it running
     Attach(Attach),
+    /// Show or switch the optimisations of a running program on dltop's runtime
+    Optimize {
+        /// The program's process id
+        pid: u32,
+        /// Those to have on: all, none, or some of cache,pool,plans,fusion,warm-up
+        list: Option<String>,
+    },
     /// Run a command with no screen and save its trace, passing on stdio, signals and its status
     Record {
         /// Where to save the trace
@@ -88,6 +95,12 @@ pub struct Demo {
     /// Run the mended form, which wastes nothing
     #[arg(long)]
     pub fixed: bool,
+    /// For `transformer`: the text to learn from
+    #[arg(long, value_name = "FILE")]
+    pub text: Option<PathBuf>,
+    /// For `warm-up`: make batches in worker processes, not threads
+    #[arg(long)]
+    pub processes: bool,
 }
 
 #[derive(Args, Clone, Default)]

@@ -65,6 +65,7 @@ pub(crate) struct ProcessAnalysis {
     step_loops: StepLoops,
     timeline: VecDeque<Step>,
     metrics: BTreeMap<Arc<str>, VecDeque<f64>>,
+    switches: BTreeMap<Arc<str>, bool>,
     live_bytes: u64,
     peak_bytes: u64,
     is_sampled: bool,
@@ -93,6 +94,7 @@ impl ProcessAnalysis {
             step_loops: StepLoops::default(),
             timeline: VecDeque::new(),
             metrics: BTreeMap::new(),
+            switches: BTreeMap::new(),
             live_bytes: 0,
             peak_bytes: 0,
             is_sampled: false,
@@ -153,6 +155,9 @@ impl ProcessAnalysis {
                 if self.metrics.len() < MOST_METRICS || self.metrics.contains_key(&name) {
                     timeline::append(self.metrics.entry(name).or_default(), metric.value);
                 }
+            }
+            Record::Switch(switch) if self.switches.len() < MOST_METRICS => {
+                self.switches.insert(self.definitions.name(switch.name), switch.on);
             }
             definition => self.definitions.define(definition),
         }
@@ -229,6 +234,7 @@ impl ProcessAnalysis {
                     .collect(),
                 timeline: self.timeline.iter().copied().collect(),
                 metrics: self.metrics.iter().map(series).collect(),
+                switches: self.switches.clone(),
             },
         }
     }

@@ -117,6 +117,8 @@ pub struct ProcessSummary {
     pub timeline: Vec<Step>,
     /// The latest values of each number that it reported.
     pub metrics: Vec<(Arc<str>, Vec<f64>)>,
+    /// Whether each of its runtime's optimisations is on now.
+    pub switches: BTreeMap<Arc<str>, bool>,
 }
 
 impl ProcessSummary {

@@ -75,6 +75,7 @@ pub(crate) struct Fields {
     pub signature: u64,
     pub origin: u8,
     pub on: bool,
+    pub workers: u64,
 }
 
 impl Fields {
@@ -100,6 +101,7 @@ impl Visit for Fields {
             "owner" => self.owner = Some(value),
             "signature" => self.signature = value,
             "origin" => self.origin = value as u8,
+            "workers" => self.workers = value,
             "bytes" => self.bytes = value,
             "index" => self.index = value,
             "live_bytes" => self.live_bytes = value,

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use dltop_record::{Writer, thread_id};
 use dltop_trace::events::{Operand, Share};
 use dltop_trace::{
-    Alloc, Escape, EscapeKind, FirstUse, Free, Gauges, Heap, Input, Load, Metric, Op, OpFlags,
-    OpId, Output, Phase, Plan, Range, RangeKind, Recent, Record, StackId, StepBegin, StepCause,
-    StepEnd, Switch, Timestamp, ValueId, switches,
+    Alloc, Escape, EscapeKind, FirstUse, Free, Gauges, Heap, Input, Load, Mark, MarkKind, Metric,
+    Op, OpFlags, OpId, Output, Phase, Plan, Range, RangeKind, Recent, Record, StackId, StepBegin,
+    StepCause, StepEnd, Switch, Timestamp, ValueId, switches,
 };
 use tracing::Event;
 
@@ -115,14 +115,20 @@ impl Translator {
                     .into()
             }
             Subject::FirstUse => FirstUse { resource: writer.name(&fields.name) }.into(),
-            Subject::Wait => Range {
-                name: writer.name("loader"),
-                thread,
-                kind: RangeKind::Input,
-                start,
-                duration_ns,
+            Subject::Wait => {
+                let kind =
+                    if fields.workers > 0 { MarkKind::FetchFromWorkers } else { MarkKind::Fetch };
+                let stack = Some(self.stacks.of(writer, fields, false));
+                self.emit(writer, Mark { thread, stack, kind });
+                Range {
+                    name: writer.name("loader"),
+                    thread,
+                    kind: RangeKind::Input,
+                    start,
+                    duration_ns,
+                }
+                .into()
             }
-            .into(),
             Subject::Switch => {
                 Switch { name: writer.name(&fields.name), on: fields.on, time }.into()
             }

@@ -39,6 +39,13 @@ fn bind(path: &Path) -> io::Result<UnixListener> {
     UnixListener::bind(path)
 }
 
+fn optimize(setting: Option<&str>) -> Result<Reply, String> {
+    let offered = dltop_trace::switches::offered().ok_or("it has run no op on dltop's runtime")?;
+    setting.map_or(Ok(()), |setting| offered.apply(setting))?;
+    let switches = offered.states().into_iter().map(|(name, on)| (name.to_owned(), on)).collect();
+    Ok(Reply::Optimizing { switches })
+}
+
 fn serve(socket: UnixStream, recorder: &Recorder) {
     let mut channel = Channel::new(socket);
     // While this connection watches, whether it wants every step.
@@ -51,6 +58,9 @@ fn serve(socket: UnixStream, recorder: &Recorder) {
                 let reply = recorder.add_viewer(wants_all);
                 watching = reply.is_ok().then_some(wants_all);
                 reply.unwrap_or_else(|error| Reply::Refused { reason: error.to_string() })
+            }
+            Ok(Some(Request::Optimize { setting })) => {
+                optimize(setting.as_deref()).unwrap_or_else(|reason| Reply::Refused { reason })
             }
             Ok(Some(_)) => Reply::Refused { reason: "this connection is watching already".into() },
             Err(error) if error.kind() == io::ErrorKind::InvalidData => Reply::Refused {

@@ -29,6 +29,11 @@ pub enum Request {
     Watch,
     /// The same, but windows of steps will do.
     Sample,
+    /// Say which optimisations are on.
+    Optimize {
+        /// Those to have on first, written as for `DLTOP_OPTIMIZE`.
+        setting: Option<String>,
+    },
 }
 
 /// What the process answers.
@@ -51,6 +56,11 @@ pub enum Reply {
         stream: StreamId,
         /// The segment that was begun for this viewer.
         segment: u32,
+    },
+    /// The answer to [`Request::Optimize`].
+    Optimizing {
+        /// The name of each optimisation, and whether it is on.
+        switches: Vec<(String, bool)>,
     },
     /// The request failed, or is not known to this process.
     Refused {

@@ -60,7 +60,7 @@ pub(crate) fn product(
     left: &Tensor,
     right: &Tensor,
     bias: Option<&Tensor>,
-    result: impl FnOnce() -> Result<Layout, Refusal>,
+    result: impl Fn() -> Result<Layout, Refusal>,
 ) -> Result<Made, Refusal> {
     let plan = planned("matmul", &[], &[left, right], || {
         Plan::new(&left.layout, &right.layout, result()?)

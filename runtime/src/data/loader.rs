@@ -126,7 +126,7 @@ impl<D: Dataset<Item = Vec<Tensor>>> Iterator for Epoch<'_, D> {
             (self.taken < self.ordered).then(|| self.loader.workers[self.taken % workers].take())?
         };
         self.taken += 1;
-        events::waited_for_batch(started.elapsed());
+        events::waited_for_batch(self.site, workers, started.elapsed());
         Some(outcome.map_err(|problem| Error::at(self.site, "loader", &[], problem)))
     }
 

@@ -22,12 +22,21 @@ pub fn run(cli: Cli) -> Result<ExitCode> {
     match cli.command {
         None if cli.files.is_empty() => list(),
         None => refuse_a_mistyped_command(&cli).and_then(|()| watch::replay(&cli.files)),
+        Some(Command::Demo(demo)) if demo.text.is_some() && demo.name != "transformer" => {
+            bail!("--text is for the demo `transformer`")
+        }
+        Some(Command::Demo(demo)) if demo.processes && demo.name != "warm-up" => {
+            bail!("--processes is for the demo `warm-up`")
+        }
         Some(Command::Demo(demo)) if demo.train => train(&demo),
         Some(Command::Demo(demo)) => watch::demo(&demo),
         Some(Command::Run { dormant: true, launch, .. }) => Err(source::become_dormant(&launch)),
         Some(Command::Run { output, launch, .. }) => watch::run(&launch, output.as_deref()),
         Some(Command::Attach(attach)) if attach.steps.is_some() => headless::attach(&attach),
         Some(Command::Attach(attach)) => watch::attach(&attach),
+        Some(Command::Optimize { pid, list }) => {
+            print(&(source::optimize(pid, list.as_deref())? + "\n")).map(|()| ExitCode::SUCCESS)
+        }
         Some(Command::Record { output, launch }) => headless::record(&launch, &output),
         Some(Command::Replay { files }) => watch::replay(&files),
         Some(Command::Report(report)) => reports::report(&report),
@@ -87,6 +96,7 @@ fn train(arguments: &Demo) -> Result<ExitCode> {
     dltop_layer::Builder::new().source(demo.file, demo.source).init();
     let mut options = Options::default();
     (options.steps, options.fixed) = (arguments.steps, arguments.fixed);
+    (options.text, options.processes) = (arguments.text.clone(), arguments.processes);
     match (demo.train)(&options) {
         Err(failure) if !failure.downcast_ref().is_some_and(is_closed_pipe) => {
             Err(anyhow!(failure))

@@ -26,6 +26,8 @@ pub fn demo(demo: &Demo) -> Result<ExitCode> {
     let mut title: Vec<OsString> = ["dltop", "demo", &demo.name, "--train"].map(Into::into).into();
     title.extend(demo.steps.map(|steps| format!("--steps={steps}").into()));
     title.extend(demo.fixed.then(|| "--fixed".into()));
+    title.extend(demo.text.iter().flat_map(|text| ["--text".into(), text.into()]));
+    title.extend(demo.processes.then(|| "--processes".into()));
     let mut command = title.clone();
     command[0] = env::current_exe().context("cannot find dltop's own file")?.into();
 

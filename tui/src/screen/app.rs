@@ -32,6 +32,8 @@ pub enum Mode {
 pub enum Action {
     Quit(Exit),
     Edit(Place),
+    /// Switch the optimisations of the process with this id.
+    Optimize(u32),
 }
 
 pub struct App {
@@ -165,6 +167,9 @@ impl App {
             },
             KeyCode::Char('e') => {
                 return Some(Action::Edit(self.selected_finding()?.site().place.clone()));
+            }
+            KeyCode::Char('o') if !self.is_replay && !self.is_over => {
+                return Some(Action::Optimize(self.summary.lead()?.pid));
             }
             KeyCode::Char(digit @ '1'..='9') => {
                 self.tab = tabs.get(digit as usize - '1' as usize)?.0;

@@ -21,6 +21,7 @@ const HELP: &[(&str, &str)] = &[
     ("a", "also list findings under 1%"),
     ("/", "filter by op, file or rule"),
     ("s", "sort the ops by the next column"),
+    ("o", "switch the runtime's optimisations off or on"),
     ("space", "pause the screen, not the program"),
     ("q", "quit"),
 ];
@@ -77,6 +78,13 @@ fn header(frame: &mut Frame, area: Rect, app: &App) {
         facts.push(match summary.processes.len() - 1 {
             0 => format!("pid {}", lead.pid),
             others => format!("pid {} +{others}", lead.pid),
+        });
+        let off: Vec<_> =
+            lead.switches.iter().filter(|(_, on)| !**on).map(|(name, _)| &**name).collect();
+        facts.extend(match off.len() {
+            0 => None,
+            all if all == lead.switches.len() => Some("unoptimised".to_owned()),
+            _ => Some(format!("no {}", off.join(","))),
         });
         facts.extend(lead.peak_bytes.map(|peak| format!("peak {}", text::bytes(peak as f64))));
         facts.push(format!("dropped {}", summary.lost_events));

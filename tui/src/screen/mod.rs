@@ -134,6 +134,10 @@ fn interact(mut app: App, updates: &mpsc::Receiver<Update>, signals: &mut Signal
                     app.notice = editor::open(&place).err().map(|failure| format!("{failure:#}"));
                     terminal = Terminal(Some(ratatui::try_init()?));
                 }
+                Some(Action::Optimize(pid)) => {
+                    let outcome = crate::source::toggle_optimizations(pid);
+                    app.notice = Some(outcome.unwrap_or_else(|failure| format!("{failure:#}")));
+                }
                 None => {}
             }
         }

@@ -6,6 +6,7 @@ mod launched;
 mod processes;
 mod saved;
 mod signals;
+mod switches;
 
 use anyhow::Result;
 use dltop_trace::format::{Batch, ChunkHeader, ChunkKind, Packer, Piece};
@@ -17,6 +18,7 @@ pub use launched::{Launched, Program, Streams, become_dormant};
 pub use processes::{Watchable, require_process, watchable};
 pub use saved::Saved;
 pub use signals::{Signals, exit_like};
+pub use switches::{optimize, toggle_optimizations};
 
 /// A run, read piece by piece.
 pub trait Source: Send {

@@ -3,9 +3,10 @@
 use std::mem;
 
 use dltop_trace::{
-    Cast, Escape, EscapeKind, Input, MarkKind, Op, OpFlags, OpId, Phase, RangeKind, Record,
+    Cast, Escape, EscapeKind, Input, MarkKind, Op, OpFlags, OpId, Phase, Plan, RangeKind, Record,
     Scalars, Sees, StackId, TensorFlags, ThreadId,
 };
+use foldhash::HashMap;
 
 use super::blocks::Blocks;
 use super::{Edge, Fate, Graph, Node, Release, Stretch};
@@ -28,6 +29,7 @@ pub(crate) struct Builder {
     /// What has been said of the op that is about to end.
     scalars: Option<Scalars>,
     casts: Vec<Cast>,
+    plans: HashMap<ThreadId, Plan>,
     backward_call: Option<StackId>,
     /// The thread of the last op, and of the last one of the model.
     last_thread: ThreadId,
@@ -68,6 +70,7 @@ impl Builder {
             }
             Record::Scalars(scalars) => self.scalars = Some(scalars.clone()),
             Record::Cast(cast) if self.casts.len() < MOST_CASTS => self.casts.push(*cast),
+            Record::Plan(plan) => _ = self.plans.insert(plan.thread, *plan),
             Record::LoopEntry(entry) => self.threads.enter_anew(entry, definitions),
             Record::Range(range)
                 if range.kind == RangeKind::Input && self.runs_the_model(range.thread) =>
@@ -159,6 +162,7 @@ impl Builder {
         let (held_bytes, workspaces) = self.blocks.claim(op.thread, op.id);
         let scalars = self.scalars.take().filter(|scalars| scalars.thread == op.thread);
         let casts = mem::take(&mut self.casts);
+        let plan = if self.plans.is_empty() { None } else { self.plans.remove(&op.thread) };
         let is_backward = op.phase == Phase::Backward;
         self.last_thread = op.thread;
         if op.phase == Phase::Forward {
@@ -239,6 +243,7 @@ impl Builder {
             forward: op.forward,
             backward_call: self.backward_call.filter(|_| is_backward),
             workspaces,
+            plan,
             held_bytes,
             fate,
             detached_at: None,

@@ -9,7 +9,7 @@ pub(crate) mod needs;
 
 use std::sync::Arc;
 
-use dltop_trace::{NameId, OpFlags, OpId, Phase, Scalar, StackId, TensorFlags, ValueId};
+use dltop_trace::{NameId, OpFlags, OpId, Phase, Plan, Scalar, StackId, TensorFlags, ValueId};
 use foldhash::HashSet;
 use smallvec::SmallVec;
 
@@ -120,6 +120,7 @@ pub(crate) struct Node {
     pub forward: Option<OpId>,
     pub backward_call: Option<StackId>,
     pub workspaces: Vec<Workspace>,
+    pub plan: Option<Plan>,
     /// How much of the memory that it took is still in use.
     pub held_bytes: u64,
     pub fate: Fate,

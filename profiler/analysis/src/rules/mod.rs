@@ -8,6 +8,7 @@ mod host_sync;
 pub(crate) mod input_wait;
 pub(crate) mod judge;
 mod memory_growth;
+mod plan_rebuild;
 pub(crate) mod repeated_load;
 pub(crate) mod repeats;
 mod tally;
@@ -72,6 +73,8 @@ rules! {
     Temporaries => temporaries::PAGE,
     /// An unchanged file or resource is loaded again.
     RepeatedLoad => repeated_load::PAGE,
+    /// An op works out the same plan again and again.
+    PlanRebuild => plan_rebuild::PAGE,
     /// Nothing reads a result, or most of one.
     DeadResult => dead_result::PAGE,
     /// A concatenation copies its own ever longer result.
@@ -132,6 +135,7 @@ impl Default for Detectors {
             Box::<growing_concat::GrowingConcats>::default(),
             Box::<alloc_in_loop::AllocsInLoops>::default(),
             Box::<temporaries::Temporaries>::default(),
+            Box::<plan_rebuild::PlanRebuilds>::default(),
             Box::<frozen_casts::FrozenCasts>::default(),
             Box::<host_sync::HostSyncs>::default(),
             Box::<memory_growth::MemoryGrowth>::default(),
