@@ -39,6 +39,8 @@ class Row:
     # Ours, and a peer. The row shows the pair with the lowest ratio.
     pairs: list[tuple[Side, Side]] = field(default_factory=list)
     threads: int = 1
+    # For a watcher, which is no part of the program.
+    spare_cores: int = 0
     # Where the two sides are close, short turns and many of them tell them apart.
     rounds: int = 21
 
@@ -66,6 +68,7 @@ def table(arguments: argparse.Namespace, trace: Path) -> list[Row]:
     candle = Side("candle", [arguments.candle])
     unwatched = ours("attention-1", name="not recorded")
     record = [arguments.binaries / "dltop", "record", "-o", trace, "--"]
+    recorded = Side("dltop", record + unwatched.command)
     return [
         Row("attention", 2.8, [(ours("attention"), peer) for peer in (torch("attention"), dynet)]),
         Row("attention-vs-hoisted", 0.95, [(ours("attention"), hoisted)], rounds=61),
@@ -84,21 +87,21 @@ def table(arguments: argparse.Namespace, trace: Path) -> list[Row]:
         against_torch("mlp", 1.25, "all"),
         against_torch("transformer", 1.15, "all"),
         Row("transformer-2t", 1.1, [(ours("transformer"), torch("transformer"))], threads=2),
-        Row("recording", 0.97, [(Side("dltop", record + unwatched.command), unwatched)], rounds=61),
+        Row("recording", 0.97, [(recorded, unwatched)], spare_cores=1, rounds=61),
     ]
 
 
 @contextlib.contextmanager
-def started(side: Side, threads: int) -> Iterator[subprocess.Popen[str]]:
-    counts = dict.fromkeys(["RAYON", "OMP", "MKL", "OPENBLAS"], str(threads))
+def started(side: Side, row: Row) -> Iterator[subprocess.Popen[str]]:
+    counts = dict.fromkeys(["RAYON", "OMP", "MKL", "OPENBLAS"], str(row.threads))
     environment = {
         **os.environ,
         **{f"{library}_NUM_THREADS": count for library, count in counts.items()},
         "DLTOP_OPTIMIZE": side.optimize,
         "JAX_PLATFORMS": "cpu",
     }
-    # XLA has no setting for its threads, so each side is also held to that many cores.
-    cores = sorted(os.sched_getaffinity(0))[-threads:]
+    # XLA has no setting for its threads, so each side is also held to its cores.
+    cores = sorted(os.sched_getaffinity(0))[-(row.threads + row.spare_cores) :]
     with subprocess.Popen(
         side.command,
         stdin=subprocess.PIPE,
@@ -120,7 +123,7 @@ def answer(process: subprocess.Popen[str], passes: int | None = None) -> list[fl
 
 
 def measure(row: Row, sides: tuple[Side, Side]) -> dict[str, str | float]:
-    with started(sides[0], row.threads) as own, started(sides[1], row.threads) as peer:
+    with started(sides[0], row) as own, started(sides[1], row) as peer:
         results, expected = np.array(answer(own)), np.array(answer(peer))
         error = np.abs(results - expected).max() / np.abs(expected).max()
         if not error < 1e-4:

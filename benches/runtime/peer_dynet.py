@@ -15,18 +15,22 @@ def attention() -> Pass:
 
     os.dup2(output, 1)
 
-    model = dy.ParameterCollection()
+    model, constants = dy.ParameterCollection(), dy.ParameterCollection()
+
+    def add(collection: dy.ParameterCollection, values: np.ndarray) -> dy.Parameters:
+        return collection.add_parameters(values.T.shape, init=dy.NumpyInitializer(values.T))
+
     *maps, rows, cell, output = inputs.decoder_weights()
-    keys, query, score, cell, output = (
-        model.parameters_from_numpy(np.asfortranarray(each.T)) for each in [*maps, cell, output]
-    )
-    table = model.lookup_parameters_from_numpy(rows)
+    keys, query, score, cell, output = (add(model, each) for each in [*maps, cell, output])
+    table = model.add_lookup_parameters(rows.shape)
+    table.init_from_array(rows)
     trainer = dy.SimpleSGDTrainer(model, learning_rate=0.01)
     trainer.set_clip_threshold(-1)
-    base = model.parameters_from_numpy(np.asfortranarray(inputs.values(7, (16, 50, 512), 1).T))
+    base = add(constants, inputs.values(7, (16, 50, 512), 1))
     tokens, scales = inputs.indices(8, (21, 16), 1000).tolist(), inputs.memory_scales()
 
-    def run() -> float:
+    # The trainer and the parameters do not keep their collections alive.
+    def run(_collections: object = (model, constants)) -> float:
         dy.renew_cg()
         memory = dy.reshape(dy.const_parameter(base) * next(scales), (512, 50), batch_size=16)
         state, losses = dy.zeros(256, batch_size=16), []

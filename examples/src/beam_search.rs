@@ -1,7 +1,7 @@
 //! A beam search over a recurrent language model.
 //!
 //! To extend a hypothesis, it runs the model over all of its tokens again, though it ran all but
-//! the last a moment ago. The mended form carries each hypothesis's state along. The operation
+//! the last a moment ago. The mended form carries the states along, as one batch. The operation
 //! cache finds the shared prefixes by itself, because equal tokens are equal tensors.
 
 use dltop_runtime::{Embedding, Generator, Gru, Linear, Result, Tensor, end_step, no_grad};
@@ -30,38 +30,42 @@ struct Hypothesis {
 }
 
 impl Model {
-    fn advance(&self, state: &Tensor, token: i64) -> Result<Tensor> {
-        self.cell.step(&self.tokens.forward(&Tensor::from_slice(&[token], &[1])?)?, state)
+    fn advance(&self, states: &Tensor, tokens: &[i64]) -> Result<Tensor> {
+        self.cell.step(&self.tokens.forward(&Tensor::from_slice(tokens, &[tokens.len()])?)?, states)
     }
 
-    fn replay(&self, prompt: &Tensor, tokens: &[i64]) -> Result<Tensor> {
-        let mut state = prompt.clone();
-        for &token in tokens {
-            state = self.advance(&state, token)?;
+    fn replay(&self, prompt: &Tensor, beam: &[Hypothesis]) -> Result<Tensor> {
+        let mut states = Vec::new();
+        for hypothesis in beam {
+            let mut state = prompt.clone();
+            for &token in &hypothesis.tokens {
+                state = self.advance(&state, &[token])?;
+            }
+            states.push(state);
         }
-        Ok(state)
+        Tensor::concat(&states, 0)
+    }
+
+    fn carry_on(&self, beam: &[Hypothesis]) -> Result<Tensor> {
+        let states: Vec<_> = beam.iter().map(|hypothesis| &hypothesis.state).collect();
+        let tokens: Vec<_> = beam.iter().flat_map(|it| it.tokens.last().copied()).collect();
+        self.advance(&Tensor::concat(&states, 0)?, &tokens)
     }
 
     /// The score of the best continuation of `prompt`.
     fn search(&self, prompt: &Tensor, mended: bool) -> Result<f32> {
-        let mut beam = vec![Hypothesis { tokens: vec![0], score: 0.0, state: prompt.clone() }];
-        for position in 0..LENGTH {
+        let tokens = prompt.argmax()?.to_vec()?;
+        let mut beam = vec![Hypothesis { tokens, score: 0.0, state: prompt.clone() }];
+        for _ in 0..LENGTH {
+            let states = if mended { self.carry_on(&beam)? } else { self.replay(prompt, &beam)? };
+            let (gains, next) = self.output.forward(&states)?.log_softmax()?.top_k(BEAM, -1)?;
             let mut candidates = Vec::new();
-            for Hypothesis { tokens, score, state } in &beam {
-                let state = if mended {
-                    self.advance(state, tokens[position])?
-                } else {
-                    self.replay(prompt, tokens)?
-                };
-                let (scores, next) = self.output.forward(&state)?.log_softmax()?.top_k(BEAM, -1)?;
-                for (gain, token) in scores.to_vec::<f32>()?.into_iter().zip(next.to_vec()?) {
-                    let tokens = [tokens, &[token][..]].concat();
-                    candidates.push(Hypothesis {
-                        tokens,
-                        score: score + gain,
-                        state: state.clone(),
-                    });
-                }
+            for (at, (gain, token)) in
+                gains.to_vec::<f32>()?.into_iter().zip(next.to_vec()?).enumerate()
+            {
+                let (parent, state) = (&beam[at / BEAM], states.narrow(0, at / BEAM, 1)?);
+                let tokens = [&parent.tokens[..], &[token]].concat();
+                candidates.push(Hypothesis { tokens, score: parent.score + gain, state });
             }
             candidates.sort_by(|a, b| b.score.total_cmp(&a.score));
             candidates.truncate(BEAM);

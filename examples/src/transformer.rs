@@ -1,7 +1,7 @@
 //! A transformer learns to predict the next byte of a text, and then writes some of its own.
 //!
-//! It works out the encoding of positions in every step, though that never changes. The mended
-//! form does so once. The operation cache keeps it from step to step.
+//! It works out the encoding of every token's position in every step, though that never changes.
+//! The mended form does so once. The operation cache keeps it from step to step.
 
 use std::io::{self, Write};
 
@@ -62,11 +62,12 @@ impl Model {
     }
 }
 
-fn encode_positions() -> Result<Tensor> {
+fn encode_positions(rows: usize) -> Result<Tensor> {
     let rates =
         (Tensor::arange(WIDTH / 2)?.to_dtype(DType::F32)? * (-18.0 / WIDTH as f32))?.exp()?;
-    let angles = (Tensor::arange(LENGTH)?.to_dtype(DType::F32)?.unsqueeze(1) * rates)?;
-    Tensor::concat(&[angles.sin()?, angles.cos()?], 1)
+    let positions = Tensor::arange(LENGTH)?.broadcast_to(&[rows, LENGTH])?.to_dtype(DType::F32)?;
+    let angles = (positions.unsqueeze(2) * rates)?;
+    Tensor::concat(&[angles.sin()?, angles.cos()?], 2)
 }
 
 pub fn train(options: &Options) -> Result<(), Failure> {
@@ -85,14 +86,12 @@ pub fn train(options: &Options) -> Result<(), Failure> {
     let mut model = Model::new(alphabet.len(), &mut generator)?;
     let mut optimizer = AdamW::new(2e-3);
     let mut progress = Progress::new("loss", options);
-    let mut positions = encode_positions()?;
+    let first_row = encode_positions(1)?;
     while progress.goes_on() {
         let starts = (0..BATCH).map(|_| generator.below(text.len() - LENGTH));
         let rows: Vec<_> = starts.flat_map(|start| tokens(&text[start..=start + LENGTH])).collect();
         let rows = Tensor::from_slice(&rows, &[BATCH, LENGTH + 1])?;
-        if !options.fixed {
-            positions = encode_positions()?;
-        }
+        let positions = if options.fixed { first_row.clone() } else { encode_positions(BATCH)? };
         let scores = model.forward(&rows.narrow(1, 0, LENGTH)?, &positions)?;
         let loss = scores.cross_entropy(&rows.narrow(1, 1, LENGTH)?)?;
         progress.report(loss.item()?)?;
@@ -101,7 +100,7 @@ pub fn train(options: &Options) -> Result<(), Failure> {
         optimizer.step(model.parameters(), &gradients)?;
     }
 
-    let written = no_grad(|| model.write(tokens(&text[..LENGTH]), &positions))?;
+    let written = no_grad(|| model.write(tokens(&text[..LENGTH]), &first_row))?;
     let written: Vec<u8> = written.into_iter().map(|token| alphabet[token as usize]).collect();
     writeln!(io::stdout(), "{:?}", String::from_utf8_lossy(&written))?;
     progress.finish()

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
-use std::mem;
 use std::sync::Arc;
 
 use dltop_trace::Phase;
@@ -80,7 +79,7 @@ where
     ) -> Result<()> {
         for (position, input) in inputs.iter().enumerate() {
             if let Some(input) = input {
-                let earlier = sums.0.remove(&input.serial).map(|(_, sum)| sum);
+                let earlier = sums.take(input);
                 sums.add(input, self.0(gradient, position, earlier)?)?;
             }
         }
@@ -124,30 +123,63 @@ impl Node {
 impl<F: ?Sized> Drop for Node<F> {
     /// Takes the graph apart in a loop: it may be deeper than the stack.
     fn drop(&mut self) {
-        if self.inputs.is_empty() {
-            return;
-        }
-        let mut pending = mem::take(&mut self.inputs);
+        // Unless a handle is its node's last, dropping it drops nothing else.
+        let is_last = |input: &Arc<Node>| Arc::strong_count(input) == 1;
+        let mut pending = Vec::new();
+        pending.extend(self.inputs.iter_mut().filter_map(Option::take).filter(is_last));
         while let Some(mut input) = pending.pop() {
-            if let Some(node) = input.as_mut().and_then(Arc::get_mut) {
-                while let Some(next) = node.inputs.pop() {
-                    pending.push(next);
-                }
+            if let Some(node) = Arc::get_mut(&mut input) {
+                pending.extend(node.inputs.iter_mut().filter_map(Option::take).filter(is_last));
             }
         }
     }
 }
 
-/// The gradients gathered so far, by the serial number of their node.
-pub(crate) struct Sums<'a>(BTreeMap<u64, (&'a Node, Tensor)>);
+/// The gradients gathered so far, in the order of their nodes' serial numbers.
+///
+/// Nearly all the work is on the newest few, for which a list is faster than a tree.
+pub(crate) struct Sums<'a> {
+    newest: Vec<(&'a Node, Tensor)>,
+    older: BTreeMap<u64, (&'a Node, Tensor)>,
+}
 
 impl<'a> Sums<'a> {
+    const MOST_NEWEST: usize = 64;
+
+    #[inline]
     fn add(&mut self, node: &'a Node, slope: Tensor) -> Result<()> {
-        match self.0.entry(node.serial) {
-            Entry::Vacant(entry) => _ = entry.insert((node, slope)),
-            Entry::Occupied(entry) => entry.into_mut().1.accumulate(slope)?,
+        match self.position(node) {
+            Some(Ok(position)) => self.newest[position].1.accumulate(slope)?,
+            Some(Err(position)) => self.newest.insert(position, (node, slope)),
+            None => match self.older.entry(node.serial) {
+                Entry::Vacant(entry) => _ = entry.insert((node, slope)),
+                Entry::Occupied(entry) => entry.into_mut().1.accumulate(slope)?,
+            },
+        }
+        if self.newest.len() > Self::MOST_NEWEST {
+            let oldest = self.newest.drain(..Self::MOST_NEWEST / 2);
+            self.older.extend(oldest.map(|sum| (sum.0.serial, sum)));
         }
         Ok(())
+    }
+
+    fn take(&mut self, node: &Node) -> Option<Tensor> {
+        Some(match self.position(node) {
+            Some(found) => self.newest.remove(found.ok()?).1,
+            None => self.older.remove(&node.serial)?.1,
+        })
+    }
+
+    #[inline]
+    fn take_newest(&mut self) -> Option<(&'a Node, Tensor)> {
+        self.newest.pop().or_else(|| Some(self.older.pop_last()?.1))
+    }
+
+    /// Where a node is or would go among the newest, unless it belongs with the older.
+    #[inline]
+    fn position(&self, node: &Node) -> Option<Result<usize, usize>> {
+        let is_newer = self.older.last_key_value().is_none_or(|(&last, _)| last < node.serial);
+        is_newer.then(|| self.newest.binary_search_by_key(&node.serial, |sum| sum.0.serial))
     }
 }
 
@@ -238,9 +270,10 @@ impl Tensor {
 fn differentiate(root: &Node, seed: Tensor) -> Result<Gradients> {
     let backward = Context::current();
     let mut gradients = Gradients::default();
-    let mut sums = Sums(BTreeMap::from([(root.serial, (root, seed))]));
+    let mut sums = Sums { newest: vec![(root, seed)], older: BTreeMap::new() };
     // Newest first, so a node's gradient is whole when its turn comes.
-    while let Some((serial, (node, gradient))) = sums.0.pop_last() {
+    while let Some((node, gradient)) = sums.take_newest() {
+        let serial = node.serial;
         if node.site.is_none() {
             gradients.by_parameter.insert(serial, gradient);
             continue;

@@ -22,6 +22,13 @@ pub(crate) fn next_serial() -> u64 {
     NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
+/// The identity of a result that equals no other. It is as [`Identity::fresh`], without a second
+/// counter for every op to take turns at.
+#[inline]
+pub(crate) fn unique(serial: u64) -> Identity {
+    Identity::from_bits(u128::from(serial) << 64)
+}
+
 /// What an op's kernel gives.
 pub(crate) enum Made {
     New(Buffer, Arc<Layout>),
@@ -80,7 +87,7 @@ pub(crate) struct Call<'a> {
     commutative: bool,
     /// Per element of the result.
     flops: usize,
-    content: Option<Identity>,
+    content: Option<&'a Identity>,
 }
 
 impl<'a> Call<'a> {
@@ -124,7 +131,7 @@ impl<'a> Call<'a> {
     }
 
     /// Its result comes from outside, and equals every other value with this identity.
-    pub fn content(self, content: Option<Identity>) -> Self {
+    pub fn content(self, content: Option<&'a Identity>) -> Self {
         Self { content, ..self.flags(OpFlags::IMPURE) }
     }
 
@@ -219,59 +226,67 @@ impl<'a> Call<'a> {
             && Context::current().records_gradients
     }
 
-    /// Only this part is compiled once for each op, so it is kept small.
-    #[inline]
+    /// Only this part is compiled once for each op. It keeps the result out of memory on the way of
+    /// an op that nobody watches, where copying it would cost as much as a small kernel.
+    #[inline(always)]
     fn execute(
         &self,
         tracked: bool,
         kernel: impl FnOnce() -> Result<Made, Refusal>,
         node: impl FnOnce(&Tensor, u64) -> Option<Arc<Node>>,
     ) -> Result<Tensor> {
-        let mut run = self.begin(tracked);
-        if let Lookup::Held(result) = run.lookup {
-            run.lookup = Lookup::Seen;
-            self.report(&run, OpFlags::CACHE_HIT, &result);
-            return Ok(result);
+        let serial = next_serial();
+        let mut run = Run {
+            timing: Timing::start(),
+            serial,
+            identity: unique(serial),
+            noted: false,
+            is_repeat: false,
+        };
+        // Hashing is skipped when nothing would look at the identity.
+        if (Mechanism::Cache.is_on() || run.timing.is_some() || events::wants_redundant())
+            && let Some(earlier) = self.compare(&mut run, tracked)
+        {
+            return Ok(earlier);
         }
         let made = self.force_inputs().and_then(|()| context::at(self.site, kernel));
         let made = made.map_err(|refusal| self.error(refusal))?;
-        let value = self.content.unwrap_or(run.identity);
-        let mut result = self.assemble(made, Origin { serial: run.serial, output: 0, value });
-        if tracked {
-            result.node = node(&result, run.serial);
-        }
-        if run.noted || run.timing.is_some() {
-            self.finish(&run, &result);
-        }
-        Ok(result)
+        let value = self.content.copied().unwrap_or(run.identity);
+        let result = self.assemble(made, Origin { serial, output: 0, value });
+        let result = Tensor { node: if tracked { node(&result, serial) } else { None }, ..result };
+        Ok(if run.noted || run.timing.is_some() { self.finish(&run, result) } else { result })
     }
 
-    fn begin(&self, tracked: bool) -> Run {
-        let timing = Timing::start();
-        // Hashing is skipped when nothing would look at the identity.
-        let compared = Context::current().phase == Phase::Forward
-            && !self.flags.contains(OpFlags::IMPURE)
-            && (Mechanism::Cache.is_on() || timing.is_some() || events::wants_redundant());
-        let serial = next_serial();
-        let identity = if compared { self.identity(tracked) } else { Identity::fresh() };
-        let noted = compared
-            && !self.flags.contains(OpFlags::VIEW)
+    /// Finds the call's identity, and the cache's result for that.
+    #[inline(never)]
+    fn compare(&self, run: &mut Run, tracked: bool) -> Option<Tensor> {
+        if Context::current().phase != Phase::Forward || self.flags.contains(OpFlags::IMPURE) {
+            return None;
+        }
+        run.identity = self.identity(tracked);
+        run.noted = !self.flags.contains(OpFlags::VIEW)
             && (Mechanism::Cache.is_on() || events::wants_redundant());
-        let lookup = if noted { CACHE.look_up(identity, self.source()) } else { Lookup::New };
-        Run { timing, serial, identity, noted, lookup }
+        let lookup =
+            if run.noted { CACHE.look_up(run.identity, self.source()) } else { Lookup::New };
+        run.is_repeat = !matches!(lookup, Lookup::New);
+        let Lookup::Held(earlier) = lookup else { return None };
+        self.report(run, OpFlags::CACHE_HIT, &earlier);
+        Some(earlier)
     }
 
-    fn finish(&self, run: &Run, result: &Tensor) {
+    #[inline(never)]
+    fn finish(&self, run: &Run, result: Tensor) -> Tensor {
         let mut answer = OpFlags::empty();
         if run.noted {
             answer.set(OpFlags::CACHE_MISS, Mechanism::Cache.is_on());
-            CACHE.note(self.source(), result, self.flops.saturating_mul(result.elements()));
+            CACHE.note(self.source(), &result, self.flops.saturating_mul(result.elements()));
         }
-        self.report(run, answer, result);
+        self.report(run, answer, &result);
+        result
     }
 
     fn report(&self, run: &Run, answer: OpFlags, result: &Tensor) {
-        events::looked_up(self.name, self.site, answer, !matches!(run.lookup, Lookup::New));
+        events::looked_up(self.name, self.site, answer, run.is_repeat);
         if let Some(timing) = run.timing {
             let results = std::slice::from_ref(result);
             events::op(self, self.flags | answer, timing, (run.serial, run.identity), results);
@@ -307,7 +322,7 @@ impl<'a> Call<'a> {
         self.inputs.iter().try_for_each(|input| input.storage.buffer().map(drop))
     }
 
-    #[inline]
+    #[inline(always)]
     fn assemble(&self, made: Made, origin: Origin) -> Tensor {
         let share = |contents| Arc::new(Storage { contents, origin });
         let (storage, layout) = match made {
@@ -329,5 +344,5 @@ struct Run {
     identity: Identity,
     /// Whether the cache was asked, and will hear of the result.
     noted: bool,
-    lookup: Lookup,
+    is_repeat: bool,
 }

@@ -1,6 +1,7 @@
 //! Every `tracing` event that the runtime emits. `docs/runtime-events.md` lists their fields.
 
 use std::cell::Cell;
+use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -179,8 +180,14 @@ pub(crate) fn looked_up(op: &'static str, site: Site, answer: OpFlags, redundant
 }
 
 #[inline]
-pub(crate) fn planned(op: &'static str, signature: u64, origin: PlanOrigin, build_ns: u64) {
-    trace!(target: target::PLAN, op, signature, origin = u8::from(origin), duration_ns = build_ns);
+pub(crate) fn planned(op: &'static str, signature: &[usize], origin: PlanOrigin, build_ns: u64) {
+    trace!(
+        target: target::PLAN,
+        op,
+        signature = foldhash::quality::FixedState::default().hash_one(signature),
+        origin = u8::from(origin),
+        duration_ns = build_ns,
+    );
 }
 
 #[inline]

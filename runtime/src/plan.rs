@@ -5,9 +5,10 @@ use std::num::NonZeroUsize;
 use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Instant;
 
-use dltop_trace::{PlanOrigin, Recipe};
+use dltop_trace::PlanOrigin;
 use foldhash::fast::RandomState;
 use lru::LruCache;
+use smallvec::SmallVec;
 
 use crate::error::Refusal;
 use crate::statistics::COUNTERS;
@@ -19,12 +20,14 @@ const CAPACITY: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 /// timed again.
 const COLD_NS: u64 = 50_000;
 
+type Signature = SmallVec<[usize; 32]>;
+
 struct Entry {
     plan: Arc<dyn Any + Send + Sync>,
     build_ns: u64,
 }
 
-static PLANS: LazyLock<Mutex<LruCache<u128, Entry, RandomState>>> =
+static PLANS: LazyLock<Mutex<LruCache<Box<[usize]>, Entry, RandomState>>> =
     LazyLock::new(|| Mutex::new(LruCache::with_hasher(CAPACITY, RandomState::default())));
 
 /// Sets the most plans that the plan cache holds: 256 at first. The least recently used go first.
@@ -40,15 +43,16 @@ pub(crate) fn planned<P: Any + Send + Sync>(
     inputs: &[&Tensor],
     build: impl Fn() -> Result<P, Refusal>,
 ) -> Result<Arc<P>, Refusal> {
-    let signature = signature(op, parameters, inputs);
+    let mut signature = Signature::new();
+    describe(op, parameters, inputs, &mut signature);
     let caching = Mechanism::Plans.is_on();
     if caching
-        && let Some((plan, build_ns)) = look_up(signature)
+        && let Some((plan, build_ns)) = look_up(&signature)
         && let Ok(plan) = plan.downcast()
     {
         COUNTERS.plan_hits.add(1);
         COUNTERS.plan_ns_saved.add(build_ns as usize);
-        events::planned(op, signature as u64, PlanOrigin::Hit, build_ns);
+        events::planned(op, &signature, PlanOrigin::Hit, build_ns);
         return Ok(plan);
     }
     let timed = || {
@@ -61,25 +65,25 @@ pub(crate) fn planned<P: Any + Send + Sync>(
     }
     COUNTERS.plans_built.add(1);
     if caching {
-        lock(&PLANS).put(signature, Entry { plan: plan.clone(), build_ns });
+        lock(&PLANS).put(signature[..].into(), Entry { plan: plan.clone(), build_ns });
     }
     let origin = if caching { PlanOrigin::Miss } else { PlanOrigin::Uncached };
-    events::planned(op, signature as u64, origin, build_ns);
+    events::planned(op, &signature, origin, build_ns);
     Ok(plan)
 }
 
-fn look_up(signature: u128) -> Option<(Arc<dyn Any + Send + Sync>, u64)> {
-    lock(&PLANS).get(&signature).map(|entry| (entry.plan.clone(), entry.build_ns))
+fn look_up(signature: &[usize]) -> Option<(Arc<dyn Any + Send + Sync>, u64)> {
+    lock(&PLANS).get(signature).map(|entry| (entry.plan.clone(), entry.build_ns))
 }
 
-fn signature(op: &str, parameters: &[usize], inputs: &[&Tensor]) -> u128 {
-    let mut recipe = Recipe::new(op);
-    recipe.text(bytemuck::cast_slice(parameters)).int(threads() as i64);
+#[inline]
+fn describe(op: &'static str, parameters: &[usize], inputs: &[&Tensor], signature: &mut Signature) {
+    let mut add = |words: &[usize]| words.iter().for_each(|&word| signature.push(word));
+    add(&[op.as_ptr().addr(), op.len(), threads()]);
+    add(parameters);
     for input in inputs {
-        recipe.int((input.dtype() as i64) << 8 | input.device() as i64);
-        recipe
-            .text(bytemuck::cast_slice(input.shape()))
-            .text(bytemuck::cast_slice(input.strides()));
+        add(&[input.rank() << 16 | (input.dtype() as usize) << 8 | input.device() as usize]);
+        add(input.shape());
+        add(input.strides());
     }
-    recipe.finish().to_bits()
 }

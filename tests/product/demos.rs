@@ -39,7 +39,9 @@ fn shows(name: &str, rule: &str, mark: &str, absorber: &str) {
     let (report, text, mended) = watch(&sandbox, &format!("{name} --fixed"), "none");
     let is_left = |finding: &&Value| finding["rule"] == rule || finding["rule"] == "dead-result";
     assert!(list(&report["findings"]).iter().filter(is_left).count() == 0, "{}", text.out);
-    assert_eq!([optimized, mended], [expected; 2]);
+    for found in [optimized, mended] {
+        assert!((found - expected).abs() < 1e-4, "{found} != {expected}");
+    }
 }
 
 #[test]

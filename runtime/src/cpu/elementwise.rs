@@ -33,15 +33,14 @@ pub(crate) fn apply(
     output: &mut Buffer,
     layout: &Layout,
 ) -> Result<(), Refusal> {
+    if layout.elements() > TILE {
+        return apply_in_tiles(formula, arguments, in_place, output, layout);
+    }
     let mut sources = [Source::Target; 3];
     for position in usize::from(in_place)..3 {
         sources[position] = match arguments[position] {
-            Argument::Constant(value) if layout.elements() <= TILE => Source::Constant(value),
-            Argument::Tensor(it)
-                if it.dtype() == DType::F32
-                    && layout.elements() <= TILE
-                    && it.layout.lies_like(layout) =>
-            {
+            Argument::Constant(value) => Source::Constant(value),
+            Argument::Tensor(it) if it.dtype() == DType::F32 && it.layout.lies_like(layout) => {
                 Source::Slice(&it.host()?[it.layout.offset()..])
             }
             _ => return apply_in_tiles(formula, arguments, in_place, output, layout),

@@ -3,8 +3,22 @@
 use super::simd::{Source, each_vector, splat, vectorized};
 use crate::fusion::Formula;
 
+/// A partial vector costs more than a few sums or products, whose bits are the same either way.
+const LEAST_FOR_VECTORS: usize = 8;
+
 /// Fills `target` from the elements at the same places of `sources`.
+#[inline]
 pub(super) fn evaluate(formula: Formula, sources: &[Source<'_>; 3], target: &mut [f32]) {
+    match formula {
+        _ if target.len() >= LEAST_FOR_VECTORS => by_vectors(formula, sources, target),
+        Formula::Add => one_by_one(sources, target, |x, y| x + y),
+        Formula::Sub => one_by_one(sources, target, |x, y| x - y),
+        Formula::Mul => one_by_one(sources, target, |x, y| x * y),
+        _ => by_vectors(formula, sources, target),
+    }
+}
+
+fn by_vectors(formula: Formula, sources: &[Source<'_>; 3], target: &mut [f32]) {
     vectorized!(|simd| {
         let sources = *sources;
         macro_rules! map {
@@ -43,22 +57,37 @@ pub(super) fn evaluate(formula: Formula, sources: &[Source<'_>; 3], target: &mut
                 let (probability, density) = y.normal_distribution();
                 x * y.mul_add(density, probability)
             }),
-            Formula::Pow => one_by_one(sources, target, f32::powf),
-            Formula::Sin => one_by_one(sources, target, |x, _| x.sin()),
-            Formula::Cos => one_by_one(sources, target, |x, _| x.cos()),
+            Formula::Pow => one_by_one(&sources, target, f32::powf),
+            Formula::Sin => one_by_one(&sources, target, |x, _| x.sin()),
+            Formula::Cos => one_by_one(&sources, target, |x, _| x.cos()),
         }
     });
 }
 
-/// For the functions that are left to the system's library.
-#[inline(never)]
-fn one_by_one(sources: [Source<'_>; 3], target: &mut [f32], function: fn(f32, f32) -> f32) {
-    for (at, place) in target.iter_mut().enumerate() {
-        let [x, y, _] = sources.map(|source| match source {
-            Source::Slice(values) => values[at],
-            Source::Constant(value) => value,
-            Source::Target => *place,
-        });
-        *place = function(x, y);
+#[inline]
+fn one_by_one(sources: &[Source<'_>; 3], target: &mut [f32], function: impl Fn(f32, f32) -> f32) {
+    // Every processor has vectors of four, and a store of one is quicker to read back than four.
+    let (fours, rest) = target.as_chunks_mut::<4>();
+    for (index, four) in fours.iter_mut().enumerate() {
+        apply(sources, index * 4, four, &function);
     }
+    for (index, one) in rest.iter_mut().enumerate() {
+        apply(sources, fours.len() * 4 + index, std::array::from_mut(one), &function);
+    }
+}
+
+#[inline(always)]
+fn apply<const N: usize>(
+    sources: &[Source<'_>; 3],
+    start: usize,
+    target: &mut [f32; N],
+    function: impl Fn(f32, f32) -> f32,
+) {
+    let read = |source| match source {
+        Source::Slice(values) => values[start..][..N].as_chunks().0[0],
+        Source::Constant(value) => [value; N],
+        Source::Target => *target,
+    };
+    let (x, y) = (read(sources[0]), read(sources[1]));
+    *target = std::array::from_fn(|at| function(x[at], y[at]));
 }

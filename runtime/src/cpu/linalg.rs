@@ -3,7 +3,7 @@
 //! Small matrices are eliminated side by side, one in each lane of a vector. A large or lonely one
 //! is eliminated alone, with vectors along its rows. Both ways do the same arithmetic.
 
-use super::simd::{Simd, each_vector, splat, vectorized};
+use super::simd::{Simd, each_vector, prefetch, splat, vectorized};
 use super::{copy, scratch, threads};
 use crate::call::Made;
 use crate::error::Refusal;
@@ -14,6 +14,7 @@ const GROUP: usize = 8;
 
 /// Past this size, a group's workspace would leave the nearest caches.
 const LARGEST_GROUPED: usize = 48;
+const _: () = assert!(LARGEST_GROUPED <= u64::BITS as usize, "sets of rows are kept as bits");
 
 /// A pivot this small beside both its row and its column is only what rounding left of a zero.
 const NEGLIGIBLE: f32 = 2.0 * f32::EPSILON;
@@ -115,20 +116,24 @@ impl Systems<'_> {
             self.measure(simd, rows, scales);
             let mut margins = [1.0; L];
             for step in 0..size {
+                // The next group's matrices and this one's results arrive during the arithmetic.
+                prefetch(self.matrices, ((first + L) * size + step * L) * size, L * size);
+                prefetch(output, step * L * columns, L * columns);
                 swaps[step] = self.swap_in_pivot(simd, step, rows);
                 self.clear_column(simd, step, rows, &scales[step], &mut margins);
             }
             if let Some(lane) = margins.iter().position(|&margin| margin == 0.0) {
                 return Some(first + lane);
             }
-            if self.right.is_none() {
-                self.swap_columns_back(simd, rows, swaps);
-            }
+            self.find_columns(simd, swaps, scales);
             for (lane, result) in output.chunks_exact_mut(size * columns).enumerate().take(L) {
-                for (row, result) in rows.chunks_exact(width).zip(result.chunks_exact_mut(columns))
-                {
-                    for (place, cell) in result.iter_mut().zip(&row[width - 1 - columns..]) {
-                        *place = cell[lane];
+                for column in 0..columns {
+                    let source = match self.right {
+                        Some(_) => size + column,
+                        None => (scales[column][lane] as i32 as usize).min(size - 1),
+                    };
+                    for row in 0..size {
+                        result[row * columns + column] = rows[row * width + source][lane];
                     }
                 }
             }
@@ -197,52 +202,67 @@ impl Systems<'_> {
             }
             at.store(&mut chosen, best_row);
         });
-        self.exchange(simd, rows, step, &chosen, [width, 1], width);
+        self.exchange(simd, rows, width, step, &chosen);
         chosen
     }
 
     /// An inverse is built in the columns that elimination frees, so swapped rows swap its columns.
+    /// Finds where each of them has come to lie.
     #[inline(always)]
-    fn swap_columns_back<S: Simd, const L: usize>(
+    fn find_columns<S: Simd, const L: usize>(
         &self,
         simd: S,
-        rows: &mut [[f32; L]],
         swaps: &[[f32; L]],
+        columns: &mut [[f32; L]],
     ) {
+        for (position, column) in columns.iter_mut().enumerate() {
+            *column = [position as f32; L];
+        }
         for step in (0..self.size).rev() {
-            self.exchange(simd, rows, step, &swaps[step], [1, self.width()], self.size);
+            self.exchange(simd, columns, 1, step, &swaps[step]);
         }
     }
 
-    /// In each lane, swaps line `own` with the later one that `others` names. Lines are `length`
-    /// cells, and `strides` are the distances between lines and between a line's cells.
+    /// In each lane, swaps row `own` with the later one that `others` names.
     #[inline(always)]
     fn exchange<S: Simd, const L: usize>(
         &self,
         simd: S,
-        cells: &mut [[f32; L]],
+        rows: &mut [[f32; L]],
+        width: usize,
         own: usize,
         others: &[f32; L],
-        strides: [usize; 2],
-        length: usize,
     ) {
-        // Most lines of a large matrix are named by no lane.
-        let named = others.iter().fold(0_u64, |named, &line| named | 1 << (line as u32 % 64));
-        for line in
-            (own + 1..self.size).filter(|line| self.size <= 4 || named >> (line % 64) & 1 == 1)
-        {
-            each_vector!(simd, L, |at| {
-                let swaps = at.load(others).equal(line as f32);
-                for position in 0..length {
-                    let places = [
-                        own * strides[0] + position * strides[1],
-                        line * strides[0] + position * strides[1],
-                    ];
-                    let (a, b) = (at.load(&cells[places[0]]), at.load(&cells[places[1]]));
-                    at.store(&mut cells[places[0]], swaps.select(b, a));
-                    at.store(&mut cells[places[1]], swaps.select(a, b));
-                }
-            });
+        let (own_row, later) = rows[own * width..].split_at_mut(width);
+        macro_rules! swap_with {
+            ($row:expr) => {{
+                let other_row = &mut later[($row - own - 1) * width..][..width];
+                each_vector!(simd, L, |at| {
+                    let swaps = at.load(others).equal($row as f32).swapper();
+                    for (own, other) in own_row.iter_mut().zip(&mut *other_row) {
+                        let (first, second) = swaps.swap(at.load(own), at.load(other));
+                        at.store(own, first);
+                        at.store(other, second);
+                    }
+                });
+            }};
+        }
+        if L == 1 {
+            if let Some(row) = (others[0] as usize).checked_sub(own + 1) {
+                own_row.swap_with_slice(&mut later[row * width..][..width]);
+            }
+        } else if self.size <= 4 || width == 1 {
+            for row in own + 1..self.size {
+                swap_with!(row);
+            }
+        } else {
+            // Most rows of a larger matrix are named by no lane.
+            let mut named =
+                others.iter().fold(0_u64, |named, &row| named | 1 << (row as i32)) & !(1 << own);
+            while named != 0 {
+                swap_with!(named.trailing_zeros() as usize);
+                named &= named - 1;
+            }
         }
     }
 

@@ -71,6 +71,7 @@ fn in_blocks(
                 // A tile of one or two rows would leave the multipliers waiting.
                 let rows = if matches!(m - row, 13 | 14) { 6 } else { BAND.min(m - row) };
                 let band = near(left.rows(row, rows).columns(level, depth), width, &mut packs.left);
+                let mut ahead = Ahead::of(left.columns(level, depth), row + rows);
                 let first = if rows > 8 {
                     6
                 } else if rows > 6 {
@@ -86,6 +87,7 @@ fn in_blocks(
                             base,
                             band.rows(start, count),
                             &block,
+                            &mut ahead,
                         );
                     }
                 }
@@ -199,16 +201,68 @@ fn near<'a>(band: Matrix<'a>, width: usize, pack: &'a mut [f32]) -> Matrix<'a> {
     }
 }
 
+/// The lines of the next band, which are fetched a few at a time while this one is multiplied.
+struct Ahead {
+    next: *const f32,
+    stride: usize,
+    /// The runs of lines that are left, the lines in each, and those done in the first.
+    runs: usize,
+    lines: usize,
+    done: usize,
+}
+
+impl Ahead {
+    fn of(left: Matrix<'_>, row: usize) -> Self {
+        let Matrix { size: [rows, depth], strides, values } = left;
+        let (runs, lines, stride) = match strides {
+            _ if row >= rows || rows * depth <= SMALL => (0, 0, 0),
+            [stride, 1] => (BAND, depth.div_ceil(WIDTH), stride),
+            [_, stride] => (depth, 1, stride),
+        };
+        // The last value of a column's band lies in the line that the bands before have not met.
+        let first = if lines == 1 { row + BAND - 1 } else { row };
+        Self {
+            next: values.as_ptr().wrapping_add(first * strides[0]),
+            stride,
+            runs,
+            lines,
+            done: 0,
+        }
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx2,fma")]
+    fn fetch(&mut self) {
+        for _ in 0..8 {
+            if self.runs == 0 {
+                return;
+            }
+            _mm_prefetch::<_MM_HINT_T1>(self.next.wrapping_add(self.done * WIDTH).cast());
+            self.done += 1;
+            if self.done == self.lines {
+                (self.next, self.runs, self.done) =
+                    (self.next.wrapping_add(self.stride), self.runs - 1, 0);
+            }
+        }
+    }
+}
+
 /// The product of up to six rows with a block.
 #[target_feature(enable = "avx2,fma")]
-fn strip(target: Target<'_>, base: Base<'_>, left: Matrix<'_>, right: &Panels<'_>) {
+fn strip(
+    target: Target<'_>,
+    base: Base<'_>,
+    left: Matrix<'_>,
+    right: &Panels<'_>,
+    ahead: &mut Ahead,
+) {
     match left.size[0] {
-        1 => tiles::<1>(target, base, left, right),
-        2 => tiles::<2>(target, base, left, right),
-        3 => tiles::<3>(target, base, left, right),
-        4 => tiles::<4>(target, base, left, right),
-        5 => tiles::<5>(target, base, left, right),
-        _ => tiles::<6>(target, base, left, right),
+        1 => tiles::<1>(target, base, left, right, ahead),
+        2 => tiles::<2>(target, base, left, right, ahead),
+        3 => tiles::<3>(target, base, left, right, ahead),
+        4 => tiles::<4>(target, base, left, right, ahead),
+        5 => tiles::<5>(target, base, left, right, ahead),
+        _ => tiles::<6>(target, base, left, right, ahead),
     }
 }
 
@@ -218,6 +272,7 @@ fn tiles<const ROWS: usize>(
     base: Base<'_>,
     left: Matrix<'_>,
     right: &Panels<'_>,
+    ahead: &mut Ahead,
 ) {
     let (Target { values, stride }, [depth, width]) = (target, right.size);
     let last_line = (width - 1) / WIDTH * right.panel_stride + (depth - 1) * right.row_stride;
@@ -244,6 +299,7 @@ fn tiles<const ROWS: usize>(
             for row in 0..ROWS {
                 _mm_prefetch::<_MM_HINT_T0>(corner.add(row * stride + column).cast());
             }
+            ahead.fetch();
             let panel = right.values.as_ptr().add(column / WIDTH * right.panel_stride);
             let sums = sum_products::<ROWS>(left, panel, right.row_stride);
             for (row, halves) in sums.into_iter().enumerate() {

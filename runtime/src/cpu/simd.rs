@@ -65,6 +65,19 @@ pub(super) fn lanes<S: Simd>(_: S) -> usize {
     S::F32_LANES
 }
 
+/// Asks for `count` values from `start` on to be brought near, whether or not they exist.
+#[inline(always)]
+pub(super) fn prefetch(values: &[f32], start: usize, count: usize) {
+    for line in 0..count.div_ceil(16) {
+        let _address = values.as_ptr().wrapping_add(start + line * 16);
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: every such processor has SSE, and a prefetch of any address is harmless.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_address.cast());
+        }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Vector<S: Simd> {
     pub simd: S,
@@ -128,6 +141,9 @@ macro_rules! comparisons {
 }
 
 impl<S: Simd> Vector<S> {
+    /// Whether `max` and `min` give their second operand when either is NaN.
+    const HAS_ORDERED_EXTREMES: bool = cfg!(target_arch = "x86_64") && S::F32_LANES > 1;
+
     comparisons! {
         equal => equal_f32s,
         less => less_than_f32s,
@@ -150,11 +166,17 @@ impl<S: Simd> Vector<S> {
     /// NaN stays NaN here, and is passed over in `low`.
     #[inline(always)]
     pub fn at_least(self, low: impl Splat<S>) -> Self {
+        if Self::HAS_ORDERED_EXTREMES {
+            return self.with(self.simd.max_f32s(low.lanes(self.simd), self.lanes));
+        }
         self.less(low).select(low, self)
     }
 
     #[inline(always)]
     pub fn at_most(self, high: impl Splat<S>) -> Self {
+        if Self::HAS_ORDERED_EXTREMES {
+            return self.with(self.simd.min_f32s(high.lanes(self.simd), self.lanes));
+        }
         self.greater(high).select(high, self)
     }
 
@@ -195,10 +217,32 @@ impl<S: Simd> Vector<S> {
 }
 
 impl<S: Simd> Mask<S> {
+    /// The lanes as bits that the compiler cannot see through. It would turn a swap by selections
+    /// into a masked store, which is very slow on AMD.
+    #[inline(always)]
+    pub fn swapper(self) -> Swapper<S> {
+        Swapper(std::hint::black_box(self.select(f32::from_bits(u32::MAX), 0.0)))
+    }
+
     #[inline(always)]
     pub fn select(self, chosen: impl Splat<S>, otherwise: impl Splat<S>) -> Vector<S> {
         let Self(simd, mask) = self;
         Vector { simd, lanes: simd.select_f32s(mask, chosen.lanes(simd), otherwise.lanes(simd)) }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Swapper<S: Simd>(Vector<S>);
+
+impl<S: Simd> Swapper<S> {
+    #[inline(always)]
+    pub fn swap(self, first: Vector<S>, second: Vector<S>) -> (Vector<S>, Vector<S>) {
+        let (simd, a, b) = (first.simd, first.to_bits(), second.to_bits());
+        let difference = simd.and_u32s(simd.xor_u32s(a, b), self.0.to_bits());
+        (
+            first.with_bits(simd.xor_u32s(a, difference)),
+            first.with_bits(simd.xor_u32s(b, difference)),
+        )
     }
 }
 

@@ -9,10 +9,11 @@ use super::simd::{Lanes, Simd, splat, vectorized};
 use crate::fusion::{Formula, Instruction, Value};
 
 /// The elements in a tile.
-pub(super) const TILE: usize = 1024;
+pub(super) const TILE: usize = 1152;
 
-/// The vectors that a chain keeps in flight: enough to hide the latency of each step.
-const IN_FLIGHT: usize = 8;
+/// The vectors that a chain keeps in flight: as many as fit in registers, as each step has
+/// a dispatch to pay for.
+const IN_FLIGHT: usize = 12;
 
 /// The number of a tile. The program's inputs come first.
 pub(super) type Slot = u16;
@@ -23,8 +24,8 @@ pub(super) enum Place {
     Constant(f32),
 }
 
-/// What is done to the running value.
-#[derive(Clone, Copy)]
+/// What is done to the running value. Constants are bits, so that equal steps do the same.
+#[derive(Clone, Copy, PartialEq)]
 pub(super) enum Step {
     Add(Slot),
     Sub(Slot),
@@ -32,13 +33,14 @@ pub(super) enum Step {
     Mul(Slot),
     /// Two steps with two roundings, and one dispatch.
     MulThenAdd(Slot, Slot),
-    AddConstant(f32),
-    MulConstant(f32),
+    AddConstant(u32),
+    MulConstant(u32),
 }
 
 pub(super) enum Work {
     Formula(Formula, [Place; 3]),
-    Chain(Slot, Vec<Step>),
+    /// The first value, and each step with the number of times in a row that it is taken.
+    Chain(Slot, Vec<(Step, u16)>),
 }
 
 pub(super) struct Stage {
@@ -86,6 +88,12 @@ pub(super) fn lower(instructions: &[Instruction], inputs: usize) -> (SmallVec<[S
             }
         }
     }
+    for stage in &mut stages {
+        // A loop in the program becomes one here, with no dispatch inside it.
+        if let Work::Chain(_, steps) = &mut stage.work {
+            steps.dedup_by(|next, (step, times)| (next.0 == *step).then(|| *times += 1).is_some());
+        }
+    }
     (stages, tiles)
 }
 
@@ -110,36 +118,46 @@ fn begin(formula: Formula, places: [Place; 3], instructions: usize) -> Work {
 
 /// Adds the steps for `formula`, if it is one for a chain and exactly one of its arguments is the
 /// running value. Each rewriting here is exact.
-fn extend(steps: &mut Vec<Step>, running: Slot, formula: Formula, places: [Place; 3]) -> bool {
+fn extend(
+    steps: &mut Vec<(Step, u16)>,
+    running: Slot,
+    formula: Formula,
+    places: [Place; 3],
+) -> bool {
     let is_running = |place| matches!(place, Place::Tile(slot) if slot == running);
     let (other, reversed) = match (is_running(places[0]), is_running(places[1])) {
         (true, false) => (places[1], false),
         (false, true) => (places[0], true),
         _ => return false,
     };
-    match (formula, other, steps.last_mut()) {
-        (Formula::Add, Place::Tile(term), Some(last @ &mut Step::Mul(factor))) => {
-            *last = Step::MulThenAdd(factor, term);
+    let step = match (formula, other) {
+        (Formula::Add, Place::Tile(term)) => match steps.last() {
+            Some(&(Step::Mul(factor), _)) => {
+                steps.pop();
+                Step::MulThenAdd(factor, term)
+            }
+            _ => Step::Add(term),
+        },
+        (Formula::Mul, Place::Tile(factor)) => Step::Mul(factor),
+        (Formula::Sub, Place::Tile(term)) if reversed => Step::SubFrom(term),
+        (Formula::Sub, Place::Tile(term)) => Step::Sub(term),
+        (Formula::Add, Place::Constant(term)) => Step::AddConstant(term.to_bits()),
+        (Formula::Mul, Place::Constant(factor)) => Step::MulConstant(factor.to_bits()),
+        (Formula::Sub, Place::Constant(term)) if reversed => {
+            steps.push((Step::MulConstant((-1.0_f32).to_bits()), 1));
+            Step::AddConstant(term.to_bits())
         }
-        (Formula::Add, Place::Tile(slot), _) => steps.push(Step::Add(slot)),
-        (Formula::Mul, Place::Tile(slot), _) => steps.push(Step::Mul(slot)),
-        (Formula::Sub, Place::Tile(slot), _) if reversed => steps.push(Step::SubFrom(slot)),
-        (Formula::Sub, Place::Tile(slot), _) => steps.push(Step::Sub(slot)),
-        (Formula::Add, Place::Constant(term), _) => steps.push(Step::AddConstant(term)),
-        (Formula::Mul, Place::Constant(factor), _) => steps.push(Step::MulConstant(factor)),
-        (Formula::Sub, Place::Constant(term), _) if reversed => {
-            steps.extend([Step::MulConstant(-1.0), Step::AddConstant(term)]);
-        }
-        (Formula::Sub, Place::Constant(term), _) => steps.push(Step::AddConstant(-term)),
+        (Formula::Sub, Place::Constant(term)) => Step::AddConstant((-term).to_bits()),
         _ => return false,
-    }
+    };
+    steps.push((step, 1));
     true
 }
 
 /// Runs a chain over at least the first `length` elements of its tiles.
 pub(super) fn run_chain(
     first: Slot,
-    steps: &[Step],
+    steps: &[(Step, u16)],
     tiles: &[&[f32; TILE]],
     target: &mut [f32; TILE],
     length: usize,
@@ -151,7 +169,7 @@ pub(super) fn run_chain(
 fn chain<S: Simd>(
     simd: S,
     first: Slot,
-    steps: &[Step],
+    steps: &[(Step, u16)],
     tiles: &[&[f32; TILE]],
     target: &mut [f32; TILE],
     length: usize,
@@ -160,27 +178,29 @@ fn chain<S: Simd>(
     for block in 0..length.div_ceil(width).min(TILE / width) {
         let mut running = [splat(simd, 0.0); IN_FLIGHT];
         macro_rules! each {
-            (|$value:pat_param $(, $slot:ident)*| $body:expr) => {{
+            ($times:expr, |$value:pat_param $(, $slot:ident)*| $body:expr) => {{
                 $(let $slot = &tiles[usize::from($slot)][block * width..][..width];)*
-                for (_index, running) in running.iter_mut().enumerate() {
-                    $(let $slot = Lanes::whole(simd, _index * S::F32_LANES).load($slot);)*
-                    let $value = *running;
-                    *running = $body;
+                for _ in 0..$times {
+                    for (_index, running) in running.iter_mut().enumerate() {
+                        $(let $slot = Lanes::whole(simd, _index * S::F32_LANES).load($slot);)*
+                        let $value = *running;
+                        *running = $body;
+                    }
                 }
             }};
         }
-        each!(|_, first| first);
-        for step in steps {
-            match *step {
-                Step::Add(term) => each!(|value, term| value + term),
-                Step::Sub(term) => each!(|value, term| value - term),
-                Step::SubFrom(term) => each!(|value, term| term - value),
-                Step::Mul(factor) => each!(|value, factor| value * factor),
+        each!(1, |_, first| first);
+        for &(step, times) in steps {
+            match step {
+                Step::Add(term) => each!(times, |value, term| value + term),
+                Step::Sub(term) => each!(times, |value, term| value - term),
+                Step::SubFrom(term) => each!(times, |value, term| term - value),
+                Step::Mul(factor) => each!(times, |value, factor| value * factor),
                 Step::MulThenAdd(factor, term) => {
-                    each!(|value, factor, term| value * factor + term)
+                    each!(times, |value, factor, term| value * factor + term)
                 }
-                Step::AddConstant(term) => each!(|value| value + term),
-                Step::MulConstant(factor) => each!(|value| value * factor),
+                Step::AddConstant(term) => each!(times, |value| value + f32::from_bits(term)),
+                Step::MulConstant(factor) => each!(times, |value| value * f32::from_bits(factor)),
             }
         }
         for (index, value) in running.into_iter().enumerate() {

@@ -19,9 +19,15 @@ use pool::Block;
 /// It owns its block, and gives it back to the pool when it is dropped. A kernel only ever borrows
 /// from it, so nothing can use the memory after that.
 pub(crate) struct Buffer {
-    block: Block,
+    memory: Memory,
     length: usize,
     dtype: DType,
+}
+
+enum Memory {
+    /// A loss or an index is no larger than a pointer to it would be, and takes no block.
+    Inline([u64; 2]),
+    Block(Block),
 }
 
 impl Buffer {
@@ -40,7 +46,11 @@ impl Buffer {
         length: usize,
     ) -> Result<Self, Refusal> {
         let Device::Cpu = device;
-        Ok(Self { block: Block::take(length.saturating_mul(dtype.bytes()), owner)?, length, dtype })
+        let memory = match length.saturating_mul(dtype.bytes()) {
+            bytes if bytes <= size_of::<[u64; 2]>() => Memory::Inline([0; 2]),
+            bytes => Memory::Block(Block::take(bytes, owner)?),
+        };
+        Ok(Self { memory, length, dtype })
     }
 
     #[inline]
@@ -62,12 +72,20 @@ impl Buffer {
     #[inline]
     pub fn host<T: Stored>(&self) -> Result<&[T], Refusal> {
         self.dtype.expect(T::DTYPE)?;
-        Ok(&bytemuck::cast_slice(self.block.words())[..self.length])
+        let words = match &self.memory {
+            Memory::Inline(words) => words,
+            Memory::Block(block) => block.words(),
+        };
+        Ok(&bytemuck::cast_slice(words)[..self.length])
     }
 
     #[inline]
     pub fn host_mut<T: Stored>(&mut self) -> Result<&mut [T], Refusal> {
         self.dtype.expect(T::DTYPE)?;
-        Ok(&mut bytemuck::cast_slice_mut(self.block.words_mut())[..self.length])
+        let words = match &mut self.memory {
+            Memory::Inline(words) => words,
+            Memory::Block(block) => block.words_mut(),
+        };
+        Ok(&mut bytemuck::cast_slice_mut(words)[..self.length])
     }
 }

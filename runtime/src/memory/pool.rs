@@ -53,7 +53,6 @@ pub(super) struct Block {
 }
 
 impl Block {
-    #[inline]
     pub fn take(bytes: usize, owner: Option<u64>) -> Result<Self, Refusal> {
         let refusal = || format!("{bytes} bytes of memory could not be had");
         let (class, size) = size_class(bytes).ok_or_else(refusal)?;
@@ -95,7 +94,6 @@ impl Block {
 }
 
 impl Drop for Block {
-    #[inline]
     fn drop(&mut self) {
         let size = size_of_block(&self.memory);
         let mut pool = lock(&POOL);

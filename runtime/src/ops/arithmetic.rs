@@ -48,8 +48,8 @@ impl Tensor {
             move |gradient: &Self, position| {
                 let scaled = gradient.div(&divisor)?;
                 match quotient.as_ref().filter(|_| position == 1) {
-                    Some(quotient) => unbroadcast(scaled.mul(quotient)?.neg()?, &layouts[1]),
-                    None => unbroadcast(scaled, &layouts[0]),
+                    Some(quotient) => restore(scaled.mul(quotient)?.neg()?, &layouts[1]),
+                    None => restore(scaled, &layouts[0]),
                 }
             }
         })
@@ -110,7 +110,7 @@ impl Tensor {
             let factors = [keep(other, self.requires_grad()), keep(own, other_needs)];
             let layouts = layouts(self, other);
             move |gradient: &Self, position: usize| {
-                unbroadcast(gradient.mul(&factors[position])?, &layouts[position])
+                restore(gradient.mul(&factors[position])?, &layouts[position])
             }
         })
     }
@@ -129,7 +129,7 @@ impl Tensor {
         binary(name, formula, self, other, |_| {
             let layouts = layouts(self, other);
             move |gradient: &Self, position: usize| {
-                let gradient = unbroadcast(gradient.clone(), &layouts[position])?;
+                let gradient = restore(gradient.clone(), &layouts[position])?;
                 if formula == Formula::Sub && position == 1 { gradient.neg() } else { Ok(gradient) }
             }
         })
@@ -151,7 +151,7 @@ impl Tensor {
             move |gradient: &Self, position: usize| {
                 let first = if formula == Formula::Maximum { position } else { 1 - position };
                 let weights = slope("is_above", weight, &both[first], &both[1 - first])?;
-                unbroadcast(gradient.mul(weights)?, &layouts[position])
+                restore(gradient.mul(weights)?, &layouts[position])
             }
         })
     }
@@ -181,7 +181,19 @@ where
     pointwise(name, formula, [Argument::Tensor(left), right, UNUSED], gradient)
 }
 
+/// How each operand lies, if it may have been broadcast.
 #[inline]
-fn layouts(left: &Tensor, right: Argument<&Tensor>) -> [Arc<Layout>; 2] {
-    [left.layout.clone(), right.tensor().unwrap_or(left).layout.clone()]
+fn layouts(left: &Tensor, right: Argument<&Tensor>) -> [Option<Arc<Layout>>; 2] {
+    match right.tensor().filter(|right| !left.shape().iter().eq(right.shape())) {
+        Some(right) => [Some(left.layout.clone()), Some(right.layout.clone())],
+        None => [None, None],
+    }
+}
+
+#[inline]
+fn restore(gradient: Tensor, operand: &Option<Arc<Layout>>) -> Result<Tensor> {
+    match operand {
+        Some(layout) => unbroadcast(gradient, layout),
+        None => Ok(gradient),
+    }
 }

@@ -108,7 +108,7 @@ impl Tensor {
                 kernel!(Device::Cpu, copy::upload(bytes, output))
             })
         };
-        match Call::new(name, &[]).content(identity).run_constant(upload) {
+        match Call::new(name, &[]).content(identity.as_ref()).run_constant(upload) {
             Ok(tensor) => Ok(tensor),
             Err(error) => Err(Error::new(name, &[shape], error.problem())),
         }

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use dltop_trace::{Identity, OpFlags};
+use dltop_trace::OpFlags;
 
 use super::Operand;
-use crate::call::{Call, next_serial};
+use crate::call::{Call, next_serial, unique};
 use crate::context::{self, Context};
 use crate::device::kernel;
 use crate::error::{Error, Refusal, Result, require};
@@ -126,7 +126,8 @@ impl Tensor {
         &mut self,
         kernel: impl FnOnce(Option<&Self>, &mut Buffer, &Layout) -> Result<(), Refusal>,
     ) -> Result<(), Refusal> {
-        let origin = Origin { serial: next_serial(), output: 0, value: Identity::fresh() };
+        let serial = next_serial();
+        let origin = Origin { serial, output: 0, value: unique(serial) };
         let is_whole = self.layout.is_dense() && self.elements() == self.storage.length();
         if let Some(storage) = Arc::get_mut(&mut self.storage).filter(|_| is_whole) {
             kernel(None, storage.buffer_mut()?, &self.layout)?;

@@ -108,8 +108,9 @@ impl Detector for AllocsInLoops {
             self.review_buffers(graph, &positions, definitions);
         }
         for (site, positions) in calls {
-            let Some(level) = loop_over_a_batch(graph, &positions) else { continue };
-            let the_loop = definitions.levels(site.stack).get(level).copied();
+            let levels = definitions.levels(site.stack);
+            let Some(level) = loop_over_a_batch(graph, &positions, &levels) else { continue };
+            let the_loop = levels.get(level).copied();
             for &position in &positions[1..] {
                 self.count_workspace(
                     Kind::PerCall,
@@ -275,13 +276,18 @@ fn is_per_matrix(node: &Node, workspace: Workspace) -> bool {
 
 /// The loop inside the step whose passes make these calls, if one call could do for them all: they
 /// are alike, take slices of one tensor in one module, and none builds on another.
-fn loop_over_a_batch(graph: &Graph, positions: &[usize]) -> Option<usize> {
+fn loop_over_a_batch(graph: &Graph, positions: &[usize], levels: &[Level]) -> Option<usize> {
     let (&start, &end) = positions
         .first()
         .zip(positions.last())
         .filter(|_| positions.len() as u64 >= LEAST_WORKSPACES)?;
     let first = &graph.nodes[start];
-    let level = nesting::innermost_shared(&first.entries, &graph.nodes[end].entries)?;
+    // With the innermost frame alone, it is the innermost loop in sight, unless that is the step's.
+    let is_inner = |level: &Level| !graph.stretch.step_loops.iter().any(|outer| outer.is(level));
+    let level = match nesting::innermost_shared(&first.entries, &graph.nodes[end].entries) {
+        Some(level) => Some(level).filter(|&level| level >= graph.stretch.step_loops.len()),
+        None => levels.iter().rposition(is_inner).filter(|_| first.entries.is_empty()),
+    }?;
     let is_alike = |node: &Node| {
         node.scope == first.scope
             && workspace(node).map(|each| each.bytes) == workspace(first).map(|each| each.bytes)
@@ -296,7 +302,6 @@ fn loop_over_a_batch(graph: &Graph, positions: &[usize]) -> Option<usize> {
         inputs.any(|(first, last)| first.producer == last.producer && first.offset != last.offset);
     if !takes_slices
         || first.flags.contains(OpFlags::IMPURE)
-        || level < graph.stretch.step_loops.len()
         || !positions.iter().all(|&at| is_alike(&graph.nodes[at]))
     {
         return None;
