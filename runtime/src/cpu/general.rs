@@ -86,8 +86,11 @@ pub(crate) fn rank(
         let mut output = view_mut::<i64>(output, layout)?;
         with_stored!(input.dtype(), T => {
             let (input, mut ranked) = (view::<T>(input, input.shape())?, Vec::new());
-            let order = |a: &(i64, T), b: &(i64, T)| comes_first(a.1, b.1, greatest).then(a.0.cmp(&b.0));
-            for (mut positions, lane) in output.lanes_mut(Axis(axis)).into_iter().zip(input.lanes(Axis(axis))) {
+            let order = |a: &(i64, T), b: &(i64, T)| {
+                comes_first(a.1, b.1, greatest).then(a.0.cmp(&b.0))
+            };
+            let lanes = output.lanes_mut(Axis(axis)).into_iter().zip(input.lanes(Axis(axis)));
+            for (mut positions, lane) in lanes {
                 let candidates = (0..).zip(lane.iter().copied());
                 ranked.clear();
                 if count == 1 {
@@ -97,7 +100,7 @@ pub(crate) fn rank(
                     ranked.select_nth_unstable_by(count - 1, order);
                     ranked[..count].sort_unstable_by(order);
                 }
-                positions.iter_mut().zip(&ranked).for_each(|(place, (position, _))| *place = *position);
+                positions.iter_mut().zip(&ranked).for_each(|(place, it)| *place = it.0);
             }
         });
         Ok(())

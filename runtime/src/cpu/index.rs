@@ -30,7 +30,8 @@ pub(crate) fn take(
     let indices = checked(indices, length)?;
     Made::dense(table, shape, |output, _| {
         with_stored!(table.dtype(), T => {
-            let (table, mut slices) = (copy::dense::<T>(table)?, output.host_mut::<T>()?.chunks_exact_mut(inner));
+            let table = copy::dense::<T>(table)?;
+            let mut slices = output.host_mut::<T>()?.chunks_exact_mut(inner);
             for block in table.chunks_exact(length * inner) {
                 for (&index, slice) in indices.iter().zip(&mut slices) {
                     slice.copy_from_slice(&block[index as usize * inner..][..inner]);
@@ -68,7 +69,7 @@ pub(crate) fn gather(input: &Tensor, axis: usize, indices: &Tensor) -> Result<Ma
     Made::dense(input, indices.shape(), |output, _| {
         with_stored!(input.dtype(), T => {
             let (output, values) = (output.host_mut::<T>()?, input.host::<T>()?);
-            for_each_named(&input.layout, axis, indices, |position, place| output[position] = values[place])
+            for_each_named(&input.layout, axis, indices, |at, place| output[at] = values[place])
         })
     })
 }

@@ -4,7 +4,10 @@ use super::simd::{Lanes, Simd, Source, Vector, each_vector, splat};
 
 /// Folds `$length` elements into one vector, in four strands so that no step waits for the last.
 macro_rules! fold {
-    ($simd:expr, $length:expr, $start:expr, |$at:ident| $term:expr, |$a:ident, $b:ident| $join:expr) => {{
+    (
+        $simd:expr, $length:expr, $start:expr,
+        |$at:ident| $term:expr, |$a:ident, $b:ident| $join:expr
+    ) => {{
         let (simd, length, neutral): (_, usize, f32) = ($simd, $length, $start);
         let (mut strands, mut done) = ([splat(simd, neutral); 4], 0);
         while done + 4 * S::F32_LANES <= length {

@@ -69,7 +69,9 @@ macro_rules! module {
             }
 
             fn tensors_mut(&mut self) -> Vec<(String, &mut $crate::Tensor)> {
-                $crate::join_names([$((stringify!($field), $crate::Module::tensors_mut(&mut self.$field))),*])
+                $crate::join_names([$(
+                    (stringify!($field), $crate::Module::tensors_mut(&mut self.$field))
+                ),*])
             }
         }
     };

@@ -14,8 +14,9 @@ use crate::layout::Layout;
 use crate::memory::{Buffer, Contents, Origin, Storage};
 use crate::{DType, Tensor, events};
 
-/// Autograd does not follow these. A parameter stays the same parameter; a tensor that was computed
-/// from one, or values that were, are refused unless they are detached or in [`no_grad`](crate::no_grad).
+/// Autograd does not follow these. A parameter stays the same parameter. A tensor that was computed
+/// from one is refused as the target unless it is detached, and as the source unless it is detached
+/// or the write is in [`no_grad`](crate::no_grad).
 impl Tensor {
     /// Overwrites its elements with `values`, which are broadcast.
     #[track_caller]

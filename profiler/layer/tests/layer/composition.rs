@@ -1,18 +1,14 @@
-//! The layer beside a program's own layers and filters. Each case runs in a process of its own.
+//! The layer beside a program's own layers and filters.
 
-use std::env;
-use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use dltop_analysis::{Analysis, Summary};
 use dltop_runtime::{Generator, Tensor, end_step};
-use dltop_trace::format::Decoder;
-use dltop_trace::spool::{Follower, SPOOL_VARIABLE, Spool};
-use dltop_trace::{HOME_VARIABLE, Home};
 use tracing::{Event, Subscriber};
 use tracing_subscriber::filter::LevelFilter;
 use tracing_subscriber::layer::Context;
 use tracing_subscriber::prelude::*;
+
+use crate::watch;
 
 static LOGGED: AtomicUsize = AtomicUsize::new(0);
 
@@ -44,33 +40,9 @@ fn work() {
     assert_eq!(LOGGED.load(Relaxed), 18);
 }
 
-/// Runs the calling test again as a watched process, in which this gives `None` after `program`.
-fn watch(program: impl FnOnce()) -> Option<Summary> {
-    if env::var_os(SPOOL_VARIABLE).is_some() {
-        program();
-        return None;
-    }
-    let folder = tempfile::tempdir().unwrap();
-    let home = Home::at(&folder.path().join("home")).unwrap();
-    let spool = Spool::create(&home).unwrap();
-    let mut command = Command::new(env::current_exe().unwrap());
-    command.args(["--exact", std::thread::current().name().unwrap()]);
-    let ran =
-        command.env(SPOOL_VARIABLE, spool.path()).env(HOME_VARIABLE, home.path()).output().unwrap();
-    assert!(ran.status.success(), "{}", String::from_utf8_lossy(&ran.stdout));
-
-    let (mut follower, mut decoder, mut analysis) =
-        (Follower::new(spool.path()), Decoder::default(), Analysis::default());
-    while let pieces @ [_, ..] = &follower.poll().unwrap()[..] {
-        pieces.iter().for_each(|piece| decoder.decode(piece, |item| analysis.feed(item)));
-    }
-    analysis.finish();
-    Some(analysis.summary())
-}
-
 #[test]
 fn a_filtered_log_keeps_its_events_and_the_loop_is_found_in_a_caller() {
-    let Some(summary) = watch(|| {
+    let Some((summary, _)) = watch(|| {
         tracing_subscriber::registry()
             .with(Log.with_filter(LevelFilter::INFO))
             .with(dltop_layer::layer())
@@ -88,7 +60,7 @@ fn a_filtered_log_keeps_its_events_and_the_loop_is_found_in_a_caller() {
 
 #[test]
 fn a_filter_on_the_whole_subscriber_is_named_as_a_blind_spot() {
-    let Some(summary) = watch(|| {
+    let Some((summary, _)) = watch(|| {
         tracing_subscriber::registry()
             .with(LevelFilter::INFO)
             .with(Log)
