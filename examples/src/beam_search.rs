@@ -11,7 +11,7 @@ use crate::{Failure, Options};
 
 pub const FILE: &str = file!();
 
-const TOKENS: usize = 200;
+const TOKENS: usize = 1000;
 const WIDTH: usize = 128;
 const BEAM: usize = 4;
 const LENGTH: usize = 12;
