@@ -146,7 +146,7 @@ pub(crate) struct Sums<'a> {
 impl<'a> Sums<'a> {
     const MOST_NEWEST: usize = 64;
 
-    #[inline]
+    #[inline(always)]
     fn add(&mut self, node: &'a Node, slope: Tensor) -> Result<()> {
         match self.position(node) {
             Some(Ok(position)) => self.newest[position].1.accumulate(slope)?,

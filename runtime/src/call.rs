@@ -253,8 +253,12 @@ impl<'a> Call<'a> {
         let made = made.map_err(|refusal| self.error(refusal))?;
         let value = self.content.copied().unwrap_or(run.identity);
         let result = self.assemble(made, Origin { serial, output: 0, value });
-        let result = Tensor { node: if tracked { node(&result, serial) } else { None }, ..result };
-        Ok(if run.noted || run.timing.is_some() { self.finish(&run, result) } else { result })
+        let node = if tracked { node(&result, serial) } else { None };
+        let Tensor { storage, layout, .. } = result;
+        if run.noted || run.timing.is_some() {
+            return Ok(self.finish(&run, Tensor { storage, layout, identity: value, node }));
+        }
+        Ok(Tensor { storage, layout, identity: value, node })
     }
 
     /// Finds the call's identity, and the cache's result for that.

@@ -22,12 +22,14 @@ const COLD_NS: u64 = 50_000;
 
 type Signature = SmallVec<[usize; 32]>;
 
+type Plans = LruCache<Box<[usize]>, Entry, RandomState>;
+
 struct Entry {
     plan: Arc<dyn Any + Send + Sync>,
     build_ns: u64,
 }
 
-static PLANS: LazyLock<Mutex<LruCache<Box<[usize]>, Entry, RandomState>>> =
+static PLANS: LazyLock<Mutex<Plans>> =
     LazyLock::new(|| Mutex::new(LruCache::with_hasher(CAPACITY, RandomState::default())));
 
 /// Sets the most plans that the plan cache holds: 256 at first. The least recently used go first.

@@ -77,10 +77,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Watch {
             .map(|spans| spans.from_root().map(|span| span.name()).collect::<Vec<_>>().join("."));
         self.write(|translator, writer| {
             translator.event(writer, subject, event, scope.as_deref(), now);
-            // The others take about as long as reading the clock would.
-            if matches!(subject, Subject::Op | Subject::Pass | Subject::Load | Subject::Step) {
-                translator.charge(self.recorder.now().ns_since(now));
-            }
+            translator.charge(self.recorder.now().ns_since(now));
         });
     }
 

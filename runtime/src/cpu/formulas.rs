@@ -83,11 +83,11 @@ fn apply<const N: usize>(
     target: &mut [f32; N],
     function: impl Fn(f32, f32) -> f32,
 ) {
-    let read = |source| match source {
+    let read = |source: &Source<'_>| match *source {
         Source::Slice(values) => values[start..][..N].as_chunks().0[0],
         Source::Constant(value) => [value; N],
         Source::Target => *target,
     };
-    let (x, y) = (read(sources[0]), read(sources[1]));
+    let (x, y) = (read(&sources[0]), read(&sources[1]));
     *target = std::array::from_fn(|at| function(x[at], y[at]));
 }

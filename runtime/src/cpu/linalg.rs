@@ -127,15 +127,7 @@ impl Systems<'_> {
             }
             self.find_columns(simd, swaps, scales);
             for (lane, result) in output.chunks_exact_mut(size * columns).enumerate().take(L) {
-                for column in 0..columns {
-                    let source = match self.right {
-                        Some(_) => size + column,
-                        None => (scales[column][lane] as i32 as usize).min(size - 1),
-                    };
-                    for row in 0..size {
-                        result[row * columns + column] = rows[row * width + source][lane];
-                    }
-                }
+                self.store(lane, rows, scales, result);
             }
         }
         None
@@ -157,6 +149,32 @@ impl Systems<'_> {
                     rows[row * width + start + column] =
                         std::array::from_fn(|lane| systems[lane][row * columns + column]);
                 }
+            }
+        }
+    }
+
+    /// Writes one lane's result. `places` says where each column of an inverse lies.
+    #[inline(always)]
+    fn store<const L: usize>(
+        &self,
+        lane: usize,
+        rows: &[[f32; L]],
+        places: &[[f32; L]],
+        result: &mut [f32],
+    ) {
+        let (size, width) = (self.size, self.width());
+        let columns = self.right.map_or(size, |(_, columns)| columns);
+        let place = |column: usize| match self.right {
+            Some(_) => size + column,
+            None => (places[column][lane] as i32 as usize).min(size - 1),
+        };
+        // With the lane fixed, a cell is one value at a known distance from the row before.
+        let values = &rows.as_flattened()[lane..];
+        for column in 0..columns {
+            let (from, to) = (&values[place(column) * L..], &mut result[column..]);
+            let (from, to) = (&from[..=(size - 1) * width * L], &mut to[..=(size - 1) * columns]);
+            for row in 0..size {
+                to[row * columns] = from[row * width * L];
             }
         }
     }
@@ -319,10 +337,20 @@ fn subtract_multiple<S: Simd, const L: usize>(
     } else {
         each_vector!(simd, L, |at| {
             let factors = at.load(factors) * -1.0;
-            for (cell, pivot) in row.iter_mut().zip(pivot_row) {
-                let rest = at.load(pivot).mul_add(factors, at.load(cell));
-                at.store(cell, rest);
+            macro_rules! subtract {
+                ($cells:expr, $pivots:expr) => {
+                    for (cell, pivot) in $cells.iter_mut().zip($pivots) {
+                        let rest = at.load(pivot).mul_add(factors, at.load(cell));
+                        at.store(cell, rest);
+                    }
+                };
             }
+            // A row is short, so its loop would cost as much as its arithmetic.
+            let ((eights, rest), pivots) = (row.as_chunks_mut::<8>(), pivot_row.as_chunks::<8>());
+            for (cells, pivots) in eights.iter_mut().zip(pivots.0) {
+                subtract!(cells, pivots);
+            }
+            subtract!(rest, pivots.1);
         });
     }
 }

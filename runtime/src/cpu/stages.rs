@@ -181,6 +181,8 @@ fn chain<S: Simd>(
             ($times:expr, |$value:pat_param $(, $slot:ident)*| $body:expr) => {{
                 $(let $slot = &tiles[usize::from($slot)][block * width..][..width];)*
                 for _ in 0..$times {
+                    // Hoisting the loads would push the running values out of their registers.
+                    std::hint::black_box(());
                     for (_index, running) in running.iter_mut().enumerate() {
                         $(let $slot = Lanes::whole(simd, _index * S::F32_LANES).load($slot);)*
                         let $value = *running;

@@ -64,7 +64,7 @@ struct Chain {
 }
 
 /// The result of `formula`, which lies as `layout`. It is computed now or deferred.
-#[inline]
+#[inline(always)]
 pub(crate) fn elementwise(
     device: Device,
     formula: Formula,

@@ -12,6 +12,8 @@ pub(crate) struct Storage {
     pub origin: Origin,
 }
 
+/// It has a tag of its own, which is quicker to read than one hidden in a buffer.
+#[repr(u64)]
 pub(crate) enum Contents {
     Ready(Buffer),
     /// An elementwise result, which is computed when it is first read.

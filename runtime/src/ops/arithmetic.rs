@@ -109,8 +109,9 @@ impl Tensor {
             let other_needs = other.tensor().is_some_and(Self::requires_grad);
             let factors = [keep(other, self.requires_grad()), keep(own, other_needs)];
             let layouts = layouts(self, other);
-            move |gradient: &Self, position: usize| {
-                restore(gradient.mul(&factors[position])?, &layouts[position])
+            move |gradient: &Self, position: usize| match &layouts[position] {
+                Some(layout) => unbroadcast(gradient.mul(&factors[position])?, layout),
+                None => gradient.mul(&factors[position]),
             }
         })
     }

@@ -31,9 +31,9 @@ macro_rules! operator {
     };
 }
 
-operator!(Add, add, |number, tensor| Tensor::add(&tensor, number));
+operator!(Add, add, |number, tensor| tensor + number);
 operator!(Sub, sub, |number, tensor| tensor.subtracted_from(number));
-operator!(Mul, mul, |number, tensor| Tensor::mul(&tensor, number));
+operator!(Mul, mul, |number, tensor| tensor * number);
 operator!(Div, div, |number, tensor| tensor.dividing("div", number));
 
 impl ops::Neg for &Tensor {

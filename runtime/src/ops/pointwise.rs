@@ -151,7 +151,7 @@ fn check(formula: Formula, inputs: &[&Tensor]) -> Result<Arc<Layout>, Refusal> {
 }
 
 /// How an elementwise result lies: as the inputs of its own shape do, if they agree.
-#[inline]
+#[inline(always)]
 pub(super) fn joint_layout(inputs: &[&Tensor]) -> Result<Arc<Layout>, Refusal> {
     let first = &inputs[0].layout;
     let is_plain = first.is_dense() && first.offset() == 0;
