@@ -140,10 +140,10 @@ impl<'a> Reader<'a> {
         match self {
             Self::InOrder(values) => tile.copy_from_slice(&values[start..][..tile.len()]),
             Self::Strided(values, walk) => {
-                vectorized!(|_simd| walk.read(values, start, tile, |it| it))
+                vectorized!(|_simd| walk.read(values, start, tile, |it| it));
             }
             Self::Mask(bytes, walk) => {
-                vectorized!(|_simd| walk.read(bytes, start, tile, f32::from))
+                vectorized!(|_simd| walk.read(bytes, start, tile, f32::from));
             }
             Self::Output => tile.copy_from_slice(output),
         }

@@ -58,7 +58,7 @@ pub(crate) fn backward(
                         .into_iter()
                         .for_each(|it| slopes[it] += term),
                     Pooling::Average => {
-                        taps.at(position).for_each(|it| slopes[it] += term / area(sweep))
+                        taps.at(position).for_each(|it| slopes[it] += term / area(sweep));
                     }
                 }
             }

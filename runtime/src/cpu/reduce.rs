@@ -42,7 +42,8 @@ pub(crate) fn add_into(input: &Tensor, sums: &mut Buffer, places: &Layout) -> Re
                     sums[0] = total as f32;
                 }
                 [from, 0] => {
-                    sums[0] += (0..length).map(|at| f64::from(terms[at * from])).sum::<f64>() as f32
+                    sums[0] +=
+                        (0..length).map(|at| f64::from(terms[at * from])).sum::<f64>() as f32;
                 }
                 [from, to] => (0..length).for_each(|at| sums[at * to] += terms[at * from]),
             }

@@ -295,7 +295,7 @@ impl<S: Simd> Lanes<S> {
         let Self { simd, start, short } = self;
         match short {
             None => {
-                S::as_mut_simd_f32s(&mut values[start..start + S::F32_LANES]).0[0] = vector.lanes
+                S::as_mut_simd_f32s(&mut values[start..start + S::F32_LANES]).0[0] = vector.lanes;
             }
             Some(count) => simd.partial_store_f32s(&mut values[start..start + count], vector.lanes),
         }

@@ -199,7 +199,7 @@ fn chain<S: Simd>(
                 Step::SubFrom(term) => each!(times, |value, term| term - value),
                 Step::Mul(factor) => each!(times, |value, factor| value * factor),
                 Step::MulThenAdd(factor, term) => {
-                    each!(times, |value, factor, term| value * factor + term)
+                    each!(times, |value, factor, term| value * factor + term);
                 }
                 Step::AddConstant(term) => each!(times, |value| value + f32::from_bits(term)),
                 Step::MulConstant(factor) => each!(times, |value| value * f32::from_bits(factor)),

@@ -150,7 +150,7 @@ impl<R: Recipe> Handle<R> {
     fn report(&self, cause: LoadCause, duration: Duration) {
         let (resource, version) = (&self.recipe.name(), self.identity.to_bits() as u64);
         context::at(self.site, || {
-            events::loaded(&Loaded { resource, version, bytes: 0, cause, duration })
+            events::loaded(&Loaded { resource, version, bytes: 0, cause, duration });
         });
     }
 }

@@ -106,7 +106,7 @@ impl Machine {
         let mut generator = self.generator.fork();
         match statement {
             Statement::Compute(op, to, from) => {
-                self.registers[to] = self.compute(op, from, &mut generator)?
+                self.registers[to] = self.compute(op, from, &mut generator)?;
             }
             Statement::Repeat(op, to, [a, b]) => {
                 let [w, x, y, z] = [[a, b], [a, b], [b, a], [a, b]]

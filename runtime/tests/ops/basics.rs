@@ -111,7 +111,8 @@ fn functions_are_accurate_over_their_whole_range() -> Result<()> {
     let magnitudes = (0..f32::INFINITY.to_bits()).step_by(20_011).map(f32::from_bits);
     let inputs: Vec<f32> = magnitudes.flat_map(|it| [it, -it]).chain(special).collect();
     let x = Tensor::from_slice(&inputs, &[inputs.len()])?;
-    let functions: [(Tensor, fn(f64) -> f64); 4] = [
+    type Exact = fn(f64) -> f64;
+    let functions: [(Tensor, Exact); 4] = [
         (x.exp()?, f64::exp),
         (x.log()?, f64::ln),
         (x.tanh()?, f64::tanh),
