@@ -16,6 +16,7 @@ use rayon::{ThreadPool, ThreadPoolBuilder, Yield};
 use crate::lock;
 
 /// The least work that pays for handing it to another thread and for moving its data there.
+/// The benchmarks' training steps are equally fast with 5 to 20 us, and slower with 40 or more.
 const LEAST_SHARE_NS: usize = 20_000;
 
 /// How long a helper stays awake for the next op.
