@@ -71,7 +71,10 @@ fn encode_positions(rows: usize) -> Result<Tensor> {
 }
 
 pub fn train(options: &Options) -> Result<(), Failure> {
-    let text = options.text.as_ref().map_or_else(|| Ok(TEXT.into()), read_file)?;
+    let text = match &options.text {
+        Some(path) => read_file(path)?,
+        None => TEXT.into(),
+    };
     if text.len() <= LENGTH {
         return Err(
             format!("the text has {} bytes, and needs more than {LENGTH}", text.len()).into()

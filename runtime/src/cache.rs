@@ -3,8 +3,8 @@
 //! It notes every result's identity, but holds a result only once its source has been seen to
 //! repeat. Code that repeats nothing therefore keeps its memory.
 
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock};
 
 use dashmap::DashMap;
 use dltop_trace::Identity;
@@ -55,6 +55,8 @@ pub(crate) struct Cache {
     generation: AtomicU64,
     notes: AtomicUsize,
     held_bytes: AtomicUsize,
+    /// The least that all tensors have held since graphs were last looked over.
+    least_live_bytes: AtomicUsize,
     budget: AtomicUsize,
 }
 
@@ -64,6 +66,7 @@ pub(crate) static CACHE: LazyLock<Cache> = LazyLock::new(|| Cache {
     generation: AtomicU64::new(0),
     notes: AtomicUsize::new(0),
     held_bytes: AtomicUsize::new(0),
+    least_live_bytes: AtomicUsize::new(usize::MAX),
     budget: AtomicUsize::new(256 << 20),
 });
 
@@ -123,6 +126,9 @@ impl Cache {
         if hold {
             self.keep_to_budget();
         }
+        if hold && result.requires_grad() {
+            self.release_lonely_graphs();
+        }
         if self.notes.fetch_add(1, Relaxed) == GENERATION_LIMIT {
             self.age();
         }
@@ -150,6 +156,40 @@ impl Cache {
 
     pub fn held_bytes(&self) -> usize {
         self.held_bytes.load(Relaxed)
+    }
+
+    /// A small result can keep a large graph alive. So whenever tensors have grown by the budget,
+    /// it lets go of the graphs that nothing else leads to.
+    fn release_lonely_graphs(&self) {
+        let live_bytes = || crate::statistics().live_bytes as usize;
+        let now = live_bytes();
+        if now.saturating_sub(self.least_live_bytes.fetch_min(now, Relaxed))
+            <= self.budget.load(Relaxed)
+        {
+            return;
+        }
+        let with_graphs = self.entries.iter().filter_map(|entry| {
+            entry
+                .result
+                .as_ref()
+                .filter(|result| result.requires_grad())
+                .map(|result| (result.storage.origin.serial, *entry.key()))
+        });
+        let mut with_graphs: Vec<_> = with_graphs.collect();
+        // The latest go first, which may leave those that they were computed from lonely too.
+        with_graphs.sort_unstable();
+        let is_lonely = |result: &mut Tensor| {
+            result.node.as_ref().is_some_and(|node| Arc::strong_count(node) == 1)
+        };
+        for (_, identity) in with_graphs.into_iter().rev() {
+            let evicted = self
+                .entries
+                .get_mut(&identity)
+                .and_then(|mut entry| entry.result.take_if(is_lonely));
+            COUNTERS.cache_evictions.add(evicted.iter().len());
+            self.release(evicted);
+        }
+        self.least_live_bytes.store(live_bytes(), Relaxed);
     }
 
     /// Evicts a quarter of the budget at once, as finding what to evict means reading every entry.

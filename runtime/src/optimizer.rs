@@ -149,6 +149,15 @@ fn update_each<'a>(
         let mut parameters = parameters.into_iter().map(identify).collect::<Result<Vec<_>>>()?;
         // The handles of a tied weight are updated once, and then share their memory again.
         parameters.sort_by_key(|(id, _)| *id);
+        for pair in parameters.windows(2).filter(|pair| pair[0].0 == pair[1].0) {
+            let (first, second) = (&*pair[0].1, &*pair[1].1);
+            if first.identity != second.identity
+                && first.to_bytes(name)? != second.to_bytes(name)?
+            {
+                let problem = "clones of one parameter hold different values; `trainable()` makes a parameter of its own";
+                return Err(Error::new(name, &[first.shape()], problem));
+            }
+        }
         for handles in parameters.chunk_by_mut(|a, b| a.0 == b.0) {
             let [(id, parameter), tied @ ..] = handles else { continue };
             if let Some(gradient) = gradients.get(parameter) {

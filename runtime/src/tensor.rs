@@ -73,6 +73,15 @@ impl Tensor {
         Self { identity: Recipe::new("detach").input(self.identity).finish(), ..self.unlinked() }
     }
 
+    /// The result of an op that has nothing to do. Like any other, it has no graph under `no_grad`.
+    #[inline]
+    pub(crate) fn unchanged(&self) -> Self {
+        match self.requires_grad() && !crate::context::Context::current().records_gradients {
+            true => self.detach(),
+            false => self.clone(),
+        }
+    }
+
     /// What a gradient's formula keeps of a tensor. Fusion will not optimise its memory away.
     #[inline]
     pub(crate) fn saved(&self) -> Self {

@@ -23,6 +23,7 @@ pub fn save_tensors<'a>(
         let mut all = BTreeMap::new();
         for (name, tensor) in tensors {
             let name = name.into();
+            require!(name != "__metadata__", "the format keeps the name {name:?} for itself");
             require!(!all.contains_key(&name), "two tensors are named {name:?}");
             all.insert(name, (tensor, tensor.to_bytes("save_tensors")?));
         }

@@ -47,7 +47,12 @@ fn a_job_that_dltop_did_not_start_is_joined_left_and_joined_again() {
         sandbox.run(&format!("dltop attach {pid} --steps 6 -o t.dltrace")).exits(0);
         let report = sandbox.report("t.dltrace");
         let finding = &report["findings"][0];
-        assert_eq!((&report["steps"], &finding["rule"]), (&6.into(), &"step-invariant".into()));
+        assert_eq!(
+            (&report["steps"], &finding["rule"]),
+            (&6.into(), &"step-invariant".into()),
+            "{}",
+            report["findings"]
+        );
         assert_eq!(finding["sites"][0]["line"], line_of(&sandbox.read("job.py"), "# the table"));
         assert!(
             ["Model.layers.0", "Model.layers.1"].iter().any(|path| finding["scope"] == *path),

@@ -152,6 +152,20 @@ fn advice_says_when_a_line_cannot_be_moved_as_it_stands() {
 }
 
 #[test]
+fn a_derived_weight_gets_the_frameworks_own_remedy() {
+    assert!(advice_for("normalised", 6).contains("parametrize.cached()"));
+}
+
+#[test]
+fn a_benchmarks_constant_batch_is_said_once() {
+    let (sandbox, _) = Sandbox::with_program("shapes.py");
+    let report = sandbox.report("-- python shapes.py benchmark");
+    let titles: Vec<_> = list(&report["findings"]).iter().map(|each| &each["title"]).collect();
+    assert_eq!(titles, ["every step computes the same, from the same input"]);
+    assert!(report["blind_spots"].to_string().contains("as in a benchmark"));
+}
+
+#[test]
 fn a_validation_loop_does_not_water_a_budget_down() {
     let (sandbox, _) = Sandbox::with_program("shapes.py");
     let ran = sandbox.run("dltop check --max-redundant-ops 2 -- python shapes.py validated");

@@ -92,6 +92,21 @@ def restarted():
             optimizer.step()
 
 
+@torch.no_grad()
+def benchmark():
+    batch = torch.randn(8, 16)
+    for _ in range(6):
+        hidden = model(batch)
+        model(hidden.tanh())
+
+
+@torch.no_grad()
+def normalised():
+    layer = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(16, 16))
+    for _ in range(6):  # above: weights
+        layer(torch.randn(8, 16)).sum().item()  # waste: weights
+
+
 def total(number):
     return (torch.randn(8) * number).sum().item()
 

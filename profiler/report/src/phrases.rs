@@ -21,6 +21,10 @@ pub fn outcome(end: &SessionEnd) -> String {
 /// The parts of a step, each with its time. Together they are the whole step.
 pub fn parts(figures: &StepFigures) -> [(&'static str, u64); 5] {
     let named = [figures.forward_ns, figures.backward_ns, figures.optimizer_ns, figures.input_ns];
+    // Threads that work side by side can add up to more than the step.
+    let scale =
+        (figures.duration_ns as f64 / named.iter().map(|&time| time as f64).sum::<f64>()).min(1.0);
+    let named = named.map(|time| (time as f64 * scale) as u64);
     let between = named.into_iter().fold(figures.duration_ns, u64::saturating_sub);
     let [forward, backward, optimizer, input] = named;
     [

@@ -10,6 +10,8 @@ use crate::{DType, Tensor};
 
 /// A long run is summed in parts of this many, whose sums are added in double precision.
 const PART: usize = 4096;
+/// Sums that run side by side take about this many terms each in single precision.
+const ROWS: usize = 1024;
 
 /// Sums `input` into `sums`. `spread` gives each element's place there.
 pub(crate) fn sum(input: &Tensor, sums: &mut Buffer, spread: &Layout) -> Result<(), Refusal> {
@@ -28,9 +30,15 @@ pub(crate) fn sum(input: &Tensor, sums: &mut Buffer, spread: &Layout) -> Result<
 pub(crate) fn add_into(input: &Tensor, sums: &mut Buffer, places: &Layout) -> Result<(), Refusal> {
     let (sums, terms) = (sums.host_mut::<f32>()?, input.host::<f32>()?);
     let walk = Walk::new([&input.layout, places]);
+    let (between_carries, mut added, mut totals) = (sums.len().saturating_mul(ROWS), 0, Vec::new());
     vectorized!(|simd| walk.runs(
         #[inline(always)]
         |Run { starts, strides, length }| {
+            if added >= between_carries {
+                carry(sums, &mut totals);
+                added = 0;
+            }
+            added += length;
             let (terms, sums) = (&terms[starts[0]..], &mut sums[starts[1]..]);
             match strides {
                 [1, 1] => rows::add_to(simd, &mut sums[..length], terms),
@@ -49,5 +57,15 @@ pub(crate) fn add_into(input: &Tensor, sums: &mut Buffer, places: &Layout) -> Re
             }
         }
     ));
+    for (sum, total) in sums.iter_mut().zip(totals) {
+        *sum = (total + f64::from(*sum)) as f32;
+    }
     Ok(())
+}
+
+/// Moves running sums into totals of double precision, before they grow too large for their terms.
+#[cold]
+fn carry(sums: &mut [f32], totals: &mut Vec<f64>) {
+    totals.resize(sums.len(), 0.0);
+    sums.iter_mut().zip(totals).for_each(|(sum, total)| *total += f64::from(std::mem::take(sum)));
 }

@@ -93,13 +93,15 @@ impl<R: Recipe> Resource<R> {
         let handle = &*self.0;
         let outcome = match handle.slot.get() {
             Some(outcome) => outcome,
-            None if LOADING.with_borrow(|loading| loading.contains(&handle.identity)) => {
-                return Err(self.error("its load needs the resource itself"));
+            None => {
+                let Some(_need) = Need::of(handle.identity) else {
+                    return Err(self.error("its load needs the resource itself"));
+                };
+                handle.slot.get_or_init(|| {
+                    handle.is_used.store(true, Relaxed);
+                    handle.load(LoadCause::Use)
+                })
             }
-            None => handle.slot.get_or_init(|| {
-                handle.is_used.store(true, Relaxed);
-                handle.load(LoadCause::Use)
-            }),
         };
         match outcome {
             Ok((loaded, duration)) => {
@@ -120,6 +122,39 @@ impl<R: Recipe> Resource<R> {
     #[track_caller]
     fn error(&self, problem: &str) -> Error {
         Error::new("warm_up", &[], format!("cannot load {}: {problem}", self.0.recipe.name()))
+    }
+}
+
+/// For each load under way, on any thread, the resource that it is waiting for.
+static NEEDS: Mutex<Vec<(Identity, Identity)>> = Mutex::new(Vec::new());
+
+/// While it lasts, the load that this thread is in, if any, needs a resource.
+struct Need(Option<(Identity, Identity)>);
+
+impl Need {
+    /// `None` if that resource's load in turn needs one of this thread's, so that neither could end.
+    fn of(wanted: Identity) -> Option<Self> {
+        LOADING.with_borrow(|loading| {
+            let mut needs = lock(&NEEDS);
+            let next = |resource: &Identity| {
+                needs.iter().find(|(by, _)| by == resource).map(|(_, needed)| *needed)
+            };
+            if std::iter::successors(Some(wanted), next)
+                .take(needs.len() + 1)
+                .any(|each| loading.contains(&each))
+            {
+                return None;
+            }
+            let need = loading.last().map(|&own| (own, wanted));
+            needs.extend(need);
+            Some(Self(need))
+        })
+    }
+}
+
+impl Drop for Need {
+    fn drop(&mut self) {
+        lock(&NEEDS).retain(|need| Some(*need) != self.0);
     }
 }
 

@@ -55,6 +55,9 @@ pub(crate) struct Deferred {
     chain: Chain,
 }
 
+/// An op on a smaller part of a tensor than one in this many runs at once.
+const MOST_KEPT_PER_ELEMENT: usize = 8;
+
 /// Upper bounds on what a result waits for.
 #[derive(Clone, Default)]
 struct Chain {
@@ -71,7 +74,13 @@ pub(crate) fn elementwise(
     arguments: &[Argument<&Tensor>; 3],
     layout: Arc<Layout>,
 ) -> Result<Made, Refusal> {
-    if layout.elements() >= LEAST_ELEMENTS && Mechanism::Fusion.is_on() {
+    // A deferred result keeps its inputs, and a slice keeps all of its tensor.
+    let keeps_much =
+        |tensor: &Tensor| tensor.storage.length() / MOST_KEPT_PER_ELEMENT > layout.elements();
+    if layout.elements() >= LEAST_ELEMENTS
+        && Mechanism::Fusion.is_on()
+        && !arguments.iter().filter_map(Argument::tensor).any(keeps_much)
+    {
         return defer(device, formula, arguments, layout);
     }
     Made::new(device, DType::F32, layout, |output, layout| {

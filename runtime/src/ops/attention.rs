@@ -30,14 +30,15 @@ impl Tensor {
     }
 
     /// The same, where each query sees the keys that `visible` marks. That mask is broadcast to
-    /// `[..., queries, keys]`.
+    /// `[..., queries, keys]`. A query that sees none gives zeros.
     #[track_caller]
     pub fn masked_attention(&self, keys: &Self, values: &Self, visible: &Self) -> Result<Self> {
         composite("masked_attention", &[self, keys, values, visible], || {
             check(self, keys, values)?;
             let width = self.shape()[self.rank() - 1] as f32;
             let scores = self.matmul(&keys.transpose(-1, -2)?)?.mul(width.sqrt().recip())?;
-            Ok(visible.choose_between(scores, f32::NEG_INFINITY)?.softmax()?.matmul(values)?)
+            let weights = visible.choose_between(scores, f32::MIN)?.softmax()?;
+            Ok(visible.choose_between(weights, 0.0)?.matmul(values)?)
         })
     }
 }

@@ -79,7 +79,7 @@ impl Tensor {
     #[track_caller]
     pub fn to_dtype(&self, dtype: DType) -> Result<Self> {
         if dtype == self.dtype() {
-            return Ok(self.clone());
+            return Ok(self.unchanged());
         }
         Call::new("to_dtype", &[self])
             .arguments(&[dtype as usize])

@@ -12,7 +12,7 @@ impl Tensor {
             require!((0.0..=1.0).contains(&probability), "{probability} is not a probability");
             self.dtype().expect(DType::F32)?;
             if probability == 0.0 {
-                return Ok(self.clone());
+                return Ok(self.unchanged());
             }
             let dropped = generator.bernoulli(self.shape(), probability)?;
             let factor = if probability < 1.0 { (1.0 - probability).recip() } else { 0.0 };

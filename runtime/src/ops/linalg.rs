@@ -7,8 +7,9 @@ use crate::error::{Refusal, Result, require};
 use crate::{DType, Tensor, layout};
 
 impl Tensor {
-    /// The inverse of each matrix of `[..., n, n]`. One that is singular to working precision is
-    /// an error.
+    /// The inverse of each matrix of `[..., n, n]`. One that leaves a pivot of zero, or of no more
+    /// than its rounding, is an error. Rounding can also hide that a matrix is singular: its
+    /// inverse is then huge.
     #[track_caller]
     pub fn inverse(&self) -> Result<Self> {
         Call::new("inverse", &[self]).flops(2 * self.shape().last().unwrap_or(&0)).run(

@@ -24,7 +24,7 @@ impl Tensor {
     #[track_caller]
     pub fn sum_to(&self, shape: &[usize]) -> Result<Self> {
         if self.shape() == shape && self.dtype() != DType::Bool {
-            return Ok(self.clone());
+            return Ok(self.unchanged());
         }
         self.reduce("sum_to", shape)
     }

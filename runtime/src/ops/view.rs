@@ -16,7 +16,7 @@ impl Tensor {
     #[track_caller]
     pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
         if self.shape() == shape {
-            return Ok(self.clone());
+            return Ok(self.unchanged());
         }
         let fits = layout::count(shape).is_ok_and(|count| count == self.elements());
         let view = if fits { self.layout.reshape(shape) } else { None };
@@ -146,7 +146,7 @@ impl Tensor {
     #[track_caller]
     pub fn contiguous(&self) -> Result<Self> {
         if self.layout.is_dense() {
-            return Ok(self.clone());
+            return Ok(self.unchanged());
         }
         Call::new("contiguous", &[self])
             .run(|| self.dense_copy(), |_| |gradient: &Self, _| Ok(gradient.clone()))

@@ -65,7 +65,7 @@ impl Sweep {
             [self.size, self.stride, self.dilation].as_flattened().iter().all(|&it| it > 0);
         require!(positive, "the window's size, stride and dilation must be at least 1");
         let along = |axis: usize| {
-            let reach = (self.size[axis] - 1).checked_mul(self.dilation[axis])? + 1;
+            let reach = (self.size[axis] - 1).checked_mul(self.dilation[axis])?.checked_add(1)?;
             let room = self.padding[axis].checked_mul(2)?.checked_add(images[axis + 2])?;
             Some(room.checked_sub(reach)? / self.stride[axis] + 1)
         };

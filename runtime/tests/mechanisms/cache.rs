@@ -94,3 +94,18 @@ fn past_its_budget_it_keeps_what_saves_most_work() -> Result<()> {
     assert_eq!(hits, [1]);
     Ok(())
 }
+
+#[test]
+fn graphs_that_only_the_cache_holds_keep_to_its_budget() -> Result<()> {
+    let _turn = only(&[Mechanism::Cache]);
+    let (weights, mut generator) = (random(&[256]).trainable()?, Generator::new(0));
+    set_cache_budget(1 << 20);
+    let [grown] = growth!(live_bytes; for _ in 0..64 {
+        let hidden = generator.uniform(&[256, 256], 0.0, 1.0)?.mul(&weights)?;
+        hidden.mean()?.item()?;
+        hidden.mean()?.backward()?;
+    });
+    set_cache_budget(256 << 20);
+    assert!(grown < 2 << 20, "{grown} bytes of the 16 MiB that the graphs saved are alive");
+    Ok(())
+}

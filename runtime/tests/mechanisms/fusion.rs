@@ -73,3 +73,11 @@ fn a_million_chained_ops_need_neither_stack_nor_memory() {
     };
     thread::Builder::new().stack_size(1 << 20).spawn(work).unwrap().join().unwrap().unwrap();
 }
+
+#[test]
+fn an_op_on_a_small_slice_does_not_keep_the_whole() -> Result<()> {
+    let _turn = only(&[Mechanism::Fusion]);
+    let row = || random(&[64, 1024]).select(0, 0)?.mul(2.0);
+    assert_eq!(growth!(live_bytes; row()?), [4096]);
+    Ok(())
+}

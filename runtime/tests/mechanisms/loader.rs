@@ -1,6 +1,7 @@
 //! Resources, and the loader with threads.
 
 use std::sync::Barrier;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread;
 
 use dltop_runtime::data::{Dataset, Failure, Loader, Recipe, Resource};
@@ -104,4 +105,37 @@ fn workers_change_neither_the_batches_nor_their_order() -> Result<()> {
     samples.sort_unstable();
     assert_eq!(samples, (100..130).collect::<Vec<_>>());
     Ok(())
+}
+
+/// One of two resources, each of which needs the other once both are being loaded.
+#[derive(Serialize)]
+struct Mutual(bool);
+
+impl Recipe for Mutual {
+    type Loaded = ();
+
+    fn name(&self) -> String {
+        "one of two".to_owned()
+    }
+
+    fn load(&self) -> Result<(), Failure> {
+        static BEGUN: AtomicUsize = AtomicUsize::new(0);
+        BEGUN.fetch_add(1, SeqCst);
+        while BEGUN.load(SeqCst) < 2 {
+            thread::yield_now();
+        }
+        Ok(*Resource::new(Self(!self.0)).get()?)
+    }
+}
+
+#[test]
+fn loads_that_need_each_other_on_two_threads_fail_and_do_not_hang() {
+    let _turn = only(&[Mechanism::WarmUp]);
+    let threads = [true, false]
+        .map(|which| thread::spawn(move || Resource::new(Mutual(which)).get().copied()));
+    for thread in threads {
+        assert!(
+            thread.join().unwrap().unwrap_err().to_string().contains("needs the resource itself")
+        );
+    }
 }

@@ -196,3 +196,49 @@ fn dropout_follows_its_seed_and_keeps_the_mean() -> Result<()> {
     assert_eq!(x.dropout(1.0, &mut generator)?.sum()?.item()?, 0.0);
     Ok(())
 }
+
+#[test]
+fn an_op_with_nothing_to_do_records_no_gradient_under_no_grad() -> Result<()> {
+    let x = Tensor::ones(&[2])?.trainable()?;
+    let idle = || {
+        [
+            x.reshape(&[2]),
+            x.contiguous(),
+            x.sum_to(&[2]),
+            x.to_dtype(DType::F32),
+            x.dropout(0.0, &mut Generator::new(0)),
+        ]
+    };
+    assert_eq!(idle().map(|result| result.unwrap().requires_grad()), [true; 5]);
+    assert_eq!(no_grad(idle).map(|result| result.unwrap().requires_grad()), [false; 5]);
+    Ok(())
+}
+
+#[test]
+fn long_sums_along_a_leading_axis_keep_their_precision() -> Result<()> {
+    let means = Tensor::full(&[1_000_000, 2], 0.1_f32)?.mean_along(0)?.to_vec::<f32>()?;
+    assert!(means.iter().all(|mean| (mean - 0.1).abs() < 1e-5), "{means:?}");
+    Ok(())
+}
+
+#[test]
+fn a_query_that_sees_no_key_gives_zeros_and_spoils_no_gradient() -> Result<()> {
+    let x = Tensor::ones(&[2, 2])?.trainable()?;
+    let result =
+        x.masked_attention(&x, &x, &Tensor::from_slice(&[true, true, false, false], &[2, 2])?)?;
+    assert_eq!(result.to_vec::<f32>()?, [1.0, 1.0, 0.0, 0.0]);
+    assert_eq!(result.sum()?.backward()?.get(&x).unwrap().to_vec::<f32>()?, [0.5; 4]);
+    Ok(())
+}
+
+#[test]
+fn clones_of_a_parameter_that_have_parted_are_refused_and_left_as_they_are() -> Result<()> {
+    let mut first = Tensor::ones(&[1])?.trainable()?;
+    let mut second = first.clone();
+    no_grad(|| second.assign(&Tensor::full(&[1], 100.0_f32)?))?;
+    let gradients = first.sum()?.backward()?;
+    let refusal = Sgd::new(0.1).step([&mut first, &mut second], &gradients).unwrap_err();
+    assert!(refusal.to_string().contains("clones of one parameter"), "{refusal}");
+    assert_eq!([first.item()?, second.item()?], [1.0, 100.0]);
+    Ok(())
+}

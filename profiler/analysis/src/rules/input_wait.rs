@@ -73,7 +73,7 @@ fn finding(cause: &Cause<Detail>, judge: &Judge<'_>) -> Option<Finding> {
     }
     let mut finding = judge.finding_beside(Rule::InputWait, cause)?;
     finding.sites.iter_mut().for_each(|site| site.op = "next batch".into());
-    let (suggestion, hint) = match cause.detail.has_workers {
+    let (suggestion, hint) = match cause.detail.has_workers.filter(|_| !judge.is_runtime()) {
         Some(false) => (
             "give the DataLoader workers (`num_workers`), so that batches are made while the model runs; an IterableDataset must then share its items out by `get_worker_info()`, or each worker yields them all",
             "load in workers",

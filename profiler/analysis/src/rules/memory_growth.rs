@@ -169,7 +169,9 @@ impl MemoryGrowth {
             return;
         }
         let in_backward = |each: &&Release| {
-            graph.nodes.get(each.before).is_some_and(|node| node.phase == Phase::Backward)
+            // After the last step everything is let go of, and an unwatched block's time is not exact.
+            graph.precedes_a_step
+                || graph.nodes.get(each.before).is_some_and(|node| node.phase == Phase::Backward)
         };
         let released: HashSet<_> =
             graph.released.iter().filter(in_backward).map(|each| each.op).collect();
