@@ -166,6 +166,13 @@ fn a_benchmarks_constant_batch_is_said_once() {
 }
 
 #[test]
+fn a_backward_pass_that_the_kept_result_will_need_is_no_saving() {
+    let (sandbox, _) = Sandbox::with_program("shapes.py");
+    let ran = sandbox.run("dltop report --all -- python shapes.py detached_first").exits(0);
+    ran.prints("repeats the other call").omits("forward and backward");
+}
+
+#[test]
 fn a_validation_loop_does_not_water_a_budget_down() {
     let (sandbox, _) = Sandbox::with_program("shapes.py");
     let ran = sandbox.run("dltop check --max-redundant-ops 2 -- python shapes.py validated");

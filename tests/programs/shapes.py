@@ -107,6 +107,14 @@ def normalised():
         layer(torch.randn(8, 16)).sum().item()  # waste: weights
 
 
+def detached_first():
+    for _ in range(6):
+        batch = torch.randn(8, 16)
+        model(batch).detach().sum().item()
+        model(batch).sum().backward()
+        optimizer.step()
+
+
 def total(number):
     return (torch.randn(8) * number).sum().item()
 

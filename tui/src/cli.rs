@@ -124,7 +124,7 @@ impl Recording {
 pub enum Capture {
     /// Every op of every step
     All,
-    /// Windows of steps, spaced to cost under 3%; the steps between are counted and timed
+    /// Windows of steps, spaced to cost little; the steps between are counted and timed
     Sampled,
 }
 

@@ -124,7 +124,8 @@ impl Recipe for Mutual {
         while BEGUN.load(SeqCst) < 2 {
             thread::yield_now();
         }
-        Ok(*Resource::new(Self(!self.0)).get()?)
+        Resource::new(Self(!self.0)).get()?;
+        Ok(())
     }
 }
 

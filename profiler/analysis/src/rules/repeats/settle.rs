@@ -107,6 +107,10 @@ impl Repeats {
             site.follow_loops(call, repeat, stretch);
             if repeat.is_some() || site.deliberate && !call.is_trivial() {
                 redundant[position] = true;
+                // If the first result had no backward pass, the kept one will have this one's.
+                let keeps_backward =
+                    repeat.is_some_and(|it| it.instance().backward_ns == 0) && !site.deliberate;
+                let backward_ns = if keeps_backward { 0 } else { backward_ns };
                 let duration_ns = forward_ns.saturating_add(backward_ns);
                 let (paid_ns, absorbed_ns) = if hit { (0, duration_ns) } else { (duration_ns, 0) };
                 let includes_backward = backward_ns > 0;
