@@ -21,7 +21,8 @@ pub(super) const PAGE: Page = Page {
     quiet: "A window that drops its oldest part. Layers that each add to their input, as in a \
             DenseNet. A result that needs a gradient and is read as it grows.",
     saving: "The part of the op's measured time that goes to copying the old result, or 40% of \
-             that if it is read as it grows. It grows with the length of the run.",
+             that if it is read as it grows, and then nothing under 1 MiB. It grows with the \
+             length of the run.",
     before: "for batch in loader:\n    scores = torch.cat([scores, model(batch)])",
     after: "parts = [model(batch) for batch in loader]\nscores = torch.cat(parts)",
 };
@@ -31,6 +32,8 @@ const LEAST_BYTES: u64 = 64 << 10;
 
 /// Slices of one buffer cost more ops, and its readers lose the cache that the copy had warmed.
 const BUFFER_SAVES: f64 = 0.4;
+/// Below this size, that costs as much as the copy.
+const LEAST_BUFFER_BYTES: u64 = 1 << 20;
 
 /// A result that the next concatenation may take up.
 struct Link {
@@ -139,8 +142,12 @@ impl GrowingConcats {
         detail.largest_bytes = detail.largest_bytes.max(node.bytes());
         detail.is_read_as_it_grows |= link.is_read;
         detail.needs_gradient |= node.needs_gradient();
-        let saved = link.elements as f64 / node.elements() as f64
-            * if link.is_read { BUFFER_SAVES } else { 1.0 };
+        let gain = match link.is_read {
+            true if node.bytes() < LEAST_BUFFER_BYTES => 0.0,
+            true => BUFFER_SAVES,
+            false => 1.0,
+        };
+        let saved = link.elements as f64 / node.elements() as f64 * gain;
         cause.charge(graph, node, Cost::paid(part_of(node.duration_ns, saved), edge.tensor.bytes));
         link.length + 1
     }
