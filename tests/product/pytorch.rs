@@ -256,7 +256,9 @@ fn ranks_behind_a_shell_script_are_one_trace_with_one_finding_and_the_same_weigh
     let launcher = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1";
     sandbox.write("job.sh", format!("GLOO_SOCKET_IFNAME=lo \"$1\" {launcher} distributed.py"));
     let watched = sandbox.run("dltop record -o t.dltrace -- sh job.sh python").exits(0);
-    assert_eq!(watched.prints("[[").out, sandbox.run("sh job.sh python").exits(0).out);
+    // Some versions of gloo print a line for each rank first, in any order.
+    let weights = |ran: Ran| ran.exits(0).prints("[[").out.lines().last().map(str::to_owned);
+    assert_eq!(weights(watched), weights(sandbox.run("sh job.sh python")));
     let report = sandbox.report("t.dltrace");
     let ranks: Vec<_> = list(&report["processes"])
         .iter()
