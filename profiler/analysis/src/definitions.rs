@@ -39,7 +39,7 @@ pub struct Tensor {
 }
 
 struct File {
-    text: Arc<str>,
+    text: Option<Arc<str>>,
     outline: OnceCell<Outline>,
 }
 
@@ -57,8 +57,7 @@ impl Definitions {
     pub fn define(&mut self, record: Record) {
         match record {
             Record::Name(name) => _ = self.names.insert(name.id, text::harmless(&name.text).into()),
-            // A stack is greater than its caller, which rules cycles out.
-            Record::Frame(frame) if frame.caller < Some(frame.id) => {
+            Record::Frame(frame) if self.is_whole(&frame) => {
                 let Location { file, owner, .. } = frame.location;
                 self.user_files.extend((owner == Owner::User).then_some(file));
                 self.frames.insert(frame.id, frame);
@@ -68,12 +67,25 @@ impl Definitions {
             }
             Record::Source(source) => {
                 self.files.entry(source.file).or_insert_with(|| File {
-                    text: text::harmless_source(&source.text).into(),
+                    text: Some(text::harmless_source(&source.text).into()),
                     outline: OnceCell::new(),
                 });
             }
+            Record::Skeleton(mut skeleton) => {
+                skeleton.blocks.iter_mut().for_each(|it| it.name = text::harmless(&it.name));
+                let outline = |skeleton| OnceCell::from(Outline::from(skeleton));
+                let file = self.files.entry(skeleton.file);
+                file.or_insert_with(|| File { text: None, outline: outline(skeleton) });
+            }
             _ => {}
         }
+    }
+
+    /// A stack is greater than its caller, which rules cycles out. One that has lost a part to
+    /// damage would name the wrong loop, so it is not known at all.
+    fn is_whole(&self, frame: &Frame) -> bool {
+        let is_known = |caller| caller < frame.id && self.frames.contains_key(&caller);
+        frame.caller.is_none_or(is_known) && self.names.contains_key(&frame.location.file)
     }
 
     pub fn name(&self, id: NameId) -> Arc<str> {
@@ -100,7 +112,7 @@ impl Definitions {
 
     /// The path and text of each of the user's own files.
     pub fn user_sources(&self) -> Vec<(Arc<str>, Arc<str>)> {
-        let source = |&name: &NameId| Some((self.name(name), self.files.get(&name)?.text.clone()));
+        let source = |&name: &NameId| Some((self.name(name), self.files.get(&name)?.text.clone()?));
         self.user_files.iter().filter_map(source).collect()
     }
 
@@ -210,7 +222,7 @@ impl Definitions {
                 name => name.or_else(parsed),
             },
             owner: at.owner,
-            source: self.files.get(&at.file).map(|file| file.text.clone()),
+            source: self.files.get(&at.file).and_then(|file| file.text.clone()),
         }
     }
 
@@ -222,7 +234,8 @@ impl Definitions {
 
     fn outline(&self, name: NameId) -> Option<&Outline> {
         let file = self.files.get(&name)?;
-        Some(file.outline.get_or_init(|| Outline::parse(&self.name(name), &file.text)))
+        let text = file.text.as_deref().unwrap_or_default();
+        Some(file.outline.get_or_init(|| Outline::parse(&self.name(name), text)))
     }
 
     fn describe(&self, tensor: &TensorType) -> Tensor {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use dltop_trace::format::Item;
-use dltop_trace::{Outcome, Record, Role, SessionEnd, StreamId};
+use dltop_trace::{Outcome, Process, Record, Role, Sees, SessionEnd, StreamId};
 use foldhash::{HashMap, HashSet};
 
 use crate::process::{Digest, ProcessAnalysis};
@@ -207,9 +207,7 @@ impl Analysis {
             }
             record => {
                 let Some(stream) = self.streams.get_mut(&id) else {
-                    // The chunk that introduced this process was lost.
-                    self.lost_events = self.lost_events.saturating_add(1);
-                    return;
+                    return self.record_of_a_stranger(id, record);
                 };
                 let Stream::Open(process) = stream else { return };
                 let Record::End(end) = record else { return process.feed(record) };
@@ -221,6 +219,27 @@ impl Analysis {
                 *stream = Stream::Ended(Box::new(process.digest()));
             }
         }
+    }
+
+    /// The chunk that introduced this process was lost. Its ops and steps still count, but as
+    /// nothing says what its recorder could see, no rule judges them.
+    #[cold]
+    fn record_of_a_stranger(&mut self, id: StreamId, record: Record) {
+        if id == StreamId::SESSION {
+            return;
+        }
+        self.add_flaw("the description of a process is lost, with the names of its ops".to_owned());
+        let process = Process {
+            pid: 0,
+            rank: None,
+            role: Role::Main,
+            command: Vec::new(),
+            framework: "unknown".to_owned(),
+            started_unix_ns: 0,
+            sees: Sees::empty(),
+        };
+        self.record(id, process.into());
+        self.record(id, record);
     }
 
     /// Of several traces, a failure in any stands.

@@ -10,6 +10,7 @@
 //! ```
 
 mod parse;
+mod skeleton;
 mod tokens;
 
 use std::ops::RangeInclusive;
@@ -209,7 +210,7 @@ for x in y:
         assert_eq!(around("default", "<module>"), [1, 2]);
         assert_eq!(around("after", "<module>"), [1]);
         for mark in ["inner", "late", "quoted"] {
-            assert_eq!(around(mark, "f"), [], "{mark}");
+            assert_eq!(around(mark, "f"), [0; 0], "{mark}");
         }
     }
 
@@ -226,6 +227,6 @@ for x in y:
         let text = "fn f() {\n loop {\n  for x in xs { a(); }\n  xs\n   .map(|x| b());\n  g(|| c());\n }\n}";
         assert_eq!(lines("a.rs", text, "a()", ""), [2, 3]);
         assert_eq!(lines("a.rs", text, "b()", ""), [4]);
-        assert_eq!(lines("a.rs", text, "c()", ""), []);
+        assert_eq!(lines("a.rs", text, "c()", ""), [0; 0]);
     }
 }

@@ -57,6 +57,9 @@ pub struct Limits {
     pub chunk_bytes: usize,
     /// Encoded events per segment, before compression.
     pub segment_bytes: usize,
+    /// Different tensor types per segment. Writer and reader forget them with the next, so shapes
+    /// that never repeat take no more memory than this.
+    pub segment_layouts: usize,
     /// Encoded events that may wait for the disk. Past that, new ones are dropped and counted.
     pub queued_bytes: usize,
     /// The size of one process's spool. Past that, its oldest segments are removed.
@@ -68,6 +71,7 @@ impl Default for Limits {
         Self {
             chunk_bytes: 512 << 10,
             segment_bytes: 64 << 20,
+            segment_layouts: 1 << 15,
             queued_bytes: 64 << 20,
             spool_bytes: 512 << 20,
         }

@@ -94,6 +94,12 @@ impl Dictionary {
         id
     }
 
+    /// How many the segment has.
+    #[inline]
+    pub fn layouts(&self) -> usize {
+        self.layouts.len()
+    }
+
     pub fn define_name(&mut self, id: NameId, out: &mut Batch) {
         let entry = self.names.get_mut(id.0 as usize);
         if let Some(text) = entry.and_then(|entry| entry.take_for(self.generation)) {
@@ -102,7 +108,7 @@ impl Dictionary {
     }
 
     /// Defines the frames of a stack that the segment lacks, callers first, with their source.
-    pub fn define_stack(&mut self, id: StackId, out: &mut Batch) {
+    pub fn define_stack(&mut self, id: StackId, out: &mut Batch, sources: &mut Batch) {
         let mut missing = Vec::new();
         let mut next = Some(id);
         while let Some(&frame) =
@@ -118,7 +124,7 @@ impl Dictionary {
             }
             let source = self.sources.get_mut(&file);
             if let Some(text) = source.and_then(|entry| entry.take_for(self.generation)) {
-                out.push(Source { file, text: text.clone() }.into());
+                sources.push(Source { file, text: text.clone() }.into());
             }
             out.push(frame.into());
         }

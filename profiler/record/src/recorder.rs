@@ -155,7 +155,7 @@ impl Recorder {
         if !self.is_recording() {
             return None;
         }
-        if writer.stream().wants_new_segment() {
+        if writer.wants_new_segment() {
             writer.begin_segment();
         }
         let result = panic::catch_unwind(AssertUnwindSafe(|| body(&mut writer)));

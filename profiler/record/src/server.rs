@@ -1,6 +1,7 @@
 //! The control socket, through which viewers start and stop the recording, and debug the program.
 
 use std::io;
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -36,7 +37,10 @@ pub(crate) fn listen(path: PathBuf, recorder: Recorder) -> io::Result<PathBuf> {
 fn bind(path: &Path) -> io::Result<UnixListener> {
     // The name is our pid, so a socket that has it was left by a process that is dead.
     let _ = fs::remove_file(path);
-    UnixListener::bind(path)
+    let listener = UnixListener::bind(path)?;
+    // The folder keeps others out. This holds even if it is opened up later.
+    fs::set_permissions(path, fs::Permissions::from_mode(0o600))?;
+    Ok(listener)
 }
 
 fn optimize(setting: Option<&str>) -> Result<Reply, String> {

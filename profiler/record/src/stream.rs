@@ -18,6 +18,8 @@ pub(crate) struct Stream {
     pub segment: u32,
     /// Definitions not yet sealed. They always reach the disk before the events that use them.
     pub definitions: Batch,
+    /// Most of the definitions' bytes. In chunks of their own, damage to them costs no name.
+    pub sources: Batch,
     events: Batch,
     events_before: u64,
     steps_begun: u64,
@@ -33,6 +35,7 @@ impl Stream {
             id: StreamId::random(),
             segment: 0,
             definitions: Batch::default(),
+            sources: Batch::default(),
             events: Batch::default(),
             events_before: 0,
             steps_begun: 0,
@@ -54,14 +57,16 @@ impl Stream {
             _ => {}
         }
         self.events.push_in_place(event);
-        if self.events.bytes().len() + self.definitions.bytes().len() >= self.limits.chunk_bytes {
+        let defined = self.definitions.bytes().len() + self.sources.bytes().len();
+        if self.events.bytes().len() + defined >= self.limits.chunk_bytes {
             self.seal();
         }
     }
 
     /// Whether the segment is full. Not while the disk lags, as each segment adds definitions.
-    pub fn wants_new_segment(&self) -> bool {
-        self.segment_bytes >= self.limits.segment_bytes && !self.is_congested()
+    pub fn wants_new_segment(&self, layouts: usize) -> bool {
+        (self.segment_bytes >= self.limits.segment_bytes || layouts >= self.limits.segment_layouts)
+            && !self.is_congested()
     }
 
     pub fn begin_segment(&mut self) {
@@ -84,7 +89,9 @@ impl Stream {
     fn seal(&mut self) {
         let (definitions, events) = (mem::take(&mut self.definitions), mem::take(&mut self.events));
         let count = events.records();
+        let sources = mem::take(&mut self.sources);
         self.enqueue(ChunkKind::Definitions, definitions);
+        self.enqueue(ChunkKind::Definitions, sources);
         // Dropped events keep their numbers, which is how a reader counts them.
         if !self.is_congested() {
             self.queued_bytes += events.bytes().len();

@@ -120,7 +120,8 @@ impl Writer {
             self.dictionary.define_name(name, &mut self.stream.definitions);
         }
         if let Some(stack) = stack {
-            self.dictionary.define_stack(stack, &mut self.stream.definitions);
+            let Stream { definitions, sources, .. } = &mut self.stream;
+            self.dictionary.define_stack(stack, definitions, sources);
         }
         self.progress.follow(event);
         self.stream.push(event);
@@ -150,6 +151,11 @@ impl Writer {
 
     pub(crate) fn stream(&self) -> &Stream {
         &self.stream
+    }
+
+    #[inline]
+    pub(crate) fn wants_new_segment(&self) -> bool {
+        self.stream.wants_new_segment(self.dictionary.layouts())
     }
 
     pub(crate) fn begin_stream(&mut self, limits: Limits) {

@@ -38,8 +38,8 @@ impl Home {
             std::path::absolute(path)
         };
         checked().map(Self).map_err(|error| {
-            let message =
-                format!("cannot use {} (set by {HOME_VARIABLE}): {error}", path.display());
+            let path = path.display();
+            let message = format!("cannot use {path} ({HOME_VARIABLE} names another): {error}");
             io::Error::new(error.kind(), message)
         })
     }

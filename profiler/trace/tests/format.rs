@@ -1,8 +1,6 @@
-//! What the format promises: whole chunks survive any cut or flipped byte, and steps can be sought.
+//! What the format promises: whole chunks survive any cut or flipped byte.
 
-use dltop_trace::format::{
-    Batch, ChunkHeader, ChunkKind, Decoder, FILE_HEADER, Item, Packer, Scanner, StepIndex,
-};
+use dltop_trace::format::{Batch, ChunkHeader, ChunkKind, Decoder, Item, Packer, Scanner};
 use dltop_trace::{
     Metric, Name, NameId, Record, StepBegin, StepCause, StepEnd, StreamId, Timestamp,
 };
@@ -80,13 +78,4 @@ fn a_flipped_byte_costs_its_own_chunk_and_is_noticed() {
         assert_eq!(records, records_of((0..ends.len()).filter(|&chunk| chunk != hit)), "{at}");
         assert!(damage > 0, "{at}");
     }
-}
-
-#[test]
-fn a_step_is_read_with_its_definitions_and_without_the_others() {
-    let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, [&FILE_HEADER[..], &chunks().0].concat()).unwrap();
-    let index = StepIndex::open(file.path()).unwrap();
-    assert_eq!(index.read_step(STREAM, 3).unwrap(), records_of([0, 4].into_iter()));
-    assert_eq!(index.read_step(STREAM, STEPS).unwrap(), []);
 }

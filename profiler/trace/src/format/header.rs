@@ -24,26 +24,24 @@ pub const FILE_HEADER: [u8; 12] = {
 
 /// Opens a trace file, ready to give its first chunk.
 pub fn open(path: &Path) -> Result<Scanner<File>, OpenError> {
-    Ok(Scanner::new(open_past_header(path)?))
+    open_stream(path, File::open(path).map_err(|error| OpenError::new(path, error))?)
 }
 
 /// The same for a trace that is being unpacked or piped. `name` is for the error.
 pub fn open_stream<R: Read>(name: &Path, mut stream: R) -> Result<Scanner<R>, OpenError> {
     let checked = read_header(&mut stream).map_err(Cause::from).and_then(|start| check(&start));
-    checked.map(|()| Scanner::new(stream)).map_err(|cause| OpenError::new(name, cause))
+    checked
+        .map(|damaged| Scanner::after_damage(stream, damaged))
+        .map_err(|cause| OpenError::new(name, cause))
 }
 
 /// Whether these first bytes of a file are, or begin as, those of a trace.
 pub fn starts_a_trace(start: &[u8]) -> bool {
-    start.starts_with(&MAGIC) || MAGIC.starts_with(start)
+    MAGIC.starts_with(start) || start.len() >= MAGIC.len() && wrong_bytes(start) <= 1
 }
 
-pub(super) fn open_past_header(path: &Path) -> Result<File, OpenError> {
-    let checked = File::open(path).map_err(Cause::from).and_then(|mut file| {
-        check(&read_header(&mut file)?)?;
-        Ok(file)
-    });
-    checked.map_err(|cause| OpenError::new(path, cause))
+fn wrong_bytes(start: &[u8]) -> u64 {
+    MAGIC.iter().zip(start).filter(|(wanted, found)| wanted != found).count() as u64
 }
 
 fn read_header(file: &mut impl Read) -> io::Result<Vec<u8>> {
@@ -52,7 +50,8 @@ fn read_header(file: &mut impl Read) -> io::Result<Vec<u8>> {
     Ok(start)
 }
 
-fn check(start: &[u8]) -> Result<(), Cause> {
+/// Gives the number of damaged bytes in a header that can be read.
+fn check(start: &[u8]) -> Result<u64, Cause> {
     if start.is_empty() {
         return Err(Cause::Empty);
     }
@@ -62,8 +61,10 @@ fn check(start: &[u8]) -> Result<(), Cause> {
     let version = start.get(MAGIC.len()..).and_then(|bytes| bytes.try_into().ok());
     match version.map(u32::from_le_bytes) {
         None => Err(Cause::CutInHeader),
+        // Versions are small: one that is not is this one with a flipped byte.
+        Some(version) if version > 0xff && version & 0xff == FORMAT_VERSION => Ok(1),
         Some(version) if version > FORMAT_VERSION => Err(Cause::Newer(version)),
-        Some(_) => Ok(()),
+        Some(_) => Ok(wrong_bytes(start)),
     }
 }
 

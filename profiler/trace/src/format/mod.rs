@@ -9,7 +9,6 @@ mod decoder;
 mod error;
 mod header;
 mod scanner;
-mod seek;
 
 pub use chunk::{Chunk, ChunkHeader, ChunkKind, MAX_CHUNK_BYTES, Packer};
 pub use codec::{Batch, read_records};
@@ -17,4 +16,3 @@ pub use decoder::{Decoder, Item};
 pub use error::OpenError;
 pub use header::{FILE_HEADER, FORMAT_VERSION, open, open_stream, starts_a_trace};
 pub use scanner::{Piece, Scanner};
-pub use seek::StepIndex;

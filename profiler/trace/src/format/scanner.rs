@@ -31,7 +31,11 @@ pub struct Scanner<R> {
 impl<R: Read> Scanner<R> {
     /// Scans `source` from where it stands.
     pub fn new(source: R) -> Self {
-        Self { source, buffer: Vec::new(), consumed: 0, damaged: 0 }
+        Self::after_damage(source, 0)
+    }
+
+    pub(super) fn after_damage(source: R, damaged: u64) -> Self {
+        Self { source, buffer: Vec::new(), consumed: 0, damaged }
     }
 
     /// The next piece, or `None` when no whole chunk is left. A file that grows can be asked again.

@@ -45,6 +45,7 @@ mod numbers;
 mod ops;
 mod run;
 mod setup;
+mod skeleton;
 
 pub use definitions::*;
 pub use device::*;
@@ -55,6 +56,7 @@ pub use numbers::*;
 pub use ops::*;
 pub use run::*;
 pub use setup::*;
+pub use skeleton::*;
 
 /// Lists the record kinds once, with the codes that they are stored under.
 macro_rules! records {
@@ -109,6 +111,7 @@ records! {
     5 => Layout,
     6 => BlindSpot,
     7 => Author,
+    8 => Skeleton,
     32 => Op,
     33 => InnerOp,
     34 => Range,

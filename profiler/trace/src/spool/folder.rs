@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{FlockOperation, flock};
@@ -30,7 +31,7 @@ impl Spool {
         let name = format!("{:016x}", StreamId::random().0);
         // It gets its real name once it is held, so that no sweep can take it for abandoned.
         let draft = home.path().join(format!("new-{name}"));
-        fs::create_dir(&draft)?;
+        fs::DirBuilder::new().mode(0o700).create(&draft)?;
         let lock = File::create(draft.join(LOCK_FILE))?;
         flock(&lock, FlockOperation::LockShared)?;
         let path = home.path().join(format!("{FOLDER_PREFIX}{name}"));
