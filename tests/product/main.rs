@@ -10,18 +10,24 @@ mod debugging;
 mod demos;
 mod diff;
 mod exporting;
+mod faults;
 mod formats;
 mod gpu;
 mod graph;
 mod importing;
 mod keys;
 mod live;
+mod manual;
 mod nans;
 mod pytorch;
 mod recording;
 #[path = "../programs/runtime.rs"]
 mod runtime;
+mod saving;
 mod screens;
 mod support;
 mod terminal;
 mod traces;
+#[path = "../../tui/src/whole_file.rs"]
+#[allow(dead_code, reason = "the commands use the rest")]
+mod whole_file;

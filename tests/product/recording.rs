@@ -5,7 +5,7 @@ use std::os::unix::process::ExitStatusExt;
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::support::{DEMO, Ran, Running, Sandbox, eventually, list};
+use crate::support::{DEMO, Ran, Running, Sandbox, list};
 
 #[test]
 fn stdio_and_the_status_pass_through() {
@@ -36,23 +36,6 @@ fn a_signal_reaches_the_command_and_ends_dltop_in_the_same_way() {
 }
 
 #[test]
-fn the_program_outlives_a_killed_dltop() {
-    let sandbox = Sandbox::new();
-    let log = File::create(sandbox.path("training.log")).unwrap();
-    let mut command =
-        sandbox.command("dltop record -o t.dltrace -- dltop demo --train --steps 200");
-    let dltop = Running(command.stdout(log).spawn().unwrap());
-    (0..2).for_each(|_| sandbox.trains_on());
-    drop(dltop);
-    eventually(|| {
-        Some(sandbox.read("training.log"))
-            .filter(|log| !log.contains("final loss"))
-            .map_or(Ok(()), Err)
-    });
-    assert_eq!(sandbox.report("t.dltrace.partial")["complete"], false);
-}
-
-#[test]
 fn one_trace_holds_every_process() {
     let sandbox = Sandbox::new();
     sandbox.write("job.sh", "RANK=0 $@ & RANK=1 $@ --fixed; wait");
@@ -60,19 +43,4 @@ fn one_trace_holds_every_process() {
     let ranks: Vec<_> = list(&report["processes"]).iter().map(|process| &process["rank"]).collect();
     assert_eq!(ranks, [0, 1]);
     assert_eq!(list(&report["findings"][0]["pids"]), [report["processes"][0]["pid"].clone()]);
-}
-
-#[test]
-fn a_failure_to_start_or_to_save_costs_nothing() {
-    let sandbox = Sandbox::new();
-    sandbox.write("old.dltrace", "precious");
-    sandbox.run("dltop record -o old.dltrace -- ./absent").refuses("cannot run ./absent");
-    assert_eq!(sandbox.read("old.dltrace"), "precious");
-    assert!(!sandbox.path("old.dltrace.partial").exists());
-    sandbox
-        .run("dltop record -o no/such.dltrace -- touch ran")
-        .refuses("cannot save to no/such.dltrace");
-    sandbox.write("train.py", "precious");
-    sandbox.run("dltop record -o train.py -- touch ran").refuses("train.py is not a dltop trace");
-    assert!(!sandbox.path("ran").exists());
 }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::support::{DEMO, Sandbox, in_repository, list};
 
 /// What two runs of one program have in common.
-fn counts(report: &Value) -> Value {
+pub fn counts(report: &Value) -> Value {
     let finding =
         |each: &Value| json!([each["rule"], each["sites"], each["loop"], each["suggestion"]]);
     json!([
@@ -90,6 +90,51 @@ fn a_cut_or_damaged_trace_is_read_as_far_as_it_goes_and_gives_no_verdict() {
     }
     sandbox.write("bare.dltrace", FILE_HEADER);
     sandbox.run("dltop check bare.dltrace").exits(3).prints("the trace is cut short");
+}
+
+#[test]
+fn a_flipped_byte_anywhere_is_reported_and_costs_no_more_than_its_chunk() {
+    let sandbox = Sandbox::with_trace("decoder");
+    let (bytes, whole) =
+        (fs::read(sandbox.path("t.dltrace")).unwrap(), sandbox.report("t.dltrace"));
+    let (mut scanner, mut end) =
+        (format::open(&sandbox.path("t.dltrace")).unwrap(), FILE_HEADER.len());
+    // Where to flip, in the file's header and in each chunk, and the ops that may go with it.
+    let mut flips = vec![(3, 0), (10, 0)];
+    while let Some(piece) = scanner.next_piece().unwrap() {
+        let mut ops = 0;
+        Decoder::default().decode(&piece, |item| {
+            ops += u64::from(matches!(item, Item::Record(_, Record::Op(_) | Record::InnerOp(_))));
+        });
+        let Piece::Chunk(chunk) = piece else { panic!("damage") };
+        end += chunk.size();
+        flips.push((end - chunk.size() / 2, ops));
+    }
+    assert!(flips.len() > 5);
+    let causes = |report: &Value| {
+        let cause = |it: &Value| json!([it["rule"], it["sites"][0], it["loop"]]);
+        list(&report["findings"]).iter().map(cause).collect::<Vec<_>>()
+    };
+    for (at, ops) in flips {
+        let mut flipped = bytes.clone();
+        flipped[at] ^= 0x20;
+        sandbox.write("t.dltrace", flipped);
+        let report = sandbox.report("t.dltrace");
+        assert_eq!(report["complete"], false, "byte {at}");
+        assert_eq!(
+            report["totals"]["ops"],
+            whole["totals"]["ops"].as_u64().unwrap() - ops,
+            "byte {at}"
+        );
+        for cause in causes(&report) {
+            // With the source goes the name of the loop, but it is never another.
+            let is_it = |true_one: &Value| {
+                *true_one == cause || json!([true_one[0], true_one[1], null]) == cause
+            };
+            assert!(causes(&whole).iter().any(is_it), "byte {at} gives {cause}");
+        }
+        sandbox.run("dltop report t.dltrace").exits(0).prints("damaged");
+    }
 }
 
 /// Copies one of the stored traces, passing each record of its process through `change`.

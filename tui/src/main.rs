@@ -2,13 +2,17 @@
 
 mod cli;
 mod commands;
+mod messages;
 mod probe;
+mod saving;
 mod screen;
 mod session;
 mod source;
+mod whole_file;
 
-use std::io::{self, Write};
 use std::process::ExitCode;
+
+use self::messages::say;
 
 /// The status for wrong usage or unreadable input.
 const TROUBLE: u8 = 2;
@@ -22,10 +26,4 @@ fn main() -> ExitCode {
 
 fn wants_colour() -> bool {
     std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
-}
-
-/// Writes one line to standard error. It may hold a user's text, and the stream may be closed.
-fn say(message: impl std::fmt::Display) {
-    let message = dltop_analysis::text::harmless(&message.to_string());
-    let _ = writeln!(io::stderr(), "dltop: {message}");
 }

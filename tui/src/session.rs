@@ -1,5 +1,6 @@
 //! Carries a run from its source to the analysis and to a file.
 
+use std::process::ExitStatus;
 use std::thread;
 use std::time::Duration;
 
@@ -9,13 +10,15 @@ use dltop_explore::Winder;
 use dltop_trace::StreamId;
 use dltop_trace::format::{Decoder, Piece};
 
-use crate::source::{Saved, Source};
+use crate::saving::Saved;
+use crate::source::{Redaction, Source, was_stopped};
 
 /// The wait after a poll that found nothing.
 const REST: Duration = Duration::from_millis(25);
 
 pub struct Session {
     source: Box<dyn Source>,
+    redaction: Option<Redaction>,
     saved: Option<Saved>,
     analysis: Option<(Decoder, Analysis)>,
     /// A failure to save, which does not end the watching.
@@ -30,6 +33,7 @@ impl Session {
         let analysis = Some(Default::default());
         Self {
             source: Box::new(source),
+            redaction: None,
             saved,
             analysis,
             failure: None,
@@ -47,6 +51,11 @@ impl Session {
         }
     }
 
+    /// Keeps the source out of all that it analyses, tapes and saves, if `wanted`.
+    pub fn without_source(self, wanted: bool) -> Self {
+        Self { redaction: wanted.then(Redaction::default), ..self }
+    }
+
     /// Also keeps what it analyses on a tape.
     pub fn taped(self, winder: Option<Winder>) -> Self {
         Self { winder, ..self }
@@ -54,13 +63,16 @@ impl Session {
 
     /// Takes in what is ready, or waits a little. Gives `false` once the run is over.
     pub fn advance(&mut self) -> Result<bool> {
-        let Some(pieces) = self.source.poll()? else {
+        let Some(mut pieces) = self.source.poll()? else {
             self.analysis.iter_mut().for_each(|(_, analysis)| analysis.finish());
-            self.saved.take().map_or(Ok(()), Saved::finish)?;
+            self.finish_saving()?;
             return self.failure.take().map_or(Ok(false), Err);
         };
         if pieces.is_empty() {
             thread::sleep(REST);
+        }
+        if let Some(redaction) = &mut self.redaction {
+            pieces = pieces.into_iter().map(|it| redaction.apply(it)).collect::<Result<_>>()?;
         }
         for piece in &pieces {
             self.heard_a_process |=
@@ -77,6 +89,16 @@ impl Session {
         }
         self.pieces += pieces.len() as u64;
         Ok(true)
+    }
+
+    fn finish_saving(&mut self) -> Result<()> {
+        let Some(saved) = self.saved.take() else { return Ok(()) };
+        let is_good =
+            |status: ExitStatus| status.success() || was_stopped(status) && self.heard_a_process;
+        match self.source.status().is_none_or(is_good) {
+            true => saved.finish(),
+            false => saved.finish_failed(self.heard_a_process),
+        }
     }
 
     pub fn leave(&mut self) {

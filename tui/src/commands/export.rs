@@ -1,8 +1,7 @@
 //! `dltop export`: a trace for other tools.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::ExitCode;
 
@@ -14,11 +13,12 @@ use dltop_trace::format::{self, Decoder, FILE_HEADER, Item, Piece};
 use tempfile::NamedTempFile;
 
 use super::reading::with_a_bar;
-use super::reports::folder_of;
 use super::{headless, is_closed_pipe};
 use crate::cli::{self, ExportFormat};
+use crate::saving::Saved;
 use crate::session::Session;
-use crate::source::{Launched, Saved, Streams};
+use crate::source::{Launched, Streams};
+use crate::whole_file::{self, folder_of};
 
 pub fn run(arguments: &cli::Export) -> Result<ExitCode> {
     let cli::Export { output, format, .. } = arguments;
@@ -73,7 +73,10 @@ fn gather(cli::Export { input, recording, .. }: &cli::Export) -> Result<NamedTem
             Launched::start(&input.command, &input.command, recording, Streams::OutputToError)?;
         let program = launched.program();
         let mut session = Session::new(launched, Some(saved)).analysed(None);
-        return headless::follow(&mut session, &program)?.1.map(|()| trace);
+        let (status, watched) = headless::follow(&mut session, &program)?;
+        let has_ops = status.success() || session.heard_a_process();
+        ensure!(has_ops, "the command failed before its first op, so nothing was written");
+        return watched.map(|()| trace);
     }
     let Plan { jobs, progress, .. } = Plan::new(&input.files)?;
     let mut written = trace.write_all(&FILE_HEADER);
@@ -110,8 +113,8 @@ fn write(mut export: Export<'_>, trace: &Path, summary: &Summary) -> Result<()> 
 
 /// Whatever can be wrong with the output shows before the input is read.
 fn may_replace(cli::Export { output, format, input, .. }: &cli::Export) -> Result<()> {
-    let (name, folder) = (output.display(), folder_of(output));
-    ensure!(folder.is_dir(), "cannot write {name}: there is no folder {}", folder.display());
+    whole_file::require_folder_of(output)?;
+    let name = output.display();
     if *format == ExportFormat::Parquet {
         ensure!(output.as_os_str() != "-", "Parquet tables need a folder, not standard output");
         let holds_tables = || {
@@ -154,16 +157,7 @@ fn to_file(path: &Path, fill: impl FnOnce(Box<dyn Write>) -> Result<()>) -> Resu
     if path.as_os_str() == "-" {
         return fill(Box::new(io::stdout().lock()));
     }
-    // A device or a pipe must be written to, not replaced.
-    if path.exists() && !path.is_file() {
-        return fill(Box::new(File::create(path)?));
-    }
-    let path = path.canonicalize().unwrap_or_else(|_| path.to_owned());
-    let draft = tempfile::Builder::new()
-        .permissions(Permissions::from_mode(0o666))
-        .tempfile_in(folder_of(&path))?;
-    fill(Box::new(draft.reopen()?))?;
-    Ok(draft.persist(&path).map(drop)?)
+    whole_file::write(path, |file| fill(Box::new(file)))
 }
 
 fn to_folder(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {

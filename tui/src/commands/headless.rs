@@ -1,6 +1,5 @@
 //! The commands that record with no screen.
 
-use std::path::Path;
 use std::process::{ExitCode, ExitStatus};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -9,22 +8,40 @@ use anyhow::Result;
 use dltop_analysis::text;
 
 use super::reports;
-use crate::cli::{Attach, Capture, Launch};
+use crate::cli::{Attach, Capture, Launch, Saving};
+use crate::saving::Saved;
 use crate::say;
 use crate::session::Session;
-use crate::source::{Attached, Launched, Program, Saved, Signals, Streams, exit_like};
+use crate::source::{Attached, Launched, Program, Signals, Streams, exit_like};
 
-pub fn record(Launch { command, recording }: &Launch, output: &Path) -> Result<ExitCode> {
-    let saved = Saved::create(output)?;
+pub fn record(Launch { command, recording }: &Launch, saving: &Saving) -> Result<ExitCode> {
+    let saved = Saved::asked_for(saving)?;
     let launched = Launched::start(command, command, recording, Streams::Inherited)?;
     let program = launched.program();
-    let mut session = Session::new(launched, Some(saved)).analysed(None);
-    let (status, watched) = follow(&mut session, &program)?;
-    if !session.heard_a_process() {
-        say(dltop_report::phrases::NO_OPS);
-    }
+    let session = Session::new(launched, saved).without_source(saving.no_source).analysed(None);
+    stand_in(session, &program, |session| {
+        if !session.heard_a_process() {
+            say(dltop_report::phrases::NO_OPS);
+        }
+        Ok(())
+    })
+}
+
+/// Runs a command to its end, and prints the report after its output.
+pub fn run(session: Session, program: &Program) -> Result<ExitCode> {
+    stand_in(session, program, |session| reports::print_watched(&session.summary(), true).map(drop))
+}
+
+/// Ends as the program does. dltop's own failure is its status only if the program had none.
+fn stand_in(
+    mut session: Session,
+    program: &Program,
+    conclude: impl FnOnce(&Session) -> Result<()>,
+) -> Result<ExitCode> {
+    let (status, watched) = follow(&mut session, program)?;
+    let concluded = watched.and_then(|()| conclude(&session));
     drop(session);
-    match watched {
+    match concluded {
         Err(failure) if status.success() => return Err(failure),
         Err(failure) => say(format_args!("{failure:#}")),
         Ok(()) => {}
@@ -32,25 +49,15 @@ pub fn record(Launch { command, recording }: &Launch, output: &Path) -> Result<E
     Ok(exit_like(status))
 }
 
-/// Runs a command to its end, and prints the report after its output.
-pub fn run(launched: Launched, saved: Option<Saved>) -> Result<ExitCode> {
-    let program = launched.program();
-    let mut session = Session::new(launched, saved);
-    let (status, watched) = follow(&mut session, &program)?;
-    let summary = session.summary();
-    drop(session);
-    match watched.and_then(|()| reports::print_watched(&summary, true)) {
-        Err(failure) if status.success() => return Err(failure),
-        Err(failure) => say(format_args!("{failure:#}")),
-        Ok(_) => {}
-    }
-    Ok(exit_like(status))
+/// A session on a process that is running already.
+pub fn join(arguments: &Attach, capture: Capture) -> Result<Session> {
+    let saved = Saved::asked_for(&arguments.saving)?;
+    let session = Session::new(Attached::join(arguments, capture)?, saved);
+    Ok(session.without_source(arguments.saving.no_source))
 }
 
 pub fn attach(arguments: &Attach, capture: Capture) -> Result<ExitCode> {
-    let saved = arguments.output.as_deref().map(Saved::create).transpose()?;
-    let attached = Attached::join(arguments, capture)?;
-    let (mut signals, mut session) = (Signals::catch()?, Session::new(attached, saved));
+    let (mut session, mut signals) = (join(arguments, capture)?, Signals::catch()?);
     let mut notice_due = Some(Instant::now() + Duration::from_secs(5));
     while session.advance()? {
         if notice_due.take_if(|due| *due < Instant::now()).is_some()
@@ -64,7 +71,7 @@ pub fn attach(arguments: &Attach, capture: Capture) -> Result<ExitCode> {
     }
     let summary = session.summary();
     let steps = text::plural(summary.steps(), "step");
-    match &arguments.output {
+    match &arguments.saving.output {
         Some(path) => say(format_args!("saved {steps} to {}", path.display())),
         None => _ = reports::print_watched(&summary, true)?,
     }

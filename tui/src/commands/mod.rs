@@ -4,6 +4,7 @@ mod doctor;
 mod export;
 mod graph;
 mod headless;
+mod manual;
 mod reading;
 mod reports;
 mod watch;
@@ -46,9 +47,7 @@ pub fn run(cli: Cli) -> Result<ExitCode> {
             choose_device(&demo).and_then(|()| watch::demo(&demo, palette))
         }
         Some(Command::Run { dormant: true, launch, .. }) => Err(source::become_dormant(&launch)),
-        Some(Command::Run { output, launch, .. }) => {
-            watch::run(&launch, output.as_deref(), palette)
-        }
+        Some(Command::Run { saving, launch, .. }) => watch::run(&launch, &saving, palette),
         Some(Command::Attach(attach)) if attach.steps.is_some() => {
             headless::attach(&attach, Capture::All)
         }
@@ -56,7 +55,7 @@ pub fn run(cli: Cli) -> Result<ExitCode> {
         Some(Command::Optimize { pid, list }) => {
             print(&(source::optimize(pid, list.as_deref())? + "\n")).map(|()| ExitCode::SUCCESS)
         }
-        Some(Command::Record { output, launch }) => headless::record(&launch, &output),
+        Some(Command::Record { saving, launch }) => headless::record(&launch, &saving),
         Some(Command::Replay { files, breakpoints }) => {
             watch::replay(&files, &breakpoints, palette)
         }
@@ -66,6 +65,8 @@ pub fn run(cli: Cli) -> Result<ExitCode> {
         Some(Command::Export(export)) => export::run(&export),
         Some(Command::Doctor { python }) => doctor::run(python.as_deref()),
         Some(Command::Explain { rule }) => explain(rule.as_deref()),
+        Some(Command::Completions { shell }) => manual::completions(shell),
+        Some(Command::Man) => manual::man(),
     }
 }
 

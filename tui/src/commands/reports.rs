@@ -16,6 +16,7 @@ use super::{headless, is_bare_word, print, style};
 use crate::cli::{self, Configuration, DiffFormat, Format, Input, Recording};
 use crate::session::Session;
 use crate::source::{Launched, Streams};
+use crate::whole_file;
 
 pub fn report(arguments: &cli::Report) -> Result<ExitCode> {
     let (settings, project) = configure(&arguments.configuration)?;
@@ -54,8 +55,11 @@ pub fn check(arguments: &cli::Check) -> Result<ExitCode> {
             crate::say(format_args!("{} was not written", path.display()));
         }
         Some((path, baseline)) => {
-            replace(path, &baseline.to_string())
-                .with_context(|| format!("cannot write {}", path.display()))?;
+            whole_file::write(
+                path,
+                |mut file| Ok(file.write_all(baseline.to_string().as_bytes())?),
+            )
+            .with_context(|| format!("cannot write {}", path.display()))?;
             let lines = text::plural(baseline.line_count() as u64, "wasteful line");
             crate::say(format_args!("wrote {} with {lines}", path.display()));
         }
@@ -144,31 +148,9 @@ fn summarise(input: &Input, recording: &Recording, options: Options) -> Result<S
 
 /// Refuses to write a baseline over some other file: `--write-baseline run.dltrace` is an easy slip.
 fn may_replace(path: &Path) -> Result<()> {
-    let folder = folder_of(path);
-    ensure!(
-        folder.is_dir(),
-        "cannot write {}: there is no folder {}",
-        path.display(),
-        folder.display()
-    );
+    whole_file::require_folder_of(path)?;
     ensure!(!path.is_dir(), "cannot write {}: it is a folder", path.display());
     let is_other = path.is_file() && fs::metadata(path)?.len() > 0 && !Baseline::is_one(path);
     ensure!(!is_other, "{} is not a dltop baseline, so it was left as it is", path.display());
     Ok(())
-}
-
-/// Writes a file whole or not at all.
-fn replace(path: &Path, text: &str) -> Result<()> {
-    if !path.is_file() {
-        return Ok(fs::write(path, text)?);
-    }
-    let path = path.canonicalize()?;
-    let mut draft = tempfile::NamedTempFile::new_in(folder_of(&path))?;
-    draft.write_all(text.as_bytes())?;
-    draft.as_file().set_permissions(fs::metadata(&path)?.permissions())?;
-    Ok(draft.persist(&path).map(drop)?)
-}
-
-pub fn folder_of(path: &Path) -> &Path {
-    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }

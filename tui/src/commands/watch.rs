@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 use std::{env, thread};
@@ -16,12 +16,12 @@ use rustix::process::Signal;
 use tempfile::NamedTempFile;
 
 use super::{has_a_screen, headless};
-use crate::cli::{Attach, Capture, Demo, Launch, Recording};
+use crate::cli::{Attach, Capture, Demo, Launch, Recording, Saving};
+use crate::messages;
+use crate::saving::Saved;
 use crate::screen::{self, Exit, Palette, Setup, Subject};
 use crate::session::Session;
-use crate::source::{
-    Attached, Files, Launched, Program, Saved, Signals, Streams, Watchable, exit_like,
-};
+use crate::source::{Files, Launched, Program, Signals, Streams, Watchable, exit_like};
 
 /// A demo trains until it is stopped, which takes a screen.
 const STEPS_TO_REPORT: u64 = 20;
@@ -40,7 +40,9 @@ pub fn demo(demo: &Demo, palette: Palette) -> Result<ExitCode> {
     let recording = Recording { debugging: demo.debugging.clone(), ..Recording::default() };
     let start = |streams| Launched::start(&command, &title, &recording, streams);
     if !has_a_screen() {
-        return headless::run(start(Streams::Inherited)?, None);
+        let launched = start(Streams::Inherited)?;
+        let program = launched.program();
+        return headless::run(Session::new(launched, None), &program);
     }
     let log = log()?;
     let launched = start(Streams::Into(log.as_file().try_clone()?))?;
@@ -53,20 +55,24 @@ pub fn demo(demo: &Demo, palette: Palette) -> Result<ExitCode> {
     print_findings(&shown?.1)
 }
 
-pub fn run(launch: &Launch, output: Option<&Path>, palette: Palette) -> Result<ExitCode> {
+pub fn run(launch: &Launch, saving: &Saving, palette: Palette) -> Result<ExitCode> {
     let (command, recording) = (&launch.command, launch.recording.or(Capture::Sampled));
-    let saved = output.map(Saved::create).transpose()?;
-    let start = |streams| Launched::start(command, command, &recording, streams);
+    let saved = Saved::asked_for(saving)?;
+    let start = |streams| {
+        let launched = Launched::start(command, command, &recording, streams)?;
+        let program = launched.program();
+        anyhow::Ok((Session::new(launched, saved).without_source(saving.no_source), program))
+    };
     if !has_a_screen() {
-        return headless::run(start(Streams::Inherited)?, saved);
+        let (session, program) = start(Streams::Inherited)?;
+        return headless::run(session, &program);
     }
     let log = log()?;
-    let launched = start(Streams::Into(log.as_file().try_clone()?))?;
-    let program = launched.program();
+    let (session, program) = start(Streams::Into(log.as_file().try_clone()?))?;
     let mut signals = Signals::catch()?;
     let subject = Subject::Program { output: log.reopen()?, program: program.clone() };
     let setup = Setup { subject, breakpoints: &recording.debugging.breakpoints, palette };
-    let shown = screen::show(Session::new(launched, saved), setup, &mut signals);
+    let shown = messages::held_during(|| screen::show(session, setup, &mut signals));
     match shown {
         Ok((Exit::Stop(signal), _)) => program.signal(signal),
         Err(ref failure) => crate::say(format_args!("{failure:#}")),
@@ -86,12 +92,12 @@ pub fn attach(arguments: &Attach, palette: Palette) -> Result<ExitCode> {
     if !has_a_screen() {
         return headless::attach(arguments, Capture::Sampled);
     }
-    let saved = arguments.output.as_deref().map(Saved::create).transpose()?;
-    let session = Session::new(Attached::join(arguments, Capture::Sampled)?, saved);
+    let session = headless::join(arguments, Capture::Sampled)?;
     let (subject, breakpoints) =
         (Subject::Process(arguments.pid), &arguments.debugging.breakpoints);
     let setup = Setup { subject, breakpoints, palette };
-    print_findings(&screen::show(session, setup, &mut Signals::catch()?)?.1)
+    let mut signals = Signals::catch()?;
+    print_findings(&messages::held_during(|| screen::show(session, setup, &mut signals))?.1)
 }
 
 pub fn pick(processes: Vec<Watchable>, palette: Palette) -> Result<ExitCode> {

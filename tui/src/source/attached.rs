@@ -72,7 +72,7 @@ impl Attached {
 impl Source for Attached {
     fn poll(&mut self) -> Result<Option<Vec<Piece>>> {
         if let Some(begin) = self.begin.take() {
-            return Ok(Some(vec![session_chunk(begin)?]));
+            return Ok(Some(vec![Piece::Chunk(session_chunk(begin)?)]));
         }
         let Some((channel, _, follower)) = &mut self.watched else { return Ok(None) };
         let gone = channel.is_closed();
@@ -88,7 +88,7 @@ impl Source for Attached {
         }
         if done {
             self.watched = None;
-            pieces.push(session_chunk(SessionEnd { outcome, code: 0 })?);
+            pieces.push(Piece::Chunk(session_chunk(SessionEnd { outcome, code: 0 })?));
         }
         Ok(Some(pieces))
     }

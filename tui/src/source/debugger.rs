@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::io::{BufWriter, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
@@ -13,6 +12,8 @@ use dltop_trace::debug::{
     Answer, Breakpoint, Command, Number, Status, TensorReport, Until, Window,
 };
 use dltop_trace::{Home, Slot};
+
+use crate::whole_file;
 
 /// Reading a tensor may mean copying it from a device.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -96,13 +97,13 @@ impl Debugger {
     pub fn save(&mut self, tensor: &TensorReport, path: &Path) -> Result<()> {
         let cannot = || format!("cannot write {}", path.display());
         ensure!(!path.exists() || path.is_file(), "{}: it is no plain file", cannot());
-        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
-        let draft = (tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o666)))
-            .tempfile_in(folder.unwrap_or(Path::new(".")))
-            .with_context(cannot)?;
+        whole_file::write(path, |file| self.write_npy(tensor, BufWriter::new(file)))
+            .with_context(cannot)
+    }
+
+    fn write_npy(&mut self, tensor: &TensorReport, mut out: impl Write) -> Result<()> {
         let (header, element_bytes) = npy_header(tensor)?;
-        let mut out = BufWriter::new(draft.as_file());
-        out.write_all(&header).with_context(cannot)?;
+        out.write_all(&header)?;
         let mut first = 0;
         loop {
             let mut bytes = self.bytes(tensor.slot, first)?;
@@ -114,13 +115,11 @@ impl Debugger {
                 bytes = halves.flat_map(|&[low, high]| [0, 0, low, high]).collect();
             }
             first += bytes.len().div_ceil(element_bytes) as u64;
-            out.write_all(&bytes).with_context(cannot)?;
+            out.write_all(&bytes)?;
         }
         let elements: u64 = tensor.shape.iter().product();
         ensure!(first == elements, "the program has moved on to another op");
-        out.flush().with_context(cannot)?;
-        drop(out);
-        draft.persist(path).map(drop).with_context(cannot)
+        Ok(out.flush()?)
     }
 
     fn bytes(&mut self, slot: Slot, first: u64) -> Result<Vec<u8>> {

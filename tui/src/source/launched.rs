@@ -145,7 +145,7 @@ fn with_the_probe(command: &[OsString], recording: &Recording, home: &Home) -> C
 impl Source for Launched {
     fn poll(&mut self) -> Result<Option<Vec<Piece>>> {
         if let Some(begin) = self.begin.take() {
-            return Ok(Some(vec![session_chunk(begin)?]));
+            return Ok(Some(vec![Piece::Chunk(session_chunk(begin)?)]));
         }
         let Some((_, follower)) = &mut self.watched else { return Ok(None) };
         // Asked before reading, so that all that an ended program wrote is there to be read.
@@ -162,10 +162,14 @@ impl Source for Launched {
             Some((None, signal)) => (Outcome::Signalled, signal.unwrap_or(0)),
             None => (Outcome::Detached, 0),
         };
-        Ok(Some(vec![session_chunk(SessionEnd { outcome, code })?]))
+        Ok(Some(vec![Piece::Chunk(session_chunk(SessionEnd { outcome, code })?)]))
     }
 
     fn leave(&mut self) {
         self.leaving = true;
+    }
+
+    fn status(&self) -> Option<ExitStatus> {
+        self.program.status()
     }
 }

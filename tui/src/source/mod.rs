@@ -1,16 +1,18 @@
-//! Where a run's chunks come from, and where they are saved.
+//! Where a run's chunks come from.
 
 mod attached;
 mod debugger;
 mod files;
 mod launched;
 mod processes;
-mod saved;
+mod redaction;
 mod signals;
 mod switches;
 
+use std::process::ExitStatus;
+
 use anyhow::Result;
-use dltop_trace::format::{Batch, ChunkHeader, ChunkKind, Packer, Piece};
+use dltop_trace::format::{Batch, Chunk, ChunkHeader, ChunkKind, Packer, Piece};
 use dltop_trace::{Record, StreamId};
 
 pub use attached::Attached;
@@ -18,8 +20,8 @@ pub use debugger::Debugger;
 pub use files::Files;
 pub use launched::{Launched, Program, Streams, become_dormant};
 pub use processes::{Watchable, watchable};
-pub use saved::Saved;
-pub use signals::{Signals, exit_like};
+pub use redaction::Redaction;
+pub use signals::{Signals, exit_like, was_stopped};
 pub use switches::optimize;
 
 /// A run, read piece by piece.
@@ -34,10 +36,15 @@ pub trait Source: Send {
     fn progress(&self) -> Option<f64> {
         None
     }
+
+    /// How the command ended, if dltop started it and it has.
+    fn status(&self) -> Option<ExitStatus> {
+        None
+    }
 }
 
 /// A chunk that holds one of dltop's own records.
-pub fn session_chunk(record: impl Into<Record>) -> Result<Piece> {
+pub fn session_chunk(record: impl Into<Record>) -> Result<Chunk> {
     let mut batch = Batch::default();
     batch.push(record.into());
     let header = ChunkHeader {
@@ -47,5 +54,5 @@ pub fn session_chunk(record: impl Into<Record>) -> Result<Piece> {
         events_before: 0,
         steps_begun: 0,
     };
-    Ok(Piece::Chunk(Packer::default().pack(header, &batch)?))
+    Ok(Packer::default().pack(header, &batch)?)
 }

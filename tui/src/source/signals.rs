@@ -2,10 +2,11 @@
 
 use std::os::unix::process::ExitStatusExt;
 use std::process::{ExitCode, ExitStatus};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use rustix::process::Signal;
-use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXFSZ};
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithOrigin;
 
@@ -28,6 +29,8 @@ impl Signals {
     /// Call it after starting a program: one that inherits an ignored signal, as under `nohup`,
     /// must go on ignoring it.
     pub fn catch() -> Result<Self> {
+        // A trace that outgrows `ulimit -f` is then a failed write, and not the end of dltop.
+        signal_hook::flag::register(SIGXFSZ, Arc::default()).context("cannot catch signals")?;
         let signals = SignalsInfo::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2]);
         Ok(Self(signals.context("cannot catch signals")?))
     }
@@ -38,6 +41,12 @@ impl Signals {
             Some(Caught { signal, from_terminal: origin.process.is_none() })
         })
     }
+}
+
+/// Whether a program was asked to stop, which is how many a good run ends. Shells add 128.
+pub fn was_stopped(status: ExitStatus) -> bool {
+    let signal = status.signal().or(status.code().map(|code| code - 128));
+    signal.is_some_and(|signal| [SIGINT, SIGTERM, SIGHUP].contains(&signal))
 }
 
 /// Ends as the program did, so that a shell or a scheduler sees what it would have without dltop.

@@ -7,7 +7,8 @@ use dltop_explore::Tape;
 use dltop_trace::format::{Decoder, Item, Piece};
 use dltop_trace::{Outcome, Record, SessionEnd, StreamId};
 
-use crate::source::{Saved, session_chunk};
+use crate::saving::Saved;
+use crate::source::session_chunk;
 
 pub fn save(tape: &Tape, path: &Path) -> Result<()> {
     let (mut saved, mut open_sessions) = (Saved::create(path)?, 0_i64);
@@ -22,7 +23,10 @@ pub fn save(tape: &Tape, path: &Path) -> Result<()> {
         saved.write(piece)
     })?;
     if open_sessions > 0 {
-        saved.write(&session_chunk(SessionEnd { outcome: Outcome::Detached, code: 0 })?)?;
+        saved.write(&Piece::Chunk(session_chunk(SessionEnd {
+            outcome: Outcome::Detached,
+            code: 0,
+        })?))?;
     }
     saved.finish()
 }

@@ -1,0 +1,130 @@
+//! The README, the manual page and the completions say what is so.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::Path;
+
+use crate::support::{DLTOP, Ran, Sandbox, in_repository};
+use crate::terminal::Terminal;
+
+const README: &str = include_str!("../../README.md");
+
+/// The lines of a page's blocks in one language.
+fn blocks<'a>(page: &'a str, language: &str) -> Vec<&'a str> {
+    let fenced = page.split("```").skip(1).step_by(2);
+    fenced
+        .filter_map(|block| block.strip_prefix(language))
+        .flat_map(|it| it.lines().skip(1))
+        .collect()
+}
+
+#[test]
+fn the_readme_s_commands_work() {
+    let sandbox = Sandbox::new();
+    sandbox.write("train.py", include_str!("../programs/decoder.py"));
+    sandbox.write("run.pt.trace.json", crate::importing::gpu_rank(0, 300));
+    sandbox.run("gzip run.pt.trace.json").exits(0);
+    symlink(in_repository("traces"), sandbox.path("traces")).unwrap();
+    let job = sandbox.start_training();
+
+    let mut ran = 0;
+    for line in blocks(README, "sh") {
+        let command = line.split(" #").next().unwrap().trim();
+        let command = command.replace("PID", &job.0.id().to_string());
+        let words: Vec<_> = command.split(' ').collect();
+        let watch = |texts: &[&str]| {
+            let mut terminal = Terminal::open(&sandbox, &command);
+            terminal.shows(texts);
+            terminal.press("q");
+            terminal.exits(0);
+        };
+        match words[..] {
+            // `scripts/try-install` runs these, as each is a release build. And this is that script.
+            ["cargo" | "pip", "install", ..] | ["scripts/test"] => continue,
+            ["dltop", "demo" | "attach", ..] => watch(&["LIVE", "repeated-op"]),
+            ["dltop", "run", ..] => watch(&["ENDED", "repeated-op"]),
+            ["dltop", "record", ..] => _ = sandbox.run(&command).exits(0),
+            ["dltop", "report", ..] => _ = sandbox.run(&command).exits(0).prints("repeated-op"),
+            ["dltop", "check", ..] => _ = sandbox.run(&command).exits(1).prints("repeated-op"),
+            ["dltop", _] => watch(&["REPLAY", "Costliest"]),
+            _ => panic!("nothing runs the README's `{command}`"),
+        }
+        ran += 1;
+    }
+    assert!(ran >= 6);
+}
+
+#[test]
+fn the_readme_s_finding_is_what_dltop_prints() {
+    let mut report = Sandbox::new().command("dltop report traces/decoder.dltrace");
+    let printed =
+        Ran::of(report.current_dir(in_repository("")).env_remove("DLTOP_DIR")).exits(0).out;
+    let shown = blocks(README, "text");
+    assert!(shown.len() > 10);
+    for line in shown {
+        // The README leaves out the folder that the program was in.
+        let end = line.trim_start().trim_start_matches("--> ");
+        assert!(printed.lines().any(|it| it.contains(end)), "{line:?} is not in:\n{printed}");
+    }
+}
+
+#[test]
+fn every_link_between_pages_leads_to_a_page_and_a_heading() {
+    let pages = fs::read_dir(in_repository("docs")).unwrap().map(|entry| entry.unwrap().path());
+    let pages = pages.filter(|path| path.extension().is_some_and(|it| it == "md"));
+    for page in pages.chain([in_repository("README.md")]) {
+        let name = page.file_name().unwrap().to_str().unwrap();
+        assert!(name == "README.md" || README.contains(&format!("(docs/{name}")), "{name}");
+        let text = fs::read_to_string(&page).unwrap();
+        let links = text.split("](").skip(1).map(|rest| rest.split(')').next().unwrap());
+        for link in links.filter(|link| !link.starts_with("https://")) {
+            let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
+            assert!(target.exists(), "{name}: {link}");
+            assert!(anchor.is_empty() || has_heading(&target, anchor), "{name}: {link}");
+        }
+    }
+}
+
+fn has_heading(page: &Path, anchor: &str) -> bool {
+    let slug = |heading: &str| {
+        let kept = heading.trim().chars().filter(|it| it.is_alphanumeric() || " -_".contains(*it));
+        kept.collect::<String>().to_lowercase().replace(' ', "-")
+    };
+    let text = fs::read_to_string(page).unwrap();
+    let mut headings = text.lines().filter(|line| line.starts_with('#'));
+    headings.any(|line| slug(line.trim_start_matches('#')) == anchor)
+}
+
+#[test]
+fn the_manual_page_of_the_wheel_is_up_to_date() {
+    let page = Sandbox::new().run("dltop man").exits(0).prints("\\-\\-max\\-redundant\\-ops").out;
+    let packaged = in_repository("packaging/data/share/man/man1/dltop.1");
+    if std::env::var_os("DLTOP_ACCEPT").is_some() {
+        fs::write(&packaged, &page).unwrap();
+    }
+    assert!(fs::read_to_string(packaged).unwrap() == page, "write it anew with DLTOP_ACCEPT=1");
+}
+
+#[test]
+fn bash_completes_commands_flags_and_their_values() {
+    let sandbox = Sandbox::new();
+    let loader = in_repository("packaging/data/share/bash-completion/completions/dltop");
+    let script = format!(
+        "PATH='{}':$PATH; . '{}'
+         COMP_WORDS=(dltop \"$@\") COMP_CWORD=$#
+         _dltop dltop \"${{COMP_WORDS[-1]}}\" \"${{COMP_WORDS[-2]}}\"; echo \"${{COMPREPLY[*]}}\"",
+        Path::new(DLTOP).parent().unwrap().display(),
+        loader.display(),
+    );
+    sandbox.write("complete.sh", script);
+    for (typed, offered) in [
+        ("rec", "record"),
+        ("record --no", "--no-source"),
+        ("demo beam", "beam-search"),
+        ("report --format sa", "sarif"),
+    ] {
+        let ran = sandbox.run(&format!("bash complete.sh {typed}")).exits(0);
+        assert_eq!(ran.out.trim(), offered);
+    }
+}

@@ -1,0 +1,120 @@
+//! The command line.
+
+mod check;
+mod examples;
+mod reading;
+mod watching;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use dltop_trace::debug::Breakpoint;
+
+pub use self::check::Check;
+pub use self::reading::*;
+pub use self::watching::*;
+
+/// A terminal profiler for deep-learning runs that says which work need not have been done.
+///
+/// With no arguments, it lists the processes that can be attached to, to pick one.
+#[derive(Parser)]
+#[command(version, args_conflicts_with_subcommands = true, max_term_width = 100)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+    /// Traces to replay
+    #[arg(value_name = "FILE")]
+    pub files: Vec<PathBuf>,
+    /// Draw the screens with ASCII characters only
+    #[arg(long, global = true)]
+    pub ascii: bool,
+}
+
+impl Cli {
+    pub fn read() -> Self {
+        let mut words: Vec<_> = std::env::args_os().collect();
+        // After a flag, clap would take a command's name for a file's.
+        if words.len() > 2 && words[1] == "--ascii" {
+            words.swap(1, 2);
+        }
+        Self::from_arg_matches(&Self::described().get_matches_from(words))
+            .unwrap_or_else(|error| error.exit())
+    }
+
+    /// The commands and their arguments, with examples.
+    pub fn described() -> clap::Command {
+        examples::added_to(Self::command()).mut_subcommands(examples::added_to)
+    }
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Start an example training process and watch it live
+    Demo(Demo),
+    /// Run a command and watch it live
+    Run {
+        #[command(flatten)]
+        saving: Saving,
+        /// Do not watch: become the command, which can then be attached to without privileges
+        #[arg(long, conflicts_with_all = ["output", "no_source", "capture", "watch", "breakpoints"])]
+        dormant: bool,
+        #[command(flatten)]
+        launch: Launch,
+    },
+    /// Watch a process that is running already, and leave it running
+    Attach(Attach),
+    /// Show or switch the optimisations of a running program on dltop's runtime
+    Optimize {
+        /// The program's process id
+        pid: u32,
+        /// Those to have on: all, none, or some of cache,pool,plans,fusion,warm-up
+        list: Option<String>,
+    },
+    /// Run a command with no screen and save its trace, passing on stdio, signals and its status
+    #[command(mut_arg("output", |output| output.required(true)))]
+    Record {
+        #[command(flatten)]
+        saving: Saving,
+        #[command(flatten)]
+        launch: Launch,
+    },
+    /// Show saved traces on the screens
+    Replay {
+        /// Traces, or folders of them
+        #[arg(value_name = "FILE", required = true)]
+        files: Vec<PathBuf>,
+        /// Search for this: nan, inf, op:NAME, FILE:LINE, module:PATH, step:N, redundant or alloc>SIZE
+        #[arg(long = "break", value_name = "SPEC")]
+        breakpoints: Vec<Breakpoint>,
+    },
+    /// Print the profile and the findings
+    Report(Report),
+    /// Fail when a run wastes more than its budgets allow
+    ///
+    /// Exits with 0 within every threshold, 1 past one, 2 on wrong usage or unreadable input, and 3
+    /// when the evidence allows no verdict. With no threshold and no baseline, it applies
+    /// --max-redundant-ratio 0.1 and --max-redundant-bytes-ratio 0.02.
+    Check(Box<Check>),
+    /// Show what changed between two traces
+    Diff(Diff),
+    /// Write a trace for Perfetto, a flame graph or a database
+    Export(Export),
+    /// Say what a rule finds, when it stays quiet and how to mend it; with no rule, list them
+    Explain {
+        /// The rule
+        rule: Option<String>,
+    },
+    /// Say what can be watched with a Python interpreter, and why not
+    Doctor {
+        /// The interpreter [default: python3]
+        python: Option<OsString>,
+    },
+    /// Print the script that completes dltop's commands in a shell
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+    /// Print the manual page
+    Man,
+}

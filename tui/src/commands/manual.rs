@@ -1,0 +1,56 @@
+//! `dltop man` and `dltop completions`, both made from the command line's own description.
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Command;
+use clap_complete::Shell;
+use clap_mangen::Man;
+use clap_mangen::roff::{Roff, bold, roman};
+
+use super::print;
+use crate::cli::Cli;
+
+pub fn completions(shell: Shell) -> Result<ExitCode> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::described(), "dltop", &mut script);
+    print(&String::from_utf8_lossy(&script)).map(|()| ExitCode::SUCCESS)
+}
+
+/// One page holds every command, so that it is one file to install.
+pub fn man() -> Result<ExitCode> {
+    let mut dltop = Cli::described().disable_help_subcommand(true);
+    dltop.build();
+    let mut page = Vec::new();
+    Man::new(dltop.clone()).render_title(&mut page)?;
+    Man::new(dltop.clone()).render_name_section(&mut page)?;
+    describe(&dltop, &mut page)?;
+    for command in dltop.get_subcommands() {
+        let title = format!("DLTOP {}", command.get_name().to_uppercase());
+        let mut section = Vec::new();
+        describe(command, &mut section)?;
+        Roff::new().control("SH", [title.as_str()]).to_writer(&mut page)?;
+        page.extend(String::from_utf8_lossy(&section).replace("\n.SH ", "\n.SS ").bytes());
+    }
+    // Each part comes with the definition of the apostrophe, which is needed once.
+    let (page, preamble) = (String::from_utf8_lossy(&page), Roff::new().render());
+    print(&(preamble.clone() + &page.replace(&preamble, ""))).map(|()| ExitCode::SUCCESS)
+}
+
+fn describe(command: &Command, out: &mut impl Write) -> io::Result<()> {
+    let man = Man::new(command.clone());
+    man.render_synopsis_section(out)?;
+    man.render_description_section(out)?;
+    man.render_options_section(out)?;
+    let examples = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+    let mut roff = Roff::new();
+    roff.control("SH", ["EXAMPLES"]);
+    for line in examples.lines().filter(|line| line.starts_with(' ')).map(str::trim) {
+        match line.strip_prefix("# ") {
+            Some(purpose) => roff.control("TP", []).text([roman(purpose)]),
+            None => roff.text([bold(line)]),
+        };
+    }
+    roff.to_writer(out)
+}

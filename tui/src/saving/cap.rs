@@ -1,0 +1,162 @@
+//! Keeps a growing trace under a size, by dropping its oldest events.
+//!
+//! Definitions have chunks of their own, so events can go a chunk at a time: a segment's
+//! definitions stay for as long as any of its events do.
+
+use std::collections::{HashMap, VecDeque};
+use std::fs::File;
+use std::io::{BufWriter, Seek, Write};
+use std::path::Path;
+
+use anyhow::Result;
+use dltop_analysis::text;
+use dltop_trace::format::{self, Chunk, ChunkHeader, ChunkKind, FILE_HEADER, Piece};
+use dltop_trace::{BlindSpot, Flaw, StreamId};
+
+use crate::source::session_chunk;
+use crate::{say, whole_file};
+
+/// Processes that have ended cannot be told from quiet ones, so the oldest are forgotten past this.
+const MOST_SHELVED_BYTES: usize = 16 << 20;
+
+const CAPPED: &str = "--max-size kept only the newest steps";
+const UNSEEN: &str = "The trace starts in mid-run, so memory that was taken before is not counted.";
+const NO_ROOM: &str = "its names and source leave no room for events; try --no-source";
+
+type Segment = (StreamId, u32);
+
+pub struct Cap {
+    most_bytes: u64,
+    /// The size that sets off a trim: above `most_bytes` only if the definitions leave no room.
+    trim_past: u64,
+    /// The definitions of processes that have no event left in the file, in case they go on.
+    shelf: VecDeque<Chunk>,
+    has_trimmed: bool,
+    has_warned: bool,
+}
+
+/// What a file holds of one segment.
+#[derive(Default)]
+struct Extent {
+    definition_bytes: u64,
+    /// The number of its last chunk in the file.
+    last: u64,
+}
+
+impl Cap {
+    pub fn new(most_bytes: u64) -> Self {
+        Self {
+            most_bytes,
+            trim_past: most_bytes,
+            shelf: VecDeque::new(),
+            has_trimmed: false,
+            has_warned: false,
+        }
+    }
+
+    /// Appends to `file`, which is at `path`. If that makes it too large, a shorter one replaces it.
+    pub fn append(&mut self, chunk: &Chunk, file: &mut File, path: &Path) -> Result<()> {
+        let is_needed = |shelved: &Chunk| segment(&shelved.header) == segment(&chunk.header);
+        self.shelf.iter().filter(|it| is_needed(it)).try_for_each(|it| it.write_to(file))?;
+        self.shelf.retain(|shelved| shelved.header.stream != chunk.header.stream);
+        chunk.write_to(file)?;
+        if file.stream_position()? <= self.trim_past {
+            return Ok(());
+        }
+        *file = whole_file::write(path, |draft| self.copy_the_newest(path, draft))?;
+        let size = file.stream_position()?;
+        if size > self.most_bytes && !std::mem::replace(&mut self.has_warned, true) {
+            let size = text::bytes(size as f64);
+            say(format_args!("the trace takes {size}, past --max-size: {NO_ROOM}"));
+        }
+        self.trim_past = match size > self.most_bytes {
+            true => size + size / 4,
+            false => self.most_bytes,
+        };
+        Ok(())
+    }
+
+    fn copy_the_newest(&mut self, path: &Path, draft: File) -> Result<File> {
+        let (extents, first_kept) = self.choose(path)?;
+        let mut out = BufWriter::new(draft);
+        out.write_all(&FILE_HEADER)?;
+        for numbered in chunks(path)? {
+            let (number, chunk) = numbered?;
+            let (stream, index) = segment(&chunk.header);
+            let defines = chunk.header.kind == ChunkKind::Definitions;
+            let is_in_use =
+                || extents.get(&(stream, index)).is_some_and(|it| it.last >= first_kept);
+            if stream == StreamId::SESSION || number >= first_kept || defines && is_in_use() {
+                chunk.write_to(&mut out)?;
+            } else if defines && !extents.contains_key(&(stream, index.wrapping_add(1))) {
+                self.shelf.push_back(chunk);
+            }
+        }
+        self.bound_the_shelf();
+        if !std::mem::replace(&mut self.has_trimmed, true) {
+            session_chunk(Flaw { text: CAPPED.into(), lost_events: 0 })?.write_to(&mut out)?;
+            session_chunk(BlindSpot { text: UNSEEN.into() })?.write_to(&mut out)?;
+        }
+        Ok(out.into_inner()?)
+    }
+
+    /// The file's segments, and the number of the first chunk whose events stay.
+    fn choose(&self, path: &Path) -> Result<(HashMap<Segment, Extent>, u64)> {
+        let (mut extents, mut event_bytes) = (HashMap::<Segment, Extent>::new(), 0);
+        for numbered in chunks(path)? {
+            let (number, chunk) = numbered?;
+            let extent = extents.entry(segment(&chunk.header)).or_default();
+            extent.last = number;
+            event_bytes += bytes_of_events(&chunk);
+            extent.definition_bytes += chunk.size() as u64 - bytes_of_events(&chunk);
+        }
+        // Keeping three quarters means that each byte is copied about three times. An eighth of the
+        // events stays whatever the definitions take, or nothing would be left to read.
+        let (wanted, least_events) =
+            (self.most_bytes / 4 * 3, event_bytes.min(self.most_bytes) / 8);
+        let mut definition_bytes: u64 = extents.values().map(|it| it.definition_bytes).sum();
+        for numbered in chunks(path)? {
+            let (number, chunk) = numbered?;
+            let left = event_bytes.saturating_sub(bytes_of_events(&chunk));
+            if event_bytes + definition_bytes <= wanted || left <= least_events {
+                return Ok((extents, number));
+            }
+            event_bytes = left;
+            let ended = extents.get(&segment(&chunk.header)).filter(|it| it.last == number);
+            definition_bytes -= ended.map_or(0, |it| it.definition_bytes);
+        }
+        Ok((extents, 0))
+    }
+
+    fn bound_the_shelf(&mut self) {
+        while self.shelf.iter().map(Chunk::size).sum::<usize>() > MOST_SHELVED_BYTES {
+            let oldest = self.shelf.front().map(|chunk| chunk.header.stream);
+            self.shelf.retain(|chunk| Some(chunk.header.stream) != oldest);
+        }
+    }
+}
+
+fn segment(header: &ChunkHeader) -> Segment {
+    (header.stream, header.segment)
+}
+
+/// The session's own few events never go, so they count as definitions.
+fn bytes_of_events(chunk: &Chunk) -> u64 {
+    let ChunkHeader { kind, stream, .. } = chunk.header;
+    if kind == ChunkKind::Definitions || stream == StreamId::SESSION {
+        0
+    } else {
+        chunk.size() as u64
+    }
+}
+
+/// The chunks of a trace, numbered.
+fn chunks(path: &Path) -> Result<impl Iterator<Item = Result<(u64, Chunk)>>> {
+    let mut scanner = format::open(path)?;
+    let pieces = std::iter::from_fn(move || scanner.next_piece().transpose());
+    Ok(pieces.zip(0..).filter_map(|(piece, number)| match piece {
+        Ok(Piece::Chunk(chunk)) => Some(Ok((number, chunk))),
+        Ok(Piece::Damage(_)) => None,
+        Err(error) => Some(Err(error.into())),
+    }))
+}
