@@ -65,14 +65,6 @@ def sampled_and_alone(dltop, workload, step, trace):
     return totals
 
 
-def long_run(dltop):
-    command = [dltop, "report", "--", sys.executable, Path(__file__).with_name("long_run.py")]
-    output = subprocess.run(command, check=True, capture_output=True, text=True).stderr
-    early, late = json.loads(output.splitlines()[-1])["levels"]
-    row = {"name": "flat-memory", "ours": late, "peer": early, "ratio": early / late}
-    return {**row, "peer_name": "the same job and dltop after 1,000 of its 10,000 steps"}
-
-
 def measure(dltop, name, workload, rounds, trace):
     kinds = {
         "alone": ("none", ()),
@@ -148,8 +140,6 @@ def main():
         for name in [arguments.only] if arguments.only else WORKLOADS:
             workload, trace = arguments.workloads / WORKLOADS[name], Path(folder, "run.dltrace")
             rows += measure(arguments.dltop, name, workload, arguments.rounds, trace)
-    if not arguments.only:
-        rows.append(long_run(arguments.dltop))
     show(rows, arguments.json)
 
 

@@ -1,0 +1,1 @@
+dltop completions fish | source
