@@ -84,10 +84,13 @@ def first_screen(dltop, trace):
 
 def events_in(trace):
     """The number of events in a native trace, from the headers of its chunks."""
-    data, at, events = Path(trace).read_bytes(), 12, 0
-    while at < len(data):
-        kind, records, stored = struct.unpack_from("<4xI12xI20xI", data, at)
-        events, at = events + (records if kind == 1 else 0), at + 56 + stored
+    events = 0
+    with open(trace, "rb") as file:
+        file.seek(12)
+        while header := file.read(56):
+            kind, records, stored = struct.unpack_from("<4xI12xI20xI", header)
+            events += records if kind == 1 else 0
+            file.seek(stored, os.SEEK_CUR)
     return events
 
 
