@@ -14,7 +14,7 @@ from analysis import events_in, report
 from screens import Screen
 
 PROGRAM = Path(__file__).with_name("endless.py")
-STEPS = {"events": 27_000, "shapes": 20_000}
+STEPS = {"events": 17_500, "shapes": 10_000}
 
 
 def measure(dltop, kind, steps, folder):
