@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use dltop_trace::control::CAPTURE_VARIABLE;
 use dltop_trace::spool::SPOOL_VARIABLE;
-use dltop_trace::{Home, Role, Sees};
+use dltop_trace::{Home, Process, Role, Sees};
 
 /// How a [`Recorder`](crate::Recorder) starts.
 #[non_exhaustive]
@@ -14,6 +14,9 @@ pub struct Config {
     pub framework: String,
     /// What this source of events can see.
     pub sees: Sees,
+    /// Brings those two up to date whenever the process is described, for a source of events that
+    /// learns them late. See [`Writer::revise_process`](crate::Writer::revise_process).
+    pub revise: fn(&mut Process),
     /// The process's part in its job.
     pub role: Role,
     /// The spool to record into from the start. By default, the one that dltop's environment names.
@@ -38,6 +41,7 @@ impl Config {
         Self {
             framework: framework.into(),
             sees,
+            revise: |_| {},
             role: Role::Main,
             spool: env::var_os(SPOOL_VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from),
             may_sample: env::var_os(CAPTURE_VARIABLE).is_some_and(|capture| capture == "sampled"),

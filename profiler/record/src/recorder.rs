@@ -29,6 +29,7 @@ pub struct Recorder(Arc<Shared>);
 
 struct Shared {
     process: Process,
+    revise: fn(&mut Process),
     clock: Clock,
     debugger: Debugger,
     limits: Limits,
@@ -79,8 +80,9 @@ impl Recorder {
         let recorder = Self(Arc::new(Shared {
             want_windows: AtomicUsize::new(usize::from(spool.is_some() && config.may_sample)),
             viewers_joined: AtomicUsize::new(0),
-            writer: Mutex::new(Writer::new(process.clone(), config.limits)),
+            writer: Mutex::new(Writer::new(process.clone(), config.revise, config.limits)),
             process,
+            revise: config.revise,
             clock: Clock::start(),
             debugger: Debugger::new(spool.is_some(), config.on_debug),
             limits: config.limits,
@@ -216,8 +218,10 @@ impl Recorder {
         REGISTER.call_once(|| _ = unsafe { libc::atexit(finish_all) });
     }
 
-    pub(crate) fn process(&self) -> &Process {
-        &self.0.process
+    pub(crate) fn process(&self) -> Process {
+        let mut process = self.0.process.clone();
+        (self.0.revise)(&mut process);
+        process
     }
 
     pub(crate) fn clock(&self) -> &Clock {
@@ -266,7 +270,7 @@ impl Recorder {
             writer.begin_segment();
         }
         Ok(Reply::Watching {
-            process: self.0.process.clone(),
+            process: self.process(),
             spool: session.spooler.folder().to_owned(),
             stream: writer.stream().id,
             segment: writer.stream().segment,

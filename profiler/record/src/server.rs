@@ -53,7 +53,7 @@ fn serve(socket: UnixStream, recorder: &Recorder) {
     let (mut watches_nan, mut debugs) = (false, false);
     loop {
         let reply = match channel.receive() {
-            Ok(Some(Request::Describe)) => Reply::Described { process: recorder.process().clone() },
+            Ok(Some(Request::Describe)) => Reply::Described { process: recorder.process() },
             Ok(Some(request @ (Request::Watch | Request::Sample))) if watching.is_none() => {
                 let wants_all = request == Request::Watch;
                 let reply = recorder.add_viewer(wants_all);

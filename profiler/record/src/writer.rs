@@ -16,6 +16,7 @@ use crate::stream::{Sealed, Stream};
 /// the call of [`Recorder::write`](crate::Recorder::write) that obtained it.
 pub struct Writer {
     process: Process,
+    revise: fn(&mut Process),
     dictionary: Dictionary,
     blind_spots: Vec<Arc<str>>,
     stream: Stream,
@@ -90,6 +91,15 @@ impl Writer {
         }
     }
 
+    /// Begins a segment if [`Config::revise`](crate::Config::revise) changes what the last one said.
+    pub fn revise_process(&mut self) {
+        let before = self.process.clone();
+        (self.revise)(&mut self.process);
+        if self.process != before {
+            self.begin_segment();
+        }
+    }
+
     /// Appends an event.
     pub fn emit(&mut self, event: impl Into<Record>) {
         self.append(&mut event.into());
@@ -126,9 +136,10 @@ impl Writer {
         self.stream.push(event);
     }
 
-    pub(crate) fn new(process: Process, limits: Limits) -> Self {
+    pub(crate) fn new(process: Process, revise: fn(&mut Process), limits: Limits) -> Self {
         Self {
             process,
+            revise,
             dictionary: Dictionary::default(),
             blind_spots: Vec::new(),
             stream: Stream::new(limits),
@@ -170,6 +181,7 @@ impl Writer {
 
     fn open_segment(&mut self) {
         self.dictionary.begin_segment();
+        (self.revise)(&mut self.process);
         self.stream.definitions.push(self.process.clone().into());
         for text in &self.blind_spots {
             self.stream.definitions.push(BlindSpot { text: text.clone() }.into());

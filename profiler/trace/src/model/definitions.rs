@@ -54,6 +54,10 @@ bitflags::bitflags! {
         const EVERY_READ = 1 << 5;
         /// Work on a device is reported, as [`Kernel`](super::Kernel)s.
         const KERNELS = 1 << 6;
+        /// Its ops are the program's `tracing` spans, which nest. Each has a frame for itself and for
+        /// each span around it, and their names as its scope. A step with the index 0 starts the
+        /// count afresh. If a later segment lacks this flag, all that came before was set-up.
+        const SPANS = 1 << 7;
         /// It is another tool's trace, which has no source and may name functions instead of lines.
         const IMPORTED = 1 << 12;
         /// It has no clock: every time is zero.

@@ -135,6 +135,7 @@ records! {
     55 => DeviceWait,
     56 => Flaw,
     57 => OuterOp,
+    58 => Nested,
     64 => Measured,
 }
 

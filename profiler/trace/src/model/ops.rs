@@ -163,6 +163,14 @@ pub struct Cast {
     pub duration_ns: u64,
 }
 
+/// The op in the next record held earlier ones. Only a process that has
+/// [`Sees::SPANS`](super::Sees::SPANS) nests its top-level ops.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Nested {
+    /// How much of its time those directly inside it took.
+    pub duration_ns: u64,
+}
+
 /// An op that ran inside another. Written as it ends, so before the op around it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct InnerOp {
