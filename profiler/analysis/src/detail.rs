@@ -74,6 +74,8 @@ pub struct Traced {
     pub start: Timestamp,
     /// How long it ran.
     pub duration_ns: u64,
+    /// How much of that other ops took, which only a program's spans hold.
+    pub nested_ns: u64,
     /// The memory that it took.
     pub taken_bytes: u64,
     /// What was in its tensors, if that was recorded.

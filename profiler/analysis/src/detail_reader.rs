@@ -24,6 +24,7 @@ pub struct DetailReader {
     detail: Detail,
     scalars: Option<Scalars>,
     measured: Option<Measured>,
+    nested_ns: u64,
     taken_bytes: u64,
     live_bytes: u64,
 }
@@ -36,6 +37,7 @@ impl Default for DetailReader {
             detail: empty(Sees::empty(), Vec::new()),
             scalars: None,
             measured: None,
+            nested_ns: 0,
             taken_bytes: 0,
             live_bytes: 0,
         }
@@ -59,6 +61,7 @@ impl DetailReader {
             Record::Kernel(kernel) if self.detail.kernels.len() < MOST_EVENTS => {
                 self.detail.kernels.push((self.definitions.name(kernel.name), kernel));
             }
+            Record::Nested(nested) => self.nested_ns = nested.duration_ns,
             Record::Scalars(scalars) => self.scalars = Some(scalars),
             Record::Measured(measured) => self.measured = Some(measured),
             Record::Alloc(alloc) => {
@@ -161,6 +164,7 @@ impl DetailReader {
             scalars: scalars.map(|scalars| scalars.values.into_vec()).unwrap_or_default(),
             start: op.start,
             duration_ns: op.duration_ns,
+            nested_ns: mem::take(&mut self.nested_ns),
             taken_bytes,
             measured,
             is_redundant: OpFacts::of(&op, None).is_redundant,

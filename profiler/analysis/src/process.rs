@@ -19,6 +19,7 @@ use crate::rules::nan_origin::NanOrigins;
 use crate::rules::repeated_load::{Loaded, Loads};
 use crate::rules::repeats::Repeats;
 use crate::rules::{Detectors, imported};
+use crate::spans::{self, SpanTotal, SpanTotals};
 use crate::timeline::{self, Part, StepLoops};
 use crate::usage::Ledger;
 use crate::{OpTotal, Options, ProcessSummary, Step, StepFigures, StepLoop, Totals, text};
@@ -31,6 +32,7 @@ pub(crate) struct Digest {
     pub process: ProcessSummary,
     pub totals: Totals,
     pub ops: Vec<OpTotal>,
+    pub spans: Vec<SpanTotal>,
     pub sources: Vec<(Arc<str>, Arc<str>)>,
     pub blind_spots: Vec<&'static str>,
     pub loaded: Vec<Loaded>,
@@ -52,6 +54,9 @@ pub(crate) struct ProcessAnalysis {
     definitions: Definitions,
     options: Options,
     ops: OpTotals,
+    spans: SpanTotals,
+    /// The time of the spans inside the op that comes next.
+    nested_ns: u64,
     device: Tracker,
     ledger: Option<Ledger>,
     profiler: Option<Profiler>,
@@ -90,6 +95,8 @@ impl ProcessAnalysis {
             definitions: Definitions::default(),
             options,
             ops: OpTotals::default(),
+            spans: SpanTotals::default(),
+            nested_ns: 0,
             device: Tracker::default(),
             ledger: options.usage.then(Ledger::default),
             profiler: options.profile.then(Profiler::default),
@@ -121,6 +128,18 @@ impl ProcessAnalysis {
         self.process.pid
     }
 
+    /// Starts afresh for a program that has gone on from its spans to the runtime.
+    pub fn revise(&mut self, process: Process) {
+        if self.has_only_spans() && !process.sees.contains(Sees::SPANS) {
+            let metrics = mem::take(&mut self.metrics);
+            *self = Self { metrics, ..Self::new(self.stream, process, self.options) };
+        }
+    }
+
+    fn has_only_spans(&self) -> bool {
+        self.process.sees.contains(Sees::SPANS)
+    }
+
     pub fn feed(&mut self, record: Record) {
         self.graphs.feed(&record, &mut self.definitions, self.process.sees);
         self.profiler.iter_mut().for_each(|profiler| profiler.note(&record));
@@ -133,6 +152,7 @@ impl ProcessAnalysis {
                 let self_ns = self.ops.count(op.name, op.thread, op.depth, op.duration_ns);
                 self.profiler.iter_mut().for_each(|profiler| profiler.inner_op(&op, self_ns));
             }
+            Record::Nested(nested) => self.nested_ns = nested.duration_ns,
             Record::OuterOp(op) => self.ops.count_whole(op),
             Record::Range(range) if range.kind == RangeKind::Input => {
                 figures.input_ns = figures.input_ns.saturating_add(range.duration_ns);
@@ -150,6 +170,9 @@ impl ProcessAnalysis {
             Record::Skipped(skipped) => self.skip(skipped),
             Record::StepBegin(begin) => {
                 self.end_outside();
+                if begin.index == 0 && self.has_only_spans() {
+                    self.discount_steps();
+                }
                 (self.current.index, self.step_began) = (begin.index, Some(begin.time));
             }
             Record::StepEnd(end) => self.end_step(&end),
@@ -189,6 +212,7 @@ impl ProcessAnalysis {
     pub fn gap(&mut self) {
         self.end_outside();
         self.ops.forget_open_ops();
+        self.nested_ns = 0;
         self.profiler.iter_mut().for_each(Profiler::gap);
         self.forget();
     }
@@ -236,6 +260,7 @@ impl ProcessAnalysis {
                 allocations: sees.contains(Sees::ALLOCATIONS).then_some(whole.allocations),
             },
             ops,
+            spans: self.spans.list(&self.definitions),
             sources: self.definitions.user_sources(),
             blind_spots: self.blind_spots().chain(judge.blind_spots).collect(),
             loaded: self.loads.list(&self.definitions),
@@ -277,11 +302,22 @@ impl ProcessAnalysis {
         let steps = "Some steps have too many ops to be compared whole: repeats that lie far \
                      apart were missed.";
         let spots = [(self.repeats.overflowed, sites), (self.has_long_steps, steps)];
-        spots.into_iter().filter_map(|(holds, sentence)| holds.then_some(sentence))
+        let spots = spots.into_iter().chain([(!self.spans.is_empty(), spans::BLIND_SPOT)]);
+        spots.filter_map(|(holds, sentence)| holds.then_some(sentence))
     }
 
     fn op(&mut self, op: &Op) {
-        let self_ns = self.ops.count(op.name, op.thread, 0, op.duration_ns);
+        let own_ns = op.duration_ns.saturating_sub(mem::take(&mut self.nested_ns));
+        let self_ns = if self.has_only_spans() {
+            let (name, duration_ns) = (op.name, op.duration_ns);
+            self.ops.count_whole(dltop_trace::OuterOp { name, duration_ns, self_ns: own_ns });
+            self.spans.count(op, own_ns);
+            // A span ends after those inside it.
+            self.span = self.span.map(|(start, end)| (start.min(op.start), end));
+            own_ns
+        } else {
+            self.ops.count(op.name, op.thread, 0, op.duration_ns)
+        };
         let figures = &mut self.current.figures;
         let works = !op.flags.intersects(OpFlags::VIEW | OpFlags::DELIBERATE);
         let sizes =
@@ -302,7 +338,7 @@ impl ProcessAnalysis {
             Phase::Input => None,
             _ => Some(&mut figures.forward_ns),
         };
-        time.into_iter().for_each(|time| *time = time.saturating_add(op.duration_ns));
+        time.into_iter().for_each(|time| *time = time.saturating_add(own_ns));
         let end = Timestamp(op.start.0.saturating_add(op.duration_ns));
         self.span = Some((self.span.map_or(op.start, |(start, _)| start), end));
         self.last_seen = self.last_seen.max(end);

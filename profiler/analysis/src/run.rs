@@ -145,6 +145,7 @@ impl Analysis {
             summary.totals.add(digest.totals);
             summary.processes.push(digest.process);
             summary.sources.extend(digest.sources);
+            summary.spans.extend(digest.spans);
             for op in digest.ops {
                 ops.entry(op.name.clone()).and_modify(|total| total.add(&op)).or_insert(op);
             }
@@ -153,6 +154,7 @@ impl Analysis {
                 .iter()
                 .for_each(|sentence| add_once(&mut summary.blind_spots, sentence));
         }
+        summary.spans = crate::spans::merge(summary.spans);
         summary.ops = ops.into_values().collect();
         summary
             .ops
@@ -201,6 +203,9 @@ impl Analysis {
             Record::BlindSpot(spot) => add_once(&mut self.blind_spots, &text::harmless(&spot.text)),
             Record::Process(process) => {
                 self.set_command(&process.command);
+                if let Some(Stream::Open(known)) = self.streams.get_mut(&id) {
+                    return known.revise(process);
+                }
                 let open =
                     || Stream::Open(Box::new(ProcessAnalysis::new(id, process, self.options)));
                 self.streams.entry(id).or_insert_with(open);

@@ -26,6 +26,8 @@ pub struct Summary {
     pub totals: Totals,
     /// Every op, the greatest self time first.
     pub ops: Vec<OpTotal>,
+    /// Where the ops are a program's spans: each, after the one around it.
+    pub spans: Vec<crate::SpanTotal>,
     /// Every kernel, copy and fill of all the processes, the greatest time first.
     pub kernels: Vec<KernelTotal>,
     /// Their waits for a device, the greatest time first.

@@ -2,11 +2,11 @@
 
 use dltop_analysis::profile::{Cost, Profile, SiteCost};
 use dltop_analysis::{DeviceSummary, Place, ProcessSummary, text};
-use dltop_trace::Phase;
+use dltop_trace::{Phase, Sees};
 use foldhash::HashMap;
 
 use crate::flame::phase_name;
-use crate::{Branch, File, Flame, Tree, lines};
+use crate::{Branch, File, Flame, Tree, lines, spans};
 
 /// The costs of some processes together, over their whole run.
 #[derive(Debug, Default)]
@@ -34,12 +34,16 @@ impl Breakdown {
     /// Groups what these processes' profiles hold.
     pub fn of<'a>(processes: impl IntoIterator<Item = &'a ProcessSummary>) -> Self {
         let (mut all, mut profiles) = (Self::default(), Vec::new());
+        let mut of_spans = Vec::new();
         for process in processes {
-            profiles.push(&*process.profile);
+            let kind =
+                if process.sees.contains(Sees::SPANS) { &mut of_spans } else { &mut profiles };
+            kind.push(&*process.profile);
             process.device.iter().for_each(|device| all.add_device(device));
         }
         let mut longest = HashMap::default();
         profiles.iter().for_each(|profile| all.add(profile, &mut longest));
+        of_spans.iter().for_each(|profile| all.add_spans(profile));
         all.trees().into_iter().for_each(Tree::sum_up);
         for (op, cost) in profiles.iter().flat_map(|profile| &profile.inner) {
             let branch = all.by_op.op(0, op);
@@ -47,6 +51,7 @@ impl Breakdown {
             [0, branch, inside].iter().for_each(|&at| all.by_op.branches[at].cost.add(cost));
         }
         time_own_ops(&mut all.by_module);
+        spans::nest(&mut all.by_module, &of_spans);
         time_own_ops(&mut all.by_line);
         all.files = lines::files(&all.by_stack);
         for line in all.files.iter().flat_map(|file| file.lines.values()) {
@@ -88,10 +93,7 @@ impl Breakdown {
         let mut stacks = HashMap::default();
         for site in &profile.sites {
             let place = site.call.map(|call| &profile.calls[call].place);
-            let op = self.by_op.op(0, &site.op);
-            let leaf = line_or_none(&mut self.by_op, op, place);
-            self.by_op.branches[leaf].cost.add(&site.cost);
-
+            add_under_op(&mut self.by_op, site, place);
             let line = line_or_none(&mut self.by_line, 0, place);
             add_op(&mut self.by_line, line, site).place = place.cloned();
 
@@ -113,6 +115,27 @@ impl Breakdown {
             self.by_shape.branches[branch].cost.add(&shape.cost);
         }
     }
+
+    /// Trees that sum their branches take a span's own time alone, or would count it many times.
+    fn add_spans(&mut self, profile: &Profile) {
+        let mut stacks = HashMap::default();
+        for site in &profile.sites {
+            let place = site.call.map(|call| &profile.calls[call].place);
+            add_under_op(&mut self.by_op, site, place);
+            let own = spans::own_part(site);
+            let line = line_or_none(&mut self.by_line, 0, place);
+            let frame = stack(&mut self.by_stack, profile, site.phase, site.call, &mut stacks);
+            add_op(&mut self.by_line, line, &own).place = place.cloned();
+            add_op(&mut self.by_stack, frame, &own).place = place.cloned();
+            add_op(&mut self.by_shape, 0, &own);
+        }
+    }
+}
+
+fn add_under_op(tree: &mut Tree, site: &SiteCost, place: Option<&Place>) {
+    let op = tree.op(0, &site.op);
+    let leaf = line_or_none(tree, op, place);
+    tree.branches[leaf].cost.add(&site.cost);
 }
 
 fn line_or_none(tree: &mut Tree, parent: usize, place: Option<&Place>) -> usize {

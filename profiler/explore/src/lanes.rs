@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use dltop_analysis::{Detail, Span, SpanKind, Traced, text};
-use dltop_trace::{KernelKind, Phase, RangeKind, ThreadId};
+use dltop_trace::{KernelKind, Phase, RangeKind, Sees, ThreadId};
 
 use crate::flame::phase_name;
 use crate::{Bar, Flame, Mark, Row, Tint};
@@ -53,6 +53,7 @@ pub(crate) fn flame(detail: &Detail, marks: &[Option<Mark>]) -> Flame {
                     lane.inside(span);
                 }
                 Event::Range(span) => lane.range(span),
+                Event::Op(at, op) if detail.sees.contains(Sees::SPANS) => lane.span(at, op),
                 Event::Op(at, op) => lane.op(at, op, marks[at]),
                 Event::Inside(span) => lane.inside(span),
             }
@@ -161,6 +162,17 @@ impl<'a> Lane<'a> {
         self.nested.clear();
         if self.push(row, own) {
             self.nested.push(row);
+        }
+    }
+
+    /// An op that is a program's span, and holds the ops that start before it ends.
+    fn span(&mut self, at: usize, op: &Traced) {
+        self.leave_ranges(op.start.0);
+        let (start_ns, length_ns, label) = (op.start.0, op.duration_ns, op.name.clone());
+        let bar = Bar { start_ns, length_ns, label, tint: Tint::Work(op.phase), item: Some(at) };
+        let end_ns = bar.end_ns();
+        if self.push(self.ranges.len(), bar) {
+            self.ranges.push(end_ns);
         }
     }
 

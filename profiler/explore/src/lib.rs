@@ -11,6 +11,7 @@ mod lanes;
 mod lines;
 mod marks;
 mod outline;
+mod spans;
 mod step;
 mod tape;
 mod tree;

@@ -29,6 +29,8 @@ struct Process {
     paths: Vec<Path>,
     numbers: HashMap<Path, usize>,
     threads: HashMap<ThreadId, Vec<Level>>,
+    /// The time of the spans inside the op that comes next.
+    nested_ns: u64,
     weights: HashMap<(Option<StackId>, Option<NameId>, Phase, usize), u64>,
 }
 
@@ -83,7 +85,10 @@ impl<W: Write> Format for Folded<W> {
                     .for_each(|(path, it)| add(level.weights.entry(path).or_default(), it));
                 levels.push(level);
             }
+            Record::Nested(nested) => process.nested_ns = nested.duration_ns,
             Record::Op(Op { name, thread, stack, scope, phase, duration_ns, .. }) => {
+                let duration_ns =
+                    duration_ns.saturating_sub(std::mem::take(&mut process.nested_ns));
                 for (path, weight) in process.end(stream, name, thread, 0, duration_ns) {
                     add(process.weights.entry((stack, scope, phase, path)).or_default(), weight);
                 }

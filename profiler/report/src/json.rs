@@ -40,6 +40,7 @@ impl Report<'_> {
                 "gpu_kernel_ns": summary.kernel_totals().map(|(_, time)| time),
             },
             "ops": summary.ops.iter().map(op).collect::<Value>(),
+            "spans": summary.spans.iter().map(crate::spans::json).collect::<Value>(),
             "kernels": summary.kernels.iter().map(device::kernel_json).collect::<Value>(),
             "device_waits": summary.device_waits.iter().map(device::wait_json).collect::<Value>(),
             "slowest_rank": summary.slowest_rank.as_ref().map(device::slowest_rank_json),
@@ -177,6 +178,6 @@ fn nan(origin: &NanOrigin) -> Value {
     })
 }
 
-fn place(place: &Place) -> Value {
+pub(crate) fn place(place: &Place) -> Value {
     json!({ "file": place.file, "line": place.line, "function": place.function })
 }

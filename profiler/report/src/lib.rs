@@ -10,6 +10,7 @@ mod junit;
 mod markdown;
 pub mod phrases;
 mod sarif;
+mod spans;
 mod table;
 mod text;
 

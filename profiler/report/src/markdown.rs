@@ -37,7 +37,8 @@ impl Report<'_> {
             blocks.push(format!("### Ops\n\n{}", Table::of_ops(summary, self.all).markdown()));
         }
         if self.verdict.is_none() {
-            let tables = device::tables(summary, self.all).into_iter();
+            let spans = crate::spans::table(summary, self.all, "· ").map(|table| ("Spans", table));
+            let tables = spans.into_iter().chain(device::tables(summary, self.all));
             blocks.extend(
                 tables.map(|(title, table)| format!("### {title}\n\n{}", table.markdown())),
             );

@@ -87,6 +87,9 @@ fn profile(process: &ProcessSummary) -> Vec<String> {
     });
     facts.extend(process.peak_bytes.map(|peak| format!("peak {}", text::bytes(peak as f64))));
     let share = |time: u64| text::percent(time as f64 / figures.duration_ns.max(1) as f64);
+    if process.sees.contains(Sees::SPANS) {
+        return vec![facts.join(", ")];
+    }
     let present = parts(figures).into_iter().filter(|(_, time)| *time > 0);
     let parts: Vec<_> = present.map(|(part, time)| format!("{part} {}", share(time))).collect();
     let mut waste = format!("avoidable {}", share(figures.avoidable_ns));

@@ -15,6 +15,7 @@ impl Report<'_> {
             sections.push(phrases::heading(summary).join("\n"));
             sections
                 .extend((summary.totals.ops > 0).then(|| Table::of_ops(summary, self.all).text()));
+            sections.extend(crate::spans::table(summary, self.all, "  ").map(|table| table.text()));
             sections
                 .extend(device::tables(summary, self.all).iter().map(|(_, table)| table.text()));
         }

@@ -316,7 +316,8 @@ fn sum_up(nodes: &mut [Node], detail: &Detail, marks: &[Option<Mark>]) {
         for &at in &node.calls {
             let op = &detail.ops[at];
             (node.ops, node.last) = (node.ops + 1, at);
-            node.duration_ns = node.duration_ns.saturating_add(op.duration_ns);
+            node.duration_ns =
+                node.duration_ns.saturating_add(op.duration_ns.saturating_sub(op.nested_ns));
             node.bytes = node.bytes.saturating_add(op.bytes());
             marks[at].into_iter().for_each(|mark| node.marked[mark as usize] += 1);
         }
