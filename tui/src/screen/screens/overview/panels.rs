@@ -114,7 +114,12 @@ fn where_it_goes(canvas: &mut Canvas<'_>, area: Rect, process: &ProcessSummary) 
         .filter(|((_, time), _)| *time > 0)
         .map(|((name, time), colour)| (name, share(time), colour))
         .collect();
-    rows.push(("avoidable", share(avoidable_ns), theme::WASTED));
+    if process.sees.contains(Sees::SPANS) {
+        rows.iter_mut()
+            .for_each(|row| row.0 = if row.0 == "forward" { "in spans" } else { "outside" });
+    } else {
+        rows.push(("avoidable", share(avoidable_ns), theme::WASTED));
+    }
     // As in a finding, this is a share of what the step would take without the cache.
     let saved = share(absorbed_ns) / (1.0 + share(absorbed_ns));
     rows.extend((absorbed_ns > 0).then_some(("cache saves", saved, theme::ABSORBED)));
