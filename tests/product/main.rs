@@ -22,6 +22,7 @@ mod recording;
 #[path = "../programs/runtime.rs"]
 mod runtime;
 mod screens;
+mod spans;
 mod support;
 mod terminal;
 mod traces;

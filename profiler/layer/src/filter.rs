@@ -10,13 +10,21 @@ use tracing::{Dispatch, Level, Metadata};
 use tracing_subscriber::layer::{Context, Filter};
 
 use crate::fields::Subject;
+use crate::framework::uses_runtime;
 
-/// Asks for the runtime's events and for spans while somebody watches, and for nothing otherwise.
+/// Asks for the runtime's events and for spans while somebody watches.
+///
+/// Off the runtime it asks for spans at all times. A span that nobody wanted as it was made stays
+/// disabled, and a model that makes its spans as it loads would show none to a viewer who attaches.
 pub(crate) struct WhileWatched(pub &'static Recorder);
 
 impl WhileWatched {
     fn wants(&self, metadata: &Metadata<'_>) -> bool {
-        self.0.is_recording() && (metadata.is_span() || Subject::of(metadata).is_some())
+        if metadata.is_span() {
+            self.0.is_recording() || !uses_runtime()
+        } else {
+            self.0.is_recording() && Subject::of(metadata).is_some()
+        }
     }
 }
 

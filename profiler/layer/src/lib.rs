@@ -1,6 +1,7 @@
 //! A `tracing` layer that lets dltop watch a Rust program.
 //!
 //! One line makes a program watchable. It lies dormant until dltop starts the program or attaches.
+//! A program on dltop's runtime is recorded op by op; any other gets a time profile of its spans.
 //!
 //! ```no_run
 //! dltop_layer::init();
@@ -22,8 +23,10 @@
 mod backlog;
 mod fields;
 mod filter;
+mod framework;
 mod inspect;
 mod launches;
+mod spans;
 mod stacks;
 mod translate;
 mod watch;
@@ -88,13 +91,8 @@ impl Builder {
 fn recorder() -> &'static Recorder {
     static RECORDER: OnceLock<Recorder> = OnceLock::new();
     RECORDER.get_or_init(|| {
-        let sees = Sees::IDENTITY
-            | Sees::EVERY_WRITE
-            | Sees::EVERY_READ
-            | Sees::ALLOCATIONS
-            | Sees::CACHE
-            | Sees::KERNELS;
-        let mut config = Config::new(concat!("dltop-runtime ", env!("CARGO_PKG_VERSION")), sees);
+        let mut config = Config::new("tracing spans", Sees::SPANS);
+        config.revise = framework::revise;
         if std::env::var_os(WORKER_VARIABLE).is_some() {
             config.role = Role::Worker;
         }

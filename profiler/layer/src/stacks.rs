@@ -114,7 +114,14 @@ impl Stacks {
         stack
     }
 
-    fn location(&mut self, writer: &mut Writer, path: &str, line: u32, column: u32) -> Location {
+    /// A line of a file, whose text the trace then carries.
+    pub fn location(
+        &mut self,
+        writer: &mut Writer,
+        path: &str,
+        line: u32,
+        column: u32,
+    ) -> Location {
         let file = writer.name(path);
         if self.files.insert(file)
             && let Some(text) = self.source(path)

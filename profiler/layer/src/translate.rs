@@ -1,4 +1,4 @@
-//! From the runtime's events to trace records.
+//! From the runtime's events and the program's spans to trace records.
 
 use std::mem;
 use std::sync::Arc;
@@ -15,8 +15,10 @@ use tracing::Event;
 
 use crate::backlog::Backlog;
 use crate::fields::{Fields, Subject};
+use crate::framework::uses_runtime;
 use crate::inspect::Awaited;
 use crate::launches::Launches;
+use crate::spans::{Entered, Paths, Steps};
 use crate::stacks::Stacks;
 
 /// The calls and values that one generation remembers.
@@ -35,6 +37,11 @@ pub(crate) struct Translator {
     values: Recent<u128, ValueId>,
     /// The segment in which the switches were last listed. Each new viewer begins another.
     switches_listed_in: Option<u64>,
+    paths: Paths,
+    /// Present until the program uses the runtime. Its spans are its ops for as long.
+    span_steps: Option<Steps>,
+    /// When the first step began, if this recording saw that.
+    first_step: Option<Timestamp>,
     in_step: bool,
     overhead_ns: u64,
 }
@@ -58,18 +65,59 @@ impl Translator {
             calls: Recent::new(REMEMBERED),
             values: Recent::new(REMEMBERED),
             switches_listed_in: None,
+            paths: Paths::default(),
+            span_steps: Some(Steps::default()),
+            first_step: None,
             in_step: false,
             overhead_ns: 0,
         }
     }
 
-    /// Starts afresh if a new recording has begun.
-    pub fn follow_epoch(&mut self, epoch: u64) {
-        if mem::replace(&mut self.epoch, epoch) != epoch {
+    /// Starts afresh if a new recording has begun, or the program has begun to use the runtime.
+    #[inline]
+    pub fn follow(&mut self, writer: &mut Writer) {
+        if mem::replace(&mut self.epoch, writer.epoch()) != writer.epoch() {
             self.calls.clear();
             self.values.clear();
-            (self.backlog, self.launches, self.in_step) = Default::default();
+            (self.backlog, self.launches, self.first_step, self.in_step) = Default::default();
+            self.span_steps.iter_mut().for_each(|steps| *steps = Steps::default());
         }
+        if self.span_steps.take_if(|_| uses_runtime()).is_some() {
+            writer.revise_process();
+            self.first_step.into_iter().for_each(|time| self.begin_first_step(writer, time));
+        }
+    }
+
+    pub fn begin_first_step(&mut self, writer: &mut Writer, time: Timestamp) {
+        self.first_step = Some(time);
+        self.begin_step(writer, StepBegin { index: 0, time });
+    }
+
+    pub fn span_steps(&mut self) -> Option<&mut Steps> {
+        self.span_steps.as_mut()
+    }
+
+    /// Writes an entry into a span that has ended: on the runtime a range, and otherwise an op.
+    pub fn span(
+        &mut self,
+        writer: &mut Writer,
+        ended: &Entered,
+        around: &mut [Entered],
+        (start, end): (Timestamp, Timestamp),
+    ) {
+        if let Some(steps) = &mut self.span_steps {
+            self.paths.write(writer, &mut self.stacks, ended, around, (start, end));
+            return steps.exit(writer, &ended.id, end);
+        }
+        let (name, duration_ns) = (writer.name(ended.metadata.name()), end.ns_since(start));
+        let (thread, kind) = (thread_id(), RangeKind::Named);
+        self.emit(writer, Range { name, thread, kind, start, duration_ns });
+    }
+
+    /// Writes all that waits, as the program ends.
+    pub fn finish(&mut self, writer: &mut Writer) {
+        self.span_steps.iter_mut().for_each(|steps| steps.finish(writer));
+        self.flush(writer);
     }
 
     /// Counts time as the recorder's own.
@@ -201,15 +249,15 @@ impl Translator {
         self.emit(writer, record);
     }
 
-    pub fn emit(&mut self, writer: &mut Writer, record: impl Into<Record>) {
+    fn emit(&mut self, writer: &mut Writer, record: impl Into<Record>) {
         self.backlog.push(writer, record.into(), None);
     }
 
-    pub fn flush(&mut self, writer: &mut Writer) {
+    fn flush(&mut self, writer: &mut Writer) {
         self.backlog.flush(writer);
     }
 
-    pub fn begin_step(&mut self, writer: &mut Writer, begin: StepBegin) {
+    fn begin_step(&mut self, writer: &mut Writer, begin: StepBegin) {
         (self.in_step, self.overhead_ns) = (true, 0);
         writer.emit(begin);
     }

@@ -1,11 +1,10 @@
 //! The layer itself: it hands events and spans to the translator.
 
-use std::process;
 use std::sync::{Arc, Mutex, PoisonError};
+use std::{process, thread};
 
-use dltop_record::{Recorder, Writer, thread_id};
+use dltop_record::{Recorder, Writer};
 use dltop_trace::debug::inspection::Operands;
-use dltop_trace::{Range, RangeKind, StepBegin, Timestamp};
 use tracing::span::Id;
 use tracing::{Dispatch, Event, Subscriber};
 use tracing_subscriber::layer::{Context, Layer};
@@ -14,6 +13,7 @@ use tracing_subscriber::registry::LookupSpan;
 use crate::fields::Subject;
 use crate::inspect::{self, Awaited};
 use crate::translate::Translator;
+use crate::{framework, spans};
 
 const HIDDEN: &str = "A filter on the program's whole tracing subscriber hides its ops from dltop. \
                       Put that filter on the layer that logs, with `.with_filter(..)`.";
@@ -22,19 +22,16 @@ const HIDDEN: &str = "A filter on the program's whole tracing subscriber hides i
 pub(crate) struct Watch {
     recorder: &'static Recorder,
     translator: Arc<Mutex<Translator>>,
+    /// The thread that made the layer, whose outermost spans may mark steps.
+    main_thread: thread::ThreadId,
 }
-
-/// When a span was entered.
-struct Entered(Timestamp);
 
 impl Watch {
     pub fn new(recorder: &'static Recorder, sources: Vec<(String, Arc<str>)>) -> Self {
         let translator = Arc::new(Mutex::new(Translator::new(recorder, sources)));
-        let watch = Self { recorder, translator };
+        let watch = Self { recorder, translator, main_thread: thread::current().id() };
         // A program that dltop started is in its first step. One that it joins is in mid-step.
-        watch.write(|translator, writer| {
-            translator.begin_step(writer, StepBegin { index: 0, time: recorder.now() });
-        });
+        watch.write(|translator, writer| translator.begin_first_step(writer, recorder.now()));
         watch.flush_at_exit();
         watch
     }
@@ -47,7 +44,7 @@ impl Watch {
             let Ok(watches) = WATCHES.try_lock() else { return };
             // A forked child may have copied a lock that it can never take.
             for (_, watch) in watches.iter().filter(|(pid, _)| *pid == process::id()) {
-                watch.write(Translator::flush);
+                watch.write(Translator::finish);
             }
         }
         WATCHES.lock().unwrap_or_else(PoisonError::into_inner).push((process::id(), self.clone()));
@@ -69,7 +66,7 @@ impl Watch {
     fn write<T>(&self, body: impl FnOnce(&mut Translator, &mut Writer) -> T) -> Option<T> {
         self.recorder.write(|writer| {
             let mut translator = self.translator.lock().unwrap_or_else(PoisonError::into_inner);
-            translator.follow_epoch(writer.epoch());
+            translator.follow(writer);
             body(&mut translator, writer)
         })
     }
@@ -84,6 +81,10 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Watch {
 
     fn on_event(&self, event: &Event<'_>, context: Context<'_, S>) {
         let Some(subject) = Subject::of(event.metadata()) else { return };
+        // A program on another framework may still report its loss.
+        if subject != Subject::Metric {
+            framework::note_runtime();
+        }
         let now = self.recorder.now();
         let spans = if subject == Subject::Op { context.event_scope(event) } else { None };
         let scope = spans
@@ -97,19 +98,43 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Watch {
     }
 
     fn on_enter(&self, id: &Id, context: Context<'_, S>) {
-        if let Some(span) = context.span(id) {
-            span.extensions_mut().replace(Entered(self.recorder.now()));
-        }
+        let Some(metadata) = context.metadata(id) else { return };
+        spans::enter(id, metadata, |is_outermost| {
+            self.write(|translator, writer| {
+                let now = self.recorder.now();
+                match translator.span_steps() {
+                    Some(steps) if metadata.name() == spans::STEP => {
+                        steps.enter_named(writer, id, now);
+                    }
+                    Some(steps) if is_outermost && thread::current().id() == self.main_thread => {
+                        steps.enter_outermost(writer, (id, metadata), |id| context.exists(id), now);
+                    }
+                    _ => {}
+                }
+                (writer.epoch(), now)
+            })
+        });
     }
 
-    fn on_exit(&self, id: &Id, context: Context<'_, S>) {
-        let Some(span) = context.span(id) else { return };
-        let Some(Entered(start)) = span.extensions_mut().remove() else { return };
-        let duration_ns = self.recorder.now().ns_since(start);
-        self.write(|translator, writer| {
-            let (name, thread) = (writer.name(span.name()), thread_id());
-            translator
-                .emit(writer, Range { name, thread, kind: RangeKind::Named, start, duration_ns });
+    fn on_exit(&self, id: &Id, _: Context<'_, S>) {
+        spans::exit(id, |ended, around| {
+            let Some((epoch, start)) = ended.seen else { return };
+            let end = self.recorder.now();
+            self.write(|translator, writer| {
+                if writer.epoch() == epoch {
+                    translator.span(writer, ended, around, (start, end));
+                }
+            });
         });
+    }
+
+    fn on_close(&self, id: Id, context: Context<'_, S>) {
+        if context.metadata(&id).is_some_and(|metadata| metadata.name() == spans::STEP) {
+            self.write(|translator, writer| {
+                if let Some(steps) = translator.span_steps() {
+                    steps.close_named(writer, &id, self.recorder.now());
+                }
+            });
+        }
     }
 }

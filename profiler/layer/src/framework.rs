@@ -1,0 +1,33 @@
+//! What the process is recorded as: a program with spans, until it first uses the runtime.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use dltop_trace::{Process, Role, Sees, switches};
+
+static HEARD_FROM_RUNTIME: AtomicBool = AtomicBool::new(false);
+
+#[inline]
+pub(crate) fn note_runtime() {
+    if !HEARD_FROM_RUNTIME.load(Relaxed) {
+        HEARD_FROM_RUNTIME.store(true, Relaxed);
+    }
+}
+
+/// A dormant layer hears no event, but the runtime offers its switches as it runs its first op.
+#[inline]
+pub(crate) fn uses_runtime() -> bool {
+    HEARD_FROM_RUNTIME.load(Relaxed) || switches::offered().is_some()
+}
+
+pub(crate) fn revise(process: &mut Process) {
+    if uses_runtime() || process.role == Role::Worker {
+        note_runtime();
+        process.framework = concat!("dltop-runtime ", env!("CARGO_PKG_VERSION")).to_owned();
+        process.sees = Sees::IDENTITY
+            | Sees::EVERY_WRITE
+            | Sees::EVERY_READ
+            | Sees::ALLOCATIONS
+            | Sees::CACHE
+            | Sees::KERNELS;
+    }
+}
