@@ -1,16 +1,20 @@
 //! Reverse-mode differentiation.
 
-use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
+mod gradients;
+mod sums;
+
 use std::sync::Arc;
 
 use dltop_trace::Phase;
 use smallvec::SmallVec;
 
+pub use gradients::Gradients;
+use sums::Sums;
+
 use crate::call::next_serial;
 use crate::context::{self, Context, Site};
 use crate::error::{Error, Result};
-use crate::{DType, Tensor, on_device};
+use crate::{DType, Tensor};
 
 /// The gradient of each of an op's inputs.
 pub(crate) type Slopes = SmallVec<[Tensor; 3]>;
@@ -135,108 +139,6 @@ impl<F: ?Sized> Drop for Node<F> {
     }
 }
 
-/// The gradients gathered so far, in the order of their nodes' serial numbers.
-///
-/// Nearly all the work is on the newest few, for which a list is faster than a tree.
-pub(crate) struct Sums<'a> {
-    newest: Vec<(&'a Node, Tensor)>,
-    older: BTreeMap<u64, (&'a Node, Tensor)>,
-}
-
-impl<'a> Sums<'a> {
-    const MOST_NEWEST: usize = 64;
-
-    #[inline(always)]
-    fn add(&mut self, node: &'a Node, slope: Tensor) -> Result<()> {
-        match self.position(node) {
-            Some(Ok(position)) => self.newest[position].1.accumulate(slope)?,
-            Some(Err(position)) => self.newest.insert(position, (node, slope)),
-            None => match self.older.entry(node.serial) {
-                Entry::Vacant(entry) => _ = entry.insert((node, slope)),
-                Entry::Occupied(entry) => entry.into_mut().1.accumulate(slope)?,
-            },
-        }
-        if self.newest.len() > Self::MOST_NEWEST {
-            let oldest = self.newest.drain(..Self::MOST_NEWEST / 2);
-            self.older.extend(oldest.map(|sum| (sum.0.serial, sum)));
-        }
-        Ok(())
-    }
-
-    fn take(&mut self, node: &Node) -> Option<Tensor> {
-        Some(match self.position(node) {
-            Some(found) => self.newest.remove(found.ok()?).1,
-            None => self.older.remove(&node.serial)?.1,
-        })
-    }
-
-    #[inline]
-    fn take_newest(&mut self) -> Option<(&'a Node, Tensor)> {
-        self.newest.pop().or_else(|| Some(self.older.pop_last()?.1))
-    }
-
-    /// Where a node is or would go among the newest, unless it belongs with the older.
-    #[inline]
-    fn position(&self, node: &Node) -> Option<Result<usize, usize>> {
-        let is_newer = self.older.last_key_value().is_none_or(|(&last, _)| last < node.serial);
-        is_newer.then(|| self.newest.binary_search_by_key(&node.serial, |sum| sum.0.serial))
-    }
-}
-
-/// The gradient of a loss with respect to each parameter that it depends on.
-#[derive(Clone, Debug, Default)]
-pub struct Gradients {
-    /// Ordered, so that a sum over all of them has the same bits in every run.
-    by_parameter: BTreeMap<u64, Tensor>,
-}
-
-impl Gradients {
-    /// The gradient for `parameter`, if the loss depends on it.
-    pub fn get(&self, parameter: &Tensor) -> Option<&Tensor> {
-        self.by_parameter.get(&parameter.parameter_id()?)
-    }
-
-    /// Adds the gradients of another loss, as when a batch is taken in parts.
-    #[track_caller]
-    pub fn accumulate(&mut self, more: Self) -> Result<()> {
-        context::in_phase(Phase::Backward, context::site(), || {
-            for (parameter, gradient) in more.by_parameter {
-                match self.by_parameter.entry(parameter) {
-                    Entry::Vacant(entry) => _ = entry.insert(gradient),
-                    Entry::Occupied(entry) => entry.into_mut().accumulate(gradient)?,
-                }
-            }
-            Ok(())
-        })
-    }
-
-    /// Scales all gradients so that their joint Euclidean norm is at most `limit`. Gives the norm
-    /// that they had.
-    #[track_caller]
-    pub fn clip_norm(&mut self, limit: f32) -> Result<f32> {
-        if limit.is_nan() || limit < 0.0 {
-            return Err(Error::new(
-                "clip_norm",
-                &[],
-                format!("the limit {limit} is not 0 or more"),
-            ));
-        }
-        context::in_phase(Phase::Optimizer, context::site(), || {
-            let Some(first) = self.by_parameter.values().next() else { return Ok(0.0) };
-            let mut total = on_device(first.device(), || Tensor::zeros(&[]))?;
-            for gradient in self.by_parameter.values() {
-                total = total.add(&gradient.square()?.sum()?)?;
-            }
-            let norm = total.item()?.sqrt();
-            let factor = limit / (norm + 1e-6);
-            if factor < 1.0 {
-                self.by_parameter.values_mut().try_for_each(|slope| slope.mul_assign(factor))?;
-            }
-            Ok(norm)
-        })
-    }
-}
-
 impl Tensor {
     /// A parameter that starts with these values: a leaf that [`Tensor::backward`] finds the
     /// gradient of. It equals no other tensor, whatever it holds.
@@ -271,7 +173,7 @@ impl Tensor {
 fn differentiate(root: &Node, seed: Tensor) -> Result<Gradients> {
     let backward = Context::current();
     let mut gradients = Gradients::default();
-    let mut sums = Sums { newest: vec![(root, seed)], older: BTreeMap::new() };
+    let mut sums = Sums::new(root, seed);
     // Newest first, so a node's gradient is whole when its turn comes.
     while let Some((node, gradient)) = sums.take_newest() {
         let serial = node.serial;
