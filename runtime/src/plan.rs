@@ -17,6 +17,9 @@ use crate::{Mechanism, Tensor, events, lock, threads};
 
 const CAPACITY: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 
+/// An index table grows with its image, so plans for images of many sizes are bounded in bytes too.
+const MOST_TABLE_BYTES: usize = 256 << 20;
+
 /// Kernels have places of their own, so that many shapes cannot push one out.
 const KERNEL_CAPACITY: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 
@@ -26,20 +29,23 @@ const COLD_NS: u64 = 50_000;
 
 type Signature = SmallVec<[usize; 32]>;
 
-type Shelf<T> = LazyLock<Mutex<LruCache<Box<[usize]>, T, RandomState>>>;
+type Shelf<T> = LruCache<Box<[usize]>, T, RandomState>;
 
 struct Entry {
     plan: Arc<dyn Any + Send + Sync>,
     build_ns: u64,
+    table_bytes: usize,
 }
 
-static KERNELS: Shelf<Arc<Module>> =
+static KERNELS: LazyLock<Mutex<Shelf<Arc<Module>>>> =
     LazyLock::new(|| Mutex::new(LruCache::with_hasher(KERNEL_CAPACITY, RandomState::default())));
 
-static PLANS: Shelf<Entry> =
+static PLANS: LazyLock<Mutex<Shelf<Entry>>> =
     LazyLock::new(|| Mutex::new(LruCache::with_hasher(CAPACITY, RandomState::default())));
 
 /// Sets the most plans that the plan cache holds: 256 at first. The least recently used go first.
+///
+/// They also go when the index tables of convolutions and poolings pass 256 MiB in all.
 pub fn set_plan_capacity(plans: NonZeroUsize) {
     lock(&PLANS).resize(plans);
 }
@@ -50,6 +56,17 @@ pub(crate) fn planned<P: Any + Send + Sync>(
     op: &'static str,
     parameters: &[usize],
     inputs: &[&Tensor],
+    build: impl Fn() -> Result<P, Refusal>,
+) -> Result<Arc<P>, Refusal> {
+    planned_with_table(op, parameters, inputs, |_| 0, build)
+}
+
+/// The same for a plan that holds a table, whose size `table_bytes` gives.
+pub(crate) fn planned_with_table<P: Any + Send + Sync>(
+    op: &'static str,
+    parameters: &[usize],
+    inputs: &[&Tensor],
+    table_bytes: impl FnOnce(&P) -> usize,
     build: impl Fn() -> Result<P, Refusal>,
 ) -> Result<Arc<P>, Refusal> {
     let mut signature = Signature::new();
@@ -74,7 +91,7 @@ pub(crate) fn planned<P: Any + Send + Sync>(
     }
     COUNTERS.plans_built.add(1);
     if caching {
-        lock(&PLANS).put(signature[..].into(), Entry { plan: plan.clone(), build_ns });
+        keep(&signature, Entry { plan: plan.clone(), build_ns, table_bytes: table_bytes(&plan) });
     }
     let origin = if caching { PlanOrigin::Miss } else { PlanOrigin::Uncached };
     events::planned(op, &signature, origin, build_ns);
@@ -95,6 +112,19 @@ pub(crate) fn compiled(
     // To unload a module waits for the device, so it is dropped after the lock.
     let _evicted = lock(&KERNELS).push(signature.into(), module.clone());
     Ok(module)
+}
+
+fn keep(signature: &[usize], entry: Entry) {
+    let (mut plans, has_table) = (lock(&PLANS), entry.table_bytes > 0);
+    plans.put(signature.into(), entry);
+    if !has_table {
+        return;
+    }
+    // The sum costs less than the table did. The newest plan stays, however large.
+    let mut held: usize = plans.iter().map(|(_, entry)| entry.table_bytes).sum();
+    while held > MOST_TABLE_BYTES && plans.len() > 1 {
+        held -= plans.pop_lru().map_or(0, |(_, entry)| entry.table_bytes);
+    }
 }
 
 fn look_up(signature: &[usize]) -> Option<(Arc<dyn Any + Send + Sync>, u64)> {

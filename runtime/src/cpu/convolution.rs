@@ -10,7 +10,7 @@ use crate::call::Made;
 use crate::error::Refusal;
 use crate::layout::{self, Layout};
 use crate::ops::{Sweep, layout_like};
-use crate::plan::planned;
+use crate::plan::planned_with_table;
 use crate::{DType, Device, Tensor};
 
 struct Plan {
@@ -31,7 +31,8 @@ fn plan(
     images: &Layout,
     sweep: Sweep,
 ) -> Result<Arc<Plan>, Refusal> {
-    planned(name, &sweep.arguments(), &inputs, || {
+    let table_bytes = |plan: &Plan| plan.taps.bytes();
+    planned_with_table(name, &sweep.arguments(), &inputs, table_bytes, || {
         let (taps, batch) = (Taps::new(images, sweep)?, images.shape()[0]);
         let (outputs, depth) = (inputs[1].shape()[0], inputs[1].shape()[1..].iter().product());
         let layout = layout_like(images, [batch, outputs, taps.size[0], taps.size[1]])?.into();

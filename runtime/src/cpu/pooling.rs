@@ -1,16 +1,18 @@
 //! Pooling.
 
+use std::sync::Arc;
+
 use super::copy;
 use super::taps::{self, Taps};
 use crate::call::Made;
 use crate::error::Refusal;
+use crate::layout::Layout;
 use crate::ops::{Pooling, Sweep, layout_like};
-use crate::plan::planned;
+use crate::plan::planned_with_table;
 use crate::{DType, Device, Tensor};
 
 pub(crate) fn forward(images: &Tensor, pooling: Pooling, sweep: Sweep) -> Result<Made, Refusal> {
-    let taps =
-        planned("pool2d", &sweep.arguments(), &[images], || Taps::new(&images.layout, sweep))?;
+    let taps = plan("pool2d", images, &images.layout, sweep)?;
     let ([batch, channels], area) = ([images.shape()[0], images.shape()[1]], area(sweep));
     let layout = layout_like(&images.layout, [batch, channels, taps.size[0], taps.size[1]])?;
     Made::new(Device::Cpu, DType::F32, layout, |output, layout| {
@@ -44,8 +46,7 @@ pub(crate) fn backward(
     sweep: Sweep,
 ) -> Result<Made, Refusal> {
     Made::dense(images, images.shape(), |output, layout| {
-        let taps =
-            planned("pool2d_backward", &sweep.arguments(), &[images], || Taps::new(layout, sweep))?;
+        let taps = plan("pool2d_backward", images, layout, sweep)?;
         let (gradient, pixels, each) =
             (copy::dense::<f32>(gradient)?, copy::dense::<f32>(images)?, layout.strides()[1]);
         let channels =
@@ -65,6 +66,17 @@ pub(crate) fn backward(
         }
         Ok(())
     })
+}
+
+/// `layout` is how the images lie in the memory that the taps are used on.
+fn plan(
+    name: &'static str,
+    images: &Tensor,
+    layout: &Layout,
+    sweep: Sweep,
+) -> Result<Arc<Taps>, Refusal> {
+    let build = || Taps::new(layout, sweep);
+    planned_with_table(name, &sweep.arguments(), &[images], Taps::bytes, build)
 }
 
 fn area(sweep: Sweep) -> f32 {

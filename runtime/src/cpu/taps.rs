@@ -40,6 +40,10 @@ impl Taps {
         Ok(Self { size, offsets })
     }
 
+    pub fn bytes(&self) -> usize {
+        size_of_val(self.all())
+    }
+
     pub fn positions(&self) -> usize {
         self.size[0] * self.size[1]
     }

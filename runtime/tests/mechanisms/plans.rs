@@ -53,6 +53,17 @@ fn the_least_recently_used_plan_goes_first() -> Result<()> {
 }
 
 #[test]
+fn large_index_tables_push_the_oldest_out_long_before_the_capacity() {
+    let _turn = only(&[Mechanism::Plans]);
+    // Each table takes about 100 MiB. With no image, nothing else takes time.
+    let window = Window::default().stride(1).padding(5);
+    let pool = |width| Tensor::zeros(&[0, 1, 330, width])?.max_pool2d([11, 11], window);
+    let built =
+        [330, 331, 330, 332, 330, 331].map(|width| growth!(plans_built; pool(width).unwrap())[0]);
+    assert_eq!(built, [1, 1, 0, 1, 0, 1]);
+}
+
+#[test]
 fn results_keep_their_input_s_layout() -> Result<()> {
     let _turn = only(&Mechanism::ALL);
     let (x, each) = (channels_last([2, 4, 6, 5])?, Tensor::ones(&[4])?);
