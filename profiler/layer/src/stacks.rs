@@ -28,6 +28,8 @@ pub(crate) struct Stacks {
     files: HashSet<NameId>,
     traced_lines: HashSet<StackId>,
     by_addresses: HashMap<(StackId, Vec<usize>), StackId>,
+    /// Whether any backtrace has had a line of the user's own, once one has been taken.
+    has_line_tables: Option<bool>,
 }
 
 struct Symbol {
@@ -48,6 +50,7 @@ impl Stacks {
             files: HashSet::default(),
             traced_lines: HashSet::default(),
             by_addresses: HashMap::default(),
+            has_line_tables: None,
         }
     }
 
@@ -69,6 +72,10 @@ impl Stacks {
         self.under_its_callers(writer, event, site)
     }
 
+    pub fn lacks_line_tables(&self) -> bool {
+        self.has_line_tables == Some(false)
+    }
+
     fn under_its_callers(
         &mut self,
         writer: &mut Writer,
@@ -88,7 +95,10 @@ impl Stacks {
         if self.by_addresses.len() >= MOST_STACKS {
             return line;
         }
-        let callers = self.callers(writer, event, &resolve(&key.1));
+        let symbols = resolve(&key.1);
+        let is_own = |symbol: &Symbol| owner(&symbol.file.to_string_lossy()) == Owner::User;
+        *self.has_line_tables.get_or_insert(false) |= symbols.iter().any(is_own);
+        let callers = self.callers(writer, event, &symbols);
         let stack = writer.stack(callers, site);
         self.by_addresses.insert(key, stack);
         stack

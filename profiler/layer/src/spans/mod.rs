@@ -8,14 +8,15 @@ mod steps;
 
 use std::cell::RefCell;
 
-use dltop_record::{Writer, thread_id};
-use dltop_trace::{NameId, Nested, Op, OpFlags, Phase, StackId, Timestamp};
+use dltop_record::Writer;
+use dltop_trace::{NameId, Nested, Op, StackId, Timestamp};
 use foldhash::HashMap;
 use tracing::Metadata;
 use tracing::callsite::Identifier;
 use tracing::span::Id;
 
 use crate::stacks::Stacks;
+use crate::translate::bare_op;
 pub(crate) use steps::{STEP, Steps};
 
 /// Recursion makes new paths without end. Past either bound, a span counts as an outermost one.
@@ -99,22 +100,8 @@ impl Paths {
         if ended.nested_ns > 0 {
             writer.emit(Nested { duration_ns: ended.nested_ns });
         }
-        let id = writer.next_op();
-        writer.emit(Op {
-            id,
-            name,
-            thread: thread_id(),
-            stack: Some(stack),
-            scope: Some(scope),
-            phase: Phase::Forward,
-            flags: OpFlags::IMPURE | OpFlags::OPAQUE,
-            value: id.as_value(),
-            forward: None,
-            inputs: Default::default(),
-            outputs: Default::default(),
-            start,
-            duration_ns,
-        });
+        let op = bare_op(writer, name, start, duration_ns);
+        writer.emit(Op { stack: Some(stack), scope: Some(scope), ..op });
     }
 
     fn find(
