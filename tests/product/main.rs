@@ -17,6 +17,7 @@ mod importing;
 mod keys;
 mod live;
 mod nans;
+mod outside;
 mod pytorch;
 mod recording;
 #[path = "../programs/runtime.rs"]
