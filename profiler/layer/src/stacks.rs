@@ -115,7 +115,7 @@ impl Stacks {
         let mut stack = None;
         for symbol in all[site + 1..].iter().rev() {
             let file = symbol.file.strip_prefix(root).unwrap_or(&symbol.file).to_string_lossy();
-            if owner(&file) != Owner::Framework {
+            if owner(&file) != Owner::Framework && !is_in_runtime(&symbol.file) {
                 let function = symbol.function.as_deref().map(|name| writer.name(name));
                 let location = self.location(writer, &file, symbol.line, symbol.column);
                 stack = Some(writer.stack(stack, Location { function, ..location }));
@@ -163,6 +163,13 @@ fn resolve(addresses: &[usize]) -> Vec<Symbol> {
         });
     }
     symbols
+}
+
+/// The runtime calls back into the program, as `no_grad` does. Its source lies beside the layer's,
+/// wherever Cargo has put the two.
+fn is_in_runtime(file: &Path) -> bool {
+    let repository = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2);
+    repository.is_some_and(|repository| file.starts_with(repository.join("runtime/src")))
 }
 
 fn owner(path: &str) -> Owner {

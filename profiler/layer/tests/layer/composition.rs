@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use dltop_runtime::{Generator, Tensor, end_step};
+use dltop_runtime::{Generator, Tensor, end_step, no_grad};
 use tracing::{Event, Subscriber};
 use tracing_subscriber::filter::LevelFilter;
 use tracing_subscriber::layer::Context;
@@ -31,7 +31,7 @@ fn work() {
     for _ in 0..6 {
         let input = generator.normal(&[64], 1.0).unwrap();
         for _ in 0..3 {
-            tracing::info_span!("block").in_scope(|| helper(&input));
+            tracing::info_span!("block").in_scope(|| no_grad(|| helper(&input)));
             tracing::info!("logged");
             tracing::debug!("not logged");
         }
@@ -53,6 +53,10 @@ fn a_filtered_log_keeps_its_events_and_the_loop_is_found_in_a_caller() {
     };
     assert!(summary.is_complete() && summary.blind_spots.is_empty());
     let [finding] = &summary.findings[..] else { panic!("{:#?}", summary.findings) };
+    assert!(
+        !summary.sources.keys().any(|file| file.starts_with("runtime/")),
+        "the runtime's frames are not the user's"
+    );
     assert_eq!(finding.site().place.function.as_deref(), Some("helper"));
     assert_eq!(finding.the_loop().map(|place| place.line), Some(INNER_LOOP));
     assert_eq!((finding.redundant_ops, finding.scope.as_deref()), (2.0, Some("block")));
