@@ -121,7 +121,7 @@ fn attaching_sees_spans_that_were_made_before_and_the_screens_show_them() {
     terminal.shows(&["LIVE", "no rule can see"]);
     terminal.after("3", &["Ops, over the whole run", "block", "linear"]);
     terminal.after("4", &["let whole = trace_span!"]);
-    terminal.after("6", &["Timeline: step", "bars within it", "linear"]);
+    terminal.after("6", &["Timeline: step", "block", "linear", "= trace_span!"]);
     terminal.press("q");
     terminal.exits(0);
 }
