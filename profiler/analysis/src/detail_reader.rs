@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use dltop_trace::debug::OpFacts;
 use dltop_trace::{
-    Heap, Measured, NameId, Op, Phase, Record, Scalars, Sees, StackId, StepCause, StepEnd,
-    ThreadId, Timestamp,
+    Measured, NameId, Op, Phase, Record, Scalars, Sees, StackId, StepCause, StepEnd, ThreadId,
+    Timestamp,
 };
 use foldhash::HashMap;
 
+use crate::LiveBytes;
 use crate::definitions::Definitions;
 use crate::detail::{Detail, LoopId, Operand, Span, SpanKind, Stack, StackFrame, Traced};
 use crate::graph::SiteKey;
@@ -25,7 +26,7 @@ pub struct DetailReader {
     scalars: Option<Scalars>,
     measured: Option<Measured>,
     taken_bytes: u64,
-    live_bytes: u64,
+    live: LiveBytes,
 }
 
 impl Default for DetailReader {
@@ -37,7 +38,7 @@ impl Default for DetailReader {
             scalars: None,
             measured: None,
             taken_bytes: 0,
-            live_bytes: 0,
+            live: LiveBytes::default(),
         }
     }
 }
@@ -63,14 +64,12 @@ impl DetailReader {
             Record::Measured(measured) => self.measured = Some(measured),
             Record::Alloc(alloc) => {
                 self.taken_bytes = self.taken_bytes.saturating_add(alloc.bytes);
-                if alloc.from != Heap::Unwatched {
-                    self.set_live(alloc.time, self.live_bytes.saturating_add(alloc.bytes));
+                if self.live.take(&alloc) {
+                    self.note_memory(alloc.time);
                 }
             }
-            Record::Free(free) if free.to != Heap::Unwatched => {
-                self.set_live(free.time, self.live_bytes.saturating_sub(free.bytes));
-            }
-            Record::Gauges(gauges) => self.live_bytes = gauges.live_bytes,
+            Record::Free(free) if self.live.give_back(&free) => self.note_memory(free.time),
+            Record::Gauges(gauges) => self.live = LiveBytes(gauges.live_bytes),
             Record::StepEnd(end) if end.cause != StepCause::Abandoned => self.name_step_loops(&end),
             Record::Process(process) => self.detail.sees = process.sees,
             definition => self.definitions.define(definition),
@@ -80,7 +79,7 @@ impl DetailReader {
     /// Says that the stretch begins here, with tensors holding `live_bytes`. What came before only
     /// explains its ops, and only if it `adjoins` the stretch.
     pub fn begin(&mut self, adjoins: bool, live_bytes: u64) {
-        self.live_bytes = live_bytes;
+        self.live = LiveBytes(live_bytes);
         let detail = &mut self.detail;
         if !adjoins {
             detail.ops.clear();
@@ -100,10 +99,9 @@ impl DetailReader {
         detail
     }
 
-    fn set_live(&mut self, time: Timestamp, bytes: u64) {
-        self.live_bytes = bytes;
+    fn note_memory(&mut self, time: Timestamp) {
         if self.detail.memory.len() < MOST_EVENTS {
-            self.detail.memory.push((time, bytes));
+            self.detail.memory.push((time, self.live.0));
         }
     }
 

@@ -25,6 +25,7 @@ mod detail_reader;
 mod device;
 mod finding;
 mod graph;
+mod live_bytes;
 mod nesting;
 mod op_totals;
 mod process;
@@ -41,6 +42,7 @@ pub use detail::{Detail, LoopId, Operand, Span, SpanKind, Stack, StackFrame, Tra
 pub use detail_reader::DetailReader;
 pub use device::{DeviceSummary, DeviceTime, KernelTotal, SlowestRank, WaitTotal};
 pub use finding::{Advice, Evidence, Finding, Origin, Place, Read, Remedy, Site};
+pub use live_bytes::LiveBytes;
 pub use op_totals::OpTotal;
 pub use rules::nan_origin::{FlawedOp, NanOrigin};
 pub use rules::{Page, Rule};

@@ -5,9 +5,10 @@ use std::fs::{self, OpenOptions};
 use std::io::{self, Seek};
 use std::sync::Arc;
 
+use dltop_analysis::LiveBytes;
 use dltop_trace::format::{Chunk, ChunkKind, Decoder, Item, Piece};
 use dltop_trace::spool::{SegmentName, Spool};
-use dltop_trace::{Heap, Home, Record, StepCause, StreamId, Timestamp};
+use dltop_trace::{Home, Record, StepCause, StreamId, Timestamp};
 use foldhash::HashMap;
 
 use super::{Position, Shared, Stored, Stretch, Tape};
@@ -37,7 +38,7 @@ struct Head {
     /// The stretch under way. It is on the index once it has an op.
     open: Stretch,
     began: Timestamp,
-    live_bytes: u64,
+    live: LiveBytes,
 }
 
 impl Winder {
@@ -147,13 +148,6 @@ impl Head {
                     self.open.step = step;
                 }
             }
-            Record::Alloc(alloc) if alloc.from != Heap::Unwatched => {
-                self.live_bytes = self.live_bytes.saturating_add(alloc.bytes);
-            }
-            Record::Free(free) if free.to != Heap::Unwatched => {
-                self.live_bytes = self.live_bytes.saturating_sub(free.bytes);
-            }
-            Record::Gauges(gauges) => self.live_bytes = gauges.live_bytes,
             Record::StepBegin(begin) => {
                 self.close(before, true, closed);
                 self.open.step = Some(begin.index);
@@ -166,7 +160,7 @@ impl Head {
                 self.open.step = None;
                 self.close(*here, false, closed);
             }
-            _ => {}
+            other => self.live.follow(other),
         }
     }
 
@@ -178,7 +172,7 @@ impl Head {
             return;
         }
         closed.extend(has_ops.then_some(Stretch { is_closed: true, ..self.open }));
-        let (number, live_bytes) = (self.open.number + usize::from(has_ops), self.live_bytes);
+        let (number, live_bytes) = (self.open.number + usize::from(has_ops), self.live.0);
         self.open = Stretch { number, start: at, adjoins, live_bytes, ..Stretch::default() };
     }
 }

@@ -1,0 +1,108 @@
+//! Sums a process up, at any moment of its run.
+
+use std::sync::Arc;
+
+use dltop_trace::Sees;
+
+use super::ProcessAnalysis;
+use crate::rules::imported;
+use crate::rules::judge::{Judge, Scale};
+use crate::rules::repeated_load::Loaded;
+use crate::timeline::Part;
+use crate::{OpTotal, ProcessSummary, StepFigures, Totals, text};
+
+/// All that is known of a process.
+#[derive(Clone)]
+pub(crate) struct Digest {
+    pub process: ProcessSummary,
+    pub totals: Totals,
+    pub ops: Vec<OpTotal>,
+    pub sources: Vec<(Arc<str>, Arc<str>)>,
+    pub blind_spots: Vec<&'static str>,
+    pub loaded: Vec<Loaded>,
+    /// When its recording began and ended, in nanoseconds since 1970.
+    pub life: (u64, u64),
+}
+
+impl ProcessAnalysis {
+    pub fn digest(&self) -> Digest {
+        let (part, measured_steps) =
+            Part::measured(self.steps.captured, self.options.warm_up_steps);
+        let sees = self.process.sees;
+        let waste = self.repeats.waste(part);
+        let measured = StepFigures {
+            redundant_ops: waste.ops,
+            avoidable_ns: waste.paid_ns,
+            absorbed_ns: waste.absorbed_ns,
+            ..self.parts[part as usize].figures
+        };
+        let duration_ns = measured.duration_ns.saturating_add(waste.absorbed_ns);
+        let step_loops = self.steps.loops.list(part);
+        let scale =
+            Scale { pid: self.pid(), sees, part, step_loops: step_loops.clone(), duration_ns };
+        let mut judge = Judge::new(&self.definitions, &scale);
+        let mut findings = self.repeats.findings(&mut judge);
+        findings.extend(self.parts[part as usize].detectors.findings(&mut judge));
+        findings.extend(self.nans.finding(self.pid()));
+        imported::qualify(&mut findings, sees, measured.per(measured_steps));
+        let device =
+            sees.contains(Sees::KERNELS).then(|| self.device.summary(part, &self.definitions));
+        let mut whole = self.current.figures;
+        self.parts.iter().for_each(|part| whole.add(&part.figures));
+        let began = self.process.started_unix_ns;
+        let ops = self.ops.list(&self.definitions, &waste.ops_by_name);
+        let redundant_ops = waste.ops_by_name.values().sum();
+        let profile =
+            self.profiler.as_ref().map(|all| all.profile(part, &self.repeats, &self.definitions));
+        Digest {
+            totals: Totals {
+                ops: ops.iter().map(|op| op.calls).sum(),
+                redundant_ops: sees.contains(Sees::IDENTITY).then_some(redundant_ops),
+                cache_hits: sees.contains(Sees::CACHE).then_some(whole.cache_hits),
+                allocations: sees.contains(Sees::ALLOCATIONS).then_some(whole.allocations),
+            },
+            ops,
+            sources: self.definitions.user_sources(),
+            blind_spots: self.blind_spots().chain(judge.blind_spots).collect(),
+            loaded: self.loads.list(&self.definitions),
+            life: (began, began.saturating_add(self.last_seen.0)),
+            process: ProcessSummary {
+                stream: self.stream,
+                profile: profile.unwrap_or_default().into(),
+                pid: self.pid(),
+                rank: self.process.rank,
+                role: self.process.role,
+                framework: text::harmless(&self.process.framework).into(),
+                sees,
+                steps: self.steps.captured + self.steps.skipped.steps,
+                skipped: self.steps.skipped,
+                is_sampled: self.is_sampled,
+                watches_nan: self.nans.is_watched,
+                measured_steps,
+                measured,
+                step_loops,
+                whole: StepFigures { redundant_ops, ..whole },
+                peak_bytes: sees.contains(Sees::ALLOCATIONS).then_some(self.peak_bytes),
+                measured_peak_bytes: self.parts[part as usize].peak_bytes,
+                findings,
+                device,
+                usage: self
+                    .ledger
+                    .iter()
+                    .flat_map(|all| all.list(part, &self.definitions))
+                    .collect(),
+                timeline: self.steps.timeline.iter().copied().collect(),
+                metrics: self.reported.metrics(),
+                switches: self.reported.switches.clone(),
+            },
+        }
+    }
+
+    fn blind_spots(&self) -> impl Iterator<Item = &'static str> {
+        let sites = "The program has too many call stacks: the later ones were not looked at.";
+        let steps = "Some steps have too many ops to be compared whole: repeats that lie far \
+                     apart were missed.";
+        let spots = [(self.repeats.overflowed, sites), (self.has_long_steps, steps)];
+        spots.into_iter().filter_map(|(holds, sentence)| holds.then_some(sentence))
+    }
+}
