@@ -76,6 +76,13 @@ pub struct Site {
     pub most_redundant_ops: u64,
 }
 
+impl Site {
+    /// A line that causes the waste with one call, and does none of the work itself.
+    pub(crate) fn of_cause(place: Place, op: &str) -> Self {
+        Self { place, op: op.into(), calls: 1.0, redundant: 1.0, most_redundant_ops: 1 }
+    }
+}
+
 /// What would remove the waste.
 #[derive(Clone, Debug)]
 #[non_exhaustive]

@@ -280,27 +280,14 @@ fn finding(growth: &Growth, judge: &Judge<'_>) -> Option<Finding> {
     };
     if let Some((place, op)) = keeper {
         if !finding.sites.iter().any(|site| site.place.same_line(&place)) {
-            let op = definitions.op(op).into();
-            finding.sites.push(Site {
-                place: place.clone(),
-                op,
-                calls: 1.0,
-                redundant: 1.0,
-                most_redundant_ops: 1,
-            });
+            finding.sites.push(Site::of_cause(place.clone(), definitions.op(op)));
         }
         advice.marks.push((place, "keeps every step's graph".to_owned()));
     }
     if let Some(at) = definitions.own_location(growth.detached_at).filter(|_| !keeps_graphs) {
         let place = definitions.place(&at);
         if !finding.sites.iter().any(|site| site.place.same_line(&place)) {
-            finding.sites.push(Site {
-                place: place.clone(),
-                op: "detach".into(),
-                calls: 1.0,
-                redundant: 1.0,
-                most_redundant_ops: 1,
-            });
+            finding.sites.push(Site::of_cause(place.clone(), "detach"));
             advice
                 .marks
                 .push((place, "detaches it, which frees its graph but not the result".to_owned()));

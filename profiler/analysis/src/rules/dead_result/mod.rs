@@ -1,5 +1,7 @@
 //! The rule `dead-result`: work that nothing reads.
 
+mod advice;
+
 use std::collections::BTreeMap;
 
 use dltop_trace::{NameId, OpFlags, OpId, Phase, Sees, StackId};
@@ -8,10 +10,11 @@ use foldhash::HashMap;
 use super::judge::Judge;
 use super::tally::{self, Cause, Cost, Line, part_of};
 use super::{Detector, Page};
+use crate::Finding;
 use crate::definitions::Definitions;
 use crate::graph::needs::{self, MOST_READ, Need};
 use crate::graph::{Edge, Fate, Graph, Node, SiteKey};
-use crate::{Advice, Finding, Rule, Site, text};
+use advice::finding;
 
 pub(super) const PAGE: Page = Page {
     name: "dead-result",
@@ -27,6 +30,8 @@ pub(super) const PAGE: Page = Page {
     before: "last = head(hidden)[:, -1]",
     after: "last = head(hidden[:, -1])",
 };
+
+const MOST_PILES: usize = 1 << 16;
 
 const BENCHMARK: &str = "Nothing reads what most of a step computes, as in a benchmark, so no dead \
                          result is reported.";
@@ -171,7 +176,7 @@ impl DeadResults {
             }
         }
         // Those that are neither added to nor read have been dropped.
-        if self.piles.len() > 1 << 16 {
+        if self.piles.len() > MOST_PILES {
             self.piles.clear();
         }
     }
@@ -238,25 +243,6 @@ fn is_inside_a_call(graph: &Graph, position: usize, definitions: &Definitions) -
         && producers.any(|from| call(&graph.nodes[from]) == call(node))
 }
 
-/// Where to take the slice.
-fn how_to_slice(finding: &Finding, detail: &Detail, definitions: &Definitions) -> Option<String> {
-    let (site, scope, is_inside_a_call) = detail.start?;
-    let (op, at) = (
-        definitions.op(site.op),
-        finding.near(&definitions.place(&definitions.own_location(Some(site.stack))?)),
-    );
-    let module =
-        scope.map(|scope| format!(" of `{}`", definitions.name(scope))).unwrap_or_default();
-    Some(match is_inside_a_call {
-        true => format!(
-            "split the `{op}`{module} off the call on {at}, and give only it the slice: what comes before needs the whole"
-        ),
-        false => format!(
-            "give the `{op}` on {at} only the part of its inputs that is wanted, and so compute only what is read"
-        ),
-    })
-}
-
 /// What kind of waste ends at a node, and the stack to blame.
 fn classify(end: &Node, part_read: f64, definitions: &Definitions) -> (Kind, Option<StackId>) {
     let in_attention = |stack| definitions.passes_through(stack, "multi_head_attention_forward");
@@ -272,109 +258,4 @@ fn classify(end: &Node, part_read: f64, definitions: &Definitions) -> (Kind, Opt
 
 fn describe(node: &Node) -> String {
     node.outputs.first().map(|(tensor, _)| tensor.text.to_string()).unwrap_or_default()
-}
-
-fn finding(kind: Kind, cause: &Cause<Detail>, judge: &mut Judge<'_>) -> Option<Finding> {
-    let Detail { end, part_read, draws_random_numbers, calls: [calls, dead_calls], .. } =
-        &cause.detail;
-    let (dead_steps, steps) = (cause.steps.count, judge.basis.steps(cause.step_loop));
-    if dead_steps < 2 || dead_steps * 5 < steps * 4 || dead_calls * 2 < *calls {
-        return None;
-    }
-    let (definitions, (end, tensor)) = (judge.definitions, end.as_ref()?);
-    let end_place = definitions.place(&definitions.own_location(Some(end.stack))?);
-    // A backward op shares its site with its forward op, which is no waste.
-    let mut finding = match kind {
-        Kind::Gradients => judge.finding_beside(Rule::DeadResult, cause)?,
-        _ => judge.finding(Rule::DeadResult, cause)?,
-    };
-    let (op, at) = (definitions.op(end.op), finding.near(&end_place));
-    let which = if dead_calls == calls {
-        String::new()
-    } else {
-        format!(" in {} of its calls", text::percent(*dead_calls as f64 / *calls as f64))
-    };
-    let mut advice = match kind {
-        Kind::Gradients => {
-            let call = Site {
-                place: end_place.clone(),
-                op: "backward".into(),
-                calls: 1.0,
-                redundant: 1.0,
-                most_redundant_ops: 1,
-            };
-            finding.sites.retain(|site| !site.place.same_line(&end_place));
-            finding.sites.insert(0, call);
-            finding.stack = definitions.own_places(end.stack);
-            finding.user_site = definitions.user_places([end.stack].into_iter()).pop();
-            let mut suggestion = "freeze the parameters that this pass does not train, or name those that it does, as in `backward(inputs=...)`".to_owned();
-            if let Some(at) = definitions.own_location(cause.detail.detachable) {
-                suggestion = format!(
-                    "detach what it gets from {}; or {suggestion}",
-                    finding.near(&definitions.place(&at))
-                );
-            }
-            Advice {
-                title: "`backward` computes gradients that are thrown away".to_owned(),
-                label: "nothing reads some of its gradients".to_owned(),
-                suggestion,
-                hint: "skip the discarded gradients".to_owned(),
-                ..Advice::default()
-            }
-        }
-        Kind::AttentionWeights => Advice {
-            title: "attention weights are computed, and nothing reads them".to_owned(),
-            label: format!("returns {tensor} weights too"),
-            suggestion:
-                "pass `need_weights=False`; that also allows a fused kernel, which may save \
-                         more than is shown here"
-                    .to_owned(),
-            hint: "pass need_weights=False".to_owned(),
-            ..Advice::default()
-        },
-        Kind::Sliced => Advice {
-            title: format!(
-                "only {} of the result of `{}` is read{which}",
-                text::percent(*part_read),
-                finding.site().op
-            ),
-            label: format!("computes all of {tensor}"),
-            suggestion: how_to_slice(&finding, &cause.detail, definitions)?,
-            hint: "slice before computing".to_owned(),
-            ..Advice::default()
-        },
-        Kind::Unread => Advice {
-            title: format!("nothing reads the result of `{op}`{which}"),
-            label: if finding.site().place.same_line(&end_place) {
-                format!("its {tensor} is freed unread")
-            } else {
-                format!("is computed only for {at}")
-            },
-            suggestion: format!(
-                "remove what {at} computes, with the work that feeds only it, or run it only when its result is wanted"
-            ),
-            hint: "skip it unless it is read".to_owned(),
-            ..Advice::default()
-        },
-    };
-    if !finding.site().place.same_line(&end_place) {
-        let label = if kind == Kind::Sliced {
-            "a slice of this is all that is read"
-        } else {
-            "this is freed unread"
-        };
-        advice.marks.push((end_place, label.to_owned()));
-    }
-    advice.notes.push((
-        "evidence",
-        format!("freed with no such read in {dead_steps} of {}", text::plural(steps, "step")),
-    ));
-    advice.notes.push(("assumes", "no branch that this run did not take reads it".to_owned()));
-    if *draws_random_numbers {
-        advice.notes.push((
-            "note",
-            "it draws random numbers, so later draws will differ without it".to_owned(),
-        ));
-    }
-    Some(Finding { advice, ..finding })
 }

@@ -2,15 +2,19 @@
 //!
 //! Each process keeps its [`Loads`], and the rule is judged over all of them together.
 
+mod advice;
+mod loads;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use dltop_trace::{Load, LoadCause, NameId, Owner, Phase, Role, StackId};
+use dltop_trace::{Owner, Role};
+
+pub(crate) use loads::{Loaded, Loads};
 
 use super::{Page, tally};
-use crate::definitions::Definitions;
-use crate::timeline::Part;
-use crate::{Advice, Finding, Place, ProcessSummary, Remedy, Rule, Site, text};
+use crate::{Finding, ProcessSummary, Remedy, Rule, Site};
+use loads::Tally;
 
 pub(super) const PAGE: Page = Page {
     name: "repeated-load",
@@ -33,111 +37,12 @@ const MOST_RESOURCES: usize = 3;
 /// Or it reads shards, if it comes back to the same one this many times in a row.
 const LEAST_RUN: u64 = 4;
 
-#[derive(Clone, Copy, Default)]
-struct Tally {
-    version: u64,
-    has_changed: bool,
-    loads: u64,
-    /// The loads that came straight after one of the same file.
-    in_a_row: u64,
-    duration_ns: u64,
-    /// The part of that which fell in steps after the warm-up.
-    measured_ns: u64,
-    bytes: u64,
-    /// The loads that the runtime spared, and what they would have taken.
-    shared: u64,
-    shared_ns: u64,
-    is_resource: bool,
-    is_unused: bool,
-}
-
-#[derive(Default)]
-struct AtStack {
-    by_resource: BTreeMap<NameId, Tally>,
-    last: Option<NameId>,
-    is_in_a_step: bool,
-    is_in_input: bool,
-    the_loop: Option<Place>,
-}
-
-/// The loads of one process.
-#[derive(Default)]
-pub(crate) struct Loads(BTreeMap<StackId, AtStack>);
-
-/// What one process loaded at one stack, in terms that hold in any other.
-#[derive(Clone)]
-pub(crate) struct Loaded {
-    stack: Vec<Place>,
-    the_loop: Option<Place>,
-    is_in_a_step: bool,
-    is_in_input: bool,
-    files: Vec<(Arc<str>, Tally)>,
-    reads_samples: bool,
-}
-
 /// A process, as this rule sees it.
 pub(crate) struct Loader<'a> {
     pub process: &'a ProcessSummary,
     pub loaded: &'a [Loaded],
     /// When its recording began and ended, in nanoseconds since 1970.
     pub life: (u64, u64),
-}
-
-impl Loads {
-    pub fn add(&mut self, load: &Load, part: Part, definitions: &mut Definitions) {
-        let Some((stack, at)) =
-            load.stack.and_then(|stack| Some((stack, tally::entry(&mut self.0, stack)?)))
-        else {
-            return;
-        };
-        if at.last.is_none() {
-            at.the_loop =
-                definitions.levels(stack).first().map(|level| definitions.loop_place(level));
-        }
-        (at.is_in_a_step, at.is_in_input) =
-            (part != Part::OutsideSteps, load.phase == Phase::Input);
-        let follows_itself = at.last.replace(load.resource) == Some(load.resource);
-        let Some(tally) = tally::entry(&mut at.by_resource, load.resource) else { return };
-        tally.is_resource = load.cause != LoadCause::Read;
-        if load.cause == LoadCause::Shared {
-            (tally.shared, tally.shared_ns) =
-                (tally.shared + 1, tally.shared_ns.saturating_add(load.duration_ns));
-            return;
-        }
-        tally.has_changed |= tally.loads > 0 && tally.version != load.version;
-        (tally.version, tally.bytes, tally.is_unused) =
-            (load.version, load.bytes, load.cause == LoadCause::WarmUp);
-        tally.loads += 1;
-        if part == Part::LaterSteps {
-            tally.measured_ns = tally.measured_ns.saturating_add(load.duration_ns);
-        }
-        tally.in_a_row += u64::from(follows_itself);
-        tally.duration_ns = tally.duration_ns.saturating_add(load.duration_ns);
-    }
-
-    pub fn used(&mut self, resource: NameId) {
-        let tallies = self.0.values_mut().filter_map(|at| at.by_resource.get_mut(&resource));
-        tallies.for_each(|tally| tally.is_unused = false);
-    }
-
-    pub fn list(&self, definitions: &Definitions) -> Vec<Loaded> {
-        let describe = |(&stack, at): (&StackId, &AtStack)| {
-            let reads_samples = at.by_resource.len() > MOST_RESOURCES;
-            let files = at
-                .by_resource
-                .iter()
-                .filter(|(_, tally)| !reads_samples || tally.in_a_row >= LEAST_RUN);
-            Loaded {
-                stack: definitions.own_places(stack),
-                the_loop: at.the_loop.clone(),
-                is_in_a_step: at.is_in_a_step,
-                is_in_input: at.is_in_input,
-                files: files.map(|(&name, &tally)| (definitions.name(name), tally)).collect(),
-                reads_samples,
-            }
-        };
-        self.0.iter().map(describe).filter(|loaded| !loaded.stack.is_empty()).collect()
-    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -310,92 +215,6 @@ fn finding(kind: Kind, mut waste: Waste<'_>, lead: &ProcessSummary) -> Finding {
         ..Finding::new(Rule::RepeatedLoad, vec![site], loaded.stack.clone(), lead.pid)
     };
     finding.evidence.steps = lead.captured_steps();
-    finding.advice = advice(kind, &finding, &waste);
+    finding.advice = advice::on(kind, &finding, &waste);
     finding
-}
-
-fn advice(kind: Kind, finding: &Finding, waste: &Waste<'_>) -> Advice {
-    let &Waste { file: (file, _), loads, loaded, .. } = waste;
-    let is_resource = loaded.files.iter().any(|(_, tally)| tally.is_resource);
-    let (name, times) = (file.rsplit('/').next().unwrap_or(file), text::times(loads as f64));
-    let mut assumes =
-        "the program does not change what it has loaded, and need not notice a change to the file";
-    let (title, suggestion, hint) = match kind {
-        Kind::Unused => (
-            format!("`{name}` is warmed up in a process that never uses it"),
-            "let it load on first use (`warm-up` in DLTOP_OPTIMIZE), so that only the workers do"
-                .to_owned(),
-            "load it on first use",
-        ),
-        Kind::AfterParent => (
-            format!("workers load `{name}` again after their parent, {times} so far"),
-            "let the workers keep the parent's copy; or, if the parent never uses it, load it in lasting workers alone".to_owned(),
-            "load it in one place",
-        ),
-        Kind::NewWorkers => {
-            assumes = "the dataset needs nothing new from the parent between epochs: lasting workers keep their first copy of it";
-            let remedy = match is_resource {
-                true => "keep the workers from one epoch to the next",
-                false => {
-                    "pass `persistent_workers=True` to the DataLoader, or load it in the parent before the workers are forked"
-                }
-            };
-            (
-                format!("each epoch's new workers load `{name}` again, {times} so far"),
-                remedy.to_owned(),
-                "keep the workers",
-            )
-        }
-        Kind::Again => {
-            let remedy = match finding.the_loop() {
-                _ if finding.is_absorbed() => {
-                    "nothing, while warm-up once is on: all threads share one copy".to_owned()
-                }
-                _ if is_resource => {
-                    "share one copy in the process (`warm-up` in DLTOP_OPTIMIZE)".to_owned()
-                }
-                _ if loaded.reads_samples => {
-                    "keep the last file that was loaded, and load only when another is wanted"
-                        .to_owned()
-                }
-                _ if finding.is_in_input => {
-                    "load it once, when the dataset is made or on first use, and keep it".to_owned()
-                }
-                Some(above) => format!("load it once, above {}, and keep it", finding.near(above)),
-                None => "load it once, and keep it".to_owned(),
-            };
-            let others = text::plural(waste.files.len() as u64 - 1, "other file");
-            let subject = if waste.files.len() > 1 { format!("`{name}` and {others} are") } else { format!("`{name}` is") };
-            (format!("{subject} loaded again, unchanged, {times}"), remedy, "load it once")
-        }
-    };
-    let evidence = if is_resource {
-        "its recipe was the same each time"
-    } else {
-        "its size, inode and time of change were the same each time"
-    };
-    Advice {
-        title,
-        label: if finding.kept_bytes > 0.0 {
-            format!("loads {}", text::bytes(finding.kept_bytes))
-        } else {
-            "loads it".to_owned()
-        },
-        suggestion,
-        hint: hint.to_owned(),
-        marks: finding
-            .the_loop()
-            .iter()
-            .map(|&at| (at.clone(), "it never changes in this loop".to_owned()))
-            .collect(),
-        notes: vec![
-            (
-                "reads",
-                waste.files.iter().take(8).map(|file| &***file).collect::<Vec<_>>().join("; "),
-            ),
-            ("evidence", evidence.to_owned()),
-            ("assumes", assumes.to_owned()),
-        ],
-        absorber: "warm-up once",
-    }
 }

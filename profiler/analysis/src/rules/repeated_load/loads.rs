@@ -1,0 +1,111 @@
+//! What one process has loaded, at which stacks.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use dltop_trace::{Load, LoadCause, NameId, Phase, StackId};
+
+use super::{LEAST_RUN, MOST_RESOURCES};
+use crate::Place;
+use crate::definitions::Definitions;
+use crate::rules::tally;
+use crate::timeline::Part;
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Tally {
+    pub version: u64,
+    pub has_changed: bool,
+    pub loads: u64,
+    /// The loads that came straight after one of the same file.
+    pub in_a_row: u64,
+    pub duration_ns: u64,
+    /// The part of that which fell in steps after the warm-up.
+    pub measured_ns: u64,
+    pub bytes: u64,
+    /// The loads that the runtime spared, and what they would have taken.
+    pub shared: u64,
+    pub shared_ns: u64,
+    pub is_resource: bool,
+    pub is_unused: bool,
+}
+
+#[derive(Default)]
+struct AtStack {
+    by_resource: BTreeMap<NameId, Tally>,
+    last: Option<NameId>,
+    is_in_a_step: bool,
+    is_in_input: bool,
+    the_loop: Option<Place>,
+}
+
+/// The loads of one process.
+#[derive(Default)]
+pub(crate) struct Loads(BTreeMap<StackId, AtStack>);
+
+/// What one process loaded at one stack, in terms that hold in any other.
+#[derive(Clone)]
+pub(crate) struct Loaded {
+    pub(super) stack: Vec<Place>,
+    pub(super) the_loop: Option<Place>,
+    pub(super) is_in_a_step: bool,
+    pub(super) is_in_input: bool,
+    pub(super) files: Vec<(Arc<str>, Tally)>,
+    pub(super) reads_samples: bool,
+}
+
+impl Loads {
+    pub fn add(&mut self, load: &Load, part: Part, definitions: &mut Definitions) {
+        let Some((stack, at)) =
+            load.stack.and_then(|stack| Some((stack, tally::entry(&mut self.0, stack)?)))
+        else {
+            return;
+        };
+        if at.last.is_none() {
+            at.the_loop =
+                definitions.levels(stack).first().map(|level| definitions.loop_place(level));
+        }
+        (at.is_in_a_step, at.is_in_input) =
+            (part != Part::OutsideSteps, load.phase == Phase::Input);
+        let follows_itself = at.last.replace(load.resource) == Some(load.resource);
+        let Some(tally) = tally::entry(&mut at.by_resource, load.resource) else { return };
+        tally.is_resource = load.cause != LoadCause::Read;
+        if load.cause == LoadCause::Shared {
+            (tally.shared, tally.shared_ns) =
+                (tally.shared + 1, tally.shared_ns.saturating_add(load.duration_ns));
+            return;
+        }
+        tally.has_changed |= tally.loads > 0 && tally.version != load.version;
+        (tally.version, tally.bytes, tally.is_unused) =
+            (load.version, load.bytes, load.cause == LoadCause::WarmUp);
+        tally.loads += 1;
+        if part == Part::LaterSteps {
+            tally.measured_ns = tally.measured_ns.saturating_add(load.duration_ns);
+        }
+        tally.in_a_row += u64::from(follows_itself);
+        tally.duration_ns = tally.duration_ns.saturating_add(load.duration_ns);
+    }
+
+    pub fn used(&mut self, resource: NameId) {
+        let tallies = self.0.values_mut().filter_map(|at| at.by_resource.get_mut(&resource));
+        tallies.for_each(|tally| tally.is_unused = false);
+    }
+
+    pub fn list(&self, definitions: &Definitions) -> Vec<Loaded> {
+        let describe = |(&stack, at): (&StackId, &AtStack)| {
+            let reads_samples = at.by_resource.len() > MOST_RESOURCES;
+            let files = at
+                .by_resource
+                .iter()
+                .filter(|(_, tally)| !reads_samples || tally.in_a_row >= LEAST_RUN);
+            Loaded {
+                stack: definitions.own_places(stack),
+                the_loop: at.the_loop.clone(),
+                is_in_a_step: at.is_in_a_step,
+                is_in_input: at.is_in_input,
+                files: files.map(|(&name, &tally)| (definitions.name(name), tally)).collect(),
+                reads_samples,
+            }
+        };
+        self.0.iter().map(describe).filter(|loaded| !loaded.stack.is_empty()).collect()
+    }
+}
