@@ -11,6 +11,9 @@ use foldhash::HashMap;
 
 use crate::definitions::Definitions;
 
+/// Past this many threads, where the idle ones stood is forgotten as a stretch ends.
+pub(crate) const MOST_THREADS: usize = 1024;
+
 /// A loop, as one path of calls reaches it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Level {
@@ -70,6 +73,11 @@ impl Threads {
         if let Some((nesting, entered)) = self.nesting.get_mut(&entry.thread).zip(entered) {
             nesting.leave(|level| level.is(entered));
         }
+    }
+
+    /// Leaves the loops of every thread but those that `stay`.
+    pub fn retain(&mut self, stays: impl Fn(ThreadId) -> bool) {
+        self.nesting.retain(|&thread, _| stays(thread));
     }
 
     pub fn leave_all(&mut self) {

@@ -6,6 +6,7 @@ use dltop_trace::{NameId, OuterOp, ThreadId};
 use foldhash::HashMap;
 
 use crate::definitions::Definitions;
+use crate::nesting::MOST_THREADS;
 
 /// One op over a whole run.
 #[derive(Clone, Debug, Default)]
@@ -24,12 +25,23 @@ pub struct OpTotal {
 }
 
 impl OpTotal {
-    pub(crate) fn add(&mut self, other: &Self) {
+    fn add(&mut self, other: &Self) {
         self.calls += other.calls;
         self.inclusive_ns = self.inclusive_ns.saturating_add(other.inclusive_ns);
         self.self_ns = self.self_ns.saturating_add(other.self_ns);
         self.redundant += other.redundant;
     }
+}
+
+/// Adds up the ops of one name, and puts the greatest self time first.
+pub(crate) fn merge<'a>(all: impl Iterator<Item = &'a OpTotal>) -> Vec<OpTotal> {
+    let mut by_name = HashMap::<&str, OpTotal>::default();
+    for op in all {
+        by_name.entry(&op.name).and_modify(|total| total.add(op)).or_insert_with(|| op.clone());
+    }
+    let mut merged: Vec<_> = by_name.into_values().collect();
+    merged.sort_by(|a, b| (b.self_ns, b.calls, &a.name).cmp(&(a.self_ns, a.calls, &b.name)));
+    merged
 }
 
 #[derive(Default)]
@@ -62,6 +74,13 @@ impl OpTotals {
         total.calls += 1;
         total.inclusive_ns = total.inclusive_ns.saturating_add(duration_ns);
         total.self_ns = total.self_ns.saturating_add(self_ns);
+    }
+
+    /// Threads come and go, and no record says when one has gone.
+    pub fn forget_idle_threads(&mut self) {
+        if self.orphans.len() > MOST_THREADS {
+            self.orphans.retain(|_, orphans| !orphans.is_empty());
+        }
     }
 
     pub fn forget_open_ops(&mut self) {

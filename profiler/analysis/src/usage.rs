@@ -9,7 +9,7 @@ use crate::Place;
 use crate::definitions::Definitions;
 use crate::timeline::Part;
 
-/// Ops at further stacks are counted with no line.
+/// Ops at further stacks are counted with no line, and past as many rows, with no scope.
 const MOST_ROWS: usize = 1 << 17;
 
 /// What some top-level ops used.
@@ -92,12 +92,12 @@ impl Ledger {
         };
         let memory = std::mem::take(&mut self.unclaimed);
         let amounts = Amounts { calls: 1, duration_ns: op.duration_ns, result_bytes, ..memory };
-        self.current.entry((op.name, scope, stack)).or_default().add(&amounts);
+        count(&mut self.current, (op.name, scope, stack), &amounts);
     }
 
     pub fn settle(&mut self, part: Part) {
         for (key, amounts) in self.current.drain() {
-            self.parts[part as usize].entry(key).or_default().add(&amounts);
+            count(&mut self.parts[part as usize], key, &amounts);
         }
     }
 
@@ -114,4 +114,13 @@ impl Ledger {
         };
         self.parts[part as usize].iter().map(describe).collect()
     }
+}
+
+/// A program may give its scopes a new name in every step.
+#[inline]
+fn count(rows: &mut HashMap<Key, Amounts>, mut key: Key, amounts: &Amounts) {
+    if rows.len() >= MOST_ROWS && !rows.contains_key(&key) {
+        key.1 = None;
+    }
+    rows.entry(key).or_default().add(amounts);
 }

@@ -222,7 +222,12 @@ pub(crate) fn notes(review: &Review<'_>) -> Vec<(&'static str, String)> {
         notes.extend((count > 0).then(|| (label, text::plural(count, "finding"))));
     }
     let Summary { processes, findings, .. } = review.summary;
-    if processes.iter().any(|it| it.watches_nan) && findings.iter().all(|it| it.nan.is_none()) {
+    // A NaN that began among lost events is only passed on by those that are left.
+    let saw_all = review.summary.lost_events == 0;
+    if saw_all
+        && processes.iter().any(|it| it.watches_nan)
+        && findings.iter().all(|it| it.nan.is_none())
+    {
         notes.push(("watched", "no NaN was found that the program does not replace".to_owned()));
     }
     let warnings =

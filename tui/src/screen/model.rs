@@ -89,6 +89,11 @@ impl Model {
     pub fn freeze(&mut self, is_frozen: bool) {
         self.is_frozen = is_frozen;
         if let Some(summary) = self.held.take_if(|_| !is_frozen) {
+            // Of the workers that have ended, only some stay listed.
+            let lists = |summary: &Summary, stream| in_view(summary, Some(stream)).next().is_some();
+            self.narrowed.take_if(|&mut only| {
+                !self.is_replay && lists(&self.summary, only) && !lists(&summary, only)
+            });
             (self.summary, self.version) = (summary, self.version + 1);
         }
     }

@@ -34,10 +34,31 @@ pub(super) struct Blocks {
     /// Of the threads that have run none: they work for a kernel.
     of_kernels: Unclaimed,
     owners: HashMap<u64, OpId>,
+    /// Blocks with lower numbers were taken in a part of the run that the trace lacks.
+    earliest: u64,
 }
 
 impl Blocks {
+    pub fn start_late(&mut self) {
+        self.earliest = u64::MAX;
+    }
+
+    pub fn precedes_the_trace(&self, block: u64) -> bool {
+        block < self.earliest
+    }
+
+    /// How many threads have run an op.
+    pub fn threads(&self) -> usize {
+        self.by_thread.len()
+    }
+
+    /// Takes every thread but those that `stay` to have run no op.
+    pub fn retain(&mut self, stays: impl Fn(ThreadId) -> bool) {
+        self.by_thread.retain(|&thread, _| stays(thread));
+    }
+
     pub fn take(&mut self, alloc: Alloc) {
+        self.earliest = self.earliest.min(alloc.block);
         let unclaimed = self.by_thread.get_mut(&alloc.thread).unwrap_or(&mut self.of_kernels);
         if unclaimed.live.len() < MOST_BLOCKS {
             unclaimed.live.push(alloc);

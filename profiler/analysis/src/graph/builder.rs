@@ -12,7 +12,7 @@ use super::blocks::Blocks;
 use super::device_times::DeviceTimes;
 use super::{Edge, Fate, Graph, Node, Release, Stretch};
 use crate::definitions::Definitions;
-use crate::nesting::{Entries, Threads};
+use crate::nesting::{Entries, MOST_THREADS, Threads};
 
 /// A stretch with more ops than this is closed in parts.
 const MOST_NODES: usize = 1 << 17;
@@ -44,7 +44,13 @@ impl Builder {
             Record::Op(op) => self.op(op, definitions, sees),
             Record::Alloc(alloc) => self.blocks.take(*alloc),
             Record::Free(free) => {
-                let Some(owner) = self.blocks.give_back(free.block) else { return };
+                let Some(owner) = self.blocks.give_back(free.block) else {
+                    if self.blocks.precedes_the_trace(free.block) {
+                        let bytes = &mut self.current.released_from_before;
+                        *bytes = bytes.saturating_add(free.bytes);
+                    }
+                    return;
+                };
                 let has_room = self.current.released.len() < MOST_NODES;
                 match self.node(owner) {
                     Some(node) => {
@@ -100,6 +106,11 @@ impl Builder {
         }
     }
 
+    /// Says that the trace lacks the start of the process.
+    pub fn start_late(&mut self) {
+        self.blocks.start_late();
+    }
+
     pub fn is_full(&self) -> bool {
         self.current.nodes.len() >= MOST_NODES
     }
@@ -112,6 +123,7 @@ impl Builder {
     /// Closes the graph under way. Gives it, and the one before it, which will learn no more.
     pub fn close(&mut self, stretch: Stretch) -> (&mut Graph, Option<Graph>) {
         self.closed += 1;
+        self.forget_idle_threads();
         let mut graph = Graph { stretch, number: self.closed, ..mem::take(&mut self.current) };
         graph.index_readers();
         let mut before = self.previous.take();
@@ -148,6 +160,16 @@ impl Builder {
     /// Notes a stretch with no op, such as the fetch that finds a loader empty and ends an epoch.
     pub fn skip_idle_stretch(&mut self) {
         self.ended_an_epoch |= mem::take(&mut self.current.wait).duration_ns > 0;
+    }
+
+    /// Threads come and go, and no record says when one has gone.
+    fn forget_idle_threads(&mut self) {
+        if self.blocks.threads() > MOST_THREADS {
+            let stays = |thread| thread == self.last_thread || Some(thread) == self.model_thread;
+            self.blocks.retain(stays);
+            self.threads.retain(stays);
+            self.plans.retain(|&thread, _| stays(thread));
+        }
     }
 
     fn runs_the_model(&self, thread: ThreadId) -> bool {

@@ -208,6 +208,8 @@ pub(crate) struct Graph {
     pub has_unseen_reads: bool,
     pub wait: Wait,
     pub released: Vec<Release>,
+    /// The bytes given back during it that were taken before a trace which starts late.
+    pub released_from_before: u64,
     /// The gradients, of this graph or the one before, that were given back during it.
     pub emptied: HashSet<OpId>,
     /// The ops of older graphs whose results were read outside the framework during it.

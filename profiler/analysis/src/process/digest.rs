@@ -9,7 +9,7 @@ use crate::rules::imported;
 use crate::rules::judge::{Judge, Scale};
 use crate::rules::repeated_load::Loaded;
 use crate::timeline::Part;
-use crate::{OpTotal, ProcessSummary, StepFigures, Totals, text};
+use crate::{OpTotal, ProcessSummary, StepFigures, Totals, device, op_totals, text};
 
 /// All that is known of a process.
 #[derive(Clone)]
@@ -22,6 +22,29 @@ pub(crate) struct Digest {
     pub loaded: Vec<Loaded>,
     /// When its recording began and ended, in nanoseconds since 1970.
     pub life: (u64, u64),
+}
+
+impl Digest {
+    pub fn has_findings_of(&self, other: &Self) -> bool {
+        let has = |finding| self.process.findings.iter().any(|own| own.is_like(finding));
+        other.process.findings.iter().all(has)
+    }
+
+    /// Takes over what another process adds to the totals of the run.
+    pub fn add_counts(&mut self, other: &Self) {
+        self.totals.add(other.totals);
+        self.ops = op_totals::merge(self.ops.iter().chain(&other.ops));
+        self.process.is_sampled |= other.process.is_sampled;
+        if let Some((own, more)) = self.process.device.as_mut().zip(other.process.device.as_ref()) {
+            own.kernels = device::merge_kernels(own.kernels.iter().chain(&more.kernels));
+            own.waits = device::merge_waits(own.waits.iter().chain(&more.waits));
+        }
+        for sentence in &other.blind_spots {
+            if !self.blind_spots.contains(sentence) {
+                self.blind_spots.push(sentence);
+            }
+        }
+    }
 }
 
 impl ProcessAnalysis {
@@ -54,6 +77,8 @@ impl ProcessAnalysis {
         let redundant_ops = waste.ops_by_name.values().sum();
         let profile =
             self.profiler.as_ref().map(|all| all.profile(part, &self.repeats, &self.definitions));
+        let mut profile = profile.unwrap_or_default();
+        profile.first_step_ns.take_if(|_| self.starts_late);
         Digest {
             totals: Totals {
                 ops: ops.iter().map(|op| op.calls).sum(),
@@ -68,7 +93,7 @@ impl ProcessAnalysis {
             life: (began, began.saturating_add(self.last_seen.0)),
             process: ProcessSummary {
                 stream: self.stream,
-                profile: profile.unwrap_or_default().into(),
+                profile: profile.into(),
                 pid: self.pid(),
                 rank: self.process.rank,
                 role: self.process.role,

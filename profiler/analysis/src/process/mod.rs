@@ -8,7 +8,8 @@ mod reported;
 mod stretches;
 
 use dltop_trace::{
-    EscapeKind, Heap, MarkKind, Op, OpFlags, Phase, Process, RangeKind, Record, StreamId, Timestamp,
+    EscapeKind, Heap, MarkKind, Op, OpFlags, Phase, Process, RangeKind, Record, Role, StreamId,
+    Timestamp,
 };
 
 pub(crate) use digest::Digest;
@@ -61,6 +62,7 @@ pub(crate) struct ProcessAnalysis {
     live: LiveBytes,
     peak_bytes: u64,
     is_sampled: bool,
+    starts_late: bool,
     has_long_steps: bool,
     last_step_was_bare: bool,
     /// Whether another process has been paused since the last step ended.
@@ -92,6 +94,7 @@ impl ProcessAnalysis {
             live: LiveBytes::default(),
             peak_bytes: 0,
             is_sampled: false,
+            starts_late: false,
             has_long_steps: false,
             last_step_was_bare: false,
             was_held_up: false,
@@ -100,6 +103,18 @@ impl ProcessAnalysis {
 
     pub fn pid(&self) -> u32 {
         self.process.pid
+    }
+
+    pub fn role(&self) -> Role {
+        self.process.role
+    }
+
+    pub fn introduction(&self) -> &Process {
+        &self.process
+    }
+
+    pub fn has_steps(&self) -> bool {
+        self.steps.captured > 0 || self.steps.skipped.steps > 0
     }
 
     pub fn feed(&mut self, record: Record) {

@@ -22,6 +22,12 @@ pub(super) struct Steps {
 }
 
 impl ProcessAnalysis {
+    /// The trace lacks the first events of the process.
+    pub fn start_late(&mut self) {
+        self.starts_late = true;
+        self.graphs.start_late();
+    }
+
     /// Events are missing here, or no more will come. The step under way is not measured.
     pub fn gap(&mut self) {
         self.end_outside();
@@ -89,25 +95,34 @@ impl ProcessAnalysis {
         if mem::take(&mut self.was_held_up) {
             return;
         }
-        let figures =
-            StepFigures { duration_ns: duration_ns / steps.max(1), ..StepFigures::default() };
-        let first = self.steps.timeline.back().map_or(0, |step| step.index.saturating_add(1));
-        let last = first.saturating_add(steps);
-        for index in first.max(last.saturating_sub(timeline::KEPT as u64))..last {
-            let step = Step {
-                index,
-                figures,
-                peak_bytes: self.live.0,
-                live_bytes: self.live.0,
-                is_skipped: true,
-                ..Step::default()
-            };
-            timeline::append(&mut self.steps.timeline, step);
-        }
+        self.chart_skipped(steps, duration_ns);
         if steps > 0 {
             self.steps.skipped.steps =
                 self.steps.skipped.steps.saturating_add(steps).min(u64::MAX / 2);
             self.steps.skipped.figures.add(&StepFigures { duration_ns, ..StepFigures::default() });
+        }
+    }
+
+    fn chart_skipped(&mut self, steps: u64, duration_ns: u64) {
+        let first = match self.steps.timeline.back() {
+            Some(step) => step.index.saturating_add(1),
+            // Nothing has said yet which steps these are.
+            None if self.starts_late => return,
+            None => 0,
+        };
+        let step = Step {
+            figures: StepFigures {
+                duration_ns: duration_ns / steps.max(1),
+                ..StepFigures::default()
+            },
+            peak_bytes: self.live.0,
+            live_bytes: self.live.0,
+            is_skipped: true,
+            ..Step::default()
+        };
+        let last = first.saturating_add(steps);
+        for index in first.max(last.saturating_sub(timeline::KEPT as u64))..last {
+            timeline::append(&mut self.steps.timeline, Step { index, ..step });
         }
     }
 
@@ -170,6 +185,7 @@ impl ProcessAnalysis {
 
     fn settle(&mut self, stretch: Stretch) -> Step {
         self.span = None;
+        self.ops.forget_idle_threads();
         let next = Step { peak_bytes: self.live.0, ..Step::default() };
         let mut step = mem::replace(&mut self.current, next);
         let Stretch { part, step_loop, .. } = stretch;

@@ -152,6 +152,8 @@ impl Detector for MemoryGrowth {
 
 impl MemoryGrowth {
     fn release(&mut self, graph: &Graph) {
+        // A full buffer turns over, though the trace has not seen it fill.
+        self.released_bytes = self.released_bytes.saturating_add(graph.released_from_before);
         for &Release { op, bytes, .. } in &graph.released {
             let Some(kept) = self.kept.get_mut(&op) else { continue };
             kept.bytes = kept.bytes.saturating_sub(bytes);

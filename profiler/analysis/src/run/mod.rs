@@ -1,26 +1,22 @@
 //! The analysis of a whole run, over all its processes.
 
 mod findings;
+mod streams;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use dltop_trace::format::Item;
-use dltop_trace::{Outcome, Record, Role, SessionEnd, StreamId};
-use foldhash::HashMap;
+use dltop_trace::{Outcome, Record, SessionEnd, StreamId};
 
-use crate::process::{Digest, ProcessAnalysis};
 use crate::rules::{input_wait, nan_origin};
-use crate::{OpTotal, ProcessSummary, Summary, device, text};
+use crate::{ProcessSummary, Summary, device, op_totals, text};
+use streams::Streams;
 
 const MOST_BLIND_SPOTS: usize = 64;
 const MOST_FLAWS: usize = 1024;
 
-enum Stream {
-    Open(Box<ProcessAnalysis>),
-    /// A job may start processes without end, so only the results of an ended one are kept.
-    Ended(Box<Digest>),
-}
+const LATE_START: &str = "The start of the run is not in the trace: what happened only then is not \
+                          found, and memory taken then may be missing from the figures.";
 
 /// How to analyse.
 #[derive(Clone, Copy, Debug)]
@@ -44,7 +40,7 @@ impl Default for Options {
 #[derive(Default)]
 pub struct Analysis {
     options: Options,
-    streams: BTreeMap<StreamId, Stream>,
+    streams: Streams,
     command: Vec<Arc<str>>,
     attached: bool,
     open_sessions: u64,
@@ -65,13 +61,17 @@ impl Analysis {
     pub fn feed(&mut self, item: Item) {
         match item {
             Item::Record(stream, record) => self.record(stream, record),
-            // A viewer that joins another starts in the middle of the stream.
-            Item::LateStart(..) if self.attached => {}
-            Item::LateStart(stream, events) | Item::Gap(stream, events) => {
-                self.lost_events = self.lost_events.saturating_add(events);
-                if let Some(Stream::Open(process)) = self.streams.get_mut(&stream) {
-                    process.gap();
+            Item::LateStart(stream, events) => {
+                self.streams.hear(stream).into_iter().for_each(|process| process.start_late());
+                // A viewer that joins another starts in the middle of the stream, and loses nothing.
+                if !self.attached {
+                    self.lose(events);
+                    add_once(&mut self.blind_spots, LATE_START);
                 }
+            }
+            Item::Gap(stream, events) => {
+                self.lose(events);
+                self.streams.hear(stream).into_iter().for_each(|process| process.gap());
             }
             Item::Damage(bytes) => self.damaged_bytes = self.damaged_bytes.saturating_add(bytes),
         }
@@ -83,20 +83,9 @@ impl Analysis {
             self.flaws.push("the trace is cut short".to_owned());
         }
         let left = self.end.as_ref().is_some_and(|end| end.outcome == Outcome::Detached);
-        let has_steps =
-            |stream: &Stream| matches!(stream, Stream::Ended(it) if it.process.steps > 0);
-        let some_ended = self.streams.values().any(has_steps);
-        for stream in self.streams.values_mut() {
-            let Stream::Open(process) = stream else { continue };
-            process.gap();
-            let digest = process.digest();
-            // Programs kill the helpers that they are done with.
-            let is_helper =
-                digest.process.role == Role::Worker || digest.process.steps == 0 && some_ended;
-            if !left && self.open_sessions == 0 && !is_helper {
-                self.flaws.push(format!("the recording of process {} has no end", process.pid()));
-            }
-            *stream = Stream::Ended(Box::new(digest));
+        let should_have_ended = !left && self.open_sessions == 0;
+        for pid in self.streams.close_all().into_iter().filter(|_| should_have_ended) {
+            self.add_flaw(format!("the recording of process {pid} has no end"));
         }
         self.open_sessions = 0;
     }
@@ -104,33 +93,23 @@ impl Analysis {
     /// Takes in the finished analysis of other processes, so that files can be read side by side.
     /// Gives `false`, and changes nothing, if both hold one stream: its parts must be read in turn.
     pub fn merge(&mut self, other: Self) -> bool {
-        if other.streams.keys().any(|stream| self.streams.contains_key(stream)) {
+        if !self.streams.merge(other.streams) {
             return false;
         }
-        self.streams.extend(other.streams);
         if self.command.is_empty() {
             self.command = other.command;
         }
         other.end.into_iter().for_each(|end| self.set_end(end));
         other.blind_spots.iter().for_each(|sentence| add_once(&mut self.blind_spots, sentence));
         other.flaws.into_iter().for_each(|flaw| self.add_flaw(flaw));
-        self.lost_events = self.lost_events.saturating_add(other.lost_events);
+        self.lose(other.lost_events);
         self.damaged_bytes = self.damaged_bytes.saturating_add(other.damaged_bytes);
         true
     }
 
     /// All that is known so far.
     pub fn summary(&self) -> Summary {
-        let mut digests: Vec<Digest> = (self.streams.values())
-            .map(|stream| match stream {
-                Stream::Open(process) => process.digest(),
-                Stream::Ended(digest) => (**digest).clone(),
-            })
-            .collect();
-        digests.sort_by_key(|Digest { process, .. }| {
-            (process.role != Role::Main, process.rank, process.pid)
-        });
-
+        let mut digests = self.streams.digests();
         findings::judge_loads(&mut digests);
 
         let mut summary = Summary {
@@ -141,35 +120,24 @@ impl Analysis {
             flaws: self.flaws(),
             ..Summary::default()
         };
-        let mut ops: HashMap<Arc<str>, OpTotal> = HashMap::default();
+        summary.ops = op_totals::merge(digests.iter().flat_map(|digest| &digest.ops));
+        let spots = digests.iter().flat_map(|digest| digest.blind_spots.iter().copied());
+        spots
+            .chain(self.streams.blind_spot())
+            .for_each(|it| add_once(&mut summary.blind_spots, it));
         for digest in digests {
             summary.totals.add(digest.totals);
             summary.processes.push(digest.process);
             summary.sources.extend(digest.sources);
-            for op in digest.ops {
-                ops.entry(op.name.clone()).and_modify(|total| total.add(&op)).or_insert(op);
-            }
-            digest
-                .blind_spots
-                .iter()
-                .for_each(|sentence| add_once(&mut summary.blind_spots, sentence));
         }
-        summary.ops = ops.into_values().collect();
-        summary
-            .ops
-            .sort_by(|a, b| (b.self_ns, b.calls, &a.name).cmp(&(a.self_ns, a.calls, &b.name)));
         let devices = || summary.processes.iter().filter_map(|process| process.device.as_ref());
         summary.kernels = device::merge_kernels(devices().flat_map(|device| &device.kernels));
         summary.device_waits = device::merge_waits(devices().flat_map(|device| &device.waits));
         summary.slowest_rank = device::slowest_rank(&summary.processes);
         input_wait::share_out(&mut summary.processes);
         summary.processes.iter_mut().for_each(ProcessSummary::spread_waste);
+        nan_origin::drop_echoes(&mut summary.processes);
         summary.findings = findings::merge(&summary.processes);
-        let workers = summary.processes.iter().filter(|process| process.role == Role::Worker);
-        nan_origin::drop_echoes(
-            &mut summary.findings,
-            &workers.map(|worker| worker.pid).collect::<Vec<_>>(),
-        );
         summary
     }
 
@@ -196,32 +164,32 @@ impl Analysis {
                 self.set_end(end);
             }
             Record::Flaw(flaw) => {
-                self.lost_events = self.lost_events.saturating_add(flaw.lost_events);
+                self.lose(flaw.lost_events);
                 self.add_flaw(text::harmless(&flaw.text));
             }
             Record::BlindSpot(spot) => add_once(&mut self.blind_spots, &text::harmless(&spot.text)),
             Record::Process(process) => {
                 self.set_command(&process.command);
-                let open =
-                    || Stream::Open(Box::new(ProcessAnalysis::new(id, process, self.options)));
-                self.streams.entry(id).or_insert_with(open);
+                self.streams.begin(id, process, self.options);
             }
             record => {
-                let Some(stream) = self.streams.get_mut(&id) else {
-                    // The chunk that introduced this process was lost.
-                    self.lost_events = self.lost_events.saturating_add(1);
-                    return;
+                let Some(process) = self.streams.hear(id) else {
+                    // The chunk that introduced this process was lost, or it was taken to have ended.
+                    return self.lose(u64::from(!self.streams.has_ended(id)));
                 };
-                let Stream::Open(process) = stream else { return };
                 let Record::End(end) = record else { return process.feed(record) };
-                if let Some(failure) = &end.failure {
-                    let (pid, failure) = (process.pid(), text::harmless(failure));
-                    self.flaws.push(format!("process {pid} stopped recording: {failure}"));
-                }
                 process.end(end.time);
-                *stream = Stream::Ended(Box::new(process.digest()));
+                let pid = process.pid();
+                self.streams.close(id);
+                if let Some(failure) = end.failure.as_deref().map(text::harmless) {
+                    self.add_flaw(format!("process {pid} stopped recording: {failure}"));
+                }
             }
         }
+    }
+
+    fn lose(&mut self, events: u64) {
+        self.lost_events = self.lost_events.saturating_add(events);
     }
 
     /// Of several traces, a failure in any stands.

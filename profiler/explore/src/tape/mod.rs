@@ -43,6 +43,8 @@ struct Index {
 struct Track {
     chunks: VecDeque<Stored>,
     stretches: VecDeque<Stretch>,
+    /// Whether its earliest stretches have left the index, though their chunks may be kept.
+    has_too_many_steps: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -128,6 +130,13 @@ impl Tape {
     /// Why the tape stops short of the run, if it does.
     pub fn failure(&self) -> Option<String> {
         self.index().failure.clone()
+    }
+
+    /// What cannot be looked at, though the tape holds it.
+    pub fn blind_spot(&self) -> Option<&'static str> {
+        let sentence = "The run has too many steps: the earliest count in every figure, but cannot \
+                        be opened or searched.";
+        self.index().tracks.values().any(|track| track.has_too_many_steps).then_some(sentence)
     }
 
     /// Hands over every chunk, in the order in which they came.

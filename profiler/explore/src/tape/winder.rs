@@ -16,6 +16,9 @@ use super::{Position, Shared, Stored, Stretch, Tape};
 /// A stretch with more ops than this goes on in another.
 const MOST_OPS: u64 = 1 << 18;
 
+/// A stream keeps this many stretches on the index, the latest. Only a tape with no cap gets so far.
+const MOST_STRETCHES: usize = 1 << 18;
+
 /// What an entry of the index counts as against the cap, so that the cap bounds memory too.
 const ENTRY_BYTES: u64 = 4096;
 
@@ -26,7 +29,7 @@ pub struct Winder {
     stored_bytes: u64,
     chunks: u64,
     heads: HashMap<StreamId, Head>,
-    /// The segments that a later one has followed, the oldest first, each with its size.
+    /// The segments that will get no more, the oldest first, each with its size.
     finished: VecDeque<(SegmentName, u64)>,
 }
 
@@ -39,6 +42,7 @@ struct Head {
     open: Stretch,
     began: Timestamp,
     live: LiveBytes,
+    has_ended: bool,
 }
 
 impl Winder {
@@ -92,6 +96,10 @@ impl Winder {
             track.chunks.push_back(Stored { number: self.chunks, name, kind, offset, size });
             for stretch in stretches {
                 track.stretches.pop_back_if(|last| last.number == stretch.number);
+                if track.stretches.len() == MOST_STRETCHES {
+                    track.stretches.pop_front();
+                    track.has_too_many_steps = true;
+                }
                 track.stretches.push_back(stretch);
             }
         }
@@ -101,6 +109,10 @@ impl Winder {
             self.finished.push_back((name, std::mem::take(&mut head.segment_bytes)));
         }
         head.segment_bytes += weight;
+        if head.has_ended {
+            self.finished.push_back((name, head.segment_bytes));
+            self.heads.remove(&stream);
+        }
         (self.chunks, self.stored_bytes) = (self.chunks + 1, self.stored_bytes + weight);
         while self.stored_bytes > self.cap_bytes
             && let Some((oldest, bytes)) = self.finished.pop_front()
@@ -112,7 +124,8 @@ impl Winder {
     }
 
     fn remove(&mut self, name: SegmentName) -> io::Result<()> {
-        if let Some(track) = self.tape.index().tracks.get_mut(&name.stream) {
+        let mut index = self.tape.index();
+        if let Some(track) = index.tracks.get_mut(&name.stream) {
             while track.chunks.pop_front_if(|stored| stored.name == name).is_some() {}
             let first = track.chunks.iter().find(|stored| stored.kind == ChunkKind::Events);
             let first = first.map_or(u64::MAX, |stored| stored.number);
@@ -121,7 +134,11 @@ impl Winder {
                 .pop_front_if(|each| each.is_closed && each.start.chunk < first)
                 .is_some()
             {}
+            if track.chunks.is_empty() {
+                index.tracks.remove(&name.stream);
+            }
         }
+        drop(index);
         fs::remove_file(name.path_in(self.tape.0.folder.path()))
     }
 }
@@ -157,6 +174,7 @@ impl Head {
                 self.close(*here, true, closed);
             }
             Record::Skipped(_) | Record::End(_) => {
+                self.has_ended = matches!(record, Record::End(_));
                 self.open.step = None;
                 self.close(*here, false, closed);
             }

@@ -10,15 +10,15 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use dltop_trace::{
-    Cause, MarkKind, Measured, NameId, Op, OpFlags, OpId, Phase, Recent, Record, Slot, StackId,
-    Statistics, TensorFlags,
+    Cause, MarkKind, Measured, NameId, Op, OpFlags, OpId, Phase, Recent, Record, Role, Slot,
+    StackId, Statistics, TensorFlags,
 };
 
 pub use origin::{FlawedOp, NanOrigin};
 
 use super::Page;
-use crate::Finding;
 use crate::definitions::Definitions;
+use crate::{Finding, ProcessSummary};
 
 pub(super) const PAGE: Page = Page {
     name: "nan-origin",
@@ -230,20 +230,23 @@ impl Trail {
 }
 
 /// A NaN spreads from rank to rank, so those that only received it add nothing to its origin.
-pub(crate) fn drop_echoes(findings: &mut Vec<Finding>, workers: &[u32]) {
-    let is_of_a_worker =
-        |finding: &Finding| finding.nan.is_some() && workers.contains(&finding.pids[0]);
-    // What a worker has made reaches its parent as data.
-    let has_bad_batches = findings.iter().any(is_of_a_worker);
-    let is_echo = |finding: &Finding| {
-        let cause = finding.nan.as_ref()?.op.nan;
-        Some(
-            cause == Cause::Unseen
-                || cause == Cause::Data && has_bad_batches && !is_of_a_worker(finding),
-        )
+pub(crate) fn drop_echoes(processes: &mut [ProcessSummary]) {
+    let nans = || {
+        processes.iter().flat_map(|process| {
+            let causes = process.findings.iter().filter_map(|it| Some(it.nan.as_ref()?.op.nan));
+            causes.map(|cause| (process.role, cause))
+        })
     };
-    if findings.iter().any(|finding| is_echo(finding) == Some(false)) {
-        findings.retain(|finding| is_echo(finding) != Some(true));
+    // What a worker has made reaches its parent as data.
+    let has_bad_batches = nans().any(|(role, _)| role == Role::Worker);
+    let is_echo = |role, cause| {
+        cause == Cause::Unseen || cause == Cause::Data && has_bad_batches && role != Role::Worker
+    };
+    if nans().all(|(role, cause)| is_echo(role, cause)) {
+        return;
+    }
+    for ProcessSummary { role, findings, .. } in processes {
+        findings.retain(|it| it.nan.as_ref().is_none_or(|nan| !is_echo(*role, nan.op.nan)));
     }
 }
 

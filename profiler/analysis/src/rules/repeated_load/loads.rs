@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use dltop_trace::{Load, LoadCause, NameId, Phase, StackId};
+use dltop_trace::{Load, LoadCause, NameId, Owner, Phase, StackId};
 
 use super::{LEAST_RUN, MOST_RESOURCES};
 use crate::Place;
@@ -16,6 +16,8 @@ pub(super) struct Tally {
     pub version: u64,
     pub has_changed: bool,
     pub loads: u64,
+    /// The loads of the earlier workers that are counted with this one. The times include theirs.
+    pub folded_loads: u64,
     /// The loads that came straight after one of the same file.
     pub in_a_row: u64,
     pub duration_ns: u64,
@@ -51,6 +53,35 @@ pub(crate) struct Loaded {
     pub(super) is_in_input: bool,
     pub(super) files: Vec<(Arc<str>, Tally)>,
     pub(super) reads_samples: bool,
+}
+
+impl Loaded {
+    /// The user's line and its caller. A forked worker's outer frames are its parent's, which differ
+    /// by epoch.
+    pub(super) fn path(&self) -> Vec<(&Arc<str>, u32)> {
+        let own = self.stack.iter().rev().position(|at| at.owner == Owner::User).unwrap_or(0);
+        self.stack.iter().rev().skip(own).take(2).map(|at| (&at.file, at.line)).collect()
+    }
+
+    /// Counts an earlier worker's loads of the same files, if they were made on the same path.
+    pub fn absorb(&mut self, earlier: &Self) -> bool {
+        let shares_a_file = |(file, _): &(_, _)| self.files.iter().any(|(own, _)| own == file);
+        if self.path() != earlier.path() || !earlier.files.iter().any(shares_a_file) {
+            return false;
+        }
+        self.reads_samples |= earlier.reads_samples;
+        for (file, own) in &mut self.files {
+            let Some((_, more)) = earlier.files.iter().find(|(other, _)| other == file) else {
+                continue;
+            };
+            own.has_changed |= more.has_changed || more.loads > 0 && more.version != own.version;
+            own.folded_loads += more.loads + more.folded_loads;
+            own.duration_ns = own.duration_ns.saturating_add(more.duration_ns);
+            own.shared += more.shared;
+            own.shared_ns = own.shared_ns.saturating_add(more.shared_ns);
+        }
+        true
+    }
 }
 
 impl Loads {

@@ -8,7 +8,7 @@ mod loads;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use dltop_trace::{Owner, Role};
+use dltop_trace::Role;
 
 pub(crate) use loads::{Loaded, Loads};
 
@@ -82,11 +82,7 @@ pub(crate) fn findings(loaders: &[Loader<'_>], lead: &ProcessSummary) -> Vec<Fin
     let mut in_parents = BTreeSet::new();
     for loader in loaders {
         for loaded in loader.loaded {
-            // A forked worker's outer frames are its parent's, which differ by epoch. So the path ends
-            // at the caller of the user's line.
-            let own = loaded.stack.iter().rev().position(|at| at.owner == Owner::User).unwrap_or(0);
-            let path: Vec<_> =
-                loaded.stack.iter().rev().skip(own).take(2).map(|at| (&at.file, at.line)).collect();
+            let path = loaded.path();
             let read = loaded
                 .files
                 .iter()
@@ -120,8 +116,9 @@ pub(crate) fn findings(loaders: &[Loader<'_>], lead: &ProcessSummary) -> Vec<Fin
                 else {
                     continue;
                 };
-                let paid_ns =
-                    tally::part_of(tally.duration_ns, loads as f64 / tally.loads.max(1) as f64);
+                let part = loads as f64 / tally.loads.max(1) as f64;
+                let paid_ns = tally::part_of(tally.duration_ns, part);
+                let loads = loads + tally::part_of(tally.folded_loads, part);
                 let new = Waste {
                     loaded,
                     file: (file, 0),

@@ -174,7 +174,9 @@ fn has_failed(model: &Model) -> bool {
 fn caveats(model: &Model, width: u16) -> Vec<Line<'static>> {
     let tape = model.tape.as_ref().ok().and_then(|tape| tape.failure());
     let flaws = model.summary.flaws.iter().chain(&tape).map(|flaw| ("incomplete", flaw.as_str()));
-    let spots = model.summary.blind_spots.iter().map(|spot| ("blind spot", &**spot));
+    let of_the_tape = model.tape.as_ref().ok().and_then(|tape| tape.blind_spot());
+    let spots = model.summary.blind_spots.iter().map(|spot| &**spot).chain(of_the_tape);
+    let spots = spots.map(|spot| ("blind spot", spot));
     let lines = flaws.chain(spots).flat_map(|(kind, sentence)| {
         let lines = dltop_report::wrap(&text::harmless(sentence), usize::from(width) - 14);
         lines.into_iter().enumerate().map(move |(at, line)| {

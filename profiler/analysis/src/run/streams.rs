@@ -1,0 +1,178 @@
+//! The processes of a run. A job may start workers without end, so only some are kept apart.
+
+use std::collections::BTreeMap;
+
+use dltop_trace::{Process, Role, StreamId};
+use foldhash::HashMap;
+
+use crate::Options;
+use crate::process::{Digest, ProcessAnalysis};
+
+/// Of the workers that have ended, the first this many and the latest this many are kept apart.
+const KEPT_WORKERS: usize = 64;
+/// A worker that is killed writes no end. Past this many, the longest silent is taken to have ended.
+const MOST_OPEN_WORKERS: usize = 512;
+
+const FOLDED: &str = "Of the workers that have ended, only the first 64 and the latest 64 are \
+                      listed: the others count in the totals of ops and loads alone.";
+
+struct Open {
+    analysis: Box<ProcessAnalysis>,
+    /// How many processes had begun when it was last heard.
+    heard: usize,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Closing {
+    Ended,
+    FellSilent,
+}
+
+#[derive(Default)]
+pub(super) struct Streams {
+    open: BTreeMap<StreamId, Open>,
+    /// In the order in which they began.
+    ended: Vec<Digest>,
+    /// Every stream that is no longer open, whether or not it is kept apart.
+    closed: HashMap<StreamId, Closing>,
+    begun: usize,
+}
+
+impl Streams {
+    pub fn is_empty(&self) -> bool {
+        self.open.is_empty() && self.closed.is_empty()
+    }
+
+    /// Opens a stream, unless it is known: each of its segments introduces it again.
+    pub fn begin(&mut self, id: StreamId, process: Process, options: Options) {
+        if self.holds(id) {
+            return;
+        }
+        self.begun += 1;
+        let analysis = Box::new(ProcessAnalysis::new(id, process, options));
+        self.open.insert(id, Open { analysis, heard: self.begun });
+        let workers = self.open.iter().filter(|(_, open)| open.analysis.role() == Role::Worker);
+        if workers.clone().count() > MOST_OPEN_WORKERS
+            && let Some((&silent, _)) = workers.min_by_key(|(_, open)| open.heard)
+        {
+            self.close(silent);
+            self.closed.insert(silent, Closing::FellSilent);
+        }
+    }
+
+    /// The analysis of an open stream.
+    pub fn hear(&mut self, id: StreamId) -> Option<&mut ProcessAnalysis> {
+        let open = self.open.get_mut(&id)?;
+        open.heard = self.begun;
+        Some(&mut open.analysis)
+    }
+
+    /// Whether a stream has been read to its end, so that more of it can only be a second copy.
+    pub fn has_ended(&self, id: StreamId) -> bool {
+        self.closed.get(&id) == Some(&Closing::Ended)
+    }
+
+    /// Keeps only the results of a stream.
+    pub fn close(&mut self, id: StreamId) {
+        let Some(Open { mut analysis, .. }) = self.open.remove(&id) else { return };
+        analysis.gap();
+        let digest = analysis.digest();
+        let at = self.ended.partition_point(|other| other.life.0 <= digest.life.0);
+        self.ended.insert(at, digest);
+        self.closed.insert(id, Closing::Ended);
+        self.fold_a_worker();
+    }
+
+    /// Closes every stream, and gives the pids of those whose ends are missed.
+    pub fn close_all(&mut self) -> Vec<u32> {
+        let some_ended = self.ended.iter().any(|digest| digest.process.steps > 0);
+        // Programs kill the helpers that they are done with.
+        let is_helper = |process: &ProcessAnalysis| {
+            process.role() == Role::Worker || !process.has_steps() && some_ended
+        };
+        let open = self.open.values().map(|open| &*open.analysis);
+        let missed = open.filter(|process| !is_helper(process)).map(ProcessAnalysis::pid).collect();
+        while let Some(&id) = self.open.keys().next() {
+            self.close(id);
+        }
+        missed
+    }
+
+    /// Gives `false`, and changes nothing, if both hold one stream.
+    pub fn merge(&mut self, other: Self) -> bool {
+        if other.open.keys().chain(other.closed.keys()).any(|&id| self.holds(id)) {
+            return false;
+        }
+        self.open.extend(other.open);
+        self.closed.extend(other.closed);
+        self.ended.extend(other.ended);
+        self.ended.sort_by_key(|digest| digest.life.0);
+        true
+    }
+
+    /// Every process that is kept apart, those that run the model first.
+    pub fn digests(&self) -> Vec<Digest> {
+        let open = self.open.values().map(|open| open.analysis.digest());
+        let mut digests: Vec<_> = open.chain(self.ended.iter().cloned()).collect();
+        digests.sort_by_key(|Digest { process, .. }| {
+            (process.role != Role::Main, process.rank, process.pid, process.stream)
+        });
+        digests
+    }
+
+    pub fn blind_spot(&self) -> Option<&'static str> {
+        (self.closed.len() > self.ended.len()).then_some(FOLDED)
+    }
+
+    fn holds(&self, id: StreamId) -> bool {
+        self.open.contains_key(&id) || self.closed.contains_key(&id)
+    }
+
+    /// Adds one worker too many to a later one of the same parent. One that has a finding which no
+    /// later one has stays, so no finding is lost.
+    fn fold_a_worker(&mut self) {
+        let is_worker = |&at: &usize| self.ended[at].process.role == Role::Worker;
+        let workers: Vec<_> = (0..self.ended.len()).filter(is_worker).collect();
+        let middle = workers.get(KEPT_WORKERS..workers.len().saturating_sub(KEPT_WORKERS));
+        let with_its_heir = |&at: &usize| {
+            let siblings = self.later_siblings(at);
+            let has_its_findings =
+                |&&heir: &&usize| self.ended[heir].has_findings_of(&self.ended[at]);
+            Some((at, *siblings.iter().find(has_its_findings)?, siblings))
+        };
+        // The earlier ones have been tried, and had to stay.
+        let mut latest = middle.unwrap_or_default().iter().rev().take(KEPT_WORKERS);
+        let Some((at, heir, siblings)) = latest.find_map(with_its_heir) else {
+            return;
+        };
+        let worker = self.ended.remove(at);
+        // The removal has moved each later one down.
+        self.ended[heir - 1].add_counts(&worker);
+        for loaded in &worker.loaded {
+            let mut takes_it = |sibling: usize| {
+                self.ended[sibling - 1].loaded.iter_mut().any(|own| own.absorb(loaded))
+            };
+            siblings.iter().any(|&sibling| takes_it(sibling));
+        }
+    }
+
+    /// The ended workers of its rank that began after one, and before that rank's next main process.
+    fn later_siblings(&self, worker: usize) -> Vec<usize> {
+        let Digest { process, life: (began, _), .. } = &self.ended[worker];
+        let open = self.open.values().map(|open| open.analysis.introduction());
+        let open = open.map(|it| (it.role, it.rank, it.started_unix_ns));
+        let ended = self.ended.iter().map(|it| (it.process.role, it.process.rank, it.life.0));
+        let next_main = (open.chain(ended))
+            .filter(|(role, rank, start)| {
+                (*role, *rank) == (Role::Main, process.rank) && start > began
+            })
+            .map(|(_, _, start)| start)
+            .min();
+        let is_sibling = |&at: &usize| {
+            let other = &self.ended[at];
+            (other.process.role, other.process.rank) == (Role::Worker, process.rank)
+                && next_main.is_none_or(|start| other.life.0 < start)
+        };
+        (worker + 1..self.ended.len()).filter(is_sibling).collect()
+    }
+}
