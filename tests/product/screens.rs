@@ -117,9 +117,12 @@ fn the_slow_rank_is_named_and_any_screen_narrows_to_it() {
     sandbox
         .run(&format!("env RANK=1 DLTOP_OPTIMIZE=none dltop record -o 1.dltrace -- {DEMO}"))
         .exits(0);
+    let slowest = &sandbox.report("0.dltrace 1.dltrace")["slowest_rank"];
+    let [own, median] = ["own_ns", "median_own_ns"].map(|name| slowest[name].as_f64().unwrap());
+    let lag = format!("rank 1 works {:.0}% longer", (own / median - 1.0) * 100.0);
     let mut terminal = Terminal::open(&sandbox, "dltop 0.dltrace 1.dltrace");
     terminal.shows(&["REPLAY", "repeated-op"]);
-    terminal.after("8", &["rank 0", "rank 1 straggler"]);
+    terminal.after("8", &["rank 0", "rank 1 straggler", &lag]);
     terminal.after("\r2", &["only rank 0", "Nothing worth hoisting"]);
     terminal.after("p", &["only rank 1", "11 of 12 calls", "unoptimised"]);
     terminal.after(":3\r", &["  4 steps"]);

@@ -39,14 +39,18 @@ pub fn activity(process: &ProcessSummary) -> Option<String> {
 /// Which rank is the slowest, and by how much.
 pub fn slowest_rank(slowest: &SlowestRank) -> String {
     let [own, median] = [slowest.own_ns, slowest.median_own_ns].map(|ns| text::duration(ns as f64));
-    let what = if slowest.sees_communication { "outside communication" } else { "with its waits" };
-    format!(
-        "slowest of {} ranks: rank {}, {own} a step {what} (median {median}), last in {} of {}",
-        slowest.ranks,
-        slowest.rank,
-        slowest.slowest_in_steps,
-        text::plural(slowest.steps, "step")
-    )
+    let what = match slowest {
+        SlowestRank { sees_communication: true, .. } => "outside communication",
+        SlowestRank { is_of_ops: true, .. } => "in ops and input",
+        _ => "with its waits",
+    };
+    let SlowestRank { ranks, rank, steps, slowest_in_steps, .. } = *slowest;
+    let mut line =
+        format!("slowest of {ranks} ranks: rank {rank}, {own} a step {what} (median {median})");
+    if steps > 0 {
+        line += &format!(", last in {slowest_in_steps} of {}", text::plural(steps, "step"));
+    }
+    line
 }
 
 /// The tables that have rows, each with its title.
@@ -86,7 +90,7 @@ fn ranks(summary: &Summary) -> Table {
     for process in summary.processes.iter().filter(|_| summary.slowest_rank.is_some()) {
         let Some((rank, device)) = process.rank.zip(process.device.as_ref()) else { continue };
         let time = device.measured;
-        let own_ns = time.duration_ns.saturating_sub(time.exposed_communication_ns);
+        let own_ns = time.own_ns();
         let parts = [time.duration_ns, own_ns, time.busy_ns, time.idle_ns(), time.communication_ns];
         let mut row = vec![rank.to_string()];
         row.extend(parts.map(|part| text::duration(process.per_step(part))));

@@ -1,7 +1,6 @@
 //! What a GPU did: its kernels, how busy it was in each step, and who waited for it.
 
 mod cover;
-mod ranks;
 mod tracker;
 
 use std::sync::Arc;
@@ -9,8 +8,6 @@ use std::sync::Arc;
 use dltop_trace::KernelKind;
 use foldhash::HashMap;
 
-pub use ranks::SlowestRank;
-pub(crate) use ranks::slowest_rank;
 pub(crate) use tracker::Tracker;
 
 /// All the calls of one kernel, copy or fill.
@@ -71,6 +68,11 @@ impl DeviceTime {
     /// The time in which nothing ran.
     pub fn idle_ns(&self) -> u64 {
         self.duration_ns.saturating_sub(self.busy_ns)
+    }
+
+    /// The time in which it did not only communicate, which may be waiting for other ranks.
+    pub fn own_ns(&self) -> u64 {
+        self.duration_ns.saturating_sub(self.exposed_communication_ns)
     }
 
     fn add(&mut self, other: &Self) {

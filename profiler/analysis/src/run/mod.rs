@@ -9,7 +9,7 @@ use dltop_trace::format::Item;
 use dltop_trace::{Outcome, Record, SessionEnd, StreamId};
 
 use crate::rules::{input_wait, nan_origin};
-use crate::{ProcessSummary, Summary, device, op_totals, text};
+use crate::{ProcessSummary, Summary, device, op_totals, ranks, text};
 use streams::Streams;
 
 const MOST_BLIND_SPOTS: usize = 64;
@@ -133,7 +133,7 @@ impl Analysis {
         let devices = || summary.processes.iter().filter_map(|process| process.device.as_ref());
         summary.kernels = device::merge_kernels(devices().flat_map(|device| &device.kernels));
         summary.device_waits = device::merge_waits(devices().flat_map(|device| &device.waits));
-        summary.slowest_rank = device::slowest_rank(&summary.processes);
+        summary.slowest_rank = ranks::slowest(&summary.processes);
         input_wait::share_out(&mut summary.processes);
         summary.processes.iter_mut().for_each(ProcessSummary::spread_waste);
         nan_origin::drop_echoes(&mut summary.processes);

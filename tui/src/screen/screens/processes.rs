@@ -15,9 +15,6 @@ use crate::screen::model::Model;
 use crate::screen::theme;
 use crate::screen::widgets::{Column, Cursor, Sort, Table, sparkline};
 
-/// A rank whose own work takes this much longer than its peers' holds them up.
-const STRAGGLING: f64 = 1.1;
-
 type Figure = (Column, fn(&ProcessSummary) -> u64, fn(f64) -> String);
 
 const FIGURES: [Figure; 8] = [
@@ -28,7 +25,11 @@ const FIGURES: [Figure; 8] = [
         |process| process.step_ns() as u64 * process.steps.min(1),
         text::duration,
     ),
-    (Column::figure("own work", 9, 8), own_work_ns, text::duration),
+    (
+        Column::figure("own work", 9, 8),
+        |process| process.own_ns() * process.steps.min(1),
+        text::duration,
+    ),
     (
         Column::figure("1st step", 9, 5),
         |process| process.profile.first_step_ns.unwrap_or(0),
@@ -115,14 +116,13 @@ impl Screen for Processes {
 impl Processes {
     fn table(&mut self, canvas: &mut Canvas<'_>, area: Rect, model: &Model) {
         let all = &model.summary.processes;
-        let straggler = straggler(all);
+        let slowest = model.summary.slowest_rank;
+        let straggler = slowest.and_then(|slowest| Some((slowest.rank, slowest.lag()?)));
         let verdict = match straggler {
-            Some((process, lag)) => format!(
-                "{} works {} longer than its peers",
-                process_name(process),
-                text::percent(lag)
-            ),
-            None if ranks(all).count() > 1 => "no straggler".to_owned(),
+            Some((rank, lag)) => {
+                format!("rank {rank} works {} longer than its peers", text::percent(lag))
+            }
+            None if slowest.is_some() => "no straggler".to_owned(),
             None => all.first().map(|process| process.framework.to_string()).unwrap_or_default(),
         };
         let inner = canvas.panel(theme::panel("Processes").title(theme::corner(verdict)), area);
@@ -151,7 +151,9 @@ impl Processes {
                 None => {
                     let state = match straggler {
                         _ if model.pauses.contains_key(&process.pid) => " paused".bold(),
-                        Some((slowest, _)) if slowest.stream == process.stream => {
+                        Some((rank, _))
+                            if (process.role, process.rank) == (Role::Main, Some(rank)) =>
+                        {
                             " straggler".fg(theme::WASTED)
                         }
                         _ => "".into(),
@@ -189,31 +191,4 @@ fn warm_up(canvas: &mut Canvas<'_>, area: Rect, process: &ProcessSummary) {
     let none =
         process.profile.loads.is_empty().then(|| "no file or resource that was seen".dim().into());
     canvas.lines(loads.chain(none), inner);
-}
-
-/// The time of a step in ops and in waiting for data, or on a GPU, in all but communication. Ranks
-/// keep in step, so it is this, and not the step's time, that shows which of them the others wait for.
-fn own_work_ns(process: &ProcessSummary) -> u64 {
-    if let Some(device) = process.device.as_ref().filter(|it| it.measured.communication_ns > 0) {
-        let time = device.measured;
-        return process.per_step(time.duration_ns.saturating_sub(time.exposed_communication_ns))
-            as u64;
-    }
-    let step = process.measured.per(process.measured_steps);
-    let parts = [step.forward_ns, step.backward_ns, step.optimizer_ns, step.input_ns];
-    parts.into_iter().fold(0, u64::saturating_add) * process.steps.min(1)
-}
-
-fn ranks(all: &[ProcessSummary]) -> impl Iterator<Item = &ProcessSummary> {
-    all.iter()
-        .filter(|process| process.role == Role::Main && process.rank.is_some() && process.steps > 0)
-}
-
-/// The rank that works longest, if it is clearly behind the median of the others, and by what share.
-fn straggler(all: &[ProcessSummary]) -> Option<(&ProcessSummary, f64)> {
-    let mut others: Vec<_> = ranks(all).collect();
-    others.sort_by_key(|process| own_work_ns(process));
-    let slowest = others.pop()?;
-    let ratio = theme::share(own_work_ns(slowest), own_work_ns(others.get(others.len() / 2)?));
-    (ratio >= STRAGGLING).then_some((slowest, ratio - 1.0))
 }
