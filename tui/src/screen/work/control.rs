@@ -1,5 +1,6 @@
 //! The thread that talks to the watched processes, any of which may be slow to answer.
 
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
@@ -92,8 +93,10 @@ impl Worker {
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
             }
-            self.arm_newcomers();
-            self.look();
+            // Listing a job's processes reads all their ancestors, so it is done once at most.
+            let pids = OnceCell::new();
+            self.arm_newcomers(&pids);
+            self.look(&pids);
         }
     }
 
@@ -101,11 +104,11 @@ impl Worker {
         match order {
             Order::Break(breakpoints) => {
                 self.breakpoints = breakpoints;
-                // A process that was started with breakpoints must hear that they have gone.
-                self.pids().into_iter().for_each(|pid| _ = self.debugger(pid));
                 for debugger in self.debuggers.values_mut() {
                     let _ = debugger.set_breakpoints(&self.breakpoints);
                 }
+                // Connecting sends them. One that was started with some must hear that they have gone.
+                self.pids().into_iter().for_each(|pid| _ = self.debugger(pid));
             }
             Order::Pause(pid) => _ = self.debugger(pid)?.pause()?,
             Order::Run(pid, Until::Breakpoint) => _ = self.debugger(pid)?.resume()?,
@@ -133,11 +136,11 @@ impl Worker {
         }
     }
 
-    fn arm_newcomers(&mut self) {
+    fn arm_newcomers(&mut self, pids: &OnceCell<Vec<u32>>) {
         if self.breakpoints.is_empty() {
             return;
         }
-        for pid in self.pids() {
+        for &pid in pids.get_or_init(|| self.pids()) {
             // A worker of a job may end at any moment, which is no news.
             if let Err(failure) = self.debugger(pid)
                 && matches!(self.reach, Reach::Process(_))
@@ -158,12 +161,14 @@ impl Worker {
         self.debuggers.get_mut(&pid).context("it has gone")
     }
 
-    fn look(&mut self) {
+    fn look(&mut self, pids: &OnceCell<Vec<u32>>) {
         let pause =
             |debugger: &mut Debugger| Some((debugger.pid(), *debugger.status().ok()?.paused?));
         let pauses: BTreeMap<_, _> = self.debuggers.values_mut().filter_map(pause).collect();
         if !pauses.is_empty() || !self.pauses.is_empty() {
-            for pid in self.pids().into_iter().filter(|pid| !pauses.contains_key(pid)) {
+            for &pid in
+                pids.get_or_init(|| self.pids()).iter().filter(|pid| !pauses.contains_key(pid))
+            {
                 // A process's own pause is off its clock already.
                 if self.pauses.keys().chain(pauses.keys()).any(|&other| other != pid) {
                     let _ = self.debugger(pid).and_then(Debugger::excuse);
