@@ -81,10 +81,14 @@ pub fn diff(arguments: &cli::Diff) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Prints a run that was watched, whole or its findings alone. No configuration applies.
+/// Prints a run that was watched, whole or its findings alone.
 pub fn print_watched(summary: &Summary, whole: bool) -> Result<ExitCode> {
-    let (settings, project) =
-        (Settings::default(), Project::around(&env::current_dir().unwrap_or_default(), None));
+    let folder = env::current_dir().unwrap_or_default();
+    let settings = Settings::find(&folder).unwrap_or_else(|failure| {
+        crate::say(format_args!("the configuration is left out: {failure}"));
+        Settings::default()
+    });
+    let project = Project::around(&folder, settings.file.as_deref());
     let review = Review::new(summary, &settings, &project, None);
     let report = Report::profile(&review, false);
     print(&if whole {
