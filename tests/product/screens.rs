@@ -87,6 +87,23 @@ fn the_tables_agree_with_the_report() {
 }
 
 #[test]
+fn the_configuration_suppresses_as_in_a_report_and_a_broken_one_stops_nothing() {
+    let sandbox = Sandbox::with_trace("decoder");
+    sandbox.write("dltop.toml", "rules.repeated-op.ignore = 'decoder.py'");
+    let mut terminal = Terminal::open(&sandbox, "dltop t.dltrace");
+    terminal.shows(&["REPLAY"]);
+    terminal.after("a", &["step-invariant"]);
+    assert!(!terminal.written().contains("repeated-op"));
+    sandbox.run("dltop t.dltrace").exits(0).prints("suppressed: 1 finding").omits("repeated-op");
+
+    sandbox.write("dltop.toml", "ignor = 'decoder.py'");
+    let terminal = Terminal::open(&sandbox, "dltop t.dltrace");
+    terminal.shows(&["REPLAY", "repeated-op", "the configuration is left out", "dltop.toml"]);
+    let ran = sandbox.run("dltop t.dltrace").exits(0).prints("repeated-op");
+    assert!(ran.err.contains("the configuration is left out"), "{}", ran.err);
+}
+
+#[test]
 fn a_replay_goes_to_any_step_and_plays_on_from_there() {
     let sandbox = Sandbox::with_trace("decoder");
     let mut terminal = Terminal::open(&sandbox, "dltop t.dltrace");

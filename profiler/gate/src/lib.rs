@@ -20,5 +20,5 @@ pub use project::{LineKey, Project};
 pub use review::{Entry, Fixed, Review, Standing};
 pub use settings::Settings;
 pub use spelling::rule_named;
-pub use suppression::Warning;
+pub use suppression::{Warning, drop_suppressed};
 pub use verdict::{Blame, Reading, Verdict, judge};

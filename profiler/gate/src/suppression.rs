@@ -132,6 +132,18 @@ impl<'a> Suppressions<'a> {
     }
 }
 
+/// Takes out of a run the findings that a [`Review`](crate::Review) would call suppressed.
+pub fn drop_suppressed(summary: &mut Arc<Summary>, settings: &Settings, project: &Project) {
+    let suppressions = Suppressions::collect(summary, settings, project);
+    let stands = |finding: &Finding| finding.is_deliberate() || !suppressions.cover(finding);
+    if summary.processes.iter().flat_map(|process| &process.findings).all(stands) {
+        return;
+    }
+    let summary = Arc::make_mut(summary);
+    summary.findings.retain(stands);
+    summary.processes.iter_mut().for_each(|process| process.findings.retain(stands));
+}
+
 fn comments(project: &Project, file: &str, source: &Arc<str>) -> Vec<Comment> {
     let lines: Vec<&str> = source.lines().collect();
     let is_code = |line: &&str| {

@@ -6,9 +6,9 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use dltop_analysis::{Finding, Options, Summary};
+use dltop_analysis::{Options, Summary};
 use dltop_explore::{Player, Tape};
-use dltop_gate::{Project, Review, Settings, Standing};
+use dltop_gate::{Project, Settings, drop_suppressed};
 use dltop_trace::StreamId;
 
 use crate::session::Session;
@@ -35,6 +35,12 @@ pub struct Update {
 #[derive(Clone, Default)]
 struct Mailbox(Arc<Mutex<Option<Update>>>);
 
+/// The thread's end of the mailbox. It leaves out what the project suppresses, as reports do.
+struct Outbox {
+    mailbox: Mailbox,
+    settings: Settings,
+}
+
 pub struct Reader {
     goals: Sender<Goal>,
     mailbox: Mailbox,
@@ -42,11 +48,11 @@ pub struct Reader {
 }
 
 impl Reader {
-    pub fn start(session: Session, tape: Option<Tape>) -> Self {
+    pub fn start(session: Session, tape: Option<Tape>, settings: Settings) -> Self {
         let ((goals, wanted), mailbox) = (mpsc::channel(), Mailbox::default());
-        let out = mailbox.clone();
+        let out = Outbox { mailbox: mailbox.clone(), settings };
         let thread = thread::spawn(move || {
-            let (whole, outcome) = read(session.analysed(Some(options())), &wanted, &out);
+            let (whole, outcome) = read(session.analysed(Some(out.options())), &wanted, &out);
             tape.into_iter().for_each(|tape| replay(tape, &whole, &wanted, &out));
             outcome.map(|()| whole)
         });
@@ -78,21 +84,29 @@ impl Mailbox {
     fn take(&self) -> Option<Update> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).take()
     }
+}
 
-    fn post(&self, state: State, summary: Option<Arc<Summary>>) {
-        let unread = self.take().and_then(|unread| unread.summary);
-        let summary = summary.map(without_suppressed).or(unread);
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Some(Update { state, summary });
+impl Outbox {
+    fn post(&self, state: State, mut summary: Option<Arc<Summary>>) {
+        if let Some(summary) = &mut summary {
+            let folder = std::env::current_dir().unwrap_or_default();
+            let project = Project::around(&folder, self.settings.file.as_deref());
+            drop_suppressed(summary, &self.settings, &project);
+        }
+        let mut held = self.mailbox.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let unread = held.take().and_then(|unread| unread.summary);
+        *held = Some(Update { state, summary: summary.or(unread) });
+    }
+
+    fn options(&self) -> Options {
+        let mut options = Options::default();
+        options.profile = true;
+        options.warm_up_steps = self.settings.warm_up_steps.unwrap_or(options.warm_up_steps);
+        options
     }
 }
 
-fn options() -> Options {
-    let mut options = Options::default();
-    options.profile = true;
-    options
-}
-
-fn read(mut session: Session, goals: &Receiver<Goal>, out: &Mailbox) -> (Arc<Summary>, Result<()>) {
+fn read(mut session: Session, goals: &Receiver<Goal>, out: &Outbox) -> (Arc<Summary>, Result<()>) {
     let (mut due, mut shown) = (Instant::now(), 0);
     let outcome = loop {
         if goals.try_recv() == Err(TryRecvError::Disconnected) {
@@ -117,8 +131,8 @@ fn read(mut session: Session, goals: &Receiver<Goal>, out: &Mailbox) -> (Arc<Sum
     (summary, outcome)
 }
 
-fn replay(tape: Tape, whole: &Arc<Summary>, goals: &Receiver<Goal>, out: &Mailbox) {
-    let mut player = Player::new(tape, options());
+fn replay(tape: Tape, whole: &Arc<Summary>, goals: &Receiver<Goal>, out: &Outbox) {
+    let mut player = Player::new(tape, out.options());
     let mut next = goals.recv().ok();
     while let Some(goal) = next.take() {
         let Some((stream, stretch)) = goals.try_iter().last().unwrap_or(goal) else {
@@ -146,21 +160,4 @@ fn replay(tape: Tape, whole: &Arc<Summary>, goals: &Receiver<Goal>, out: &Mailbo
             }
         };
     }
-}
-
-/// Leaves out the findings that `dltop: ignore` comments cover, as reports do.
-fn without_suppressed(mut summary: Arc<Summary>) -> Arc<Summary> {
-    if !summary.sources.values().any(|source| source.contains("dltop:")) {
-        return summary;
-    }
-    let folder = std::env::current_dir().unwrap_or_default();
-    let (settings, project) = (Settings::default(), Project::around(&folder, None));
-    let entries = Review::new(&summary, &settings, &project, None).entries.into_iter();
-    let suppressed = entries.filter(|entry| entry.standing == Standing::Suppressed);
-    let suppressed: Vec<_> = suppressed.map(|entry| entry.finding.clone()).collect();
-    let stands = |finding: &Finding| !suppressed.iter().any(|other| other.is_like(finding));
-    let edited = Arc::make_mut(&mut summary);
-    edited.findings.retain(stands);
-    edited.processes.iter_mut().for_each(|process| process.findings.retain(stands));
-    summary
 }
