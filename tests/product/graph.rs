@@ -125,6 +125,12 @@ fn a_worker_s_nan_is_its_own_and_its_pause_is_no_wait_for_data() {
     assert_eq!(nans.len(), 1);
     assert_eq!(nans[0]["sites"][0]["line"], line_of(&source, ".sqrt()"));
     assert!((1..12).contains(&report["steps"].as_u64().unwrap()), "{}", report["steps"]);
+
+    let mut terminal = Terminal::open(&sandbox, "dltop t.dltrace");
+    terminal.shows(&["REPLAY", "nan-origin"]);
+    terminal.after("p", &["only pid"]);
+    terminal.lacks("nan-origin");
+    terminal.after("p", &["only worker", "nan-origin"]);
 }
 
 #[test]

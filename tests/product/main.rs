@@ -16,6 +16,7 @@ mod graph;
 mod importing;
 mod keys;
 mod live;
+mod long_runs;
 mod nans;
 mod pytorch;
 mod recording;

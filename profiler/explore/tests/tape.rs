@@ -3,7 +3,7 @@
 use dltop_analysis::{Analysis, Options};
 use dltop_explore::{Player, Tape, Winder};
 use dltop_trace::format::{self, Batch, ChunkHeader, ChunkKind, Decoder, Item, Packer, Piece};
-use dltop_trace::{Home, Record, StreamId};
+use dltop_trace::{End, Home, Record, StepBegin, StreamId, Timestamp};
 
 /// The stored PyTorch trace, as its stream and that stream's records.
 fn records() -> (StreamId, Vec<Record>) {
@@ -96,4 +96,47 @@ fn playing_to_a_step_gives_what_the_analysis_knew_then() {
         while player.advance().unwrap() {}
         assert_eq!(format!("{:?}", player.summary().totals), known[step as usize], "{step}");
     }
+}
+
+fn wind_events(winder: &mut Winder, stream: StreamId, events: impl IntoIterator<Item = Record>) {
+    let mut batch = Batch::default();
+    events.into_iter().for_each(|record| batch.push(record));
+    let kind = ChunkKind::Events;
+    let header = ChunkHeader { kind, stream, segment: 0, events_before: 0, steps_begun: 0 };
+    let piece = Piece::Chunk(Packer::default().pack(header, &batch).unwrap());
+    winder.take(&piece, &mut Decoder::default(), drop);
+}
+
+fn an_op() -> Record {
+    records().1.into_iter().find(|record| matches!(record, Record::Op(_))).unwrap()
+}
+
+#[test]
+fn processes_that_have_ended_make_room_under_the_cap() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut winder = Winder::new(&Home::at(&folder.path().join("home")).unwrap(), 50_000).unwrap();
+    let (op, end) = (an_op(), End { failure: None, time: Timestamp(0) });
+    wind_events(&mut winder, StreamId(1), [op.clone()]);
+    for worker in 2..100 {
+        wind_events(&mut winder, StreamId(worker), [op.clone(), end.clone().into()]);
+    }
+    let tape = winder.tape();
+    let kept: Vec<_> = (1..100).filter(|&it| tape.latest(StreamId(it)).is_some()).collect();
+    assert!(kept.len() <= 12 && kept.starts_with(&[1]) && kept.ends_with(&[98, 99]), "{kept:?}");
+}
+
+#[test]
+fn the_index_keeps_the_latest_steps_and_says_so() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut winder =
+        Winder::new(&Home::at(&folder.path().join("home")).unwrap(), u64::MAX).unwrap();
+    let (op, stream, tape) = (an_op(), StreamId(1), winder.tape());
+    let step = |index| [StepBegin { index, time: Timestamp(0) }.into(), op.clone()];
+    wind_events(&mut winder, stream, (0..100_000).flat_map(step));
+    assert_eq!(tape.blind_spot(), None);
+    for start in [100_000, 200_000] {
+        wind_events(&mut winder, stream, (start..start + 100_000).flat_map(step));
+    }
+    assert_eq!(tape.step(stream, 0).unwrap().step, Some(300_000 - (1 << 18)));
+    assert!(tape.blind_spot().is_some());
 }

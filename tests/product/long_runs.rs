@@ -1,0 +1,74 @@
+//! Runs that are too long to keep whole.
+
+use dltop_trace::format::{self, Batch, Decoder, FILE_HEADER, Item, Packer, Piece};
+use dltop_trace::{Record, StreamId};
+use serde_json::Value;
+
+use crate::support::{Sandbox, line_of, list};
+use crate::terminal::Terminal;
+
+fn of_rule<'a>(report: &'a Value, rule: &str) -> Option<&'a Value> {
+    list(&report["findings"]).iter().find(|finding| finding["rule"] == rule)
+}
+
+#[test]
+fn workers_past_the_bound_still_count_and_keep_their_findings() {
+    let (sandbox, source) = Sandbox::with_program("long_runs.py");
+    let report = sandbox.report("-- python long_runs.py workers");
+    // The parent, the first and the latest 64 workers, and the one with a finding of its own.
+    assert_eq!((list(&report["processes"]).len(), &report["complete"]), (130, &true.into()));
+    assert!(report["blind_spots"].to_string().contains("the first 64 and the latest 64"));
+    let erf = list(&report["ops"]).iter().find(|op| op["name"] == "aten::erf").unwrap();
+    assert_eq!(erf["calls"], 139);
+    let title = of_rule(&report, "repeated-load").unwrap()["title"].as_str().unwrap();
+    assert!(title.ends_with("again, 139 times so far"), "{title}");
+    let repeat = of_rule(&report, "repeated-op").unwrap();
+    assert_eq!(repeat["sites"][0]["line"], line_of(&source, "# in one worker"));
+}
+
+/// Copies `whole.dltrace` from a few events into `step` on, as a cap on its size would leave it.
+fn start_late(sandbox: &Sandbox, step: u64) {
+    let mut scanner = format::open(&sandbox.path("whole.dltrace")).unwrap();
+    let (mut decoder, mut bytes) = (Decoder::default(), FILE_HEADER.to_vec());
+    let mut events_in_step = 0;
+    while let Some(piece) = scanner.next_piece().unwrap() {
+        let Piece::Chunk(chunk) = &piece else { panic!("damage") };
+        let (mut header, mut batch) = (chunk.header, Batch::default());
+        decoder.decode(&piece, |item| {
+            let Item::Record(stream, record) = item else { panic!("a gap") };
+            let is_event = stream != StreamId::SESSION && !record.is_definition();
+            let begins = matches!(record, Record::StepBegin(begin) if begin.index == step);
+            events_in_step += u64::from(is_event && (begins || events_in_step > 0));
+            if is_event && events_in_step < 10 {
+                header.events_before += 1;
+            } else {
+                batch.push(record);
+            }
+        });
+        if batch.records() > 0 {
+            Packer::default().pack(header, &batch).unwrap().write_to(&mut bytes).unwrap();
+        }
+    }
+    sandbox.write("late.dltrace", bytes);
+}
+
+#[test]
+fn a_late_start_is_named_and_a_full_buffer_is_no_leak() {
+    let (sandbox, _) = Sandbox::with_program("long_runs.py");
+    for (results_kept, leaks) in [(1000, true), (20, false)] {
+        sandbox
+            .run(&format!("dltop record -o whole.dltrace -- python long_runs.py {results_kept}"))
+            .exits(0);
+        start_late(&sandbox, 25);
+        let report = sandbox.report("late.dltrace");
+        let rules: Vec<_> = list(&report["findings"]).iter().map(|it| &it["rule"]).collect();
+        assert_eq!(rules, if leaks { &["memory-growth"][..] } else { &[] });
+        assert_eq!(report["steps"], 14);
+    }
+    sandbox.run("dltop check late.dltrace").exits(3).prints("The start of the run is not in");
+
+    let mut terminal = Terminal::open(&sandbox, "dltop late.dltrace");
+    terminal.shows(&["REPLAY", "14 steps", "blind spot The start of the run"]);
+    terminal.after("6", &["Timeline: step 39"]);
+    terminal.after(":0\r", &["the nearest is step 26", "Timeline: step 26", "  1 step "]);
+}
