@@ -13,6 +13,7 @@ mod exporting;
 mod formats;
 mod gpu;
 mod graph;
+mod hostile_text;
 mod importing;
 mod keys;
 mod live;

@@ -1,8 +1,6 @@
 //! Numbers as people read them, and a trace's strings made harmless.
 
-use dltop_trace::Statistics;
-
-use dltop_trace::KernelKind;
+use dltop_trace::{KernelKind, Statistics};
 
 /// A duration with three figures at most: `2.1 ms`.
 pub fn duration(nanoseconds: f64) -> String {
@@ -120,8 +118,12 @@ pub(crate) fn harmless_source(text: &str) -> String {
 }
 
 /// Control characters, and those that reorder or break the text around them.
-fn is_command(character: char) -> bool {
-    character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+pub fn is_command(character: char) -> bool {
+    character.is_control()
+        || matches!(
+            character,
+            '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}'
+        )
 }
 
 fn scaled(mut amount: f64, base: f64, units: &[&str]) -> String {

@@ -60,6 +60,20 @@ impl fmt::Display for Microseconds {
     }
 }
 
+/// JSON with nothing in it that a terminal would obey. JSON itself escapes only the first 32.
+struct Plain(Value);
+
+impl fmt::Display for Plain {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for part in self.0.to_string().split_inclusive(text::is_command) {
+            let command = part.chars().next_back().filter(|&last| text::is_command(last));
+            out.write_str(part.trim_end_matches(text::is_command))?;
+            command.map_or(Ok(()), |command| write!(out, "\\u{:04x}", u32::from(command)))?;
+        }
+        Ok(())
+    }
+}
+
 impl<W: Write> Format for Chrome<W> {
     fn record(&mut self, stream: &Stream, record: &Record) -> io::Result<()> {
         let course = self.courses.entry(stream.number).or_default();
@@ -199,7 +213,8 @@ impl<W: Write> Chrome<W> {
             };
             self.name(stream, id, "thread_name", &title)?;
         }
-        let (name, duration) = (Value::from(name), Microseconds(end - start));
+        let (name, duration) = (Plain(name.into()), Microseconds(end - start));
+        let arguments = Plain(arguments);
         let rest =
             format_args!(r#""cat":"{category}","name":{name},"dur":{duration},"args":{arguments}"#);
         self.event(stream, 'X', (id, start), rest).map(|()| (id, start))

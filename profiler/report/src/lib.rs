@@ -7,6 +7,7 @@ mod finding;
 mod github;
 mod json;
 mod junit;
+mod log;
 mod markdown;
 pub mod phrases;
 mod sarif;

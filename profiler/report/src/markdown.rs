@@ -4,7 +4,7 @@ use dltop_analysis::text;
 use dltop_gate::{Entry, Verdict};
 
 use crate::table::Table;
-use crate::{Report, Style, device, phrases};
+use crate::{Report, Style, device, log, phrases};
 
 /// GitHub takes a summary of 1 MiB, and a comment of 64 KiB.
 const MOST_FINDINGS: usize = 20;
@@ -50,7 +50,7 @@ impl Report<'_> {
                 .map(|(kind, note)| format!("{kind}: {note}")),
         );
         blocks.extend((!notes.is_empty()).then(|| format!("### Notes\n\n{notes}")));
-        blocks.join("\n\n") + "\n"
+        log::inert(&blocks.join("\n\n")) + "\n"
     }
 
     fn budgets(&self, verdict: &Verdict) -> String {

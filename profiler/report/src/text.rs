@@ -4,7 +4,7 @@ use dltop_analysis::text;
 use dltop_gate::{Standing, Verdict};
 
 use crate::table::Table;
-use crate::{Report, Style, device, phrases, wrap};
+use crate::{Report, Style, device, log, phrases, wrap};
 
 impl Report<'_> {
     /// The report for a terminal or a log.
@@ -29,7 +29,7 @@ impl Report<'_> {
         sections.push(notes.into_iter().map(note).collect::<Vec<_>>().join("\n"));
         sections.extend(self.verdict.map(|verdict| self.verdict_text(verdict)));
         sections.retain(|section| !section.is_empty());
-        sections.join("\n\n") + "\n"
+        log::inert(&sections.join("\n\n")) + "\n"
     }
 
     /// The findings alone, or a line that says why there are none.
@@ -48,7 +48,7 @@ impl Report<'_> {
             let count = text::plural(small, "finding");
             sections.push(format!("{count} under 1% of a step: `dltop report --all` shows them"));
         }
-        sections.join("\n\n")
+        log::inert(&sections.join("\n\n"))
     }
 
     fn verdict_text(&self, verdict: &Verdict) -> String {

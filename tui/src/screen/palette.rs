@@ -1,5 +1,6 @@
 //! Fits a finished frame to a terminal that has no colour, or no Unicode.
 
+use dltop_analysis::text;
 use ratatui::buffer::Buffer;
 use ratatui::style::Color;
 
@@ -18,6 +19,10 @@ impl Palette {
 
     pub(super) fn apply(self, buffer: &mut Buffer) {
         for cell in &mut buffer.content {
+            // Text is made harmless where it is read. This is for any that a screen has missed.
+            if cell.symbol().contains(text::is_command) {
+                cell.set_char(char::REPLACEMENT_CHARACTER);
+            }
             if !self.has_colour || self.is_ascii {
                 // Shades tell the layers of a chart apart instead.
                 match (cell.symbol().chars().next(), cell.fg) {

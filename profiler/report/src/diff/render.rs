@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::{Change, Diff, Figures, Row, Spread};
 use crate::table::Table;
-use crate::{markdown, phrases};
+use crate::{log, markdown, phrases};
 
 const TOP_ROWS: usize = 10;
 const LONGEST_NAME: usize = 56;
@@ -13,7 +13,7 @@ const LONGEST_NAME: usize = 56;
 impl Diff<'_> {
     /// The comparison for a terminal, with the greatest changes or with `all`.
     pub fn text(&self, all: bool) -> String {
-        self.blocks(all, Table::text, |lines| lines.join("\n")).join("\n\n") + "\n"
+        log::inert(&self.blocks(all, Table::text, |lines| lines.join("\n")).join("\n\n")) + "\n"
     }
 
     /// The same as Markdown.
