@@ -1,0 +1,221 @@
+//! The analysis of a whole run, over all its processes.
+
+mod findings;
+mod streams;
+
+use std::sync::Arc;
+
+use dltop_trace::format::Item;
+use dltop_trace::{Outcome, Record, SessionEnd, StreamId};
+
+use crate::rules::{input_wait, nan_origin};
+use crate::{ProcessSummary, Summary, device, op_totals, ranks, spans, text};
+use streams::Streams;
+
+const MOST_BLIND_SPOTS: usize = 64;
+const MOST_FLAWS: usize = 1024;
+
+const LATE_START: &str = "The start of the run is not in the trace: what happened only then is not \
+                          found, and memory taken then may be missing from the figures.";
+
+/// How to analyse.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// The first steps of each process, which figures per step leave out. 1 by default.
+    pub warm_up_steps: u64,
+    /// Whether to keep [`ProcessSummary::usage`](crate::ProcessSummary::usage). Not by default.
+    pub usage: bool,
+    /// Whether to keep [`ProcessSummary::profile`]. Not by default.
+    pub profile: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { warm_up_steps: 1, usage: false, profile: false }
+    }
+}
+
+/// Reads a run's records in order, and can sum them up at any moment.
+#[derive(Default)]
+pub struct Analysis {
+    options: Options,
+    streams: Streams,
+    command: Vec<Arc<str>>,
+    attached: bool,
+    open_sessions: u64,
+    end: Option<SessionEnd>,
+    blind_spots: Vec<Arc<str>>,
+    flaws: Vec<String>,
+    lost_events: u64,
+    damaged_bytes: u64,
+}
+
+impl Analysis {
+    /// An analysis that has read nothing.
+    pub fn new(options: Options) -> Self {
+        Self { options, ..Self::default() }
+    }
+
+    /// Takes in the next thing read from a trace.
+    pub fn feed(&mut self, item: Item) {
+        match item {
+            Item::Record(stream, record) => self.record(stream, record),
+            Item::LateStart(stream, events) => {
+                self.streams.hear(stream).into_iter().for_each(|process| process.start_late());
+                // A viewer that joins another starts in the middle of the stream, and loses nothing.
+                if !self.attached {
+                    self.lose(events);
+                    add_once(&mut self.blind_spots, LATE_START);
+                }
+            }
+            Item::Gap(stream, events) => {
+                self.lose(events);
+                self.streams.hear(stream).into_iter().for_each(|process| process.gap());
+            }
+            Item::Damage(bytes) => self.damaged_bytes = self.damaged_bytes.saturating_add(bytes),
+        }
+    }
+
+    /// Says that nothing more will come, so that what is missing can be named.
+    pub fn finish(&mut self) {
+        if self.open_sessions > 0 || self.end.is_none() && self.streams.is_empty() {
+            self.flaws.push("the trace is cut short".to_owned());
+        }
+        let left = self.end.as_ref().is_some_and(|end| end.outcome == Outcome::Detached);
+        let should_have_ended = !left && self.open_sessions == 0;
+        for pid in self.streams.close_all().into_iter().filter(|_| should_have_ended) {
+            self.add_flaw(format!("the recording of process {pid} has no end"));
+        }
+        self.open_sessions = 0;
+    }
+
+    /// Takes in the finished analysis of other processes, so that files can be read side by side.
+    /// Gives `false`, and changes nothing, if both hold one stream: its parts must be read in turn.
+    pub fn merge(&mut self, other: Self) -> bool {
+        if !self.streams.merge(other.streams) {
+            return false;
+        }
+        if self.command.is_empty() {
+            self.command = other.command;
+        }
+        other.end.into_iter().for_each(|end| self.set_end(end));
+        other.blind_spots.iter().for_each(|sentence| add_once(&mut self.blind_spots, sentence));
+        other.flaws.into_iter().for_each(|flaw| self.add_flaw(flaw));
+        self.lose(other.lost_events);
+        self.damaged_bytes = self.damaged_bytes.saturating_add(other.damaged_bytes);
+        true
+    }
+
+    /// All that is known so far.
+    pub fn summary(&self) -> Summary {
+        let mut digests = self.streams.digests();
+        findings::judge_loads(&mut digests);
+
+        let mut summary = Summary {
+            command: self.command.clone(),
+            end: self.end,
+            blind_spots: self.blind_spots.clone(),
+            lost_events: self.lost_events,
+            flaws: self.flaws(),
+            ..Summary::default()
+        };
+        summary.ops = op_totals::merge(digests.iter().flat_map(|digest| &digest.ops));
+        let spots = digests.iter().flat_map(|digest| digest.blind_spots.iter().copied());
+        spots
+            .chain(self.streams.blind_spot())
+            .for_each(|it| add_once(&mut summary.blind_spots, it));
+        for digest in digests {
+            summary.totals.add(digest.totals);
+            summary.processes.push(digest.process);
+            summary.sources.extend(digest.sources);
+            summary.spans.extend(digest.spans);
+        }
+        summary.spans = spans::merge(summary.spans);
+        let devices = || summary.processes.iter().filter_map(|process| process.device.as_ref());
+        summary.kernels = device::merge_kernels(devices().flat_map(|device| &device.kernels));
+        summary.device_waits = device::merge_waits(devices().flat_map(|device| &device.waits));
+        summary.slowest_rank = ranks::slowest(&summary.processes);
+        input_wait::share_out(&mut summary.processes);
+        summary.processes.iter_mut().for_each(ProcessSummary::spread_waste);
+        nan_origin::drop_echoes(&mut summary.processes);
+        summary.findings = findings::merge(&summary.processes);
+        summary
+    }
+
+    fn flaws(&self) -> Vec<String> {
+        let mut flaws = self.flaws.clone();
+        if self.lost_events > 0 {
+            flaws.push(format!("{} lost", text::plural(self.lost_events, "event")));
+        }
+        if self.damaged_bytes > 0 {
+            flaws.push(format!("{} damaged", text::bytes(self.damaged_bytes as f64)));
+        }
+        flaws
+    }
+
+    fn record(&mut self, id: StreamId, record: Record) {
+        match record {
+            Record::SessionBegin(begin) => {
+                self.set_command(&begin.command);
+                self.attached |= begin.attached;
+                self.open_sessions += 1;
+            }
+            Record::SessionEnd(end) => {
+                self.open_sessions = self.open_sessions.saturating_sub(1);
+                self.set_end(end);
+            }
+            Record::Flaw(flaw) => {
+                self.lose(flaw.lost_events);
+                self.add_flaw(text::harmless(&flaw.text));
+            }
+            Record::BlindSpot(spot) => add_once(&mut self.blind_spots, &text::harmless(&spot.text)),
+            Record::Process(process) => {
+                self.set_command(&process.command);
+                self.streams.begin(id, process, self.options);
+            }
+            record => {
+                let Some(process) = self.streams.hear(id) else {
+                    // The chunk that introduced this process was lost, or it was taken to have ended.
+                    return self.lose(u64::from(!self.streams.has_ended(id)));
+                };
+                let Record::End(end) = record else { return process.feed(record) };
+                process.end(end.time);
+                let pid = process.pid();
+                self.streams.close(id);
+                if let Some(failure) = end.failure.as_deref().map(text::harmless) {
+                    self.add_flaw(format!("process {pid} stopped recording: {failure}"));
+                }
+            }
+        }
+    }
+
+    fn lose(&mut self, events: u64) {
+        self.lost_events = self.lost_events.saturating_add(events);
+    }
+
+    /// Of several traces, a failure in any stands.
+    fn set_end(&mut self, end: SessionEnd) {
+        if self.end.as_ref().is_none_or(|earlier| earlier.code == 0) {
+            self.end = Some(end);
+        }
+    }
+
+    fn add_flaw(&mut self, flaw: String) {
+        if self.flaws.len() < MOST_FLAWS && !self.flaws.contains(&flaw) {
+            self.flaws.push(flaw);
+        }
+    }
+
+    fn set_command(&mut self, command: &[String]) {
+        if self.command.is_empty() {
+            self.command = command.iter().map(|word| text::harmless(word).into()).collect();
+        }
+    }
+}
+
+fn add_once(sentences: &mut Vec<Arc<str>>, sentence: &str) {
+    if sentences.len() < MOST_BLIND_SPOTS && !sentences.iter().any(|known| **known == *sentence) {
+        sentences.push(sentence.into());
+    }
+}
