@@ -87,6 +87,23 @@ fn the_tables_agree_with_the_report() {
 }
 
 #[test]
+fn the_configuration_suppresses_as_in_a_report_and_a_broken_one_stops_nothing() {
+    let sandbox = Sandbox::with_trace("decoder");
+    sandbox.write("dltop.toml", "rules.repeated-op.ignore = 'decoder.py'");
+    let mut terminal = Terminal::open(&sandbox, "dltop t.dltrace");
+    terminal.shows(&["REPLAY"]);
+    terminal.after("a", &["step-invariant"]);
+    assert!(!terminal.written().contains("repeated-op"));
+    sandbox.run("dltop t.dltrace").exits(0).prints("suppressed: 1 finding").omits("repeated-op");
+
+    sandbox.write("dltop.toml", "ignor = 'decoder.py'");
+    let terminal = Terminal::open(&sandbox, "dltop t.dltrace");
+    terminal.shows(&["REPLAY", "repeated-op", "the configuration is left out", "dltop.toml"]);
+    let ran = sandbox.run("dltop t.dltrace").exits(0).prints("repeated-op");
+    assert!(ran.err.contains("the configuration is left out"), "{}", ran.err);
+}
+
+#[test]
 fn a_replay_goes_to_any_step_and_plays_on_from_there() {
     let sandbox = Sandbox::with_trace("decoder");
     let mut terminal = Terminal::open(&sandbox, "dltop t.dltrace");
@@ -117,9 +134,12 @@ fn the_slow_rank_is_named_and_any_screen_narrows_to_it() {
     sandbox
         .run(&format!("env RANK=1 DLTOP_OPTIMIZE=none dltop record -o 1.dltrace -- {DEMO}"))
         .exits(0);
+    let slowest = &sandbox.report("0.dltrace 1.dltrace")["slowest_rank"];
+    let [own, median] = ["own_ns", "median_own_ns"].map(|name| slowest[name].as_f64().unwrap());
+    let lag = format!("rank 1 works {:.0}% longer", (own / median - 1.0) * 100.0);
     let mut terminal = Terminal::open(&sandbox, "dltop 0.dltrace 1.dltrace");
     terminal.shows(&["REPLAY", "repeated-op"]);
-    terminal.after("8", &["rank 0", "rank 1 straggler"]);
+    terminal.after("8", &["rank 0", "rank 1 straggler", &lag]);
     terminal.after("\r2", &["only rank 0", "Nothing worth hoisting"]);
     terminal.after("p", &["only rank 1", "11 of 12 calls", "unoptimised"]);
     terminal.after(":3\r", &["  4 steps"]);

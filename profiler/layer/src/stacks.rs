@@ -28,6 +28,8 @@ pub(crate) struct Stacks {
     files: HashSet<NameId>,
     traced_lines: HashSet<StackId>,
     by_addresses: HashMap<(StackId, Vec<usize>), StackId>,
+    /// Whether any backtrace has had a line of the user's own, once one has been taken.
+    has_line_tables: Option<bool>,
 }
 
 struct Symbol {
@@ -48,6 +50,7 @@ impl Stacks {
             files: HashSet::default(),
             traced_lines: HashSet::default(),
             by_addresses: HashMap::default(),
+            has_line_tables: None,
         }
     }
 
@@ -69,6 +72,10 @@ impl Stacks {
         self.under_its_callers(writer, event, site)
     }
 
+    pub fn lacks_line_tables(&self) -> bool {
+        self.has_line_tables == Some(false)
+    }
+
     fn under_its_callers(
         &mut self,
         writer: &mut Writer,
@@ -88,7 +95,10 @@ impl Stacks {
         if self.by_addresses.len() >= MOST_STACKS {
             return line;
         }
-        let callers = self.callers(writer, event, &resolve(&key.1));
+        let symbols = resolve(&key.1);
+        let is_own = |symbol: &Symbol| owner(&symbol.file.to_string_lossy()) == Owner::User;
+        *self.has_line_tables.get_or_insert(false) |= symbols.iter().any(is_own);
+        let callers = self.callers(writer, event, &symbols);
         let stack = writer.stack(callers, site);
         self.by_addresses.insert(key, stack);
         stack
@@ -105,7 +115,7 @@ impl Stacks {
         let mut stack = None;
         for symbol in all[site + 1..].iter().rev() {
             let file = symbol.file.strip_prefix(root).unwrap_or(&symbol.file).to_string_lossy();
-            if owner(&file) != Owner::Framework {
+            if owner(&file) != Owner::Framework && !is_in_runtime(&symbol.file) {
                 let function = symbol.function.as_deref().map(|name| writer.name(name));
                 let location = self.location(writer, &file, symbol.line, symbol.column);
                 stack = Some(writer.stack(stack, Location { function, ..location }));
@@ -114,7 +124,14 @@ impl Stacks {
         stack
     }
 
-    fn location(&mut self, writer: &mut Writer, path: &str, line: u32, column: u32) -> Location {
+    /// A line of a file, whose text the trace then carries.
+    pub fn location(
+        &mut self,
+        writer: &mut Writer,
+        path: &str,
+        line: u32,
+        column: u32,
+    ) -> Location {
         let file = writer.name(path);
         if self.files.insert(file)
             && let Some(text) = self.source(path)
@@ -146,6 +163,13 @@ fn resolve(addresses: &[usize]) -> Vec<Symbol> {
         });
     }
     symbols
+}
+
+/// The runtime calls back into the program, as `no_grad` does. Its source lies beside the layer's,
+/// wherever Cargo has put the two.
+fn is_in_runtime(file: &Path) -> bool {
+    let repository = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2);
+    repository.is_some_and(|repository| file.starts_with(repository.join("runtime/src")))
 }
 
 fn owner(path: &str) -> Owner {

@@ -7,9 +7,11 @@ mod finding;
 mod github;
 mod json;
 mod junit;
+mod log;
 mod markdown;
 pub mod phrases;
 mod sarif;
+mod spans;
 mod table;
 mod text;
 

@@ -87,6 +87,9 @@ fn profile(process: &ProcessSummary) -> Vec<String> {
     });
     facts.extend(process.peak_bytes.map(|peak| format!("peak {}", text::bytes(peak as f64))));
     let share = |time: u64| text::percent(time as f64 / figures.duration_ns.max(1) as f64);
+    if process.sees.contains(Sees::SPANS) {
+        return vec![facts.join(", ")];
+    }
     let present = parts(figures).into_iter().filter(|(_, time)| *time > 0);
     let parts: Vec<_> = present.map(|(part, time)| format!("{part} {}", share(time))).collect();
     let mut waste = format!("avoidable {}", share(figures.avoidable_ns));
@@ -222,7 +225,12 @@ pub(crate) fn notes(review: &Review<'_>) -> Vec<(&'static str, String)> {
         notes.extend((count > 0).then(|| (label, text::plural(count, "finding"))));
     }
     let Summary { processes, findings, .. } = review.summary;
-    if processes.iter().any(|it| it.watches_nan) && findings.iter().all(|it| it.nan.is_none()) {
+    // A NaN that began among lost events is only passed on by those that are left.
+    let saw_all = review.summary.lost_events == 0;
+    if saw_all
+        && processes.iter().any(|it| it.watches_nan)
+        && findings.iter().all(|it| it.nan.is_none())
+    {
         notes.push(("watched", "no NaN was found that the program does not replace".to_owned()));
     }
     let warnings =

@@ -4,7 +4,7 @@ use dltop_analysis::text;
 use dltop_gate::{Standing, Verdict};
 
 use crate::table::Table;
-use crate::{Report, Style, device, phrases, wrap};
+use crate::{Report, Style, device, log, phrases, wrap};
 
 impl Report<'_> {
     /// The report for a terminal or a log.
@@ -15,6 +15,7 @@ impl Report<'_> {
             sections.push(phrases::heading(summary).join("\n"));
             sections
                 .extend((summary.totals.ops > 0).then(|| Table::of_ops(summary, self.all).text()));
+            sections.extend(crate::spans::table(summary, self.all, "  ").map(|table| table.text()));
             sections
                 .extend(device::tables(summary, self.all).iter().map(|(_, table)| table.text()));
         }
@@ -29,7 +30,7 @@ impl Report<'_> {
         sections.push(notes.into_iter().map(note).collect::<Vec<_>>().join("\n"));
         sections.extend(self.verdict.map(|verdict| self.verdict_text(verdict)));
         sections.retain(|section| !section.is_empty());
-        sections.join("\n\n") + "\n"
+        log::inert(&sections.join("\n\n")) + "\n"
     }
 
     /// The findings alone, or a line that says why there are none.
@@ -48,7 +49,7 @@ impl Report<'_> {
             let count = text::plural(small, "finding");
             sections.push(format!("{count} under 1% of a step: `dltop report --all` shows them"));
         }
-        sections.join("\n\n")
+        log::inert(&sections.join("\n\n"))
     }
 
     fn verdict_text(&self, verdict: &Verdict) -> String {
