@@ -14,6 +14,16 @@ use crate::definitions::Definitions;
 /// Past this many threads, where the idle ones stood is forgotten as a stretch ends.
 pub(crate) const MOST_THREADS: usize = 1024;
 
+/// Forgets the threads that do not stay. `retain` would leave marks that make the table grow once
+/// more, at a moment that depends on its random seed.
+pub(crate) fn keep_threads<V>(
+    all: &mut HashMap<ThreadId, V>,
+    stays: impl Fn(ThreadId, &V) -> bool,
+) {
+    let kept: Vec<_> = all.drain().filter(|(thread, value)| stays(*thread, value)).collect();
+    all.extend(kept);
+}
+
 /// A loop, as one path of calls reaches it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Level {
@@ -77,7 +87,7 @@ impl Threads {
 
     /// Leaves the loops of every thread but those that `stay`.
     pub fn retain(&mut self, stays: impl Fn(ThreadId) -> bool) {
-        self.nesting.retain(|&thread, _| stays(thread));
+        keep_threads(&mut self.nesting, |thread, _| stays(thread));
     }
 
     pub fn leave_all(&mut self) {

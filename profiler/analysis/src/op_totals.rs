@@ -6,7 +6,7 @@ use dltop_trace::{NameId, OuterOp, ThreadId};
 use foldhash::HashMap;
 
 use crate::definitions::Definitions;
-use crate::nesting::MOST_THREADS;
+use crate::nesting::{MOST_THREADS, keep_threads};
 
 /// One op over a whole run.
 #[derive(Clone, Debug, Default)]
@@ -79,7 +79,7 @@ impl OpTotals {
     /// Threads come and go, and no record says when one has gone.
     pub fn forget_idle_threads(&mut self) {
         if self.orphans.len() > MOST_THREADS {
-            self.orphans.retain(|_, orphans| !orphans.is_empty());
+            keep_threads(&mut self.orphans, |_, orphans| !orphans.is_empty());
         }
     }
 

@@ -4,6 +4,8 @@ use dltop_trace::{Alloc, Heap, OpId, ThreadId};
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
+use crate::nesting::keep_threads;
+
 /// Blocks past this many are tied to no op.
 const MOST_BLOCKS: usize = 1 << 20;
 /// The sizes of workspace that are told apart within one op.
@@ -54,7 +56,7 @@ impl Blocks {
 
     /// Takes every thread but those that `stay` to have run no op.
     pub fn retain(&mut self, stays: impl Fn(ThreadId) -> bool) {
-        self.by_thread.retain(|&thread, _| stays(thread));
+        keep_threads(&mut self.by_thread, |thread, _| stays(thread));
     }
 
     pub fn take(&mut self, alloc: Alloc) {

@@ -12,7 +12,7 @@ use super::blocks::Blocks;
 use super::device_times::DeviceTimes;
 use super::{Edge, Fate, Graph, Node, Release, Stretch};
 use crate::definitions::Definitions;
-use crate::nesting::{Entries, MOST_THREADS, Threads};
+use crate::nesting::{Entries, MOST_THREADS, Threads, keep_threads};
 
 /// A stretch with more ops than this is closed in parts.
 const MOST_NODES: usize = 1 << 17;
@@ -168,7 +168,7 @@ impl Builder {
             let stays = |thread| thread == self.last_thread || Some(thread) == self.model_thread;
             self.blocks.retain(stays);
             self.threads.retain(stays);
-            self.plans.retain(|&thread, _| stays(thread));
+            keep_threads(&mut self.plans, |thread, _| stays(thread));
         }
     }
 
