@@ -25,12 +25,11 @@ fn nothing_that_a_program_says_is_obeyed() {
     terminal.after("yc", &["ENDED"]);
     every_screen(&mut terminal);
     the_editor(&sandbox, &mut terminal);
-    // On quitting, the program's own output goes to its terminal, as it would have unwatched.
-    let written = terminal.written();
-    is_inert(&written, "a screen");
-    the_clipboard(&sandbox, &written);
-    terminal.press("q");
+    terminal.after("q", &["output", "repeated-op"]);
     terminal.exits(0);
+    let written = terminal.written();
+    is_inert(&written, "a screen, or the output after it");
+    the_clipboard(&sandbox, &written);
     every_format(&sandbox);
 }
 

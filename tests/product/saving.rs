@@ -128,7 +128,8 @@ fn a_capped_trace_keeps_the_newest_steps_of_every_process() {
     let report = sandbox.report("t.dltrace");
     assert_eq!(report["complete"], false);
     assert!(
-        report["steps"].as_u64().unwrap() < 100 && is_named_as_a_blind_spot(&report, "mid-run")
+        report["steps"].as_u64().unwrap() < 100
+            && is_named_as_a_blind_spot(&report, "start of the run")
     );
     let whole = sandbox.report(&format!("-- {DEMO}"));
     assert_eq!(counts(&report)[2], counts(&whole)[2]);

@@ -1,5 +1,8 @@
 //! What the names of PyTorch's ops and ranges say about them.
 
+pub(crate) use dltop_trace::torch_ranges::OPTIMIZER_STEP;
+use dltop_trace::torch_ranges::TorchRange;
+
 /// What a stretch of a thread's time is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Role {
@@ -18,7 +21,6 @@ pub(crate) enum Role {
 }
 
 pub(crate) const STEP: &str = "ProfilerStep#";
-pub(crate) const OPTIMIZER_STEP: &str = "Optimizer.step#";
 
 impl Role {
     pub fn of(name: &str) -> Self {
@@ -31,21 +33,14 @@ impl Role {
                 Self::Backward
             }
             _ if starts(&[STEP]) => Self::Step(name[STEP.len()..].parse().ok()),
-            _ if starts(&[OPTIMIZER_STEP]) => Self::OptimizerStep,
-            _ if starts(&["Optimizer.zero_grad#"]) => Self::ZeroGrad,
-            _ if starts(&["enumerate(DataLoader)#"]) => {
-                Self::Fetch { from_workers: name.contains("MultiProcessing") }
-            }
             _ if name.trim_end_matches(char::is_numeric).ends_with("Backward") => Self::Backward,
-            _ if starts(&[
-                "Torch-Compiled Region",
-                "CompiledFunction",
-                "## Call CompiledFxGraph",
-            ]) =>
-            {
-                Self::Compiled
-            }
-            _ => Self::Other,
+            _ => match TorchRange::named(name.as_bytes()) {
+                Some(TorchRange::OptimizerStep) => Self::OptimizerStep,
+                Some(TorchRange::ZeroGrad) => Self::ZeroGrad,
+                Some(TorchRange::Fetch { from_workers }) => Self::Fetch { from_workers },
+                Some(TorchRange::Compiled) => Self::Compiled,
+                None => Self::Other,
+            },
         }
     }
 }

@@ -25,8 +25,11 @@ pub struct Watched {
 
 static OBJECTS: OnceLock<Objects> = OnceLock::new();
 
-/// Declares a hook that has some of the parts.
+/// Declares a hook, by what it does before the function or by some of its parts.
 macro_rules! hook {
+    ($name:ident, |$gil:tt, $receiver:tt, $argument:tt| $before:expr) => {
+        hook!($name, fn before($gil: Gil<'_>, $receiver: usize, $argument: usize) { $before; });
+    };
     ($name:ident, $($part:tt)*) => {
         struct $name;
         impl Hook for $name {
@@ -39,55 +42,16 @@ macro_rules! hook {
     };
 }
 
-hook!(
-    Pointer,
-    fn before(gil: Gil<'_>, tensor: usize, _: usize) {
-        escape(gil, tensor, EscapeKind::Exported);
-    }
-);
-hook!(
-    ConstPointer,
-    fn before(gil: Gil<'_>, tensor: usize, _: usize) {
-        escape(gil, tensor, EscapeKind::Read);
-    }
-);
-hook!(
-    Storage,
-    fn before(gil: Gil<'_>, tensor: usize, _: usize) {
-        escape(gil, tensor, EscapeKind::Read);
-    }
-);
-hook!(
-    Dlpack,
-    fn before(gil: Gil<'_>, _: usize, tensor: usize) {
-        escape(gil, tensor, EscapeKind::Exported);
-    }
-);
-hook!(
-    NewDlpack,
-    fn before(gil: Gil<'_>, _: usize, tensor: usize) {
-        escape(gil, tensor, EscapeKind::Exported);
-    }
-);
-hook!(
-    Replay,
-    fn before(_: Gil<'_>, _: usize, _: usize) {
-        watching(|probe, _, _| _ = probe.write(State::note_graph));
-    }
-);
+hook!(Pointer, |gil, tensor, _| escape(gil, tensor, EscapeKind::Exported));
+hook!(ConstPointer, |gil, tensor, _| escape(gil, tensor, EscapeKind::Read));
+hook!(Storage, |gil, tensor, _| escape(gil, tensor, EscapeKind::Read));
+hook!(Dlpack, |gil, _, tensor| escape(gil, tensor, EscapeKind::Exported));
+hook!(NewDlpack, |gil, _, tensor| escape(gil, tensor, EscapeKind::Exported));
+hook!(Replay, |_, _, _| watching(|probe, _, _| _ = probe.write(State::note_graph)));
 // Every call of a module starts by asking one of these two.
-hook!(
-    IsTracing,
-    fn before(gil: Gil<'_>, _: usize, _: usize) {
-        name_modules(gil);
-    }
-);
-hook!(
-    TracingState,
-    fn before(gil: Gil<'_>, _: usize, _: usize) {
-        name_modules(gil);
-    }
-);
+hook!(IsTracing, |gil, _, _| name_modules(gil));
+hook!(TracingState, |gil, _, _| name_modules(gil));
+hook!(Close, |_, file, _| watching(|probe, thread, _| files::closing(probe, thread, file)));
 hook!(
     Open,
     fn initialised(gil: Gil<'_>, file: usize) {
@@ -95,12 +59,6 @@ hook!(
         watching(|probe, thread, objects| {
             files::opened(probe, thread, file, objects.descriptor(gil, file));
         });
-    }
-);
-hook!(
-    Close,
-    fn before(_: Gil<'_>, file: usize, _: usize) {
-        watching(|probe, thread, _| files::closing(probe, thread, file));
     }
 );
 hook! {

@@ -1,7 +1,7 @@
 //! The probe that watches an unmodified PyTorch program from inside its process.
 //!
 //! `python/sitecustomize.py` loads this library after torch. It links to neither torch nor Python:
-//! [`torch`] and [`python`] hold all that it knows of their private layouts, and check it before
+//! the modules `torch` and `python` hold all that it knows of their private layouts, and check it before
 //! use. `docs/pytorch.md` explains the whole.
 
 mod callbacks;

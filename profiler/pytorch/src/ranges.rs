@@ -1,6 +1,7 @@
 //! Ranges: the optimiser's step, the wait for a batch, backward nodes, and what users name.
 
 use dltop_record::thread_id;
+use dltop_trace::torch_ranges::TorchRange;
 use dltop_trace::{Escape, EscapeKind, Mark, MarkKind, OpId, Range, RangeKind, StackId, Timestamp};
 
 use crate::callbacks::Thread;
@@ -60,24 +61,18 @@ impl OpenRanges {
 impl Role {
     /// `None` for a range that is not recorded.
     pub fn of(name: &[u8], scope: Scope) -> Option<Self> {
-        let starts =
-            |prefixes: &[&str]| prefixes.iter().any(|each| name.starts_with(each.as_bytes()));
-        Some(match scope {
-            // The node's own range, inside this one, says the same.
-            _ if starts(&["autograd::engine::", "TorchDynamo Cache Lookup"]) => return None,
-            _ if starts(&["Optimizer.step#"]) => Self::OptimizerStep,
-            _ if starts(&["Optimizer.zero_grad#"]) => Self::ZeroGrad,
-            _ if starts(&["enumerate(DataLoader)#"]) => Self::Input,
-            _ if starts(&[
-                "Torch-Compiled Region",
-                "CompiledFunction",
-                "## Call CompiledFxGraph",
-            ]) =>
-            {
-                Self::Compiled
-            }
-            Scope::Function => Self::CustomFunction,
-            _ => Self::Named,
+        // A node's own range, inside the engine's, says the same.
+        if name.starts_with(b"autograd::engine::") || name.starts_with(b"TorchDynamo Cache Lookup")
+        {
+            return None;
+        }
+        Some(match (TorchRange::named(name), scope) {
+            (Some(TorchRange::OptimizerStep), _) => Self::OptimizerStep,
+            (Some(TorchRange::ZeroGrad), _) => Self::ZeroGrad,
+            (Some(TorchRange::Fetch { .. }), _) => Self::Input,
+            (Some(TorchRange::Compiled), _) => Self::Compiled,
+            (None, Scope::Function) => Self::CustomFunction,
+            (None, _) => Self::Named,
         })
     }
 }
@@ -89,8 +84,8 @@ impl Thread {
             Role::OptimizerStep => self.observe(probe, Event::OptimizerStep, role, None),
             Role::ZeroGrad => self.observe(probe, Event::Other, role, None),
             Role::Input => {
-                let has_workers =
-                    call.name().starts_with(b"enumerate(DataLoader)#_MultiProcessing");
+                let has_workers = TorchRange::named(call.name())
+                    == Some(TorchRange::Fetch { from_workers: true });
                 let kind = if has_workers { MarkKind::FetchFromWorkers } else { MarkKind::Fetch };
                 self.observe(probe, Event::Other, role, Some(kind));
             }

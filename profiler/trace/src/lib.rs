@@ -29,6 +29,7 @@ mod recent;
 pub mod spans;
 pub mod spool;
 pub mod switches;
+pub mod torch_ranges;
 
 pub use home::{HOME_VARIABLE, Home};
 pub use identity::{Identity, Recipe};

@@ -6,6 +6,7 @@ mod graph;
 mod headless;
 mod manual;
 mod reading;
+mod relay;
 mod reports;
 mod watch;
 

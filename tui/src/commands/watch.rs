@@ -1,12 +1,9 @@
 //! The commands that open the screens.
 
+use std::env;
 use std::ffi::OsString;
-use std::fs::File;
-use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::Duration;
-use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
 use dltop_analysis::Summary;
@@ -15,13 +12,14 @@ use dltop_trace::debug::Breakpoint;
 use rustix::process::Signal;
 use tempfile::NamedTempFile;
 
+use super::relay::relay;
 use super::{has_a_screen, headless};
 use crate::cli::{Attach, Capture, Demo, Launch, Recording, Saving};
 use crate::messages;
 use crate::saving::Saved;
 use crate::screen::{self, Exit, Palette, Setup, Subject};
 use crate::session::Session;
-use crate::source::{Files, Launched, Program, Signals, Streams, Watchable, exit_like};
+use crate::source::{Files, Launched, Signals, Streams, Watchable, exit_like};
 
 /// A demo trains until it is stopped, which takes a screen.
 const STEPS_TO_REPORT: u64 = 20;
@@ -128,19 +126,6 @@ fn log() -> Result<NamedTempFile> {
     let log =
         builder.prefix("output-").suffix(".log").append(true).tempfile_in(Home::open()?.path());
     log.context("cannot make a file for the program's output")
-}
-
-/// Gives the terminal all of a program's output, and stands in for the program until it ends.
-fn relay(mut output: File, program: &Program, signals: &mut Signals) -> std::process::ExitStatus {
-    loop {
-        let status = program.status();
-        let _ = io::copy(&mut output, &mut io::stdout()).and_then(|_| io::stdout().flush());
-        if let Some(status) = status {
-            return status;
-        }
-        signals.pending().for_each(|caught| program.signal(caught.signal));
-        thread::sleep(Duration::from_millis(25));
-    }
 }
 
 /// Leaves the findings in the terminal, where they outlast the screen.

@@ -11,7 +11,7 @@ use std::path::Path;
 use anyhow::Result;
 use dltop_analysis::text;
 use dltop_trace::format::{self, Chunk, ChunkHeader, ChunkKind, FILE_HEADER, Piece};
-use dltop_trace::{BlindSpot, Flaw, StreamId};
+use dltop_trace::{Flaw, StreamId};
 
 use crate::source::session_chunk;
 use crate::{say, whole_file};
@@ -20,7 +20,6 @@ use crate::{say, whole_file};
 const MOST_SHELVED_BYTES: usize = 16 << 20;
 
 const CAPPED: &str = "--max-size kept only the newest steps";
-const UNSEEN: &str = "The trace starts in mid-run, so memory that was taken before is not counted.";
 const NO_ROOM: &str = "its names and source leave no room for events; try --no-source";
 
 type Segment = (StreamId, u32);
@@ -95,7 +94,6 @@ impl Cap {
         self.bound_the_shelf();
         if !std::mem::replace(&mut self.has_trimmed, true) {
             session_chunk(Flaw { text: CAPPED.into(), lost_events: 0 })?.write_to(&mut out)?;
-            session_chunk(BlindSpot { text: UNSEEN.into() })?.write_to(&mut out)?;
         }
         Ok(out.into_inner()?)
     }

@@ -6,7 +6,7 @@ mod streams;
 use std::sync::Arc;
 
 use dltop_trace::format::Item;
-use dltop_trace::{Outcome, Record, SessionEnd, StreamId};
+use dltop_trace::{Outcome, Process, Record, Role, Sees, SessionEnd, StreamId};
 
 use crate::rules::{input_wait, nan_origin};
 use crate::{ProcessSummary, Summary, device, op_totals, ranks, spans, text};
@@ -176,8 +176,7 @@ impl Analysis {
             }
             record => {
                 let Some(process) = self.streams.hear(id) else {
-                    // The chunk that introduced this process was lost, or it was taken to have ended.
-                    return self.lose(u64::from(!self.streams.has_ended(id)));
+                    return self.record_of_no_open_stream(id, record);
                 };
                 let Record::End(end) = record else { return process.feed(record) };
                 process.end(end.time);
@@ -188,6 +187,27 @@ impl Analysis {
                 }
             }
         }
+    }
+
+    /// It was taken to have ended, or the chunk that introduced it was lost. Then its ops and steps
+    /// still count, but as nothing says what its recorder could see, no rule judges them.
+    #[cold]
+    fn record_of_no_open_stream(&mut self, id: StreamId, record: Record) {
+        if id == StreamId::SESSION || self.streams.holds(id) {
+            return self.lose(u64::from(!self.streams.has_ended(id)));
+        }
+        self.add_flaw("the description of a process is lost, with the names of its ops".to_owned());
+        let process = Process {
+            pid: 0,
+            rank: None,
+            role: Role::Main,
+            command: Vec::new(),
+            framework: "unknown".to_owned(),
+            started_unix_ns: 0,
+            sees: Sees::empty(),
+        };
+        self.streams.begin(id, process, self.options);
+        self.record(id, record);
     }
 
     fn lose(&mut self, events: u64) {

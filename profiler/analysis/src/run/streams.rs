@@ -127,7 +127,7 @@ impl Streams {
         (self.closed.len() > self.ended.len()).then_some(FOLDED)
     }
 
-    fn holds(&self, id: StreamId) -> bool {
+    pub fn holds(&self, id: StreamId) -> bool {
         self.open.contains_key(&id) || self.closed.contains_key(&id)
     }
 

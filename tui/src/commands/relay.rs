@@ -1,0 +1,45 @@
+//! Prints what a program wrote while a screen was up, and what it writes after.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::process::ExitStatus;
+use std::thread;
+use std::time::Duration;
+
+use dltop_analysis::text;
+
+use crate::source::{Program, Signals};
+
+/// Gives the terminal all of a program's output, and stands in for the program until it ends.
+pub fn relay(mut output: File, program: &Program, signals: &mut Signals) -> ExitStatus {
+    let (mut parser, mut plain) = (vte::Parser::new(), Plain::default());
+    let mut bytes = vec![0; 64 << 10];
+    loop {
+        let status = program.status();
+        while let Ok(length @ 1..) = output.read(&mut bytes) {
+            parser.advance(&mut plain, &bytes[..length]);
+            let _ = io::stdout().write_all(plain.0.as_bytes()).and_then(|()| io::stdout().flush());
+            plain.0.clear();
+            signals.pending().for_each(|caught| program.signal(caught.signal));
+        }
+        if let Some(status) = status {
+            return status;
+        }
+        signals.pending().for_each(|caught| program.signal(caught.signal));
+        thread::sleep(Duration::from_millis(25));
+    }
+}
+
+/// The text of some output, without its escape sequences. A progress bar still returns over itself.
+#[derive(Default)]
+struct Plain(String);
+
+impl vte::Perform for Plain {
+    fn print(&mut self, character: char) {
+        self.0.extend(Some(character).filter(|&it| !text::is_command(it)));
+    }
+
+    fn execute(&mut self, byte: u8) {
+        self.0.extend(b"\n\r\t".contains(&byte).then_some(char::from(byte)));
+    }
+}
