@@ -1,12 +1,29 @@
 //! Saved traces: whole, damaged and wrong.
 
+use std::collections::BTreeSet;
 use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::Path;
 
 use dltop_trace::format::{self, Batch, Decoder, FILE_HEADER, Item, Packer, Piece};
 use dltop_trace::{Record, StreamId};
 use serde_json::{Value, json};
 
 use crate::support::{DEMO, Sandbox, in_repository, list};
+
+/// Every record of a trace that can be read.
+pub fn records(trace: &Path) -> Vec<(StreamId, Record)> {
+    let (mut scanner, mut decoder) = (format::open(trace).unwrap(), Decoder::default());
+    let mut records = Vec::new();
+    while let Some(piece) = scanner.next_piece().unwrap() {
+        decoder.decode(&piece, |item| {
+            if let Item::Record(stream, record) = item {
+                records.push((stream, record));
+            }
+        });
+    }
+    records
+}
 
 /// What two runs of one program have in common.
 pub fn counts(report: &Value) -> Value {
@@ -31,17 +48,49 @@ fn a_recording_replays_to_the_same_findings() {
     }
 }
 
-/// These files were written by the first release. They must never be recorded anew.
+/// Releases wrote these files. They must never be recorded anew.
 #[test]
-fn the_stored_traces_open_whole() {
+fn the_stored_traces_open_whole_with_the_same_findings() {
     let sandbox = Sandbox::new();
-    for (name, steps, rule) in
-        [("attention", 100, "repeated-op"), ("decoder", 12, "step-invariant")]
-    {
-        fs::copy(in_repository(&format!("traces/{name}.dltrace")), sandbox.path(name)).unwrap();
-        let report = sandbox.report(name);
-        assert_eq!((&report["complete"], &report["steps"]), (&true.into(), &steps.into()));
-        assert!(list(&report["findings"]).iter().any(|finding| finding["rule"] == rule), "{name}");
+    symlink(in_repository("traces"), sandbox.path("traces")).unwrap();
+    let expected: Value = serde_json::from_str(&sandbox.read("traces/expected.json")).unwrap();
+    let names: BTreeSet<_> = (fs::read_dir(sandbox.path("traces")).unwrap().flatten())
+        .filter_map(|file| Some(file.file_name().to_str()?.strip_suffix(".dltrace")?.to_owned()))
+        .collect();
+    assert_eq!(names, expected.as_object().unwrap().keys().cloned().collect());
+    assert!(dltop_examples::DEMOS.iter().all(|demo| names.contains(demo.name)));
+    for name in names {
+        let (trace, expected) = (format!("traces/{name}.dltrace"), &expected[&name]);
+        let report = sandbox.report(&trace);
+        assert_eq!((&report["complete"], &report["lost_events"]), (&true.into(), &0.into()));
+        let at = |place: &Value| match place["file"].as_str() {
+            Some(file) => json!(format!("{file}:{}", place["line"])),
+            None => Value::Null,
+        };
+        let finding = |it: &Value| {
+            let sites: Value = list(&it["sites"]).iter().map(at).collect();
+            json!({"rule": it["rule"], "sites": sites, "loop": at(&it["loop"])})
+        };
+        let found = json!({
+            "processes": list(&report["processes"]).len(),
+            "steps": report["steps"],
+            "ops": report["totals"]["ops"],
+            "redundant_ops": report["totals"]["redundant_ops"],
+            "findings": list(&report["findings"]).iter().map(finding).collect::<Value>(),
+        });
+        assert_eq!(&found, expected, "{name}");
+
+        for (_, record) in records(&sandbox.path(&trace)) {
+            let texts = match record {
+                Record::Name(name) => vec![name.text.to_string()],
+                Record::Process(process) => process.command,
+                Record::SessionBegin(begin) => begin.command,
+                _ => continue,
+            };
+            let is_local =
+                |text: &&String| text.starts_with('/') && !text.starts_with("/opt/example/");
+            assert_eq!(texts.iter().find(is_local), None, "{name}");
+        }
     }
 }
 
