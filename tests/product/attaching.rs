@@ -2,12 +2,12 @@
 
 use std::fs::File;
 
-use dltop_trace::format::{self, Decoder, Item};
 use dltop_trace::{Record, Scalar};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::support::{Running, Sandbox, eventually, in_repository, line_of};
 use crate::terminal::Terminal;
+use crate::traces::records;
 
 /// Starts `job.py` by this command, and waits until it trains.
 fn start(command: &str) -> (Sandbox, Running) {
@@ -62,15 +62,13 @@ fn a_job_that_dltop_did_not_start_is_joined_left_and_joined_again() {
     }
     ends_unharmed(&sandbox);
 
-    let (mut scanner, mut decoder) =
-        (format::open(&sandbox.path("t.dltrace")).unwrap(), Decoder::default());
     let (mut names, mut scalars) = (Vec::new(), Vec::new());
-    while let Some(piece) = scanner.next_piece().unwrap() {
-        decoder.decode(&piece, |item| match item {
-            Item::Record(_, Record::Name(name)) => names.push(name.text),
-            Item::Record(_, Record::Scalars(found)) => scalars.extend(found.values),
+    for (_, record) in records(&sandbox.path("t.dltrace")) {
+        match record {
+            Record::Name(name) => names.push(name.text),
+            Record::Scalars(found) => scalars.extend(found.values),
             _ => {}
-        });
+        }
     }
     assert!(names.contains(&"Model.layers.1.attention".into()));
     assert!(scalars.contains(&(2, Scalar::Float(-0.01))), "the optimiser's `alpha` is missing");

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::time::{Duration, Instant};
 
-use dltop_trace::debug::{Breakpoint, Number, Paused, Reason, Window};
+use dltop_trace::debug::{Breakpoint, Number, Paused, Reason, Until, Window};
 use dltop_trace::format::{self, Decoder, Item};
 use dltop_trace::{Cause, Home, Op, OpId, Phase, Record, Slot};
 
@@ -81,19 +81,19 @@ impl Job {
         assert!(second.to_string().contains("another dltop is debugging it"), "{second}");
 
         let began = Instant::now();
-        debugger.next_op().unwrap();
+        debugger.run(Until::NextOp).unwrap();
         let before = stopped(debugger);
         let pause = Duration::from_millis(400);
         std::thread::sleep(pause);
         assert_eq!(debugger.pause().unwrap().paused.unwrap().number, before.number);
-        debugger.next_op().unwrap();
+        debugger.run(Until::NextOp).unwrap();
         let after = stopped(debugger);
         let unpaused = began.elapsed() - pause;
         assert!(first.op < before.op && before.op < after.op && after.reason == Reason::NextOp);
         let [from, to] = [before.op, after.op].map(|id| self.recorded(id).0.start);
         assert!(u128::from(to.ns_since(from)) <= unpaused.as_nanos(), "the pause was counted");
 
-        debugger.next_step().unwrap();
+        debugger.run(Until::NextStep).unwrap();
         assert_eq!(stopped(debugger).step, Some(1));
         let in_module = run_to(debugger, &format!("module:{module}"));
         assert!(in_module.module.unwrap().ends_with(module) && in_module.step == Some(1));
@@ -103,7 +103,7 @@ impl Job {
         let mut phases = Vec::new();
         while let Paused { step: Some(3), phase, .. } = *stopped(debugger) {
             phases.push(phase);
-            debugger.next_op().unwrap();
+            debugger.run(Until::NextOp).unwrap();
         }
         assert!(phases.contains(&Phase::Backward) && phases.contains(&Phase::Optimizer));
         let call = run_to(debugger, &self.at("calls the model"));
@@ -157,7 +157,7 @@ fn stopped(debugger: &mut Debugger) -> Box<Paused> {
 fn run_to(debugger: &mut Debugger, breakpoint: &str) -> Box<Paused> {
     let breakpoint: Breakpoint = breakpoint.parse().unwrap();
     debugger.set_breakpoints(std::slice::from_ref(&breakpoint)).unwrap();
-    debugger.resume().unwrap();
+    debugger.run(Until::Breakpoint).unwrap();
     let paused = stopped(debugger);
     assert_eq!(paused.reason, Reason::Breakpoint(breakpoint));
     paused

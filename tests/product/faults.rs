@@ -106,6 +106,8 @@ fn an_output_that_cannot_be_written_is_refused_before_the_command_runs() {
         ("/proc/t.dltrace", "cannot save to /proc/t.dltrace"),
         ("no/such.dltrace", "No such file"),
         (".", "it is a folder"),
+        ("new/", "it is a folder"),
+        ("-", "standard output"),
     ] {
         for command in ["record", "run"] {
             sandbox.run(&format!("dltop {command} -o {output} -- touch ran")).refuses(cause);

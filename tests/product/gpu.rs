@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 use std::process::Command;
 
 use dltop_examples::DEMOS;
-use dltop_trace::format::{self, Decoder, Item};
 use dltop_trace::{Cause, Heap, KernelKind, OpFlags, Record};
 use serde_json::Value;
 
@@ -18,17 +17,7 @@ fn on_stand_in(sandbox: &Sandbox, kind: &str, line: &str) -> Command {
 }
 
 fn records(sandbox: &Sandbox, trace: &str) -> Vec<Record> {
-    let (mut scanner, mut decoder) =
-        (format::open(&sandbox.path(trace)).unwrap(), Decoder::default());
-    let mut all = Vec::new();
-    while let Some(piece) = scanner.next_piece().unwrap() {
-        decoder.decode(&piece, |item| {
-            if let Item::Record(_, record) = item {
-                all.push(record.clone());
-            }
-        });
-    }
-    all
+    crate::traces::records(&sandbox.path(trace)).into_iter().map(|(_, record)| record).collect()
 }
 
 fn figure(ran: Ran) -> f64 {

@@ -53,18 +53,13 @@ fn start_late(sandbox: &Sandbox, step: u64) {
 }
 
 #[test]
-fn a_late_start_is_named_and_a_full_buffer_is_no_leak() {
+fn a_late_start_is_named_and_proves_no_leak() {
     let (sandbox, _) = Sandbox::with_program("long_runs.py");
-    for (results_kept, leaks) in [(1000, true), (20, false)] {
-        sandbox
-            .run(&format!("dltop record -o whole.dltrace -- python long_runs.py {results_kept}"))
-            .exits(0);
-        start_late(&sandbox, 25);
-        let report = sandbox.report("late.dltrace");
-        let rules: Vec<_> = list(&report["findings"]).iter().map(|it| &it["rule"]).collect();
-        assert_eq!(rules, if leaks { &["memory-growth"][..] } else { &[] });
-        assert_eq!(report["steps"], 14);
-    }
+    sandbox.run("dltop record -o whole.dltrace -- python long_runs.py 1000").exits(0);
+    assert_eq!(sandbox.report("whole.dltrace")["findings"][0]["rule"], "memory-growth");
+    start_late(&sandbox, 25);
+    let report = sandbox.report("late.dltrace");
+    assert_eq!((list(&report["findings"]).len(), &report["steps"]), (0, &14.into()));
     sandbox.run("dltop check late.dltrace").exits(3).prints("The start of the run is not in");
 
     let mut terminal = Terminal::open(&sandbox, "dltop late.dltrace");

@@ -2,26 +2,11 @@
 
 use std::fs;
 
-use dltop_trace::format::{self, Decoder, Item};
-use dltop_trace::{Record, StreamId};
+use dltop_trace::Record;
 use serde_json::Value;
 
 use crate::support::{DEMO, DLTOP, PYTHON, Ran, Sandbox, in_repository, list};
-use crate::traces::counts;
-
-fn records(sandbox: &Sandbox, name: &str) -> Vec<(StreamId, Record)> {
-    let (mut scanner, mut decoder) =
-        (format::open(&sandbox.path(name)).unwrap(), Decoder::default());
-    let mut records = Vec::new();
-    while let Some(piece) = scanner.next_piece().unwrap() {
-        decoder.decode(&piece, |item| {
-            if let Item::Record(stream, record) = item {
-                records.push((stream, record));
-            }
-        });
-    }
-    records
-}
+use crate::traces::{counts, records};
 
 fn is_named_as_a_blind_spot(report: &Value, words: &str) -> bool {
     list(&report["blind_spots"]).iter().any(|spot| spot.as_str().unwrap().contains(words))
@@ -37,6 +22,7 @@ fn a_failed_command_never_destroys_an_earlier_trace() {
     for command in ["record", "run"] {
         sandbox.run(&format!("dltop {command} -o t.dltrace -- ./absent")).refuses("cannot run");
         sandbox.run(&format!("dltop {command} -o t.dltrace -- false")).exits(1);
+        sandbox.run(&format!("dltop {command} -o t.dltrace -- true")).exits(0);
         sandbox.run(&format!("dltop {command} -o t.dltrace -- sh interrupted.sh")).exits(130);
         is_whole();
         assert!(!sandbox.path("t.dltrace.partial").exists());
@@ -90,8 +76,13 @@ fn a_trace_without_source_has_the_same_findings() {
     let with_source = sandbox.report(&format!("-- {DEMO}"));
     assert_eq!(counts(&sandbox.report("rust.dltrace")), counts(&with_source));
 
+    let baseline = in_repository("traces/decoder.baseline.toml");
+    let check =
+        sandbox.run(&format!("dltop check --baseline {} torch.dltrace", baseline.display()));
+    check.exits(3).prints("only one was made with source");
+
     for (trace, code) in [("torch.dltrace", "self.key("), ("rust.dltrace", "self.key.forward")] {
-        let all = format!("{:?}", records(&sandbox, trace));
+        let all = format!("{:?}", records(&sandbox.path(trace)));
         assert!(!all.contains(code) && !all.contains("swordfish"), "{trace}");
         sandbox.run(&format!("dltop report {trace}")).exits(0).prints("repeated-op").omits(code);
     }
@@ -112,7 +103,7 @@ fn a_capped_trace_keeps_the_newest_steps_of_every_process() {
     sandbox.run(&format!("dltop record -o t.dltrace --max-size {CAP} -- {job}")).exits(0);
     assert!((CAP / 3..=CAP).contains(&sandbox.path("t.dltrace").metadata().unwrap().len()));
 
-    let records = records(&sandbox, "t.dltrace");
+    let records = records(&sandbox.path("t.dltrace"));
     let last_step = records.iter().rev().find_map(|(stream, record)| match record {
         Record::StepEnd(_) => Some(*stream),
         _ => None,
@@ -134,6 +125,20 @@ fn a_capped_trace_keeps_the_newest_steps_of_every_process() {
     let whole = sandbox.report(&format!("-- {DEMO}"));
     assert_eq!(counts(&report)[2], counts(&whole)[2]);
     sandbox.run("dltop check t.dltrace").exits(3).prints("--max-size kept only the newest steps");
+}
+
+#[test]
+fn memory_and_a_nan_from_before_a_cap_are_not_forgotten() {
+    let (sandbox, _) = Sandbox::with_program("ring.py");
+    sandbox
+        .run("dltop record --watch nan --max-size 256kB -o t.dltrace -- python ring.py")
+        .exits(0);
+    let report = sandbox.report("t.dltrace");
+    assert!(report["steps"].as_u64().unwrap() < 100, "{}", report["steps"]);
+    let peak = report["processes"][0]["peak_bytes"].as_u64().unwrap();
+    assert!((100 << 18..105 << 18).contains(&peak), "{peak}");
+    assert!(list(&report["findings"]).iter().all(|finding| finding["rule"] != "memory-growth"));
+    sandbox.run("dltop report t.dltrace").exits(0).prints("a NaN first showed in step 20");
 }
 
 #[test]

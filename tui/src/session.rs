@@ -93,9 +93,8 @@ impl Session {
 
     fn finish_saving(&mut self) -> Result<()> {
         let Some(saved) = self.saved.take() else { return Ok(()) };
-        let is_good =
-            |status: ExitStatus| status.success() || was_stopped(status) && self.heard_a_process;
-        match self.source.status().is_none_or(is_good) {
+        let is_good = |status: ExitStatus| status.success() || was_stopped(status);
+        match self.heard_a_process && self.source.status().is_none_or(is_good) {
             true => saved.finish(),
             false => saved.finish_failed(self.heard_a_process),
         }

@@ -33,6 +33,13 @@ pub struct LineKey {
 }
 
 impl LineKey {
+    /// Whether it goes by its code, and not by its number for want of source.
+    pub(crate) fn has_code(&self) -> bool {
+        self.code.strip_prefix("line ").is_none_or(|number| number.parse::<u32>().is_err())
+    }
+}
+
+impl LineKey {
     /// Whether both name one line. One path may be the end of the other, for a trace or a baseline
     /// may have been made from another folder.
     pub fn matches(&self, other: &Self) -> bool {

@@ -1,6 +1,6 @@
 //! Holds a run to its budgets.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use dltop_analysis::{Amounts, Finding, Place, ProcessSummary, Rule, StepFigures, Summary};
 use dltop_trace::{Outcome, Role, Sees};
@@ -110,10 +110,21 @@ pub fn judge(review: &Review<'_>, budgets: &[Budget]) -> Verdict {
     if of_nans && judged(review.summary).any(|process| !process.watches_nan) {
         verdict.objections.push("no tensor was looked at; record with `--watch nan`".to_owned());
     }
+    verdict.objections.extend(mismatch_of_source(review));
     if verdict.objections.is_empty() {
         verdict.readings = readings(review, &verdict.budgets);
     }
     verdict
+}
+
+/// A line goes by its code, or without source by its number. The two never match.
+fn mismatch_of_source(review: &Review<'_>) -> Option<String> {
+    let known = review.baseline.iter().flat_map(|baseline| baseline.lines.keys());
+    let known: BTreeSet<_> = known.map(|(line, _)| line.has_code()).collect();
+    let sites = review.entries.iter().flat_map(|entry| &entry.finding.sites);
+    let found: BTreeSet<_> = sites.map(|site| site.place.text().is_some()).collect();
+    let differ = !known.is_empty() && !found.is_empty() && known.is_disjoint(&found);
+    differ.then(|| "of the baseline and the trace, only one was made with source".to_owned())
 }
 
 /// Why a process's trace cannot answer a budget, if it cannot.

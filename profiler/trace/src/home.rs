@@ -3,7 +3,10 @@
 use std::fs::{self, DirBuilder};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+
+use crate::control::Channel;
 
 /// Names another folder than the default. A process and its viewer must agree on it.
 pub const HOME_VARIABLE: &str = "DLTOP_DIR";
@@ -52,6 +55,11 @@ impl Home {
     /// The control socket of the process `pid`.
     pub fn socket(&self, pid: u32) -> PathBuf {
         self.0.join(format!("{pid}.sock"))
+    }
+
+    /// Connects to that socket.
+    pub fn connect(&self, pid: u32) -> io::Result<Channel> {
+        UnixStream::connect(self.socket(pid)).map(Channel::new)
     }
 
     /// The pids that have a socket here, in order. Some may belong to processes that were killed.

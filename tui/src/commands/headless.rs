@@ -72,6 +72,9 @@ pub fn attach(arguments: &Attach, capture: Capture) -> Result<ExitCode> {
     let summary = session.summary();
     let steps = text::plural(summary.steps(), "step");
     match &arguments.saving.output {
+        Some(path) if arguments.saving.max_size.is_some() => {
+            say(format_args!("recorded {steps}, and saved the newest to {}", path.display()));
+        }
         Some(path) => say(format_args!("saved {steps} to {}", path.display())),
         None => _ = reports::print_watched(&summary, true)?,
     }

@@ -33,14 +33,39 @@ pub fn man() -> Result<ExitCode> {
         Roff::new().control("SH", [title.as_str()]).to_writer(&mut page)?;
         page.extend(String::from_utf8_lossy(&section).replace("\n.SH ", "\n.SS ").bytes());
     }
+    let mut roff = Roff::new();
+    roff.control("SH", ["ENVIRONMENT"]);
+    for (name, meaning) in variables() {
+        roff.control("TP", []).text([bold(name)]).text([roman(meaning)]);
+    }
+    roff.to_writer(&mut page)?;
     // Each part comes with the definition of the apostrophe, which is needed once.
     let (page, preamble) = (String::from_utf8_lossy(&page), Roff::new().render());
     print(&(preamble.clone() + &page.replace(&preamble, ""))).map(|()| ExitCode::SUCCESS)
 }
 
+/// The rows of the table in the docs, without their markup.
+fn variables() -> impl Iterator<Item = (String, String)> {
+    let plain = |cell: &str| {
+        let without_targets = cell.split("](").enumerate().map(|(number, part)| match number {
+            0 => part,
+            _ => part.split_once(')').map_or(part, |(_, rest)| rest),
+        });
+        without_targets.collect::<String>().replace(['`', '['], "")
+    };
+    let table = include_str!("../../../docs/commands.md").split("## Environment").skip(1);
+    let rows =
+        table.flat_map(str::lines).filter_map(|row| row.strip_prefix("| `")?.strip_suffix(" |"));
+    rows.filter_map(|row| row.split_once(" | ")).map(move |(name, sets)| (plain(name), plain(sets)))
+}
+
 fn describe(command: &Command, out: &mut impl Write) -> io::Result<()> {
     let man = Man::new(command.clone());
-    man.render_synopsis_section(out)?;
+    let usage = command.clone().render_usage().to_string().replace("Usage:", "");
+    let mut roff = Roff::new();
+    roff.control("SH", ["SYNOPSIS"]);
+    usage.lines().for_each(|form| _ = roff.text([bold(form.trim())]).control("br", []));
+    roff.to_writer(out)?;
     man.render_description_section(out)?;
     man.render_options_section(out)?;
     let examples = command.get_after_help().map(ToString::to_string).unwrap_or_default();

@@ -13,6 +13,7 @@ use dltop_analysis::text;
 use dltop_trace::format::{self, Chunk, ChunkHeader, ChunkKind, FILE_HEADER, Piece};
 use dltop_trace::{Flaw, StreamId};
 
+use super::dropped::Dropped;
 use crate::source::session_chunk;
 use crate::{say, whole_file};
 
@@ -30,8 +31,16 @@ pub struct Cap {
     trim_past: u64,
     /// The definitions of processes that have no event left in the file, in case they go on.
     shelf: VecDeque<Chunk>,
-    has_trimmed: bool,
-    has_warned: bool,
+    given: Vec<Notice>,
+}
+
+/// What is said once at most.
+#[derive(PartialEq)]
+enum Notice {
+    Capped,
+    Exceeded,
+    NoWholeStep,
+    Nan,
 }
 
 /// What a file holds of one segment.
@@ -44,13 +53,7 @@ struct Extent {
 
 impl Cap {
     pub fn new(most_bytes: u64) -> Self {
-        Self {
-            most_bytes,
-            trim_past: most_bytes,
-            shelf: VecDeque::new(),
-            has_trimmed: false,
-            has_warned: false,
-        }
+        Self { most_bytes, trim_past: most_bytes, shelf: VecDeque::new(), given: Vec::new() }
     }
 
     /// Appends to `file`, which is at `path`. If that makes it too large, a shorter one replaces it.
@@ -64,7 +67,7 @@ impl Cap {
         }
         *file = whole_file::write(path, |draft| self.copy_the_newest(path, draft))?;
         let size = file.stream_position()?;
-        if size > self.most_bytes && !std::mem::replace(&mut self.has_warned, true) {
+        if size > self.most_bytes && self.is_news(Notice::Exceeded) {
             let size = text::bytes(size as f64);
             say(format_args!("the trace takes {size}, past --max-size: {NO_ROOM}"));
         }
@@ -79,21 +82,46 @@ impl Cap {
         let (extents, first_kept) = self.choose(path)?;
         let mut out = BufWriter::new(draft);
         out.write_all(&FILE_HEADER)?;
+        let (mut dropped, mut steps_kept) = (Dropped::default(), HashMap::new());
         for numbered in chunks(path)? {
             let (number, chunk) = numbered?;
-            let (stream, index) = segment(&chunk.header);
-            let defines = chunk.header.kind == ChunkKind::Definitions;
+            let ChunkHeader { stream, segment: index, steps_begun, .. } = chunk.header;
             let is_in_use =
                 || extents.get(&(stream, index)).is_some_and(|it| it.last >= first_kept);
-            if stream == StreamId::SESSION || number >= first_kept || defines && is_in_use() {
+            if bytes_of_events(&chunk) == 0 {
+                if stream == StreamId::SESSION || is_in_use() {
+                    chunk.write_to(&mut out)?;
+                } else if !extents.contains_key(&(stream, index.wrapping_add(1))) {
+                    self.shelf.push_back(chunk);
+                }
+            } else if number < first_kept {
+                dropped.take(chunk);
+            } else {
+                dropped.stand_in(stream)?.iter().try_for_each(|it| it.write_to(&mut out))?;
                 chunk.write_to(&mut out)?;
-            } else if defines && !extents.contains_key(&(stream, index.wrapping_add(1))) {
-                self.shelf.push_back(chunk);
+                steps_kept.entry(stream).or_insert((steps_begun, 0)).1 = steps_begun;
             }
         }
+        for stream in dropped.streams() {
+            self.shelf.extend(dropped.stand_in(stream)?);
+        }
         self.bound_the_shelf();
-        if !std::mem::replace(&mut self.has_trimmed, true) {
-            session_chunk(Flaw { text: CAPPED.into(), lost_events: 0 })?.write_to(&mut out)?;
+
+        let has_no_whole_step = steps_kept.values().any(|&(_, last)| last > 1)
+            && steps_kept.values().all(|&(first, last)| last <= first + 1);
+        if has_no_whole_step && self.is_news(Notice::NoWholeStep) {
+            say("--max-size has room for one step at most: raise it");
+        }
+        let mut flaw = |text| {
+            session_chunk(Flaw { text, lost_events: 0 })?
+                .write_to(&mut out)
+                .map_err(anyhow::Error::from)
+        };
+        if self.is_news(Notice::Capped) {
+            flaw(CAPPED.to_owned())?;
+        }
+        if let Some(step) = dropped.first_nan.filter(|_| self.is_news(Notice::Nan)) {
+            flaw(format!("a NaN first showed in step {step}, which was dropped with its origin"))?;
         }
         Ok(out.into_inner()?)
     }
@@ -124,6 +152,12 @@ impl Cap {
             definition_bytes -= ended.map_or(0, |it| it.definition_bytes);
         }
         Ok((extents, 0))
+    }
+
+    fn is_news(&mut self, notice: Notice) -> bool {
+        let is_new = !self.given.contains(&notice);
+        self.given.extend(is_new.then_some(notice));
+        is_new
     }
 
     fn bound_the_shelf(&mut self) {

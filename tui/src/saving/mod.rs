@@ -1,6 +1,7 @@
 //! Saving a run as it is watched.
 
 mod cap;
+mod dropped;
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -38,7 +39,9 @@ impl Saved {
 
     pub fn create(path: &Path) -> Result<Self> {
         let cannot = || format!("cannot save to {}", path.display());
-        ensure!(!path.is_dir(), "{}: it is a folder", cannot());
+        let is_a_folder = path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/");
+        ensure!(!is_a_folder, "{}: it is a folder", cannot());
+        ensure!(path != "-", "cannot save to standard output, which is the command's: name a file");
         // `-o train.py` is an easy slip.
         let is_named_so = path.extension().is_some_and(|extension| extension == "dltrace");
         let is_other = holds_something(path) && !is_named_so && format::open(path).is_err();
@@ -70,12 +73,14 @@ impl Saved {
         self.move_to(&path)
     }
 
-    /// Finishes the trace of a command that failed, which never takes an earlier trace's place.
+    /// Finishes the trace of a command that failed or ran no op, which never takes an earlier
+    /// trace's place.
     pub fn finish_failed(mut self, has_ops: bool) -> Result<()> {
         if !holds_something(&self.path) {
             return self.finish();
         }
-        let left = format!("the command failed, so {} was left as it is", self.path.display());
+        let why = if has_ops { "failed" } else { "ran no op" };
+        let left = format!("the command {why}, so {} was left as it is", self.path.display());
         if has_ops {
             let aside = self.path.with_added_extension("failed");
             self.move_to(&aside)?;

@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::io::{BufWriter, Write};
-use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
 
@@ -35,9 +34,8 @@ impl Debugger {
     }
 
     pub fn connect_in(home: &Home, pid: u32) -> Result<Self> {
-        let socket = UnixStream::connect(home.socket(pid))
-            .with_context(|| format!("cannot reach process {pid}"))?;
-        let mut debugger = Self { pid, channel: Some(Channel::new(socket)) };
+        let channel = home.connect(pid).with_context(|| format!("cannot reach process {pid}"))?;
+        let mut debugger = Self { pid, channel: Some(channel) };
         debugger.status().map(|_| debugger)
     }
 
@@ -62,21 +60,13 @@ impl Debugger {
     /// Stops it after its next op, unless it is paused.
     pub fn pause(&mut self) -> Result<Status> {
         match self.status()? {
-            Status { paused: None, .. } => self.next_op(),
+            Status { paused: None, .. } => self.run(Until::NextOp),
             paused => Ok(paused),
         }
     }
 
-    pub fn resume(&mut self) -> Result<Status> {
-        self.direct(Command::Run(Until::Breakpoint))
-    }
-
-    pub fn next_op(&mut self) -> Result<Status> {
-        self.direct(Command::Run(Until::NextOp))
-    }
-
-    pub fn next_step(&mut self) -> Result<Status> {
-        self.direct(Command::Run(Until::NextStep))
+    pub fn run(&mut self, until: Until) -> Result<Status> {
+        self.direct(Command::Run(until))
     }
 
     /// Says that another process of its job is paused, which it may be waiting for.

@@ -1,7 +1,6 @@
 //! The processes that can be attached to, and the way into each.
 
 use std::io;
-use std::os::unix::net::UnixStream;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -25,12 +24,9 @@ pub struct Watchable {
 
 pub fn watchable() -> Result<Vec<Watchable>> {
     let home = Home::open()?;
-    let describe = |pid| {
-        let mut channel = Channel::new(UnixStream::connect(home.socket(pid)).ok()?);
-        match channel.ask(&Request::Describe, DESCRIBING) {
-            Ok(Reply::Described { process }) => Some(process),
-            _ => None,
-        }
+    let describe = |pid| match home.connect(pid).ok()?.ask(&Request::Describe, DESCRIBING) {
+        Ok(Reply::Described { process }) => Some(process),
+        _ => None,
     };
     let listening: Vec<_> = home.pids()?.into_iter().filter_map(describe).collect();
     let others = dltop_inject::candidates()
@@ -65,8 +61,8 @@ pub fn require_process(pid: u32) -> Result<()> {
 /// Connects to a process's control socket. A PyTorch process that has none is given the probe.
 pub fn connect(pid: u32) -> Result<Channel> {
     let home = Home::open()?;
-    let connect = || match UnixStream::connect(home.socket(pid)) {
-        Ok(socket) => Ok(Some(Channel::new(socket))),
+    let connect = || match home.connect(pid) {
+        Ok(channel) => Ok(Some(channel)),
         Err(error)
             if matches!(
                 error.kind(),
@@ -114,13 +110,9 @@ pub fn sweep_sockets(home: &Home) {
     let is_gone =
         |pid: &u32| Pid::from_raw(*pid as i32).is_some_and(|pid| test_kill_process(pid).is_err());
     // A process in another container is not seen from here, but its socket still answers.
-    for socket in
-        home.pids().unwrap_or_default().into_iter().filter(is_gone).map(|pid| home.socket(pid))
-    {
-        if UnixStream::connect(&socket)
-            .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
-        {
-            let _ = std::fs::remove_file(socket);
+    for pid in home.pids().unwrap_or_default().into_iter().filter(is_gone) {
+        if home.connect(pid).is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused) {
+            let _ = std::fs::remove_file(home.socket(pid));
         }
     }
 }

@@ -55,16 +55,32 @@ impl Redaction {
     }
 }
 
-/// `python -c CODE` and `sh -ec CODE` have their source in the command line.
+/// `python -c CODE` and `sh -ec CODE` have their source in the command line. A plain word after
+/// such a flag is more likely the name of a configuration, and gives nothing away.
 fn drop_inline_code(command: &mut [String]) {
-    let mut is_code = false;
-    for word in command {
-        let flags = word.strip_prefix('-').filter(|flags| flags.len() <= 4);
-        let code_follows = flags.is_some_and(|it| !it.starts_with('-') && it.ends_with('c'));
-        if std::mem::replace(&mut is_code, code_follows) {
-            *word = "…".to_owned();
-        } else if word.starts_with("-c") && word.contains([' ', '\n', '(']) {
-            *word = "-c…".to_owned();
+    let takes_code = |word: &String| {
+        let flags = word.strip_prefix('-').filter(|flags| !flags.starts_with('-'));
+        flags.is_some_and(|it| it.starts_with('c') || it.len() <= 4 && it.ends_with('c'))
+    };
+    let looks_like_code =
+        |word: &&mut String| word.contains([' ', '\t', '\n', '(', ';', '"', '\'']);
+    let from_the_flag = command.iter_mut().skip_while(|word| !takes_code(word));
+    from_the_flag.filter(looks_like_code).for_each(|word| *word = "…".to_owned());
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_code_leaves_a_command() {
+        for (command, left) in [
+            ("python|-uc|import torch|data", "python|-uc|…|data"),
+            ("python|-cprint(1)", "python|…"),
+            ("bash|-c|--|python train.py", "bash|-c|--|…"),
+            ("python|my train.py|-c|big.yaml", "python|my train.py|-c|big.yaml"),
+        ] {
+            let mut words: Vec<_> = command.split('|').map(str::to_owned).collect();
+            super::drop_inline_code(&mut words);
+            assert_eq!(words.join("|"), left);
         }
     }
 }

@@ -1,12 +1,11 @@
 //! Reads and switches the optimisations of a running program.
 
-use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use dltop_analysis::text;
 use dltop_trace::Home;
-use dltop_trace::control::{Channel, Reply, Request};
+use dltop_trace::control::{Reply, Request};
 
 use super::processes::require_process;
 
@@ -19,11 +18,11 @@ pub fn optimize(pid: u32, setting: Option<&str>) -> Result<String> {
 
 fn ask(pid: u32, setting: Option<&str>) -> Result<Vec<(String, bool)>> {
     require_process(pid)?;
-    let socket = UnixStream::connect(Home::open()?.socket(pid)).ok().with_context(|| {
+    let mut channel = Home::open()?.connect(pid).ok().with_context(|| {
         format!("process {pid} has no optimisations to switch: that needs dltop's runtime and dltop_layer::init()")
     })?;
     let request = Request::Optimize { setting: setting.map(str::to_owned) };
-    match Channel::new(socket).ask(&request, PATIENCE) {
+    match channel.ask(&request, PATIENCE) {
         Ok(Reply::Optimizing { switches }) => Ok(switches),
         Ok(Reply::Refused { reason }) => bail!("process {pid} cannot switch: {reason}"),
         Ok(_) => bail!("process {pid} gave an answer that this dltop does not know"),

@@ -9,14 +9,15 @@ use dltop_trace::format::Item;
 use dltop_trace::{Outcome, Process, Record, Role, Sees, SessionEnd, StreamId};
 
 use crate::rules::{input_wait, nan_origin};
-use crate::{ProcessSummary, Summary, device, op_totals, ranks, spans, text};
+use crate::{ProcessSummary, Rule, Summary, device, op_totals, ranks, spans, text};
 use streams::Streams;
 
 const MOST_BLIND_SPOTS: usize = 64;
 const MOST_FLAWS: usize = 1024;
 
 const LATE_START: &str = "The start of the run is not in the trace: what happened only then is not \
-                          found, and memory taken then may be missing from the figures.";
+                          found, and no leak is looked for, as the steps that are gone may show the \
+                          memory being given back.";
 
 /// How to analyse.
 #[derive(Clone, Copy, Debug)]
@@ -43,6 +44,7 @@ pub struct Analysis {
     streams: Streams,
     command: Vec<Arc<str>>,
     attached: bool,
+    lacks_its_start: bool,
     open_sessions: u64,
     end: Option<SessionEnd>,
     blind_spots: Vec<Arc<str>>,
@@ -66,6 +68,7 @@ impl Analysis {
                 // A viewer that joins another starts in the middle of the stream, and loses nothing.
                 if !self.attached {
                     self.lose(events);
+                    self.lacks_its_start = true;
                     add_once(&mut self.blind_spots, LATE_START);
                 }
             }
@@ -102,6 +105,7 @@ impl Analysis {
         other.end.into_iter().for_each(|end| self.set_end(end));
         other.blind_spots.iter().for_each(|sentence| add_once(&mut self.blind_spots, sentence));
         other.flaws.into_iter().for_each(|flaw| self.add_flaw(flaw));
+        self.lacks_its_start |= other.lacks_its_start;
         self.lose(other.lost_events);
         self.damaged_bytes = self.damaged_bytes.saturating_add(other.damaged_bytes);
         true
@@ -111,6 +115,9 @@ impl Analysis {
     pub fn summary(&self) -> Summary {
         let mut digests = self.streams.digests();
         findings::judge_loads(&mut digests);
+        for digest in digests.iter_mut().filter(|_| self.lacks_its_start) {
+            digest.process.findings.retain(|finding| finding.rule != Rule::MemoryGrowth);
+        }
 
         let mut summary = Summary {
             command: self.command.clone(),

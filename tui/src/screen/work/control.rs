@@ -111,9 +111,7 @@ impl Worker {
                 self.pids().into_iter().for_each(|pid| _ = self.debugger(pid));
             }
             Order::Pause(pid) => _ = self.debugger(pid)?.pause()?,
-            Order::Run(pid, Until::Breakpoint) => _ = self.debugger(pid)?.resume()?,
-            Order::Run(pid, Until::NextOp) => _ = self.debugger(pid)?.next_op()?,
-            Order::Run(pid, Until::NextStep) => _ = self.debugger(pid)?.next_step()?,
+            Order::Run(pid, until) => _ = self.debugger(pid)?.run(until)?,
             Order::Window(pid, slot, window) => {
                 // The program may have moved on, and the screen will then ask anew.
                 let rows = self.debugger(pid)?.window(slot, window.clone()).unwrap_or_default();

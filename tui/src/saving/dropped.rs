@@ -1,0 +1,64 @@
+//! What must outlast the events that a cap drops.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+use dltop_analysis::LiveBytes;
+use dltop_trace::format::{Batch, Chunk, ChunkHeader, Decoder, Item, Packer, Piece};
+use dltop_trace::{Gauges, Record, StreamId, Timestamp};
+
+/// Reads the chunks that one trim drops.
+#[derive(Default)]
+pub struct Dropped {
+    decoder: Decoder,
+    streams: HashMap<StreamId, Rest>,
+    /// The step of the first NaN among them.
+    pub first_nan: Option<u64>,
+}
+
+/// Where a process stood after its last dropped event.
+struct Rest {
+    header: ChunkHeader,
+    live: LiveBytes,
+    time: Timestamp,
+    step: u64,
+}
+
+impl Dropped {
+    pub fn take(&mut self, chunk: Chunk) {
+        let header = chunk.header;
+        let new = || Rest { header, live: LiveBytes::default(), time: Timestamp(0), step: 0 };
+        let rest = self.streams.entry(header.stream).or_insert_with(new);
+        rest.header = header;
+        self.decoder.decode(&Piece::Chunk(chunk), |item| {
+            let Item::Record(_, record) = item else { return };
+            rest.header.events_before += 1;
+            rest.live.follow(&record);
+            match record {
+                Record::Op(op) => rest.time = op.start,
+                Record::StepBegin(begin) => rest.step = begin.index,
+                Record::Measured(it) if it.begins_nan() => {
+                    _ = self.first_nan.get_or_insert(rest.step)
+                }
+                _ => {}
+            }
+        });
+    }
+
+    /// A chunk that takes the place of a stream's last dropped event, and gives its live memory.
+    /// Without it, frees of earlier blocks would be taken off later ones.
+    pub fn stand_in(&mut self, stream: StreamId) -> Result<Option<Chunk>> {
+        let Some(Rest { mut header, live, time, .. }) = self.streams.remove(&stream) else {
+            return Ok(None);
+        };
+        header.events_before = header.events_before.saturating_sub(1);
+        let mut batch = Batch::default();
+        batch.push(Gauges { live_bytes: live.0, pool_bytes: 0, cache_bytes: 0, time }.into());
+        Ok(Some(Packer::default().pack(header, &batch)?))
+    }
+
+    /// The streams that have had no stand-in yet.
+    pub fn streams(&self) -> Vec<StreamId> {
+        self.streams.keys().copied().collect()
+    }
+}
