@@ -38,7 +38,7 @@ impl Dropped {
                 Record::Op(op) => rest.time = op.start,
                 Record::StepBegin(begin) => rest.step = begin.index,
                 Record::Measured(it) if it.begins_nan() => {
-                    _ = self.first_nan.get_or_insert(rest.step)
+                    self.first_nan.get_or_insert(rest.step);
                 }
                 _ => {}
             }
