@@ -21,28 +21,29 @@ struct Rest {
     header: ChunkHeader,
     live: LiveBytes,
     time: Timestamp,
-    step: u64,
 }
 
 impl Dropped {
     pub fn take(&mut self, chunk: Chunk) {
         let header = chunk.header;
-        let new = || Rest { header, live: LiveBytes::default(), time: Timestamp(0), step: 0 };
+        let new = || Rest { header, live: LiveBytes::default(), time: Timestamp(0) };
         let rest = self.streams.entry(header.stream).or_insert_with(new);
         rest.header = header;
+        // A chunk may start in mid-step, so a NaN's step is told by the next to begin.
+        let (mut has_nan, mut next_step) = (false, None);
         self.decoder.decode(&Piece::Chunk(chunk), |item| {
             let Item::Record(_, record) = item else { return };
             rest.header.events_before += 1;
             rest.live.follow(&record);
             match record {
                 Record::Op(op) => rest.time = op.start,
-                Record::StepBegin(begin) => rest.step = begin.index,
-                Record::Measured(it) if it.begins_nan() => {
-                    self.first_nan.get_or_insert(rest.step);
-                }
+                Record::StepBegin(begin) if has_nan => next_step = next_step.or(Some(begin.index)),
+                Record::Measured(measured) => has_nan |= measured.begins_nan(),
                 _ => {}
             }
         });
+        let step = next_step.unwrap_or(header.steps_begun).saturating_sub(1);
+        self.first_nan = self.first_nan.or(has_nan.then_some(step));
     }
 
     /// A chunk that takes the place of a stream's last dropped event, and gives its live memory.
