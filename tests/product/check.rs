@@ -89,6 +89,17 @@ fn warm_up_is_left_out_and_each_rank_has_its_own_verdict() {
 }
 
 #[test]
+fn commands_that_print_for_want_of_a_screen_keep_to_the_configured_warm_up() {
+    let sandbox = Sandbox::with_trace("decoder");
+    sandbox.write("dltop.toml", "warm-up-steps = 3");
+    let job = sandbox.start_training();
+    let attach = format!("attach {} --steps 6", job.0.id());
+    for command in ["t.dltrace", "demo --steps 6", &format!("run -- {DEMO}"), &attach] {
+        sandbox.run(&format!("dltop {command}")).exits(0).prints("after 3 of warm-up");
+    }
+}
+
+#[test]
 fn a_configuration_is_found_above_reads_however_it_was_saved_and_yields_to_flags() {
     let sandbox = with_demo_trace();
     sandbox.write("deep/pyproject.toml", "[project]\nname = 'other'");

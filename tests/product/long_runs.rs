@@ -26,8 +26,9 @@ fn workers_past_the_bound_still_count_and_keep_their_findings() {
     assert_eq!(repeat["sites"][0]["line"], line_of(&source, "# in one worker"));
 }
 
-/// Copies `whole.dltrace` from a few events into `step` on, as a cap on its size would leave it.
-fn start_late(sandbox: &Sandbox, step: u64) {
+/// Copies `whole.dltrace` from a few events into `step` on, as a cap on its size would leave it,
+/// or as a viewer would have it that `attached` while another watched.
+fn start_late(sandbox: &Sandbox, step: u64, attached: bool) {
     let mut scanner = format::open(&sandbox.path("whole.dltrace")).unwrap();
     let (mut decoder, mut bytes) = (Decoder::default(), FILE_HEADER.to_vec());
     let mut events_in_step = 0;
@@ -35,7 +36,10 @@ fn start_late(sandbox: &Sandbox, step: u64) {
         let Piece::Chunk(chunk) = &piece else { panic!("damage") };
         let (mut header, mut batch) = (chunk.header, Batch::default());
         decoder.decode(&piece, |item| {
-            let Item::Record(stream, record) = item else { panic!("a gap") };
+            let Item::Record(stream, mut record) = item else { panic!("a gap") };
+            if let Record::SessionBegin(begin) = &mut record {
+                begin.attached = attached;
+            }
             let is_event = stream != StreamId::SESSION && !record.is_definition();
             let begins = matches!(record, Record::StepBegin(begin) if begin.index == step);
             events_in_step += u64::from(is_event && (begins || events_in_step > 0));
@@ -53,11 +57,22 @@ fn start_late(sandbox: &Sandbox, step: u64) {
 }
 
 #[test]
+fn a_viewer_that_joins_late_takes_no_full_buffer_for_a_leak() {
+    let (sandbox, _) = Sandbox::with_program("long_runs.py");
+    sandbox.run("dltop record -o whole.dltrace -- python long_runs.py 20").exits(0);
+    start_late(&sandbox, 25, true);
+    let report = sandbox.report("late.dltrace");
+    assert_eq!((list(&report["findings"]).len(), &report["steps"]), (0, &14.into()));
+}
+
+#[test]
 fn a_late_start_is_named_and_proves_no_leak() {
     let (sandbox, _) = Sandbox::with_program("long_runs.py");
     sandbox.run("dltop record -o whole.dltrace -- python long_runs.py 1000").exits(0);
     assert_eq!(sandbox.report("whole.dltrace")["findings"][0]["rule"], "memory-growth");
-    start_late(&sandbox, 25);
+    start_late(&sandbox, 25, true);
+    assert!(of_rule(&sandbox.report("late.dltrace"), "memory-growth").is_some());
+    start_late(&sandbox, 25, false);
     let report = sandbox.report("late.dltrace");
     assert_eq!((list(&report["findings"]).len(), &report["steps"]), (0, &14.into()));
     sandbox.run("dltop check late.dltrace").exits(3).prints("The start of the run is not in");

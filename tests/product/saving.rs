@@ -80,6 +80,8 @@ fn a_trace_without_source_has_the_same_findings() {
     let check =
         sandbox.run(&format!("dltop check --baseline {} torch.dltrace", baseline.display()));
     check.exits(3).prints("only one was made with source");
+    let diff = sandbox.run(&format!("dltop diff {} torch.dltrace", stored.display())).exits(0);
+    diff.prints("matched by their numbers").prints("no finding is new").omits("different programs");
 
     for (trace, code) in [("torch.dltrace", "self.key("), ("rust.dltrace", "self.key.forward")] {
         let all = format!("{:?}", records(&sandbox.path(trace)));
@@ -139,6 +141,26 @@ fn memory_and_a_nan_from_before_a_cap_are_not_forgotten() {
     assert!((100 << 18..105 << 18).contains(&peak), "{peak}");
     assert!(list(&report["findings"]).iter().all(|finding| finding["rule"] != "memory-growth"));
     sandbox.run("dltop report t.dltrace").exits(0).prints("a NaN first showed in step 20");
+}
+
+#[test]
+fn a_cap_says_when_no_step_fits_and_an_attach_says_that_it_kept_the_newest() {
+    let sandbox = Sandbox::new();
+    let long_steps = "import torch
+x, optimizer = torch.zeros(2), torch.optim.SGD([torch.zeros(1)])
+for step in range(4):
+    for _ in range(40_000):
+        x = x.sin()
+    optimizer.step()";
+    sandbox.write("long.py", long_steps);
+    let ran = sandbox.run("dltop record --max-size 256kB -o t.dltrace -- python long.py").exits(0);
+    assert_eq!(ran.err.matches("room for one step at most").count(), 1, "{}", ran.err);
+
+    let job = sandbox.start_training();
+    let attach = format!("dltop attach {} --steps 60 --max-size 256kB -o a.dltrace", job.0.id());
+    let ran = sandbox.run(&attach).exits(0);
+    assert_eq!(ran.err.trim(), "dltop: recorded 60 steps, and saved the newest to a.dltrace");
+    assert!((1..60).contains(&sandbox.report("a.dltrace")["steps"].as_u64().unwrap()));
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod cli;
 mod commands;
+mod configuration;
 mod messages;
 mod probe;
 mod saving;

@@ -96,7 +96,7 @@ impl Session {
         let is_good = |status: ExitStatus| status.success() || was_stopped(status);
         match self.heard_a_process && self.source.status().is_none_or(is_good) {
             true => saved.finish(),
-            false => saved.finish_failed(self.heard_a_process),
+            false => saved.finish_without_replacing(self.heard_a_process),
         }
     }
 

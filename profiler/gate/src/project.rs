@@ -37,9 +37,7 @@ impl LineKey {
     pub(crate) fn has_code(&self) -> bool {
         self.code.strip_prefix("line ").is_none_or(|number| number.parse::<u32>().is_err())
     }
-}
 
-impl LineKey {
     /// Whether both name one line. One path may be the end of the other, for a trace or a baseline
     /// may have been made from another folder.
     pub fn matches(&self, other: &Self) -> bool {
@@ -106,10 +104,16 @@ impl Project {
                 comment.and_then(|comment| line.get(..comment.column as usize - 1)).unwrap_or(line);
             code.split_whitespace().collect::<Vec<_>>().join(" ")
         });
+        let numbered = self.key_by_number(place);
+        LineKey { code: code.unwrap_or(numbered.code), ..numbered }
+    }
+
+    /// The name that a line has in a trace without source.
+    pub fn key_by_number(&self, place: &Place) -> LineKey {
         LineKey {
             file: self.path(&place.file),
             function: place.function.as_deref().unwrap_or_default().to_owned(),
-            code: code.unwrap_or_else(|| format!("line {}", place.line)),
+            code: format!("line {}", place.line),
         }
     }
 

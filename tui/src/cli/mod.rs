@@ -44,7 +44,11 @@ impl Cli {
 
     /// The commands and their arguments, with examples.
     pub fn described() -> clap::Command {
-        examples::added_to(Self::command()).mut_subcommands(examples::added_to)
+        let described = examples::added_to(Self::command()).mut_subcommands(examples::added_to);
+        // These still parse `--break`, to say what to use instead.
+        ["record", "report", "check", "export"].into_iter().fold(described, |described, name| {
+            described.mut_subcommand(name, |it| it.mut_arg("breakpoints", |flag| flag.hide(true)))
+        })
     }
 }
 

@@ -10,9 +10,9 @@ use dltop_analysis::text;
 use super::reports;
 use crate::cli::{Attach, Capture, Launch, Saving};
 use crate::saving::Saved;
-use crate::say;
 use crate::session::Session;
 use crate::source::{Attached, Launched, Program, Signals, Streams, exit_like};
+use crate::{configuration, say};
 
 pub fn record(Launch { command, recording }: &Launch, saving: &Saving) -> Result<ExitCode> {
     let saved = Saved::asked_for(saving)?;
@@ -29,7 +29,19 @@ pub fn record(Launch { command, recording }: &Launch, saving: &Saving) -> Result
 
 /// Runs a command to its end, and prints the report after its output.
 pub fn run(session: Session, program: &Program) -> Result<ExitCode> {
-    stand_in(session, program, |session| reports::print_watched(&session.summary(), true).map(drop))
+    let print = |session: &Session| reports::print_watched(&session.summary(), true).map(drop);
+    stand_in(configured(session), program, print)
+}
+
+/// Reads traces to their end, and prints the report.
+pub fn replay(session: Session) -> Result<ExitCode> {
+    let mut session = configured(session);
+    while session.advance()? {}
+    reports::print_watched(&session.summary(), true)
+}
+
+fn configured(session: Session) -> Session {
+    session.analysed(Some(configuration::options(&configuration::nearest().0)))
 }
 
 /// Ends as the program does. dltop's own failure is its status only if the program had none.
@@ -57,7 +69,7 @@ pub fn join(arguments: &Attach, capture: Capture) -> Result<Session> {
 }
 
 pub fn attach(arguments: &Attach, capture: Capture) -> Result<ExitCode> {
-    let (mut session, mut signals) = (join(arguments, capture)?, Signals::catch()?);
+    let (mut session, mut signals) = (configured(join(arguments, capture)?), Signals::catch()?);
     let mut notice_due = Some(Instant::now() + Duration::from_secs(5));
     while session.advance()? {
         if notice_due.take_if(|due| *due < Instant::now()).is_some()

@@ -1,10 +1,10 @@
 //! Prints what a program wrote while a screen was up, and what it writes after.
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::Read;
 use std::process::ExitStatus;
-use std::thread;
 use std::time::Duration;
+use std::{mem, thread};
 
 use dltop_analysis::text;
 
@@ -15,18 +15,16 @@ pub fn relay(mut output: File, program: &Program, signals: &mut Signals) -> Exit
     let (mut parser, mut plain) = (vte::Parser::new(), Plain::default());
     let mut bytes = vec![0; 64 << 10];
     loop {
-        let status = program.status();
-        while let Ok(length @ 1..) = output.read(&mut bytes) {
-            parser.advance(&mut plain, &bytes[..length]);
-            let _ = io::stdout().write_all(plain.0.as_bytes()).and_then(|()| io::stdout().flush());
-            plain.0.clear();
-            signals.pending().for_each(|caught| program.signal(caught.signal));
-        }
-        if let Some(status) = status {
-            return status;
-        }
         signals.pending().for_each(|caught| program.signal(caught.signal));
-        thread::sleep(Duration::from_millis(25));
+        // The status comes first, so that nothing can be written after the last read.
+        match (program.status(), output.read(&mut bytes)) {
+            (_, Ok(length @ 1..)) => {
+                parser.advance(&mut plain, &bytes[..length]);
+                let _ = super::print(&mem::take(&mut plain.0));
+            }
+            (Some(status), _) => return status,
+            (None, _) => thread::sleep(Duration::from_millis(25)),
+        }
     }
 }
 

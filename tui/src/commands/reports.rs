@@ -16,7 +16,7 @@ use super::{headless, is_bare_word, print, style};
 use crate::cli::{self, Configuration, DiffFormat, Format, Input, Recording};
 use crate::session::Session;
 use crate::source::{Launched, Streams};
-use crate::whole_file;
+use crate::{configuration, whole_file};
 
 pub fn report(arguments: &cli::Report) -> Result<ExitCode> {
     let (settings, project) = configure(&arguments.configuration)?;
@@ -87,12 +87,9 @@ pub fn diff(arguments: &cli::Diff) -> Result<ExitCode> {
 
 /// Prints a run that was watched, whole or its findings alone.
 pub fn print_watched(summary: &Summary, whole: bool) -> Result<ExitCode> {
-    let folder = env::current_dir().unwrap_or_default();
-    let settings = Settings::find(&folder).unwrap_or_else(|failure| {
-        crate::say(format_args!("the configuration is left out: {failure}"));
-        Settings::default()
-    });
-    let project = Project::around(&folder, settings.file.as_deref());
+    let (settings, notice) = configuration::nearest();
+    notice.into_iter().for_each(crate::say);
+    let project = configuration::project(&settings);
     let review = Review::new(summary, &settings, &project, None);
     let report = Report::profile(&review, false);
     print(&if whole {
@@ -122,14 +119,13 @@ fn configure(flags: &Configuration) -> Result<(Settings, Project)> {
         None => Settings::find(&folder)?,
     };
     settings.warm_up_steps = flags.warm_up_steps.or(settings.warm_up_steps);
-    let project = Project::around(&folder, settings.file.as_deref());
+    let project = configuration::project(&settings);
     Ok((settings, project))
 }
 
 fn options(settings: &Settings, usage: bool) -> Options {
-    let mut options = Options::default();
-    (options.warm_up_steps, options.usage) =
-        (settings.warm_up_steps.unwrap_or(options.warm_up_steps), usage);
+    let mut options = configuration::options(settings);
+    options.usage = usage;
     options
 }
 

@@ -106,14 +106,13 @@ pub fn pick(processes: Vec<Watchable>, palette: Palette) -> Result<ExitCode> {
 }
 
 pub fn replay(files: &[PathBuf], breakpoints: &[Breakpoint], palette: Palette) -> Result<ExitCode> {
-    let mut session = Session::new(Files::open(files)?, None);
+    let session = Session::new(Files::open(files)?, None);
     if !has_a_screen() {
         ensure!(
             breakpoints.is_empty(),
             "--break needs a screen to show what it finds: use a terminal"
         );
-        while session.advance()? {}
-        return super::reports::print_watched(&session.summary(), true);
+        return headless::replay(session);
     }
     let setup = Setup { subject: Subject::Trace, breakpoints, palette };
     screen::show(session, setup, &mut Signals::catch()?)?;

@@ -3,7 +3,7 @@
 //! Definitions have chunks of their own, so events can go a chunk at a time: a segment's
 //! definitions stay for as long as any of its events do.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::{BufWriter, Seek, Write};
 use std::path::Path;
@@ -14,11 +14,9 @@ use dltop_trace::format::{self, Chunk, ChunkHeader, ChunkKind, FILE_HEADER, Piec
 use dltop_trace::{Flaw, StreamId};
 
 use super::dropped::Dropped;
+use super::shelf::Shelf;
 use crate::source::session_chunk;
 use crate::{say, whole_file};
-
-/// Processes that have ended cannot be told from quiet ones, so the oldest are forgotten past this.
-const MOST_SHELVED_BYTES: usize = 16 << 20;
 
 const CAPPED: &str = "--max-size kept only the newest steps";
 const NO_ROOM: &str = "its names and source leave no room for events; try --no-source";
@@ -29,8 +27,7 @@ pub struct Cap {
     most_bytes: u64,
     /// The size that sets off a trim: above `most_bytes` only if the definitions leave no room.
     trim_past: u64,
-    /// The definitions of processes that have no event left in the file, in case they go on.
-    shelf: VecDeque<Chunk>,
+    shelf: Shelf,
     given: Vec<Notice>,
 }
 
@@ -43,6 +40,12 @@ enum Notice {
     Nan,
 }
 
+/// What one trim has cost, beyond the oldest events.
+struct Loss {
+    has_no_whole_step: bool,
+    first_nan: Option<u64>,
+}
+
 /// What a file holds of one segment.
 #[derive(Default)]
 struct Extent {
@@ -53,19 +56,22 @@ struct Extent {
 
 impl Cap {
     pub fn new(most_bytes: u64) -> Self {
-        Self { most_bytes, trim_past: most_bytes, shelf: VecDeque::new(), given: Vec::new() }
+        Self { most_bytes, trim_past: most_bytes, shelf: Shelf::default(), given: Vec::new() }
     }
 
     /// Appends to `file`, which is at `path`. If that makes it too large, a shorter one replaces it.
     pub fn append(&mut self, chunk: &Chunk, file: &mut File, path: &Path) -> Result<()> {
-        let is_needed = |shelved: &Chunk| segment(&shelved.header) == segment(&chunk.header);
-        self.shelf.iter().filter(|it| is_needed(it)).try_for_each(|it| it.write_to(file))?;
-        self.shelf.retain(|shelved| shelved.header.stream != chunk.header.stream);
+        self.shelf.recall(&chunk.header).iter().try_for_each(|it| it.write_to(file))?;
         chunk.write_to(file)?;
         if file.stream_position()? <= self.trim_past {
             return Ok(());
         }
-        *file = whole_file::write(path, |draft| self.copy_the_newest(path, draft))?;
+        *file = whole_file::write(path, |draft| {
+            let mut out = BufWriter::new(draft);
+            let loss = self.copy_the_newest(path, &mut out)?;
+            self.admit(&loss, &mut out)?;
+            Ok(out.into_inner()?)
+        })?;
         let size = file.stream_position()?;
         if size > self.most_bytes && self.is_news(Notice::Exceeded) {
             let size = text::bytes(size as f64);
@@ -78,9 +84,8 @@ impl Cap {
         Ok(())
     }
 
-    fn copy_the_newest(&mut self, path: &Path, draft: File) -> Result<File> {
+    fn copy_the_newest(&mut self, path: &Path, mut out: impl Write) -> Result<Loss> {
         let (extents, first_kept) = self.choose(path)?;
-        let mut out = BufWriter::new(draft);
         out.write_all(&FILE_HEADER)?;
         let (mut dropped, mut steps_kept) = (Dropped::default(), HashMap::new());
         for numbered in chunks(path)? {
@@ -92,7 +97,7 @@ impl Cap {
                 if stream == StreamId::SESSION || is_in_use() {
                     chunk.write_to(&mut out)?;
                 } else if !extents.contains_key(&(stream, index.wrapping_add(1))) {
-                    self.shelf.push_back(chunk);
+                    self.shelf.put(chunk);
                 }
             } else if number < first_kept {
                 dropped.take(chunk);
@@ -103,27 +108,29 @@ impl Cap {
             }
         }
         for stream in dropped.streams() {
-            self.shelf.extend(dropped.stand_in(stream)?);
+            dropped.stand_in(stream)?.into_iter().for_each(|it| self.shelf.put(it));
         }
-        self.bound_the_shelf();
-
+        self.shelf.bound();
         let has_no_whole_step = steps_kept.values().any(|&(_, last)| last > 1)
             && steps_kept.values().all(|&(first, last)| last <= first + 1);
-        if has_no_whole_step && self.is_news(Notice::NoWholeStep) {
+        Ok(Loss { has_no_whole_step, first_nan: dropped.first_nan })
+    }
+
+    /// Tells the user and the trace what a trim has cost.
+    fn admit(&mut self, loss: &Loss, mut out: impl Write) -> Result<()> {
+        if loss.has_no_whole_step && self.is_news(Notice::NoWholeStep) {
             say("--max-size has room for one step at most: raise it");
         }
-        let mut flaw = |text| {
-            session_chunk(Flaw { text, lost_events: 0 })?
-                .write_to(&mut out)
-                .map_err(anyhow::Error::from)
+        let mut flaw = |text| -> Result<()> {
+            Ok(session_chunk(Flaw { text, lost_events: 0 })?.write_to(&mut out)?)
         };
         if self.is_news(Notice::Capped) {
             flaw(CAPPED.to_owned())?;
         }
-        if let Some(step) = dropped.first_nan.filter(|_| self.is_news(Notice::Nan)) {
+        if let Some(step) = loss.first_nan.filter(|_| self.is_news(Notice::Nan)) {
             flaw(format!("a NaN first showed in step {step}, which was dropped with its origin"))?;
         }
-        Ok(out.into_inner()?)
+        Ok(())
     }
 
     /// The file's segments, and the number of the first chunk whose events stay.
@@ -159,13 +166,6 @@ impl Cap {
         self.given.extend(is_new.then_some(notice));
         is_new
     }
-
-    fn bound_the_shelf(&mut self) {
-        while self.shelf.iter().map(Chunk::size).sum::<usize>() > MOST_SHELVED_BYTES {
-            let oldest = self.shelf.front().map(|chunk| chunk.header.stream);
-            self.shelf.retain(|chunk| Some(chunk.header.stream) != oldest);
-        }
-    }
 }
 
 fn segment(header: &ChunkHeader) -> Segment {
@@ -191,4 +191,43 @@ fn chunks(path: &Path) -> Result<impl Iterator<Item = Result<(u64, Chunk)>>> {
         Ok(Piece::Damage(_)) => None,
         Err(error) => Some(Err(error.into())),
     }))
+}
+
+#[cfg(test)]
+mod tests {
+    use dltop_trace::format::{Batch, Decoder, Item, Packer};
+    use dltop_trace::{Gauges, Record, Timestamp};
+
+    use super::*;
+
+    fn gauge(stream: u64, segment: u32, events_before: u64, live_bytes: u64) -> Chunk {
+        let (kind, stream, mut batch) = (ChunkKind::Events, StreamId(stream), Batch::default());
+        batch.push(Gauges { live_bytes, pool_bytes: 0, cache_bytes: 0, time: Timestamp(0) }.into());
+        let header = ChunkHeader { kind, stream, segment, events_before, steps_begun: 0 };
+        Packer::default().pack(header, &batch).unwrap()
+    }
+
+    #[test]
+    fn a_quiet_process_keeps_its_live_memory_in_whichever_segment_it_goes_on() {
+        for segment in [0, 1] {
+            let folder = tempfile::tempdir().unwrap();
+            let path = folder.path().join("t");
+            let (mut cap, mut file) = (Cap::new(8000), File::create(&path).unwrap());
+            file.write_all(&FILE_HEADER).unwrap();
+            let busy = (0..120).map(|event| gauge(2, 0, event, 1));
+            for chunk in [gauge(1, 0, 0, 7)].into_iter().chain(busy).chain([gauge(1, segment, 1, 9)]) {
+                cap.append(&chunk, &mut file, &path).unwrap();
+            }
+            assert!(cap.given.contains(&Notice::Capped));
+            let (mut decoder, mut levels) = (Decoder::default(), Vec::new());
+            for (_, chunk) in chunks(&path).unwrap().map(Result::unwrap) {
+                decoder.decode(&Piece::Chunk(chunk), |item| {
+                    if let Item::Record(StreamId(1), Record::Gauges(gauges)) = item {
+                        levels.push(gauges.live_bytes);
+                    }
+                });
+            }
+            assert_eq!(levels, [7, 9]);
+        }
+    }
 }

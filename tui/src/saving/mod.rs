@@ -2,6 +2,7 @@
 
 mod cap;
 mod dropped;
+mod shelf;
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -73,9 +74,8 @@ impl Saved {
         self.move_to(&path)
     }
 
-    /// Finishes the trace of a command that failed or ran no op, which never takes an earlier
-    /// trace's place.
-    pub fn finish_failed(mut self, has_ops: bool) -> Result<()> {
+    /// Finishes the trace of a command that failed or ran no op.
+    pub fn finish_without_replacing(mut self, has_ops: bool) -> Result<()> {
         if !holds_something(&self.path) {
             return self.finish();
         }

@@ -22,7 +22,6 @@ mod theme;
 mod widgets;
 mod work;
 
-use std::env;
 use std::fs::File;
 use std::sync::Arc;
 use std::time::Duration;
@@ -30,7 +29,6 @@ use std::time::Duration;
 use anyhow::Result;
 use dltop_analysis::Summary;
 use dltop_explore::Winder;
-use dltop_gate::Settings;
 use dltop_trace::Home;
 use dltop_trace::debug::Breakpoint;
 use rustix::process::Signal;
@@ -92,13 +90,10 @@ pub fn show(
     let cap_bytes = if is_replay { u64::MAX } else { LIVE_TAPE_BYTES };
     let winder = Home::open().and_then(|home| Winder::new(&home, cap_bytes));
     let tape = winder.as_ref().map(Winder::tape).map_err(|error| error.to_string());
-    let (settings, failure) = match Settings::find(&env::current_dir().unwrap_or_default()) {
-        Ok(settings) => (settings, None),
-        Err(failure) => (Settings::default(), Some(failure)),
-    };
+    let (settings, notice) = crate::configuration::nearest();
     let reader = Reader::start(session.taped(winder.ok()), tape.clone().ok(), settings);
     let mut app = App::new(Model::new(is_replay, tape), setup.subject, setup.breakpoints, reader);
-    app.notice = failure.map(|failure| format!("the configuration is left out: {failure}"));
+    app.notice = notice;
     let exit = interact(&mut app, setup.palette, signals);
     let summary = app.close();
     Ok((exit?, summary?))

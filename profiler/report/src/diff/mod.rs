@@ -4,8 +4,8 @@ mod render;
 
 use std::collections::BTreeMap;
 
-use dltop_analysis::{Amounts, ProcessSummary, Summary, Usage};
-use dltop_gate::{Entry, LineKey, Review};
+use dltop_analysis::{Amounts, Place, ProcessSummary, Summary, Usage};
+use dltop_gate::{Entry, LineKey, Project, Review};
 use dltop_trace::{Outcome, Role, Sees};
 
 /// With fewer measured steps than this, the spread of their times means little.
@@ -24,6 +24,9 @@ pub struct Diff<'a> {
 
 /// An op, a module or a line, in both runs.
 type Row = (String, [Figures; 2]);
+
+/// How the lines of the two runs are named, so as to be matched.
+type Key = fn(&Project, &Place) -> LineKey;
 
 /// The quartiles of a run's step times, in nanoseconds.
 #[derive(Clone, Copy)]
@@ -52,8 +55,10 @@ impl<'a> Diff<'a> {
     pub fn new(old: &'a Review<'a>, new: &'a Review<'a>) -> Self {
         let reviews = [old, new];
         let leads = reviews.map(|review| review.summary.lead());
+        let is_mixed = has_source(old.summary) != has_source(new.summary);
+        let key: Key = if is_mixed { Project::key_by_number } else { Project::key };
         let by_line =
-            group(leads, |side, usage| Some(reviews[side].project.key(usage.place.as_ref()?)));
+            group(leads, |side, usage| Some(key(reviews[side].project, usage.place.as_ref()?)));
         let mut diff = Self {
             reviews,
             times: leads.map(|lead| Spread::of(lead?)),
@@ -74,8 +79,10 @@ impl<'a> Diff<'a> {
                     ),
                 ),
             ],
-            findings: changes(old, new),
+            findings: changes(old, new, key),
         };
+        let mixed = "only one run has source, so lines are matched by their numbers";
+        diff.warnings.extend(is_mixed.then(|| mixed.to_owned()));
         diff.findings.retain(|change| change.kind() != "unchanged");
         diff
     }
@@ -144,6 +151,11 @@ impl Change<'_> {
     }
 }
 
+fn has_source(run: &Summary) -> bool {
+    let usage = run.lead().into_iter().flat_map(|lead| &lead.usage);
+    usage.filter_map(|each| each.place.as_ref()).any(|place| place.source.is_some())
+}
+
 fn group<K: Ord>(
     leads: [Option<&ProcessSummary>; 2],
     key: impl Fn(usize, &Usage) -> Option<K>,
@@ -172,9 +184,9 @@ fn changed(rows: impl IntoIterator<Item = Row>) -> Vec<Row> {
 }
 
 /// Pairs the findings that have one fingerprint, or else one rule and a line in common.
-fn changes<'a>(old: &'a Review<'a>, new: &'a Review<'a>) -> Vec<Change<'a>> {
+fn changes<'a>(old: &'a Review<'a>, new: &'a Review<'a>, key: Key) -> Vec<Change<'a>> {
     let lines = |entry: &Entry<'_>| {
-        entry.finding.sites.iter().map(|site| new.project.key(&site.place)).collect::<Vec<_>>()
+        entry.finding.sites.iter().map(|site| key(new.project, &site.place)).collect::<Vec<_>>()
     };
     let mut unpaired: Vec<_> = old.entries.iter().map(|entry| (entry, lines(entry))).collect();
     let mut changes: Vec<_> = new.entries.iter().map(|entry| Change([None, Some(entry)])).collect();

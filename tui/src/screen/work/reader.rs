@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use dltop_analysis::{Options, Summary};
 use dltop_explore::{Player, Tape};
-use dltop_gate::{Project, Settings, drop_suppressed};
+use dltop_gate::{Settings, drop_suppressed};
 use dltop_trace::StreamId;
 
+use crate::configuration;
 use crate::session::Session;
 
 const REFRESH: Duration = Duration::from_millis(200);
@@ -89,9 +90,7 @@ impl Mailbox {
 impl Outbox {
     fn post(&self, state: State, mut summary: Option<Arc<Summary>>) {
         if let Some(summary) = &mut summary {
-            let folder = std::env::current_dir().unwrap_or_default();
-            let project = Project::around(&folder, self.settings.file.as_deref());
-            drop_suppressed(summary, &self.settings, &project);
+            drop_suppressed(summary, &self.settings, &configuration::project(&self.settings));
         }
         let mut held = self.mailbox.0.lock().unwrap_or_else(PoisonError::into_inner);
         let unread = held.take().and_then(|unread| unread.summary);
@@ -99,9 +98,8 @@ impl Outbox {
     }
 
     fn options(&self) -> Options {
-        let mut options = Options::default();
+        let mut options = configuration::options(&self.settings);
         options.profile = true;
-        options.warm_up_steps = self.settings.warm_up_steps.unwrap_or(options.warm_up_steps);
         options
     }
 }
