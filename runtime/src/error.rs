@@ -101,3 +101,24 @@ fn list(shapes: &[Vec<usize>]) -> String {
     shown.extend((shapes.len() > MOST).then(|| format!("{} more", shapes.len() - MOST)));
     if shown.is_empty() { String::new() } else { format!(" of {}", shown.join(" and ")) }
 }
+
+/// Bad input that only a kernel can see.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Flaw {
+    Index,
+    Divisor,
+    Singular,
+}
+
+impl Flaw {
+    /// `value` is the index or the number of the matrix, and `limit` how many there are.
+    #[cold]
+    pub fn refusal(self, value: i64, limit: usize) -> Refusal {
+        match self {
+            Self::Index => format!("index {value} is not in 0..{limit}").into(),
+            Self::Divisor => "a divisor is 0".into(),
+            Self::Singular if limit == 1 => "the matrix is singular".into(),
+            Self::Singular => format!("matrix {value} of {limit} is singular").into(),
+        }
+    }
+}

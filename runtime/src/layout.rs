@@ -181,6 +181,12 @@ impl Layout {
         Some(Self::new(Axes::from_slice(shape), strides, self.offset))
     }
 
+    /// A batch of left factors as one tall matrix, if they share `right` and their strides allow.
+    pub fn as_one_left_factor(&self, right: &Self) -> Option<Self> {
+        let (&depth, rows) = self.shape.split_last().filter(|_| right.shape.len() == 2)?;
+        self.reshape(&[rows.iter().product(), depth])
+    }
+
     fn axes(&self) -> impl DoubleEndedIterator<Item = (usize, usize)> {
         self.shape.iter().copied().zip(self.strides.iter().copied())
     }

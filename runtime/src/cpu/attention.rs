@@ -95,8 +95,9 @@ struct Job<'a> {
 
 /// Some queries of one head, with the keys and values that any of them sees.
 struct Band<'a> {
-    /// Its group and head, and its group's position within its thread's.
+    /// Its group and head.
     head: [usize; 2],
+    /// Its group's position among those of its thread.
     own_group: usize,
     start: usize,
     causal: bool,

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use super::blocks::Blocks;
 use super::simd::{each_vector, vectorized};
 use super::{copy, rows, scratch, threads};
 use crate::call::Made;
 use crate::error::Refusal;
-use crate::layout::{Layout, Split};
+use crate::layout::Split;
 use crate::plan::planned;
 use crate::{DType, Device, Tensor};
 
@@ -16,20 +17,8 @@ const RUN: usize = 2048;
 /// The same in rows, when the channels lie last.
 const ROWS: usize = 32;
 
-struct Plan {
-    layout: Arc<Layout>,
-    split: Split,
-    /// The elements that each thread takes.
-    part: usize,
-}
-
-fn plan(input: &Tensor, training: bool) -> Result<Arc<Plan>, Refusal> {
-    planned("batch_norm", &[1, training.into()], &[input], || {
-        let layout = Arc::new(input.layout.alike(input.shape())?);
-        let split = layout.split(1);
-        let block = split.length * split.inner;
-        Ok(Plan { layout, split, part: threads::share(split.outer, block / 4) * block })
-    })
+fn plan(input: &Tensor, training: bool) -> Result<Arc<Blocks>, Refusal> {
+    planned("batch_norm", &[1, training.into()], &[input], || Blocks::new(&input.layout, 1, 4))
 }
 
 /// The running moments of one channel.

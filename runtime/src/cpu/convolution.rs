@@ -9,7 +9,7 @@ use super::{copy, scratch, threads};
 use crate::call::Made;
 use crate::error::Refusal;
 use crate::layout::{self, Layout};
-use crate::ops::{Sweep, layout_like};
+use crate::ops::Sweep;
 use crate::plan::planned_with_table;
 use crate::{DType, Device, Tensor};
 
@@ -35,7 +35,7 @@ fn plan(
     planned_with_table(name, &sweep.arguments(), &inputs, table_bytes, || {
         let (taps, batch) = (Taps::new(images, sweep)?, images.shape()[0]);
         let (outputs, depth) = (inputs[1].shape()[0], inputs[1].shape()[1..].iter().product());
-        let layout = layout_like(images, [batch, outputs, taps.size[0], taps.size[1]])?.into();
+        let layout = sweep.result_layout(images, outputs)?.into();
         let patches = [depth, taps.positions()];
         let image_ns =
             layout::count(&patches)?.saturating_mul(outputs + PRODUCTS_PER_NS) / PRODUCTS_PER_NS;

@@ -1,14 +1,13 @@
-//! The ops on indices and masks, for any strides, on `ndarray`.
+//! Conversions, comparisons and arithmetic on indices, for any strides, on `ndarray`.
 
-use std::cmp::Ordering;
 use std::sync::Arc;
 
-use ndarray::{ArrayViewD, ArrayViewMutD, Axis, IxDyn, ShapeBuilder, StrideShape, Zip};
+use ndarray::{ArrayViewD, ArrayViewMutD, IxDyn, ShapeBuilder, StrideShape, Zip};
 
 use crate::call::Made;
-use crate::error::{Refusal, require};
+use crate::error::{Flaw, Refusal};
 use crate::fusion::Formula;
-use crate::layout::{self, Layout};
+use crate::layout::Layout;
 use crate::memory::{Buffer, Stored, with_stored};
 use crate::ops::Relation;
 use crate::{DType, Device, Tensor};
@@ -63,8 +62,9 @@ pub(crate) fn on_indices(
 ) -> Result<Made, Refusal> {
     left.dtype().expect(DType::I64)?;
     right.dtype().expect(DType::I64)?;
-    if formula == Formula::Div && layout.elements() > 0 {
-        require!(view::<i64>(right, right.shape())?.iter().all(|&it| it != 0), "a divisor is 0");
+    let divides = formula == Formula::Div && layout.elements() > 0;
+    if divides && view::<i64>(right, right.shape())?.iter().any(|&it| it == 0) {
+        return Err(Flaw::Divisor.refusal(0, 0));
     }
     pairwise(left, right, layout, |a: i64, b: i64| match formula {
         Formula::Add => a.wrapping_add(b),
@@ -72,48 +72,6 @@ pub(crate) fn on_indices(
         Formula::Mul => a.wrapping_mul(b),
         _ => a.wrapping_div(b) - i64::from(a.wrapping_rem(b) != 0 && (a < 0) != (b < 0)),
     })
-}
-
-/// The positions of the `count` greatest or least elements along `axis`, in order.
-pub(crate) fn rank(
-    input: &Tensor,
-    axis: usize,
-    count: usize,
-    greatest: bool,
-) -> Result<Made, Refusal> {
-    let layout = Layout::dense(&layout::with_length(input.shape(), axis, count))?;
-    Made::new(Device::Cpu, DType::I64, layout, |output, layout| {
-        let mut output = view_mut::<i64>(output, layout)?;
-        with_stored!(input.dtype(), T => {
-            let (input, mut ranked) = (view::<T>(input, input.shape())?, Vec::new());
-            let order = |a: &(i64, T), b: &(i64, T)| {
-                comes_first(a.1, b.1, greatest).then(a.0.cmp(&b.0))
-            };
-            let lanes = output.lanes_mut(Axis(axis)).into_iter().zip(input.lanes(Axis(axis)));
-            for (mut positions, lane) in lanes {
-                let candidates = (0..).zip(lane.iter().copied());
-                ranked.clear();
-                if count == 1 {
-                    ranked.extend(candidates.min_by(order));
-                } else {
-                    ranked.extend(candidates);
-                    ranked.select_nth_unstable_by(count - 1, order);
-                    ranked[..count].sort_unstable_by(order);
-                }
-                positions.iter_mut().zip(&ranked).for_each(|(place, it)| *place = it.0);
-            }
-        });
-        Ok(())
-    })
-}
-
-fn comes_first<T: Stored>(a: T, b: T, greatest: bool) -> Ordering {
-    let is_number = |value: T| value.partial_cmp(&value).is_some();
-    match a.partial_cmp(&b) {
-        Some(order) if greatest => order.reverse(),
-        Some(order) => order,
-        None => is_number(a).cmp(&is_number(b)),
-    }
 }
 
 fn pairwise<T: Stored, U: Stored>(
@@ -131,13 +89,16 @@ fn pairwise<T: Stored, U: Stored>(
 }
 
 /// `tensor`, which is not empty, broadcast to `shape`.
-fn view<'a, T: Stored>(tensor: &'a Tensor, shape: &[usize]) -> Result<ArrayViewD<'a, T>, Refusal> {
+pub(super) fn view<'a, T: Stored>(
+    tensor: &'a Tensor,
+    shape: &[usize],
+) -> Result<ArrayViewD<'a, T>, Refusal> {
     let layout = tensor.layout.broadcast(shape)?;
     let values = &tensor.host()?[layout.offset()..];
     ArrayViewD::from_shape(strided(&layout), values).map_err(|error| error.to_string().into())
 }
 
-fn view_mut<'a, T: Stored>(
+pub(super) fn view_mut<'a, T: Stored>(
     buffer: &'a mut Buffer,
     layout: &Layout,
 ) -> Result<ArrayViewMutD<'a, T>, Refusal> {

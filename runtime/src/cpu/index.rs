@@ -6,15 +6,15 @@ use super::simd::vectorized;
 use super::walk::Walk;
 use crate::Tensor;
 use crate::call::Made;
-use crate::error::{Refusal, require};
+use crate::error::{Flaw, Refusal};
 use crate::layout::Layout;
 use crate::memory::{Buffer, with_stored};
 
 /// The elements of `indices` in row-major order, if all are in `0..limit`.
 pub(super) fn checked(indices: &Tensor, limit: usize) -> Result<Arranged<'_, i64>, Refusal> {
     let indices = copy::dense::<i64>(indices)?;
-    for &index in indices.iter() {
-        require!((index as u64) < limit as u64, "index {index} is not in 0..{limit}");
+    if let Some(&index) = indices.iter().find(|&&index| index as u64 >= limit as u64) {
+        return Err(Flaw::Index.refusal(index, limit));
     }
     Ok(indices)
 }

@@ -7,6 +7,9 @@ use crate::call::Made;
 use crate::error::Refusal;
 use crate::memory::Buffer;
 
+/// The most rows whose gradients for the weight and the bias are summed in single precision.
+const ROWS: usize = 512;
+
 pub(crate) fn forward(
     input: &Tensor,
     weight: &Tensor,
@@ -50,8 +53,9 @@ pub(crate) fn backward(
         [copy::dense::<f32>(inputs[0])?, copy::dense(inputs[1])?, copy::dense(inputs[2])?];
     let ([for_input, for_weight, for_bias], width) = (slopes, weight.len().max(1));
     let part = threads::share(input.len() / width, width / 2 + 30) * width;
-    // Each thread has its own sums for the weight and the bias.
-    let mut sums = scratch(input.len().div_ceil(part) * 2 * width)?;
+    // Each thread has its own sums for the weight and the bias, for each block of its rows.
+    let own_sums = (part / width).div_ceil(ROWS) * 2 * width;
+    let mut sums = scratch(input.len().div_ceil(part) * own_sums)?;
     let sums = sums.host_mut::<f32>()?;
     sums.fill(0.0);
     let parts = for_input
@@ -59,19 +63,21 @@ pub(crate) fn backward(
         .chunks_mut(part)
         .zip(input.chunks(part).zip(gradient.chunks(part)));
     threads::for_each(
-        parts.zip(sums.chunks_mut(2 * width)),
+        parts.zip(sums.chunks_mut(own_sums)),
         |((slopes, (input, gradient)), sums)| {
             let given = input.chunks_exact(width).zip(gradient.chunks_exact(width));
-            vectorized!(|simd| for (slopes, (row, gradient)) in
-                slopes.chunks_exact_mut(width).zip(given)
+            vectorized!(|simd| for (number, (slopes, (row, gradient))) in
+                slopes.chunks_exact_mut(width).zip(given).enumerate()
             {
+                let sums = &mut sums[number / ROWS * 2 * width..];
                 backward_row(simd, [row, gradient, &weight], epsilon, slopes, sums);
             });
         },
     );
     for (slopes, start) in [(for_weight, 0), (for_bias, width)] {
         for (position, slope) in slopes.host_mut::<f32>()?.iter_mut().enumerate() {
-            *slope = sums.iter().skip(start + position).step_by(2 * width).sum();
+            let blocks = sums.iter().skip(start + position).step_by(2 * width);
+            *slope = blocks.map(|&sum| f64::from(sum)).sum::<f64>() as f32;
         }
     }
     Ok(())
@@ -91,7 +97,8 @@ fn backward_row<S: Simd>(
     let (mean, factor) = standardizers(simd, row, epsilon);
     let (mut plain, mut weighted) = (splat(simd, 0.0), splat(simd, 0.0));
     each_vector!(simd, width, |at| {
-        let (standard, gradient) = ((at.load(row) - mean) * factor, at.load(gradient));
+        let (standard, gradient) =
+            (at.padded((at.load(row) - mean) * factor, 0.0), at.load(gradient));
         let sums = [gradient.mul_add(standard, at.load(for_weight)), gradient + at.load(for_bias)];
         at.store(for_weight, sums[0]);
         at.store(for_bias, sums[1]);

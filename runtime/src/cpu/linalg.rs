@@ -6,7 +6,7 @@
 use super::simd::{Simd, each_vector, prefetch, splat, vectorized};
 use super::{copy, scratch, threads};
 use crate::call::Made;
-use crate::error::Refusal;
+use crate::error::{Flaw, Refusal};
 use crate::layout::{self, Layout};
 use crate::{Tensor, lock};
 
@@ -74,8 +74,7 @@ pub(crate) fn eliminate(
             lock(&singular).extend(found);
         });
         match lock(&singular).iter().min() {
-            Some(_) if count == 1 => Err("the matrix is singular".into()),
-            Some(index) => Err(format!("matrix {index} of {count} is singular").into()),
+            Some(&index) => Err(Flaw::Singular.refusal(index as i64, count)),
             None => Ok(()),
         }
     })
@@ -125,7 +124,9 @@ impl Systems<'_> {
             if let Some(lane) = margins.iter().position(|&margin| margin == 0.0) {
                 return Some(first + lane);
             }
-            self.find_columns(simd, swaps, scales);
+            if self.right.is_none() {
+                self.find_columns(simd, swaps, scales);
+            }
             for (lane, result) in output.chunks_exact_mut(size * columns).enumerate().take(L) {
                 self.store(lane, rows, scales, result);
             }

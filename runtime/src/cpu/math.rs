@@ -31,7 +31,7 @@ impl<S: Simd> Vector<S> {
         fraction * first.power_of_two() * second.power_of_two()
     }
 
-    /// The same in fewer steps for what is not positive. Results that are not normal become 0.
+    /// The same in fewer steps for what is not positive. Results below about 8e-39 become 0.
     #[inline(always)]
     pub fn exp_of_negative(self) -> Self {
         let (fraction, rounded) = self.at_least(-88.0).exp_parts();
@@ -61,7 +61,8 @@ impl<S: Simd> Vector<S> {
 
     #[inline(always)]
     pub fn tanh(self) -> Self {
-        let x = self.at_least(-8.5).at_most(8.5);
+        // Past its range the fit rises above 1, so the last line gives exactly that.
+        let x = self.at_least(-9.5).at_most(9.5);
         let square = x * x;
         let result = x * square.polynomial(TANH_ABOVE) / square.polynomial(TANH_BELOW);
         result.at_least(-1.0).at_most(1.0)
@@ -73,7 +74,8 @@ impl<S: Simd> Vector<S> {
         self.less(0.0).select(small, 1.0) / (small + 1.0)
     }
 
-    /// The standard normal distribution's cumulative probability, and its density.
+    /// The standard normal distribution's cumulative probability, and its density. The first is
+    /// right to about 1e-7 absolutely, and so only to a few digits far out in the tail.
     #[inline(always)]
     pub fn normal_distribution(self) -> (Self, Self) {
         let density = (self * self * -0.5).exp_of_negative() * PEAK_DENSITY;

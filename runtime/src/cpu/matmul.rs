@@ -32,11 +32,7 @@ impl Plan {
         let rank = result.shape().len();
         let (mut batch, n) = (&result.shape()[..rank - 2], result.shape()[rank - 1]);
         let mut left = left.clone();
-        // Matrices that share their right factor are one tall matrix, if their strides allow.
-        let (rows, k) = left.shape().split_at(left.shape().len() - 1);
-        if right.shape().len() == 2
-            && let Some(tall) = left.reshape(&[rows.iter().product(), k[0]])
-        {
+        if let Some(tall) = left.as_one_left_factor(right) {
             (left, batch) = (tall, &[]);
         }
         let last_two = |axes: &[usize]| [axes[axes.len() - 2], axes[axes.len() - 1]];
@@ -62,9 +58,7 @@ pub(crate) fn product(
     bias: Option<&Tensor>,
     result: impl Fn() -> Result<Layout, Refusal>,
 ) -> Result<Made, Refusal> {
-    let plan = planned("matmul", &[], &[left, right], || {
-        Plan::new(&left.layout, &right.layout, result()?)
-    })?;
+    let plan = plan(left, right, result)?;
     Made::new(Device::Cpu, DType::F32, plan.layout.clone(), |output, _| {
         let bias = bias.map(copy::dense::<f32>).transpose()?;
         run(&plan, [left, right], bias.as_deref().map_or(Base::Zero, Base::Row), output)
@@ -73,11 +67,16 @@ pub(crate) fn product(
 
 /// Adds the product of two matrices to `sums`, which is row-major.
 pub(crate) fn add_product(left: &Tensor, right: &Tensor, sums: &mut Buffer) -> Result<(), Refusal> {
-    let result = || Layout::dense(&[left.shape()[0], right.shape()[1]]);
-    let plan = planned("matmul", &[], &[left, right], || {
-        Plan::new(&left.layout, &right.layout, result()?)
-    })?;
+    let plan = plan(left, right, || Layout::dense(&[left.shape()[0], right.shape()[1]]))?;
     run(&plan, [left, right], Base::Target, sums)
+}
+
+fn plan(
+    left: &Tensor,
+    right: &Tensor,
+    result: impl Fn() -> Result<Layout, Refusal>,
+) -> Result<Arc<Plan>, Refusal> {
+    planned("matmul", &[], &[left, right], || Plan::new(&left.layout, &right.layout, result()?))
 }
 
 fn run(

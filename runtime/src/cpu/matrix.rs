@@ -39,7 +39,8 @@ impl<'a> Matrix<'a> {
     /// `count` rows from `start` on.
     pub fn rows(self, start: usize, count: usize) -> Self {
         Self {
-            values: &self.values[start * self.strides[0]..],
+            // A matrix with no columns has rows, but no values.
+            values: self.values.get(start * self.strides[0]..).unwrap_or_default(),
             size: [count, self.size[1]],
             ..self
         }
@@ -58,7 +59,7 @@ impl<'a> Matrix<'a> {
             .is_some_and(|it| it < self.values.len())
     }
 
-    pub fn has_dense_rows(&self) -> bool {
+    fn has_dense_rows(&self) -> bool {
         self.strides[1] == 1 || self.size[1] == 1
     }
 

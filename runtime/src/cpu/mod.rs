@@ -2,6 +2,7 @@
 
 pub(crate) mod attention;
 pub(crate) mod batch_norm;
+mod blocks;
 pub(crate) mod convolution;
 pub(crate) mod copy;
 pub(crate) mod elementwise;
@@ -16,6 +17,7 @@ mod matrix;
 #[cfg(target_arch = "x86_64")]
 mod packed;
 pub(crate) mod pooling;
+pub(crate) mod ranking;
 pub(crate) mod reduce;
 mod rows;
 mod simd;

@@ -220,7 +220,7 @@ impl Ahead {
             [_, stride] => (depth, 1, stride),
         };
         // The last value of a column's band lies in the line that the bands before have not met.
-        let first = if lines == 1 { row + BAND - 1 } else { row };
+        let first = if strides[1] != 1 { row + BAND - 1 } else { row };
         Self {
             next: values.as_ptr().wrapping_add(first * strides[0]),
             stride,

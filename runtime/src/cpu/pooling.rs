@@ -7,14 +7,14 @@ use super::taps::{self, Taps};
 use crate::call::Made;
 use crate::error::Refusal;
 use crate::layout::Layout;
-use crate::ops::{Pooling, Sweep, layout_like};
+use crate::ops::{Pooling, Sweep};
 use crate::plan::planned_with_table;
 use crate::{DType, Device, Tensor};
 
 pub(crate) fn forward(images: &Tensor, pooling: Pooling, sweep: Sweep) -> Result<Made, Refusal> {
     let taps = plan("pool2d", images, &images.layout, sweep)?;
     let ([batch, channels], area) = ([images.shape()[0], images.shape()[1]], area(sweep));
-    let layout = layout_like(&images.layout, [batch, channels, taps.size[0], taps.size[1]])?;
+    let layout = sweep.result_layout(&images.layout, channels)?;
     Made::new(Device::Cpu, DType::F32, layout, |output, layout| {
         let (output, values, step) =
             (output.host_mut::<f32>()?, images.host::<f32>()?, layout.strides()[3]);

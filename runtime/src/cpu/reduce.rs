@@ -1,5 +1,7 @@
 //! Sums.
 
+use std::ops::Range;
+
 use super::rows;
 use super::simd::vectorized;
 use super::walk::{Run, Walk};
@@ -30,15 +32,18 @@ pub(crate) fn sum(input: &Tensor, sums: &mut Buffer, spread: &Layout) -> Result<
 pub(crate) fn add_into(input: &Tensor, sums: &mut Buffer, places: &Layout) -> Result<(), Refusal> {
     let (sums, terms) = (sums.host_mut::<f32>()?, input.host::<f32>()?);
     let walk = Walk::new([&input.layout, places]);
-    let (between_carries, mut added, mut totals) = (sums.len().saturating_mul(ROWS), 0, Vec::new());
+    // The sums that have grown since the last carry, and how often in all.
+    let (mut first, mut end, mut added, mut totals) = (usize::MAX, 0_usize, 0, Vec::new());
     vectorized!(|simd| walk.runs(
         #[inline(always)]
         |Run { starts, strides, length }| {
-            if added >= between_carries {
-                carry(sums, &mut totals);
-                added = 0;
+            if added / ROWS > end.saturating_sub(first) {
+                carry(sums, first..end, &mut totals);
+                (first, end, added) = (usize::MAX, 0, 0);
             }
-            added += length;
+            (first, end) =
+                (first.min(starts[1]), end.max(starts[1] + (length - 1) * strides[1] + 1));
+            added += if strides[1] == 0 { 1 } else { length };
             let (terms, sums) = (&terms[starts[0]..], &mut sums[starts[1]..]);
             match strides {
                 [1, 1] => rows::add_to(simd, &mut sums[..length], terms),
@@ -65,7 +70,7 @@ pub(crate) fn add_into(input: &Tensor, sums: &mut Buffer, places: &Layout) -> Re
 
 /// Moves running sums into totals of double precision, before they grow too large for their terms.
 #[cold]
-fn carry(sums: &mut [f32], totals: &mut Vec<f64>) {
+fn carry(sums: &mut [f32], grown: Range<usize>, totals: &mut Vec<f64>) {
     totals.resize(sums.len(), 0.0);
-    sums.iter_mut().zip(totals).for_each(|(sum, total)| *total += f64::from(std::mem::take(sum)));
+    grown.for_each(|at| totals[at] += f64::from(std::mem::take(&mut sums[at])));
 }

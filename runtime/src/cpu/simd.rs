@@ -10,20 +10,13 @@ pub(super) use pulp::Simd;
 /// Runs `$body` with `$simd` as the best instruction set that the processor has.
 macro_rules! vectorized {
     (|$simd:ident| $body:expr) => {{
-        match pulp::Arch::new() {
-            #[cfg(target_arch = "x86_64")]
-            pulp::Arch::V3(best) => $crate::cpu::simd::enter(
+        match $crate::cpu::simd::best() {
+            Some(best) => $crate::cpu::simd::enter(
                 best,
                 #[inline(always)]
                 |$simd| $body,
             ),
-            #[cfg(target_arch = "aarch64")]
-            pulp::Arch::Neon(best) => $crate::cpu::simd::enter(
-                best,
-                #[inline(always)]
-                |$simd| $body,
-            ),
-            _ => $crate::cpu::simd::enter(
+            None => $crate::cpu::simd::enter(
                 pulp::Scalar::new(),
                 #[inline(always)]
                 |$simd| $body,
@@ -32,6 +25,17 @@ macro_rules! vectorized {
     }};
 }
 pub(super) use vectorized;
+
+/// Not `pulp::Arch`, which gains variants whenever another crate of the build turns on a feature.
+#[inline(always)]
+pub(super) fn best() -> Option<impl Simd> {
+    #[cfg(target_arch = "x86_64")]
+    return pulp::x86::V3::try_new();
+    #[cfg(target_arch = "aarch64")]
+    return pulp::aarch64::Neon::try_new();
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    None::<pulp::Scalar>
+}
 
 #[inline(always)]
 pub(super) fn enter<S: Simd, T>(simd: S, body: impl FnOnce(S) -> T) -> T {

@@ -1,21 +1,13 @@
 //! Softmax along any axis, and cross-entropy.
 
-use std::sync::Arc;
-
+use super::blocks::Blocks;
 use super::simd::{Simd, Source, each_vector, splat, vectorized};
 use super::{copy, index, rows, scratch, threads};
 use crate::call::Made;
 use crate::error::Refusal;
-use crate::layout::{Layout, Split};
+use crate::layout::Split;
 use crate::plan::planned;
 use crate::{DType, Device, Tensor};
-
-struct Plan {
-    layout: Arc<Layout>,
-    split: Split,
-    /// The elements that each thread takes.
-    part: usize,
-}
 
 pub(crate) fn softmax(
     name: &'static str,
@@ -24,12 +16,7 @@ pub(crate) fn softmax(
     logarithmic: bool,
 ) -> Result<Made, Refusal> {
     scores.dtype().expect(DType::F32)?;
-    let plan = planned(name, &[axis], &[scores], || {
-        let layout = Arc::new(scores.layout.alike(scores.shape())?);
-        let split = layout.split(axis);
-        let block = split.length * split.inner;
-        Ok(Plan { layout, split, part: threads::share(split.outer, block / 2) * block })
-    })?;
+    let plan = planned(name, &[axis], &[scores], || Blocks::new(&scores.layout, axis, 2))?;
     Made::new(Device::Cpu, DType::F32, plan.layout.clone(), |output, layout| {
         let (scores, Split { length, inner, .. }) =
             (copy::arranged::<f32>(scores, layout)?, plan.split);

@@ -131,6 +131,8 @@ fn extend(
         _ => return false,
     };
     let step = match (formula, other) {
+        // Negating it would change the sign of the result.
+        (_, Place::Constant(term)) if term.is_nan() => return false,
         (Formula::Add, Place::Tile(term)) => match steps.last() {
             Some(&(Step::Mul(factor), _)) => {
                 steps.pop();

@@ -5,7 +5,7 @@ use crate::layout::Layout;
 use crate::ops::Sweep;
 
 /// Stands for a pixel of the padding. No slice reaches it.
-pub(super) const PADDING: usize = usize::MAX;
+const PADDING: usize = usize::MAX;
 
 pub(super) struct Taps {
     /// The window's positions, down and across.

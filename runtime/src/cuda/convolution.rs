@@ -4,8 +4,8 @@ use super::copy;
 use super::launch::Grid;
 use super::map::Map;
 use super::matmul::multiply;
-use super::pooling::{IMAGES, Swept, result_layout};
 use super::view::View;
+use super::window::{IMAGES, Swept};
 use crate::call::Made;
 use crate::error::Refusal;
 use crate::ops::Sweep;
@@ -19,7 +19,7 @@ pub(crate) fn forward(
     sweep: Sweep,
 ) -> Result<Made, Refusal> {
     let layout = planned("conv2d", &sweep.arguments(), &[images, filters], || {
-        result_layout(images, filters.shape()[0], sweep)
+        sweep.result_layout(&images.layout, filters.shape()[0])
     })?;
     Made::new(Device::Cuda, DType::F32, layout, |output, layout| {
         let job = Job::new(images, filters, sweep)?;

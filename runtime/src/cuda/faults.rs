@@ -9,19 +9,11 @@ use super::driver::{DeviceMemory, Gpu, gpu};
 use super::launch::{Argument, Arguments};
 use crate::cache::CACHE;
 use crate::context::{self, Site};
-use crate::error::Refusal;
+use crate::error::{Flaw, Refusal};
 use crate::lock;
 
 /// `Fault` of `kernels/common.cuh`: the number of the check or else 0, a value, and its limit.
 type Fault = [i64; 3];
-
-/// What a kernel looks for.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Flaw {
-    Index,
-    Divisor,
-    Singular,
-}
 
 struct Faults {
     memory: Option<DeviceMemory>,
@@ -31,6 +23,7 @@ struct Faults {
     is_unread: bool,
 }
 
+/// No subscriber may be told of anything under this lock: it might read a tensor, and come back here.
 static FAULTS: Mutex<Faults> =
     Mutex::new(Faults { memory: None, checks: Vec::new(), is_unread: false });
 
@@ -77,7 +70,7 @@ pub(super) fn check(gpu: &Gpu) -> Result<(), Refusal> {
     let is_unread = std::mem::take(&mut faults.is_unread);
     let Some(memory) = faults.memory.as_ref().filter(|_| is_unread) else { return Ok(()) };
     let mut fault = Fault::default();
-    gpu.download(memory.address, bytemuck::cast_slice_mut(&mut fault))?;
+    gpu.read(memory.address, bytemuck::cast_slice_mut(&mut fault))?;
     let [number, value, limit] = fault;
     let Some(&(site, flaw)) = faults.checks.get((number as usize).wrapping_sub(1)) else {
         return Ok(());
@@ -86,15 +79,10 @@ pub(super) fn check(gpu: &Gpu) -> Result<(), Refusal> {
     drop(faults);
     // The op's result is worthless, and must not spare a later call its error.
     CACHE.release_all();
-    let problem = match flaw {
-        Flaw::Index => format!("index {value} is not in 0..{limit}"),
-        Flaw::Divisor => "a divisor is 0".to_owned(),
-        Flaw::Singular if limit == 1 => "the matrix is singular".to_owned(),
-        Flaw::Singular => format!("matrix {value} of {limit} is singular"),
-    };
+    let Refusal(problem) = flaw.refusal(value, limit as usize);
     Err(format!("the op at {}:{} failed on the GPU: {problem}", site.file(), site.line()).into())
 }
 
 fn clear(gpu: &Gpu, memory: &DeviceMemory) -> Result<(), Refusal> {
-    gpu.upload(bytemuck::cast_slice(&Fault::default()), memory.address)
+    gpu.write(bytemuck::cast_slice(&Fault::default()), memory.address)
 }

@@ -1,19 +1,15 @@
-//! The ops on indices and masks.
+//! Conversions, comparisons and arithmetic on indices.
 
 use std::sync::Arc;
 
-use super::faults::Flaw;
-use super::launch::{Grid, Source};
 use super::map::Map;
 use super::view::View;
 use crate::call::Made;
-use crate::error::Refusal;
+use crate::error::{Flaw, Refusal};
 use crate::fusion::Formula;
-use crate::layout::{self, Layout};
+use crate::layout::Layout;
 use crate::ops::Relation;
 use crate::{DType, Device, Tensor};
-
-static RANK: Source = Source(include_str!("kernels/rank.cu"));
 
 pub(crate) fn convert(input: &Tensor, dtype: DType) -> Result<Made, Refusal> {
     let body = match (input.dtype(), dtype) {
@@ -65,27 +61,5 @@ pub(crate) fn on_indices(
     Made::new(Device::Cuda, DType::I64, layout, |output, layout| {
         Map { flaw, ..Map::new("on_indices", &[&View::new(output, layout)?, &left, &right]) }
             .run(body)
-    })
-}
-
-/// The positions of the `count` greatest or least elements along `axis`, in order.
-pub(crate) fn rank(
-    input: &Tensor,
-    axis: usize,
-    count: usize,
-    greatest: bool,
-) -> Result<Made, Refusal> {
-    let layout = Layout::dense(&layout::with_length(input.shape(), axis, count))?;
-    Made::new(Device::Cuda, DType::I64, layout, |output, layout| {
-        let (length, inner) = (input.shape()[axis], layout.strides()[axis]);
-        let rows = layout.elements() / count;
-        let name = match input.dtype() {
-            DType::F32 => "rank_values",
-            DType::I64 => "rank_indices",
-            DType::Bool => "rank_flags",
-        };
-        let (output, input) = (View::new(output, layout)?, View::of(input)?.dense()?);
-        let grid = Grid::rows(rows, length);
-        RANK.launch(name, grid, &[&output, &input, &rows, &length, &inner, &count, &greatest])
     })
 }

@@ -1,10 +1,9 @@
 //! Reading and adding by index.
 
-use super::faults::Flaw;
 use super::map::Map;
 use super::view::View;
 use crate::call::Made;
-use crate::error::Refusal;
+use crate::error::{Flaw, Refusal};
 use crate::layout::{self, Layout};
 use crate::memory::Buffer;
 use crate::{DType, Tensor};

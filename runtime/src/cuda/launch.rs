@@ -14,7 +14,7 @@ pub(super) const COMMON: &str = include_str!("kernels/common.cuh");
 pub(super) const THREADS: usize = 256;
 pub(super) const WARP: usize = 32;
 
-/// As many as the largest multiprocessor holds at once. Kernels loop over whatever is left.
+/// Enough to fill a multiprocessor with blocks of any size. Kernels loop over whatever is left.
 const BLOCKS_PER_MULTIPROCESSOR: usize = 32;
 
 /// The most bytes of arguments that every GPU takes.

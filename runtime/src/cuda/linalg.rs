@@ -1,11 +1,11 @@
 //! Gauss-Jordan elimination with partial pivoting, by a block of threads for each system.
 
-use super::faults::{Check, Flaw};
+use super::faults::Check;
 use super::launch::{Grid, Source};
 use super::view::View;
 use crate::Tensor;
 use crate::call::Made;
-use crate::error::Refusal;
+use crate::error::{Flaw, Refusal};
 use crate::layout::{self, Layout};
 
 static ELIMINATE: Source = Source(include_str!("kernels/eliminate.cu"));

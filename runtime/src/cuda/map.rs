@@ -7,12 +7,12 @@ use std::fmt::Write;
 
 use smallvec::SmallVec;
 
-use super::faults::{Check, Flaw};
+use super::faults::Check;
 use super::launch::{self, COMMON, Grid, MOST_ARGUMENT_BYTES};
 use super::view::View;
 use super::walk::Walk;
 use crate::DType;
-use crate::error::Refusal;
+use crate::error::{Flaw, Refusal};
 
 const FORMULAS: &str = include_str!("kernels/formulas.cuh");
 

@@ -26,11 +26,11 @@ pub(crate) fn product(
     result: impl Fn() -> Result<Layout, Refusal>,
 ) -> Result<Made, Refusal> {
     let plan = planned("matmul", &[], &[left, right], || {
-        let (layout, (rows, depth)) =
-            (result()?.into(), left.shape().split_at(left.rank().max(1) - 1));
-        let tall =
-            left.layout.reshape(&[rows.iter().product(), depth[0]]).filter(|_| right.rank() == 2);
-        Ok(Plan { layout, tall: tall.map(Layout::rebased) })
+        let layout = result()?.into();
+        Ok(Plan {
+            layout,
+            tall: left.layout.as_one_left_factor(&right.layout).map(Layout::rebased),
+        })
     })?;
     Made::new(Device::Cuda, DType::F32, plan.layout.clone(), |output, layout| {
         let (mut target, mut left) = (View::new(output, layout)?, View::of(left)?);

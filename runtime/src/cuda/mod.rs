@@ -20,11 +20,13 @@ pub(crate) mod linalg;
 mod map;
 pub(crate) mod matmul;
 pub(crate) mod pooling;
+pub(crate) mod ranking;
 pub(crate) mod reduce;
 pub(crate) mod softmax;
 pub(crate) mod update;
 mod view;
 mod walk;
+mod window;
 
 use crate::error::Refusal;
 

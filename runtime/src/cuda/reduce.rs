@@ -1,4 +1,4 @@
-//! Sums. Their order depends on the shapes alone, so each run gives the same bits.
+//! Sums. Their order depends on the shapes and strides alone, so each run gives the same bits.
 
 use super::launch::{Grid, Source, THREADS, WARP};
 use super::map::Map;
@@ -30,8 +30,11 @@ pub(crate) fn add_into(input: &Tensor, sums: &mut Buffer, places: &Layout) -> Re
 
 /// Sums `terms` over the axes along which `sums` is broadcast. Sums of values are then divided.
 pub(super) fn divided_sum(terms: &View<'_>, sums: &View<'_>, divisor: f32) -> Result<(), Refusal> {
+    if sums.layout.elements() == 0 {
+        return Ok(());
+    }
     let sums = sums.broadcast(terms.shape())?;
-    let is_summed = |axis: &usize| sums.layout.strides()[*axis] == 0 || terms.shape()[*axis] == 0;
+    let is_summed = |axis: &usize| sums.layout.strides()[*axis] == 0;
     let (summed, kept): (Vec<_>, Vec<_>) = (0..terms.shape().len()).partition(is_summed);
     let (firsts, sums) = (terms.select(kept.iter().copied()), sums.select(kept));
     let along = terms.layout.select(summed);

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use super::faults::{Check, Flaw};
+use super::faults::Check;
 use super::launch::{Grid, Source};
 use super::reduce;
 use super::view::View;
 use crate::call::Made;
-use crate::error::Refusal;
+use crate::error::{Flaw, Refusal};
 use crate::layout::{Layout, Split};
 use crate::plan::planned;
 use crate::{DType, Device, Tensor};
@@ -71,7 +71,7 @@ fn each_row(
 ) -> Result<(), Refusal> {
     let (rows, classes) = (targets.elements(), scores.shape()[scores.rank() - 1]);
     let (scores, targets) = (View::values(scores)?, View::typed(targets, DType::I64)?.dense()?);
-    // The backward pass has no news of a target that is out of range.
+    // In a backward pass, the targets have been checked already.
     let check = gradient.is_none().then(|| Check::new(Flaw::Index)).transpose()?;
     SOFTMAX.launch(
         name,

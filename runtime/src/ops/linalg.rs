@@ -7,9 +7,9 @@ use crate::error::{Refusal, Result, require};
 use crate::{DType, Tensor, layout};
 
 impl Tensor {
-    /// The inverse of each matrix of `[..., n, n]`. One that leaves a pivot of zero, or of no more
-    /// than its rounding, is an error. Rounding can also hide that a matrix is singular: its
-    /// inverse is then huge.
+    /// The inverse of each matrix of `[..., n, n]`. A pivot of at most 2.4e-7 times the greatest
+    /// magnitude in both its row and its column is an error, even if the matrix is regular.
+    /// Rounding can also hide that a matrix is singular: its inverse is then huge.
     #[track_caller]
     pub fn inverse(&self) -> Result<Self> {
         Call::new("inverse", &[self]).flops(2 * self.shape().last().unwrap_or(&0)).run(

@@ -78,7 +78,7 @@ impl Tensor {
                     count <= length,
                     "axis {axis} has {length} elements, and it needs {count}"
                 );
-                kernel!(self.device(), general::rank(self, axis, count, end == End::Greatest))
+                kernel!(self.device(), ranking::rank(self, axis, count, end == End::Greatest))
             },
         )
     }

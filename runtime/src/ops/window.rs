@@ -74,10 +74,12 @@ impl Sweep {
         layout::count(&[down, across, self.size[0], self.size[1]])?;
         Ok([down, across])
     }
-}
 
-/// A layout for results of `shape`: with the channels last, if the images have theirs so.
-pub(crate) fn layout_like(images: &Layout, shape: [usize; 4]) -> Result<Layout, Refusal> {
-    let channels_last = images.strides()[1] == 1 && !images.is_dense();
-    Layout::ordered(&shape, if channels_last { [0, 2, 3, 1] } else { [0, 1, 2, 3] }.into_iter())
+    /// A layout for results with `channels`, which lie last if the images have theirs so.
+    pub fn result_layout(&self, images: &Layout, channels: usize) -> Result<Layout, Refusal> {
+        let [down, across] = self.positions(images.shape())?;
+        let channels_last = images.strides()[1] == 1 && !images.is_dense();
+        let order = if channels_last { [0, 2, 3, 1] } else { [0, 1, 2, 3] };
+        Layout::ordered(&[images.shape()[0], channels, down, across], order.into_iter())
+    }
 }

@@ -219,6 +219,38 @@ fn an_op_with_nothing_to_do_records_no_gradient_under_no_grad() -> Result<()> {
 fn long_sums_along_a_leading_axis_keep_their_precision() -> Result<()> {
     let means = Tensor::full(&[1_000_000, 2], 0.1_f32)?.mean_along(0)?.to_vec::<f32>()?;
     assert!(means.iter().all(|mean| (mean - 0.1).abs() < 1e-5), "{means:?}");
+    let means = Tensor::full(&[64, 65536, 2], 0.1_f32)?.mean_along(1)?.to_vec::<f32>()?;
+    assert!(means.iter().all(|mean| (mean - 0.1).abs() < 1e-5), "{means:?}");
+    Ok(())
+}
+
+#[test]
+fn layer_norm_keeps_its_gradients_over_many_rows_and_huge_values() -> Result<()> {
+    let (weight, bias) = (Tensor::ones(&[3])?, Tensor::zeros(&[3])?.trainable()?);
+    let rows = Tensor::ones(&[400_000, 3])?.layer_norm(&weight, &bias, 1e-5)?;
+    let slopes = rows.mul(0.1)?.sum()?.backward()?.get(&bias).unwrap().to_vec::<f32>()?;
+    assert!(slopes.iter().all(|slope| (slope - 40_000.0).abs() < 1.0), "{slopes:?}");
+
+    let huge = Tensor::full(&[1, 3], 2.0_f32.powi(123))?.trainable()?;
+    let gradients = huge.layer_norm(&weight, &bias, 1e-5)?.sum()?.backward()?;
+    assert_eq!(gradients.get(&huge).unwrap().to_vec::<f32>()?, [0.0; 3]);
+    Ok(())
+}
+
+#[test]
+fn tanh_saturates_at_one_and_then_has_no_slope() -> Result<()> {
+    let x = Tensor::from_slice(&[10.0, -20.0, f32::INFINITY], &[3])?.trainable()?;
+    assert_eq!(x.tanh()?.to_vec::<f32>()?, [1.0, -1.0, 1.0]);
+    assert_eq!(x.tanh()?.sum()?.backward()?.get(&x).unwrap().to_vec::<f32>()?, [0.0; 3]);
+    Ok(())
+}
+
+#[test]
+fn a_convolution_with_no_filters_gives_large_images_no_gradient() -> Result<()> {
+    let images = Tensor::ones(&[1, 3, 128, 128])?.trainable()?;
+    let result = images.conv2d(&Tensor::ones(&[0, 3, 3, 3])?, None, Default::default())?;
+    let gradients = result.sum()?.backward()?;
+    assert_eq!(gradients.get(&images).unwrap().abs()?.sum()?.item()?, 0.0);
     Ok(())
 }
 

@@ -215,7 +215,9 @@ mod tests {
             let (mut cap, mut file) = (Cap::new(8000), File::create(&path).unwrap());
             file.write_all(&FILE_HEADER).unwrap();
             let busy = (0..120).map(|event| gauge(2, 0, event, 1));
-            for chunk in [gauge(1, 0, 0, 7)].into_iter().chain(busy).chain([gauge(1, segment, 1, 9)]) {
+            for chunk in
+                [gauge(1, 0, 0, 7)].into_iter().chain(busy).chain([gauge(1, segment, 1, 9)])
+            {
                 cap.append(&chunk, &mut file, &path).unwrap();
             }
             assert!(cap.given.contains(&Notice::Capped));

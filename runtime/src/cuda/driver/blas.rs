@@ -66,7 +66,8 @@ impl Blas {
 }
 
 impl Gpu {
-    pub fn multiply(&self, gemm: &Gemm) -> Result<(), Refusal> {
+    /// The addresses in `gemm` must be the device's, from `View`s.
+    pub(in crate::cuda) fn multiply(&self, gemm: &Gemm) -> Result<(), Refusal> {
         let Blas { handle, ref workspace, workspace_bytes } = self.blas;
         let Gemm { ref alpha, ref beta, a, b, c, .. } = *gemm;
         let sizes = [gemm.m, gemm.n, gemm.k, gemm.batch, a.leading, b.leading, c.leading];

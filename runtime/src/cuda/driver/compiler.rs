@@ -1,16 +1,11 @@
-//! From a kernel's source to its launch, by NVRTC.
+//! From a kernel's source to its code, by NVRTC.
 
-use std::ffi::{CString, c_void};
-use std::ptr;
-use std::sync::Mutex;
+use std::ffi::CString;
 
-use cudarc::driver::{result, sys};
 use cudarc::nvrtc::{result as nvrtc, sys as nvrtc_sys};
-use dltop_trace::KernelKind;
 
-use super::{During, Gpu, Version, missing, opened};
+use super::{During, Version, missing};
 use crate::error::{Refusal, require};
-use crate::lock;
 
 pub(super) struct Compiler {
     pub version: Version,
@@ -20,17 +15,6 @@ pub(super) struct Compiler {
     /// new as NVRTC. So PTX is only for a GPU that NVRTC does not know.
     knows_gpu: bool,
 }
-
-/// Compiled kernels, loaded on the GPU.
-pub(crate) struct Module {
-    handle: sys::CUmodule,
-    functions: Mutex<Vec<(&'static str, sys::CUfunction)>>,
-}
-
-// SAFETY: the driver's handles may be used from any thread.
-unsafe impl Send for Module {}
-// SAFETY: as above.
-unsafe impl Sync for Module {}
 
 impl Compiler {
     pub fn open(driver: Version, capability: i32) -> Result<Self, Refusal> {
@@ -60,7 +44,7 @@ impl Compiler {
         Ok(Self { version, target, knows_gpu: target == capability })
     }
 
-    fn compile(&self, source: &str) -> Result<Vec<u8>, Refusal> {
+    pub fn compile(&self, source: &str) -> Result<Vec<u8>, Refusal> {
         let source = CString::new(source).map_err(|error| error.to_string())?;
         let program = nvrtc::create_program(&source, None).during("nvrtcCreateProgram")?;
         // SAFETY: the program was just made, and is not used after it is destroyed.
@@ -96,84 +80,6 @@ impl Compiler {
             let mut image = vec![0_u8; size];
             let filled = nvrtc_sys::nvrtcGetCUBIN(program, image.as_mut_ptr().cast());
             filled.result().map(|()| image).during("nvrtcGetCUBIN")
-        }
-    }
-}
-
-impl Gpu {
-    pub fn compile(&self, source: &str) -> Result<Module, Refusal> {
-        let image = self.compiler.compile(source)?;
-        self.bind()?;
-        // SAFETY: the image is a whole cubin, or PTX with its final NUL. The driver copies it.
-        let handle = unsafe { result::module::load_data(image.as_ptr().cast()) };
-        Ok(Module { handle: handle.during("loading a kernel")?, functions: Mutex::default() })
-    }
-
-    /// Queues the kernel `name` of `module`. `arguments` lie as the fields of a C struct would.
-    pub fn launch(
-        &self,
-        module: &Module,
-        name: &'static str,
-        [blocks, threads]: [u32; 2],
-        arguments: &[u8],
-    ) -> Result<(), Refusal> {
-        let kind = match name {
-            "fill" => KernelKind::Fill,
-            "copy" => KernelKind::Copy,
-            _ => KernelKind::Compute,
-        };
-        self.enqueue(name, kind, || {
-            let (function, mut size) = (module.function(name)?, arguments.len());
-            let key = |number: u32| ptr::without_provenance_mut::<c_void>(number as usize);
-            let mut extra = [
-                key(sys::CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT),
-                arguments.as_ptr().cast_mut().cast(),
-                key(sys::CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT),
-                (&raw mut size).cast(),
-                key(sys::CU_LAUNCH_PARAM_END_AS_INT),
-            ];
-            let (stream, extra) = (self.stream.0, extra.as_mut_ptr());
-            // SAFETY: the driver copies `size` bytes of arguments before it returns. They hold no
-            // address of the host, so the kernel cannot touch its memory.
-            unsafe {
-                sys::cuLaunchKernel(
-                    function,
-                    blocks,
-                    1,
-                    1,
-                    threads,
-                    1,
-                    1,
-                    0,
-                    stream,
-                    ptr::null_mut(),
-                    extra,
-                )
-            }
-            .result()
-            .during("the launch")
-        })
-    }
-}
-
-impl Module {
-    fn function(&self, name: &'static str) -> Result<sys::CUfunction, Refusal> {
-        let mut functions = lock(&self.functions);
-        if let Some(&(_, function)) = functions.iter().find(|(known, _)| *known == name) {
-            return Ok(function);
-        }
-        let symbol = CString::new(format!("dltop_{name}")).map_err(|error| error.to_string())?;
-        // SAFETY: the module is loaded.
-        let function = unsafe { result::module::get_function(self.handle, symbol) };
-        function.inspect(|&function| functions.push((name, function))).during("cuModuleGetFunction")
-    }
-}
-
-impl Drop for Module {
-    fn drop(&mut self) {
-        if opened().is_some_and(|gpu| gpu.synchronize().is_ok()) {
-            // SAFETY: none of its kernels is still queued, and nobody can launch another.
-            let _ = unsafe { result::module::unload(self.handle) };
         }
     }
 }

@@ -6,6 +6,7 @@
 mod blas;
 mod compiler;
 mod memory;
+mod module;
 mod stream;
 
 use std::sync::{Mutex, OnceLock};
@@ -14,8 +15,8 @@ use cudarc::driver::result::{self, DriverError};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
 pub(super) use blas::{Factor, Gemm};
-pub(crate) use compiler::Module;
 pub(crate) use memory::DeviceMemory;
+pub(crate) use module::Module;
 
 use crate::error::Refusal;
 

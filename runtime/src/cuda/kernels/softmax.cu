@@ -1,4 +1,5 @@
-// Softmax and its relatives. A block takes a row, and a thread always the same elements of it.
+// Softmax, cross-entropy and attention's weights. A block takes a row, and a thread always the same
+// elements of it.
 
 // A row's greatest score, and the sum of the exponentials of the distances from that.
 struct Spread {
