@@ -84,6 +84,16 @@ fn watching_changes_no_bit() {
 }
 
 #[test]
+fn import_hooks_the_collector_and_a_sudden_exit_work_as_they_do_unwatched() {
+    let (sandbox, _) = Sandbox::with_program("undisturbed.py");
+    let ran = sandbox.run("timeout 200 dltop record -o t.dltrace -- python undisturbed.py");
+    ran.exits(0).prints("]) True\nTrue\n");
+    let report = sandbox.report("t.dltrace");
+    assert!(report["complete"] == true && report["totals"]["ops"].as_u64() > Some(600), "{report}");
+    assert!(!report["blind_spots"].to_string().contains("sparse"), "{report}");
+}
+
+#[test]
 fn steps_and_workers_are_found_in_a_loop_over_epochs() {
     let (sandbox, source) = Sandbox::with_program("epochs.py");
     for method in ["fork", "spawn", "forkserver"] {

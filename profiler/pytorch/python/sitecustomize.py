@@ -22,16 +22,24 @@ _FOLDER = os.path.dirname(os.path.abspath(__file__))
 class _TorchFinder:
     """Lets the other finders find torch, and adds one step to the end of its import."""
 
+    # A later finder may ask all the others in turn, this one among them.
+    _is_asking = False
+
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name != "torch":
+        if name != "torch" or self._is_asking or self not in sys.meta_path:
             return None
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
-            if spec is not None:
-                self._follow(spec)
-                return spec
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        self._is_asking = True
+        try:
+            for finder in filter(lambda each: hasattr(each, "find_spec"), later):
+                spec = finder.find_spec(name, path, target)
+                if spec is not None:
+                    self._follow(spec)
+                    return spec
+        finally:
+            self._is_asking = False
         return None
 
     def _follow(self, spec: ModuleSpec) -> None:

@@ -15,8 +15,7 @@ use crate::sampling::ONE_OP_IN;
 use crate::schema::Met;
 use crate::stacks::Path;
 use crate::state::State;
-use crate::torch::symbols::Observer;
-use crate::torch::{Call, Callback, Scope, WeakStorage};
+use crate::torch::{Call, Callback, Observer, Scope, WeakStorage};
 
 #[derive(Default)]
 pub struct Thread {

@@ -10,6 +10,9 @@ use object::{Object, ObjectSymbol, ReadCache};
 /// What such an extension needs of `libtorch_python.so`.
 const SIGNS: [&str; 2] = ["THPVariableClass", "type_casterIN2at6Tensor"];
 
+/// It takes tensors through DLPack's table of C functions, which leaves no such sign.
+const TVM_FFI: &str = "/tvm_ffi/";
+
 #[derive(Default)]
 pub struct Extensions {
     /// The loader's count of libraries that it has added.
@@ -41,7 +44,7 @@ impl Extensions {
             .into_iter()
             .filter(is_foreign)
             .filter(|path| self.looked_at.insert(path.clone()));
-        self.found = new.any(|path| takes_tensors(&path).unwrap_or(false));
+        self.found = new.any(|path| path.contains(TVM_FFI) || takes_tensors(&path) == Some(true));
         self.found
     }
 }

@@ -8,7 +8,7 @@ use foldhash::HashMap;
 
 use crate::callbacks::{self, guarded};
 use crate::probe::{self, Host, Probe};
-use crate::torch::redirect::Allocator;
+use crate::torch::Allocator;
 
 static ALLOCATOR: OnceLock<&Allocator> = OnceLock::new();
 

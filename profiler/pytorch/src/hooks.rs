@@ -27,8 +27,15 @@ static OBJECTS: OnceLock<Objects> = OnceLock::new();
 
 /// Declares a hook, by what it does before the function or by some of its parts.
 macro_rules! hook {
+    ($name:ident, |$gil:tt, $receiver:tt| $before:expr) => {
+        hook!($name, fn before($gil: Gil<'_>, $receiver: usize, _: usize) { $before; });
+    };
     ($name:ident, |$gil:tt, $receiver:tt, $argument:tt| $before:expr) => {
-        hook!($name, fn before($gil: Gil<'_>, $receiver: usize, $argument: usize) { $before; });
+        hook! {
+            $name,
+            const READS_ARGUMENT: bool = true;
+            fn before($gil: Gil<'_>, $receiver: usize, $argument: usize) { $before; }
+        }
     };
     ($name:ident, $($part:tt)*) => {
         struct $name;
@@ -42,16 +49,19 @@ macro_rules! hook {
     };
 }
 
-hook!(Pointer, |gil, tensor, _| escape(gil, tensor, EscapeKind::Exported));
-hook!(ConstPointer, |gil, tensor, _| escape(gil, tensor, EscapeKind::Read));
-hook!(Storage, |gil, tensor, _| escape(gil, tensor, EscapeKind::Read));
+hook!(Pointer, |gil, tensor| escape(gil, tensor, EscapeKind::Exported));
+hook!(ConstPointer, |gil, tensor| escape(gil, tensor, EscapeKind::Read));
+hook!(Storage, |gil, tensor| escape(gil, tensor, EscapeKind::Read));
 hook!(Dlpack, |gil, _, tensor| escape(gil, tensor, EscapeKind::Exported));
 hook!(NewDlpack, |gil, _, tensor| escape(gil, tensor, EscapeKind::Exported));
-hook!(Replay, |_, _, _| watching(|probe, _, _| _ = probe.write(State::note_graph)));
+hook!(Capture, |_, _| note_graph());
+hook!(Replay, |_, _| note_graph());
+// Forked workers leave by `os._exit`, which runs no exit handler.
+hook!(Exit, |_, _| _ = panic::catch_unwind(probe::finish));
 // Every call of a module starts by asking one of these two.
-hook!(IsTracing, |gil, _, _| name_modules(gil));
-hook!(TracingState, |gil, _, _| name_modules(gil));
-hook!(Close, |_, file, _| watching(|probe, thread, _| files::closing(probe, thread, file)));
+hook!(IsTracing, |gil, _| name_modules(gil));
+hook!(TracingState, |gil, _| name_modules(gil));
+hook!(Close, |_, file| watching(|probe, thread, _| files::closing(probe, thread, file)));
 hook!(
     Open,
     fn initialised(gil: Gil<'_>, file: usize) {
@@ -80,10 +90,11 @@ hook! {
 /// Puts in place those hooks that pass their checks.
 pub fn install(samples: &Samples) -> Watched {
     let Ok(memory) = Checked::open() else { return Watched::default() };
-    if Objects::checked(&memory, samples).ok().is_none_or(|objects| OBJECTS.set(objects).is_err()) {
+    let patcher = Patcher::new(&memory, samples);
+    patcher.function::<Exit>("_exit");
+    if Objects::checked(&memory, samples).is_none_or(|objects| OBJECTS.set(objects).is_err()) {
         return Watched::default();
     }
-    let patcher = Patcher::new(&memory, samples);
     let always = [
         patcher.function::<Pointer>("data_ptr"),
         patcher.function::<Storage>("untyped_storage"),
@@ -92,6 +103,7 @@ pub fn install(samples: &Samples) -> Watched {
     let newer = [
         patcher.function::<ConstPointer>("const_data_ptr"),
         patcher.function::<NewDlpack>("_to_dlpack_versioned"),
+        patcher.function::<Capture>("capture_begin"),
         patcher.function::<Replay>("replay"),
     ];
     let calls = [
@@ -114,6 +126,10 @@ fn watching(body: impl FnOnce(&'static Probe, &mut Thread, &Objects)) {
     {
         callbacks::on_thread(probe, |thread| body(probe, thread, objects));
     }
+}
+
+fn note_graph() {
+    watching(|probe, _, _| _ = probe.write(State::note_graph));
 }
 
 fn escape(gil: Gil<'_>, object: usize, kind: EscapeKind) {

@@ -13,6 +13,7 @@ mod heap;
 mod hooks;
 mod layouts;
 mod levels;
+mod library;
 mod lineage;
 mod modules;
 mod ops;

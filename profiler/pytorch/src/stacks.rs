@@ -15,7 +15,7 @@ use crate::modules::{self, Modules};
 use crate::passes::{Passes, UNREAD};
 use crate::peek::Checked;
 use crate::probe::{ATTACHED_FROM, Host};
-use crate::python::{Frame, Position, Python};
+use crate::python::{Frame, IMPORTER, Position, Python};
 
 /// Code that is made at run time can make new stacks without end. Past this many, a new one is cut
 /// down to the part that is known.
@@ -214,7 +214,7 @@ impl Stacks {
         let holds_module =
             in_torch == "/nn/modules/module.py" && found.function == "_wrapped_call_impl";
         let mut doing = outer.map(|node| node.doing).unwrap_or_default();
-        let imports = found.file.starts_with("<frozen importlib");
+        let imports = found.file.starts_with(IMPORTER);
         doing.set(
             Doing::SETTING_UP,
             imports || found.function == "__init__" || doing.contains(Doing::SETTING_UP),

@@ -1,13 +1,12 @@
 """Loads the probe into a process that has imported torch, and tells it what only Python knows."""
 
 import atexit
-import functools
 import os
 import platform
 import sys
 import sysconfig
 import threading
-from typing import Any, NoReturn
+from typing import Any
 
 from . import calibration, methods, schemas
 from .native import Library, ProbeError
@@ -42,7 +41,7 @@ def start(torch: Any) -> None:
         os.register_at_fork(after_in_child=lambda: library.tell("forked"))
     except Exception as error:
         library.call("stand_down", {"framework": framework, "reason": str(error)})
-    _finish_at_exit(library)
+    atexit.register(library.tell, "finish")
 
 
 def _require_a_known_platform() -> None:
@@ -51,18 +50,3 @@ def _require_a_known_platform() -> None:
     unusual = sysconfig.get_config_var("Py_GIL_DISABLED") or hasattr(sys, "getobjects")
     if sys.implementation.name != "cpython" or unusual:
         raise ProbeError("the probe works on standard builds of CPython only")
-
-
-def _finish_at_exit(library: Library) -> None:
-    atexit.register(library.tell, "finish")
-    exit_at_once = os._exit
-
-    # Forked workers leave this way, which runs no exit handler.
-    @functools.wraps(exit_at_once)
-    def finish_and_exit(status: int) -> NoReturn:
-        try:
-            library.tell("finish")
-        finally:
-            exit_at_once(status)
-
-    os._exit = finish_and_exit

@@ -1,6 +1,7 @@
 """Shows the probe the built-in functions whose calls say what no op does."""
 
 import io
+import posix
 from typing import Any
 
 from .native import Library
@@ -13,6 +14,7 @@ def watch(torch: Any, library: Library) -> None:
         torch._C: ("_to_dlpack", "_to_dlpack_versioned", "_is_tracing", "_get_tracing_state"),
         torch._C._ImperativeEngine: ("run_backward",),
         io.FileIO: ("close",),
+        posix: ("_exit",),
     }
     functions = {
         name: vars(owner)[name]
@@ -21,9 +23,10 @@ def watch(torch: Any, library: Library) -> None:
         if name in vars(owner)
     }
     # A CUDA graph that was captured unseen still shows as it is replayed.
-    replay: Any = getattr(getattr(torch._C, "_CUDAGraph", None), "__dict__", {}).get("replay")
-    if hasattr(replay, "__func__"):
-        functions["replay"] = replay.__func__
+    of_graphs = getattr(getattr(torch._C, "_CUDAGraph", None), "__dict__", {})
+    for name in ("capture_begin", "replay"):
+        if hasattr(of_graphs.get(name), "__func__"):
+            functions[name] = of_graphs[name].__func__
     tensor = torch.empty(1, dtype=torch.float32, device="cpu")
     with io.FileIO(__file__) as file:
         samples = {

@@ -9,6 +9,7 @@ _TRAINING_FLAGS = {"train", "training"}
 # Normalisations update these without declaring it, unless told that they are not training.
 _STATISTICS = {"running_mean", "running_var"}
 _UPDATE_FLAGS = {"training", "use_input_stats"}
+_NOT_UPDATING = ("backward", "no_training", "no_update", "quantized")
 
 # These are declared as writes, but change only how a tensor sees its memory.
 _IN_PLACE_VIEWS = {
@@ -71,7 +72,7 @@ def _describe(torch: Any, schema: Any) -> dict[str, object]:
         writes = [at for at, alias in enumerate(aliases) if alias and alias.is_write]
         op["writes"] = writes
         op["replaces"] = [at for at in writes if arguments[at].is_out or name in _REPLACING]
-    if "running_mean" in names and "backward" not in name:
+    if "running_mean" in names and not any(word in name for word in _NOT_UPDATING):
         op["updates"] = {"arguments": positions(_STATISTICS), "unless": positions(_UPDATE_FLAGS)}
     if torch.Tag.nondeterministic_seeded in tags:
         rates = _DROPOUT_RATES | ({"p"} if "dropout" in name else set())

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use dltop_trace::spans;
 
 use crate::Failure;
-use crate::torch::symbols::Library;
+use crate::library::Library;
 
 // From `cuda.h`.
 const NOT_READY: c_int = 600;

@@ -8,12 +8,11 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use dltop_trace::Heap;
 
-use super::{CUDA, MEMORY};
+use super::MEMORY;
 use crate::heap;
+use crate::library::{Library, slots};
 use crate::probe::{self, Probe};
-use crate::torch::Storage;
-use crate::torch::redirect::slots;
-use crate::torch::symbols::Library;
+use crate::torch::{CUDA, Storage};
 
 const REPORT: &std::ffi::CStr = c"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE";
 
@@ -38,15 +37,17 @@ pub(super) fn watch(folder: &str, counts_memory: bool) {
         let original = unsafe { c10?.function(REPORT) }.ok()?;
         let [slot] = slots(&cuda?, c"_ZN3c104cuda12device_countEv", [REPORT])?;
         ORIGINAL.get_or_init(|| original);
-        slot.set(report as Report as usize).then_some(())
+        // SAFETY: it has the type of the function that the slot held.
+        unsafe { slot.set(report as Report as usize) }.then_some(())
     };
     if MEMORY.is_on() && !(counts_memory && redirect().is_some()) {
         MEMORY.stand_down(&"its allocator is not watched");
     }
 }
 
-/// Whether a new result's memory has been seen taken. The first shows whether any is.
-pub fn has_seen(probe: &Probe, device: super::Device, storage: Storage<'_>) -> bool {
+/// Whether a new result's memory has been seen taken. If none has been by the first, this part
+/// stands down.
+pub fn check_is_seen(probe: &Probe, device: super::Device, storage: Storage<'_>) -> bool {
     if device.cuda_index().is_some() && storage.capacity() > 0 && !HAS_REPORTED.load(Relaxed) {
         MEMORY.stand_down(&"the program does not use torch's own caching allocator");
     }

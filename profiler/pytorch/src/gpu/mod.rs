@@ -14,13 +14,10 @@ use std::sync::{LazyLock, OnceLock};
 
 use dltop_record::Writer;
 
+use crate::torch::{CPU, CUDA, META};
+
 /// `all`, `none`, or a list of the parts to use.
 const VARIABLE: &str = "DLTOP_GPU";
-
-// Numbers of `c10::DeviceType`.
-const CPU: u8 = 0;
-const CUDA: u8 = 1;
-const META: u8 = 14;
 
 const TIMED: &str = "An op's time on a GPU runs from an event before it to one after it. That takes \
                      in the device's idle time within the op, and no kernel of compiled code or a graph.";

@@ -50,8 +50,7 @@ pub fn bytes<'a>(
     match span.len() {
         0 => Ok(Cow::Borrowed(&[])),
         length if length > MOST_BYTES => Err("it is too large to copy from its GPU"),
-        _ if storage.data() == 0 || span.end > storage.capacity() => Err(RESIZED),
-        length => match copy(index, storage.data() + span.start, length) {
+        length => match copy(index, storage.start_of(&span).ok_or(RESIZED)?, length) {
             Ok(copied) => copied.map(Cow::Owned),
             Err(failure) => {
                 READS.stand_down(&failure);

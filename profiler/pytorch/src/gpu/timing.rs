@@ -41,6 +41,9 @@ type Label = Option<(Kernel, u64)>;
 pub struct Timer {
     begun: Option<(usize, Begun<usize>)>,
     ended: Option<(usize, Ended<usize>)>,
+    /// The events of ops that went untimed, which wait to go back to their lanes.
+    unended: Vec<(usize, Begun<usize>)>,
+    unkept: Vec<(usize, Ended<usize>)>,
     /// Earlier ops, which the device has run.
     finished: Vec<Span<Label>>,
 }
@@ -49,7 +52,7 @@ impl Timer {
     /// Comes just before an op on `device`, on which it may have a tensor. Gives whether the op is
     /// only being captured into a graph.
     pub fn begin(&mut self, recorder: &Recorder, device: Device, has_tensor: bool) -> bool {
-        self.discard();
+        self.unkept.extend(self.ended.take());
         let mut is_captured = false;
         attempt(|| {
             let Some(index) = device.cuda_index() else { return Ok(()) };
@@ -60,6 +63,7 @@ impl Timer {
             }
             let (number, lane) = lane_of(&stream)?;
             let Ok(mut spans) = lane.spans.try_lock() else { return Ok(()) };
+            self.give_back(number, &mut spans);
             read(&mut spans, &stream, recorder, MOST_READ, &mut self.finished)?;
             if spans.pending() < MOST_PENDING {
                 self.begun = Some((number, spans.begin(&stream, recorder.now().0)?));
@@ -69,13 +73,10 @@ impl Timer {
         is_captured
     }
 
-    /// Gives back the events of an op that was not recorded after all.
-    fn discard(&mut self) {
-        if let Some((number, ended)) = self.ended.take()
-            && let Some(Ok(mut spans)) = LANES[number].get().map(|lane| lane.spans.try_lock())
-        {
-            spans.keep(ended, None);
-        }
+    /// It comes before any new event is taken from the lane, so few are ever left waiting.
+    fn give_back(&mut self, lane: usize, spans: &mut Spans<usize, Label>) {
+        self.unended.extract_if(.., |it| it.0 == lane).for_each(|(_, it)| spans.abandon(it));
+        self.unkept.extract_if(.., |it| it.0 == lane).for_each(|(_, it)| spans.keep(it, None));
     }
 
     /// Comes just after the op.
@@ -83,7 +84,10 @@ impl Timer {
         let Some((number, begun)) = self.begun.take() else { return };
         attempt(|| {
             let Some(lane) = LANES[number].get() else { return Ok(()) };
-            let Ok(mut spans) = lane.spans.try_lock() else { return Ok(()) };
+            let Ok(mut spans) = lane.spans.try_lock() else {
+                self.unended.push((number, begun));
+                return Ok(());
+            };
             // A custom op may have changed streams, or begun a capture.
             match Stream::current(lane.device, true)? {
                 Some(stream) if stream.handle == lane.handle && !stream.is_capturing()? => {
@@ -97,9 +101,10 @@ impl Timer {
 
     /// Follows the op's record. An op that proved to be a view has no `kind` of kernel.
     pub fn write(&mut self, writer: &mut Writer, op: OpId, name: NameId, kind: Option<KernelKind>) {
-        if let Some((number, ended)) = self.ended.take()
+        if let Some((number, _)) = self.ended
             && let Some(lane) = LANES[number].get()
             && let Ok(mut spans) = lane.spans.try_lock()
+            && let Some((_, ended)) = self.ended.take()
         {
             let (device, stream, start) = (lane.device as u32, number as u32, Timestamp(0));
             let kernel =

@@ -197,7 +197,8 @@ impl OpenOps {
             } else if kind == Kind::Import {
                 note(held, Some(Cause::Data));
             } else if argument.replaced
-                && probe.host.torch.storage(&held.storage).is_some_and(is_whole)
+                // SAFETY: it is an argument of the op that is ending.
+                && unsafe { probe.host.torch.storage(&held.storage) }.is_some_and(is_whole)
             {
                 note(held, None);
             }
@@ -238,7 +239,9 @@ impl Operands for Tensors<'_> {
         {
             return Err("its device may not have written it yet");
         }
-        host_bytes(self.torch.storage(&held.storage).ok_or("it has been freed")?, &held.extent)
+        // SAFETY: an op's tensors are examined only within its own callback.
+        let storage = unsafe { self.torch.storage(&held.storage) };
+        host_bytes(storage.ok_or("it has been freed")?, &held.extent)
     }
 
     fn before(&self, input: u32) -> Option<Statistics> {

@@ -76,7 +76,7 @@ pub(super) fn record(
             && let Some((storage, extent)) = made.tensor.storage().zip(made.extent.as_ref())
             && !match Device::of(extent.device) {
                 None => probe.host.sees_allocations(),
-                Some(device) => gpu::memory::has_seen(probe, device, storage),
+                Some(device) => gpu::memory::check_is_seen(probe, device, storage),
             }
         {
             state.lineage.take_unwatched(writer, storage, start);

@@ -9,8 +9,8 @@ use dltop_loops::Held;
 
 use super::layout::{self, Stack};
 use super::{Frame, Python};
+use crate::library::Library;
 use crate::peek::{Checked, Memory};
-use crate::torch::symbols::Library;
 
 /// How an iterator's class counts, with the offset of the field that does.
 #[derive(Clone, Copy)]

@@ -11,13 +11,15 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use serde::Deserialize;
 
 use super::Gil;
+use crate::library::Library;
 use crate::peek::{Checked, Memory};
-use crate::torch::symbols::Library;
 
 /// Where a function object, and a method descriptor, point to their `PyMethodDef`.
 const DEFINITIONS: [usize; 2] = [16, 40];
 /// Where that holds its C function, after its name.
 const FUNCTION: usize = 8;
+/// Where it holds its flags, and `METH_FASTCALL`, under which the arguments come as an array.
+const FLAGS: (usize, u32) = (16, 0x80);
 /// Where a class holds its `tp_init`, and the number by which `PyType_GetSlot` knows it.
 const INITIALISER: (usize, c_int) = (296, 60);
 
@@ -38,6 +40,8 @@ type Function = unsafe extern "C-unwind" fn(usize, usize, usize, usize, usize) -
 
 /// What is done around a function. No part may panic.
 pub trait Hook {
+    /// Whether it takes the function's argument for an object.
+    const READS_ARGUMENT: bool = false;
     /// Holds the function that was replaced.
     fn original() -> &'static AtomicUsize;
     fn before(_: Gil<'_>, _receiver: usize, _argument: usize) {}
@@ -98,10 +102,11 @@ impl<'a> Patcher<'a> {
         };
         let definition =
             DEFINITIONS.iter().map(|offset| memory.word(object + offset)).find(is_named);
-        Some(
-            definition
-                .is_some_and(|definition| self.replace::<H>(definition + FUNCTION, call::<H>)),
-        )
+        let is_called_as_expected = |definition: &usize| {
+            !H::READS_ARGUMENT || memory.half_word(definition + FLAGS.0) & FLAGS.1 == 0
+        };
+        let definition = definition.filter(is_called_as_expected);
+        Some(definition.is_some_and(|it| self.replace::<H>(it + FUNCTION, call::<H>)))
     }
 
     /// Whether the making of a `FileIO` is now watched.

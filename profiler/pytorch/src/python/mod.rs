@@ -13,10 +13,13 @@ use std::ffi::{CStr, c_char, c_int};
 use serde::Deserialize;
 
 use crate::Failure;
+use crate::library::Library;
 use crate::peek::{Checked, Direct, Memory};
-use crate::torch::symbols::Library;
 use layout::Layout;
 pub use objects::{Gil, Objects};
+
+/// How the names of the files of Python's import machinery start.
+pub const IMPORTER: &str = "<frozen importlib";
 
 /// Where a frame stands. A freed code object's address may be reused, so more goes into the key.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -30,7 +33,7 @@ pub struct Position {
     line_table: usize,
 }
 
-/// A frame of the calling thread. It must not outlive the callback that found it.
+/// A frame of the calling thread. After the callback that found it, only checked reads may use it.
 #[derive(Clone, Copy)]
 pub struct Frame {
     pub position: Position,
@@ -166,7 +169,7 @@ impl Python {
     /// Whether any of the frames is importing a module.
     pub fn is_importing(&self, frames: &[Frame]) -> bool {
         frames.iter().rev().any(|frame| {
-            self.characters(frame.position.file).take(17).eq("<frozen importlib".chars())
+            self.characters(frame.position.file).take(IMPORTER.len()).eq(IMPORTER.chars())
         })
     }
 

@@ -1,14 +1,13 @@
 //! Reads Python objects through CPython's public functions, while the GIL is held. None of those
 //! that are used here runs Python code.
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{c_char, c_int};
 use std::marker::PhantomData;
 
 use super::layout::OBJECT_TYPE;
 use super::{Python, methods::Samples};
-use crate::Failure;
+use crate::library::Library;
 use crate::peek::{Checked, Direct, Memory};
-use crate::torch::symbols::Library;
 
 /// Where a `FileIO` keeps its descriptor: first after the object's header.
 const DESCRIPTOR: usize = 16;
@@ -42,32 +41,35 @@ pub struct Objects {
     dict_next: unsafe extern "C" fn(usize, *mut isize, *mut usize, *mut usize) -> c_int,
     release: unsafe extern "C" fn(usize),
     clear_error: unsafe extern "C" fn(),
+    stop_collecting: unsafe extern "C" fn() -> c_int,
+    resume_collecting: unsafe extern "C" fn() -> c_int,
 }
 
 impl Objects {
     /// Takes the functions, if the samples are laid out as expected.
-    pub fn checked(memory: &Checked, samples: &Samples) -> Result<Self, Failure> {
+    pub fn checked(memory: &Checked, samples: &Samples) -> Option<Self> {
         let ([object, tensor], [file, descriptor]) = (samples.tensor, samples.file);
         let tensor = memory.search(object, 64, |at| memory.word(at) == tensor);
         let tensor = tensor.filter(|_| memory.half_word(file + DESCRIPTOR) as usize == descriptor);
         let process = Library::process();
-        let class = |name: &CStr| process.address(name).ok_or("a built-in class is missing");
         // SAFETY: each type is the function's in CPython's public headers, with pointers as words.
         unsafe {
-            Ok(Self {
+            Some(Self {
                 tensor_class: samples.tensor_class,
-                tuple_class: class(c"PyTuple_Type")?,
-                dict_class: class(c"PyDict_Type")?,
-                text_class: class(c"PyUnicode_Type")?,
-                tensor: tensor.ok_or("its objects are not laid out as expected")?,
-                is_subclass: process.function(c"PyType_IsSubtype")?,
-                tuple_length: process.function(c"PyTuple_Size")?,
-                tuple_item: process.function(c"PyTuple_GetItem")?,
-                attributes: process.function(c"PyObject_GenericGetDict")?,
-                dict_item: process.function(c"PyDict_GetItemString")?,
-                dict_next: process.function(c"PyDict_Next")?,
-                release: process.function(c"Py_DecRef")?,
-                clear_error: process.function(c"PyErr_Clear")?,
+                tuple_class: process.address(c"PyTuple_Type")?,
+                dict_class: process.address(c"PyDict_Type")?,
+                text_class: process.address(c"PyUnicode_Type")?,
+                tensor: tensor?,
+                is_subclass: process.function(c"PyType_IsSubtype").ok()?,
+                tuple_length: process.function(c"PyTuple_Size").ok()?,
+                tuple_item: process.function(c"PyTuple_GetItem").ok()?,
+                attributes: process.function(c"PyObject_GenericGetDict").ok()?,
+                dict_item: process.function(c"PyDict_GetItemString").ok()?,
+                dict_next: process.function(c"PyDict_Next").ok()?,
+                release: process.function(c"Py_DecRef").ok()?,
+                clear_error: process.function(c"PyErr_Clear").ok()?,
+                stop_collecting: process.function(c"PyGC_Disable").ok()?,
+                resume_collecting: process.function(c"PyGC_Enable").ok()?,
             })
         }
     }
@@ -96,7 +98,13 @@ impl Objects {
         // SAFETY: the contract of `Gil`. The one new reference is given back, and the one error
         // that can be raised is cleared.
         unsafe {
+            // This may allocate. Up to Python 3.11 that can start a collection, which would free
+            // tensors, and so wait for the lock that our caller holds.
+            let was_collecting = (self.stop_collecting)() != 0;
             let attributes = (self.attributes)(module, 0);
+            if was_collecting {
+                (self.resume_collecting)();
+            }
             if attributes == 0 {
                 (self.clear_error)();
                 return children;

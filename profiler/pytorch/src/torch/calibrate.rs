@@ -6,11 +6,11 @@ use std::ffi::CStr;
 use serde::Deserialize;
 
 use super::call::{self, CONTENTS, TAG, VALUE};
-use super::symbols::{Functions, Observer};
+use super::symbols::Functions;
 use super::tensor::{
     self, DEVICE, DTYPE, ELEMENTS, KEYS, OFFSET, RESIZABLE, STRONG, WEAK, WEAK_MASK,
 };
-use super::{Callback, Scope, Torch};
+use super::{Callback, Observer, Scope, Torch};
 use crate::Failure;
 use crate::peek::{Checked, Memory};
 

@@ -3,15 +3,23 @@
 //! [`calibrate`] finds each offset by looking for known values, through reads that cannot fault.
 //! Only then does a [`Torch`] exist, and the rest of the probe sees torch through it alone.
 
+mod allocator;
 pub mod calibrate;
 mod call;
-pub mod redirect;
+mod callback;
 pub mod symbols;
 mod tensor;
 
+pub use allocator::Allocator;
 pub use call::{Call, Scope, Value};
-pub use symbols::{Callback, Modes};
+pub use callback::{Callback, Observer};
+pub use symbols::Modes;
 pub use tensor::{Extent, Storage, Tensor, WeakStorage};
+
+// Numbers of `c10::DeviceType`.
+pub const CPU: u8 = 0;
+pub const CUDA: u8 = 1;
+pub const META: u8 = 14;
 
 /// A torch whose layout has been found and checked.
 pub struct Torch {

@@ -1,113 +1,11 @@
 //! The functions that torch's libraries export.
 
-use std::ffi::{CStr, CString, c_char, c_void};
-use std::mem;
+use std::ffi::c_char;
 
-use super::Scope;
-use super::redirect::Allocator;
+use super::allocator::Allocator;
+use super::{CPU, CUDA, Callback};
 use crate::Failure;
-
-/// A shared library that is loaded already.
-pub struct Library(*mut c_void);
-
-impl Library {
-    /// The program and the libraries that it started with.
-    pub fn process() -> Self {
-        Self(libc::RTLD_DEFAULT)
-    }
-
-    /// The library `name`, from `folder` or wherever else torch found it.
-    pub fn loaded(folder: &str, name: &str) -> Result<Self, Failure> {
-        let open = |path: String| {
-            let path = CString::new(path).ok()?;
-            // SAFETY: the path is a C string, and with this flag no code is loaded or run.
-            let handle =
-                unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
-            (!handle.is_null()).then_some(Self(handle))
-        };
-        let found = open(format!("{folder}/{name}")).or_else(|| open(name.to_owned()));
-        found.ok_or_else(|| format!("torch has not loaded {name}"))
-    }
-
-    pub fn address(&self, symbol: &CStr) -> Option<usize> {
-        // SAFETY: the handle is never closed, and the name is a C string.
-        Some(unsafe { libc::dlsym(self.0, symbol.as_ptr()) } as usize).filter(|&found| found != 0)
-    }
-
-    /// # Safety
-    ///
-    /// `F` must be a function pointer with the signature that the symbol really has.
-    pub unsafe fn function<F: Copy>(&self, symbol: &CStr) -> Result<F, Failure> {
-        const { assert!(size_of::<F>() == size_of::<usize>()) };
-        let missing = || format!("the function {} is missing", symbol.to_string_lossy());
-        let address = self.address(symbol).ok_or_else(missing)?;
-        // SAFETY: the caller's contract.
-        Ok(unsafe { mem::transmute_copy(&address) })
-    }
-}
-
-/// `at::RecordFunctionCallback`.
-#[repr(C)]
-pub struct Callback {
-    /// Returns a `unique_ptr`, which on x86-64 means writing it through a first, hidden argument.
-    start: unsafe extern "C" fn(*mut usize, usize) -> *mut usize,
-    end: unsafe extern "C" fn(usize, usize),
-    probability: f64,
-    scopes: [bool; 10],
-    needs_inputs: bool,
-    needs_outputs: bool,
-    needs_ids: bool,
-}
-
-/// What torch calls as each op or range starts and ends, with its `RecordFunction`'s address.
-pub trait Observer {
-    /// # Safety
-    ///
-    /// `record` must be a `RecordFunction` whose start callbacks are running on this thread.
-    unsafe fn start(record: usize);
-    /// # Safety
-    ///
-    /// `record` must be a `RecordFunction` whose end callbacks are running on this thread.
-    unsafe fn end(record: usize);
-}
-
-impl Callback {
-    /// A callback for one scope. Only that of ops asks for arguments and results.
-    pub fn new<O: Observer>(scope: Scope) -> Self {
-        unsafe extern "C" fn start<O: Observer>(context: *mut usize, record: usize) -> *mut usize {
-            // SAFETY: torch passes room for the result, and the record that is starting.
-            unsafe {
-                context.write(0);
-                O::start(record);
-            }
-            context
-        }
-        unsafe extern "C" fn end<O: Observer>(record: usize, _context: usize) {
-            // SAFETY: torch passes the record that is ending.
-            unsafe { O::end(record) }
-        }
-        Self {
-            start: start::<O>,
-            end: end::<O>,
-            probability: 1.0,
-            scopes: std::array::from_fn(|each| each == scope as usize),
-            needs_inputs: scope == Scope::Function,
-            needs_outputs: scope == Scope::Function,
-            needs_ids: false,
-        }
-    }
-
-    /// Makes torch call it for one op in so many, at random, and without arguments or results.
-    /// Torch draws for that from a generator of its own.
-    pub fn sampled(self, one_in: u32) -> Self {
-        Self {
-            probability: 1.0 / f64::from(one_in),
-            needs_inputs: false,
-            needs_outputs: false,
-            ..self
-        }
-    }
-}
+use crate::library::Library;
 
 /// The settings of a thread that change what an op computes.
 #[derive(Clone, Copy, Default)]
@@ -179,7 +77,7 @@ impl Functions {
     }
 
     pub(super) fn add_to_thread(&self, callback: Callback) -> u64 {
-        // SAFETY: the struct has the layout of every version that exports this function's name.
+        // SAFETY: assumed, as nothing can check it first: the layout is the same from torch 2.4 on.
         unsafe { (self.add_to_thread)(callback) }
     }
 
@@ -202,11 +100,16 @@ impl Functions {
     }
 
     pub fn modes(&self) -> Modes {
-        // SAFETY: these only read settings. Autocast knows device types 0 and 1, the CPU and CUDA.
+        // SAFETY: these only read settings. Autocast knows both types of device.
         unsafe {
             let cast =
                 |device| if (self.autocast)(device) { (self.autocast_dtype)(device) } else { -1 };
-            let others = [(self.inference_mode)().into(), (self.default_dtype)(), cast(0), cast(1)];
+            let others = [
+                (self.inference_mode)().into(),
+                (self.default_dtype)(),
+                cast(CPU as i8),
+                cast(CUDA as i8),
+            ];
             Modes { grad: (self.grad_mode)(), others }
         }
     }

@@ -69,13 +69,13 @@ pub struct Extent {
 
 impl Extent {
     pub fn is_on_host(&self) -> bool {
-        self.device[0] == 0
+        self.device[0] == super::CPU
     }
 
     pub fn device_name(&self) -> String {
         match self.device {
-            [0, _] => "cpu".to_owned(),
-            [1, index] => format!("cuda:{index}"),
+            [super::CPU, _] => "cpu".to_owned(),
+            [super::CUDA, index] => format!("cuda:{index}"),
             [kind, index] => format!("device{kind}:{index}"),
         }
     }
@@ -99,9 +99,13 @@ impl Torch {
         self.tensors.dtypes[usize::from(extent.dtype)].as_ref().map_or("?", |(name, _)| name)
     }
 
-    /// A storage that is still alive. It must be one of an op whose callback is running, so that the
-    /// op's caller holds it for as long as the result is used.
-    pub fn storage(&self, weak: &WeakStorage) -> Option<Storage<'_>> {
+    /// A storage that is still alive.
+    ///
+    /// # Safety
+    ///
+    /// It must be one of an op whose callback is running, so that the op's caller holds it for as
+    /// long as the result is used.
+    pub unsafe fn storage(&self, weak: &WeakStorage) -> Option<Storage<'_>> {
         // SAFETY: the object is in being, and only calibrated offsets are read.
         let memory = unsafe { Direct::new() };
         (!weak.is_dead()).then_some(Storage { layout: &self.tensors, memory, address: weak.0 })
@@ -199,12 +203,15 @@ pub(super) fn axes(memory: &impl Memory, fields: usize) -> (usize, usize, usize)
 impl<'a> Storage<'a> {
     /// These of its bytes, if `extent`, which is that of a tensor on it, is in main memory.
     pub fn bytes(&self, extent: &Extent, span: std::ops::Range<usize>) -> Option<&'a [u8]> {
-        let is_there = extent.is_on_host() && self.data() != 0 && span.end <= self.capacity();
+        let start = self.start_of(&span).filter(|_| extent.is_on_host())?;
         // SAFETY: the span lies within a live CPU storage. Another thread may be writing to it, as
         // it may while the op itself reads; any bytes will do for a hash or for numbers.
-        is_there.then(|| unsafe {
-            slice::from_raw_parts((self.data() + span.start) as *const u8, span.len())
-        })
+        Some(unsafe { slice::from_raw_parts(start as *const u8, span.len()) })
+    }
+
+    /// Where these of its bytes lie, on whatever device, if it has them.
+    pub fn start_of(&self, span: &std::ops::Range<usize>) -> Option<usize> {
+        (self.data() != 0 && span.end <= self.capacity()).then(|| self.data() + span.start)
     }
 
     pub fn address(&self) -> usize {

@@ -1,7 +1,4 @@
-//! Sends libc10's own calls of its CPU allocator through the probe.
-//!
-//! The library calls them through its global offset table, so changing a slot there is enough.
-//! Torch's own hook for this has one place, which the user's `torch.profiler` needs.
+//! Sends a library's calls of a function elsewhere, by changing its global offset table.
 
 use std::ffi::CStr;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -9,40 +6,12 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use object::read::elf::{ElfFile64, ProgramHeader};
 use object::{Object, ObjectSymbol, ObjectSymbolTable, ReadCache, RelocationTarget};
 
-use super::symbols::Library;
-
-/// `c10::alloc_cpu`, which throws when memory runs out.
-pub type Allocate = unsafe extern "C-unwind" fn(usize) -> usize;
-/// `c10::free_cpu`.
-pub type Free = unsafe extern "C-unwind" fn(usize);
-
-const SYMBOLS: [&CStr; 2] = [c"_ZN3c109alloc_cpuEm", c"_ZN3c108free_cpuEPv"];
-
-/// The allocator's two functions, and the slots that lead to them.
-pub struct Allocator {
-    pub allocate: Allocate,
-    pub free: Free,
-    slots: [Slot; 2],
-}
+use super::Library;
 
 /// A place in a library's global offset table.
 pub struct Slot {
     address: usize,
     read_only: bool,
-}
-
-impl Allocator {
-    pub(super) fn find(c10: &Library) -> Option<Self> {
-        // SAFETY: the mangled names spell these signatures out.
-        let (allocate, free): (Allocate, Free) =
-            unsafe { (c10.function(SYMBOLS[0]).ok()?, c10.function(SYMBOLS[1]).ok()?) };
-        Some(Self { allocate, free, slots: slots(c10, SYMBOLS[0], SYMBOLS)? })
-    }
-
-    /// Whether both calls now go to the replacements, which must pass them on.
-    pub fn redirect(&self, allocate: Allocate, free: Free) -> bool {
-        self.slots[1].set(free as usize) && self.slots[0].set(allocate as usize)
-    }
 }
 
 /// The slots through which `library` calls the functions `names`. `own` is one that it defines.
@@ -82,8 +51,12 @@ pub fn slots<const N: usize>(
 const PAGE: usize = 4096;
 
 impl Slot {
-    /// Whether the calls now go to `function`, which has the signature of the one that it replaces.
-    pub fn set(&self, function: usize) -> bool {
+    /// Whether the calls now go to `function`.
+    ///
+    /// # Safety
+    ///
+    /// It must be a function with the signature of the one that it replaces.
+    pub unsafe fn set(&self, function: usize) -> bool {
         let page = (self.address & !(PAGE - 1)) as *mut libc::c_void;
         // SAFETY: the page is the library's table, and it gets back the protection that it had.
         let protect =
