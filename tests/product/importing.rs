@@ -160,6 +160,22 @@ fn a_folder_of_256_ranks_names_the_slowest_and_the_one_that_is_missing() {
 }
 
 #[test]
+fn a_folder_of_native_ranks_names_those_that_were_killed() {
+    let sandbox = Sandbox::new();
+    let trace = std::fs::read(in_repository("traces/decoder.dltrace")).unwrap();
+    for name in ["0.dltrace", "0.dltrace.partial", "2.dltrace.partial"] {
+        sandbox.write(&format!("job/{name}"), &trace);
+    }
+    sandbox.write("job/1.dltrace", "");
+    let report = sandbox.report("job");
+    let flaws = [
+        "2.dltrace.partial was left out: it is unfinished; name it to read it",
+        "1.dltrace was left out: the file is empty",
+    ];
+    assert_eq!((&report["flaws"], list(&report["processes"]).len()), (&json!(flaws), 1));
+}
+
+#[test]
 fn machines_that_share_a_pid_share_their_findings() {
     let sandbox = Sandbox::new();
     let (one, mut other) = (in_repository("traces/decoder.dltrace"), FILE_HEADER.to_vec());

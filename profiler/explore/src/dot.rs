@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use dltop_analysis::text;
 
-use crate::{Kind, Mark, Node, ROOT, StepView};
+use crate::{Kind, Node, ROOT, StepView};
 
 /// The graph of a step: a box for each site, inside a cluster for each module, function and loop.
 pub fn dot(step: &StepView) -> String {
@@ -26,9 +26,9 @@ fn children(step: &StepView, parent: usize, depth: usize, out: &mut String) {
         let node = &step.outline.nodes[at];
         let label = label(step, node);
         if node.kind == Kind::Site {
-            let mark = Mark::ALL.into_iter().find(|&mark| node.marked[mark as usize] > 0);
-            let colour =
-                mark.map_or("black", |mark| ["red", "orange", "purple", "green"][mark as usize]);
+            let mark = node.marks().next();
+            let colour = mark
+                .map_or("black", |(mark, _)| ["red", "orange", "purple", "green"][mark as usize]);
             let _ = writeln!(out, "{indent}n{at} [label=\"{label}\", color={colour}];");
         } else {
             let _ = writeln!(out, "{indent}subgraph cluster_{at} {{\n{indent}  label=\"{label}\";");
@@ -50,8 +50,7 @@ fn label(step: &StepView, node: &Node) -> String {
         text::duration(node.duration_ns as f64),
         text::bytes(node.bytes as f64)
     ));
-    let marked = Mark::ALL.into_iter().zip(node.marked).filter(|(_, count)| *count > 0);
-    lines.extend(marked.map(|(mark, count)| format!("{}: {count}", mark.name())));
+    lines.extend(node.marks().map(|(mark, count)| format!("{}: {count}", mark.name())));
     // Graphviz reads entities in any label, as well as escapes.
     let escape =
         |line: &String| line.replace('\\', "\\\\").replace('"', "\\\"").replace('&', "&amp;");

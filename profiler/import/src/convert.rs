@@ -1,8 +1,8 @@
 //! Turns the JSON of a job into the records of its process, and says what they leave out.
 
-use dltop_trace::{Author, BlindSpot, Flaw, Process, Record, Role, Sees, StreamId};
+use dltop_trace::{Author, BlindSpot, Process, Record, Role, Sees, StreamId};
 
-use crate::chrome::{Dialect, Events};
+use crate::chrome::{Dialect, Events, StepSpans};
 use crate::error::Cause;
 use crate::execution::{Lineage, Nodes};
 use crate::input::{Format, Input, Opened};
@@ -53,7 +53,7 @@ pub(crate) fn convert(
         events.nodes = alone.as_mut().and_then(|(.., nodes)| nodes.take());
         let (header, losses) = read(input, &mut events, progress, sink)?;
         // One of the two may have been recorded for longer than the other.
-        let [found, missing] = events.joined;
+        let Events { found, missing, .. } = events;
         let apart = events
             .nodes
             .take_if(|nodes| found == 0 || found * 10 < nodes.ops().min(found + missing) * 9);
@@ -78,36 +78,7 @@ fn read(
         Opened::Native(..) => Err(Cause::Foreign("it changed while it was being read")),
     };
     let (header, losses) = read.map_err(|cause| Error::new(&input.path, cause))?;
-    let (name, Losses { lost, mended, places: (places, has_more), .. }) = (input.name(), &losses);
-    let count = |count: u64| format!("{count} event{}", if count == 1 { "" } else { "s" });
-    if *lost > 0 {
-        let places: Vec<_> = places.iter().map(u64::to_string).collect();
-        let more = if *has_more { " and later" } else { "" };
-        let text = format!(
-            "{name}: {} could not be read, at byte {}{more}",
-            count(*lost),
-            places.join(", ")
-        );
-        sink(StreamId::SESSION, Flaw { text, lost_events: *lost }.into());
-    }
-    if let Some(ending) = &losses.ending {
-        sink(StreamId::SESSION, Flaw { text: format!("{name}: {ending}"), lost_events: 0 }.into());
-    }
-    if *mended > 0 {
-        say(
-            &format!(
-                "In {name}, the broken JSON of {} was mended, so a name may be a little off.",
-                count(*mended)
-            ),
-            sink,
-        );
-    }
-    if losses.is_left_open {
-        say(
-            &format!("{name} was never closed, which its format allows: its end may be missing."),
-            sink,
-        );
-    }
+    losses.records(&input.name()).into_iter().for_each(|it| sink(StreamId::SESSION, it));
     Ok((header, losses))
 }
 
@@ -150,9 +121,15 @@ fn replay_events(
     let started = header.base_ns.saturating_add(origin).max(0) as u64;
     introduce(Header { pid, ..header }, framework, sees, started, stream, sink);
 
-    let Events { sorter, names, shapes, nodes, .. } = events;
-    let context =
-        Context { dialect, names, shapes, lineage: nodes.map(Lineage::new), origin: Some(origin) };
+    let Events { sorter, names, shapes, nodes, step_spans, .. } = events;
+    let context = Context {
+        dialect,
+        names,
+        shapes,
+        lineage: nodes.map(Lineage::new),
+        step_spans,
+        origin: Some(origin),
+    };
     let mut emit = |record| sink(stream, record);
     let mut replay = Replay::new(context, &mut emit);
     let (period, mut done) = (sorter.len().div_ceil(100).max(1), 0);
@@ -189,6 +166,7 @@ fn replay_nodes(
         names,
         shapes: Texts::default(),
         lineage,
+        step_spans: StepSpans::default(),
         origin: None,
     };
     let mut emit = |record| sink(stream, record);

@@ -60,6 +60,8 @@ pub(crate) enum Cause {
     CutInHeader,
     #[error("its JSON nests deeper than the limit of {DEEPEST} levels, at byte {0}")]
     TooDeep(u64),
+    #[error("its JSON nests deeper than the limit of {DEEPEST} levels, before its first event")]
+    TooDeepInHeader,
     #[error("the string or value at byte {0} is longer than the limit of {limit} MiB", limit = LONGEST_VALUE_BYTES >> 20)]
     TooLong(u64),
     #[error(

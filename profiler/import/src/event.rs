@@ -41,12 +41,13 @@ pub(crate) enum Kind {
         stream: u32,
         correlation: u64,
     },
-    /// A block is taken, or with a negative size given back. Only a device's are `reserved`.
+    /// A block is taken, or with a negative size given back. Only a `device` has reserves.
     Memory {
         address: u64,
         bytes: i64,
         live: u64,
-        reserved_mib: Option<u32>,
+        reserved_mib: u32,
+        device: Option<u8>,
     },
     /// An op of ONNX Runtime's or MXNet's.
     Node,

@@ -31,8 +31,9 @@ pub(crate) enum Opened {
 pub(crate) struct Input {
     pub path: PathBuf,
     pub format: Format,
-    /// A pipe has no size, and cannot be opened twice. A folder may hold more files than can be open.
+    /// A pipe has no size, and cannot be opened twice.
     pub size: Option<u64>,
+    /// Only a pipe stays open: a folder may hold more files than can be.
     kept: Option<Opened>,
 }
 

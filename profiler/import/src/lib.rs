@@ -26,6 +26,7 @@ mod convert;
 mod error;
 mod event;
 mod execution;
+mod foreign;
 mod input;
 mod job;
 mod json;

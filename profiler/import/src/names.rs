@@ -24,15 +24,12 @@ pub(crate) const STEP: &str = "ProfilerStep#";
 
 impl Role {
     pub fn of(name: &str) -> Self {
-        let starts = |prefixes: &[&str]| prefixes.iter().any(|prefix| name.starts_with(prefix));
         let is_word =
             |word: &str| word.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
         match name.split_once("::") {
             Some((space, op)) if is_word(space) && is_word(op) => Self::Op,
-            _ if starts(&["autograd::engine::evaluate_function", "torch::autograd::"]) => {
-                Self::Backward
-            }
-            _ if starts(&[STEP]) => Self::Step(name[STEP.len()..].parse().ok()),
+            _ if is_autograds(name) => Self::Backward,
+            _ if name.starts_with(STEP) => Self::Step(name[STEP.len()..].parse().ok()),
             _ if name.trim_end_matches(char::is_numeric).ends_with("Backward") => Self::Backward,
             _ => match TorchRange::named(name.as_bytes()) {
                 Some(TorchRange::OptimizerStep) => Self::OptimizerStep,
@@ -43,6 +40,27 @@ impl Role {
             },
         }
     }
+
+    /// The same for what is no op. A program may call a range of its own `ForwardBackward`, but
+    /// only a real node of the backward graph has a number in autograd's `sequence`.
+    pub fn of_range(name: &str, sequence: Option<u64>) -> Self {
+        match Self::of(name) {
+            Self::Backward if sequence.is_none() && !is_autograds(name) => Self::Other,
+            role => role,
+        }
+    }
+
+    /// For the names of tools other than PyTorch.
+    pub fn of_span(name: &str) -> Self {
+        match name {
+            "step" | "train_step" | "model_run" => Self::Step(None),
+            _ => Self::Op,
+        }
+    }
+}
+
+fn is_autograds(name: &str) -> bool {
+    name.starts_with("autograd::engine::evaluate_function") || name.starts_with("torch::autograd::")
 }
 
 /// Whether an op never copies. Only an execution trace tells that of `reshape` or `to`.

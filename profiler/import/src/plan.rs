@@ -95,30 +95,42 @@ fn traces_in(folder: &Path, left_out: &mut Vec<String>) -> Result<Vec<Input>, Er
     // Hidden files are not traces, whatever they are called: macOS leaves `._run.dltrace` about.
     let may_be_one = |path: &PathBuf| {
         let hidden = path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
-        !hidden && !ends(path, ".partial") && path.is_file()
+        !hidden && path.is_file()
     };
     let mut paths: Vec<_> =
         entries.flatten().map(|entry| entry.path()).filter(may_be_one).collect();
     paths.sort();
-    if paths.iter().any(|path| ends(path, ".dltrace")) {
+    let mut leave_out = |path: &Path, cause: &str| {
+        let name = path.file_name().unwrap_or_default().display();
+        left_out.push(format!("{name} was left out: {cause}"));
+    };
+    for partial in paths.extract_if(.., |path| ends(path, ".partial")) {
+        if ends(&partial, ".dltrace.partial") && !partial.with_extension("").exists() {
+            leave_out(&partial, "it is unfinished; name it to read it");
+        }
+    }
+    let is_native = paths.iter().any(|path| ends(path, ".dltrace"));
+    if is_native {
         paths.retain(|path| {
             [".dltrace", ".dltrace.gz", ".dltrace.zst"].iter().any(|it| ends(path, it))
         });
-        return paths.iter().map(|path| Input::at(path)).collect();
     }
     let (mut inputs, mut first_failure) = (Vec::new(), None);
     for (path, input) in
         paths.iter().zip(paths.par_iter().map(|path| Input::at(path)).collect::<Vec<_>>())
     {
         let is_named_so = [".json", ".gz", ".zst"].iter().any(|it| ends(path, it));
+        let is_other =
+            |error: &Error| matches!(error.cause(), Some(Cause::Foreign(_))) || !is_named_so;
         match input {
             Ok(input) => inputs.push(input),
-            Err(error) if matches!(error.cause(), Some(Cause::Foreign(_))) || !is_named_so => {}
+            Err(error) if !is_native && is_other(&error) => {}
             // A rank that was killed leaves an empty file, which must not hide the others.
             Err(error) => {
-                let (name, cause) = (path.file_name().unwrap_or_default().display(), error.cause());
-                let cause = cause.map_or("it cannot be opened".to_owned(), Cause::to_string);
-                left_out.push(format!("{name} was left out: {cause}"));
+                leave_out(
+                    path,
+                    &error.cause().map_or("it cannot be opened".into(), Cause::to_string),
+                );
                 first_failure.get_or_insert(error);
             }
         }

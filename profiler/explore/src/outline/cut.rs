@@ -11,7 +11,7 @@ use super::{Kind, Outline, ROOT};
 /// About as many nodes as can be taken in at once.
 const A_DOZEN: usize = 12;
 const MOST_OUTSIDERS: usize = 3;
-const MOST_EARLIER: usize = 5;
+const MOST_EARLIER: usize = 4;
 const MOST_BOUNDS: usize = 12;
 
 /// Nodes of which none holds another, with what they read.
@@ -125,8 +125,8 @@ impl Outline {
             }
         }
         // A box for each weight of a large model would hide its ops.
-        if let (MOST_EARLIER.., Some(&(Item::Earlier { op, input, .. }, site))) =
-            (known.len(), earlier.first())
+        if known.len() > MOST_EARLIER
+            && let Some(&(Item::Earlier { op, input, .. }, site)) = earlier.first()
         {
             earlier = vec![(Item::Earlier { op, input, others: known.len() - 1 }, site)];
         }

@@ -2,6 +2,7 @@
 
 mod cut;
 mod fold;
+mod groups;
 mod paths;
 
 use dltop_analysis::{Detail, Place};
@@ -75,6 +76,13 @@ pub struct Node {
     pub bytes: u64,
     /// How many of them have each [`Mark`].
     pub marked: [usize; 4],
+}
+
+impl Node {
+    /// The marks that any of its ops have, each with how many do.
+    pub fn marks(&self) -> impl Iterator<Item = (Mark, usize)> + use<> {
+        Mark::ALL.into_iter().zip(self.marked).filter(|(_, count)| *count > 0)
+    }
 }
 
 impl Outline {

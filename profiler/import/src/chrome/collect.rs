@@ -2,6 +2,7 @@
 
 use foldhash::{HashMap, HashSet};
 
+use super::StepSpans;
 use super::dialect::Signs;
 use super::piece::EventPiece;
 use crate::error::Cause;
@@ -29,7 +30,9 @@ pub(crate) struct Events {
     pub origin: Option<i64>,
     /// The execution trace that may be of the same run, and the ops here that it has and lacks.
     pub nodes: Option<Nodes>,
-    pub joined: [u64; 2],
+    pub found: u64,
+    pub missing: u64,
+    pub step_spans: StepSpans,
     /// The spans that have begun and not ended.
     pub unclosed: usize,
     pub(super) signs: Signs,
@@ -90,7 +93,12 @@ impl Events {
         }
         self.signs.note(&event.kind);
         if let (Some(nodes), Kind::Operator { link, .. }) = (&self.nodes, event.kind) {
-            self.joined[usize::from(nodes.find(link, self.names.get(event.name)).is_none())] += 1;
+            match nodes.find(link, self.names.get(event.name)) {
+                Some(_) => self.found += 1,
+                None => self.missing += 1,
+            }
+        } else if let Kind::Span { .. } = event.kind {
+            self.step_spans.note(&event, self.names.get(event.name));
         }
         self.sorter.push(event)
     }

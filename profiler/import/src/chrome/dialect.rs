@@ -27,7 +27,7 @@ impl Signs {
             Kind::Node => self.nodes = true,
             Kind::Kernel { .. } => self.kernels = true,
             Kind::Python { .. } => self.python = true,
-            Kind::Memory { reserved_mib: None, .. } => self.host_memory = true,
+            Kind::Memory { device: None, .. } => self.host_memory = true,
             Kind::Memory { .. } => self.device_memory = true,
             _ => {}
         }

@@ -23,8 +23,8 @@ pub(crate) struct Fields<'a> {
     pub step: &'a [u8],
     /// Dimensions, types and strides.
     pub shapes: [&'a [u8]; 3],
-    /// Address, size, total allocated, total reserved and type of device.
-    pub memory: [&'a [u8]; 5],
+    /// Address, size, total allocated, total reserved, and the device's type and number.
+    pub memory: [&'a [u8]; 6],
     /// The key by which XLA marks a kernel, a copy or a fill, or Kineto a collective.
     pub device_mark: &'a [u8],
 }
@@ -86,6 +86,7 @@ impl<'a> Fields<'a> {
             b"Total Allocated" => self.memory[2] = value,
             b"Total Reserved" => self.memory[3] = value,
             b"Device Type" => self.memory[4] = value,
+            b"Device Id" => self.memory[5] = value,
             b"kernel_details" | b"memcpy_details" | b"memset_details" | b"Collective name" => {
                 self.device_mark = key;
             }

@@ -4,7 +4,9 @@ mod collect;
 mod dialect;
 mod fields;
 mod piece;
+mod step_spans;
 
 pub(crate) use collect::Events;
 pub(crate) use dialect::{Dialect, kernel_kind};
 pub(crate) use piece::EventPiece;
+pub(crate) use step_spans::StepSpans;

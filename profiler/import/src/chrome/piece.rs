@@ -116,13 +116,14 @@ fn kernel(fields: &Fields<'_>, kind: KernelKind, correlation: u64) -> Kind {
 }
 
 fn memory(fields: &Fields<'_>) -> Option<Kind> {
-    let [address, bytes, live, reserved, device_type] = fields.memory;
+    let [address, bytes, live, reserved, device_type, device] = fields.memory;
     let reserved_mib = (unsigned(reserved).unwrap_or(0) >> 20) as u32;
     Some(Kind::Memory {
         // The oldest files give no address, so their blocks cannot be followed.
         address: unsigned(address)?,
         bytes: signed(bytes)?,
         live: unsigned(live).unwrap_or(0),
-        reserved_mib: (device_type != b"0").then_some(reserved_mib),
+        reserved_mib,
+        device: (device_type != b"0").then(|| unsigned(device).unwrap_or(0) as u8),
     })
 }

@@ -1,62 +1,10 @@
-//! Works out which calls of an execution trace compute the same value.
-//!
-//! The trace's tensor ids are addresses, which are reused, and a write leaves them as they are. So
-//! each storage holds a numbered value, which every result and every write replaces. Whatever the
-//! trace leaves in doubt is a new value.
+//! Follows the calls of an execution trace in order, and hands out what each read and made.
 
-use dltop_trace::{
-    Escape, EscapeKind, Identity, Input, LayoutId, OpFlags, OpId, Output, Recent, Recipe,
-    TensorFlags, ValueId,
-};
-use foldhash::{HashMap, HashSet};
-use smallvec::SmallVec;
+use dltop_trace::{Escape, Identity, Recent, ValueId};
 
-use super::call::{Call, Tensor};
-use super::nodes::{Node, Nodes};
-use super::schema::{Effect, Schema};
+use super::nodes::Nodes;
+use super::values::{Flow, REMEMBERED, Values};
 use crate::names::Role;
-use crate::texts::NONE;
-
-const REMEMBERED: usize = 1 << 18;
-const MOST_VIEWS: usize = 32;
-
-/// What a call read and made. Its ids are the lineage's own, and its layouts those of the [`Nodes`].
-#[derive(Default)]
-pub(crate) struct Flow {
-    pub id: OpId,
-    pub value: ValueId,
-    pub flags: OpFlags,
-    pub inputs: SmallVec<[Input; 3]>,
-    pub outputs: SmallVec<[Output; 1]>,
-    /// Stands for its arguments that are no tensors.
-    pub constants: u64,
-}
-
-#[derive(Default)]
-struct Storage {
-    producer: OpId,
-    output: u32,
-    value: ValueId,
-    /// The tensors on it, the latest used last, each with how it came to see the memory as it
-    /// does. Old schemas have no strides, so only this tells a matrix from its transpose.
-    views: SmallVec<[(u64, Identity); 1]>,
-    /// An op made it without autograd, and nothing has shown that it may have become a leaf.
-    is_plain: bool,
-    is_exposed: bool,
-}
-
-#[derive(Default)]
-struct Values {
-    storages: HashMap<u64, Storage>,
-    /// The storage on which each tensor id was last seen.
-    homes: HashMap<u64, u64>,
-    last_id: u64,
-    escapes: Vec<Escape>,
-    /// The computations that autograd has recorded since the last backward pass, and the values
-    /// that they read which may be trained.
-    recorded: Vec<Identity>,
-    trainable: Vec<(u64, ValueId)>,
-}
 
 pub(crate) struct Lineage {
     pub nodes: Nodes,
@@ -93,185 +41,15 @@ impl Lineage {
     fn follow(&mut self, index: usize) {
         let call = self.nodes.all[index].call.take();
         let (node, values) = (&self.nodes.all[index], &mut self.values);
-        let mut is_cut_off = values.storages.len() > REMEMBERED * 2
-            || node.schema == NONE && Role::of(self.nodes.names.get(node.name)) == Role::Compiled;
+        let mut is_cut_off = node.role(&self.nodes.names) == Some(Role::Compiled);
         while self.nodes.gaps.pop_if(|gap| *gap < node.id).is_some() {
             is_cut_off = true;
         }
-        if is_cut_off {
-            values.storages.retain(|_, storage| storage.is_exposed);
-            values.homes.clear();
-        }
-        if node.is_backward || values.recorded.len() > REMEMBERED {
-            // The pass frees what the graph saved, and an optimiser's kernels may be unseen.
-            values.recorded.drain(..).for_each(|identity| self.computations.remove(identity));
-            values.train();
-        }
+        values.reach(node, is_cut_off, &mut self.computations);
         if let Some(call) = call {
             let flow =
                 values.call(node, &call, self.nodes.schemas[&node.schema], &mut self.computations);
             self.ready.insert(index, flow);
         }
-    }
-}
-
-impl Values {
-    fn call(
-        &mut self,
-        node: &Node,
-        call: &Call,
-        schema: Schema,
-        computations: &mut Recent<Identity, ValueId>,
-    ) -> Flow {
-        let mut recipe = Recipe::new("");
-        recipe.int(node.schema.into()).input(call.constants);
-        recipe.bool(node.sequence.is_some()).bool(node.has_a_graph);
-        let mut view = recipe.clone();
-        let mut inputs = SmallVec::new();
-        for tensor in &call.inputs {
-            let (input, seen_as) = self.read(tensor, node);
-            recipe.int(input.value.0 as i64).int(input.output.into()).input(seen_as);
-            recipe.int(tensor.layout.into()).int(tensor.offset as i64);
-            view.input(seen_as);
-            inputs.push(input);
-        }
-        // Autocast shows only in the results' types.
-        call.outputs.iter().for_each(|tensor| _ = recipe.int(tensor.layout.into()));
-
-        let id = self.next_id();
-        let mut flags = schema.flags;
-        flags.set(
-            OpFlags::IMPURE,
-            flags.contains(OpFlags::IMPURE) || call.varies || node.is_murky || node.is_backward,
-        );
-        let mut value = id.as_value();
-        if !flags.contains(OpFlags::IMPURE) {
-            let identity = recipe.finish();
-            value = computations.get(identity).map_or(value, |first| *first);
-            computations.insert(identity, value);
-            self.recorded.extend(node.has_a_graph.then_some(identity));
-        }
-
-        let is_new_view = schema.effect == Effect::Detaches || flags.contains(OpFlags::IMPURE);
-        let view = if is_new_view { Identity::fresh() } else { view.finish() };
-        let read: HashSet<_> = call.inputs.iter().map(|it| it.storage).collect();
-        let mut outputs = SmallVec::<[Output; 1]>::new();
-        let written = call.inputs.iter().filter(|tensor| tensor.is_written);
-        for (position, tensor) in written.chain(&call.outputs).enumerate() {
-            self.rehome(tensor);
-            let (storage, is_new) =
-                (self.storages.entry(tensor.storage).or_default(), !read.contains(&tensor.storage));
-            if is_new {
-                *storage = Storage::default();
-            }
-            if is_new || tensor.is_written {
-                (storage.producer, storage.output, storage.value) =
-                    (id, outputs.len() as u32, value);
-                storage.is_plain = !node.has_a_graph && (is_new || storage.is_plain);
-                let mut flags = TensorFlags::empty();
-                flags.set(TensorFlags::WRITTEN, tensor.is_written);
-                flags.set(TensorFlags::REQUIRES_GRAD, node.has_a_graph && tensor.is_float);
-                outputs.push(Output { layout: LayoutId(tensor.layout), flags });
-            }
-            // `to` and `contiguous` often give their input back.
-            if is_new
-                || tensor.is_written
-                || call.inputs.first().is_none_or(|it| it.id != tensor.id)
-            {
-                storage.show(
-                    tensor.id,
-                    if is_new { Identity::from_bits(0) } else { view.output(position) },
-                );
-            }
-        }
-        if schema.effect == Effect::Exposes {
-            for tensor in call.inputs.iter().chain(&call.outputs) {
-                let storage = self.storages.entry(tensor.storage).or_default();
-                storage.is_exposed = true;
-                self.escapes
-                    .push(Escape { producer: storage.producer, kind: EscapeKind::Exported });
-            }
-        }
-        flags.set(OpFlags::VIEW, outputs.is_empty() && !call.outputs.is_empty());
-        Flow { id, value, flags, inputs, outputs, constants: call.constants.to_bits() as u64 }
-    }
-
-    fn read(&mut self, tensor: &Tensor, reader: &Node) -> (Input, Identity) {
-        self.rehome(tensor);
-        let (unknown, mut number) = (self.next_id(), Storage::default());
-        let is_number = tensor.may_be_a_number && !tensor.is_written;
-        let storage =
-            if is_number { &mut number } else { self.storages.entry(tensor.storage).or_default() };
-        let known = storage.views.iter().find(|(id, _)| *id == tensor.id).map(|(_, view)| *view);
-        // A backward formula is given its saved tensors under new ids.
-        let is_stranger = known.is_none() && (!reader.is_backward || storage.views.is_empty());
-        let mut escape = |storage: &Storage, kind| {
-            let is_made = storage.producer != OpId::default();
-            self.escapes.extend(is_made.then_some(Escape { producer: storage.producer, kind }));
-        };
-        if is_stranger || storage.is_exposed {
-            // Either the address has a new owner, or this is an alias made out of sight.
-            escape(storage, EscapeKind::Overwritten);
-            (storage.producer, storage.output, storage.value) = (unknown, 0, unknown.as_value());
-            storage.is_plain = false;
-        }
-        if reader.has_a_graph && tensor.is_float && !is_number {
-            // `requires_grad_` leaves no node, and two leaves differ though their bytes are equal.
-            if std::mem::take(&mut storage.is_plain) {
-                escape(storage, EscapeKind::BecameLeaf);
-                storage.value = unknown.as_value();
-            }
-            self.trainable.push((tensor.storage, storage.value));
-        }
-        let view = known.unwrap_or_else(Identity::fresh);
-        storage.show(tensor.id, view);
-        let flags = if tensor.is_written { TensorFlags::WRITTEN } else { TensorFlags::empty() };
-        let &mut Storage { producer, output, value, .. } = storage;
-        (
-            Input {
-                producer,
-                output,
-                value,
-                layout: LayoutId(tensor.layout),
-                offset: tensor.offset,
-                flags,
-            },
-            view,
-        )
-    }
-
-    /// An id that turns up on another storage shows that the tensor which had it is gone. One that
-    /// later has both its ids again, as happens to arrays wrapped by DLPack, is then a stranger.
-    fn rehome(&mut self, tensor: &Tensor) {
-        let before =
-            self.homes.insert(tensor.id, tensor.storage).filter(|&it| it != tensor.storage);
-        if let Some(storage) = before.and_then(|before| self.storages.get_mut(&before)) {
-            storage.views.retain(|(id, _)| *id != tensor.id);
-        }
-    }
-
-    /// Gives a new value to whatever a backward pass may have computed a gradient for.
-    fn train(&mut self) {
-        for (storage, value) in std::mem::take(&mut self.trainable) {
-            let new = self.next_id().as_value();
-            if let Some(storage) = self.storages.get_mut(&storage).filter(|it| it.value == value) {
-                storage.value = new;
-            }
-        }
-    }
-
-    fn next_id(&mut self) -> OpId {
-        self.last_id += 1;
-        OpId(self.last_id)
-    }
-}
-
-impl Storage {
-    fn show(&mut self, tensor: u64, view: Identity) {
-        self.views.retain(|(id, _)| *id != tensor);
-        if self.views.len() == MOST_VIEWS {
-            self.views.remove(0);
-        }
-        self.views.push((tensor, view));
     }
 }

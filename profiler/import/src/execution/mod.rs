@@ -5,6 +5,8 @@ mod lineage;
 mod nodes;
 mod piece;
 mod schema;
+mod values;
 
-pub(crate) use lineage::{Flow, Lineage};
+pub(crate) use lineage::Lineage;
 pub(crate) use nodes::Nodes;
+pub(crate) use values::Flow;

@@ -36,6 +36,13 @@ pub(crate) struct Node {
     pub(super) has_a_graph: bool,
 }
 
+impl Node {
+    /// What it is, if it is no op of the dispatcher's.
+    pub(super) fn role(&self, names: &Texts) -> Option<Role> {
+        (self.schema == NONE).then(|| Role::of_range(names.get(self.name), self.sequence))
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Nodes {
     pub(super) all: Vec<Node>,
@@ -85,7 +92,7 @@ impl Nodes {
     /// A node is written as it ends. An op takes on what those inside it did, and they are let go.
     fn add(&mut self, mut node: Node) {
         let mut inside = self.inside.remove(&node.id).unwrap_or_default();
-        let role = (node.schema == NONE).then(|| Role::of(self.names.get(node.name)));
+        let role = node.role(&self.names);
         let is_a_range = role.is_some_and(|role| !node.is_function || role == Role::Backward);
         node.call.take_if(|call| is_a_range || role.is_some() && call.inputs.is_empty());
         if let Some(call) = &mut node.call {
@@ -131,7 +138,7 @@ impl Nodes {
                     (it.is_inside_op || it.schema != NONE, it.is_backward, it.is_murky)
                 });
             let node = &mut self.all[index];
-            let role = (node.schema == NONE).then(|| Role::of(self.names.get(node.name)));
+            let role = node.role(&self.names);
             node.is_inside_op = is_inside_op;
             node.is_backward = is_backward || role == Some(Role::Backward);
             node.is_murky =
@@ -155,8 +162,11 @@ impl Nodes {
                 self.all[parent].last = self.all[parent].last.max(last);
             }
         }
-        self.by_link =
-            self.all.iter().enumerate().map(|(index, node)| (node.link, index)).collect();
+        self.index_by(|node| node.link);
+    }
+
+    fn index_by(&mut self, link: fn(&Node) -> u64) {
+        self.by_link = self.all.iter().map(link).zip(0..).collect();
     }
 
     /// The position of the node for an op of a Kineto trace.
@@ -171,7 +181,7 @@ impl Nodes {
 
     /// Makes the nodes findable by their own ids, which are the links of [`Nodes::event`].
     pub fn stand_alone(&mut self) {
-        self.by_link = self.all.iter().enumerate().map(|(index, node)| (node.id, index)).collect();
+        self.index_by(|node| node.id);
     }
 
     pub fn len(&self) -> usize {

@@ -7,10 +7,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use rayon::prelude::*;
 
 use super::array::{self, Collector, Piece, Scan, Stop};
-use super::{Cursor, Element, Fault, Form, Header};
-use crate::Progress;
-use crate::container::{self, Contents};
+use super::{Cursor, Element, Fault, Form, Header, Losses};
+
+use crate::container::Contents;
 use crate::error::{Cause, LONGEST_VALUE_BYTES};
+use crate::{Progress, foreign};
 
 const FIRST_BYTES: usize = 64 << 10;
 const PIECE_BYTES: usize = 256 << 10;
@@ -18,7 +19,6 @@ const PIECES_PER_THREAD: usize = 8;
 const MOST_WINDOW_BYTES: usize = 32 << 20;
 /// Room before a window for the element that the last one ended in.
 const MARGIN_BYTES: usize = 16 << 10;
-const MOST_PLACES: usize = 5;
 
 const NO_EVENTS: &str = "it is JSON with no trace events in it";
 
@@ -35,29 +35,6 @@ pub(crate) struct Document {
     is_all: bool,
 }
 
-/// What could not be read as it was written.
-#[derive(Default)]
-pub(crate) struct Losses {
-    pub kept: u64,
-    pub mended: u64,
-    pub lost: u64,
-    /// The first few places of lost events, in bytes of the unpacked file, and whether more follow.
-    pub places: (Vec<u64>, bool),
-    /// What is wrong with the file's end, in one clause.
-    pub ending: Option<String>,
-    /// A bare array may lawfully be left open, which cannot be told from a cut between events.
-    pub is_left_open: bool,
-    pub stored_bytes: u64,
-}
-
-impl Losses {
-    fn lose(&mut self, place: u64, count: u64) {
-        self.lost += count;
-        self.places.1 = self.places.0.len() == MOST_PLACES;
-        self.places.0.extend((count > 0 && !self.places.1).then_some(place));
-    }
-}
-
 impl Document {
     pub fn open(contents: Contents) -> Result<Self, Cause> {
         let (form, header, window) = (Form::BareEvents, Header::default(), Vec::new());
@@ -72,7 +49,7 @@ impl Document {
             let found = match first {
                 Ok(b'[') => Ok(Some((Form::BareEvents, cursor.at + 1))),
                 Ok(b'{') => header.read(window, cursor.at + 1),
-                Ok(_) => return Err(Cause::Foreign(container::recognise(window))),
+                Ok(_) => return Err(Cause::Foreign(foreign::recognise(window))),
                 Err(fault) => Err(fault),
             };
             let found = match found {
@@ -82,7 +59,7 @@ impl Document {
             return match (found, header.foreign) {
                 (Ok(Some((form, at))), _) => Ok(Self { form, at: at.max(cursor.at), ..document }),
                 (_, Some(what)) => Err(Cause::Foreign(what)),
-                (Err(Fault::TooDeep), _) => Err(Cause::TooDeep(cursor.at as u64)),
+                (Err(Fault::TooDeep), _) => Err(Cause::TooDeepInHeader),
                 (Err(Fault::Short), _) if !document.is_all => continue,
                 (Err(Fault::Invalid), _) if !document.is_all && window.len() < PIECE_BYTES * 4 => {
                     continue;
@@ -98,7 +75,10 @@ impl Document {
 
     /// The first elements, with nothing consumed. Refuses a bare array that starts with none.
     pub fn peek<'a, P: Piece<'a>>(&'a mut self) -> Result<P, Cause> {
-        while self.form == Form::BareEvents && !self.is_all && self.window.len() < PIECE_BYTES * 4 {
+        // A header may end just short of the window's end.
+        let wanted =
+            if self.form == Form::BareEvents { PIECE_BYTES * 4 } else { self.at + FIRST_BYTES };
+        while !self.is_all && self.window.len() < wanted {
             self.grow()?;
         }
         let scan = array::scan::<P>(&self.window, self.at, self.at + FIRST_BYTES, true);

@@ -7,10 +7,12 @@ mod array;
 mod cursor;
 mod document;
 mod header;
+mod losses;
 mod mending;
 pub(crate) mod token;
 
 pub(crate) use array::{Collector, Element, Piece};
 pub(crate) use cursor::{Cursor, Fault};
-pub(crate) use document::{Document, Losses};
+pub(crate) use document::Document;
 pub(crate) use header::{Form, Header};
+pub(crate) use losses::Losses;

@@ -1,6 +1,8 @@
 //! Turns events, in the order of their starts, into the records of one process.
 
 mod device;
+mod memory;
+mod ops;
 mod out;
 mod python;
 mod spans;
@@ -10,19 +12,16 @@ mod tensors;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 
-use dltop_trace::{
-    Alloc, DeviceWait, End, Free, Gauges, Heap, Kernel, NameId, OpId, Record, StackId, StepCause,
-    ThreadId,
-};
-
+use dltop_trace::{DeviceWait, End, Kernel, NameId, OpId, Record, StackId, StepCause, ThreadId};
 use foldhash::HashMap;
 
-use crate::chrome::Dialect;
+use crate::chrome::{Dialect, StepSpans};
 use crate::event::{Event, Kind};
 use crate::execution::Lineage;
 use crate::names::{self, Role};
 use crate::texts::Texts;
 use device::Device;
+use memory::Memory;
 use out::Out;
 use python::Callees;
 use spans::Thread;
@@ -35,6 +34,7 @@ pub(crate) struct Context {
     pub names: Texts,
     pub shapes: Texts,
     pub lineage: Option<Lineage>,
+    pub step_spans: StepSpans,
     /// The time of the first event. `None` if the times only give an order.
     pub origin: Option<i64>,
 }
@@ -53,17 +53,18 @@ pub(crate) struct Replay<'a> {
     tensors: Tensors,
     device: Device,
     steps: Steps,
+    step_spans: StepSpans,
     /// The forward op at each of autograd's counts, and the one thread that those are of.
     forward: BTreeMap<u64, Option<(OpId, Option<StackId>)>>,
     forward_thread: Option<u32>,
-    reserved_mib: Option<u32>,
+    memory: Memory,
     /// The stacks made up for ops that have none.
     sites: HashMap<u64, Option<StackId>>,
 }
 
 impl<'a> Replay<'a> {
     pub fn new(context: Context, sink: &'a mut dyn FnMut(Record)) -> Self {
-        let Context { dialect, names, shapes, lineage, origin } = context;
+        let Context { dialect, names, shapes, lineage, step_spans, origin } = context;
         let mut steps = Steps::default();
         steps.follow_the_optimizer = dialect.is_pytorch()
             && !names.any_starts_with(names::STEP)
@@ -73,7 +74,7 @@ impl<'a> Replay<'a> {
             steps.begin(None, 0, &mut out);
         }
         let (threads, ends, last_time, roles, callees, device) = Default::default();
-        let (forward, forward_thread, reserved_mib, sites) = Default::default();
+        let (forward, forward_thread, memory, sites) = Default::default();
         let tensors = Tensors::new(shapes, dialect.signs.kernels, lineage);
         let origin = origin.unwrap_or(0);
         Self {
@@ -88,9 +89,10 @@ impl<'a> Replay<'a> {
             tensors,
             device,
             steps,
+            step_spans,
             forward,
             forward_thread,
-            reserved_mib,
+            memory,
             sites,
         }
     }
@@ -124,16 +126,10 @@ impl<'a> Replay<'a> {
                 let kernel = Kernel { name, kind, device, stream, op: None, start, duration_ns };
                 self.device.kernel(correlation, kernel, &mut self.out);
             }
-            Kind::Memory { address, bytes, live, reserved_mib } => {
+            Kind::Memory { device, .. } => {
                 // Host and device memory in one figure would mean nothing.
-                if reserved_mib.is_some() == self.dialect.signs.device_memory {
-                    self.memory(
-                        ThreadId(event.thread),
-                        start,
-                        (address, bytes),
-                        live,
-                        reserved_mib,
-                    );
+                if device.is_some() == self.dialect.signs.device_memory {
+                    self.memory.event(event, start, &mut self.out);
                 }
             }
             _ => self.begin(&Event { kind, ..*event }, start),
@@ -159,29 +155,6 @@ impl<'a> Replay<'a> {
         while let Some(&Reverse((end, thread))) = self.ends.peek().filter(|next| next.0.0 < now) {
             self.ends.pop();
             self.settle(thread, end + 1, 0);
-        }
-    }
-
-    fn memory(
-        &mut self,
-        thread: ThreadId,
-        time: u64,
-        (block, size): (u64, i64),
-        live: u64,
-        reserved_mib: Option<u32>,
-    ) {
-        let (time, bytes) = (self.out.time(time), size.unsigned_abs());
-        let before = self.reserved_mib.replace(reserved_mib.unwrap_or(0));
-        if before.is_none() {
-            let live_bytes = live.saturating_add_signed(size.saturating_neg());
-            self.out.emit(Gauges { live_bytes, pool_bytes: 0, cache_bytes: 0, time });
-        }
-        // A device's allocator goes to the system only when what it has reserved changes.
-        let is_pooled = reserved_mib.is_some() && (before.is_none() || before == reserved_mib);
-        let heap = if is_pooled { Heap::Pool } else { Heap::System };
-        match size {
-            1.. => self.out.emit(Alloc { thread, block, bytes, from: heap, time }),
-            _ => self.out.emit(Free { thread, block, bytes, to: heap, time }),
         }
     }
 }

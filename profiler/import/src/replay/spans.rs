@@ -2,10 +2,7 @@
 
 use std::cmp::Reverse;
 
-use dltop_trace::{
-    InnerOp, Location, Mark, MarkKind, Op, OpFlags, OpId, OuterOp, Owner, Phase, Range, RangeKind,
-    StackId, StepCause, ThreadId, ValueId,
-};
+use dltop_trace::{InnerOp, Mark, MarkKind, OuterOp, Range, RangeKind, StepCause, ThreadId};
 
 use super::Replay;
 use super::device::Launcher;
@@ -14,33 +11,35 @@ use crate::event::{Event, Kind};
 use crate::names::{self, Role};
 use crate::texts::NONE;
 
-/// Ranges further out than this say nothing of an op.
-const RANGES_IN_SIGHT: usize = 32;
-const MOST_FORWARD_OPS: usize = 1 << 18;
-/// Stands for the file of an op that has no Python frames. Its line is the op's id in the trace.
-const NO_FILE: &str = "<op>";
-
 #[derive(Default)]
 pub(super) struct Thread {
     pub calls: Calls,
-    /// What the tool counts as ops, outside every op of the dispatcher's, and the outermost such.
-    outer: Vec<Open>,
-    /// The ops inside that one: name, start, duration, and end within their parent.
-    inner: Vec<(u32, u64, u64, u64)>,
-    /// Annotations need not nest with ops.
-    ranges: Vec<Open>,
+    /// The open ops, outermost first. Only the last can be one of the dispatcher's.
+    pub outer: Vec<Open>,
+    /// The ops inside that one.
+    inner: Vec<Inner>,
+    /// Annotations need not nest with ops, nor with each other. The first to end is last.
+    pub ranges: Vec<Open>,
 }
 
-struct Open {
+struct Inner {
     name: u32,
-    role: Role,
     start: u64,
     duration: u64,
+    /// Its end, or its parent's if that is earlier.
     end: u64,
-    link: u64,
-    shapes: u32,
-    sequence: Option<u64>,
-    position: Position,
+}
+
+pub(super) struct Open {
+    pub name: u32,
+    pub role: Role,
+    pub start: u64,
+    pub duration: u64,
+    end: u64,
+    pub link: u64,
+    pub shapes: u32,
+    pub sequence: Option<u64>,
+    pub position: Position,
     /// The time of the ops directly inside it, if there have been any.
     inner_ns: Option<u64>,
     launches: Vec<u64>,
@@ -55,7 +54,6 @@ fn holds(end: u64, start: u64, duration: u64) -> bool {
 impl Replay<'_> {
     pub(super) fn begin(&mut self, event: &Event, start: u64) {
         let &Event { thread: id, name, duration, kind, .. } = event;
-        self.settle(id, start, duration);
         let (mut role, _) = self.role(name);
         let (link, shapes, sequence) = match kind {
             Kind::Operator { link, shapes, sequence } => (link, shapes, sequence),
@@ -66,15 +64,28 @@ impl Replay<'_> {
             }
             _ => (0, NONE, None),
         };
-        let (thread, is_range) =
-            (&mut self.threads[id as usize], matches!(kind, Kind::Annotation { .. }));
+        let is_range = matches!(kind, Kind::Annotation { .. });
+        if is_range && role == Role::Backward {
+            role = Role::of_range(self.out.names.get(name), sequence);
+        } else if role == Role::Op && !is_range && self.step_spans.any_within(event) {
+            role = Role::Other;
+        }
+        // An epoch's range begins within one of the profiler's steps, and does not end it.
+        let may_outlast = is_range && !matches!(role, Role::Step(_));
+        self.settle_apart(
+            id,
+            start,
+            duration,
+            if may_outlast { duration.min(1) } else { duration },
+        );
+        let thread = &mut self.threads[id as usize];
         let parent_end =
-            thread.inner.last().map(|it| it.3).or(thread.outer.last().map(|it| it.end));
+            thread.inner.last().map(|it| it.end).or(thread.outer.last().map(|it| it.end));
         let end = start
             .saturating_add(duration)
             .min(parent_end.filter(|_| !is_range).unwrap_or(u64::MAX));
         if !is_range && thread.outer.last().is_some_and(|outer| outer.role == Role::Op) {
-            thread.inner.push((name, start, duration, end));
+            thread.inner.push(Inner { name, start, duration, end });
         } else {
             let role = if is_range && role == Role::Op { Role::Other } else { role };
             let position = thread.calls.position(start, &mut self.callees, &mut self.out);
@@ -105,7 +116,10 @@ impl Replay<'_> {
                 .extend(sequence.filter(|_| role == Role::Other).map(|count| (count, None)));
             let thread = &mut self.threads[id as usize];
             if is_range {
-                thread.ranges.push(open);
+                let ends_first = |it: &&Open| !holds(it.end, start, duration);
+                let at =
+                    thread.ranges.len() - thread.ranges.iter().rev().take_while(ends_first).count();
+                thread.ranges.insert(at, open);
             } else {
                 thread.outer.push(open);
             }
@@ -121,20 +135,28 @@ impl Replay<'_> {
         self.steps.note_work();
         let open = self.threads[thread as usize].outer.last_mut();
         let launcher = if open.is_some() { Launcher::Running } else { Launcher::Ended(None) };
-        open.into_iter().for_each(|open| open.launches.push(correlation));
-        self.device.launches.insert(correlation, launcher);
+        // Zero stands for none, and would claim every kernel that has none.
+        if correlation > 0 {
+            open.into_iter().for_each(|open| open.launches.push(correlation));
+            self.device.launches.insert(correlation, launcher);
+        }
     }
 
     /// Ends whatever of a thread's does not hold an event.
     pub(super) fn settle(&mut self, id: u32, start: u64, duration: u64) {
+        self.settle_apart(id, start, duration, duration);
+    }
+
+    /// The same, where a range need only hold so much of the event.
+    fn settle_apart(&mut self, id: u32, start: u64, duration: u64, for_ranges: u64) {
         loop {
             let thread = &mut self.threads[id as usize];
-            let over = |open: &&Open| !holds(open.end, start, duration);
             let [outer, range] =
-                [&thread.outer, &thread.ranges].map(|all| all.last().filter(over).map(|it| it.end));
-            let has_ended =
-                |it: &mut (_, _, _, u64)| outer.is_some() || !holds(it.3, start, duration);
-            if let Some((name, start, duration, _)) = thread.inner.pop_if(has_ended) {
+                [(&thread.outer, duration), (&thread.ranges, for_ranges)].map(|(all, held)| {
+                    all.last().map(|it| it.end).filter(|&end| !holds(end, start, held))
+                });
+            let has_ended = |it: &mut Inner| outer.is_some() || !holds(it.end, start, duration);
+            if let Some(Inner { name, start, duration, .. }) = thread.inner.pop_if(has_ended) {
                 let depth = (thread.inner.len() + 1).min(u16::MAX.into()) as u16;
                 let (name, start) = (self.out.name(name), self.out.time(start));
                 let duration_ns = self.out.duration(duration);
@@ -186,9 +208,9 @@ impl Replay<'_> {
         let (name, start) = (self.out.name(open.name), self.out.time(open.start));
         let duration_ns = self.out.duration(open.duration);
         self.out.emit(Range { name, thread: ThreadId(thread), kind, start, duration_ns });
-        self_ns
-            .into_iter()
-            .for_each(|self_ns| self.out.emit(OuterOp { name, duration_ns, self_ns }));
+        if let Some(self_ns) = self_ns.map(|own| self.out.duration(own)) {
+            self.out.emit(OuterOp { name, duration_ns, self_ns });
+        }
         if open.is_the_step {
             self.steps.end(StepCause::Explicit, open.end, &mut self.out);
         } else if open.role == Role::OptimizerStep {
@@ -196,106 +218,13 @@ impl Replay<'_> {
         }
     }
 
-    fn end_op(&mut self, id: u32, open: &Open) -> OpId {
-        let (phase, node, range) = self.surroundings(id, open);
-        let scope = open.position.scope.or(range);
-        let is_view = self.role(open.name).1;
-        let mut op = Op {
-            id: OpId::default(),
-            name: self.out.name(open.name),
-            thread: ThreadId(id),
-            stack: open.position.stack,
-            scope: scope.map(|scope| self.out.name(scope)),
-            phase,
-            flags: if is_view { OpFlags::VIEW } else { OpFlags::IMPURE },
-            value: ValueId::default(),
-            forward: None,
-            inputs: Default::default(),
-            outputs: Default::default(),
-            start: self.out.time(open.start),
-            duration_ns: self.out.duration(open.duration),
-        };
-        let arguments = self.tensors.describe(&mut op, open.link, open.shapes, &mut self.out);
-        let signs = self.dialect.signs;
-        if phase == Phase::Backward {
-            // A composite op records several nodes, from its own count on.
-            let forward = node.and_then(|node| *self.forward.range(..=node).next_back()?.1);
-            (op.forward, op.stack) = forward.map_or((None, None), |(op, stack)| (Some(op), stack));
-        } else if self.tensors.have_identity() || signs.host_memory || signs.device_memory {
-            op.stack = self.site(open, scope, arguments);
-        }
-        // Each thread has a count of its own.
-        if let Some(sequence) = open.sequence.filter(|_| phase != Phase::Backward) {
-            let is_alone = *self.forward_thread.get_or_insert(id) == id;
-            if !is_alone || self.forward.len() > MOST_FORWARD_OPS {
-                self.forward.clear();
-            }
-            self.forward_thread = Some(if is_alone { id } else { u32::MAX });
-            self.forward.extend(is_alone.then_some((sequence, Some((op.id, op.stack)))));
-        }
-        self.steps.note_work();
-        let id = op.id;
-        self.out.emit(op);
-        id
-    }
-
-    /// An op's phase, the count of the backward node that it is in, and the range that names it.
-    fn surroundings(&self, thread: u32, op: &Open) -> (Phase, Option<u64>, Option<u32>) {
-        let Thread { outer, ranges, .. } = &self.threads[thread as usize];
-        let (mut phase, mut node, mut range) = (Phase::Forward, None, None);
-        let around =
-            [outer, ranges].into_iter().flat_map(|all| all.iter().rev().take(RANGES_IN_SIGHT));
-        for open in [op].into_iter().chain(around) {
-            match open.role {
-                Role::Backward => (phase, node) = (Phase::Backward, node.or(open.sequence)),
-                _ if phase == Phase::Backward => {}
-                Role::Fetch { .. } => phase = Phase::Input,
-                // An optimiser turns gradients off. With them on, it is running the model's closure.
-                Role::OptimizerStep | Role::ZeroGrad if op.sequence.is_none() => {
-                    phase = Phase::Optimizer;
-                }
-                Role::Other | Role::Compiled if !std::ptr::eq(open, op) => {
-                    range = range.or(Some(open.name));
-                }
-                _ => {}
-            }
-        }
-        (phase, node, range)
-    }
-
-    /// A stack for findings to be made at. A line here may be a whole function, or the whole
-    /// program, so calls with other arguments are other sites.
-    fn site(&mut self, open: &Open, scope: Option<u32>, arguments: u64) -> Option<StackId> {
-        let variant = arguments
-            ^ (u64::from(open.name) << 32 | u64::from(scope.unwrap_or(NONE)))
-                .wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        if let Some(stack) = open.position.stack.filter(|_| open.position.has_own_frame) {
-            return if self.tensors.have_identity() {
-                self.out.variant(stack, variant)
-            } else {
-                Some(stack)
-            };
-        }
-        *self.sites.entry(variant).or_insert_with(|| {
-            let (file, function) =
-                (self.out.text(NO_FILE), scope.map(|scope| self.out.name(scope)));
-            let line = open.link.min(u32::MAX.into()) as u32;
-            let own =
-                Location { file, function, line, column: 0, end_column: 0, owner: Owner::User };
-            // Who called the op is unknown, so rules must allow that it was the framework.
-            let caller = self.out.stack(None, own, variant)?;
-            self.out.stack(Some(caller), Location { owner: Owner::Framework, ..own }, variant)
-        })
-    }
-
-    fn role(&mut self, name: u32) -> (Role, bool) {
+    pub(super) fn role(&mut self, name: u32) -> (Role, bool) {
         if name as usize >= self.roles.len() {
             self.roles.resize(name as usize + 1, None);
         }
         *self.roles[name as usize].get_or_insert_with(|| match &**self.out.names.get(name) {
             name if self.dialect.is_pytorch() => (Role::of(name), names::is_view(name)),
-            "step" | "train_step" | "model_run" => (Role::Step(None), false),
-            _ => (Role::Op, false),
+            name => (Role::of_span(name), false),
         })
     }
 }

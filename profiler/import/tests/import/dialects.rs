@@ -1,6 +1,6 @@
 //! What counts as an op, a kernel or a step for each producer.
 
-use dltop_trace::{KernelKind, Phase, Record};
+use dltop_trace::{Heap, KernelKind, Phase, Record, StepCause};
 use serde_json::{Value, json};
 
 use crate::support::{Read, read};
@@ -84,6 +84,83 @@ fn kineto_ties_kernels_to_top_level_ops_under_old_and_new_names() {
             (0, Phase::Backward, Some(ops[0].id))
         );
     }
+}
+
+/// The name and the phase of each top-level op, and a `|` for each whole step that ends.
+fn course(read: &Read) -> String {
+    let word = |record: &Record| match record {
+        Record::Op(op) if op.phase == Phase::Backward => Some(format!("<{}", read.names[&op.name])),
+        Record::Op(op) => Some(read.names[&op.name].clone()),
+        Record::StepEnd(end) if end.cause != StepCause::Abandoned => Some("|".to_owned()),
+        _ => None,
+    };
+    read.records.iter().filter_map(word).collect::<Vec<_>>().join(" ")
+}
+
+#[test]
+fn a_program_s_own_ranges_end_no_step_and_start_no_backward_pass() {
+    let range = |name, time| span("user_annotation", name, (9, 9), time, json!({}));
+    let op = |name, time| span("cpu_op", name, (9, 9), time, json!({}));
+    let read = of(json!([
+        range("ProfilerStep#3", (1, 99)),
+        range("epoch", (5, 990)),
+        range("ForwardBackward", (10, 80)),
+        op("aten::mm", (20, 10)),
+        op("MmBackward0", (40, 20)),
+        op("aten::bmm", (45, 10)),
+        range("ProfilerStep#4", (100, 100)),
+        op("aten::exp", (120, 10)),
+    ]));
+    assert_eq!(course(&read), "aten::mm <aten::bmm | aten::exp |");
+}
+
+#[test]
+fn a_plain_trace_s_steps_are_found_inside_other_spans() {
+    let plain = |name, time| span("", name, (1, 1), time, json!({}));
+    let read = of(json!([
+        plain("main", (1, 100)),
+        plain("load", (2, 5)),
+        plain("read", (3, 2)),
+        plain("epoch", (10, 60)),
+        plain("step", (10, 20)),
+        plain("mm", (10, 15)),
+        plain("kernel", (12, 5)),
+        plain("step", (40, 20)),
+        plain("exp", (42, 5)),
+    ]));
+    assert_eq!(course(&read), "load mm | exp |");
+    assert_eq!(read.ops.len(), 9);
+}
+
+#[test]
+fn each_gpu_has_reserves_and_live_memory_of_its_own() {
+    let take = |ts: u64, device: u64, live: u64, reserved_mib: u64| {
+        let args = json!({
+            "Addr": ts, "Bytes": 10, "Total Allocated": live, "Total Reserved": reserved_mib << 20,
+            "Device Type": 1, "Device Id": device,
+        });
+        json!({"ph": "i", "name": "[memory]", "pid": 9, "tid": 9, "ts": ts, "args": args})
+    };
+    let op = span("cpu_op", "aten::mm", (9, 9), (1, 9), json!({}));
+    let read = of(json!([
+        op,
+        take(2, 0, 110, 2),
+        take(3, 1, 510, 8),
+        take(4, 0, 120, 2),
+        take(5, 1, 520, 9)
+    ]));
+    let (mut heaps, mut levels) = (Vec::new(), Vec::new());
+    for record in &read.records {
+        match record {
+            Record::Alloc(alloc) => heaps.push(alloc.from),
+            Record::Gauges(gauges) => levels.push(gauges.live_bytes),
+            _ => {}
+        }
+    }
+    assert_eq!(
+        (heaps, levels),
+        (vec![Heap::Pool, Heap::Pool, Heap::Pool, Heap::System], vec![100, 610])
+    );
 }
 
 #[test]

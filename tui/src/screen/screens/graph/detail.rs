@@ -1,7 +1,7 @@
 //! What there is to say of the selected box of a graph.
 
 use dltop_analysis::text;
-use dltop_explore::{Kind, Mark, Node, StepView, compare};
+use dltop_explore::{Kind, Mark, Node, ROOT, StepView, compare};
 use ratatui::layout::Rect;
 use ratatui::style::Stylize;
 use ratatui::text::Line;
@@ -66,7 +66,7 @@ pub fn name(step: &StepView, op: usize) -> String {
 
 /// A module, a function or a loop.
 fn group(step: &StepView, node: &Node) -> Vec<Line<'static>> {
-    let whole_ns = step.outline.nodes[0].duration_ns;
+    let whole_ns = step.outline.nodes[ROOT].duration_ns;
     let share = |node: &Node| text::percent(theme::share(node.duration_ns, whole_ns));
     let (time, bytes) = (text::duration(node.duration_ns as f64), text::bytes(node.bytes as f64));
     let mut lines = vec![
@@ -150,8 +150,7 @@ fn one_call(step: &StepView, node: &Node, op: usize) -> Vec<Line<'static>> {
 }
 
 fn marks(node: &Node) -> impl Iterator<Item = Line<'static>> {
-    let marked = Mark::ALL.into_iter().zip(node.marked).filter(|(_, count)| *count > 0);
-    marked.map(|(mark, count)| {
+    node.marks().map(|(mark, count)| {
         let (sign, colour) = theme::mark(mark);
         Line::from(format!("{sign} {}: {}", mark.name(), text::plural(count as u64, "op")))
             .fg(colour)

@@ -5,6 +5,8 @@
 
 use std::collections::BTreeMap;
 
+use crate::screen::keys::Command;
+
 pub const BOX_HEIGHT: i32 = 3;
 const GAP: i32 = 2;
 /// The room that the boxes of a layer leave for wires to pass.
@@ -20,6 +22,32 @@ pub struct Drawing {
     pub wires: Vec<Vec<(i32, i32)>>,
     pub width: i32,
     pub height: i32,
+}
+
+impl Drawing {
+    /// The box that a move leads to from the `selected` one.
+    pub(super) fn neighbour(&self, selected: usize, command: Command) -> Option<usize> {
+        let Self { layers, boxes, .. } = self;
+        let level = layers.iter().position(|layer| layer.contains(&selected))?;
+        let column = layers[level].iter().position(|&at| at == selected)?;
+        let by: isize = match command {
+            Command::Left => return Some(layers[level][column.saturating_sub(1)]),
+            Command::Right => {
+                return Some(*layers[level].get(column + 1).unwrap_or(&selected));
+            }
+            Command::Row(position) => return Some(position),
+            Command::Up => -1,
+            Command::Down => 1,
+            Command::Wheel(turns) => turns.into(),
+            Command::PageUp => -5,
+            Command::PageDown => 5,
+            Command::Top => isize::MIN,
+            Command::Bottom => isize::MAX,
+            _ => return None,
+        };
+        let layer = &layers[level.saturating_add_signed(by).min(layers.len() - 1)];
+        layer.iter().copied().min_by_key(|&at| (boxes[at].0 - boxes[selected].0).abs())
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

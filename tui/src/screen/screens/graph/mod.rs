@@ -85,7 +85,9 @@ impl Graph {
     }
 
     fn inside(&self, step: &StepView) -> usize {
-        self.spot.inside.and_then(|key| step.outline.find(key)).unwrap_or(ROOT)
+        let node = self.spot.inside.and_then(|key| step.outline.find(key));
+        // In another step, a function may be a single site, with nothing to go into.
+        node.filter(|&node| !step.outline.nodes[node].children.is_empty()).unwrap_or(ROOT)
     }
 
     fn cut(&self, step: &StepView, model: &Model) -> Cut {
@@ -144,30 +146,6 @@ impl Graph {
         (self.spot.position, self.spot.op) = (Some(position), None);
     }
 
-    /// The box that a move leads to.
-    fn neighbour(&self, command: Command) -> Option<usize> {
-        let Drawing { layers, boxes, .. } = &self.drawing;
-        let level = layers.iter().position(|layer| layer.contains(&self.selected))?;
-        let column = layers[level].iter().position(|&at| at == self.selected)?;
-        let by: isize = match command {
-            Command::Left => return Some(layers[level][column.saturating_sub(1)]),
-            Command::Right => {
-                return Some(*layers[level].get(column + 1).unwrap_or(&self.selected));
-            }
-            Command::Row(position) => return Some(position),
-            Command::Up => -1,
-            Command::Down => 1,
-            Command::Wheel(turns) => turns.into(),
-            Command::PageUp => -5,
-            Command::PageDown => 5,
-            Command::Top => isize::MIN,
-            Command::Bottom => isize::MAX,
-            _ => return None,
-        };
-        let layer = &layers[level.saturating_add_signed(by).min(layers.len() - 1)];
-        layer.iter().copied().min_by_key(|&at| (boxes[at].0 - boxes[self.selected].0).abs())
-    }
-
     fn title(&self, step: &StepView, stretch: String) -> String {
         if let Some(finding) = &self.spot.finding {
             return format!(
@@ -201,10 +179,6 @@ impl Screen for Graph {
             WIDE.. => Layout::horizontal([Fill(1), Length((area.width / 3).min(64))]).areas(area),
             _ => Layout::vertical([Fill(1), Length(area.height * 3 / 10)]).areas(area),
         };
-        let marked = Mark::ALL
-            .into_iter()
-            .zip(step.outline.nodes[ROOT].marked)
-            .filter(|(_, count)| *count > 0);
         let key = |(mark, _): (Mark, _)| {
             [
                 format!(" {}", theme::mark(mark).0).fg(theme::mark(mark).1),
@@ -212,7 +186,7 @@ impl Screen for Graph {
             ]
         };
         let legend = match step.detail.sees.contains(Sees::IDENTITY) {
-            true => marked.flat_map(key).collect(),
+            true => step.outline.nodes[ROOT].marks().flat_map(key).collect(),
             false => Line::from(
                 " this trace does not say which op made a tensor, so there are no edges ",
             ),
@@ -258,6 +232,10 @@ impl Screen for Graph {
 
     fn act(&mut self, command: Command, model: &mut Model) -> Outcome {
         let Ok((_, step)) = model.step() else { return Outcome::Ignored };
+        // A step can come without being drawn, as it does while the terminal is too small.
+        if self.cut.items.iter().any(|item| item.node() >= Some(step.outline.nodes.len())) {
+            return Outcome::Done;
+        }
         let (nodes, (node, op)) = (&step.outline.nodes, self.selection(step));
         let command = if command == Command::Row(self.selected) { Command::Open } else { command };
         match (command, node.map(|node| &nodes[node]), op) {
@@ -305,11 +283,13 @@ impl Screen for Graph {
                 self.spot.node = Some(nodes[node.parent].key);
             }
             (Command::Previous | Command::Next, Some(node), Some(op)) => {
-                let at = node.calls.partition_point(|&call| call < op);
-                let at = if command == Command::Next { at + 1 } else { at + node.calls.len() - 1 };
+                let at = match command {
+                    Command::Next => node.calls.partition_point(|&call| call <= op),
+                    _ => node.calls.partition_point(|&call| call < op) + node.calls.len() - 1,
+                };
                 self.spot.op = Some(step.detail.ops[node.calls[at % node.calls.len()]].id);
             }
-            _ => match (self.neighbour(command), op) {
+            _ => match (self.drawing.neighbour(self.selected, command), op) {
                 (Some(position), _) => self.select(position, step),
                 (None, Some(op)) => return walk::from_call(command, step, op),
                 (None, None) => return walk::from_group(command, step, &self.cut, self.selected),

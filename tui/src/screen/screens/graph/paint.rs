@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use dltop_analysis::text;
-use dltop_explore::{Cut, Item, Kind, Mark, StepView};
+use dltop_explore::{Cut, Item, Kind, StepView};
 use dltop_trace::Phase;
 use ratatui::buffer::Buffer;
 use ratatui::layout::Rect;
@@ -121,7 +121,7 @@ fn label(step: &StepView, cut: &Cut, at: usize) -> Label {
         (_, Some(result)) => result,
     };
     let mut result = Line::from(result);
-    for (mark, count) in Mark::ALL.into_iter().zip(node.marked).filter(|(_, count)| *count > 0) {
+    for (mark, count) in node.marks() {
         let (sign, colour) = theme::mark(mark);
         result.spans.insert(0, format!("{sign}{count} ").fg(colour).bold());
     }

@@ -1,0 +1,30 @@
+//! Where the steps of a plain trace lie, so that a span around them is not taken for one op.
+
+use std::collections::BTreeMap;
+
+use crate::event::{Event, Kind};
+use crate::names::Role;
+
+/// A span that holds only later steps hides them.
+const MOST: usize = 1 << 20;
+
+/// The duration of each, by its thread and its start.
+#[derive(Default)]
+pub(crate) struct StepSpans(BTreeMap<(u32, i64), u64>);
+
+impl StepSpans {
+    pub fn note(&mut self, span: &Event, name: &str) {
+        let is_numbered = matches!(span.kind, Kind::Span { step: Some(_), .. });
+        if (is_numbered || Role::of_span(name) != Role::Op) && self.0.len() < MOST {
+            self.0.insert((span.thread, span.start), span.duration);
+        }
+    }
+
+    pub fn any_within(&self, span: &Event) -> bool {
+        let end = span.start.saturating_add_unsigned(span.duration);
+        let begun = self.0.range((span.thread, span.start)..(span.thread, end));
+        begun.take(1).any(|(&(_, start), &duration)| {
+            duration < span.duration && start.saturating_add_unsigned(duration / 2) <= end
+        })
+    }
+}

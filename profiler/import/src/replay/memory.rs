@@ -1,0 +1,38 @@
+//! Writes the blocks that are taken and given back.
+
+use dltop_trace::{Alloc, Free, Gauges, Heap, ThreadId};
+use foldhash::HashMap;
+
+use super::out::Out;
+use crate::event::{Event, Kind};
+
+#[derive(Default)]
+pub(super) struct Memory {
+    /// What each device that has been met has reserved.
+    reserved_mib: HashMap<Option<u8>, u32>,
+    live_bytes: u64,
+}
+
+impl Memory {
+    pub fn event(&mut self, event: &Event, time: u64, out: &mut Out<'_>) {
+        let Kind::Memory { address: block, bytes: change, live, reserved_mib, device } = event.kind
+        else {
+            return;
+        };
+        let (thread, time, bytes) = (ThreadId(event.thread), out.time(time), change.unsigned_abs());
+        let before = self.reserved_mib.insert(device, reserved_mib);
+        if before.is_none() {
+            let held = live.saturating_add_signed(change.saturating_neg());
+            self.live_bytes = self.live_bytes.saturating_add(held);
+            out.emit(Gauges { live_bytes: self.live_bytes, pool_bytes: 0, cache_bytes: 0, time });
+        }
+        self.live_bytes = self.live_bytes.saturating_add_signed(change);
+        // A device's allocator goes to the system only when what it has reserved changes.
+        let is_pooled = device.is_some() && before.is_none_or(|before| before == reserved_mib);
+        let heap = if is_pooled { Heap::Pool } else { Heap::System };
+        match change {
+            1.. => out.emit(Alloc { thread, block, bytes, from: heap, time }),
+            _ => out.emit(Free { thread, block, bytes, to: heap, time }),
+        }
+    }
+}
