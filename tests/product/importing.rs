@@ -162,7 +162,7 @@ fn a_folder_of_256_ranks_names_the_slowest_and_the_one_that_is_missing() {
 #[test]
 fn a_folder_of_native_ranks_names_those_that_were_killed() {
     let sandbox = Sandbox::new();
-    let trace = std::fs::read(in_repository("traces/decoder.dltrace")).unwrap();
+    let trace = fs::read(in_repository("traces/decoder.dltrace")).unwrap();
     for name in ["0.dltrace", "0.dltrace.partial", "2.dltrace.partial"] {
         sandbox.write(&format!("job/{name}"), &trace);
     }
