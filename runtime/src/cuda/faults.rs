@@ -3,7 +3,7 @@
 //! To ask after each op would stall the stream. So a kernel notes the first fault on the device and
 //! goes on without it, and the program's next read gives the error, with the line of that op.
 
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 
 use super::driver::{DeviceMemory, Gpu, gpu};
 use super::launch::{Argument, Arguments};
@@ -16,7 +16,6 @@ use crate::lock;
 type Fault = [i64; 3];
 
 struct Faults {
-    memory: Option<DeviceMemory>,
     /// A check's number is its position here, from 1.
     checks: Vec<(Site, Flaw)>,
     /// Whether a kernel with a check has been launched since the last look.
@@ -24,8 +23,8 @@ struct Faults {
 }
 
 /// No subscriber may be told of anything under this lock: it might read a tensor, and come back here.
-static FAULTS: Mutex<Faults> =
-    Mutex::new(Faults { memory: None, checks: Vec::new(), is_unread: false });
+static FAULTS: Mutex<Faults> = Mutex::new(Faults { checks: Vec::new(), is_unread: false });
+static MEMORY: OnceLock<DeviceMemory> = OnceLock::new();
 
 /// Two arguments of a kernel: where to note a fault, and under which number. It is dropped after
 /// the launch.
@@ -33,16 +32,16 @@ pub(super) struct Check([usize; 2]);
 
 impl Check {
     pub fn new(flaw: Flaw) -> Result<Self, Refusal> {
-        let (site, mut faults) = (context::site(), lock(&FAULTS));
-        let address = match &faults.memory {
+        let address = match MEMORY.get() {
             Some(memory) => memory.address,
             None => {
                 let memory =
                     gpu()?.allocate(size_of::<Fault>())?.ok_or("the GPU has no memory left")?;
                 clear(gpu()?, &memory)?;
-                faults.memory.insert(memory).address
+                MEMORY.get_or_init(|| memory).address
             }
         };
+        let (site, mut faults) = (context::site(), lock(&FAULTS));
         let is_it = |known: &(Site, Flaw)| std::ptr::eq(known.0, site) && known.1 == flaw;
         let position = faults.checks.iter().position(is_it).unwrap_or_else(|| {
             faults.checks.push((site, flaw));
@@ -66,17 +65,14 @@ impl Argument for Check {
 
 /// Gives the first fault since the last call as an error.
 pub(super) fn check(gpu: &Gpu) -> Result<(), Refusal> {
-    let mut faults = lock(&FAULTS);
-    let is_unread = std::mem::take(&mut faults.is_unread);
-    let Some(memory) = faults.memory.as_ref().filter(|_| is_unread) else { return Ok(()) };
+    let is_unread = std::mem::take(&mut lock(&FAULTS).is_unread);
+    let Some(memory) = MEMORY.get().filter(|_| is_unread) else { return Ok(()) };
     let mut fault = Fault::default();
-    gpu.read(memory.address, bytemuck::cast_slice_mut(&mut fault))?;
+    gpu.download(memory.address, bytemuck::cast_slice_mut(&mut fault))?;
     let [number, value, limit] = fault;
-    let Some(&(site, flaw)) = faults.checks.get((number as usize).wrapping_sub(1)) else {
-        return Ok(());
-    };
+    let failed = lock(&FAULTS).checks.get((number as usize).wrapping_sub(1)).copied();
+    let Some((site, flaw)) = failed else { return Ok(()) };
     clear(gpu, memory)?;
-    drop(faults);
     // The op's result is worthless, and must not spare a later call its error.
     CACHE.release_all();
     let Refusal(problem) = flaw.refusal(value, limit as usize);
@@ -84,5 +80,5 @@ pub(super) fn check(gpu: &Gpu) -> Result<(), Refusal> {
 }
 
 fn clear(gpu: &Gpu, memory: &DeviceMemory) -> Result<(), Refusal> {
-    gpu.write(bytemuck::cast_slice(&Fault::default()), memory.address)
+    gpu.upload(bytemuck::cast_slice(&Fault::default()), memory.address)
 }

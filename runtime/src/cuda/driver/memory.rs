@@ -47,15 +47,11 @@ impl Gpu {
 
     /// Queues a copy of `bytes` to the device.
     pub fn upload(&self, bytes: &[u8], address: u64) -> Result<(), Refusal> {
-        self.enqueue("upload", KernelKind::Copy, || self.write(bytes, address))
-    }
-
-    /// The same, unseen by any subscriber.
-    pub fn write(&self, bytes: &[u8], address: u64) -> Result<(), Refusal> {
-        self.bind()?;
-        // SAFETY: the driver checks the device's range. It has staged pageable memory by the time
-        // that it returns, so `bytes` need not outlive the call.
-        unsafe { result::memcpy_htod_async(address, bytes, self.stream.0) }.during("the upload")
+        self.enqueue("upload", KernelKind::Copy, || {
+            // SAFETY: the driver checks the device's range. It has staged pageable memory by the
+            // time that it returns, so `bytes` need not outlive the call.
+            unsafe { result::memcpy_htod_async(address, bytes, self.stream.0) }.during("the upload")
+        })
     }
 
     /// Waits for all that is queued, and copies from the device.
