@@ -87,6 +87,9 @@ pub fn show(
     signals: &mut Signals,
 ) -> Result<(Exit, Arc<Summary>)> {
     let is_replay = matches!(setup.subject, Subject::Trace);
+    if !is_replay {
+        give_large_blocks_back();
+    }
     let cap_bytes = if is_replay { u64::MAX } else { LIVE_TAPE_BYTES };
     let winder = Home::open().and_then(|home| Winder::new(&home, cap_bytes));
     let tape = winder.as_ref().map(Winder::tape).map_err(|error| error.to_string());
@@ -137,5 +140,15 @@ fn interact(app: &mut App, palette: Palette, signals: &mut Signals) -> Result<Ex
             }
             None => {}
         }
+    }
+}
+
+/// A live run makes new tables of some megabytes several times a second, on several threads. Left to
+/// itself, glibc learns to keep such blocks in each thread's heap, and memory creeps up by a half.
+fn give_large_blocks_back() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: it only changes a setting, under the allocator's own lock.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
     }
 }
