@@ -77,7 +77,13 @@ fn a_job_that_dltop_did_not_start_is_joined_left_and_joined_again() {
 #[test]
 fn a_job_whose_main_thread_only_waits_is_joined() {
     let (sandbox, job) = start("python job.py thread");
-    sandbox.run(&format!("dltop attach {} --steps 4", job.0.id())).exits(0).prints("4 steps");
+    // Two come at once, and one must wait for the other to let go.
+    let attach = || sandbox.run(&format!("dltop attach {} --steps 4", job.0.id()));
+    std::thread::scope(|scope| {
+        for viewer in [scope.spawn(attach), scope.spawn(attach)] {
+            viewer.join().unwrap().exits(0).prints("4 steps");
+        }
+    });
     ends_unharmed(&sandbox);
 }
 

@@ -91,3 +91,14 @@ fn every_format(sandbox: &Sandbox) {
     let chrome = sandbox.run("dltop export --format chrome -o - t.dltrace").json();
     assert!(chrome.to_string().contains("\u{9b}2J"), "an export keeps each name whole");
 }
+
+#[test]
+fn an_escape_sequence_that_never_ends_hides_no_later_line() {
+    let sandbox = Sandbox::new();
+    sandbox.write("job.sh", r"printf 'a \033] open\nfirst\nb \033_ open\nsecond\n'");
+    let mut terminal = Terminal::open(&sandbox, "dltop run -- sh job.sh");
+    terminal.shows(&["ENDED", "first", "second"]);
+    terminal.press("q");
+    terminal.exits(0);
+    terminal.shows(&["a \nfirst\nb \nsecond"]);
+}

@@ -173,6 +173,8 @@ fn a_folder_of_native_ranks_names_those_that_were_killed() {
         "1.dltrace was left out: the file is empty",
     ];
     assert_eq!((&report["flaws"], list(&report["processes"]).len()), (&json!(flaws), 1));
+    sandbox.write("killed/0.dltrace.partial", &trace);
+    sandbox.run("dltop report killed").refuses("only unfinished traces");
 }
 
 #[test]

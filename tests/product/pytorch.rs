@@ -89,8 +89,9 @@ fn import_hooks_the_collector_and_a_sudden_exit_work_as_they_do_unwatched() {
     let ran = sandbox.run("timeout 200 dltop record -o t.dltrace -- python undisturbed.py");
     ran.exits(0).prints("]) True\nTrue\n");
     let report = sandbox.report("t.dltrace");
-    assert!(report["complete"] == true && report["totals"]["ops"].as_u64() > Some(600), "{report}");
-    assert!(!report["blind_spots"].to_string().contains("sparse"), "{report}");
+    assert!(report["complete"] == true && report["totals"]["ops"].as_u64() > Some(5), "{report}");
+    let spots = report["blind_spots"].to_string();
+    assert!(spots.contains("workers were killed") && !spots.contains("sparse"), "{spots}");
 }
 
 #[test]
@@ -254,11 +255,14 @@ fn no_result_is_called_dead_beside_an_extension_that_could_read_it() {
         findings(&sandbox.report("-- python program.py")),
         [("dead-result".to_owned(), vec![5], None)].into()
     );
-    let report = sandbox.report("-- python program.py ./kernels.so");
-    assert!(
-        findings(&report).is_empty()
-            && report["blind_spots"].to_string().contains("read tensors unseen")
-    );
+    // TVM FFI is known by its folder alone.
+    sandbox.write("tvm_ffi/core.c", "int f(void) { return 0; }");
+    sandbox.run("cc -shared -fPIC -o tvm_ffi/core.so tvm_ffi/core.c").exits(0);
+    for library in ["./kernels.so", "./tvm_ffi/core.so"] {
+        let report = sandbox.report(&format!("-- python program.py {library}"));
+        assert!(findings(&report).is_empty(), "{library}");
+        assert!(report["blind_spots"].to_string().contains("read tensors unseen"));
+    }
 }
 
 #[test]
@@ -324,6 +328,8 @@ fn sampling_counts_the_steps_that_it_does_not_capture() {
             "{kind}: {captured} of {steps}"
         );
         assert_eq!(report["blind_spots"].to_string().contains("estimated"), kind == "endless");
+        let warm_up = sandbox.report("--warm-up-steps 5000 t.dltrace")["blind_spots"].to_string();
+        assert!(warm_up.contains("the warm-up's") && !report.to_string().contains("the warm-up's"));
         assert_eq!(
             (report["complete"].as_bool(), findings(&report).len()),
             (Some(true), 1),

@@ -132,9 +132,9 @@ fn a_capped_trace_keeps_the_newest_steps_of_every_process() {
 #[test]
 fn memory_and_a_nan_from_before_a_cap_are_not_forgotten() {
     let (sandbox, _) = Sandbox::with_program("ring.py");
-    sandbox
-        .run("dltop record --watch nan --max-size 256kB -o t.dltrace -- python ring.py")
-        .exits(0);
+    let ran =
+        sandbox.run("dltop record --watch nan --max-size 256kB -o t.dltrace -- python ring.py");
+    assert!(!ran.exits(0).err.contains("raise it"));
     let report = sandbox.report("t.dltrace");
     assert!(report["steps"].as_u64().unwrap() < 100, "{}", report["steps"]);
     let peak = report["processes"][0]["peak_bytes"].as_u64().unwrap();

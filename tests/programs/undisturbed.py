@@ -2,9 +2,12 @@
 
 import gc
 import importlib.util
+import multiprocessing
 import os
 import pickle
+import signal
 import sys
+import time
 
 
 class AsksTheOthers:
@@ -27,19 +30,33 @@ class Worker:
     leave = os._exit
 
 
-def litter(*_):
-    cycle = [torch.ones(8)]
-    cycle.append(cycle)
+def work():
+    torch.ones(2).erf()
+    time.sleep(1)
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 sys.meta_path[1:1] = [AsksTheOthers(), StartsOver()]
 import torch  # noqa: E402
 
-# These modules have no `__dict__` yet, and making one can set off the collector.
-model = torch.nn.Sequential(*[torch.nn.Tanh() for _ in range(300)])
-for layer in model:
-    layer.register_forward_pre_hook(litter)
-gc.set_threshold(1)
-print(model(torch.ones(2, dtype=torch.uint16).float()), gc.isenabled())
+
+class Model(torch.nn.Sequential):
+    def forward(self, x):
+        gc.collect()
+        cycle = [torch.ones(8)]
+        cycle.append(cycle)
+        del cycle
+        # The others have no `__dict__` yet, and making them all would set off the collector.
+        return last(x)
+
+
+model = Model(*[torch.nn.Tanh() for _ in range(2000)])
+last = model[-1]
+for _ in range(2):
+    result = model(torch.ones(2, dtype=torch.uint16).float())
+print(result, gc.isenabled())
+worker = multiprocessing.get_context("fork").Process(target=work)
+worker.start()
+worker.join()
 print(pickle.loads(pickle.dumps(os._exit)) is os._exit, flush=True)
 Worker().leave(0)

@@ -3,6 +3,7 @@
 mod cli;
 mod commands;
 mod configuration;
+mod escapes;
 mod messages;
 mod probe;
 mod saving;

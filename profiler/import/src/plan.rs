@@ -104,9 +104,11 @@ fn traces_in(folder: &Path, left_out: &mut Vec<String>) -> Result<Vec<Input>, Er
         let name = path.file_name().unwrap_or_default().display();
         left_out.push(format!("{name} was left out: {cause}"));
     };
+    let mut if_none = Cause::EmptyFolder;
     for partial in paths.extract_if(.., |path| ends(path, ".partial")) {
         if ends(&partial, ".dltrace.partial") && !partial.with_extension("").exists() {
             leave_out(&partial, "it is unfinished; name it to read it");
+            if_none = Cause::OnlyUnfinished;
         }
     }
     let is_native = paths.iter().any(|path| ends(path, ".dltrace"));
@@ -136,7 +138,7 @@ fn traces_in(folder: &Path, left_out: &mut Vec<String>) -> Result<Vec<Input>, Er
         }
     }
     match inputs.is_empty() {
-        true => Err(first_failure.unwrap_or_else(|| Error::new(folder, Cause::EmptyFolder))),
+        true => Err(first_failure.unwrap_or_else(|| Error::new(folder, if_none))),
         false => Ok(inputs),
     }
 }

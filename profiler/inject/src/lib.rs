@@ -37,13 +37,7 @@ impl Target {
     #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
     pub fn run(&self, statement: &std::ffi::CStr) -> Result<(), Error> {
         let queue = || {
-            let mut thread =
-                tracee::Tracee::stop(self.pid).map_err(|error| match error.raw_os_error() {
-                    Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => {
-                        Error::Forbidden(permission::reason(self.pid))
-                    }
-                    _ => error.into(),
-                })?;
+            let mut thread = self.stop()?;
             let scratch =
                 thread.map_scratch(self.find_system_call()?, statement.to_bytes_with_nul())?;
             // It gives an `int`, so the rest of the register means nothing.
@@ -55,6 +49,27 @@ impl Target {
             }
         };
         tracee::undisturbed(queue)
+    }
+
+    /// Another dltop may be entering it just now, which takes a moment.
+    #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+    fn stop(&self) -> Result<tracee::Tracee, Error> {
+        const TRIES: u32 = 50;
+        let mut tries = 1..TRIES;
+        loop {
+            match tracee::Tracee::stop(self.pid) {
+                Ok(thread) => return Ok(thread),
+                Err(error) => match error.raw_os_error() {
+                    Some(libc::EPERM) if obstacle().is_none() && tries.next().is_some() => {
+                        std::thread::sleep(std::time::Duration::from_millis(20));
+                    }
+                    Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => {
+                        return Err(Error::Forbidden(permission::reason(self.pid)));
+                    }
+                    _ => return Err(error.into()),
+                },
+            }
+        }
     }
 
     /// Refuses: the calling convention of this platform is not known here.

@@ -100,8 +100,9 @@ fn profile(process: &ProcessSummary) -> Vec<String> {
         );
     }
     let can_tell = process.sees.contains(Sees::IDENTITY) || figures.avoidable_ns > 0;
-    let waste = if can_tell { format!("; {waste}") } else { String::new() };
-    vec![facts.join(", "), parts.join(", ") + &waste]
+    let shares = [parts.join(", "), if can_tell { waste } else { String::new() }];
+    let shares: Vec<_> = shares.into_iter().filter(|it| !it.is_empty()).collect();
+    vec![facts.join(", "), shares.join("; ")]
 }
 
 /// What the figures of a check rest on.

@@ -8,6 +8,7 @@ use std::{mem, thread};
 
 use dltop_analysis::text;
 
+use crate::escapes;
 use crate::source::{Program, Signals};
 
 /// Gives the terminal all of a program's output, and stands in for the program until it ends.
@@ -19,7 +20,7 @@ pub fn relay(mut output: File, program: &Program, signals: &mut Signals) -> Exit
         // The status comes first, so that nothing can be written after the last read.
         match (program.status(), output.read(&mut bytes)) {
             (_, Ok(length @ 1..)) => {
-                parser.advance(&mut plain, &bytes[..length]);
+                escapes::feed(&bytes[..length], b"\n", |part| parser.advance(&mut plain, part));
                 let _ = super::print(&mem::take(&mut plain.0));
             }
             (Some(status), _) => return status,

@@ -87,7 +87,8 @@ impl Cap {
     fn copy_the_newest(&mut self, path: &Path, mut out: impl Write) -> Result<Loss> {
         let (extents, first_kept) = self.choose(path)?;
         out.write_all(&FILE_HEADER)?;
-        let (mut dropped, mut steps_kept) = (Dropped::default(), HashMap::new());
+        // For each process, the steps that had begun before its first kept chunk, and by its last.
+        let (mut dropped, mut steps_kept) = (Dropped::default(), HashMap::<_, (u64, u64)>::new());
         for numbered in chunks(path)? {
             let (number, chunk) = numbered?;
             let ChunkHeader { stream, segment: index, steps_begun, .. } = chunk.header;
@@ -100,11 +101,12 @@ impl Cap {
                     self.shelf.put(chunk);
                 }
             } else if number < first_kept {
+                steps_kept.insert(stream, (steps_begun, steps_begun));
                 dropped.take(chunk);
             } else {
                 dropped.stand_in(stream)?.iter().try_for_each(|it| it.write_to(&mut out))?;
                 chunk.write_to(&mut out)?;
-                steps_kept.entry(stream).or_insert((steps_begun, 0)).1 = steps_begun;
+                steps_kept.entry(stream).or_default().1 = steps_begun;
             }
         }
         for stream in dropped.streams() {
@@ -112,7 +114,7 @@ impl Cap {
         }
         self.shelf.bound();
         let has_no_whole_step = steps_kept.values().any(|&(_, last)| last > 1)
-            && steps_kept.values().all(|&(first, last)| last <= first + 1);
+            && steps_kept.values().all(|&(before, last)| last <= before + 1);
         Ok(Loss { has_no_whole_step, first_nan: dropped.first_nan })
     }
 

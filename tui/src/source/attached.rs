@@ -1,7 +1,7 @@
 //! A process that was running already.
 
-use std::io;
 use std::time::Duration;
+use std::{io, mem};
 
 use anyhow::{Context, Result, anyhow, bail};
 use dltop_trace::control::{Channel, Reply, Request};
@@ -58,8 +58,10 @@ impl Attached {
         Ok(Self {
             begin: Some(SessionBegin { command: process.command, attached: true }),
             watched: Some((channel, spool, Follower::of_one(&folder, first))),
-            limit: steps.map(|left| StepLimit {
-                left,
+            limit: steps.map(|wanted| StepLimit {
+                wanted,
+                left: wanted,
+                was_bare: false,
                 in_step: false,
                 has_begun: false,
                 decoder: Decoder::default(),
@@ -100,7 +102,10 @@ impl Source for Attached {
 
 /// Ends a stream with its last wanted step.
 struct StepLimit {
+    wanted: u64,
     left: u64,
+    /// Passes of a bare loop count as steps only until a model's follows them.
+    was_bare: bool,
     in_step: bool,
     /// Steps that were skipped before this viewer's first are another viewer's.
     has_begun: bool,
@@ -118,8 +123,14 @@ impl StepLimit {
             Item::Record(_, mut record) if self.left > 0 => {
                 match &mut record {
                     Record::StepBegin(_) => (self.in_step, self.has_begun) = (true, true),
-                    Record::StepEnd(end) if std::mem::take(&mut self.in_step) => {
-                        self.left -= u64::from(end.cause != StepCause::Abandoned);
+                    Record::StepEnd(end)
+                        if mem::take(&mut self.in_step) && end.cause != StepCause::Abandoned =>
+                    {
+                        let is_bare = end.cause == StepCause::BareLoop;
+                        if mem::replace(&mut self.was_bare, is_bare) && !is_bare {
+                            self.left = self.wanted;
+                        }
+                        self.left -= 1;
                     }
                     Record::Skipped(skipped) if self.has_begun => {
                         if skipped.steps > self.left {

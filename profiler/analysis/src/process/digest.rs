@@ -5,6 +5,7 @@ use std::sync::Arc;
 use dltop_trace::Sees;
 
 use super::ProcessAnalysis;
+use super::stretches::Steps;
 use crate::rules::imported;
 use crate::rules::judge::{Judge, Scale};
 use crate::rules::repeated_load::Loaded;
@@ -51,8 +52,7 @@ impl Digest {
 
 impl ProcessAnalysis {
     pub fn digest(&self) -> Digest {
-        let (part, measured_steps) =
-            Part::measured(self.steps.captured, self.options.warm_up_steps);
+        let (part, measured_steps) = Part::measured(self.steps.captured, self.steps.warming_up);
         let sees = self.process.sees;
         let waste = self.repeats.waste(part);
         let measured = StepFigures {
@@ -130,7 +130,11 @@ impl ProcessAnalysis {
         let sites = "The program has too many call stacks: the later ones were not looked at.";
         let steps = "Some steps have too many ops to be compared whole: repeats that lie far \
                      apart were missed.";
+        let warm_up = "Every step that sampling captured is one of the warm-up, so the figures and \
+                       findings are the warm-up's.";
+        let Steps { captured, warming_up, skipped, .. } = self.steps;
         let spots = [
+            (skipped.steps > 0 && (1..=warming_up).contains(&captured), warm_up),
             (self.repeats.overflowed, sites),
             (self.has_long_steps, steps),
             (!self.spans.is_empty(), spans::BLIND_SPOT),

@@ -16,6 +16,8 @@ use crate::{Step, StepFigures, StepLoop};
 #[derive(Default)]
 pub(super) struct Steps {
     pub captured: u64,
+    /// Those of them that belong to the warm-up.
+    pub warming_up: u64,
     pub skipped: StepLoop,
     pub loops: StepLoops,
     pub timeline: VecDeque<Step>,
@@ -153,6 +155,7 @@ impl ProcessAnalysis {
             stack: end.stack,
             ..Stretch::default()
         };
+        self.steps.warming_up += u64::from(stretch.part == Part::WarmUp);
         self.device.step(self.current.index, stretch.part, end.time);
         let step = self.settle(stretch);
         self.profiler
@@ -177,7 +180,7 @@ impl ProcessAnalysis {
     }
 
     pub(super) fn step_part(&self) -> Part {
-        if self.steps.captured < self.options.warm_up_steps {
+        if self.steps.captured + self.steps.skipped.steps < self.options.warm_up_steps {
             Part::WarmUp
         } else {
             Part::LaterSteps

@@ -15,6 +15,8 @@ use streams::Streams;
 const MOST_BLIND_SPOTS: usize = 64;
 const MOST_FLAWS: usize = 1024;
 
+const KILLED_HELPERS: &str = "Some workers were killed, as `multiprocessing.Pool` kills its own, or \
+                              outlived the command: their last ops are missing.";
 const LATE_START: &str = "The start of the run is not in the trace: what happened only then is not \
                           found, and no leak is looked for, as the steps that are gone may show the \
                           memory being given back.";
@@ -87,7 +89,11 @@ impl Analysis {
         }
         let left = self.end.as_ref().is_some_and(|end| end.outcome == Outcome::Detached);
         let should_have_ended = !left && self.open_sessions == 0;
-        for pid in self.streams.close_all().into_iter().filter(|_| should_have_ended) {
+        let [helpers, others] = self.streams.close_all();
+        if should_have_ended && !helpers.is_empty() {
+            add_once(&mut self.blind_spots, KILLED_HELPERS);
+        }
+        for pid in others.into_iter().filter(|_| should_have_ended) {
             self.add_flaw(format!("the recording of process {pid} has no end"));
         }
         self.open_sessions = 0;

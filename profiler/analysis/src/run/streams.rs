@@ -86,15 +86,18 @@ impl Streams {
         self.fold_a_worker();
     }
 
-    /// Closes every stream, and gives the pids of those whose ends are missed.
-    pub fn close_all(&mut self) -> Vec<u32> {
+    /// Closes every stream, and gives the pids of those that had no end: the helpers, and the others.
+    pub fn close_all(&mut self) -> [Vec<u32>; 2] {
         let some_ended = self.ended.iter().any(|digest| digest.process.steps > 0);
         // Programs kill the helpers that they are done with.
         let is_helper = |process: &ProcessAnalysis| {
             process.role() == Role::Worker || !process.has_steps() && some_ended
         };
         let open = self.open.values().map(|open| &*open.analysis);
-        let missed = open.filter(|process| !is_helper(process)).map(ProcessAnalysis::pid).collect();
+        let pids = |helpers| {
+            open.clone().filter(|it| is_helper(it) == helpers).map(ProcessAnalysis::pid).collect()
+        };
+        let missed = [true, false].map(pids);
         while let Some(&id) = self.open.keys().next() {
             self.close(id);
         }

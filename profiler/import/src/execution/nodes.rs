@@ -182,6 +182,22 @@ impl Nodes {
     /// Makes the nodes findable by their own ids, which are the links of [`Nodes::event`].
     pub fn stand_alone(&mut self) {
         self.index_by(|node| node.id);
+        self.part_steps();
+    }
+
+    /// A range that outlasts a step makes the trace nest all later steps in that one. So a step
+    /// lasts until the next of its thread, and the last as long as any.
+    fn part_steps(&mut self) {
+        let mut latest = HashMap::<u16, usize>::default();
+        for index in 0..self.all.len() {
+            let Node { id, thread, last, .. } = self.all[index];
+            if let Some(Role::Step(_)) = self.all[index].role(&self.names)
+                && let Some(before) = latest.insert(thread, index)
+            {
+                let reach = mem::replace(&mut self.all[before].last, id.saturating_sub(1));
+                self.all[index].last = last.max(reach);
+            }
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -196,7 +212,7 @@ impl Nodes {
             NONE => Kind::Annotation { link: id, sequence },
             _ => Kind::Operator { shapes: NONE, link: id, sequence },
         };
-        let (start, duration) = (id.try_into().ok()?, (last - id).saturating_add(1));
+        let (start, duration) = (id.try_into().ok()?, last.saturating_sub(id).saturating_add(1));
         Some(Event { start, duration, thread: thread.into(), name, kind })
     }
 }

@@ -115,6 +115,29 @@ fn a_program_s_own_ranges_end_no_step_and_start_no_backward_pass() {
 }
 
 #[test]
+fn an_execution_trace_s_steps_stay_apart_though_a_range_nests_them() {
+    let none = json!({"values": [], "shapes": [], "types": []});
+    let node = |(id, name, parent): (u64, &str, u64)| {
+        let schema = if name.starts_with("aten") { "aten::f() -> ()" } else { "" };
+        let attrs = json!([{"name": "op_schema", "value": schema}]);
+        json!({"id": id, "name": name, "ctrl_deps": parent, "inputs": none, "outputs": none, "attrs": attrs})
+    };
+    // As torch 2.16 writes it.
+    let nodes = [
+        (3, "ProfilerStep#1", 2),
+        (4, "epoch", 3),
+        (5, "aten::mm", 4),
+        (6, "ProfilerStep#2", 3),
+        (7, "aten::exp", 6),
+        (8, "ProfilerStep#3", 3),
+        (9, "epoch", 3),
+        (10, "aten::sin", 9),
+    ];
+    let read = read(json!({"schema": "1.1.1", "nodes": nodes.map(node)}).to_string()).unwrap();
+    assert_eq!(course(&read), "aten::mm | aten::exp | aten::sin |");
+}
+
+#[test]
 fn a_plain_trace_s_steps_are_found_inside_other_spans() {
     let plain = |name, time| span("", name, (1, 1), time, json!({}));
     let read = of(json!([

@@ -14,7 +14,7 @@ pub(super) enum Type {
     F32,
     F64,
     Signed(usize),
-    U8,
+    Unsigned(usize),
     Bool,
 }
 
@@ -29,7 +29,10 @@ impl Type {
             "i32" => Self::Signed(4),
             "i16" => Self::Signed(2),
             "i8" => Self::Signed(1),
-            "u8" => Self::U8,
+            "u64" => Self::Unsigned(8),
+            "u32" => Self::Unsigned(4),
+            "u16" => Self::Unsigned(2),
+            "u8" => Self::Unsigned(1),
             "bool" => Self::Bool,
             _ => return None,
         })
@@ -40,8 +43,8 @@ impl Type {
             Self::F16 | Self::Bf16 => 2,
             Self::F32 => 4,
             Self::F64 => 8,
-            Self::Signed(size) => size,
-            Self::U8 | Self::Bool => 1,
+            Self::Signed(size) | Self::Unsigned(size) => size,
+            Self::Bool => 1,
         }
     }
 
@@ -63,7 +66,10 @@ impl Type {
                 let unused = 64 - 8 * size;
                 Number::Int(i64::from_le_bytes(word) << unused >> unused)
             }
-            Self::U8 => Number::Int(a.into()),
+            Self::Unsigned(_) => {
+                let number = u64::from_le_bytes(word);
+                number.try_into().map_or(Number::Float(number as f64), Number::Int)
+            }
             Self::Bool => Number::Bool(a != 0),
         }
     }

@@ -37,10 +37,5 @@ pub fn emulator(rows: u16, columns: u16) -> vt100::Parser {
 
 /// Writes to an emulator as a terminal's driver would, with a return before each line feed.
 pub fn write(emulator: &mut vt100::Parser, bytes: &[u8]) {
-    for line in bytes.split_inclusive(|&byte| byte == b'\n') {
-        emulator.process(line);
-        if line.ends_with(b"\n") {
-            emulator.process(b"\r");
-        }
-    }
+    crate::escapes::feed(bytes, b"\r\n", |part| emulator.process(part));
 }
