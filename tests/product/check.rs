@@ -1,9 +1,8 @@
 //! `dltop check`: thresholds, configuration, suppressions, and when it gives no verdict.
 
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
-use dltop_trace::{Record, Sees};
+use dltop_trace::{Record, Role, Sees};
 use serde_json::{Value, json};
 
 use crate::support::{DEMO, Ran, Sandbox, line_of, list};
@@ -232,6 +231,13 @@ fn it_never_passes_on_no_evidence() {
     check("attention.dltrace").prints("does not say which tensors are equal");
     assert_eq!(sandbox.report("attention.dltrace")["totals"]["redundant_ops"], Value::Null);
 
+    rewrite(&sandbox, "attention.dltrace", |record| {
+        if let Record::Process(process) = record {
+            process.role = Role::Worker;
+        }
+    });
+    check("attention.dltrace").prints("no verdict: only workers ran ops");
+
     // The probe stands down before a package that only calls itself torch, and the program goes on.
     sandbox.write("torch/__init__.py", "__version__ = '0.1'");
     sandbox.write("job.py", "import torch\nprint('went on')");
@@ -258,17 +264,11 @@ fn twenty_runs_under_load_give_the_same_counts_and_the_same_verdict() {
         json!([report["steps"], report["totals"], names, budgets.collect::<Value>()])
     };
     for program in [DEMO, "python decoder.py"] {
-        let (alone, done) = (counts(program), AtomicBool::new(false));
+        let alone = counts(program);
+        // The runs are each other's load.
         let loaded: Vec<_> = thread::scope(|scope| {
-            scope.spawn(|| {
-                while !done.load(Ordering::Relaxed) {
-                    std::hint::spin_loop();
-                }
-            });
-            let runners = [(); 4].map(|()| scope.spawn(|| [(); 5].map(|()| counts(program))));
-            let results = runners.map(|runner| runner.join());
-            done.store(true, Ordering::Relaxed);
-            results.into_iter().flat_map(Result::unwrap).collect()
+            let runners = [(); 5].map(|()| scope.spawn(|| [(); 4].map(|()| counts(program))));
+            runners.into_iter().flat_map(|runner| runner.join().unwrap()).collect()
         });
         loaded.iter().for_each(|counts| assert_eq!(*counts, alone));
     }

@@ -168,7 +168,15 @@ pub(crate) fn objections(summary: &Summary) -> Vec<String> {
     if summary.processes.iter().any(|process| process.is_sampled) {
         objections.push("the trace was sampled; record with `--capture all`".to_owned());
     }
-    objections.extend(judged(summary).next().is_none().then(|| "no ops were seen".to_owned()));
+    if judged(summary).next().is_none() {
+        let is_busy_worker = |process: &ProcessSummary| {
+            process.role == Role::Worker && process.measured.working_ops > 0
+        };
+        objections.push(match summary.processes.iter().any(is_busy_worker) {
+            true => "only workers ran ops, and they have no steps to judge".to_owned(),
+            false => "no ops were seen".to_owned(),
+        });
+    }
     objections
 }
 
