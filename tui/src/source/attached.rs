@@ -1,14 +1,15 @@
 //! A process that was running already.
 
+use std::io;
 use std::time::Duration;
-use std::{io, mem};
 
 use anyhow::{Context, Result, anyhow, bail};
 use dltop_trace::control::{Channel, Reply, Request};
-use dltop_trace::format::{Batch, Decoder, Item, Packer, Piece};
+use dltop_trace::format::Piece;
 use dltop_trace::spool::{Follower, SegmentName, Spool};
-use dltop_trace::{Outcome, Record, SessionBegin, SessionEnd, StepCause};
+use dltop_trace::{Outcome, SessionBegin, SessionEnd};
 
+use super::step_limit::StepLimit;
 use super::{Source, processes, session_chunk};
 use crate::cli::{Attach, Capture};
 
@@ -58,14 +59,7 @@ impl Attached {
         Ok(Self {
             begin: Some(SessionBegin { command: process.command, attached: true }),
             watched: Some((channel, spool, Follower::of_one(&folder, first))),
-            limit: steps.map(|wanted| StepLimit {
-                wanted,
-                left: wanted,
-                was_bare: false,
-                in_step: false,
-                has_begun: false,
-                decoder: Decoder::default(),
-            }),
+            limit: steps.map(StepLimit::new),
             leaving: false,
         })
     }
@@ -84,7 +78,7 @@ impl Source for Attached {
         if let Some(limit) = &mut self.limit {
             pieces =
                 pieces.into_iter().filter_map(|piece| limit.cut(piece)).collect::<Result<_>>()?;
-            if limit.left == 0 {
+            if limit.is_reached() {
                 (done, outcome) = (true, Outcome::Detached);
             }
         }
@@ -97,60 +91,5 @@ impl Source for Attached {
 
     fn leave(&mut self) {
         self.leaving = true;
-    }
-}
-
-/// Ends a stream with its last wanted step.
-struct StepLimit {
-    wanted: u64,
-    left: u64,
-    /// Passes of a bare loop count as steps only until a model's follows them.
-    was_bare: bool,
-    in_step: bool,
-    /// Steps that were skipped before this viewer's first are another viewer's.
-    has_begun: bool,
-    decoder: Decoder,
-}
-
-impl StepLimit {
-    /// What is wanted of `piece`.
-    fn cut(&mut self, piece: Piece) -> Option<Result<Piece>> {
-        if self.left == 0 {
-            return None;
-        }
-        let mut wanted = Batch::default();
-        self.decoder.decode(&piece, |item| match item {
-            Item::Record(_, mut record) if self.left > 0 => {
-                match &mut record {
-                    Record::StepBegin(_) => (self.in_step, self.has_begun) = (true, true),
-                    Record::StepEnd(end)
-                        if mem::take(&mut self.in_step) && end.cause != StepCause::Abandoned =>
-                    {
-                        let is_bare = end.cause == StepCause::BareLoop;
-                        if mem::replace(&mut self.was_bare, is_bare) && !is_bare {
-                            self.left = self.wanted;
-                        }
-                        self.left -= 1;
-                    }
-                    Record::Skipped(skipped) if self.has_begun => {
-                        if skipped.steps > self.left {
-                            (skipped.steps, skipped.duration_ns) =
-                                (self.left, skipped.duration_ns / skipped.steps * self.left);
-                        }
-                        self.left -= skipped.steps;
-                    }
-                    _ => {}
-                }
-                wanted.push(record);
-            }
-            Item::Gap(..) => self.in_step = false,
-            _ => {}
-        });
-        Some(match piece {
-            Piece::Chunk(chunk) if self.left == 0 => {
-                Packer::default().pack(chunk.header, &wanted).map(Piece::Chunk).map_err(Into::into)
-            }
-            whole => Ok(whole),
-        })
     }
 }

@@ -7,6 +7,7 @@ mod launched;
 mod processes;
 mod redaction;
 mod signals;
+mod step_limit;
 mod switches;
 
 use std::process::ExitStatus;
