@@ -1,9 +1,12 @@
 //! Finds running PyTorch processes, and has one run a line of Python.
 //!
 //! [`Target::inspect`] only reads `/proc`. [`Target::run`] then holds the main thread by ptrace for
-//! about a millisecond, to queue the line with `Py_AddPendingCall`. No signal is sent.
+//! about a millisecond, to queue the line with `Py_AddPendingCall`. No signal is sent, and the
+//! thread goes on unharmed if this process is killed meanwhile.
 
 mod permission;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod signal_frame;
 mod target;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod tracee;
@@ -36,19 +39,21 @@ impl Target {
     /// It must not raise an exception.
     #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
     pub fn run(&self, statement: &std::ffi::CStr) -> Result<(), Error> {
-        let queue = || {
-            let mut thread = self.stop()?;
-            let scratch =
-                thread.map_scratch(self.find_system_call()?, statement.to_bytes_with_nul())?;
-            // It gives an `int`, so the rest of the register means nothing.
-            match thread.call(self.add_pending_call, [self.run_string, scratch.data], &scratch)?
-                as i32
-            {
-                0 => Ok(()),
-                _ => Err(Error::Unfit("its interpreter has too many calls pending")),
-            }
+        // `syscall; ret`, and `mov $15, %rax; syscall`.
+        let code = tracee::Code {
+            system_call: self.find_in_libc(b"\x0f\x05\xc3")?,
+            restorer: self.find_in_libc(b"\x48\xc7\xc0\x0f\x00\x00\x00\x0f\x05")?,
         };
-        tracee::undisturbed(queue)
+        tracee::undisturbed(|| {
+            let mut thread = self.stop()?;
+            if !self.has_room_below(thread.stack_pointer()) {
+                return Err(Error::Unfit(
+                    "its main thread is on a small stack just now; try again",
+                ));
+            }
+            let statement = statement.to_bytes_with_nul();
+            Ok(thread.call(code, self.add_pending_call, self.run_string, statement)?)
+        })
     }
 
     /// Another dltop may be entering it just now, which takes a moment.

@@ -105,15 +105,27 @@ impl Target {
         Ok(Self { pid, add_pending_call, run_string, mappings })
     }
 
-    /// The address of a `syscall` instruction in its C library.
-    pub(crate) fn find_system_call(&self) -> Result<u64, Error> {
+    /// Whether a signal frame and a short call fit on the stack below `pointer`. The main stack
+    /// grows, but one for signal handlers may lie in the heap.
+    pub(crate) fn has_room_below(&self, pointer: u64) -> bool {
+        const ROOM: u64 = 64 << 10;
+        let above = self.mappings.iter().find(|mapping| mapping.addresses.end > pointer);
+        above.is_some_and(|mapping| match &*mapping.path {
+            "[stack]" => true,
+            "" => mapping.addresses.start + ROOM <= pointer,
+            _ => false,
+        })
+    }
+
+    /// The address of these instructions in its C library.
+    pub(crate) fn find_in_libc(&self, wanted: &[u8]) -> Result<u64, Error> {
         let memory = File::open(format!("/proc/{}/mem", self.pid))?;
         let search = |mapping: &Mapping| {
             let pages = mapping.addresses.clone().step_by(PAGE as usize);
             pages.into_iter().find_map(|page| {
                 let mut code = [0; PAGE as usize];
                 memory.read_exact_at(&mut code, page).ok()?;
-                Some(page + code.windows(2).position(|pair| pair == [0x0f, 0x05])? as u64)
+                Some(page + code.windows(wanted.len()).position(|bytes| bytes == wanted)? as u64)
             })
         };
         let is_libc = |mapping: &&Mapping| {
@@ -159,7 +171,7 @@ fn mappings(pid: u32) -> io::Result<Vec<Mapping>> {
             addresses: number(start)?..number(end)?,
             is_code: fields.get(1)?.contains('x'),
             offset: number(fields.get(2)?)?,
-            path: fields.get(5)?.trim_start().to_owned(),
+            path: fields.get(5).unwrap_or(&"").trim_start().to_owned(),
         })
     };
     Ok(String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/maps"))?)

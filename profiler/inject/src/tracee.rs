@@ -1,7 +1,9 @@
 //! Borrows another process's main thread for one call, and gives it back as it was.
 //!
-//! The call returns to a `syscall` instruction, where ptrace stops it. A breakpoint would be a
-//! signal to the job.
+//! dltop may be killed at any instant, so the thread never depends on it to get back. Before its
+//! registers are changed, a signal frame with their values is written below its stack, and whatever
+//! it is made to run returns to `rt_sigreturn`. As long as dltop lives, it stops the thread there and
+//! restores it itself, which also keeps the remaining time of an interrupted sleep.
 
 use std::fs::OpenOptions;
 use std::mem::MaybeUninit;
@@ -11,8 +13,9 @@ use std::{io, ptr, thread};
 
 use libc::{c_int, c_uint, pid_t, user_regs_struct as Registers};
 
+use crate::signal_frame::SignalFrame;
+
 const PATIENCE: Duration = Duration::from_secs(1);
-const STACK_BYTES: u64 = 128 << 10;
 /// The register set that holds the floating-point and vector state, and room for the largest.
 const EXTENDED_STATE: (usize, usize) = (0x202, 32 << 10);
 const FAULTS: [c_int; 5] = [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGTRAP];
@@ -20,9 +23,10 @@ const DIRECTION_FLAG: u64 = 1 << 10;
 /// What the kernel leaves in `rax` of a system call that it will restart.
 const RESTARTS: std::ops::RangeInclusive<i64> = -516..=-512;
 const RESTART_UNLESS_HANDLED: i64 = -514;
+const SYSCALL_BYTES: u64 = 2;
 
-/// Runs `body` where no signal can end this process halfway, and on a thread whose end lets go of
-/// whatever it still traces.
+/// Runs `body` where no signal that can be blocked stops this process halfway, and on a thread whose
+/// end lets go of whatever it still traces.
 pub fn undisturbed<T: Send>(body: impl FnOnce() -> T + Send) -> T {
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: `sigfillset` initialises `all` before it is read, and `before` is only written.
@@ -42,15 +46,23 @@ pub struct Tracee {
     registers: Registers,
     extended_state: Vec<u8>,
     signal_mask: u64,
-    /// Whether it has left the stop in which its state was saved.
-    has_run: bool,
+    /// Its signal frame, once it may have left the stop in which its state was saved.
+    way_back: Option<WayBack>,
 }
 
-/// Memory in the other process: a stack, with data above it. It is never given back, for the data
-/// is read later.
-pub struct Scratch {
-    pub data: u64,
-    system_call: u64,
+/// Instructions in the other process's C library.
+#[derive(Clone, Copy)]
+pub struct Code {
+    /// `syscall`, and then `ret`.
+    pub system_call: u64,
+    /// The call of `rt_sigreturn` that a signal handler returns to.
+    pub restorer: u64,
+}
+
+#[derive(Clone, Copy)]
+struct WayBack {
+    frame: u64,
+    restorer: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -74,103 +86,107 @@ impl Tracee {
         extended_state.truncate(length);
         let mut signal_mask = 0;
         thread.signal_mask(libc::PTRACE_GETSIGMASK, &mut signal_mask)?;
-        let tracee = Self {
-            thread,
-            registers: thread.registers()?,
-            extended_state,
-            signal_mask,
-            has_run: false,
-        };
-        // Signals wait until it is itself again. A blocked fault would lose its handler.
-        let mut blocked = FAULTS.iter().fold(u64::MAX, |mask, signal| mask & !(1 << (signal - 1)));
-        thread.signal_mask(libc::PTRACE_SETSIGMASK, &mut blocked)?;
-        Ok(tracee)
+        let registers = resumable(thread.registers()?);
+        thread.set_registers(registers)?;
+        Ok(Self { thread, registers, extended_state, signal_mask, way_back: None })
     }
 
-    /// Maps memory by the `syscall` instruction at `system_call`, and puts `data` in it. `malloc`
-    /// would not do: the thread may have been stopped inside it.
-    pub fn map_scratch(&mut self, system_call: u64, data: &[u8]) -> io::Result<Scratch> {
-        let registers = Registers {
-            rip: system_call,
+    pub fn stack_pointer(&self) -> u64 {
+        self.registers.rsp
+    }
+
+    /// Calls `function` with `argument` and the address of a copy of `data`. The copy is never
+    /// freed, for it is read later.
+    pub fn call(
+        &mut self,
+        code: Code,
+        function: u64,
+        argument: u64,
+        data: &[u8],
+    ) -> io::Result<()> {
+        let memory = OpenOptions::new().write(true).open(format!("/proc/{}/mem", self.thread.0))?;
+        let restarted = restarted(self.registers);
+        let frame =
+            SignalFrame::new(&restarted, &self.extended_state, self.signal_mask, code.restorer);
+        memory.write_all_at(&frame.bytes, frame.address)?;
+        self.way_back = Some(WayBack { frame: frame.address, restorer: code.restorer });
+
+        let calling = self.on_the_stack_at(frame.address);
+        // `malloc` would not do: the thread may have been stopped inside it.
+        self.thread.set_registers(Registers {
+            rip: code.system_call,
             rax: libc::SYS_mmap as u64,
             rdi: 0,
-            rsi: STACK_BYTES + data.len() as u64,
+            rsi: data.len() as u64,
             rdx: (libc::PROT_READ | libc::PROT_WRITE) as u64,
             r10: (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS) as u64,
             r8: u64::MAX,
             r9: 0,
-            ..self.registers
-        };
-        self.start(registers)?;
+            ..calling
+        })?;
+        // Signals wait until it is itself again. A blocked fault would lose its handler.
+        let mut blocked = FAULTS.iter().fold(u64::MAX, |mask, signal| mask & !(1 << (signal - 1)));
+        self.thread.signal_mask(libc::PTRACE_SETSIGMASK, &mut blocked)?;
         self.thread.run_to_system_call()?;
-        let start = self.thread.run_to_system_call()?.rax;
-        if let code @ -4095..0 = start as i64 {
+        let copy = self.thread.run_to_system_call()?.rax;
+        if let code @ -4095..0 = copy as i64 {
             return Err(io::Error::from_raw_os_error(-code as i32));
         }
-        let scratch = Scratch { data: start + STACK_BYTES, system_call };
-        let memory = OpenOptions::new().write(true).open(format!("/proc/{}/mem", self.thread.0))?;
-        // The return address lies at the top of the stack, just under the data.
-        memory.write_all_at(&[&system_call.to_ne_bytes(), data].concat(), scratch.data - 8)?;
-        Ok(scratch)
-    }
+        memory.write_all_at(data, copy)?;
 
-    /// Calls a function of two arguments, and gives its result.
-    pub fn call(
-        &mut self,
-        function: u64,
-        [rdi, rsi]: [u64; 2],
-        scratch: &Scratch,
-    ) -> io::Result<u64> {
-        let eflags = self.registers.eflags & !DIRECTION_FLAG;
-        self.start(Registers {
+        self.thread.set_registers(Registers {
             rip: function,
-            rdi,
-            rsi,
-            rax: 0,
-            rsp: scratch.data - 8,
-            eflags,
-            ..self.registers
+            rdi: argument,
+            rsi: copy,
+            ..calling
         })?;
-        loop {
-            let registers = self.thread.run_to_system_call()?;
-            if (registers.rip, registers.rsp) == (scratch.system_call + 2, scratch.data) {
-                // The result would be taken for the number of a system call. This one is harmless.
-                self.thread
-                    .set_registers(Registers { orig_rax: libc::SYS_getpid as u64, ..registers })?;
-                self.thread.run_to_system_call()?;
-                return Ok(registers.orig_rax);
-            }
-        }
+        while self.thread.run_to_system_call()?.orig_rax != libc::SYS_rt_sigreturn as u64 {}
+        Ok(())
     }
 
-    fn start(&mut self, registers: Registers) -> io::Result<()> {
-        self.has_run = true;
-        // With no system call under way, the kernel restarts none.
-        self.thread.set_registers(Registers { orig_rax: u64::MAX, ..registers })
+    /// Registers with which to run other code. With no system call under way, the kernel neither
+    /// makes nor restarts one.
+    fn on_the_stack_at(&self, rsp: u64) -> Registers {
+        let eflags = self.registers.eflags & !DIRECTION_FLAG;
+        Registers { rsp, eflags, rax: 0, orig_rax: u64::MAX, ..self.registers }
     }
 
+    /// After each of these steps, a thread that is let go still finds its way back.
     fn restore(&mut self) -> io::Result<()> {
+        let Some(WayBack { frame, restorer }) = self.way_back else { return Ok(()) };
         let thread = self.thread;
-        if self.has_run {
-            // Back in a stop of the first kind, the kernel restarts the system call that was cut off.
-            thread.ask(libc::PTRACE_INTERRUPT, 0)?;
-            let _ = thread.ask(libc::PTRACE_CONT, 0);
-            thread.await_interruption()?;
-        }
-        let mut registers = self.registers;
-        // Python runs pending calls when a wait for a lock is cut short, as one for a thread is.
-        if registers.orig_rax == libc::SYS_futex as u64
-            && RESTARTS.contains(&(registers.rax as i64))
-        {
-            registers.rax = -libc::EINTR as u64;
-        } else if registers.orig_rax as i64 >= 0 && registers.rax as i64 == (-libc::EINTR).into() {
-            // A few calls, such as `epoll_wait`, fail at any stop. They start again, as the others do.
-            registers.rax = RESTART_UNLESS_HANDLED as u64;
-        }
-        thread.set_registers(registers)?;
+        // This fails if the thread is still running, and it then has its frame.
+        let _ =
+            thread.set_registers(Registers { rip: restorer, ..self.on_the_stack_at(frame + 8) });
+        // Back in a stop of the first kind, the kernel restarts the system call that was cut off.
+        thread.ask(libc::PTRACE_INTERRUPT, 0)?;
+        let _ = thread.ask(libc::PTRACE_CONT, 0);
+        thread.await_interruption()?;
         thread.extended_state(libc::PTRACE_SETREGSET, &mut self.extended_state)?;
-        thread.signal_mask(libc::PTRACE_SETSIGMASK, &mut self.signal_mask)
+        thread.signal_mask(libc::PTRACE_SETSIGMASK, &mut self.signal_mask)?;
+        thread.set_registers(self.registers)
     }
+}
+
+/// The registers with which a thread is to go on from the stop that interrupted it.
+fn resumable(mut registers: Registers) -> Registers {
+    // Python runs pending calls when a wait for a lock is cut short, as one for a thread is.
+    if registers.orig_rax == libc::SYS_futex as u64 && RESTARTS.contains(&(registers.rax as i64)) {
+        registers.rax = -libc::EINTR as u64;
+    } else if registers.orig_rax as i64 >= 0 && registers.rax as i64 == (-libc::EINTR).into() {
+        // A few calls, such as `epoll_wait`, fail at any stop. They start again, as the others do.
+        registers.rax = RESTART_UNLESS_HANDLED as u64;
+    }
+    registers
+}
+
+/// The same with the restart of its system call spelled out, as `rt_sigreturn` makes none.
+fn restarted(mut registers: Registers) -> Registers {
+    if registers.orig_rax as i64 >= 0 && RESTARTS.contains(&(registers.rax as i64)) {
+        registers.rax = registers.orig_rax;
+        registers.rip -= SYSCALL_BYTES;
+    }
+    registers
 }
 
 impl Drop for Tracee {
@@ -260,20 +276,29 @@ impl Thread {
         }
     }
 
+    /// The stop is only looked at. If it were collected and this process then died, the signal
+    /// that the thread is stopped for would be lost.
     fn wait(self) -> io::Result<Stop> {
-        let (started, mut status) = (Instant::now(), 0);
+        const FLAGS: c_int =
+            libc::WEXITED | libc::WSTOPPED | libc::WNOHANG | libc::WNOWAIT | libc::__WALL;
+        let started = Instant::now();
         loop {
-            // SAFETY: it writes one integer.
-            match unsafe { libc::waitpid(self.0, &mut status, libc::__WALL | libc::WNOHANG) } {
-                -1 => return Err(io::Error::last_os_error()),
+            // SAFETY: zeros are a valid `siginfo_t`, which the call fills in as that of a child.
+            let (result, pid, code, status) = unsafe {
+                let mut info: libc::siginfo_t = std::mem::zeroed();
+                let result = libc::waitid(libc::P_PID, self.0 as libc::id_t, &mut info, FLAGS);
+                (result, info.si_pid(), info.si_code, info.si_status())
+            };
+            match pid {
+                _ if result == -1 => return Err(io::Error::last_os_error()),
                 0 if started.elapsed() > PATIENCE => {
                     return Err(io::Error::other("its main thread does not respond; try again"));
                 }
                 0 => thread::sleep(Duration::from_micros(20)),
-                _ if !libc::WIFSTOPPED(status) => return Err(io::Error::other("it has ended")),
-                _ if status >> 16 == libc::PTRACE_EVENT_STOP => return Ok(Stop::Interrupted),
-                _ if libc::WSTOPSIG(status) == libc::SIGTRAP | 0x80 => return Ok(Stop::SystemCall),
-                _ => return Ok(Stop::Signal(libc::WSTOPSIG(status))),
+                _ if code != libc::CLD_TRAPPED => return Err(io::Error::other("it has ended")),
+                _ if status >> 8 == libc::PTRACE_EVENT_STOP => return Ok(Stop::Interrupted),
+                _ if status == libc::SIGTRAP | 0x80 => return Ok(Stop::SystemCall),
+                _ => return Ok(Stop::Signal(status)),
             }
         }
     }
