@@ -73,6 +73,9 @@ def look_alikes():
     for _ in range(4):
         sparse = torch.randn(128, 128).relu().to_sparse()
         torch.sparse.mm(sparse, square), sparse.to_dense()
+    # The file writes each of these bounds as the one before it.
+    for bound in (1e-6, 9e-7, 8e-7, 1 - 1e-7, 1 - 2e-7):
+        x.clamp(min=bound)
     bumped = torch.randn(128, 128)
     for _ in range(4):
         Bump.apply(bumped)

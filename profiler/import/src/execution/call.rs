@@ -34,9 +34,9 @@ pub(super) struct Call {
     pub outputs: Vec<Tensor>,
     /// Stands for all the arguments that are no tensors.
     pub constants: Identity,
-    /// The arguments that are zero or false, and those that are written as `0.000000`.
+    /// The arguments that are zero or false, and those that the file has rounded.
     pub zeros: u64,
-    pub tiny: u64,
+    pub rounded: u64,
     /// Whether its result may differ from that of a call that looks the same.
     pub varies: bool,
 }
@@ -52,7 +52,7 @@ impl Call {
             constants: inputs.constants.finish(),
             varies: inputs.is_unclear || outputs.is_unclear,
             zeros: inputs.zeros,
-            tiny: inputs.tiny,
+            rounded: inputs.rounded,
             inputs: inputs.tensors,
             outputs: outputs.tensors,
         }
@@ -63,14 +63,14 @@ struct Reader {
     tensors: Vec<Tensor>,
     constants: Recipe,
     zeros: u64,
-    tiny: u64,
+    rounded: u64,
     is_unclear: bool,
 }
 
 impl Reader {
     fn read<'a>(lists: Lists<'a>, layouts: &mut Local<WrittenLayout<'a>>) -> Self {
-        let (tensors, zeros, tiny, is_unclear) = Default::default();
-        let mut reader = Self { tensors, constants: Recipe::new(""), zeros, tiny, is_unclear };
+        let (tensors, zeros, rounded, is_unclear) = Default::default();
+        let mut reader = Self { tensors, constants: Recipe::new(""), zeros, rounded, is_unclear };
         let lists = lists.map(items);
         reader.is_unclear = lists[0].len() != lists[2].len();
         for position in 0..lists[0].len() {
@@ -127,11 +127,23 @@ impl Reader {
             let is_zero = value == b"false"
                 || !value.is_empty() && value.iter().all(|byte| b"-0.".contains(byte));
             self.zeros |= if is_zero { bit(position) } else { 0 };
-            self.tiny |= if is_zero && kind == b"Double" { bit(position) } else { 0 };
+            self.rounded |= if may_be_rounded(kind, value) { bit(position) } else { 0 };
             // Of a generator, a storage or an object, only the type is written.
             self.is_unclear |= value.starts_with(b"<") && value != b"<None>";
         }
     }
+}
+
+/// Floats are written with six decimals. Only from 16 up does that tell one `f32` from the next.
+fn may_be_rounded(kind: &[u8], value: &[u8]) -> bool {
+    let is_vague = |number: &[u8]| {
+        let number = str::from_utf8(number).ok().and_then(|text| text.parse::<f64>().ok());
+        number.is_some_and(|number| number.abs() < 16.0)
+    };
+    memchr::memmem::find(kind, b"Double").is_some()
+        && (kind.starts_with(b"Complex")
+            || is_vague(value)
+            || items(value).into_iter().any(is_vague))
 }
 
 fn nth<'a>(lists: &[Vec<&'a [u8]>; 4], index: usize) -> Lists<'a> {

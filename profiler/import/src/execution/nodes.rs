@@ -98,7 +98,7 @@ impl Nodes {
         if let Some(call) = &mut node.call {
             let parse = || Schema::parse(self.names.get(node.schema));
             let schema = *self.schemas.entry(node.schema).or_insert_with(parse);
-            call.varies |= schema.varies(call.zeros, call.tiny);
+            call.varies |= schema.varies(call.zeros, call.rounded);
             let mut written = HashSet::default();
             for index in inside.extract_if(.., |_| role.is_none()) {
                 let Some(inner) = self.all[index].call.take() else { continue };

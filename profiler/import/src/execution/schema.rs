@@ -27,8 +27,8 @@ pub(super) struct Schema {
     is_random: bool,
     /// If one of these is zero or false, it draws no numbers and updates no statistics.
     switches: u64,
-    /// The arguments that are numbers to compute with.
-    scalars: u64,
+    /// The floats that are settings of a layer, which programs do not vary by a millionth.
+    settings: u64,
 }
 
 impl Schema {
@@ -55,7 +55,11 @@ impl Schema {
             schema.updates |= when(called.starts_with("running_") && !name.contains("backward"));
             schema.switches |=
                 when(is_rate || ["train", "training", "use_input_stats"].contains(&called));
-            schema.scalars |= when(kind.starts_with("Scalar") && !kind.starts_with("ScalarType"));
+            schema.settings |= when(
+                is_rate
+                    || name.contains("_norm") && ["eps", "momentum"].contains(&called)
+                    || name.contains("attention") && called == "scale",
+            );
         }
         match name {
             // `numpy()` and `tolist()` show only as the first; `from_numpy` as the second.
@@ -82,12 +86,12 @@ impl Schema {
         self.writes | if self.switches & zeros == 0 { self.updates } else { 0 }
     }
 
-    /// Whether such a call's result may differ from that of another that looks the same. Numbers
-    /// have six decimals, so one of the `tiny` may be anything under a millionth.
-    pub fn varies(&self, zeros: u64, tiny: u64) -> bool {
+    /// Whether such a call's result may differ from that of another that looks the same, as it may
+    /// if the file has `rounded` an argument.
+    pub fn varies(&self, zeros: u64, rounded: u64) -> bool {
         self.flags.contains(OpFlags::OPAQUE)
             || self.is_random && self.switches & zeros == 0
-            || self.scalars & tiny != 0
+            || rounded & !self.settings != 0
     }
 }
 

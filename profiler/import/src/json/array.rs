@@ -2,6 +2,7 @@
 
 use memchr::{memchr, memmem};
 
+use super::blanks::Blanks;
 use super::{Cursor, Fault};
 use crate::error::Cause;
 
@@ -73,6 +74,7 @@ pub(super) fn scan<'a, P: Piece<'a>>(
 ) -> Scan<P> {
     let mut scan = Scan::<P> { at: from, ..Scan::default() };
     let mut search = Search::new(bytes, from);
+    let blanks = Blanks::new(bytes, from, limit);
     scan.stop = loop {
         let is_filler = |byte: &u8| matches!(byte, b' ' | b'\n' | b'\r' | b'\t' | b',');
         let Some(skipped) = bytes[scan.at..].iter().position(|byte| !is_filler(byte)) else {
@@ -98,6 +100,10 @@ pub(super) fn scan<'a, P: Piece<'a>>(
         }
         let mut cursor = Cursor::new(bytes, start);
         let fault = match P::Element::parse(&mut cursor) {
+            Ok(Some(_)) if blanks.any_in(start, cursor.at) => {
+                scan.lose(bytes, start, cursor.at);
+                continue;
+            }
             Ok(Some(element)) => {
                 scan.piece.push(element);
                 (scan.at, scan.kept) = (cursor.at, scan.kept + 1);
@@ -121,6 +127,9 @@ pub(super) fn scan<'a, P: Piece<'a>>(
         }
         search.charge(cursor.at - start);
         match search.next::<P::Element>(start) {
+            Some(Found { start: found, end, .. }) if blanks.any_in(found, end) => {
+                scan.lose(bytes, start, end);
+            }
             Some(Found { element, start: found, end, is_mended }) => {
                 scan.lose(bytes, start, found);
                 scan.piece.push(element);

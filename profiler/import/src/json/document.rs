@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use rayon::prelude::*;
 
 use super::array::{self, Collector, Piece, Scan, Stop};
+use super::blanks::is_blanked;
 use super::{Cursor, Element, Fault, Form, Header, Losses};
 
 use crate::container::Contents;
@@ -99,6 +100,8 @@ impl Document {
         progress: &Progress,
     ) -> Result<(Header, Losses), Cause> {
         let (mut losses, mut next) = (Losses::default(), Vec::new());
+        // The header may have swallowed the first events.
+        losses.lose(0, is_blanked(&self.window[..self.at]).into());
         let stored_bytes = self.contents.stored_bytes();
         let usual = rayon::current_num_threads() * PIECES_PER_THREAD * PIECE_BYTES;
         let stop = loop {

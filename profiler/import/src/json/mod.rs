@@ -4,6 +4,7 @@
 //! needed here, the second to use every core on one file.
 
 mod array;
+mod blanks;
 mod cursor;
 mod document;
 mod header;

@@ -83,6 +83,20 @@ fn an_event_that_is_beyond_mending_is_counted_and_placed() {
 }
 
 #[test]
+fn a_blank_block_is_a_flaw_wherever_it_starts_and_ends() {
+    let text = kineto(&ops(12));
+    let length = ops(1)[0].len() * 2 + 4;
+    for (start, blank) in (0..text.len() - length).flat_map(|start| [(start, 0), (start, 0xff)]) {
+        let mut bytes = text.clone().into_bytes();
+        bytes[start..start + length].fill(blank);
+        if let Ok(read) = read(bytes) {
+            assert!(!read.flaws.is_empty(), "{blank} from byte {start}");
+            assert!(read.op_names().iter().all(|name| name.len() <= "aten::op11".len()));
+        }
+    }
+}
+
+#[test]
 fn events_inside_arguments_are_not_taken_for_the_traces_own() {
     // The file is long enough for threads to start in the middle of it.
     let decoys = format!("\"inner\": [{}], \"External id\"", ops(40).join(","));
