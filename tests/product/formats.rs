@@ -1,6 +1,7 @@
 //! Every format is read back by a tool that is not ours, from a trace full of markup.
 
 use dltop_trace::Record;
+use serde_json::json;
 
 use crate::support::{Sandbox, in_repository, list};
 use crate::traces::rewrite;
@@ -95,6 +96,29 @@ fn annotations_come_largest_first_at_paths_in_the_repository() {
             "{annotation}"
         );
     }
+}
+
+#[test]
+fn sarif_has_what_github_reads() {
+    let sandbox = Sandbox::new();
+    rewrite(&sandbox, "decoder.dltrace", |record| {
+        if let Record::Source(source) = record {
+            // As many bytes as before, and fewer characters.
+            source.text = source.text.replace("keys = self.key(", "éés= self.key(").into();
+        }
+    });
+    let run =
+        &sandbox.run("dltop report --format sarif decoder.dltrace").exits(0).json()["runs"][0];
+    let result = &run["results"][0];
+    let rule = &run["tool"]["driver"]["rules"][result["ruleIndex"].as_u64().unwrap() as usize];
+    assert_eq!([&rule["id"], &result["ruleId"]], ["repeated-op"; 2]);
+    assert!(rule["fullDescription"]["text"].as_str().unwrap().contains("runs again"));
+    assert!(rule["help"]["markdown"].as_str().unwrap().contains("### After\n\n```python\nkeys ="));
+    assert!(rule["help"]["text"].as_str().unwrap().contains("It stays quiet on"));
+    let region = json!({ "startLine": 29, "startColumn": 22, "endLine": 29, "endColumn": 38 });
+    assert_eq!(result["locations"][0]["physicalLocation"]["region"], region);
+    let hash = result["partialFingerprints"]["primaryLocationLineHash"].as_str().unwrap();
+    assert!(hash.ends_with(":1") && result["message"]["text"].to_string().contains("py:27](1)"));
 }
 
 #[test]

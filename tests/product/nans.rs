@@ -84,7 +84,7 @@ fn the_demo_fails_a_check_until_it_is_mended() {
     assert!(inputs.iter().all(|input| input["nans"] == 0 && input["positive_infs"] != 0));
     for format in ["text", "markdown", "sarif", "junit", "github"] {
         let ran = sandbox.run(&format!("dltop check --format {format} t.dltrace"));
-        ran.exits(1).prints("makes a NaN").omits("of a step");
+        ran.exits(1).prints("makes a NaN").omits("% of a step");
     }
     sandbox.run(&format!("dltop check --deny nan-origin -- {demo}")).exits(1);
     sandbox

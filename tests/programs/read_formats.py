@@ -34,7 +34,11 @@ for name, failures, errors in [("report", 2, 0), ("check", 2, 0), ("none", 0, 1)
     for result in run.results:
         uri = result.locations[0].physical_location.artifact_location.uri
         assert re.fullmatch(r"[\w.%~/-]+", uri) and markup in unquote(uri), uri
-        assert not re.search(r"(?<!\\)\[|(?<!\{)\{0", result.message.text), result.message.text
+        link = r"(?<!\\)\[(?:\\.|[^\\\]])*\]\((\d+)\)"
+        linked = [int(number) for number in re.findall(link, result.message.text)]
+        assert linked == [each.id for each in result.related_locations or []]
+        rest = re.sub(link, "", result.message.text)
+        assert not re.search(r"(?<!\\)\[|(?<!\{)\{0", rest), rest
 
     html = MarkdownIt("commonmark").enable("table").render(Path(f"{name}.markdown").read_text())
     tags = set(re.findall(r"<(\w+)", html))

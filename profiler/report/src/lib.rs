@@ -7,6 +7,7 @@ mod finding;
 mod github;
 mod json;
 mod junit;
+mod line_hash;
 mod log;
 mod markdown;
 pub mod phrases;

@@ -6,19 +6,18 @@ use dltop_analysis::{Place, Rule};
 use dltop_gate::{Entry, Reading, Standing};
 use serde_json::{Value, json};
 
-use crate::{Report, phrases};
+use crate::{Report, line_hash, phrases};
 
 /// The rule of a result that stands for a budget on memory, which no finding accounts for.
 const MEMORY_RULE: &str = "memory-budget";
+/// A message with more links than this cannot be read.
+const MAX_RELATED: usize = 10;
 
 impl Report<'_> {
     /// The findings as results, at paths from the root of the repository.
     pub fn sarif(&self) -> Value {
-        let rule = |id: &str, about: &str| json!({ "id": id, "shortDescription": { "text": about }, "properties": { "tags": ["performance"] } });
-        let rules = Rule::ALL.iter().map(|each| rule(each.name(), each.about()));
-        let rules: Value = rules
-            .chain([rule(MEMORY_RULE, "A step uses more memory than its budget allows.")])
-            .collect();
+        let rules: Value =
+            Rule::ALL.iter().map(|&each| rule(each)).chain([memory_rule()]).collect();
         // Known findings stay, or a service would close their alerts as fixed.
         let is_listed = |entry: &&Entry<'_>| {
             entry.standing != Standing::Suppressed && self.is_large_enough(entry)
@@ -41,6 +40,7 @@ impl Report<'_> {
             "runs": [{
                 "tool": { "driver": { "name": "dltop", "version": env!("CARGO_PKG_VERSION"), "rules": rules } },
                 "invocations": [{ "executionSuccessful": objections.is_empty(), "toolExecutionNotifications": notices }],
+                "columnKind": "utf16CodeUnits",
                 "results": results,
             }],
         })
@@ -48,21 +48,32 @@ impl Report<'_> {
 
     fn result(&self, entry: &Entry<'_>) -> Value {
         let (finding, (file, anchor)) = (entry.finding, phrases::anchor(self.review, entry));
+        let marks = finding.advice.marks.iter().map(|(place, label)| (place, label.as_str()));
         let sites = finding.sites.iter().map(|site| (&site.place, "redundant work"));
-        let related =
-            sites.chain(finding.the_loop().map(|place| (place, "the loop to take it out of")));
-        let related = related.enumerate().map(|(id, (place, label))| {
+        let the_loop = finding.the_loop().map(|place| (place, "the loop to take it out of"));
+        let mut places: Vec<(&Place, &str)> = Vec::new();
+        for (place, label) in marks.chain(the_loop).chain(sites) {
+            let is_new = !place.same_line(anchor) && !places.iter().any(|it| it.0.same_line(place));
+            places.extend((is_new && places.len() < MAX_RELATED).then_some((place, label)));
+        }
+        // GitHub shows a related location only where the message links to it.
+        let mut text = escaped(&phrases::message(self.review, entry));
+        let mut related = Vec::new();
+        for ((place, label), id) in places.into_iter().zip(1..) {
+            let position = escaped(&phrases::position(self.review, place));
+            let _ = write!(text, " [{position}]({id}): {}.", escaped(label));
             let mut location = location(&self.review.project.path(&place.file), place);
             (location["id"], location["message"]) = (id.into(), message(label));
-            location
-        });
+            related.push(location);
+        }
         let mut result = json!({
             "ruleId": finding.rule.name(),
+            "ruleIndex": Rule::ALL.iter().position(|rule| *rule == finding.rule),
             "level": if self.fails(entry) { "error" } else if entry.standing.counts() { "warning" } else { "note" },
-            "message": message(&phrases::message(self.review, entry)),
+            "message": { "text": text },
             "locations": [location(&file, anchor)],
-            "relatedLocations": related.collect::<Value>(),
-            "partialFingerprints": { "dltop/v1": entry.fingerprint },
+            "relatedLocations": related,
+            "partialFingerprints": fingerprints(&entry.fingerprint, anchor),
         });
         match entry.standing {
             Standing::New => result["baselineState"] = "new".into(),
@@ -82,12 +93,80 @@ impl Report<'_> {
             format!("{}:{}", reading.budget.measure.threshold(), reading.rank.unwrap_or(0));
         Some(json!({
             "ruleId": MEMORY_RULE,
+            "ruleIndex": Rule::ALL.len(),
             "level": "error",
             "message": message(&phrases::reading(self.review, reading)),
             "locations": [location(&self.review.project.path(&blamed.place.file), &blamed.place)],
-            "partialFingerprints": { "dltop/v1": fingerprint },
+            "partialFingerprints": fingerprints(&fingerprint, &blamed.place),
         }))
     }
+}
+
+fn rule(rule: Rule) -> Value {
+    let page = rule.page();
+    let (mut text, mut markdown) = (Vec::new(), Vec::new());
+    let prose = [
+        ("It fires when", page.fires),
+        ("It stays quiet on", page.quiet),
+        ("The saving", page.saving),
+    ];
+    for (heading, body) in prose {
+        text.push(format!("{heading}: {body}"));
+        markdown.push(format!("### {heading}\n\n{body}"));
+    }
+    for (heading, code) in [("Before", page.before), ("After", page.after)] {
+        text.push(format!("{heading}:\n{code}"));
+        markdown.push(format!("### {heading}\n\n```python\n{code}\n```"));
+    }
+    let accept = format!("To accept one, end its line with `# dltop: ignore[{}]`.", page.name);
+    let [text, markdown] = [text, markdown].map(|parts| parts.join("\n\n") + "\n\n" + &accept);
+    descriptor(page.name, page.about, &format!("{} {}", page.about, page.fires), [&text, &markdown])
+}
+
+fn memory_rule() -> Value {
+    let about = "A step uses more memory than its budget allows.";
+    let full = "The peak, the allocations or the allocated bytes of a step are past the limit given \
+                to `dltop check`. The alert is at the line with the greatest part in that.";
+    let help = "Use less memory at the lines named, or raise the limit. `dltop diff` shows which \
+                lines have changed since an earlier trace.";
+    descriptor(MEMORY_RULE, about, full, [help, help])
+}
+
+fn descriptor(id: &str, about: &str, full: &str, [text, markdown]: [&str; 2]) -> Value {
+    // Braces make placeholders in these too.
+    let [about, full, text, markdown] = [about, full, text, markdown].map(doubled_braces);
+    json!({
+        "id": id,
+        "name": id,
+        "shortDescription": { "text": about },
+        "fullDescription": { "text": full },
+        "help": { "text": text, "markdown": markdown },
+        "defaultConfiguration": { "level": "warning" },
+        "properties": { "tags": ["performance"] },
+    })
+}
+
+/// GitHub reads the first alone. Without source, our own stands in for it.
+fn fingerprints(own: &str, place: &Place) -> Value {
+    let of_line = place.source.as_deref().and_then(|source| line_hash::of(source, place.line));
+    json!({ "primaryLocationLineHash": of_line.as_deref().unwrap_or(own), "dltop/v1": own })
+}
+
+/// The place's expression, or else its whole line. Columns count UTF-16 units, from 1.
+fn region(place: &Place) -> Value {
+    let line = place.line.max(1);
+    let (start, end) = match place.text() {
+        Some(text) => {
+            let indent = text.len() - text.trim_start().len();
+            let start = (place.column as usize).checked_sub(1).unwrap_or(indent);
+            let end = (place.end_column as usize).checked_sub(1).filter(|&end| end > start);
+            let column =
+                |at| text[..text.floor_char_boundary(at)].encode_utf16().count() as u32 + 1;
+            (column(start), column(end.unwrap_or(text.len())))
+        }
+        None => (place.column.max(1), place.end_column),
+    };
+    json!({ "startLine": line, "startColumn": start, "endLine": line, "endColumn": end.max(start + 1) })
 }
 
 fn location(file: &str, place: &Place) -> Value {
@@ -100,11 +179,18 @@ fn location(file: &str, place: &Place) -> Value {
         }
     }
     let artifact = json!({ "uri": uri, "uriBaseId": "%SRCROOT%" });
-    json!({ "physicalLocation": { "artifactLocation": artifact, "region": { "startLine": place.line.max(1) } } })
+    json!({ "physicalLocation": { "artifactLocation": artifact, "region": region(place) } })
+}
+
+fn message(text: &str) -> Value {
+    json!({ "text": escaped(text) })
 }
 
 /// In SARIF's plain text, brackets make links and braces make placeholders.
-fn message(text: &str) -> Value {
-    let text = text.replace('\\', "\\\\").replace('[', "\\[").replace(']', "\\]");
-    json!({ "text": text.replace('{', "{{").replace('}', "}}") })
+fn escaped(text: &str) -> String {
+    doubled_braces(&text.replace('\\', "\\\\").replace('[', "\\[").replace(']', "\\]"))
+}
+
+fn doubled_braces(text: &str) -> String {
+    text.replace('{', "{{").replace('}', "}}")
 }
