@@ -236,7 +236,7 @@ fn it_never_passes_on_no_evidence() {
             process.role = Role::Worker;
         }
     });
-    check("attention.dltrace").prints("no verdict: only workers ran ops");
+    check("attention.dltrace").prints("no verdict: only a data loader's workers ran ops");
 
     // The probe stands down before a package that only calls itself torch, and the program goes on.
     sandbox.write("torch/__init__.py", "__version__ = '0.1'");

@@ -58,14 +58,14 @@ fn a_killed_program_leaves_a_trace_up_to_its_last_second() {
 fn the_program_has_the_same_result_whether_dltop_is_killed_or_stopped() {
     let alone = Sandbox::new().run(LONG_DEMO).exits(0).out;
     for signal in [Signal::KILL, Signal::STOP] {
-        let sandbox = Sandbox::new();
-        sandbox.write("t.dltrace", "an earlier trace");
+        let sandbox = Sandbox::with_trace("decoder");
+        let earlier = fs::read(sandbox.path("t.dltrace")).unwrap();
         let mut dltop = start(&sandbox, &format!("dltop record -o t.dltrace -- {LONG_DEMO}"));
         saves_something(&sandbox, "t.dltrace");
         kill_process(Pid::from_child(&dltop.0), signal).unwrap();
         sandbox.logs("final loss");
         assert_eq!(sandbox.read("training.log"), alone);
-        assert_eq!(sandbox.read("t.dltrace"), "an earlier trace");
+        assert!(fs::read(sandbox.path("t.dltrace")).unwrap() == earlier);
         if signal == Signal::STOP {
             kill_process(Pid::from_child(&dltop.0), Signal::CONT).unwrap();
             assert!(dltop.0.wait().unwrap().success());
@@ -82,8 +82,8 @@ fn the_program_has_the_same_result_whether_dltop_is_killed_or_stopped() {
 
 #[test]
 fn an_output_that_fills_up_costs_neither_the_run_nor_the_earlier_trace() {
-    let sandbox = Sandbox::new();
-    sandbox.write("t.dltrace", "an earlier trace");
+    let sandbox = Sandbox::with_trace("decoder");
+    let earlier = fs::read(sandbox.path("t.dltrace")).unwrap();
     // Under the limit, dltop could not unpack its probe.
     sandbox.run("dltop report -- true");
     // To a writer, a limit on the size of files is a full disk. The program lifts it for itself.
@@ -94,7 +94,7 @@ fn an_output_that_fills_up_costs_neither_the_run_nor_the_earlier_trace() {
     let Ran { out, err, .. } = ran.exits(2);
     assert_eq!(out, sandbox.run(demo).out);
     assert!(err.contains("cannot save to t.dltrace (the start is in t.dltrace.partial)"), "{err}");
-    assert_eq!(sandbox.read("t.dltrace"), "an earlier trace");
+    assert!(fs::read(sandbox.path("t.dltrace")).unwrap() == earlier);
     assert_eq!(sandbox.report("t.dltrace.partial")["complete"], false);
 }
 

@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::{Duration, Instant};
 
-use crate::support::{DEMO, Sandbox, in_repository, line_of};
+use crate::support::{DEMO, Sandbox, in_repository, line_of, list};
 use crate::terminal::{Terminal, numbers_after};
 
 /// Compares the screen with a file in `tests/snapshots`, or with `DLTOP_ACCEPT` set, writes that.
@@ -69,7 +69,8 @@ fn the_tables_agree_with_the_report() {
     let report = sandbox.report("t.dltrace");
     let mut terminal = Terminal::of_size(&sandbox, "dltop t.dltrace", 60, 200);
     terminal.shows(&["REPLAY"]);
-    terminal.after("3", &[&format!(" {} calls in", report["totals"]["ops"])]);
+    let calls: u64 = list(&report["ops"]).iter().map(|op| op["calls"].as_u64().unwrap()).sum();
+    terminal.after("3", &[&format!(" {calls} calls in")]);
     let repeats = |screen: &str| {
         let rows =
             screen.lines().filter(|line| line.contains(['▸', '▾']) && !line.contains("share"));

@@ -1,5 +1,6 @@
 """Fills its names, paths, source and output with what a terminal, a shell or CI would obey."""
 
+import importlib.util
 from pathlib import Path
 
 import torch
@@ -15,9 +16,10 @@ WASTE = """def work(x):
 
 def load(name, source):
     Path(name).write_text(source, encoding="utf-8")
-    names = {}
-    exec(compile(source, name, "exec"), names)
-    return names["work"]
+    spec = importlib.util.spec_from_file_location("generated", name)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module.work
 
 
 remark = f"source{COMMANDS}"

@@ -64,7 +64,8 @@ impl fmt::Display for Place {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Site {
-    /// The innermost frame outside the framework.
+    /// The innermost frame outside the framework, or the call that leads to it if other callers
+    /// need that line as it is.
     pub place: Place,
     /// Its costliest op, without the namespace.
     pub op: Arc<str>,
@@ -184,7 +185,7 @@ pub struct Finding {
     pub step_loop: usize,
     /// How many results of the first site the remedy keeps.
     pub results: f64,
-    /// Whether the first site calls into the framework for other work too, which does not repeat.
+    /// Whether the call at the first site does other work too, which does not repeat.
     pub is_part_of_a_call: bool,
     /// Its share of all measured steps, from 0 to 1, were the runtime to absorb nothing.
     pub share: f64,
@@ -212,6 +213,8 @@ pub struct Finding {
     pub advice: Advice,
     /// Whether its time is part of the wait for a batch.
     pub(crate) is_in_input: bool,
+    /// By what factor one stalled step has shrunk `share`.
+    pub(crate) dilution: f64,
     /// Its ops and their stacks in the first of its processes, in order.
     pub(crate) keys: Vec<SiteKey>,
 }
@@ -245,6 +248,7 @@ impl Finding {
             nan: None,
             advice: Advice::default(),
             is_in_input: false,
+            dilution: 1.0,
             keys: Vec::new(),
         }
     }
@@ -296,9 +300,9 @@ impl Finding {
         matches!(self.remedy, Remedy::Deliberate)
     }
 
-    /// Whether it is large enough to be shown without being asked for.
+    /// Whether it is large enough to be shown without being asked for. One stall does not hide it.
     pub fn is_worth_showing(&self) -> bool {
-        self.weight() >= WORTH_SHOWING
+        self.weight().max(self.share * self.dilution) >= WORTH_SHOWING
     }
 
     /// Whether the runtime absorbs most of it.

@@ -14,7 +14,8 @@ use crate::nesting::{MOST_THREADS, keep_threads};
 pub struct OpTotal {
     /// The op: `aten::linear`.
     pub name: Arc<str>,
-    /// Its calls, with those inside other ops.
+    /// Its calls, with those inside other ops. As in torch's `key_averages()`, an op whose only
+    /// child has its own name is one call.
     pub calls: u64,
     /// Its time, with that of the ops inside it.
     pub inclusive_ns: u64,
@@ -44,28 +45,65 @@ pub(crate) fn merge<'a>(all: impl Iterator<Item = &'a OpTotal>) -> Vec<OpTotal> 
     merged
 }
 
+/// The ended ops of one depth whose parent has not ended.
+struct Siblings {
+    depth: u16,
+    duration_ns: u64,
+    /// The name of the op, while there is only one.
+    only: Option<NameId>,
+}
+
+/// What an op's children tell of it.
+#[derive(Clone, Copy)]
+pub(crate) struct Counted {
+    /// Its time without theirs.
+    pub self_ns: u64,
+    /// The time of its only child, if that has its name and so is no call of its own.
+    pub namesake_ns: Option<u64>,
+}
+
 #[derive(Default)]
 pub(crate) struct OpTotals {
     by_name: HashMap<NameId, OpTotal>,
-    /// For each thread, the ended ops whose parent has not ended: their depth and time.
-    orphans: HashMap<ThreadId, Vec<(u16, u64)>>,
+    /// For each thread, the outermost first.
+    orphans: HashMap<ThreadId, Vec<Siblings>>,
+    /// The ops that count as part of their parent's call.
+    pub namesakes: u64,
 }
 
 impl OpTotals {
-    /// Counts an op, which ends after those inside it. Gives its time without theirs.
-    pub fn count(&mut self, name: NameId, thread: ThreadId, depth: u16, duration_ns: u64) -> u64 {
+    /// Counts an op, which ends after those inside it.
+    pub fn count(
+        &mut self,
+        name: NameId,
+        thread: ThreadId,
+        depth: u16,
+        duration_ns: u64,
+    ) -> Counted {
         let orphans = self.orphans.entry(thread).or_default();
-        let mut self_ns = duration_ns;
-        while let Some((_, inner_ns)) = orphans.pop_if(|(inner, _)| *inner > depth) {
-            self_ns = self_ns.saturating_sub(inner_ns);
+        let mut counted = Counted { self_ns: duration_ns, namesake_ns: None };
+        while let Some(inner) = orphans.pop_if(|inner| inner.depth > depth) {
+            counted.self_ns = counted.self_ns.saturating_sub(inner.duration_ns);
+            // With a coarse clock, a call that took no time only seems to be inside its neighbour.
+            let is_a_namesake = inner.only == Some(name) && inner.duration_ns > 0;
+            counted.namesake_ns = is_a_namesake.then_some(inner.duration_ns);
         }
         match orphans.last_mut() {
-            Some((last, sum)) if *last == depth => *sum = sum.saturating_add(duration_ns),
-            _ if depth > 0 => orphans.push((depth, duration_ns)),
+            Some(last) if last.depth == depth => {
+                last.duration_ns = last.duration_ns.saturating_add(duration_ns);
+                last.only = None;
+            }
+            _ if depth > 0 => orphans.push(Siblings { depth, duration_ns, only: Some(name) }),
             _ => {}
         }
-        self.count_whole(OuterOp { name, duration_ns, self_ns });
-        self_ns
+        self.count_whole(OuterOp { name, duration_ns, self_ns: counted.self_ns });
+        if let Some(namesake_ns) = counted.namesake_ns {
+            let total = self.by_name.entry(name).or_default();
+            total.calls -= 1;
+            total.inclusive_ns = total.inclusive_ns.saturating_sub(namesake_ns);
+            self.namesakes += 1;
+        }
+        counted
     }
 
     /// Counts an op whose own time is known.

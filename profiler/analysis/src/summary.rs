@@ -8,8 +8,8 @@ use dltop_trace::{Role, Sees, SessionEnd, StreamId};
 use crate::profile::Profile;
 use crate::rules::repeats::LEAST_COMPARABLE_STEPS;
 use crate::{
-    DeviceSummary, Finding, KernelTotal, OpTotal, SlowestRank, Step, StepFigures, StepLoop, Usage,
-    WaitTotal,
+    DeviceSummary, Finding, KernelTotal, OpTotal, Rule, SlowestRank, Step, StepFigures, StepLoop,
+    Usage, WaitTotal,
 };
 
 /// The state of a run, over all its processes.
@@ -44,6 +44,9 @@ pub struct Summary {
     pub lost_events: u64,
     /// Why the trace is not the whole of what was watched, a clause each.
     pub flaws: Vec<String>,
+    /// A process that was killed before it had shown a step. Programs kill their helpers, so that
+    /// is no flaw, but it may have done any work in its last moments.
+    pub killed_helper: Option<u32>,
 }
 
 impl Summary {
@@ -66,9 +69,11 @@ impl Summary {
         self.processes.iter().any(|process| process.device.is_some()).then_some(sum)
     }
 
-    /// The most steps that any process finished.
+    /// The most steps that any process finished. Workers count only if no other process has steps.
     pub fn steps(&self) -> u64 {
-        self.processes.iter().map(|process| process.steps).max().unwrap_or(0)
+        let with_steps = self.processes.iter().filter(|process| process.steps > 0);
+        let most = with_steps.map(|process| (!process.role.is_worker(), process.steps)).max();
+        most.map_or(0, |(_, steps)| steps)
     }
 }
 
@@ -76,7 +81,7 @@ impl Summary {
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct Totals {
-    /// Ops, with those inside others.
+    /// Ops, with those inside others, also of the same name.
     pub ops: u64,
     /// Redundant ops, whether or not a cache absorbed them.
     pub redundant_ops: Option<u64>,
@@ -138,6 +143,8 @@ pub struct ProcessSummary {
     pub device: Option<DeviceSummary>,
     /// Its own findings, in no order.
     pub findings: Vec<Finding>,
+    /// The rules whose findings it may lack though the waste is there, each with the reason as a clause.
+    pub unjudged: Vec<(Rule, &'static str)>,
     /// What each op used at each line, if [`Options::usage`](crate::Options::usage) asked for it.
     pub usage: Vec<Usage>,
     /// Where its time and memory went.

@@ -5,7 +5,7 @@ use std::fmt::{self, Write};
 use std::path::Path;
 
 use dltop_analysis::Rule;
-use dltop_trace::quantity;
+use dltop_trace::{quantity, secrets};
 use toml::de::DeTable;
 
 use crate::document::{Document, Error, Key, Value};
@@ -103,8 +103,9 @@ impl Baseline {
         let text = |name| {
             field(name).and_then(|(key, value)| document.string(key, value)).map(str::to_owned)
         };
-        let name =
-            LineKey { file: text("file")?, function: text("function")?, code: text("code")? };
+        let (file, function, code) = (text("file")?, text("function")?, text("code")?);
+        // The code of a trace is masked, and that of an older baseline is not.
+        let name = LineKey { file, function, code: secrets::mask_source(&code).unwrap_or(code) };
         let rule = field("rule").and_then(|(key, value)| {
             rule_named(document.string(key, value)?).map_err(|why| document.error(value, why))
         })?;

@@ -41,7 +41,11 @@ impl Document {
             Ok(length) if length as u64 > MOST_BYTES => {
                 Err(Error::about(path, "it is larger than 4 MiB"))
             }
-            Ok(_) => Ok(Self { path: path.to_owned(), text: decode(&bytes) }),
+            Ok(_) => {
+                let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+                let text = text.replace("\r\n", "\n").replace('\r', "\n");
+                Ok(Self { path: path.to_owned(), text })
+            }
         }
     }
 
@@ -116,18 +120,4 @@ impl Document {
         let column = before.rsplit('\n').next().unwrap_or_default().chars().count() + 1;
         format!("{}:{}:{column}", self.path.display(), before.matches('\n').count() + 1)
     }
-}
-
-/// The text of a file in UTF-8, UTF-16 or Latin-1, with no byte-order mark and plain line ends.
-fn decode(bytes: &[u8]) -> String {
-    let wide = |unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    let text = match (bytes, str::from_utf8(bytes)) {
-        ([0xff, 0xfe, ..] | [1..=0x7f, 0, ..], _) => wide(u16::from_le_bytes),
-        ([0xfe, 0xff, ..] | [0, 1..=0x7f, ..], _) => wide(u16::from_be_bytes),
-        (_, Ok(text)) => text.to_owned(),
-        (_, Err(_)) => bytes.iter().copied().map(char::from).collect(),
-    };
-    text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n")
 }

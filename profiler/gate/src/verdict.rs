@@ -94,7 +94,7 @@ pub fn judge(review: &Review<'_>, budgets: &[Budget]) -> Verdict {
     }
     verdict.budgets.sort_by_key(|budget| (budget.measure, budget.rule));
     for budget in &verdict.budgets {
-        let objection = judged(review.summary).find_map(|process| blindness(process, budget));
+        let objection = leading(review.summary).find_map(|process| blindness(process, budget));
         if let Some(objection) = objection.filter(|new| !verdict.objections.contains(new)) {
             verdict.objections.push(objection);
         }
@@ -103,7 +103,7 @@ pub fn judge(review: &Review<'_>, budgets: &[Budget]) -> Verdict {
         review.baseline.iter().flat_map(|baseline| baseline.lines.keys()).map(|(_, rule)| *rule);
     let mut rules = verdict.budgets.iter().filter_map(|budget| budget.rule).chain(known);
     let of_invariants = rules.any(|rule| rule == Rule::StepInvariant);
-    if of_invariants && judged(review.summary).any(|process| !process.shows_invariants()) {
+    if of_invariants && leading(review.summary).any(|process| !process.shows_invariants()) {
         verdict.objections.push("step-invariant cannot be judged on so few steps".to_owned());
     }
     let of_nans = verdict.budgets.iter().any(|budget| budget.rule == Some(Rule::NanOrigin));
@@ -137,15 +137,22 @@ fn blindness(process: &ProcessSummary, budget: &Budget) -> Option<String> {
     if needs_times && process.sees.contains(Sees::UNTIMED) {
         return Some("the trace has no times".to_owned());
     }
-    match budget.rule.filter(|_| process.sees.contains(Sees::IMPORTED)) {
-        _ if !budget.measure.is_of_findings() => no_memory(),
+    if !budget.measure.is_of_findings() {
+        return no_memory();
+    }
+    let lacking = match budget.rule.filter(|_| process.sees.contains(Sees::IMPORTED)) {
         None | Some(Rule::RepeatedOp | Rule::StepInvariant | Rule::GrowingConcat) => no_identity(),
         Some(Rule::InputWait | Rule::NanOrigin) => None,
         Some(Rule::MemoryGrowth) => no_memory(),
         // Another tool's trace shows some cases of the other rules at most, so only a finding counts.
         Some(rule) if process.findings.iter().any(|finding| finding.rule == rule) => None,
         Some(rule) => Some(format!("another tool's trace cannot rule out {}", rule.name())),
-    }
+    };
+    let rule = budget.rule.unwrap_or(Rule::RepeatedOp);
+    lacking.or_else(|| {
+        let (_, why) = process.unjudged.iter().find(|(unjudged, _)| *unjudged == rule)?;
+        Some(format!("{} cannot be judged: {why}", budget.rule.map_or("waste", Rule::name)))
+    })
 }
 
 pub(crate) fn watches_nan(summary: &Summary) -> bool {
@@ -165,6 +172,8 @@ pub(crate) fn objections(summary: &Summary) -> Vec<String> {
         _ => {}
     }
     objections.extend(summary.flaws.iter().cloned());
+    let killed = summary.killed_helper;
+    objections.extend(killed.map(|pid| format!("the recording of process {pid} has no end")));
     if summary.processes.iter().any(|process| process.is_sampled) {
         objections.push("the trace was sampled; record with `--capture all`".to_owned());
     }
@@ -173,7 +182,9 @@ pub(crate) fn objections(summary: &Summary) -> Vec<String> {
             process.role == Role::Worker && process.measured.working_ops > 0
         };
         objections.push(match summary.processes.iter().any(is_busy_worker) {
-            true => "only workers ran ops, and they have no steps to judge".to_owned(),
+            true => {
+                "only a data loader's workers ran ops, and they have no steps to judge".to_owned()
+            }
             false => "no ops were seen".to_owned(),
         });
     }
@@ -189,14 +200,27 @@ pub(crate) fn memory_figures(summary: &Summary) -> BTreeMap<Measure, f64> {
     Measure::LIMITED.iter().filter(|measure| !measure.is_of_findings()).filter_map(worst).collect()
 }
 
-/// The processes that budgets per step apply to. A helper with no steps, beside a process that has
-/// some, has nothing to be measured by.
+/// The processes that budgets apply to. A launcher with no steps, beside a process that has some,
+/// has nothing to be measured by.
 fn judged(summary: &Summary) -> impl Iterator<Item = &ProcessSummary> {
-    let has_steps = summary.steps() > 0;
+    let has_steps = summary.processes.iter().any(|it| it.role == Role::Main && it.steps > 0);
     summary.processes.iter().filter(move |process| {
-        process.role == Role::Main
-            && process.measured.working_ops > 0
-            && (process.steps > 0 || !has_steps)
+        let counts = match process.role {
+            Role::Main => process.steps > 0 || !has_steps,
+            role => role == Role::PoolWorker,
+        };
+        counts && process.measured.working_ops > 0
+    })
+}
+
+/// Those of them that run the model, and so must show all that a budget needs. The others only
+/// start a pool, or prepare data in one.
+fn leading(summary: &Summary) -> impl Iterator<Item = &ProcessSummary> {
+    let lead_is_a_worker = summary.lead().is_some_and(|lead| lead.role.is_worker());
+    let has_main = !lead_is_a_worker && judged(summary).any(|it| it.role == Role::Main);
+    let has_steps = summary.steps() > 0;
+    judged(summary).filter(move |process| {
+        if has_main { process.role == Role::Main } else { process.steps > 0 || !has_steps }
     })
 }
 
@@ -206,8 +230,13 @@ fn readings(review: &Review<'_>, budgets: &[Budget]) -> Vec<Reading> {
         let is_judged = judged(review.summary).any(|other| std::ptr::eq(other, process));
         let counted = review.counted(process);
         // A denied rule is denied in a data loader's workers too.
-        let applies = |budget: &Budget| {
-            is_judged || budget.measure == Measure::Findings && !counted.is_empty()
+        let applies = |budget: &Budget| match budget.measure {
+            Measure::Findings => is_judged || !counted.is_empty(),
+            // A worker with no steps would have its whole life's allocations count as one step's.
+            Measure::Allocations | Measure::AllocatedBytes if process.role.is_worker() => {
+                is_judged && (process.steps > 0 || review.summary.steps() == 0)
+            }
+            _ => is_judged,
         };
         for (position, &budget) in budgets.iter().enumerate().filter(|(_, budget)| applies(budget))
         {

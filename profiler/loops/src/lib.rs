@@ -13,7 +13,7 @@ mod parse;
 mod skeleton;
 mod tokens;
 
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 
 pub use tokens::{Token, tokens};
 
@@ -88,6 +88,8 @@ pub struct Outline {
     long_statements: Vec<RangeInclusive<u32>>,
     /// The lines of each `while`, `break` and `return`.
     exits: Vec<u32>,
+    /// The Python blocks whose errors are caught, each before those inside it.
+    guarded: Vec<Range<Position>>,
 }
 
 impl Outline {
@@ -139,6 +141,19 @@ impl Outline {
     /// Whether a test can end a loop early: it is a `while`, or it holds a `break` or a `return`.
     pub fn may_stop_early(&self, found: &Loop) -> bool {
         self.exits.iter().any(|line| (found.line..=found.last_line).contains(line))
+    }
+
+    /// Whether `position` is in a block whose errors are caught, such as the body of a `try`, with
+    /// no loop or function in between.
+    pub fn catches_errors_at(&self, position: Position) -> bool {
+        let holds = |block: &&Range<Position>| match position.column {
+            0 => (block.start.line..=block.end.line).contains(&position.line),
+            _ => block.contains(&position),
+        };
+        self.guarded.iter().rfind(holds).is_some_and(|block| {
+            let mut inside = self.around(position).filter(|(_, it)| it.start >= block.start);
+            inside.all(|(_, region)| matches!(region.kind, Kind::With(_)))
+        })
     }
 
     /// The first and last line of the simple statement on `line`.
@@ -220,6 +235,34 @@ for x in y:
         assert_eq!(around("each", "<module>"), [1, 2, 5]);
         assert_eq!(around("[each", "<module>"), [1, 2]);
         assert_eq!(around("each", "<listcomp>"), [5]);
+    }
+
+    #[test]
+    fn errors_are_caught_only_directly_inside_a_block_that_catches_them() {
+        let text = "\
+try:
+    caught()
+    for x in xs:
+        looped()
+        with contextlib.suppress(ValueError), lock:
+            suppressed()
+except RuntimeError:
+    handling()
+try:
+    cleaned_up()
+finally:
+    with lock:
+        locked()
+";
+        let outline = Outline::parse("a.py", text);
+        for column in [0, 13] {
+            let caught = (1..=13).filter(|&line| {
+                let calls = text.lines().nth(line as usize - 1).unwrap().ends_with("()");
+                let column = if line == 2 { column.min(5) } else { column };
+                calls && outline.catches_errors_at(Position { line, column })
+            });
+            assert_eq!(Vec::from_iter(caught), [2, 6]);
+        }
     }
 
     #[test]

@@ -47,7 +47,7 @@ pub(crate) fn walk(path: &str, text: &str, visit: &mut dyn FnMut(Node<'_>) -> bo
 }
 
 fn add(node: Node<'_>, text: &str, outline: &mut Outline) -> Option<()> {
-    let Outline { regions, comments, long_statements, exits } = outline;
+    let Outline { regions, comments, long_statements, exits, guarded } = outline;
     let lines = position(node.start_position()).line..=position(node.end_position()).line;
     if ["while", "break", "return"].contains(&node.kind()) {
         exits.push(*lines.start());
@@ -56,6 +56,9 @@ fn add(node: Node<'_>, text: &str, outline: &mut Outline) -> Option<()> {
         long_statements.push(lines);
     }
     let body = || node.child_by_field_name("body");
+    if catches_errors(node, text) {
+        guarded.push(position(body()?.start_position())..position(body()?.end_position()));
+    }
     let mut push = |kind, line_of: Node<'_>, first: Node<'_>, last: Node<'_>| {
         let (start, end) = (position(first.start_position()), position(last.end_position()));
         regions.push(Region { kind, line: position(line_of.start_position()).line, start, end });
@@ -95,6 +98,21 @@ fn add(node: Node<'_>, text: &str, outline: &mut Outline) -> Option<()> {
         _ => {}
     }
     Some(())
+}
+
+/// Whether it is a `try` with a handler, or a `with` that swallows or expects an error.
+fn catches_errors(node: Node<'_>, text: &str) -> bool {
+    match node.kind() {
+        "try_statement" => {
+            node.children(&mut node.walk()).any(|it| it.kind().starts_with("except"))
+        }
+        "with_statement" => {
+            let items = node.named_child(0).and_then(|clause| text.get(clause.byte_range()));
+            let catchers = ["suppress(", "raises(", "assertRaises"];
+            items.is_some_and(|items| catchers.iter().any(|name| items.contains(name)))
+        }
+        _ => false,
+    }
 }
 
 /// Whether it stands directly in a block, and has no block of its own.

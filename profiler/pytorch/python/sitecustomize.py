@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 
 TYPE_CHECKING = False  # Importing `typing` would slow down the start of every Python.
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from types import ModuleType
 
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
+_STARTED = time.time()
 
 
 class _TorchFinder:
@@ -51,6 +53,7 @@ class _TorchFinder:
 
         def execute_then_start(module: ModuleType) -> None:
             del loader.exec_module
+            _announce()
             execute(module)
             if self in sys.meta_path:
                 sys.meta_path.remove(self)
@@ -59,9 +62,17 @@ class _TorchFinder:
         loader.exec_module = execute_then_start  # type: ignore[method-assign]
 
 
+def _announce() -> None:
+    import contextlib
+
+    # `_start` meets the same error, and reports it.
+    with contextlib.suppress(Exception):
+        _probe().announce()
+
+
 def _start(torch: ModuleType) -> None:
     try:
-        _probe().start(torch)
+        _probe().start(torch, _STARTED)
     except Exception as error:
         _complain(error)
 

@@ -7,6 +7,7 @@ use std::ptr;
 use dltop_record::Writer;
 
 use crate::files::OpenFile;
+use crate::fork;
 use crate::heap::Movement;
 use crate::ops::OpenOps;
 use crate::probe::{self, Probe};
@@ -30,12 +31,16 @@ pub struct Thread {
     pub files: Vec<OpenFile>,
     /// The probe's own time on this thread.
     pub overhead_ns: u64,
+    /// In a pool's worker, how many ops had started when the last task ended.
+    pub ops_at_last_task: u64,
     /// To be dropped once nothing is locked or borrowed.
     pub dead: Vec<WeakStorage>,
 }
 
 thread_local! {
     static THREAD: RefCell<Thread> = RefCell::default();
+    /// Memory that was allocated or freed while this thread was inside the probe.
+    static LATE: RefCell<Vec<Movement>> = const { RefCell::new(Vec::new()) };
 }
 
 impl Thread {
@@ -73,7 +78,11 @@ struct Ticker;
 
 impl Observer for Ticker {
     unsafe fn start(_: usize) {
-        if let Some(probe) = probe::started().filter(|probe| !probe.is_capturing()) {
+        // This op may be inside a kernel that holds a lock, such as a random generator's.
+        if let Some(probe) = probe::started()
+            && !probe.is_capturing()
+            && !fork::is_under_way()
+        {
             on_thread(probe, |thread| thread.tick(probe, None));
         }
     }
@@ -126,8 +135,15 @@ impl<const SCOPE: u8> Observer for Watcher<SCOPE> {
 pub fn emit(probe: &'static Probe, event: Movement) {
     let mut event = Some(event);
     on_thread(probe, |thread| thread.ops.defer(&mut event));
-    if let Some(event) = event {
-        probe.recorder.write(|writer| event.write(writer, probe.recorder.now()));
+    let Some(event) = event else { return };
+    let mut late = LATE.try_with(RefCell::take).unwrap_or_default();
+    let written = probe.recorder.write(|writer| {
+        late.drain(..).chain([event]).for_each(|it| it.write(writer, probe.recorder.now()));
+    });
+    // The probe has re-entered itself. The event waits for the next one.
+    if written.is_none() && probe.recorder.is_recording() {
+        late.push(event);
+        let _ = LATE.try_with(|slot| slot.replace(late));
     }
 }
 

@@ -3,6 +3,7 @@
 //! Hashing costs about as much as a cheap op, so it is done only at stacks that have repeated, and
 //! in only some of the steps. Which ones depends on counts alone.
 
+use std::hash::Hasher;
 use std::ops::Range;
 
 use dltop_trace::StackId;
@@ -10,6 +11,7 @@ use foldhash::HashMap;
 use twox_hash::XxHash3_64;
 
 use crate::gpu::reads;
+use crate::peek;
 use crate::torch::{Extent, Tensor};
 
 /// A stack is checked in this many steps after its first repeat, and then in every eighth.
@@ -61,9 +63,24 @@ impl Digest {
 
     fn of_span(tensor: &Tensor<'_>, extent: &Extent, span: Range<usize>) -> Option<Self> {
         let storage = tensor.storage().filter(|_| span.len() <= MOST_BYTES)?;
-        let bytes = reads::bytes(storage, extent, span.clone()).ok()?;
-        Some(Self { span, is_on_host: extent.is_on_host(), hash: XxHash3_64::oneshot(&bytes) })
+        let hash = if extent.is_on_host() && storage.is_foreign() {
+            hash_foreign(storage.start_of(&span)?, span.len())?
+        } else {
+            XxHash3_64::oneshot(&reads::bytes(storage, extent, span.clone()).ok()?)
+        };
+        Some(Self { span, is_on_host: extent.is_on_host(), hash })
     }
+}
+
+/// Hashes memory that may be unmapped, a piece at a time so that the copy stays in the cache.
+fn hash_foreign(address: usize, length: usize) -> Option<u64> {
+    const PIECE_BYTES: usize = 128 << 10;
+    let (mut hasher, mut buffer) = (XxHash3_64::new(), vec![0; length.min(PIECE_BYTES)]);
+    for start in (0..length).step_by(PIECE_BYTES) {
+        let piece = &mut buffer[..PIECE_BYTES.min(length - start)];
+        peek::copy(address + start, piece).then(|| hasher.write(piece))?;
+    }
+    Some(hasher.finish())
 }
 
 struct Suspect {

@@ -4,10 +4,12 @@
 //! the modules `torch` and `python` hold all that it knows of their private layouts, and check it before
 //! use. `docs/pytorch.md` explains the whole.
 
+mod borrowed;
 mod callbacks;
 mod confirm;
 mod extensions;
 mod files;
+mod fork;
 mod gpu;
 mod heap;
 mod hooks;
@@ -25,12 +27,14 @@ mod ranges;
 mod requests;
 mod sampling;
 mod schema;
+mod sources;
 mod stacks;
 mod state;
 mod steps;
 mod switchboard;
 mod torch;
 mod unrecorded;
+mod workers;
 
 use std::ffi::{CStr, c_char};
 use std::{panic, slice};

@@ -45,6 +45,8 @@ pub struct Tracked {
     pub fresh_digest: Option<Digest>,
     /// Whether code outside torch has been given its memory, and may write there at any time.
     pub is_exposed: bool,
+    /// Whether an op has read it, or has handed it out, since its memory came to be shared.
+    pub is_known_as_shared: bool,
     /// What a NaN in it is, if no op has put that there. Known only while debugging.
     pub unexplained: Option<Cause>,
     /// The number and size of its block, if the allocator's hook has not seen that.
@@ -196,6 +198,7 @@ impl Lineage {
                 places: SmallVec::new(),
                 fresh_digest: None,
                 is_exposed: false,
+                is_known_as_shared: false,
                 unexplained: None,
                 unwatched: None,
             }),

@@ -10,14 +10,15 @@ use dltop_trace::{Home, Owner, Role, Sees};
 
 use crate::extensions::Extensions;
 use crate::hooks::Watched;
-use crate::python::{Description, Frame, Python};
+use crate::python::{Frame, Python};
 use crate::schema::Schemas;
-use crate::stacks::{self, Folders, Outlines};
+use crate::sources::Sources;
+use crate::stacks::{self, Folders};
 use crate::state::State;
 use crate::switchboard::{Mode, Switchboard};
-use crate::torch::Torch;
+use crate::torch::{CallbackLock, Torch};
 use crate::unrecorded::Unrecorded;
-use crate::{Failure, gpu, heap};
+use crate::{Failure, fork, gpu, heap, workers};
 
 /// What is known of the program's torch and Python. A forked child inherits it.
 pub struct Host {
@@ -26,7 +27,9 @@ pub struct Host {
     pub torch: Torch,
     pub schemas: Schemas,
     pub folders: Folders,
-    pub outlines: Outlines,
+    pub sources: Sources,
+    pub callback_lock: CallbackLock,
+    /// It is locked only while the recorder's writer is.
     extensions: Mutex<Extensions>,
     watched: Watched,
     pub switchboard: Switchboard,
@@ -36,16 +39,23 @@ pub struct Host {
 /// The recording of one process.
 pub struct Probe {
     pub host: &'static Host,
+    pub role: Role,
     pub recorder: Recorder,
     pub blocks: Mutex<heap::Blocks>,
     pub unrecorded: Unrecorded,
     state: Mutex<State>,
 }
 
+/// Locked while the probe or a recorder starts.
+pub struct Setup {
+    /// Whether this process has tried to start its probe.
+    has_tried: bool,
+}
+
 static HOST: OnceLock<Host> = OnceLock::new();
 /// Null until this process's first op. A probe is never freed.
 static PROBE: AtomicPtr<Probe> = AtomicPtr::new(ptr::null_mut());
-static STARTING: AtomicBool = AtomicBool::new(false);
+static SETUP: Mutex<Setup> = Mutex::new(Setup { has_tried: false });
 /// The folder of the dltop that brought the probe into a program under way.
 pub static ATTACHED_FROM: OnceLock<PathBuf> = OnceLock::new();
 
@@ -57,20 +67,21 @@ impl Host {
         schemas: Schemas,
         folders: Folders,
         watched: Watched,
-    ) -> Self {
-        let (outlines, extensions, switchboard, sees_allocations) = Default::default();
-        Self {
+        sources: Sources,
+    ) -> Result<Self, Failure> {
+        Ok(Self {
+            callback_lock: CallbackLock::find(&format!("{}/lib", folders.torch))?,
             framework,
             python,
             torch,
             schemas,
             folders,
-            outlines,
-            extensions,
+            sources,
             watched,
-            switchboard,
-            sees_allocations,
-        }
+            extensions: Mutex::default(),
+            switchboard: Switchboard::default(),
+            sees_allocations: AtomicBool::default(),
+        })
     }
 
     pub fn switch(&self, mode: Mode) {
@@ -81,11 +92,9 @@ impl Host {
         self.switchboard.is(mode)
     }
 
-    /// Whether a C++ extension may read tensors unseen. A lock that was held at a fork says yes.
+    /// Whether a C++ extension may read or write tensors unseen.
     pub fn has_extensions(&self) -> bool {
-        self.extensions
-            .try_lock()
-            .map_or(true, |mut extensions| extensions.any(&self.folders.torch))
+        lock(&self.extensions).any(&self.folders.torch)
     }
 
     pub fn sees_allocations(&self) -> bool {
@@ -100,54 +109,33 @@ impl Host {
         self.frames().iter().rev().take(4).any(is_own)
     }
 
-    /// A spawned child first runs the top of its parent's script. Its role is not known until then.
-    /// A fork server may run it for its children, and never has a role.
-    fn is_preparing_a_child(&self) -> bool {
-        let runs = |function| self.runs_any(&[("/multiprocessing/forkserver.py", function)]);
-        runs("main") && !runs("_serve_one")
-            || self.runs_any(&[
-                ("/multiprocessing/spawn.py", "_fixup_main_from_path"),
-                ("/multiprocessing/spawn.py", "_fixup_main_from_name"),
-            ])
-    }
-
-    /// Whether this process serves another, which may kill it once it has what it needs.
-    fn is_in_a_worker(&self) -> bool {
-        self.runs_any(&[
-            ("/data/_utils/worker.py", "_worker_loop"),
-            ("/multiprocessing/pool.py", "worker"),
-            ("/concurrent/futures/process.py", "_process_worker"),
-        ])
-    }
-
-    fn runs_any(&self, functions: &[(&str, &str)]) -> bool {
-        let is_listed = |frame: Description| {
-            functions
-                .iter()
-                .any(|(file, name)| frame.function == *name && frame.file.ends_with(file))
-        };
-        self.frames().iter().map(|frame| self.python.describe(frame)).any(is_listed)
-    }
-
-    fn frames(&self) -> Vec<Frame> {
+    /// The calling thread's frames, outermost first.
+    pub fn frames(&self) -> Vec<Frame> {
         let mut frames = Vec::new();
         self.python.frames(&mut frames);
         frames
     }
 }
 
-pub fn install(host: Host) -> Result<(), Failure> {
-    HOST.set(host).map_err(|_| "the probe is installed already")?;
-    let host = self::host().ok_or("the probe was not installed")?;
-    // The parent's locks may be held and its threads are gone, so a child leaves all of that be.
-    extern "C" fn forget_the_parent() {
+impl Setup {
+    /// A forked child has none of its parent's threads, so it starts a probe of its own.
+    pub fn forget_the_parent(&mut self) {
         PROBE.store(ptr::null_mut(), Ordering::Release);
-        STARTING.store(false, Ordering::Release);
-        HOST.get().inspect(|host| host.switchboard.forked());
-        gpu::forget_the_parent();
+        self.has_tried = false;
     }
-    // SAFETY: the handler only stores to atomics, and this library is never unloaded.
-    unsafe { libc::pthread_atfork(None, None, Some(forget_the_parent)) };
+}
+
+pub fn lock_setup() -> MutexGuard<'static, Setup> {
+    lock(&SETUP)
+}
+
+pub fn install(host: Host) -> Result<(), Failure> {
+    if HOST.get().is_some() {
+        return Err("the probe is installed already".to_owned());
+    }
+    fork::install_handlers();
+    let _setup = lock_setup();
+    let host = HOST.get_or_init(|| host);
     host.sees_allocations.store(heap::watch(host), Ordering::Relaxed);
     gpu::install(&format!("{}/lib", host.folders.torch), host.sees_allocations());
     // It captures, unless another thread has started the probe by now and found nobody watching.
@@ -168,17 +156,10 @@ pub fn started() -> Option<&'static Probe> {
 /// This process's probe, which the first caller starts. Others wait for that, or their ops would
 /// write to tensors unseen.
 pub fn start() -> Option<&'static Probe> {
-    if started().is_none() && host()?.is_preparing_a_child() {
-        return None;
-    }
-    if started().is_none() && !STARTING.swap(true, Ordering::AcqRel) {
-        PROBE.store(Box::into_raw(Box::new(Probe::new(host()?))), Ordering::Release);
-    }
-    for _ in 0..1000 {
-        if started().is_some() {
-            break;
-        }
-        std::thread::sleep(std::time::Duration::from_millis(1));
+    let host = host().filter(|host| started().is_some() || !workers::is_preparing_a_child(host))?;
+    let mut setup = lock_setup();
+    if !std::mem::replace(&mut setup.has_tried, true) {
+        PROBE.store(Box::into_raw(Box::new(Probe::new(host))), Ordering::Release);
     }
     started()
 }
@@ -189,7 +170,7 @@ pub fn start_for_a_file() {
         && host().is_some_and(|host| {
             host.is(Mode::Capturing)
                 && !host.python.is_importing(&host.frames())
-                && (host.is_near_own_code() || host.is_in_a_worker())
+                && (host.is_near_own_code() || workers::role(host).is_worker())
         })
     {
         start();
@@ -225,10 +206,8 @@ impl Probe {
         sees.set(Sees::KERNELS, gpu::may_time());
         sees.set(Sees::EVERY_READ, host.watched.reads);
         let mut config = config(host.framework.clone(), sees);
-        if host.is_in_a_worker() {
-            config.role = Role::Worker;
-        }
-        let marks_steps = config.role == Role::Main;
+        let role = workers::role(host);
+        config.role = role;
         config.on_switch =
             Some(Box::new(|on| host.switch(if on { Mode::Capturing } else { Mode::Off })));
         config.on_debug = Some(Box::new(|is_debugging| {
@@ -265,9 +244,10 @@ impl Probe {
             .iter()
             .filter(|(is_seen, _)| !is_seen)
             .for_each(|(_, sentence)| recorder.blind_spot(sentence));
-        let state = State::new(host, u64::from(recorder.is_recording()), marks_steps);
+        let state = State::new(host, u64::from(recorder.is_recording()), role != Role::Worker);
         Self {
             host,
+            role,
             recorder,
             blocks: Mutex::default(),
             unrecorded: Unrecorded::default(),

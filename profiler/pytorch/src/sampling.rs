@@ -221,8 +221,9 @@ impl State {
         let Some(Pause { steps, span, step_ns, .. }) = &mut self.sampler.pause else { return };
         let (steps, duration_ns, time) = (std::mem::take(steps), span.1.ns_since(span.0), span.1);
         (span.0, *step_ns) = (time, duration_ns.checked_div(steps).unwrap_or(*step_ns));
+        let allocated_bytes = probe::lock(&probe.blocks).live_bytes + probe.unrecorded.bytes();
         writer.emit(Gauges {
-            live_bytes: probe::lock(&probe.blocks).live_bytes + probe.unrecorded.bytes(),
+            live_bytes: allocated_bytes + self.borrowed.live_bytes,
             pool_bytes: 0,
             cache_bytes: 0,
             time,

@@ -32,6 +32,7 @@ enum Nature {
     Concat,
     Elementwise,
     HostRead,
+    Informative,
 }
 
 /// Arguments that are written unless one of some others is zero or false.
@@ -64,6 +65,7 @@ impl Schema {
             Some(Nature::Concat) => OpFlags::CONCAT,
             Some(Nature::Elementwise) => OpFlags::ELEMENTWISE,
             Some(Nature::HostRead) => OpFlags::HOST_READ,
+            Some(Nature::Informative) => OpFlags::INFORMATIVE,
             None => OpFlags::empty(),
         }
     }

@@ -1,11 +1,10 @@
 //! From Python's frames to a trace's stacks, with the loops and modules that they are in.
 
 use std::path::Path as FilePath;
-use std::sync::{Arc, LazyLock, Mutex};
-use std::time::{Duration, SystemTime};
+use std::sync::{Arc, LazyLock};
 
 use dltop_loops::{ForStatement, Loop, Outline};
-use dltop_record::{Writer, read_source};
+use dltop_record::Writer;
 use dltop_trace::control::STEP_VARIABLE;
 use dltop_trace::{Location, NameId, Owner, StackId};
 use foldhash::HashMap;
@@ -14,14 +13,14 @@ use crate::levels::{Level, levels};
 use crate::modules::{self, Modules};
 use crate::passes::{Passes, UNREAD};
 use crate::peek::Checked;
-use crate::probe::{ATTACHED_FROM, Host};
+use crate::probe::Host;
 use crate::python::{Frame, IMPORTER, Position, Python};
 
 /// Code that is made at run time can make new stacks without end. Past this many, a new one is cut
 /// down to the part that is known.
 const MOST_NODES: usize = 1 << 19;
 
-const NO_SOURCE: &str = "Some code has no source file, or its file changed after the start, so \
+const NO_SOURCE: &str = "Some code has no source file, or its file changed after Python read it, so \
                          its loops cannot be named.";
 
 /// Where the code that is never to blame lives.
@@ -40,6 +39,8 @@ bitflags::bitflags! {
         const CALLING_A_MODULE = 1 << 1;
         const CHECKPOINTING = 1 << 2;
         const STARTING_BACKWARD = 1 << 3;
+        /// Holds for the innermost frame outside the framework alone.
+        const CATCHING_ERRORS = 1 << 4;
     }
 }
 
@@ -91,21 +92,6 @@ impl Path {
     }
 }
 
-/// The files that have been parsed. That is slow, so a forked child takes its parent's.
-#[derive(Default)]
-pub struct Outlines(Mutex<HashMap<Arc<str>, Arc<Outline>>>);
-
-impl Outlines {
-    fn of(&self, path: &str, text: &Arc<str>) -> Arc<Outline> {
-        let parse = || Arc::new(Outline::parse(path, text));
-        // A thread that held the lock at a fork is gone, and never lets go.
-        self.0.try_lock().map_or_else(
-            |_| parse(),
-            |mut known| known.entry(text.clone()).or_insert_with(parse).clone(),
-        )
-    }
-}
-
 struct File {
     name: NameId,
     owner: Owner,
@@ -117,7 +103,6 @@ pub struct Stacks {
     host: &'static Host,
     /// Only the step finder needs the loops in the framework's files.
     finds_steps: bool,
-    started: SystemTime,
     /// Opened in each process, as a child would otherwise read its parent.
     memory: Option<Checked>,
     nodes: HashMap<(Option<StackId>, Position), Arc<Node>>,
@@ -128,10 +113,7 @@ pub struct Stacks {
 impl Stacks {
     pub fn new(host: &'static Host, finds_steps: bool) -> Self {
         let (nodes, files, modules) = Default::default();
-        let age = ATTACHED_FROM.get().and_then(|_| age_of_process()).unwrap_or_default();
-        // File times are coarser than the clock.
-        let started = SystemTime::now() - age + Duration::from_millis(20);
-        Self { host, finds_steps, started, memory: Checked::open().ok(), nodes, files, modules }
+        Self { host, finds_steps, memory: Checked::open().ok(), nodes, files, modules }
     }
 
     /// Brings `path` up to date with the calling thread, its loops' passes and its module too.
@@ -228,6 +210,9 @@ impl Stacks {
 
         let file = self.file(writer, &found.file);
         let at = dltop_loops::Position { line: found.line, column: found.column };
+        if file.owner != Owner::Framework {
+            doing.set(Doing::CATCHING_ERRORS, file.outline.catches_errors_at(at));
+        }
         let location = Location {
             file: file.name,
             function: Some(writer.name(&found.function)),
@@ -256,7 +241,7 @@ impl Stacks {
     }
 
     fn file(&mut self, writer: &mut Writer, path: &str) -> &File {
-        let Self { host, finds_steps, started, .. } = *self;
+        let Self { host, finds_steps, .. } = *self;
         self.files.entry(path.to_owned()).or_insert_with(|| {
             let roundabout = path.contains("/../") || path.contains("/./");
             let direct = roundabout.then(|| std::fs::canonicalize(path).ok()).flatten();
@@ -266,9 +251,9 @@ impl Stacks {
                 || path.ends_with("/modules/transformer.py");
             let owner = owner(path, &host.folders);
             let is_needed = owner != Owner::Framework || is_container || finds_steps;
-            let text = is_needed.then(|| read_source(path.as_ref(), Some(started))).flatten();
+            let text = is_needed.then(|| host.sources.text(path)).flatten();
             let outline =
-                text.as_ref().map(|text| host.outlines.of(path, text)).unwrap_or_default();
+                text.as_ref().map(|text| host.sources.outline(path, text)).unwrap_or_default();
             match text {
                 Some(text) if owner != Owner::Framework || is_container => {
                     writer.source(name, text);
@@ -310,15 +295,4 @@ pub fn owner(path: &str, folders: &Folders) -> Owner {
     } else {
         Owner::User
     }
-}
-
-fn age_of_process() -> Option<Duration> {
-    let (status, uptime) = (
-        std::fs::read_to_string("/proc/self/stat").ok()?,
-        std::fs::read_to_string("/proc/uptime").ok()?,
-    );
-    // The 22nd field, in hundredths of a second since the boot. The second is a name of any form.
-    let started: f64 = status.rsplit_once(')')?.1.split_whitespace().nth(19)?.parse().ok()?;
-    let now: f64 = uptime.split_whitespace().next()?.parse().ok()?;
-    Duration::try_from_secs_f64(now - started / 100.0).ok()
 }

@@ -3,17 +3,19 @@
 use dltop_record::{Writer, thread_id};
 use dltop_trace::{Mark, MarkKind, NameId, Record, StackId, StepCause, Timestamp};
 
+use crate::borrowed::{self, Borrowed};
 use crate::confirm::Confirmer;
 use crate::files::Named;
 use crate::gpu::timing;
 use crate::layouts::Layouts;
 use crate::lineage::Lineage;
-use crate::probe::{Host, Probe};
+use crate::peek;
+use crate::probe::{self, Host, Probe};
 use crate::sampling::Sampler;
 use crate::schema::OpName;
 use crate::stacks::{Path, Stacks};
 use crate::steps::Steps;
-use crate::torch::WeakStorage;
+use crate::torch::{Storage, WeakStorage};
 
 pub struct State {
     epoch: u64,
@@ -22,12 +24,15 @@ pub struct State {
     pub stacks: Stacks,
     pub layouts: Layouts,
     pub lineage: Lineage,
+    pub borrowed: Borrowed,
     pub confirmer: Confirmer,
     pub steps: Steps,
     pub sampler: Sampler,
     pub files: Named,
     /// Where the last backward pass was started. On a GPU its own thread has no frames to say.
     pub backward_call: Option<StackId>,
+    /// Whether a C++ extension is loaded, as of the last step.
+    pub has_extensions: bool,
     has_marked_unseen_reads: bool,
     built_in_names: Vec<Option<NameId>>,
 }
@@ -40,11 +45,13 @@ impl State {
             stacks: Stacks::new(host, marks_steps),
             layouts: Layouts::default(),
             lineage: Lineage::default(),
+            borrowed: Borrowed::default(),
             confirmer: Confirmer::default(),
             steps: Steps::new(marks_steps),
             sampler: Sampler::default(),
             files: Named::default(),
             backward_call: None,
+            has_extensions: false,
             has_marked_unseen_reads: false,
             built_in_names: Vec::new(),
         }
@@ -55,6 +62,7 @@ impl State {
         let is_new = std::mem::replace(&mut self.epoch, epoch) != epoch;
         if is_new {
             self.rejoin();
+            self.borrowed.stop_counting();
             // A new recording has seen no bytes compared.
             (self.sampler, self.confirmer) = Default::default();
         }
@@ -82,7 +90,9 @@ impl State {
             return;
         }
         self.lineage.sweep_at_the_end_of_a_step(writer, dead, now);
-        if self.lineage.doubts_everything || probe.host.has_extensions() {
+        self.borrowed.sweep(writer, borrowed::PER_STEP, dead, now);
+        self.has_extensions = probe.host.has_extensions();
+        if self.lineage.doubts_everything || self.has_extensions {
             self.mark_unseen_reads(writer);
         }
         let has_ended = marks
@@ -97,6 +107,22 @@ impl State {
             self.pace_steps(probe, writer, path, now);
         }
         self.sampler.begin_step(now);
+    }
+
+    /// Notes, once, a storage in main memory that torch shares with other code.
+    pub fn note_shared(&mut self, probe: &Probe, writer: &mut Writer, storage: Storage<'_>) {
+        let Some(tracked) = self.lineage.at(storage.address()) else { return };
+        if std::mem::replace(&mut tracked.is_known_as_shared, true)
+            || !probe.host.sees_allocations()
+            || storage.capacity() == 0
+        {
+            return;
+        }
+        let data = storage.data();
+        let is_torchs = probe.unrecorded.has(data) || probe::lock(&probe.blocks).has(data);
+        if is_torchs || storage.is_foreign() && !peek::is_mapped(data) {
+            self.borrowed.add(writer, storage, !is_torchs, probe.recorder.now());
+        }
     }
 
     /// Says, once a step, that code runs which may read tensors with no op to show it.

@@ -209,7 +209,7 @@ impl Steps {
     }
 
     /// Ends the open pass where its work ended: the loop is over.
-    fn finish(&mut self) {
+    pub fn finish(&mut self) {
         if let Some(pass) = self.open.as_mut().filter(|pass| pass.level.is_none()) {
             pass.partial = true;
         }

@@ -4,10 +4,11 @@
 //! for each node that it runs, and builds its own lists from that.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU8};
+use std::sync::{Mutex, MutexGuard};
 
-use crate::callbacks;
 use crate::torch::symbols::Functions;
+use crate::{callbacks, probe};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Mode {
@@ -19,14 +20,14 @@ pub enum Mode {
     Off,
 }
 
-/// It takes no lock, which a forked child might find held.
+/// Torch's handle to each of the probe's callbacks that it has.
+#[derive(Default)]
+pub struct Handles([Option<u64>; 4]);
+
 #[derive(Default)]
 pub struct Switchboard {
     mode: AtomicU8,
-    /// Whether a thread is adding and removing callbacks. It looks at the mode again afterwards.
-    is_busy: AtomicBool,
-    /// Zero for a callback that torch does not have.
-    handles: [AtomicU64; 4],
+    handles: Mutex<Handles>,
     pub can_skip_backward: AtomicBool,
 }
 
@@ -47,24 +48,19 @@ impl Switchboard {
         }
     }
 
-    /// The thread that was busy at a fork is not in the child.
-    pub fn forked(&self) {
-        self.is_busy.store(false, SeqCst);
+    /// Keeps the callbacks as they are, until the result is dropped.
+    pub fn lock(&self) -> MutexGuard<'_, Handles> {
+        probe::lock(&self.handles)
     }
 
     pub fn follow_mode(&self, functions: &Functions) {
-        while !self.is_busy.swap(true, SeqCst) {
-            let mode = self.mode.load(SeqCst);
-            for (handle, (callback, when)) in self.handles.iter().zip(callbacks::all()) {
-                match (handle.load(Relaxed), when.get(usize::from(mode)) == Some(&true)) {
-                    (0, true) => handle.store(functions.add(callback), Relaxed),
-                    (1.., false) => functions.remove(handle.swap(0, Relaxed)),
-                    _ => {}
-                }
-            }
-            self.is_busy.store(false, SeqCst);
-            if self.mode.load(SeqCst) == mode {
-                return;
+        let mut handles = self.lock();
+        let mode = usize::from(self.mode.load(SeqCst));
+        for (handle, (callback, when)) in handles.0.iter_mut().zip(callbacks::all()) {
+            if when.get(mode) == Some(&true) {
+                handle.get_or_insert_with(|| functions.add(callback));
+            } else if let Some(handle) = handle.take() {
+                functions.remove(handle);
             }
         }
     }

@@ -42,6 +42,10 @@ impl Unrecorded {
         Some(entry & SIZE)
     }
 
+    pub fn has(&self, address: usize) -> bool {
+        self.slot(address).is_some_and(|(slot, key)| slot.load(Relaxed) & !SIZE == key)
+    }
+
     pub fn bytes(&self) -> u64 {
         self.0.iter().map(|slot| slot.load(Relaxed) & SIZE).sum()
     }

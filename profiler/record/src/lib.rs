@@ -23,6 +23,7 @@ mod debug;
 mod dictionary;
 mod recorder;
 mod server;
+mod session;
 mod source;
 mod spooler;
 mod stream;
@@ -43,6 +44,8 @@ fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
 
 /// Tells the program's user about a failure of ours. A closed standard error must not panic.
 pub fn warn(message: impl std::fmt::Display) {
-    use std::io::Write;
-    let _ = std::io::stderr().write_all(format!("dltop: {message}\n").as_bytes());
+    let line = format!("dltop: {message}\n");
+    // SAFETY: the call reads just that line. It bypasses `io::stderr`, whose lock a forked child
+    // could inherit held.
+    unsafe { libc::write(libc::STDERR_FILENO, line.as_ptr().cast(), line.len()) };
 }

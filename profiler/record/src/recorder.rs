@@ -1,18 +1,19 @@
 //! Starts and stops the recording as watchers come and go.
 
+use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, Condvar, Mutex, Once, OnceLock};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, Once, OnceLock, mpsc};
 use std::time::{Duration, Instant, SystemTime};
 use std::{env, fs, io, process};
 
-use dltop_trace::control::Reply;
 use dltop_trace::spool::{self, Spool};
 use dltop_trace::{End, Home, Process, Timestamp};
 
 use crate::clock::Clock;
 use crate::debug::Debugger;
+use crate::session::{Session, Watcher};
 use crate::spooler::Spooler;
 use crate::{Config, Limits, Writer, config, lock, server, threads, warn};
 
@@ -21,6 +22,11 @@ const FLUSH_INTERVAL: Duration = Duration::from_millis(100);
 
 /// How long an ending program waits for a disk that does not answer.
 const FINISH_PATIENCE: Duration = Duration::from_secs(10);
+
+thread_local! {
+    /// Whether this thread is inside [`Recorder::write`].
+    static IS_WRITING: Cell<bool> = const { Cell::new(false) };
+}
 
 /// A handle to the recorder of this process. None of its methods fails or panics: a failure ends
 /// the recording with one message.
@@ -37,10 +43,8 @@ struct Shared {
     socket: OnceLock<PathBuf>,
     on_switch: Option<Box<dyn Fn(bool) + Send + Sync>>,
     recording: AtomicBool,
-    /// The watchers for whom windows of steps will not do.
-    want_all: AtomicUsize,
-    /// And those for whom they will.
-    want_windows: AtomicUsize,
+    /// Whether somebody watches, and windows of steps will do for all who do.
+    allows_sampling: AtomicBool,
     viewers_joined: AtomicUsize,
     /// The program's threads take this lock only, and it is never held during I/O.
     writer: Mutex<Writer>,
@@ -49,14 +53,6 @@ struct Shared {
     /// Set once the program ends or the recorder gives up, with the reason in the second case.
     closing: Mutex<Option<Closing>>,
     closing_changed: Condvar,
-}
-
-/// A recording in progress, and who it is for.
-struct Session {
-    spooler: Spooler,
-    /// Present when we made the spool for a viewer; otherwise the dltop that started us holds it.
-    own_spool: Option<Spool>,
-    viewers: usize,
 }
 
 enum Closing {
@@ -78,7 +74,7 @@ impl Recorder {
         };
         let spool = config.spool.filter(|folder| spool::is_held(folder));
         let recorder = Self(Arc::new(Shared {
-            want_windows: AtomicUsize::new(usize::from(spool.is_some() && config.may_sample)),
+            allows_sampling: AtomicBool::new(false),
             viewers_joined: AtomicUsize::new(0),
             writer: Mutex::new(Writer::new(process.clone(), config.revise, config.limits)),
             process,
@@ -90,13 +86,12 @@ impl Recorder {
             socket: OnceLock::new(),
             on_switch: config.on_switch,
             recording: AtomicBool::new(false),
-            want_all: AtomicUsize::new(usize::from(spool.is_some() && !config.may_sample)),
             session: Mutex::new(None),
             closing: Mutex::new(None),
             closing_changed: Condvar::new(),
         }));
         if let Some(folder) = spool
-            && let Err(error) = recorder.begin(&mut lock(&recorder.0.session), &folder, None)
+            && let Err(error) = recorder.add_watcher(&folder, None, !config.may_sample)
         {
             warn(format_args!("cannot record: {error}"));
         }
@@ -117,9 +112,7 @@ impl Recorder {
     /// Whether windows of steps will do for all who watch.
     #[inline]
     pub fn may_sample(&self) -> bool {
-        self.0.want_all.load(Ordering::Relaxed) == 0
-            && self.0.want_windows.load(Ordering::Relaxed) > 0
-            && !self.is_debugging()
+        self.0.allows_sampling.load(Ordering::Relaxed) && !self.is_debugging()
     }
 
     /// Counts the viewers that have come. A new one has seen none of the steps so far.
@@ -146,10 +139,10 @@ impl Recorder {
         self.0.clock.without_pauses(duration_ns)
     }
 
-    /// Runs `body` with the writer, if somebody watches. `body` must not call this again.
-    /// A panic in it ends the recording, not the program.
+    /// Runs `body` with the writer, if somebody watches. A panic in it ends the recording, not the
+    /// program. A call from inside `body` does nothing, as it would wait for its own lock.
     pub fn write<T>(&self, body: impl FnOnce(&mut Writer) -> T) -> Option<T> {
-        if !self.is_recording() {
+        if !self.is_recording() || IS_WRITING.get() {
             return None;
         }
         let mut writer = lock(&self.0.writer);
@@ -160,9 +153,30 @@ impl Recorder {
         if writer.wants_new_segment() {
             writer.begin_segment();
         }
+        IS_WRITING.set(true);
         let result = panic::catch_unwind(AssertUnwindSafe(|| body(&mut writer)));
+        IS_WRITING.set(false);
         drop(writer);
         result.inspect_err(|_| self.give_up("an internal error")).ok()
+    }
+
+    /// Keeps every other thread out of [`Recorder::write`] until the result is dropped. It is
+    /// `None` if this thread is in there, which keeps them out already.
+    pub fn exclude_writers(&self) -> Option<MutexGuard<'_, Writer>> {
+        (!IS_WRITING.get()).then(|| lock(&self.0.writer))
+    }
+
+    /// Waits until all that was recorded is in the spool, for a process that may soon be killed.
+    pub fn flush_and_wait(&self) {
+        // The program's own thread must not write: SIGXFSZ would end it.
+        let (recorder, (done, is_done)) = (self.clone(), mpsc::channel());
+        let flush = move || {
+            recorder.flush_now();
+            let _ = done.send(());
+        };
+        if threads::spawn("dltop-flush", flush).is_ok() {
+            let _ = is_done.recv_timeout(FINISH_PATIENCE);
+        }
     }
 
     /// Names something that cannot be seen, in this recording and in every later one.
@@ -235,75 +249,68 @@ impl Recorder {
 
     /// Writes what is pending without waiting for the spooler's turn. Only for our own threads.
     pub(crate) fn flush_now(&self) {
-        if let Some(session) = &mut *lock(&self.0.session)
-            && let Err(error) = self.flush(&mut session.spooler, None)
-        {
-            self.cannot_write(&session.spooler, &error);
+        if let Some(session) = &mut *lock(&self.0.session) {
+            self.flush(session, None);
         }
     }
 
-    fn cannot_write(&self, spooler: &Spooler, error: &io::Error) {
-        self.give_up(&format!("cannot write to {}: {error}", spooler.folder().display()));
+    /// Starts to record for a viewer, and returns the folder of its spool.
+    pub(crate) fn add_viewer(&self, wants_all: bool) -> io::Result<PathBuf> {
+        let spool = Spool::create(self.home()?)?;
+        let folder = spool.path().to_owned();
+        self.add_watcher(&folder, Some(spool), wants_all).map(|()| folder)
     }
 
-    pub(crate) fn add_viewer(&self, wants_all: bool) -> io::Result<Reply> {
+    pub(crate) fn remove_viewer(&self, folder: &Path) {
+        if let Some(session) = &mut *lock(&self.0.session) {
+            session.remove_viewer(folder);
+            self.follow_watchers(session);
+        }
+    }
+
+    fn add_watcher(
+        &self,
+        folder: &Path,
+        own_spool: Option<Spool>,
+        wants_all: bool,
+    ) -> io::Result<()> {
         let mut slot = lock(&self.0.session);
         match &*lock(&self.0.closing) {
             Some(Closing::Asked(Some(reason))) => return Err(io::Error::other(reason.clone())),
             Some(_) => return Err(io::Error::other("its recorder has stopped")),
             None => {}
         }
-        let joins_others = slot.is_some();
-        let session = match &mut *slot {
-            Some(session) => session,
-            None => {
-                let spool = Spool::create(self.home()?)?;
-                let folder = spool.path().to_owned();
-                self.begin(&mut slot, &folder, Some(spool))?
-            }
-        };
-        session.viewers += 1;
-        self.0.viewers_joined.fetch_add(1, Ordering::Relaxed);
-        self.watchers(wants_all).fetch_add(1, Ordering::Relaxed);
+        let is_first = slot.is_none();
+        if is_first {
+            let recorder = self.clone();
+            threads::spawn("dltop-spool", move || recorder.spool_until_unwatched())?;
+        }
         let mut writer = lock(&self.0.writer);
-        if joins_others {
+        if is_first {
+            writer.begin_stream(self.0.limits);
+        } else {
             writer.begin_segment();
         }
-        Ok(Reply::Watching {
-            process: self.process(),
-            spool: session.spooler.folder().to_owned(),
-            stream: writer.stream().id,
-            segment: writer.stream().segment,
-        })
-    }
-
-    pub(crate) fn remove_viewer(&self, wanted_all: bool) {
-        if let Some(session) = &mut *lock(&self.0.session) {
-            session.viewers -= 1;
-            self.watchers(wanted_all).fetch_sub(1, Ordering::Relaxed);
+        let stream = writer.stream();
+        let spooler = Spooler::new(folder, stream.id, stream.segment, self.0.limits.spool_bytes);
+        self.0.viewers_joined.fetch_add(usize::from(own_spool.is_some()), Ordering::Relaxed);
+        let session = slot.get_or_insert_default();
+        session.watchers.push(Watcher { spooler, wants_all, own_spool });
+        self.follow_watchers(session);
+        drop(writer);
+        if is_first {
+            self.switch(true);
         }
+        Ok(())
     }
 
-    fn watchers(&self, want_all: bool) -> &AtomicUsize {
-        if want_all { &self.0.want_all } else { &self.0.want_windows }
+    fn follow_watchers(&self, Session { watchers, .. }: &Session) {
+        let allows = !watchers.is_empty() && watchers.iter().all(|watcher| !watcher.wants_all);
+        self.0.allows_sampling.store(allows, Ordering::Relaxed);
     }
 
     fn home(&self) -> io::Result<&Home> {
         self.0.home.as_ref().map_err(|error| io::Error::new(error.kind(), error.to_string()))
-    }
-
-    fn begin<'a>(
-        &self,
-        slot: &'a mut Option<Session>,
-        folder: &Path,
-        own_spool: Option<Spool>,
-    ) -> io::Result<&'a mut Session> {
-        let recorder = self.clone();
-        threads::spawn("dltop-spool", move || recorder.spool_until_unwatched())?;
-        lock(&self.0.writer).begin_stream(self.0.limits);
-        self.switch(true);
-        let spooler = Spooler::new(folder, self.0.limits.spool_bytes);
-        Ok(slot.insert(Session { spooler, own_spool, viewers: 0 }))
     }
 
     fn switch(&self, on: bool) {
@@ -322,19 +329,13 @@ impl Recorder {
                 Some(Closing::Asked(failure)) => Some(failure.clone()),
                 _ => None,
             };
-            let watched = session.is_watched();
-            if !watched {
-                session.spooler.discard();
-            } else if let Err(error) = self.flush(&mut session.spooler, closing.clone()) {
-                self.cannot_write(&session.spooler, &error);
-            }
-            if !watched || closing.is_some() {
+            session.remove_absent_launcher();
+            self.follow_watchers(session);
+            self.flush(session, closing.clone());
+            if session.watchers.is_empty() || closing.is_some() {
                 self.switch(false);
                 self.0.debugger.recording_ended();
                 *slot = None;
-                [true, false]
-                    .into_iter()
-                    .for_each(|kind| self.watchers(kind).store(0, Ordering::Relaxed));
                 if let Some(closing) = &mut *lock(&self.0.closing) {
                     *closing = Closing::Done;
                 }
@@ -349,20 +350,16 @@ impl Recorder {
     }
 
     /// Writes what is pending; with `end`, also the stream's last record and the failure it names.
-    fn flush(&self, spooler: &mut Spooler, end: Option<Option<String>>) -> io::Result<()> {
-        let mut writer = lock(&self.0.writer);
+    fn flush(&self, session: &mut Session, end: Option<Option<String>>) {
+        let (mut writer, is_last) = (lock(&self.0.writer), end.is_some());
         if let Some(failure) = end {
             self.0.recording.store(false, Ordering::Relaxed);
             writer.emit(End { failure, time: self.now() });
         }
         let pending = writer.drain();
         drop(writer);
-        pending.iter().try_for_each(|sealed| spooler.write(sealed))
-    }
-}
-
-impl Session {
-    fn is_watched(&self) -> bool {
-        self.viewers > 0 || self.own_spool.is_none() && spool::is_held(self.spooler.folder())
+        if let Err(reason) = session.write(&pending, is_last) {
+            self.give_up(&reason);
+        }
     }
 }

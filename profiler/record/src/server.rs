@@ -52,17 +52,20 @@ fn optimize(setting: Option<&str>) -> Result<Reply, String> {
 
 fn serve(socket: UnixStream, recorder: &Recorder) {
     let mut channel = Channel::new(socket);
-    // While this connection watches, whether it wants every step.
+    // The folder of its spool, while this connection watches.
     let mut watching = None;
     let (mut watches_nan, mut debugs) = (false, false);
     loop {
         let reply = match channel.receive() {
             Ok(Some(Request::Describe)) => Reply::Described { process: recorder.process() },
             Ok(Some(request @ (Request::Watch | Request::Sample))) if watching.is_none() => {
-                let wants_all = request == Request::Watch;
-                let reply = recorder.add_viewer(wants_all);
-                watching = reply.is_ok().then_some(wants_all);
-                reply.unwrap_or_else(|error| Reply::Refused { reason: error.to_string() })
+                match recorder.add_viewer(request == Request::Watch) {
+                    Ok(spool) => {
+                        watching = Some(spool.clone());
+                        Reply::Watching { process: recorder.process(), spool }
+                    }
+                    Err(error) => Reply::Refused { reason: error.to_string() },
+                }
             }
             Ok(Some(Request::Optimize { setting })) => {
                 optimize(setting.as_deref()).unwrap_or_else(|reason| Reply::Refused { reason })
@@ -99,7 +102,7 @@ fn serve(socket: UnixStream, recorder: &Recorder) {
     if watches_nan {
         recorder.debugger().count_watcher(false);
     }
-    if let Some(wanted_all) = watching {
-        recorder.remove_viewer(wanted_all);
+    if let Some(spool) = watching {
+        recorder.remove_viewer(&spool);
     }
 }

@@ -1,70 +1,116 @@
-//! Compresses sealed batches into the spool's files, and keeps the spool under its cap.
+//! Writes a stream's chunks into one spool, and keeps the spool under its cap.
 
 use std::collections::VecDeque;
 use std::fs::{self, OpenOptions};
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 
-use dltop_trace::format::{FILE_HEADER, Packer};
-use dltop_trace::spool::SegmentName;
+use dltop_trace::StreamId;
+use dltop_trace::format::Chunk;
+use dltop_trace::spool::PartName;
 
-use crate::stream::Sealed;
+/// The reader deletes a part only when the next exists, so about this much stays after being read.
+const PART_BYTES: u64 = 64 << 10;
+
+struct Part {
+    number: u32,
+    segment: u32,
+    bytes: u64,
+}
 
 pub(crate) struct Spooler {
     folder: PathBuf,
+    stream: StreamId,
     cap_bytes: u64,
-    packer: Packer,
-    /// The segments on disk and their sizes, oldest first.
-    segments: VecDeque<(SegmentName, u64)>,
+    /// The part being written. Its file exists from the first write on.
+    current: Part,
+    /// The finished parts that may still be on disk, oldest first, and their total size.
+    finished: VecDeque<Part>,
+    finished_bytes: u64,
 }
 
 impl Spooler {
-    pub fn new(folder: &Path, cap_bytes: u64) -> Self {
-        let folder = folder.to_owned();
-        Self { folder, cap_bytes, packer: Packer::default(), segments: VecDeque::new() }
+    /// Writes `stream` from its segment `segment` on.
+    pub fn new(folder: &Path, stream: StreamId, segment: u32, cap_bytes: u64) -> Self {
+        Self {
+            folder: folder.to_owned(),
+            stream,
+            cap_bytes,
+            current: Part { number: 0, segment, bytes: 0 },
+            finished: VecDeque::new(),
+            finished_bytes: 0,
+        }
     }
 
     pub fn folder(&self) -> &Path {
         &self.folder
     }
 
-    pub fn write(&mut self, sealed: &Sealed) -> io::Result<()> {
-        let name = SegmentName { stream: sealed.header.stream, segment: sealed.header.segment };
-        let chunk = self.packer.pack(sealed.header, &sealed.batch)?;
-        let known = self.segments.pop_back_if(|(newest, _)| *newest == name);
+    pub fn write(&mut self, chunk: &Chunk) -> io::Result<()> {
+        let segment = chunk.header.segment;
+        if segment < self.current.segment {
+            return Ok(());
+        }
+        // The cap removes whole segments, so no part holds two.
+        if segment > self.current.segment && self.current.bytes > 0 {
+            self.begin_part(self.current.number + 1)?;
+        }
+        self.current.segment = segment;
         // No file stays open: a program that closes all its descriptors could be given the number
         // again, and we would write into a file of its own.
-        let mut options = OpenOptions::new();
-        let mut file =
-            options.append(true).create(known.is_none()).open(name.path_in(&self.folder))?;
-        if known.is_none() {
-            file.write_all(&FILE_HEADER)?;
+        let is_new = self.current.bytes == 0;
+        let path = self.path(self.current.number);
+        chunk.write_to(&mut OpenOptions::new().append(true).create(is_new).open(path)?)?;
+        self.current.bytes += chunk.size() as u64;
+        if self.current.bytes >= PART_BYTES {
+            self.begin_part(self.current.number + 1)?;
         }
-        let size = known.map_or(FILE_HEADER.len() as u64, |(_, size)| size);
-        self.segments.push_back((name, size + chunk.size() as u64));
-        chunk.write_to(&mut file)?;
         self.enforce_cap();
         Ok(())
     }
 
+    /// Tells the reader that nothing more will come.
+    pub fn end(&mut self) -> io::Result<()> {
+        self.begin_part(PartName::LAST)
+    }
+
     /// Removes all that was written, for when nobody is left to read it.
-    pub fn discard(&mut self) {
-        while !self.segments.is_empty() {
-            self.remove_oldest();
+    pub fn discard(&self) {
+        for part in self.finished.iter().chain([&self.current]) {
+            let _ = fs::remove_file(self.path(part.number));
         }
     }
 
+    fn begin_part(&mut self, number: u32) -> io::Result<()> {
+        fs::File::create(self.path(number))?;
+        let next = Part { number, segment: self.current.segment, bytes: 0 };
+        self.finished_bytes += self.current.bytes;
+        self.finished.push_back(std::mem::replace(&mut self.current, next));
+        Ok(())
+    }
+
+    /// Forgets the parts that the reader has deleted. Then removes the oldest segments, while
+    /// what is left is over the cap.
     fn enforce_cap(&mut self) {
-        while self.segments.len() > 1
-            && self.segments.iter().map(|(_, size)| size).sum::<u64>() > self.cap_bytes
-        {
-            self.remove_oldest();
+        let mut doomed_segment = None;
+        while let Some(&Part { number, segment, bytes }) = self.finished.front() {
+            let path = self.path(number);
+            let is_over = self.finished_bytes + self.current.bytes > self.cap_bytes;
+            if path.exists() {
+                if is_over && segment < self.current.segment {
+                    doomed_segment = Some(segment);
+                }
+                if doomed_segment != Some(segment) {
+                    return;
+                }
+                let _ = fs::remove_file(path);
+            }
+            self.finished.pop_front();
+            self.finished_bytes -= bytes;
         }
     }
 
-    fn remove_oldest(&mut self) {
-        if let Some((name, _)) = self.segments.pop_front() {
-            let _ = fs::remove_file(name.path_in(&self.folder));
-        }
+    fn path(&self, number: u32) -> PathBuf {
+        PartName { stream: self.stream, number }.path_in(&self.folder)
     }
 }

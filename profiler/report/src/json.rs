@@ -91,7 +91,7 @@ fn reading(reading: &Reading) -> Value {
 }
 
 fn process(process: &ProcessSummary) -> Value {
-    let worker = process.role == dltop_trace::Role::Worker;
+    let worker = process.role.is_worker();
     let step_ns = process.step_ns() as u64;
     json!({
         "pid": process.pid,

@@ -8,8 +8,8 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::Process;
 use crate::debug::{Answer, Command};
-use crate::{Process, StreamId};
 
 /// Names, as `FILE:LINE`, the loop whose passes are the steps of a program that dltop starts.
 pub const STEP_VARIABLE: &str = "DLTOP_STEP";
@@ -58,12 +58,8 @@ pub enum Reply {
     Watching {
         /// The process.
         process: Process,
-        /// The folder of its spool.
+        /// The folder of the spool that it has made for this viewer.
         spool: PathBuf,
-        /// Its stream in that folder.
-        stream: StreamId,
-        /// The segment that was begun for this viewer.
-        segment: u32,
     },
     /// The answer to [`Request::Optimize`].
     Optimizing {

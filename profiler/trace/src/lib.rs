@@ -26,6 +26,7 @@ mod identity;
 mod model;
 pub mod quantity;
 mod recent;
+pub mod secrets;
 pub mod spans;
 pub mod spool;
 pub mod switches;

@@ -1,5 +1,7 @@
 //! Ties each block of memory to the op that took it.
 
+use std::collections::BTreeMap;
+
 use dltop_trace::{Alloc, Heap, OpId, ThreadId};
 use foldhash::HashMap;
 use smallvec::SmallVec;
@@ -8,6 +10,8 @@ use crate::nesting::keep_threads;
 
 /// Blocks past this many are tied to no op.
 const MOST_BLOCKS: usize = 1 << 20;
+/// A thread's unclaimed blocks are searched one by one up to this many.
+const MAX_SEARCHED: usize = 64;
 /// The sizes of workspace that are told apart within one op.
 const MOST_SIZES: usize = 8;
 /// A block this small holds a number that the program passed.
@@ -25,7 +29,10 @@ pub(crate) struct Workspace {
 /// What a thread has taken since its last op.
 #[derive(Default)]
 struct Unclaimed {
+    /// The latest of the blocks that are still in use. Most ops never have more.
     live: Vec<Alloc>,
+    /// The earlier ones, by their numbers.
+    older: BTreeMap<u64, Alloc>,
     workspaces: SmallVec<[Workspace; 2]>,
 }
 
@@ -62,7 +69,10 @@ impl Blocks {
     pub fn take(&mut self, alloc: Alloc) {
         self.earliest = self.earliest.min(alloc.block);
         let unclaimed = self.by_thread.get_mut(&alloc.thread).unwrap_or(&mut self.of_kernels);
-        if unclaimed.live.len() < MOST_BLOCKS {
+        if unclaimed.live.len() == MAX_SEARCHED {
+            unclaimed.older.extend(unclaimed.live.drain(..).map(|alloc| (alloc.block, alloc)));
+        }
+        if unclaimed.older.len() < MOST_BLOCKS {
             unclaimed.live.push(alloc);
         }
     }
@@ -82,6 +92,9 @@ impl Blocks {
     pub fn claim(&mut self, thread: ThreadId, op: OpId) -> (u64, Vec<Workspace>) {
         let (mut held_bytes, mut workspaces) = (0_u64, Vec::new());
         for unclaimed in [self.by_thread.entry(thread).or_default(), &mut self.of_kernels] {
+            if !unclaimed.older.is_empty() {
+                unclaimed.live.extend(std::mem::take(&mut unclaimed.older).into_values());
+            }
             for alloc in unclaimed.live.drain(..) {
                 held_bytes = held_bytes.saturating_add(alloc.bytes);
                 if self.owners.len() < MOST_BLOCKS {
@@ -96,12 +109,9 @@ impl Blocks {
 
 impl Unclaimed {
     fn give_back(&mut self, block: u64) -> bool {
-        // Workspaces are given back soon, so only the latest blocks are looked at.
-        let Some(back) = self.live.iter().rev().take(256).position(|each| each.block == block)
-        else {
-            return false;
-        };
-        let Alloc { bytes, from, .. } = self.live.remove(self.live.len() - 1 - back);
+        let latest = self.live.iter().rposition(|each| each.block == block);
+        let found = latest.map(|at| self.live.remove(at)).or_else(|| self.older.remove(&block));
+        let Some(Alloc { bytes, from, .. }) = found else { return false };
         let (pooled, sizes) = (u64::from(from == Heap::Pool), self.workspaces.len());
         match self.workspaces.iter_mut().find(|each| each.bytes == bytes) {
             Some(known) => (known.count, known.pooled) = (known.count + 1, known.pooled + pooled),

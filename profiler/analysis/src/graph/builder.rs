@@ -3,13 +3,14 @@
 use std::mem;
 
 use dltop_trace::{
-    Cast, Escape, EscapeKind, Input, MarkKind, Op, OpFlags, OpId, Phase, Plan, RangeKind, Record,
-    Scalars, Sees, StackId, TensorFlags, ThreadId,
+    Cast, Escape, EscapeKind, Heap, Input, MarkKind, Op, OpFlags, OpId, Phase, Plan, RangeKind,
+    Record, Scalars, Sees, StackId, TensorFlags, ThreadId,
 };
 use foldhash::HashMap;
 
 use super::blocks::Blocks;
 use super::device_times::DeviceTimes;
+use super::typical::TypicalTimes;
 use super::{Edge, Fate, Graph, Node, Release, Stretch};
 use crate::definitions::Definitions;
 use crate::nesting::{Entries, MOST_THREADS, Threads, keep_threads};
@@ -17,6 +18,8 @@ use crate::nesting::{Entries, MOST_THREADS, Threads, keep_threads};
 /// A stretch with more ops than this is closed in parts.
 const MOST_NODES: usize = 1 << 17;
 const MOST_CASTS: usize = 64;
+/// A view that takes longer than this has stalled.
+const VIEW_NS: u64 = 20_000;
 
 #[derive(Default)]
 pub(crate) struct Builder {
@@ -28,6 +31,7 @@ pub(crate) struct Builder {
     threads: Threads,
     blocks: Blocks,
     device_times: DeviceTimes,
+    typical_times: TypicalTimes,
     /// What has been said of the op that is about to end.
     scalars: Option<Scalars>,
     casts: Vec<Cast>,
@@ -42,8 +46,8 @@ impl Builder {
     pub fn feed(&mut self, record: &Record, definitions: &mut Definitions, sees: Sees) {
         match record {
             Record::Op(op) => self.op(op, definitions, sees),
-            Record::Alloc(alloc) => self.blocks.take(*alloc),
-            Record::Free(free) => {
+            Record::Alloc(alloc) if alloc.from != Heap::Borrowed => self.blocks.take(*alloc),
+            Record::Free(free) if free.to != Heap::Borrowed => {
                 let Some(owner) = self.blocks.give_back(free.block) else {
                     if self.blocks.precedes_the_trace(free.block) {
                         let bytes = &mut self.current.released_from_before;
@@ -91,7 +95,11 @@ impl Builder {
                 let wait = &mut self.current.wait;
                 wait.duration_ns = wait.duration_ns.saturating_add(range.duration_ns);
             }
+            Record::Range(range) if range.kind == RangeKind::Compiled => {
+                self.current.has_hidden_calls = true;
+            }
             Record::Mark(mark) => match mark.kind {
+                MarkKind::GraphReplay => self.current.has_hidden_calls = true,
                 MarkKind::Backward => self.backward_call = mark.stack,
                 MarkKind::Fetch | MarkKind::FetchFromWorkers
                     if self.runs_the_model(mark.thread) =>
@@ -215,8 +223,11 @@ impl Builder {
         };
         let is_formula = is_backward && !op.flags.contains(OpFlags::DELIBERATE);
         if let Some(forward) = op.forward.filter(|_| is_formula).and_then(|op| self.node(op)) {
-            forward.backward_ns = forward.backward_ns.saturating_add(op.duration_ns);
             forward.fate |= Fate::DIFFERENTIATED;
+            if op.flags.contains(OpFlags::VIEW) {
+                forward.backward_ns =
+                    forward.backward_ns.saturating_add(op.duration_ns.min(VIEW_NS));
+            }
         }
         // No forward op stands behind the storing of a leaf's gradient.
         let stores_gradient = is_formula && op.forward.is_none();
@@ -260,7 +271,7 @@ impl Builder {
                 .find(|cast| cast.input == position)
                 .map_or(0, |cast| cast.duration_ns),
         });
-        let node = Node {
+        let mut node = Node {
             id: op.id,
             name: op.name,
             stack: op.stack,
@@ -288,6 +299,10 @@ impl Builder {
             fate,
             detached_at: None,
         };
+        node.duration_ns = self.typical_times.of(&node);
+        if let Some(forward) = op.forward.filter(|_| is_formula).and_then(|op| self.node(op)) {
+            forward.backward_ns = forward.backward_ns.saturating_add(node.duration_ns);
+        }
         if let Some(previous) = &mut self.previous {
             note_later_uses(previous, &node);
         }
@@ -303,7 +318,7 @@ fn note_later_uses(earlier: &mut Graph, reader: &Node) {
     for edge in reader.inputs.iter().filter(|edge| edge.from.is_none()) {
         let Some(position) = earlier.position(edge.producer) else { continue };
         let producer = &mut earlier.nodes[position];
-        let is_replaced = edge.is_replaced() && edge.tensor.elements >= producer.elements();
+        let is_replaced = producer.is_replaced_by(edge);
         producer.fate |= match reader.fate.contains(Fate::GRADIENT) && edge.is_written() {
             _ if is_replaced => Fate::REPLACED_LATER,
             true => Fate::ADDED_TO_LATER,

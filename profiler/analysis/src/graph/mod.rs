@@ -7,6 +7,7 @@ mod blocks;
 mod builder;
 mod device_times;
 pub(crate) mod needs;
+pub(crate) mod typical;
 
 use std::sync::Arc;
 
@@ -114,7 +115,7 @@ pub(crate) struct Node {
     pub inputs: SmallVec<[Edge; 3]>,
     pub outputs: SmallVec<[(Arc<Tensor>, TensorFlags); 1]>,
     pub scalars: SmallVec<[(u8, Scalar); 2]>,
-    /// Its time on its device.
+    /// Its time on its device, or that of a typical call if it stalled.
     pub duration_ns: u64,
     /// The time of the backward ops that it caused.
     pub backward_ns: u64,
@@ -164,6 +165,18 @@ impl Node {
         self.inputs.iter().any(Edge::is_written)
     }
 
+    /// Whether a later op's write through `edge` replaces all that this op wrote. Of memory that
+    /// it wrote in place, other ops may be replacing other parts.
+    pub fn is_replaced_by(&self, edge: &Edge) -> bool {
+        let covers = |own: &Edge| {
+            (own.offset, &own.tensor.shape, &own.tensor.strides)
+                == (edge.offset, &edge.tensor.shape, &edge.tensor.strides)
+        };
+        edge.is_replaced()
+            && edge.tensor.elements >= self.elements()
+            && self.inputs.iter().filter(|own| own.is_written()).all(covers)
+    }
+
     /// Whether it works on single numbers only, which no one would move.
     pub fn is_trivial(&self) -> bool {
         let elements = self.elements();
@@ -206,6 +219,8 @@ pub(crate) struct Graph {
     pub precedes_a_step: bool,
     /// Whether code ran, here or in the next stretch, that may have read results unseen.
     pub has_unseen_reads: bool,
+    /// Whether compiled code or a CUDA graph ran in it.
+    pub has_hidden_calls: bool,
     pub wait: Wait,
     pub released: Vec<Release>,
     /// The bytes given back during it that were taken before a trace which starts late.

@@ -31,8 +31,7 @@ pub(crate) fn of(graph: &Graph, definitions: &Definitions) -> Vec<Need> {
         (0..graph.nodes.len()).map(|end| Need { part: 1.0, end, takes_whole_rows: true }).collect();
     for (position, node) in graph.nodes.iter().enumerate().rev() {
         let home = homes[position].map(|home| &graph.nodes[home]);
-        let whole = home.unwrap_or(node).elements();
-        let wipes = |edge: &Edge| edge.is_replaced() && edge.tensor.elements >= whole;
+        let wipes = |edge: &Edge| home.unwrap_or(node).is_replaced_by(edge);
         let readers = graph.readers(position).filter(|(_, edge)| !wipes(edge));
         let is_wiped = node.fate.contains(Fate::REPLACED_LATER)
             || graph.readers(position).any(|(_, edge)| wipes(edge));
@@ -109,7 +108,11 @@ fn has_effects(node: &Node) -> bool {
         || node.phase == Phase::Optimizer
         || node.fate.intersects(Fate::USED_ELSEWHERE)
         || node.flags.intersects(
-            OpFlags::OPAQUE | OpFlags::HOST_READ | OpFlags::CACHE_HIT | OpFlags::DELIBERATE,
+            OpFlags::OPAQUE
+                | OpFlags::HOST_READ
+                | OpFlags::CACHE_HIT
+                | OpFlags::DELIBERATE
+                | OpFlags::INFORMATIVE,
         )
 }
 

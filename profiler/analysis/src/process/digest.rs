@@ -9,9 +9,10 @@ use super::stretches::Steps;
 use crate::rules::imported;
 use crate::rules::judge::{Judge, Scale};
 use crate::rules::repeated_load::Loaded;
+use crate::rules::tally::Longest;
 use crate::spans::{self, SpanTotal};
 use crate::timeline::Part;
-use crate::{OpTotal, ProcessSummary, StepFigures, Totals, device, op_totals, text};
+use crate::{OpTotal, ProcessSummary, Rule, StepFigures, Totals, device, op_totals, text};
 
 /// All that is known of a process.
 #[derive(Clone)]
@@ -63,13 +64,22 @@ impl ProcessAnalysis {
         };
         let duration_ns = measured.duration_ns.saturating_add(waste.absorbed_ns);
         let step_loops = self.steps.loops.list(part);
-        let scale =
-            Scale { pid: self.pid(), sees, part, step_loops: step_loops.clone(), duration_ns };
+        let scale = Scale {
+            pid: self.pid(),
+            sees,
+            part,
+            step_loops: step_loops.clone(),
+            duration_ns,
+            peak_bytes: self.peak_bytes,
+        };
         let mut judge = Judge::new(&self.definitions, &scale);
         let mut findings = self.repeats.findings(&mut judge);
         findings.extend(self.parts[part as usize].detectors.findings(&mut judge));
         findings.extend(self.nans.finding(self.pid()));
         imported::qualify(&mut findings, sees, measured.per(measured_steps));
+        let dilution = self.dilution(measured_steps, duration_ns);
+        findings.iter_mut().for_each(|finding| finding.dilution = dilution);
+        let unjudged = self.unjudged(part).chain(std::mem::take(&mut judge.unjudged)).collect();
         let device =
             sees.contains(Sees::KERNELS).then(|| self.device.summary(part, &self.definitions));
         let mut whole = self.current.figures;
@@ -83,7 +93,7 @@ impl ProcessAnalysis {
         profile.first_step_ns.take_if(|_| self.starts_late);
         Digest {
             totals: Totals {
-                ops: ops.iter().map(|op| op.calls).sum(),
+                ops: ops.iter().map(|op| op.calls).sum::<u64>() + self.ops.namesakes,
                 redundant_ops: sees.contains(Sees::IDENTITY).then_some(redundant_ops),
                 cache_hits: sees.contains(Sees::CACHE).then_some(whole.cache_hits),
                 allocations: sees.contains(Sees::ALLOCATIONS).then_some(whole.allocations),
@@ -113,6 +123,7 @@ impl ProcessAnalysis {
                 peak_bytes: sees.contains(Sees::ALLOCATIONS).then_some(self.peak_bytes),
                 measured_peak_bytes: self.parts[part as usize].peak_bytes,
                 findings,
+                unjudged,
                 device,
                 usage: self
                     .ledger
@@ -124,6 +135,23 @@ impl ProcessAnalysis {
                 switches: self.reported.switches.clone(),
             },
         }
+    }
+
+    /// By what factor one stalled step has shrunk every share of the steps' `duration_ns`.
+    fn dilution(&self, measured_steps: u64, duration_ns: u64) -> f64 {
+        let captured = self.steps.timeline.iter().rev().filter(|step| !step.is_skipped);
+        let mut longest = Longest::default();
+        captured.take(measured_steps as usize).for_each(|it| longest.add(it.figures.duration_ns));
+        duration_ns as f64 / duration_ns.saturating_sub(longest.stall_ns()).max(1) as f64
+    }
+
+    /// The rules that read the model's ops, if those could not all be compared.
+    fn unjudged(&self, part: Part) -> impl Iterator<Item = (Rule, &'static str)> {
+        let overflow = self.repeats.overflowed.then_some("the program has too many call stacks");
+        let gap = self.parts[part as usize].coverage.gap().or(overflow);
+        let needs_no_ops = [Rule::RepeatedLoad, Rule::InputWait, Rule::NanOrigin];
+        let rules = Rule::ALL.iter().filter(move |rule| !needs_no_ops.contains(rule));
+        rules.filter_map(move |&rule| Some((rule, gap?)))
     }
 
     fn blind_spots(&self) -> impl Iterator<Item = &'static str> {

@@ -3,6 +3,7 @@
 //! This file hands each record to whatever counts it. [`stretches`] decides where steps begin and
 //! end, and [`digest`] sums up.
 
+mod coverage;
 mod digest;
 mod reported;
 mod stretches;
@@ -19,7 +20,7 @@ pub(crate) use digest::Digest;
 use crate::definitions::Definitions;
 use crate::device::Tracker;
 use crate::graph::Builder;
-use crate::op_totals::OpTotals;
+use crate::op_totals::{Counted, OpTotals};
 use crate::profile::Profiler;
 use crate::rules::Detectors;
 use crate::rules::nan_origin::NanOrigins;
@@ -29,6 +30,7 @@ use crate::spans::SpanTotals;
 use crate::timeline::Part;
 use crate::usage::Ledger;
 use crate::{LiveBytes, Options, Step, StepFigures};
+use coverage::Coverage;
 use reported::Reported;
 use stretches::Steps;
 
@@ -38,6 +40,7 @@ struct PartOfRun {
     figures: StepFigures,
     peak_bytes: u64,
     detectors: Detectors,
+    coverage: Coverage,
 }
 
 pub(crate) struct ProcessAnalysis {
@@ -73,6 +76,8 @@ pub(crate) struct ProcessAnalysis {
     last_step_was_bare: bool,
     /// Whether another process has been paused since the last step ended.
     was_held_up: bool,
+    /// Whether it is a pool's worker that has run no op since it finished a task.
+    is_between_tasks: bool,
 }
 
 impl ProcessAnalysis {
@@ -106,6 +111,7 @@ impl ProcessAnalysis {
             has_long_steps: false,
             last_step_was_bare: false,
             was_held_up: false,
+            is_between_tasks: false,
         }
     }
 
@@ -123,6 +129,11 @@ impl ProcessAnalysis {
 
     pub fn has_steps(&self) -> bool {
         self.steps.captured > 0 || self.steps.skipped.steps > 0
+    }
+
+    /// Whether its stream would be whole if it were killed now.
+    pub fn is_between_tasks(&self) -> bool {
+        self.is_between_tasks
     }
 
     /// Starts afresh for a program that has gone on from its spans to the runtime.
@@ -146,8 +157,8 @@ impl ProcessAnalysis {
         match record {
             Record::Op(op) => self.op(&op),
             Record::InnerOp(op) => {
-                let self_ns = self.ops.count(op.name, op.thread, op.depth, op.duration_ns);
-                self.profiler.iter_mut().for_each(|profiler| profiler.inner_op(&op, self_ns));
+                let counted = self.ops.count(op.name, op.thread, op.depth, op.duration_ns);
+                self.profiler.iter_mut().for_each(|profiler| profiler.inner_op(&op, counted));
             }
             Record::Nested(nested) => self.nested_ns = nested.duration_ns,
             Record::OuterOp(op) => self.ops.count_whole(op),
@@ -163,6 +174,7 @@ impl ProcessAnalysis {
                 self.loads.add(&load, part, &mut self.definitions);
             }
             Record::Mark(mark) if mark.kind == MarkKind::PeerPaused => self.was_held_up = true,
+            Record::Mark(mark) if mark.kind == MarkKind::TaskDone => self.is_between_tasks = true,
             Record::FirstUse(used) => self.loads.used(used.resource),
             Record::Skipped(skipped) => self.skip(skipped),
             Record::StepBegin(begin) => {
@@ -197,13 +209,14 @@ impl ProcessAnalysis {
 
     fn op(&mut self, op: &Op) {
         let own_ns = op.duration_ns.saturating_sub(mem::take(&mut self.nested_ns));
-        let self_ns = if self.has_only_spans() {
+        self.is_between_tasks = false;
+        let counted = if self.has_only_spans() {
             let (name, duration_ns) = (op.name, op.duration_ns);
             self.ops.count_whole(OuterOp { name, duration_ns, self_ns: own_ns });
             self.spans.count(op, own_ns);
             // A span ends after those inside it.
             self.span = self.span.map(|(start, end)| (start.min(op.start), end));
-            own_ns
+            Counted { self_ns: own_ns, namesake_ns: None }
         } else {
             self.ops.count(op.name, op.thread, 0, op.duration_ns)
         };
@@ -214,7 +227,7 @@ impl ProcessAnalysis {
         let result_bytes = sizes.fold(0, u64::saturating_add);
         self.ledger.iter_mut().for_each(|ledger| ledger.op(op, result_bytes));
         if let Some(profiler) = &mut self.profiler {
-            profiler.op(op, self_ns, result_bytes, &self.definitions);
+            profiler.op(op, counted, result_bytes, &self.definitions);
         }
         figures.working_ops += u64::from(works);
         figures.result_bytes = figures.result_bytes.saturating_add(result_bytes);

@@ -47,10 +47,12 @@ impl ProcessAnalysis {
     /// Settles a stretch that has more ops than a graph holds. A step goes on in another part.
     pub(super) fn end_long_stretch(&mut self) {
         if self.step_began.is_none() {
+            self.parts[Part::OutsideSteps as usize].coverage.was_split = true;
             return self.end_outside();
         }
         self.has_long_steps = true;
         let (part, step_loop) = (self.step_part(), self.steps.loops.latest());
+        self.parts[part as usize].coverage.was_split = true;
         let stretch =
             Stretch { part, step_loop, figures: self.current.figures, ..Stretch::default() };
         let (graph, _) = self.graphs.close(stretch);
@@ -200,6 +202,7 @@ impl ProcessAnalysis {
         });
         self.repeats.settle(graph, &mut self.definitions);
         step.figures = graph.stretch.figures;
+        self.parts[part as usize].coverage.note(graph, &self.definitions);
         if let Some(before) = before {
             self.review(&before);
         }
@@ -220,8 +223,12 @@ impl ProcessAnalysis {
 
     /// Shows the rules a graph that will learn no more.
     fn review(&mut self, graph: &Graph) {
+        let later = &mut self.parts[Part::LaterSteps as usize].detectors;
         if !graph.stretch.is_step() {
-            self.parts[Part::LaterSteps as usize].detectors.glance(graph);
+            later.glance(graph);
+        }
+        if graph.stretch.part != Part::LaterSteps {
+            later.note_callers(graph, &self.definitions);
         }
         self.parts[graph.stretch.part as usize].detectors.review(graph, &mut self.definitions);
     }

@@ -25,6 +25,13 @@ impl Durations {
         self.raise(bucket(duration_ns), 1);
     }
 
+    /// Takes back a call that was counted.
+    pub(super) fn uncount(&mut self, duration_ns: u64) {
+        if let Ok(at) = self.0.binary_search_by_key(&bucket(duration_ns), |&(bucket, _)| bucket) {
+            self.0[at].1 = self.0[at].1.saturating_sub(1);
+        }
+    }
+
     pub(super) fn add(&mut self, other: &Self) {
         other.0.iter().for_each(|&(bucket, calls)| self.raise(bucket, calls));
     }

@@ -14,6 +14,7 @@ use super::holders::Holders;
 use super::{Call, Cost, LoadCost, Profile, ShapeCost, SiteCost, settings};
 use crate::definitions::Definitions;
 use crate::graph::SiteKey;
+use crate::op_totals::Counted;
 use crate::rules::repeats::Repeats;
 use crate::timeline::Part;
 use crate::{Rule, StepFigures};
@@ -33,7 +34,7 @@ type Tally = [[u64; 2]; 3];
 
 /// A change in memory that waits for the end of the op that it belongs to.
 enum Change {
-    Taken { block: u64, bytes: u64, is_pooled: bool },
+    Taken { block: u64, bytes: u64, from: Heap },
     GivenBack { block: u64, bytes: u64 },
 }
 
@@ -65,8 +66,11 @@ impl Profiler {
     pub fn note(&mut self, record: &Record) {
         match *record {
             Record::Alloc(alloc) if alloc.from != Heap::Unwatched => {
-                let (block, bytes) = (alloc.block, alloc.bytes);
-                self.wait(Change::Taken { block, bytes, is_pooled: alloc.from == Heap::Pool });
+                self.wait(Change::Taken {
+                    block: alloc.block,
+                    bytes: alloc.bytes,
+                    from: alloc.from,
+                });
             }
             Record::Free(free) if free.to != Heap::Unwatched => {
                 self.wait(Change::GivenBack { block: free.block, bytes: free.bytes });
@@ -97,15 +101,17 @@ impl Profiler {
         }
     }
 
-    pub fn inner_op(&mut self, op: &InnerOp, self_ns: u64) {
-        self.inner.entry(op.name).or_default().count(self_ns, op.duration_ns);
+    pub fn inner_op(&mut self, op: &InnerOp, counted: Counted) {
+        self.uncount_namesake(op.name, counted);
+        self.inner.entry(op.name).or_default().count(counted.self_ns, op.duration_ns);
         self.inside.extend((self.inside.len() < MOST_INSIDE).then_some(op.name));
     }
 
-    pub fn op(&mut self, op: &Op, self_ns: u64, result_bytes: u64, definitions: &Definitions) {
+    pub fn op(&mut self, op: &Op, counted: Counted, result_bytes: u64, definitions: &Definitions) {
+        self.uncount_namesake(op.name, counted);
         let rows = [self.site(op, definitions), self.shape(op, definitions)];
         for cost in self.costs(rows) {
-            cost.count(self_ns, op.duration_ns);
+            cost.count(counted.self_ns, op.duration_ns);
             cost.result_bytes = cost.result_bytes.saturating_add(result_bytes);
             cost.cache_hits += u64::from(op.flags.contains(OpFlags::CACHE_HIT));
         }
@@ -191,6 +197,18 @@ impl Profiler {
         profile
     }
 
+    /// The inner op that ended last has proved to be part of its parent's call.
+    fn uncount_namesake(&mut self, name: NameId, counted: Counted) {
+        if let Some(namesake_ns) = counted.namesake_ns
+            && let Some(cost) = self.inner.get_mut(&name)
+        {
+            cost.calls = cost.calls.saturating_sub(1);
+            cost.total_ns = cost.total_ns.saturating_sub(namesake_ns);
+            cost.durations.uncount(namesake_ns);
+            self.inside.pop_if(|last| *last == name);
+        }
+    }
+
     fn wait(&mut self, change: Change) {
         self.changes.push(change);
         if self.changes.len() >= MOST_WAITING {
@@ -203,12 +221,13 @@ impl Profiler {
         for change in changes.drain(..) {
             match change {
                 Change::GivenBack { block, bytes } => self.holders.give_back(block, bytes),
-                Change::Taken { block, bytes, is_pooled } => {
+                Change::Taken { block, bytes, from } => {
                     self.holders.take(block, bytes, owner.map(|[site, _]| site));
                     for cost in owner.map(|rows| self.costs(rows)).into_iter().flatten() {
-                        let (blocks, size) = match is_pooled {
-                            true => (&mut cost.reuses, &mut cost.reused_bytes),
-                            false => (&mut cost.allocations, &mut cost.allocated_bytes),
+                        let (blocks, size) = match from {
+                            Heap::Borrowed => break,
+                            Heap::Pool => (&mut cost.reuses, &mut cost.reused_bytes),
+                            _ => (&mut cost.allocations, &mut cost.allocated_bytes),
                         };
                         (*blocks, *size) = (*blocks + 1, size.saturating_add(bytes));
                     }

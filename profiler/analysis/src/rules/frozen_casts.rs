@@ -55,7 +55,7 @@ impl Detector for FrozenCasts {
                     self.cause.charge(
                         graph,
                         node,
-                        Cost::paid(weight.cast_ns, weight.tensor.bytes / 2),
+                        Cost::paid(weight.cast_ns.min(node.duration_ns), weight.tensor.bytes / 2),
                     );
                 }
             }

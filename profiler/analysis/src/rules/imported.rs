@@ -6,7 +6,7 @@ use crate::{Finding, Rule, StepFigures};
 
 const ASSUMES: &str = "nothing wrote these tensors outside torch's dispatcher, as NumPy, a CUDA graph \
                        or a C++ extension can, none was wrapped anew at an old address, as by DLPack, \
-                       and arguments equal to six decimals are equal; \
+                       and a layer's `eps` or scale is the same if its six decimals are; \
                        `dltop report -- CMD` checks by bytes";
 
 pub(crate) fn qualify(findings: &mut [Finding], sees: Sees, step: StepFigures) {

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use dltop_trace::{NameId, Role};
+use dltop_trace::NameId;
 
 use super::judge::Judge;
-use super::tally::{self, Cause, Cost};
+use super::tally::{self, Cause, Cost, Longest};
 use super::{Detector, Page};
 use crate::definitions::Definitions;
 use crate::graph::{Graph, SiteKey};
@@ -31,6 +31,7 @@ const LEAST_STEPS: u64 = 3;
 #[derive(Default)]
 struct Detail {
     long_waits: u64,
+    longest: Longest,
     has_workers: Option<bool>,
 }
 
@@ -58,10 +59,12 @@ impl Detector for InputWaits {
         let is_long = wait.duration_ns
             >= LEAST_WAIT_NS.max(tally::part_of(stretch.figures.duration_ns, LEAST_SHARE));
         cause.detail.long_waits += u64::from(is_long);
+        cause.detail.longest.add(wait.duration_ns);
         cause.detail.has_workers = wait.has_workers;
     }
 
     fn findings(&self, judge: &mut Judge<'_>) -> Vec<Finding> {
+        judge.require_steps(Rule::InputWait, LEAST_STEPS);
         self.by_loop.values().filter_map(|cause| finding(cause, judge)).collect()
     }
 }
@@ -72,6 +75,8 @@ fn finding(cause: &Cause<Detail>, judge: &Judge<'_>) -> Option<Finding> {
         return None;
     }
     let mut finding = judge.finding_beside(Rule::InputWait, cause)?;
+    finding
+        .reduce(cause.detail.longest.stall_ns() as f64 / (finding.paid_ns * steps as f64).max(1.0));
     finding.sites.iter_mut().for_each(|site| site.op = "next batch".into());
     let (suggestion, hint) = match cause.detail.has_workers.filter(|_| !judge.is_runtime()) {
         Some(false) => (
@@ -107,7 +112,7 @@ pub(crate) fn share_out(processes: &mut [ProcessSummary]) {
     let waiting = |process: &ProcessSummary| {
         process.measured.input_ns as f64 / process.measured.duration_ns.max(1) as f64
     };
-    let is_worker = |process: &ProcessSummary| process.role == Role::Worker;
+    let is_worker = |process: &ProcessSummary| process.role.is_worker();
     let longest = processes.iter().filter(|each| !is_worker(each)).map(waiting).fold(0.0, f64::max);
     let mut in_workers = 0.0_f64;
     for worker in processes.iter_mut().filter(|each| is_worker(each) && longest > 0.0) {

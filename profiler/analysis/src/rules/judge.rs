@@ -21,6 +21,8 @@ pub(crate) struct Scale {
     pub step_loops: Vec<StepLoop>,
     /// The time of all those steps, with what the cache absorbed.
     pub duration_ns: u64,
+    /// The most that the process's tensors have held at once.
+    pub peak_bytes: u64,
 }
 
 /// The stretches that one rule has looked at.
@@ -43,6 +45,11 @@ impl Basis {
         self.peak_bytes = self.peak_bytes.max(stretch.peak_bytes);
     }
 
+    /// Those of the step loop that has most.
+    pub fn most_steps(&self) -> u64 {
+        self.steps.iter().copied().max().unwrap_or(0)
+    }
+
     pub fn steps(&self, step_loop: usize) -> u64 {
         self.steps.get(step_loop).copied().unwrap_or(1).max(1)
     }
@@ -56,6 +63,8 @@ pub(crate) struct Judge<'a> {
     pub basis: Basis,
     /// What the rules know that they could not judge, a sentence each.
     pub blind_spots: Vec<&'static str>,
+    /// The rules that have seen too little to rule their waste out, each with the reason.
+    pub unjudged: Vec<(Rule, &'static str)>,
     claimed: HashSet<SiteKey>,
     /// The claims of the rule being heard, whose own causes may share a site.
     new_claims: Vec<SiteKey>,
@@ -63,8 +72,15 @@ pub(crate) struct Judge<'a> {
 
 impl<'a> Judge<'a> {
     pub fn new(definitions: &'a Definitions, scale: &'a Scale) -> Self {
-        let (basis, blind_spots, claimed, new_claims) = Default::default();
-        Self { definitions, scale, basis, blind_spots, claimed, new_claims }
+        let (basis, blind_spots, unjudged, claimed, new_claims) = Default::default();
+        Self { definitions, scale, basis, blind_spots, unjudged, claimed, new_claims }
+    }
+
+    /// Notes that the rule being heard can find nothing, if it has judged fewer steps than this.
+    pub fn require_steps(&mut self, rule: Rule, steps: u64) {
+        if self.basis.most_steps() < steps {
+            self.unjudged.push((rule, "the run has too few steps"));
+        }
     }
 
     pub fn hear_next(&mut self, basis: &Basis) {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use dltop_trace::{OpId, Phase, StackId};
+use dltop_trace::{OpId, Phase, Sees, StackId};
 use foldhash::{HashMap, HashSet};
 
 use super::judge::Judge;
@@ -146,6 +146,7 @@ impl Detector for MemoryGrowth {
     }
 
     fn findings(&self, judge: &mut Judge<'_>) -> Vec<Finding> {
+        judge.require_steps(Rule::MemoryGrowth, LEAST_RISES);
         self.by_loop.values().filter_map(|growth| finding(growth, judge)).collect()
     }
 }
@@ -228,7 +229,11 @@ fn finding(growth: &Growth, judge: &Judge<'_>) -> Option<Finding> {
     let (rises, grown) = (growth.cause.steps.count, growth.grown_bytes);
     let keeps_graphs = growth.keeps_graphs();
     let least = if keeps_graphs { LEAST_GRAPH_BYTES } else { LEAST_PLAIN_BYTES };
+    // More cannot be in use than ever was at once: some frees must have been missed.
+    let exceeds_the_peak =
+        judge.scale.sees.contains(Sees::ALLOCATIONS) && grown > judge.scale.peak_bytes;
     if rises < LEAST_RISES
+        || exceeds_the_peak
         || grown / rises < least
         || growth.was_used()
         || grown <= growth.usual_bytes.saturating_mul(2)

@@ -1,6 +1,7 @@
 //! The rules. Each has a file with its detection, its message and its page.
 
 mod alloc_in_loop;
+mod callers;
 mod dead_result;
 mod frozen_casts;
 mod growing_concat;
@@ -13,7 +14,7 @@ pub(crate) mod nan_origin;
 mod plan_rebuild;
 pub(crate) mod repeated_load;
 pub(crate) mod repeats;
-mod tally;
+pub(crate) mod tally;
 mod temporaries;
 
 use crate::Finding;
@@ -125,6 +126,10 @@ trait Detector: Send {
     /// Sees a graph that it does not judge: one between its steps, or one that it has declined.
     fn glance(&mut self, _graph: &Graph) {}
 
+    /// Sees every graph that it does not judge, the warm-up's too. Advice at a line must be safe
+    /// for the callers of that line in them as well.
+    fn note_callers(&mut self, _graph: &Graph, _definitions: &Definitions) {}
+
     fn findings(&self, judge: &mut Judge<'_>) -> Vec<Finding>;
 }
 
@@ -157,12 +162,17 @@ impl Detectors {
                 detector.review(graph, definitions);
             } else {
                 detector.glance(graph);
+                detector.note_callers(graph, definitions);
             }
         }
     }
 
     pub fn glance(&mut self, graph: &Graph) {
         self.0.iter_mut().for_each(|(detector, _)| detector.glance(graph));
+    }
+
+    pub fn note_callers(&mut self, graph: &Graph, definitions: &Definitions) {
+        self.0.iter_mut().for_each(|(detector, _)| detector.note_callers(graph, definitions));
     }
 
     pub fn findings(&self, judge: &mut Judge<'_>) -> Vec<Finding> {

@@ -65,6 +65,28 @@ impl Occasions {
     }
 }
 
+/// The two longest of some durations.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Longest {
+    first_ns: u64,
+    second_ns: u64,
+    count: u64,
+}
+
+impl Longest {
+    pub fn add(&mut self, duration_ns: u64) {
+        self.second_ns = self.second_ns.max(self.first_ns.min(duration_ns));
+        self.first_ns = self.first_ns.max(duration_ns);
+        self.count += 1;
+    }
+
+    /// By how much the longest exceeds the next, if it is a stall: twice as long, among three or more.
+    pub fn stall_ns(&self) -> u64 {
+        let has_stalled = self.count >= 3 && self.first_ns / 2 > self.second_ns;
+        if has_stalled { self.first_ns - self.second_ns } else { 0 }
+    }
+}
+
 /// A line of the program. Waste at one line has one cause, whichever layer or caller runs it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Line(NameId, u32);
@@ -102,6 +124,19 @@ pub(crate) struct Cause<Detail> {
 }
 
 impl<Detail> Cause<Detail> {
+    /// Takes in the waste of another cause, which the same change would remove.
+    pub fn absorb(&mut self, other: &Self) {
+        for (&site, more) in &other.sites {
+            let waste = self.sites.entry(site).or_default();
+            (waste.scope, waste.is_in_input) = (more.scope, more.is_in_input);
+            waste.cost.add(more.cost);
+            waste.most_ops = waste.most_ops.saturating_add(more.most_ops);
+        }
+        if other.steps.count > self.steps.count {
+            (self.steps, self.step_loop) = (other.steps, other.step_loop);
+        }
+    }
+
     /// Counts what a node wasted. One with no stack is left out.
     pub fn charge(&mut self, graph: &Graph, node: &Node, cost: Cost) {
         if let Some(waste) = node.site().and_then(|site| self.charge_at(graph, site, cost)) {

@@ -10,13 +10,13 @@ use dltop_trace::{Outcome, Process, Record, Role, Sees, SessionEnd, StreamId};
 
 use crate::rules::{input_wait, nan_origin};
 use crate::{ProcessSummary, Rule, Summary, device, op_totals, ranks, spans, text};
-use streams::Streams;
+use streams::{Streams, Unended};
 
 const MOST_BLIND_SPOTS: usize = 64;
 const MOST_FLAWS: usize = 1024;
 
-const KILLED_HELPERS: &str = "Some workers were killed, as `multiprocessing.Pool` kills its own, or \
-                              outlived the command: their last ops are missing.";
+const KILLED_HELPERS: &str =
+    "Some workers were killed, or outlived the command: their last ops are missing.";
 const LATE_START: &str = "The start of the run is not in the trace: what happened only then is not \
                           found, and no leak is looked for, as the steps that are gone may show the \
                           memory being given back.";
@@ -47,6 +47,7 @@ pub struct Analysis {
     command: Vec<Arc<str>>,
     attached: bool,
     lacks_its_start: bool,
+    killed_helper: Option<u32>,
     open_sessions: u64,
     end: Option<SessionEnd>,
     blind_spots: Vec<Arc<str>>,
@@ -89,12 +90,14 @@ impl Analysis {
         }
         let left = self.end.as_ref().is_some_and(|end| end.outcome == Outcome::Detached);
         let should_have_ended = !left && self.open_sessions == 0;
-        let [helpers, others] = self.streams.close_all();
-        if should_have_ended && !helpers.is_empty() {
-            add_once(&mut self.blind_spots, KILLED_HELPERS);
-        }
-        for pid in others.into_iter().filter(|_| should_have_ended) {
-            self.add_flaw(format!("the recording of process {pid} has no end"));
+        for (pid, kind) in self.streams.close_all().into_iter().filter(|_| should_have_ended) {
+            if kind == Unended::Other {
+                self.add_flaw(format!("the recording of process {pid} has no end"));
+            } else {
+                add_once(&mut self.blind_spots, KILLED_HELPERS);
+                self.killed_helper =
+                    self.killed_helper.or((kind == Unended::Helper).then_some(pid));
+            }
         }
         self.open_sessions = 0;
     }
@@ -111,6 +114,7 @@ impl Analysis {
         other.end.into_iter().for_each(|end| self.set_end(end));
         other.blind_spots.iter().for_each(|sentence| add_once(&mut self.blind_spots, sentence));
         other.flaws.into_iter().for_each(|flaw| self.add_flaw(flaw));
+        self.killed_helper = self.killed_helper.or(other.killed_helper);
         self.lacks_its_start |= other.lacks_its_start;
         self.lose(other.lost_events);
         self.damaged_bytes = self.damaged_bytes.saturating_add(other.damaged_bytes);
@@ -131,6 +135,7 @@ impl Analysis {
             blind_spots: self.blind_spots.clone(),
             lost_events: self.lost_events,
             flaws: self.flaws(),
+            killed_helper: self.killed_helper,
             ..Summary::default()
         };
         summary.ops = op_totals::merge(digests.iter().flat_map(|digest| &digest.ops));

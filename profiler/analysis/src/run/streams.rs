@@ -28,6 +28,15 @@ enum Closing {
     FellSilent,
 }
 
+/// A process whose stream has no end. Programs kill the first two kinds when done with them.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Unended {
+    LoaderWorker,
+    /// It had no steps, as far as its stream goes, beside a process that had.
+    Helper,
+    Other,
+}
+
 #[derive(Default)]
 pub(super) struct Streams {
     open: BTreeMap<StreamId, Open>,
@@ -54,7 +63,7 @@ impl Streams {
         self.begun += 1;
         let analysis = Box::new(ProcessAnalysis::new(id, process, options));
         self.open.insert(id, Open { analysis, heard: self.begun });
-        let workers = self.open.iter().filter(|(_, open)| open.analysis.role() == Role::Worker);
+        let workers = self.open.iter().filter(|(_, open)| open.analysis.role().is_worker());
         if workers.clone().count() > MOST_OPEN_WORKERS
             && let Some((&silent, _)) = workers.min_by_key(|(_, open)| open.heard)
         {
@@ -86,18 +95,17 @@ impl Streams {
         self.fold_a_worker();
     }
 
-    /// Closes every stream, and gives the pids of those that had no end: the helpers, and the others.
-    pub fn close_all(&mut self) -> [Vec<u32>; 2] {
+    /// Closes every stream, and returns the processes whose streams had no end.
+    pub fn close_all(&mut self) -> Vec<(u32, Unended)> {
         let some_ended = self.ended.iter().any(|digest| digest.process.steps > 0);
-        // Programs kill the helpers that they are done with.
-        let is_helper = |process: &ProcessAnalysis| {
-            process.role() == Role::Worker || !process.has_steps() && some_ended
+        let kind = |process: &ProcessAnalysis| match process.role() {
+            Role::Worker => Unended::LoaderWorker,
+            Role::Main if !process.has_steps() && some_ended => Unended::Helper,
+            _ => Unended::Other,
         };
         let open = self.open.values().map(|open| &*open.analysis);
-        let pids = |helpers| {
-            open.clone().filter(|it| is_helper(it) == helpers).map(ProcessAnalysis::pid).collect()
-        };
-        let missed = [true, false].map(pids);
+        let open = open.filter(|process| !process.is_between_tasks());
+        let missed = open.map(|process| (process.pid(), kind(process))).collect();
         while let Some(&id) = self.open.keys().next() {
             self.close(id);
         }
@@ -137,7 +145,7 @@ impl Streams {
     /// Adds one worker too many to a later one of the same parent. One that has a finding which no
     /// later one has stays, so no finding is lost.
     fn fold_a_worker(&mut self) {
-        let is_worker = |&at: &usize| self.ended[at].process.role == Role::Worker;
+        let is_worker = |&at: &usize| self.ended[at].process.role.is_worker();
         let workers: Vec<_> = (0..self.ended.len()).filter(is_worker).collect();
         let middle = workers.get(KEPT_WORKERS..workers.len().saturating_sub(KEPT_WORKERS));
         let with_its_heir = |&at: &usize| {
@@ -176,7 +184,7 @@ impl Streams {
             .min();
         let is_sibling = |&at: &usize| {
             let other = &self.ended[at];
-            (other.process.role, other.process.rank) == (Role::Worker, process.rank)
+            (other.process.role, other.process.rank) == (process.role, process.rank)
                 && next_main.is_none_or(|start| other.life.0 < start)
         };
         (worker + 1..self.ended.len()).filter(is_sibling).collect()

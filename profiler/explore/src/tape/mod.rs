@@ -15,7 +15,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use dltop_trace::StreamId;
 use dltop_trace::format::{ChunkKind, Piece, Scanner};
-use dltop_trace::spool::{SegmentName, Spool};
+use dltop_trace::spool::{PartName, Spool};
 
 pub use player::Player;
 pub use search::{Hit, Search};
@@ -51,7 +51,7 @@ struct Track {
 struct Stored {
     /// Counts the chunks of all streams.
     number: u64,
-    name: SegmentName,
+    name: PartName,
     kind: ChunkKind,
     offset: u64,
     size: u64,

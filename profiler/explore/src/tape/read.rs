@@ -40,12 +40,12 @@ impl Tape {
             let stretch = track.stretch(number).ok_or_else(gone)?;
             let before = number.checked_sub(1).filter(|_| stretch.adjoins);
             let from = before.and_then(|number| track.stretch(number)).unwrap_or(stretch).start;
-            let segment = track.chunks_from(from.chunk).next().ok_or_else(gone)?.name.segment;
+            let segment = track.chunks_from(from.chunk).next().ok_or_else(gone)?.name.number;
             let end = track.end_of(last);
             let within = track.chunks.iter().take_while(|stored| stored.number <= end.chunk);
             let is_needed = |stored: &&Stored| {
                 stored.number >= from.chunk
-                    || stored.kind == ChunkKind::Definitions && stored.name.segment == segment
+                    || stored.kind == ChunkKind::Definitions && stored.name.number == segment
             };
             let after = track.chunks_from(end.chunk.saturating_add(1)).take(CHUNKS_AFTER);
             let chunks: Vec<_> = within.filter(is_needed).chain(after).copied().collect();
@@ -58,7 +58,7 @@ impl Tape {
         let mut last_op = None;
         for stored in chunks {
             if stored.kind == ChunkKind::Definitions {
-                let segment = stored.name.segment;
+                let segment = stored.name.number;
                 if reader
                     .defined
                     .is_some_and(|(held, last)| held == segment && stored.number <= last)

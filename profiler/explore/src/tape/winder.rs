@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use dltop_analysis::LiveBytes;
 use dltop_trace::format::{Chunk, ChunkKind, Decoder, Item, Piece};
-use dltop_trace::spool::{SegmentName, Spool};
+use dltop_trace::spool::{PartName, Spool};
 use dltop_trace::{Home, Record, StepCause, StreamId, Timestamp};
 use foldhash::HashMap;
 
@@ -30,7 +30,7 @@ pub struct Winder {
     chunks: u64,
     heads: HashMap<StreamId, Head>,
     /// The segments that will get no more, the oldest first, each with its size.
-    finished: VecDeque<(SegmentName, u64)>,
+    finished: VecDeque<(PartName, u64)>,
 }
 
 /// Where a stream has got to.
@@ -83,7 +83,7 @@ impl Winder {
 
     fn keep(&mut self, chunk: &Chunk, stretches: Vec<Stretch>) -> io::Result<()> {
         let (stream, segment) = (chunk.header.stream, chunk.header.segment);
-        let name = SegmentName { stream, segment };
+        let name = PartName { stream, number: segment };
         let path = name.path_in(self.tape.0.folder.path());
         let mut file = OpenOptions::new().create(true).append(true).open(path)?;
         let (offset, size) = (file.seek(io::SeekFrom::End(0))?, chunk.size() as u64);
@@ -105,7 +105,7 @@ impl Winder {
         }
         let head = self.heads.entry(stream).or_default();
         if let Some(before) = head.segment.replace(segment).filter(|&before| before != segment) {
-            let name = SegmentName { stream, segment: before };
+            let name = PartName { stream, number: before };
             self.finished.push_back((name, std::mem::take(&mut head.segment_bytes)));
         }
         head.segment_bytes += weight;
@@ -123,7 +123,7 @@ impl Winder {
         Ok(())
     }
 
-    fn remove(&mut self, name: SegmentName) -> io::Result<()> {
+    fn remove(&mut self, name: PartName) -> io::Result<()> {
         let mut index = self.tape.index();
         if let Some(track) = index.tracks.get_mut(&name.stream) {
             while track.chunks.pop_front_if(|stored| stored.name == name).is_some() {}

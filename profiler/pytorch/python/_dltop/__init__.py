@@ -1,5 +1,7 @@
 """Loads the probe into a process that has imported torch, and tells it what only Python knows."""
 
+from __future__ import annotations
+
 import atexit
 import os
 import platform
@@ -14,15 +16,21 @@ from .native import Library, ProbeError
 _started = threading.Lock()
 
 
+def announce() -> None:
+    """Shows dltop that this process will be watched, before torch's libraries load."""
+    Library().tell("announce")
+
+
 def attach(torch: Any, home: str) -> None:
     """Makes a program that is under way watchable, by a socket in the folder `home`."""
     library = Library()
     library.call("attach", home)
-    start(torch)
+    start(torch, None)
     library.call("listen", None)
 
 
-def start(torch: Any) -> None:
+def start(torch: Any, started: float | None) -> None:
+    """`started` is the time at which Python started, if the probe was there to see it."""
     if not _started.acquire(blocking=False):
         return
     library = Library()
@@ -36,6 +44,7 @@ def start(torch: Any) -> None:
             "torch_folder": os.path.dirname(torch.__file__),
             "framework_folders": [os.path.dirname(os.__file__), library.folder],
             "ops": schemas.describe_all(torch),
+            "started": started,
         }
         library.call("start", settings)
         os.register_at_fork(after_in_child=lambda: library.tell("forked"))

@@ -10,11 +10,14 @@ from .native import Library
 def watch(torch: Any, library: Library) -> None:
     base = torch._C.TensorBase
     owners = {
-        base: ("data_ptr", "const_data_ptr", "untyped_storage"),
-        torch._C: ("_to_dlpack", "_to_dlpack_versioned", "_is_tracing", "_get_tracing_state"),
+        base: ("data_ptr", "const_data_ptr", "untyped_storage", "apply_", "map_", "map2_"),
+        torch._C: (
+            *("_to_dlpack", "_to_dlpack_versioned", "_is_tracing", "_get_tracing_state"),
+            *("_enter_dual_level", "_exit_dual_level"),
+        ),
         torch._C._ImperativeEngine: ("run_backward",),
         io.FileIO: ("close",),
-        posix: ("_exit",),
+        posix: ("_exit", "write"),
     }
     functions = {
         name: vars(owner)[name]

@@ -47,6 +47,8 @@ _NAMES_BY_NATURE = {
     # Besides those that are tagged so.
     "elementwise": {"copy_", "multiply", "hardswish", "leaky_relu"},
     "host_read": {"item", "_local_scalar_dense", "is_nonzero", "equal", "allclose"},
+    # Besides those whose result's size is tagged as depending on the data.
+    "informative": {"_linalg_check_errors", "_pack_padded_sequence"},
 }
 _NATURES = {f"aten::{name}": nature for nature, names in _NAMES_BY_NATURE.items() for name in names}
 
@@ -91,4 +93,7 @@ def _describe(torch: Any, schema: Any) -> dict[str, object]:
         op["nature"] = "blank"
     elif name in _NATURES or torch.Tag.pointwise in tags:
         op["nature"] = _NATURES.get(name, "elementwise")
+    # That of `index` does so only with a mask, and then it calls `nonzero`.
+    elif torch.Tag.dynamic_output_shape in tags and name != "aten::index":
+        op["nature"] = "informative"
     return op

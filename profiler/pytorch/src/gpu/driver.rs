@@ -21,6 +21,8 @@ type CurrentStream = unsafe extern "C" fn(i32, *mut usize) -> i32;
 
 static CURRENT_STREAM: OnceLock<CurrentStream> = OnceLock::new();
 static DRIVER: OnceLock<Result<Driver, Failure>> = OnceLock::new();
+/// Set before [`DRIVER`] is, so a child never waits for a thread that was setting that at the fork.
+static HAS_SOUGHT_DRIVER: AtomicBool = AtomicBool::new(false);
 static IS_INHERITED: AtomicBool = AtomicBool::new(false);
 /// The primary context of each device that torch has been seen to use.
 static CONTEXTS: [AtomicUsize; 128] = [const { AtomicUsize::new(0) }; 128];
@@ -86,7 +88,7 @@ pub(super) fn has_torch() -> bool {
 }
 
 pub(super) fn forget_the_parent() {
-    IS_INHERITED.store(DRIVER.get().is_some_and(Result::is_ok), Relaxed);
+    IS_INHERITED.store(HAS_SOUGHT_DRIVER.load(Relaxed), Relaxed);
 }
 
 fn checked(call: &str, code: c_int) -> Result<(), Failure> {
@@ -123,6 +125,7 @@ impl Stream {
         if IS_INHERITED.load(Relaxed) || !is_used && DRIVER.get().is_none() {
             return Ok(None);
         }
+        HAS_SOUGHT_DRIVER.store(true, Relaxed);
         let driver = DRIVER.get_or_init(Driver::find).as_ref().map_err(Failure::clone)?;
         let Some((device, context)) = driver.context(device)? else { return Ok(None) };
         // SAFETY: the context is retained for good. The drop undoes both calls.

@@ -9,10 +9,11 @@ pub mod memory;
 pub mod reads;
 pub mod timing;
 
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{LazyLock, OnceLock};
 
 use dltop_record::Writer;
+use once_cell::race::OnceBox;
 
 use crate::torch::{CPU, CUDA, META};
 
@@ -41,15 +42,17 @@ struct Part {
     name: &'static str,
     /// What is unknown without it.
     loss: &'static str,
-    blind_spot: OnceLock<String>,
+    /// Setting it takes no lock, which a forked child could inherit held.
+    blind_spot: OnceBox<String>,
 }
 
 impl Part {
     const fn new(name: &'static str, loss: &'static str) -> Self {
-        Self { name, loss, blind_spot: OnceLock::new() }
+        Self { name, loss, blind_spot: OnceBox::new() }
     }
 
     fn is_on(&self) -> bool {
+        // `install` is the first to come here, and no fork can cut into that.
         static WANTED: LazyLock<String> =
             LazyLock::new(|| std::env::var(VARIABLE).unwrap_or_default());
         if !WANTED.is_empty()
@@ -62,7 +65,7 @@ impl Part {
 
     fn stand_down(&self, reason: &dyn std::fmt::Display) {
         self.blind_spot.get_or_init(|| {
-            format!("{}. That part of the probe has stood down: {reason}.", self.loss)
+            format!("{}. That part of the probe has stood down: {reason}.", self.loss).into()
         });
     }
 }

@@ -12,8 +12,8 @@ use dltop_trace::spans::Stream as _;
 
 use super::driver::Stream;
 use super::{Device, IS_BUSY, READS, WAS_TOO_BUSY};
-use crate::Failure;
 use crate::torch::{Extent, Storage};
+use crate::{Failure, peek};
 
 /// A larger part of a tensor is never copied.
 const MOST_BYTES: usize = 256 << 20;
@@ -44,7 +44,10 @@ pub fn bytes<'a>(
 ) -> Result<Cow<'a, [u8]>, &'static str> {
     const RESIZED: &str = "its memory has been resized";
     let Some(device) = Device::of(extent.device) else {
-        return storage.bytes(extent, span).map(Cow::Borrowed).ok_or(RESIZED);
+        return match storage.bytes(extent, span.clone()) {
+            Some(bytes) => Ok(Cow::Borrowed(bytes)),
+            None => copy_foreign(storage.start_of(&span).ok_or(RESIZED)?, span.len()),
+        };
     };
     let index = device.cuda_index().filter(|_| READS.is_on()).ok_or(UNREADABLE)?;
     match span.len() {
@@ -58,6 +61,16 @@ pub fn bytes<'a>(
             }
         },
     }
+}
+
+/// Copies main memory that torch does not own.
+fn copy_foreign<'a>(address: usize, length: usize) -> Result<Cow<'a, [u8]>, &'static str> {
+    let mut bytes = Vec::new();
+    if length > MOST_BYTES || bytes.try_reserve_exact(length).is_err() {
+        return Err("it is too large to copy from outside torch");
+    }
+    bytes.resize(length, 0);
+    peek::copy(address, &mut bytes).then_some(bytes.into()).ok_or("part of it is no longer mapped")
 }
 
 /// The inner error concerns this tensor alone.

@@ -31,12 +31,16 @@ pub fn slots<const N: usize>(
     let contents = ReadCache::new(std::fs::File::open(path).ok()?);
     let elf = ElfFile64::<object::Endianness, _>::parse(&contents).ok()?;
     let (symbols, endian) = (elf.dynamic_symbol_table()?, elf.endian());
-    let symbol = |name: &CStr| symbols.symbols().find(|it| it.name_bytes() == Ok(name.to_bytes()));
-    // This fails if the file has been replaced since it was loaded.
-    (base + symbol(own)?.address() as usize == function).then_some(())?;
+    // This fails if the file has been replaced since it was loaded. Each name is a read from the
+    // file, so addresses are compared first.
+    let mut candidates = symbols.symbols().filter(|it| base + it.address() as usize == function);
+    candidates.find(|it| it.name_bytes() == Ok(own.to_bytes()))?;
     let slot = |name: &CStr| {
-        let target = RelocationTarget::Symbol(symbol(name)?.index());
-        let (offset, _) = elf.dynamic_relocations()?.find(|(_, each)| each.target() == target)?;
+        let symbol = symbols.symbols().find(|it| it.name_bytes() == Ok(name.to_bytes()))?;
+        let target = RelocationTarget::Symbol(symbol.index());
+        // A function whose address is also taken has two slots. Calls go through the later one.
+        let (offset, _) =
+            elf.dynamic_relocations()?.filter(|(_, each)| each.target() == target).last()?;
         // The loader protects whole pages only, so the last part of this segment stays writable.
         let read_only = elf.elf_program_headers().iter().any(|segment| {
             let end = (segment.p_vaddr(endian) + segment.p_memsz(endian)) & !(PAGE as u64 - 1);
@@ -51,6 +55,12 @@ pub fn slots<const N: usize>(
 const PAGE: usize = 4096;
 
 impl Slot {
+    /// Where the calls go now.
+    pub fn get(&self) -> usize {
+        // SAFETY: the slot is an aligned word of a library that is never unloaded.
+        unsafe { (self.address as *const usize).read_volatile() }
+    }
+
     /// Whether the calls now go to `function`.
     ///
     /// # Safety

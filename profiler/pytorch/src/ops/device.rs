@@ -1,7 +1,7 @@
 //! What is done around a top-level op on a GPU.
 
 use dltop_record::{Writer, is_collective, thread_id};
-use dltop_trace::{DeviceWait, KernelKind, Op, OpFlags, Timestamp};
+use dltop_trace::{DeviceWait, KernelKind, Mark, MarkKind, Op, OpFlags, Timestamp};
 use smallvec::SmallVec;
 
 use super::start::check_of;
@@ -185,5 +185,10 @@ impl State {
         self.lineage.computations.clear();
         self.mark_unseen_reads(writer);
         writer.blind_spot(GRAPHS);
+    }
+
+    pub fn note_replay(&mut self, writer: &mut Writer) {
+        self.note_graph(writer);
+        writer.emit(Mark { thread: thread_id(), stack: None, kind: MarkKind::GraphReplay });
     }
 }

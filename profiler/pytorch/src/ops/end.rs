@@ -99,6 +99,12 @@ pub(super) fn record(
             if top.kind == Kind::Export { EscapeKind::Exported } else { EscapeKind::Overwritten },
         );
     }
+    if top.kind == Kind::Export
+        && let [Made { tensor, extent: Some(extent), .. }] = &results[..]
+        && let Some(storage) = tensor.storage().filter(|_| extent.is_on_host())
+    {
+        state.note_shared(probe, writer, storage);
+    }
     let reads_data = arguments
         .iter()
         .any(|each| each.extent.as_ref().is_some_and(|extent| extent.elements() > 1));

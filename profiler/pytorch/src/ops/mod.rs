@@ -175,6 +175,7 @@ impl Thread {
             if schema.is_random(call) {
                 top.identity = None;
             }
+            top.flags |= schema.flags() & OpFlags::INFORMATIVE;
             if top.autocasts
                 && schema.kind == Kind::Copy
                 && self.ops.open.len() == 1

@@ -16,13 +16,17 @@ use crate::schema::{Kind, OpName, Schema};
 use crate::stacks::Doing;
 use crate::state::State;
 use crate::steps::Event;
-use crate::torch::{Call, Extent, Modes, Tensor, Torch, Value};
+use crate::torch::{Call, Extent, Modes, Storage, Tensor, Torch, Value};
+use crate::{borrowed, hooks};
 
 /// The numbers among one op's arguments that are recorded.
 const MOST_SCALARS: usize = 16;
 
 const UNUSUAL: &str = "Some tensors are sparse, nested, quantised, on the meta device or of a \
                        subclass. No repeat of an op on them is found.";
+
+const FORWARD_MODE: &str = "Forward-mode autograd carries tangents that no op shows, so no repeat is \
+                            found while it is on.";
 
 impl Thread {
     pub(super) fn start_top_level(
@@ -54,6 +58,15 @@ impl Thread {
             is_in_flight: false,
         };
         self.place(probe, state, writer, &mut top, modes, now);
+        state.borrowed.sweep(writer, borrowed::PER_OP, &mut self.dead, now);
+        if top.doing.contains(Doing::CATCHING_ERRORS) {
+            top.flags |= OpFlags::INFORMATIVE;
+        }
+        let has_tangents = hooks::is_in_forward_mode();
+        if has_tangents {
+            state.mark_unseen_reads(writer);
+            writer.blind_spot(FORWARD_MODE);
+        }
 
         let comparable = matches!(top.phase, Phase::Forward | Phase::Input)
             && !matches!(schema.kind, Kind::Uninitialised | Kind::View)
@@ -72,6 +85,7 @@ impl Thread {
             scalars: &mut self.ops.scalars,
             saw_unusual: false,
             foreign: Vec::new(),
+            newly_shared: Vec::new(),
             site: None,
         };
         let modes_as_one = i32::from_ne_bytes(modes.others.map(|mode| mode as u8));
@@ -82,6 +96,10 @@ impl Thread {
             // Its graph is hidden, so any backward pass may have used its results up.
             let passes = reader.lineage.last_backward.map_or(-1, i64::from);
             reader.add(|recipe| recipe.int(passes));
+        }
+        if has_tangents {
+            let unique = reader.writer.next_op();
+            reader.add(|recipe| recipe.int(unique.0 as i64));
         }
         for (position, value) in
             call.inputs().enumerate().take(if schema.kind == Kind::View { 1 } else { usize::MAX })
@@ -95,7 +113,8 @@ impl Thread {
             }
         }
 
-        let Reader { recipe, foreign, saw_unusual, site, .. } = reader;
+        let Reader { recipe, foreign, newly_shared, saw_unusual, site, .. } = reader;
+        newly_shared.into_iter().for_each(|storage| state.note_shared(probe, writer, storage));
         top.site = site;
         if site.is_some() && top.phase == Phase::Backward {
             state.steps.deputise();
@@ -115,10 +134,13 @@ impl Thread {
         top.identity = recipe.map(|recipe| recipe.finish());
         let doubtful =
             !foreign.is_empty() || self.ops.arguments.iter().any(|each| each.contents.doubtful);
-        top.flags.set(OpFlags::DOUBTFUL, doubtful || state.lineage.doubts_everything);
+        let has_unseen_writers = state.lineage.doubts_everything || state.has_extensions;
+        top.flags.set(OpFlags::DOUBTFUL, doubtful || has_unseen_writers);
         // Parameters mapped from a checkpoint are foreign too, but nobody edits them through NumPy.
-        let reads_shared_data =
-            foreign.iter().any(|(tensor, extent)| !tensor.requires_grad() && extent.is_on_host());
+        let reads_shared_data = state.has_extensions
+            || foreign
+                .iter()
+                .any(|(tensor, extent)| !tensor.requires_grad() && extent.is_on_host());
         let wants = |stack| state.confirmer.wants(stack, reads_shared_data, site.is_some());
         if top.identity.and(top.stack).is_some_and(wants) {
             if site.is_none() {
@@ -209,6 +231,8 @@ struct Reader<'a, 'call> {
     saw_unusual: bool,
     /// The tensors whose memory can change unseen.
     foreign: Vec<(Tensor<'call>, Extent)>,
+    /// The storages in main memory that are seen for the first time not to be torch's alone.
+    newly_shared: Vec<Storage<'call>>,
     /// The first device that an argument is on or names, but for the CPU.
     site: Option<Site>,
 }
@@ -304,6 +328,9 @@ impl<'call> Reader<'_, 'call> {
         }
         argument.contents = tracked.contents;
         let is_shared = tracked.is_exposed || storage.is_foreign();
+        if is_shared && !tracked.is_known_as_shared && extent.is_on_host() {
+            self.newly_shared.push(storage);
+        }
         if needs_gradient && self.records_gradients {
             argument.place = Some(tracked.place(self.writer, tensor.address()));
         }

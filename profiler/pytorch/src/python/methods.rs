@@ -18,8 +18,10 @@ use crate::peek::{Checked, Memory};
 const DEFINITIONS: [usize; 2] = [16, 40];
 /// Where that holds its C function, after its name.
 const FUNCTION: usize = 8;
-/// Where it holds its flags, and `METH_FASTCALL`, under which the arguments come as an array.
-const FLAGS: (usize, u32) = (16, 0x80);
+/// Where it holds its flags, and two of those.
+const FLAGS: usize = 16;
+const METH_KEYWORDS: u32 = 0x2;
+const METH_FASTCALL: u32 = 0x80;
 /// Where a class holds its `tp_init`, and the number by which `PyType_GetSlot` knows it.
 const INITIALISER: (usize, c_int) = (296, 60);
 
@@ -38,13 +40,25 @@ pub struct Samples {
 /// has fewer can be called with all five, and the result of any fits a word.
 type Function = unsafe extern "C-unwind" fn(usize, usize, usize, usize, usize) -> usize;
 
+/// What CPython passes a built-in function after its receiver.
+pub type Arguments = [usize; 3];
+
+/// How a hook reads a function's [`Arguments`].
+#[derive(PartialEq)]
+pub enum Convention {
+    Unread,
+    /// The first is an object: the one argument, or a tuple of them.
+    Object,
+    /// An array of objects, the number of positional ones, and a tuple of the others' names.
+    Array,
+}
+
 /// What is done around a function. No part may panic.
 pub trait Hook {
-    /// Whether it takes the function's argument for an object.
-    const READS_ARGUMENT: bool = false;
+    const CONVENTION: Convention = Convention::Unread;
     /// Holds the function that was replaced.
     fn original() -> &'static AtomicUsize;
-    fn before(_: Gil<'_>, _receiver: usize, _argument: usize) {}
+    fn before(_: Gil<'_>, _receiver: usize, _: Arguments) {}
     /// Runs after a function, which may have set an error.
     fn after() {}
     /// Runs after an initialiser that has succeeded.
@@ -86,7 +100,7 @@ impl<'a> Patcher<'a> {
             // SAFETY: CPython calls this with the GIL held, with live arguments and no error set.
             // They go on as they came. Nothing is left to drop if the thread is ended in there.
             unsafe {
-                H::before(Gil::assume(), a, b);
+                H::before(Gil::assume(), a, [b, c, d]);
                 let result = original::<H>()(a, b, c, d, e);
                 H::after();
                 result
@@ -103,7 +117,12 @@ impl<'a> Patcher<'a> {
         let definition =
             DEFINITIONS.iter().map(|offset| memory.word(object + offset)).find(is_named);
         let is_called_as_expected = |definition: &usize| {
-            !H::READS_ARGUMENT || memory.half_word(definition + FLAGS.0) & FLAGS.1 == 0
+            let flags = memory.half_word(definition + FLAGS);
+            match H::CONVENTION {
+                Convention::Unread => true,
+                Convention::Object => flags & METH_FASTCALL == 0,
+                Convention::Array => flags == METH_FASTCALL | METH_KEYWORDS,
+            }
         };
         let definition = definition.filter(is_called_as_expected);
         Some(definition.is_some_and(|it| self.replace::<H>(it + FUNCTION, call::<H>)))

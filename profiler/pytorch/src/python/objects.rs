@@ -1,11 +1,12 @@
 //! Reads Python objects through CPython's public functions, while the GIL is held. None of those
 //! that are used here runs Python code.
 
-use std::ffi::{c_char, c_int};
+use std::ffi::{c_char, c_int, c_long};
 use std::marker::PhantomData;
 
+use super::Python;
 use super::layout::OBJECT_TYPE;
-use super::{Python, methods::Samples};
+use super::methods::{Arguments, Samples};
 use crate::library::Library;
 use crate::peek::{Checked, Direct, Memory};
 
@@ -31,9 +32,11 @@ pub struct Objects {
     tuple_class: usize,
     dict_class: usize,
     text_class: usize,
+    int_class: usize,
     /// Where a tensor's object points to its `TensorImpl`.
     tensor: usize,
     is_subclass: unsafe extern "C" fn(usize, usize) -> c_int,
+    int_value: unsafe extern "C" fn(usize, *mut c_int) -> c_long,
     tuple_length: unsafe extern "C" fn(usize) -> isize,
     tuple_item: unsafe extern "C" fn(usize, isize) -> usize,
     attributes: unsafe extern "C" fn(usize, usize) -> usize,
@@ -59,7 +62,9 @@ impl Objects {
                 tuple_class: process.address(c"PyTuple_Type")?,
                 dict_class: process.address(c"PyDict_Type")?,
                 text_class: process.address(c"PyUnicode_Type")?,
+                int_class: process.address(c"PyLong_Type")?,
                 tensor: tensor?,
+                int_value: process.function(c"PyLong_AsLongAndOverflow").ok()?,
                 is_subclass: process.function(c"PyType_IsSubtype").ok()?,
                 tuple_length: process.function(c"PyTuple_Size").ok()?,
                 tuple_item: process.function(c"PyTuple_GetItem").ok()?,
@@ -83,6 +88,31 @@ impl Objects {
             }
             self.is(gil, object, self.tensor_class)
                 .then(|| Direct::new().word(object + self.tensor))
+        }
+    }
+
+    /// Whether a call that passes an array has one argument, by position or as `name`, and that is
+    /// an `int` which fits C's.
+    pub fn is_one_int(
+        &self,
+        gil: Gil<'_>,
+        python: &Python,
+        [array, positional, names]: Arguments,
+        name: &str,
+    ) -> bool {
+        // SAFETY: the contract of `Gil`. `names` is null or a tuple of strings, the array holds an
+        // object for each argument, and reading an `int` raises no error.
+        unsafe {
+            let named = if names == 0 { 0 } else { (self.tuple_length)(names) as usize };
+            if positional + named != 1
+                || named == 1 && python.text((self.tuple_item)(names, 0)) != name
+            {
+                return false;
+            }
+            let (argument, mut overflow) = (Direct::new().word(array), 0);
+            self.is(gil, argument, self.int_class)
+                && c_int::try_from((self.int_value)(argument, &mut overflow)).is_ok()
+                && overflow == 0
         }
     }
 

@@ -7,12 +7,14 @@ mod allocator;
 pub mod calibrate;
 mod call;
 mod callback;
+mod callback_lock;
 pub mod symbols;
 mod tensor;
 
 pub use allocator::Allocator;
 pub use call::{Call, Scope, Value};
 pub use callback::{Callback, Observer};
+pub use callback_lock::{CallbackGuard, CallbackLock};
 pub use symbols::Modes;
 pub use tensor::{Extent, Storage, Tensor, WeakStorage};
 

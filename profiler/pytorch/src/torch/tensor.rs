@@ -184,7 +184,7 @@ impl<'a> Tensor<'a> {
         }
     }
 
-    /// These bytes of its storage, if it is an ordinary tensor in main memory.
+    /// These bytes of its storage, if that is main memory which torch owns.
     pub fn bytes(&self, extent: &Extent, span: std::ops::Range<usize>) -> Option<&'a [u8]> {
         self.storage()?.bytes(extent, span)
     }
@@ -201,9 +201,10 @@ pub(super) fn axes(memory: &impl Memory, fields: usize) -> (usize, usize, usize)
 }
 
 impl<'a> Storage<'a> {
-    /// These of its bytes, if `extent`, which is that of a tensor on it, is in main memory.
+    /// These of its bytes, if `extent`, which is that of a tensor on it, is in main memory and
+    /// torch owns that. Others' memory may be unmapped, so only the kernel may read it.
     pub fn bytes(&self, extent: &Extent, span: std::ops::Range<usize>) -> Option<&'a [u8]> {
-        let start = self.start_of(&span).filter(|_| extent.is_on_host())?;
+        let start = self.start_of(&span).filter(|_| extent.is_on_host() && !self.is_foreign())?;
         // SAFETY: the span lies within a live CPU storage. Another thread may be writing to it, as
         // it may while the op itself reads; any bytes will do for a hash or for numbers.
         Some(unsafe { slice::from_raw_parts(start as *const u8, span.len()) })

@@ -5,7 +5,7 @@ use foldhash::HashMap;
 use super::chunk::{Chunk, ChunkKind};
 use super::codec::read_records;
 use super::scanner::Piece;
-use crate::{Record, StreamId};
+use crate::{Record, StreamId, secrets};
 
 /// One thing read from a trace.
 #[derive(Clone, Debug, PartialEq)]
@@ -21,13 +21,14 @@ pub enum Item {
     Damage(u64),
 }
 
-/// Decodes the pieces of a trace in order.
+/// Decodes the pieces of a trace in order. It masks the credentials that an older trace may hold.
 #[derive(Default)]
 pub struct Decoder {
     decompressor: zstd::bulk::Decompressor<'static>,
     unpacked: Vec<u8>,
     /// The number of the event that each stream should go on with.
     next_event: HashMap<StreamId, u64>,
+    has_masked: bool,
 }
 
 impl Decoder {
@@ -41,6 +42,11 @@ impl Decoder {
                 ChunkKind::Unknown(_) => {}
             },
         }
+    }
+
+    /// Whether any record so far held a credential.
+    pub fn has_masked(&self) -> bool {
+        self.has_masked
     }
 
     fn decode_events(&mut self, chunk: &Chunk, each: &mut impl FnMut(Item)) {
@@ -62,7 +68,8 @@ impl Decoder {
     fn unpack(&mut self, chunk: &Chunk, each: &mut impl FnMut(Item)) -> u32 {
         self.unpacked.resize(chunk.raw_bytes, 0);
         let length = self.decompressor.decompress_to_buffer(&chunk.stored, &mut self.unpacked[..]);
-        let read = read_records(&self.unpacked[..length.unwrap_or(0)], |record| {
+        let read = read_records(&self.unpacked[..length.unwrap_or(0)], |mut record| {
+            self.has_masked |= secrets::mask(&mut record);
             each(Item::Record(chunk.header.stream, record));
         });
         if read != chunk.records {

@@ -33,6 +33,15 @@ open_enum! {
         Main = 0,
         /// It serves another process, as a data loader's worker does.
         Worker = 1,
+        /// It runs the tasks of a process pool, which may have steps of their own.
+        PoolWorker = 2,
+    }
+}
+
+impl Role {
+    /// Whether it serves another process, in either way.
+    pub fn is_worker(self) -> bool {
+        matches!(self, Self::Worker | Self::PoolWorker)
     }
 }
 

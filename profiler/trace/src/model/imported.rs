@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::NameId;
 
-/// Part of a file could not be read.
+/// Part of a file could not be read, or part of a job could not be watched.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Flaw {
     /// What and where, in one clause.

@@ -44,6 +44,9 @@ open_enum! {
         /// An allocator that is not watched. The block is a result's, and its [`Free`] may come as
         /// late as the end of the step.
         Unwatched = 2,
+        /// Memory that a tensor borrows from NumPy, a buffer or DLPack. It counts as live from the
+        /// first op that reads the tensor, and is no op's allocation.
+        Borrowed = 3,
     }
 }
 

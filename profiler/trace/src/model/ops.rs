@@ -89,6 +89,9 @@ bitflags::bitflags! {
         const BLANK = 1 << 12;
         /// It may do more than its inputs and outputs show.
         const OPAQUE = 1 << 13;
+        /// The program can learn from it without reading its result: from a size that depends on
+        /// the data, or from whether it raises an error.
+        const INFORMATIVE = 1 << 14;
     }
 }
 

@@ -81,6 +81,11 @@ open_enum! {
         UnseenReads = 3,
         /// Perhaps waiting for another process, which a debugger has paused.
         PeerPaused = 4,
+        /// Handing a task's result to its pool. If the process is killed before its next op, its
+        /// stream is still whole.
+        TaskDone = 5,
+        /// Replaying a CUDA graph, whose work no op shows.
+        GraphReplay = 6,
     }
 }
 

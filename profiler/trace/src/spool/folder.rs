@@ -82,24 +82,33 @@ fn remove_unless_held(path: &Path) {
     }
 }
 
-/// Says which segment of which stream a file in a spool holds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct SegmentName {
-    /// The stream.
-    pub stream: StreamId,
-    /// The segment.
-    pub segment: u32,
+/// The file whose lock holds the spool at `folder`. A PyTorch process that records there maps it,
+/// which is how dltop tells it from one that runs unwatched.
+pub fn lock_file(folder: &Path) -> PathBuf {
+    folder.join(LOCK_FILE)
 }
 
-impl SegmentName {
+/// Names a file in a spool: one part of one stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PartName {
+    /// The stream.
+    pub stream: StreamId,
+    /// Counts the stream's parts, from 0.
+    pub number: u32,
+}
+
+impl PartName {
+    /// The number of the empty part that ends a stream.
+    pub const LAST: u32 = u32::MAX;
+
     /// The file's path in the spool at `folder`.
     pub fn path_in(self, folder: &Path) -> PathBuf {
-        folder.join(format!("{:016x}-{:08}.dltrace", self.stream.0, self.segment))
+        folder.join(format!("{:016x}-{:08}.dltrace", self.stream.0, self.number))
     }
 
     pub(super) fn parse(file_name: &str) -> Option<Self> {
-        let (stream, segment) = file_name.strip_suffix(".dltrace")?.split_once('-')?;
+        let (stream, number) = file_name.strip_suffix(".dltrace")?.split_once('-')?;
         let stream = StreamId(u64::from_str_radix(stream, 16).ok()?);
-        Some(Self { stream, segment: segment.parse().ok()? })
+        Some(Self { stream, number: number.parse().ok()? })
     }
 }

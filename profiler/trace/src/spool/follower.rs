@@ -1,73 +1,75 @@
-//! Reads a spool while its processes write it.
+//! Reads a spool while its processes write it, and deletes what it has read.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::SegmentName;
+use super::PartName;
 use crate::StreamId;
 use crate::format::{Piece, Scanner};
 
 /// A stream's share of one poll, so that a busy process cannot starve the others.
 const PIECES_PER_POLL: usize = 16;
 
-/// Follows the streams of a spool from segment to segment.
+/// Follows the streams of a spool from part to part.
 #[derive(Debug)]
 pub struct Follower {
     folder: PathBuf,
-    only_from: Option<SegmentName>,
     streams: BTreeMap<StreamId, Position>,
 }
 
 #[derive(Debug)]
 struct Position {
-    segment: u32,
+    part: PartName,
     scanner: Scanner<Reopening>,
 }
 
 impl Follower {
-    /// Follows every stream in the spool at `folder`, from its oldest segment.
+    /// Follows every stream in the spool at `folder`.
     pub fn new(folder: &Path) -> Self {
-        Self { folder: folder.to_owned(), only_from: None, streams: BTreeMap::new() }
-    }
-
-    /// Follows one stream, from the segment `first`.
-    pub fn of_one(folder: &Path, first: SegmentName) -> Self {
-        Self { only_from: Some(first), ..Self::new(folder) }
+        Self { folder: folder.to_owned(), streams: BTreeMap::new() }
     }
 
     /// Some of what has been written since the last poll. Empty means that there is nothing more.
     pub fn poll(&mut self) -> io::Result<Vec<Piece>> {
         let mut pieces = Vec::new();
-        // Listing comes before reading: a later segment then proves that an earlier one is whole.
-        for segments in self.list()?.chunk_by(|a, b| a.stream == b.stream) {
-            let enough = pieces.len() + PIECES_PER_POLL;
-            for &name in segments {
-                let start = || Position::new(&self.folder, name);
-                let position = self.streams.entry(name.stream).or_insert_with(start);
-                if name.segment > position.segment {
-                    *position = start();
-                }
-                while name.segment == position.segment && pieces.len() < enough {
-                    let Some(piece) = position.scanner.next_piece()? else { break };
-                    pieces.push(piece);
-                }
-                if pieces.len() == enough {
-                    break;
-                }
-            }
+        // Listing comes before reading: a later part then proves that an earlier one is whole.
+        for listed in self.list()?.chunk_by(|a, b| a.stream == b.stream) {
+            pieces.extend(self.poll_stream(listed)?);
         }
         Ok(pieces)
     }
 
-    fn list(&self) -> io::Result<Vec<SegmentName>> {
-        let wanted = |name: &SegmentName| {
-            self.only_from.is_none_or(|first| first.stream == name.stream && first <= *name)
-        };
+    fn poll_stream(&mut self, listed: &[PartName]) -> io::Result<Vec<Piece>> {
+        let (folder, stream) = (&self.folder, listed[0].stream);
+        let start = || Position::new(folder, PartName { stream, number: 0 });
+        let position = self.streams.entry(stream).or_insert_with(start);
+        let mut pieces = Vec::new();
+        while pieces.len() < PIECES_PER_POLL {
+            if let Some(piece) = position.scanner.next_piece()? {
+                pieces.push(piece);
+                continue;
+            }
+            let part = position.part;
+            if part.number == PartName::LAST {
+                let _ = fs::remove_file(part.path_in(folder));
+                self.streams.remove(&stream);
+                break;
+            }
+            let Some(&later) = listed.iter().find(|other| **other > part) else { break };
+            let _ = fs::remove_file(part.path_in(folder));
+            // A listing can miss a file that was created while it was being made.
+            let next = PartName { stream, number: part.number + 1 };
+            let next = if next.path_in(folder).exists() { next } else { later };
+            *position = Position::new(folder, next);
+        }
+        Ok(pieces)
+    }
+
+    fn list(&self) -> io::Result<Vec<PartName>> {
         let mut names: Vec<_> = fs::read_dir(&self.folder)?
-            .filter_map(|entry| SegmentName::parse(entry.ok()?.file_name().to_str()?))
-            .filter(wanted)
+            .filter_map(|entry| PartName::parse(entry.ok()?.file_name().to_str()?))
             .collect();
         names.sort_unstable();
         Ok(names)
@@ -75,9 +77,9 @@ impl Follower {
 }
 
 impl Position {
-    fn new(folder: &Path, name: SegmentName) -> Self {
-        let file = Reopening { path: name.path_in(folder), offset: 0 };
-        Self { segment: name.segment, scanner: Scanner::new(file) }
+    fn new(folder: &Path, part: PartName) -> Self {
+        let file = Reopening { path: part.path_in(folder), offset: 0 };
+        Self { part, scanner: Scanner::new(file) }
     }
 }
 

@@ -1,10 +1,10 @@
-//! Spools: the folders in which watched processes write their traces and viewers follow them.
+//! Spools: the folders in which watched processes write their traces for a viewer to follow.
 //!
-//! A spool holds one file per segment, each a trace that reads alone. So capping a spool is
-//! deleting its oldest files.
+//! A stream is written as a row of small files, its parts. A spool has one reader, which deletes
+//! each part once it has read it.
 
 mod folder;
 mod follower;
 
-pub use folder::{SPOOL_VARIABLE, SegmentName, Spool, is_held, sweep};
+pub use folder::{PartName, SPOOL_VARIABLE, Spool, is_held, lock_file, sweep};
 pub use follower::Follower;

@@ -4,17 +4,18 @@ mod advice;
 mod buffers;
 mod workspaces;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use dltop_trace::{OpFlags, Phase};
+use foldhash::HashMap;
 
 use super::judge::Judge;
 use super::tally::{self, Cause, Cost, Line};
 use super::{Detector, Page};
-use crate::Finding;
 use crate::definitions::Definitions;
 use crate::graph::{Graph, Node, SiteKey, Workspace};
 use crate::nesting::{self, Entries, Level};
+use crate::{Finding, Rule};
 use advice::finding;
 use buffers::use_of_buffer;
 use workspaces::{is_per_matrix, loop_over_a_batch, workspace};
@@ -36,6 +37,7 @@ pub(super) const PAGE: Page = Page {
 };
 
 const LEAST_BUFFER_BYTES: u64 = 4 << 10;
+const MAX_KEEPERS: usize = 1 << 12;
 /// About what the system's allocator takes to hand out a block and to take it back.
 const BLOCK_NS: u64 = 60;
 
@@ -59,6 +61,8 @@ struct Detail {
     buffers: u64,
     is_sometimes_kept: bool,
     is_on_device: bool,
+    /// The sites that make the buffers, each with the size of its latest.
+    sizes: BTreeMap<SiteKey, u64>,
 }
 
 /// The last buffer that a site made.
@@ -73,6 +77,8 @@ struct Last {
 #[derive(Default)]
 pub(super) struct AllocsInLoops {
     last: BTreeMap<SiteKey, Last>,
+    /// The sites that have made a buffer which was no scratch, outside the steps that are judged.
+    keepers: BTreeSet<SiteKey>,
     causes: BTreeMap<(Kind, Line), Cause<Detail>>,
 }
 
@@ -80,6 +86,21 @@ impl Detector for AllocsInLoops {
     /// A variable holds its buffer until the next step binds it anew.
     fn can_judge(&self, graph: &Graph) -> bool {
         graph.precedes_a_step || !graph.stretch.is_step()
+    }
+
+    fn note_callers(&mut self, graph: &Graph, _: &Definitions) {
+        let mut next = BTreeMap::new();
+        for (position, node) in graph.nodes.iter().enumerate().rev() {
+            let is_buffer = node.flags.contains(OpFlags::BLANK) && node.phase != Phase::Backward;
+            // A site's last buffer may outlive its loop.
+            if let Some(site) = node.site().filter(|_| is_buffer)
+                && let Some(next) = next.insert(site, position)
+                && self.keepers.len() < MAX_KEEPERS
+                && use_of_buffer(graph, position, next).is_none()
+            {
+                self.keepers.insert(site);
+            }
+        }
     }
 
     fn review(&mut self, graph: &Graph, definitions: &mut Definitions) {
@@ -126,8 +147,31 @@ impl Detector for AllocsInLoops {
     }
 
     fn findings(&self, judge: &mut Judge<'_>) -> Vec<Finding> {
-        self.causes.iter().filter_map(|(&(kind, _), cause)| finding(kind, cause, judge)).collect()
+        judge.require_steps(Rule::AllocInLoop, 1);
+        let definitions = judge.definitions;
+        let line = |site: &SiteKey| Line::of(Some(site.stack), definitions);
+        let kept: BTreeSet<_> = self.keepers.iter().filter_map(line).collect();
+        let causes = self.causes.iter().filter(|((kind, line), cause)| {
+            *kind != Kind::Buffer || !kept.contains(line) && suits_all_callers(cause, definitions)
+        });
+        causes.filter_map(|(&(kind, _), cause)| finding(kind, cause, judge)).collect()
     }
+}
+
+/// Whether one buffer above the loop would do. Callers may ask for different sizes only if the loop
+/// is in the function that makes the buffer, so that each call makes its own.
+fn suits_all_callers(cause: &Cause<Detail>, definitions: &Definitions) -> bool {
+    let Detail { sizes, the_loop, .. } = &cause.detail;
+    let mut by_expression = HashMap::default();
+    sizes.iter().all(|(site, &bytes)| {
+        let Some(own) = definitions.own_frames(Some(site.stack)).next() else { return true };
+        let holds_the_loop = |level: Level| {
+            level.file == own.location.file
+                && (level.found.line..=level.found.last_line).contains(&own.location.line)
+        };
+        the_loop.is_some_and(holds_the_loop)
+            || *by_expression.entry(own.location).or_insert(bytes) == bytes
+    })
 }
 
 impl AllocsInLoops {
@@ -195,6 +239,9 @@ impl AllocsInLoops {
             let next = positions.get(index + 1).copied();
             let Some(cause) = self.cause(Kind::Buffer, node, definitions) else { return };
             cause.detail.the_loop = the_loop;
+            if let Some(bytes) = tally::entry(&mut cause.detail.sizes, site) {
+                *bytes = node.bytes();
+            }
             match use_of_buffer(graph, position, next.unwrap_or(usize::MAX)) {
                 Some(needs_clearing) if is_alike && shared.is_some() => {
                     let detail = &mut cause.detail;

@@ -1,16 +1,18 @@
 //! Dead work as a finding, in words.
 
-use super::{Detail, Kind};
+use dltop_trace::Frame;
+
+use super::{Detail, Kind, MIN_STEPS};
 use crate::definitions::Definitions;
 use crate::rules::judge::Judge;
 use crate::rules::tally::Cause;
 use crate::{Advice, Finding, Rule, Site, text};
 
 pub(super) fn finding(kind: Kind, cause: &Cause<Detail>, judge: &mut Judge<'_>) -> Option<Finding> {
-    let Detail { end, part_read, draws_random_numbers, calls: [calls, dead_calls], .. } =
+    let Detail { end, part_read, draws_random_numbers, dead_calls, live_calls, caller, .. } =
         &cause.detail;
     let (dead_steps, steps) = (cause.steps.count, judge.basis.steps(cause.step_loop));
-    if dead_steps < 2 || dead_steps * 5 < steps * 4 || dead_calls * 2 < *calls {
+    if dead_steps < MIN_STEPS || dead_steps * 5 < steps * 4 || dead_calls < live_calls {
         return None;
     }
     let (definitions, (end, tensor)) = (judge.definitions, end.as_ref()?);
@@ -21,10 +23,11 @@ pub(super) fn finding(kind: Kind, cause: &Cause<Detail>, judge: &mut Judge<'_>) 
         _ => judge.finding(Rule::DeadResult, cause)?,
     };
     let (op, at) = (definitions.op(end.op), finding.near(&end_place));
-    let which = if dead_calls == calls {
+    let which = if *live_calls == 0 {
         String::new()
     } else {
-        format!(" in {} of its calls", text::percent(*dead_calls as f64 / *calls as f64))
+        let dead_part = *dead_calls as f64 / (dead_calls + live_calls) as f64;
+        format!(" in {} of its calls", text::percent(dead_part.min(0.99)))
     };
     let mut advice = match kind {
         Kind::Gradients => {
@@ -76,14 +79,25 @@ pub(super) fn finding(kind: Kind, cause: &Cause<Detail>, judge: &mut Judge<'_>) 
             } else {
                 format!("is computed only for {at}")
             },
-            suggestion: format!(
-                "remove what {at} computes, with the work that feeds only it, or run it only when its result is wanted"
-            ),
+            suggestion: match live_calls {
+                0 => format!(
+                    "remove what {at} computes, with the work that feeds only it, or run it only when its result is wanted"
+                ),
+                _ => format!(
+                    "run {at}, with the work that feeds only it, only when its result is wanted: some calls do read it"
+                ),
+            },
             hint: "skip it unless it is read".to_owned(),
             ..Advice::default()
         },
     };
-    if !finding.site().place.same_line(&end_place) {
+    if *live_calls > 0 && kind != Kind::Unread {
+        advice.suggestion += "; do so only for the calls that do not need it all";
+    }
+    if let Some(caller) = caller {
+        move_to_caller(&mut finding, &mut advice, kind, caller, definitions);
+        advice.marks.push((end_place, "other callers need this as it is".to_owned()));
+    } else if !finding.site().place.same_line(&end_place) {
         let label = if kind == Kind::Sliced {
             "a slice of this is all that is read"
         } else {
@@ -103,6 +117,34 @@ pub(super) fn finding(kind: Kind, cause: &Cause<Detail>, judge: &mut Judge<'_>) 
         ));
     }
     Some(Finding { advice, ..finding })
+}
+
+/// Makes a finding be about one call of the function that does the work.
+fn move_to_caller(
+    finding: &mut Finding,
+    advice: &mut Advice,
+    kind: Kind,
+    caller: &Frame,
+    definitions: &Definitions,
+) {
+    let work = finding.site().clone();
+    let most_redundant_ops = finding.sites.iter().map(|site| site.most_redundant_ops).sum();
+    let place = definitions.place(&caller.location);
+    finding.sites = vec![Site { place, most_redundant_ops, ..work.clone() }];
+    finding.stack = definitions.own_places(caller.id);
+    finding.user_sites = definitions.user_places([caller.id].into_iter());
+    finding.user_site = finding.user_sites.first().cloned();
+    let (label, change) = match kind {
+        Kind::Sliced => ("reads only a slice", "compute only the slice that it reads"),
+        Kind::AttentionWeights => ("drops the attention weights", "pass `need_weights=False`"),
+        _ => ("drops a result", "skip the work"),
+    };
+    advice.label = format!("this call {label}");
+    advice.suggestion = format!(
+        "let this call alone {change} on {}, by an argument or a function of its own; other callers need that line as it is",
+        finding.near(&work.place)
+    );
+    advice.hint = "spare this call the work".to_owned();
 }
 
 /// Where to take the slice.

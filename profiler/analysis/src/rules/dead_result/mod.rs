@@ -1,20 +1,22 @@
 //! The rule `dead-result`: work that nothing reads.
 
 mod advice;
+mod uses;
 
 use std::collections::BTreeMap;
 
-use dltop_trace::{NameId, OpFlags, OpId, Phase, Sees, StackId};
+use dltop_trace::{Frame, NameId, OpFlags, OpId, Phase, Sees, StackId};
 use foldhash::HashMap;
 
 use super::judge::Judge;
 use super::tally::{self, Cause, Cost, Line, part_of};
 use super::{Detector, Page};
-use crate::Finding;
 use crate::definitions::Definitions;
 use crate::graph::needs::{self, MOST_READ, Need};
 use crate::graph::{Edge, Fate, Graph, Node, SiteKey};
+use crate::{Finding, Rule};
 use advice::finding;
+use uses::Uses;
 
 pub(super) const PAGE: Page = Page {
     name: "dead-result",
@@ -24,13 +26,17 @@ pub(super) const PAGE: Page = Page {
             which a quarter or less is read.",
     quiet: "Results that are read outside the framework, as by `tolist`, NumPy, DLPack, \
             `data_ptr` or `torch.save`, and those still alive a step later. Ops that write to \
-            lasting memory, and bare random draws. A loss that only feeds `backward`. A benchmark \
-            that reads nothing at all. Steps that run compiled code or a C++ extension.",
+            lasting memory, and bare random draws. A loss that only feeds `backward`. Ops whose \
+            size or error tells the program something, such as `unique`, `cholesky` and any \
+            directly inside a `try`. A benchmark that reads nothing at all. Steps that run compiled \
+            code, a C++ extension or forward-mode autograd.",
     saving: "The measured time of the ops, or of a product the part that is not read.",
     before: "last = head(hidden)[:, -1]",
     after: "last = head(hidden[:, -1])",
 };
 
+/// The judged steps in which a result must have been dead.
+const MIN_STEPS: u64 = 2;
 const MOST_PILES: usize = 1 << 16;
 
 const BENCHMARK: &str = "Nothing reads what most of a step computes, as in a benchmark, so no dead \
@@ -47,7 +53,7 @@ enum Kind {
     Sliced,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Detail {
     /// The line at which the work ends, or for gradients the `backward()` call.
     end: Option<(SiteKey, String)>,
@@ -59,19 +65,24 @@ struct Detail {
     detachable: Option<StackId>,
     /// Whether gradients that it left to pile up have been read after all.
     piles_are_read: bool,
-    /// The calls at the end's sites, dead or not, and the dead ones.
-    calls: [u64; 2],
+    /// The calls at the end's sites that are waste, and those that are not.
+    dead_calls: u64,
+    live_calls: u64,
+    /// The call at which to give the advice, if other callers need the line as it is.
+    caller: Option<Frame>,
 }
 
 #[derive(Default)]
 pub(super) struct DeadResults {
-    causes: BTreeMap<(Kind, Line), Cause<Detail>>,
+    /// By the site at which the work ends.
+    causes: BTreeMap<(Kind, SiteKey), Cause<Detail>>,
+    uses: Uses,
     /// The steps that were judged, and those in which nearly nothing was read.
     steps: u64,
     benchmark_steps: u64,
     saw_unseen_reads: bool,
     /// The last op to add to each pile of gradients, and the pile's cause.
-    piles: HashMap<OpId, (Kind, Line)>,
+    piles: HashMap<OpId, (Kind, SiteKey)>,
 }
 
 impl Detector for DeadResults {
@@ -85,6 +96,10 @@ impl Detector for DeadResults {
         self.follow_piles(graph);
     }
 
+    fn note_callers(&mut self, graph: &Graph, definitions: &Definitions) {
+        self.uses.count(graph, &needs::of(graph, definitions), false);
+    }
+
     fn review(&mut self, graph: &Graph, definitions: &mut Definitions) {
         self.follow_piles(graph);
         if has_unseen_kernels(graph) {
@@ -92,12 +107,12 @@ impl Detector for DeadResults {
             return;
         }
         let needs = needs::of(graph, definitions);
+        self.uses.count(graph, &needs, true);
         self.steps += 1;
         if is_benchmark(graph, &needs) {
             self.benchmark_steps += 1;
             return;
         }
-        let mut ends = HashMap::default();
         for (position, (node, need)) in graph.nodes.iter().zip(&needs).enumerate() {
             if node.outputs.len() == 2 && need.part > 0.0 {
                 self.review_fused_attention(graph, position, definitions);
@@ -107,15 +122,17 @@ impl Detector for DeadResults {
             }
             let end = &graph.nodes[need.end];
             let (kind, stack) = classify(end, needs[need.end].part, definitions);
-            let key = Line::of(stack, definitions).map(|line| (kind, line));
-            let Some((key, stack)) = key.zip(stack) else { continue };
+            let Some(stack) = stack else { continue };
+            let site = SiteKey { stack, op: end.name };
+            // The gradients of one pass are one cause, whichever op stores each.
+            let op = if kind == Kind::Gradients { NameId::default() } else { site.op };
+            let key = (kind, SiteKey { op, ..site });
             let Some(cause) = tally::entry(&mut self.causes, key) else { continue };
             let unread = 1.0 - need.part;
             let time = node.duration_ns.saturating_add(node.backward_ns);
             let cost = Cost::paid(part_of(time, unread), part_of(node.bytes(), unread));
             let includes_backward = node.backward_ns > 0;
             cause.charge(graph, node, Cost { includes_backward, ..cost });
-            let site = SiteKey { stack, op: end.name };
             cause.detail.end.get_or_insert_with(|| (site, describe(end)));
             if needs::piles_up(end) && need.end == position {
                 self.piles.insert(end.id, key);
@@ -134,31 +151,56 @@ impl Detector for DeadResults {
             cause.detail.part_read = needs[need.end].part;
             cause.detail.draws_random_numbers |=
                 node.flags.contains(OpFlags::IMPURE) && node.phase != Phase::Backward;
-            if kind != Kind::Gradients {
-                ends.insert(site, key);
-            }
-        }
-        for (node, need) in graph.nodes.iter().zip(&needs).filter(|_| !ends.is_empty()) {
-            let key = node.site().and_then(|site| ends.get(&site));
-            if let Some(Cause { detail, .. }) = key.and_then(|key| self.causes.get_mut(key)) {
-                detail.calls[0] += 1;
-                detail.calls[1] += u64::from(need.part <= MOST_READ);
-            }
         }
     }
 
     fn findings(&self, judge: &mut Judge<'_>) -> Vec<Finding> {
         if !judge.scale.sees.contains(Sees::EVERY_READ) {
+            judge.unjudged.push((Rule::DeadResult, "not every read of a tensor can be seen"));
             return Vec::new();
         }
         judge.blind_spots.extend((self.benchmark_steps * 2 > self.steps).then_some(BENCHMARK));
         judge.blind_spots.extend(self.saw_unseen_reads.then_some(UNSEEN));
-        let causes = self.causes.iter().filter(|(_, cause)| !cause.detail.piles_are_read);
+        if self.saw_unseen_reads && self.steps < MIN_STEPS {
+            judge.unjudged.push((Rule::DeadResult, "its steps run code that reads tensors unseen"));
+        }
+        judge.require_steps(Rule::DeadResult, MIN_STEPS);
+        let by_line = self.by_line(judge);
+        let causes = by_line.iter().filter(|(_, cause)| !cause.detail.piles_are_read);
         causes.filter_map(|(&(kind, _), cause)| finding(kind, cause, judge)).collect()
     }
 }
 
 impl DeadResults {
+    /// Gathers the causes by the line that is to change: their own, or else their caller's.
+    fn by_line(&self, judge: &Judge<'_>) -> BTreeMap<(Kind, Line), Cause<Detail>> {
+        let mut by_line = BTreeMap::<_, Cause<Detail>>::new();
+        if self.causes.is_empty() {
+            return by_line;
+        }
+        let definitions = judge.definitions;
+        let expressions = self.uses.by_expression(definitions, judge.scale.sees);
+        for (&(kind, end), cause) in &self.causes {
+            let calls = self.uses.at(end);
+            let start = cause.detail.start.map(|(site, ..)| site);
+            let caller =
+                [end].into_iter().chain(start).find_map(|it| expressions.caller_to_blame(it, kind));
+            let line = Line::of(Some(caller.map_or(end.stack, |frame| frame.id)), definitions);
+            let Some(line) = line.filter(|_| !calls.has_failed) else { continue };
+            let first = || Cause { detail: cause.detail.clone(), ..Cause::default() };
+            let merged = by_line.entry((kind, line)).or_insert_with(first);
+            merged.absorb(cause);
+            let (dead_calls, live_calls) = calls.split(kind);
+            let detail = &mut merged.detail;
+            detail.dead_calls += dead_calls;
+            detail.live_calls += live_calls;
+            detail.caller = detail.caller.or(caller);
+            detail.piles_are_read |= cause.detail.piles_are_read;
+            detail.draws_random_numbers |= cause.detail.draws_random_numbers;
+        }
+        by_line
+    }
+
     /// Gradients may be piled up on purpose, for an optimiser that steps less often than another.
     fn follow_piles(&mut self, graph: &Graph) {
         if self.piles.is_empty() {
@@ -189,14 +231,17 @@ impl DeadResults {
         definitions: &Definitions,
     ) {
         let node = &graph.nodes[position];
-        if definitions.op(node.name) != "_native_multi_head_attention"
-            || node.outlives()
-            || graph.readers(position).any(|(_, edge)| edge.output == 1)
-        {
+        if definitions.op(node.name) != "_native_multi_head_attention" {
             return;
         }
-        let key = Line::of(node.stack, definitions).map(|line| (Kind::AttentionWeights, line));
-        if let Some(cause) = key.and_then(|key| tally::entry(&mut self.causes, key)) {
+        let are_read = node.outlives() || graph.readers(position).any(|(_, edge)| edge.output == 1);
+        // The weights go by a site of their own, since the op's first result is always read.
+        let Some(stack) = node.stack else { return };
+        let site = SiteKey { stack, op: NameId::default() };
+        self.uses.count_one(site, are_read);
+        if !are_read
+            && let Some(cause) = tally::entry(&mut self.causes, (Kind::AttentionWeights, site))
+        {
             let weights = &node.outputs[1].0;
             cause.charge(graph, node, Cost::paid(0, weights.bytes));
             cause.detail.end = node.site().map(|site| (site, weights.text.to_string()));

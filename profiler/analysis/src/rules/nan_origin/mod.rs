@@ -238,9 +238,9 @@ pub(crate) fn drop_echoes(processes: &mut [ProcessSummary]) {
         })
     };
     // What a worker has made reaches its parent as data.
-    let has_bad_batches = nans().any(|(role, _)| role == Role::Worker);
-    let is_echo = |role, cause| {
-        cause == Cause::Unseen || cause == Cause::Data && has_bad_batches && role != Role::Worker
+    let has_bad_batches = nans().any(|(role, _)| role.is_worker());
+    let is_echo = |role: Role, cause| {
+        cause == Cause::Unseen || cause == Cause::Data && has_bad_batches && !role.is_worker()
     };
     if nans().all(|(role, cause)| is_echo(role, cause)) {
         return;

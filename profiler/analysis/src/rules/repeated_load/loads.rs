@@ -8,6 +8,7 @@ use dltop_trace::{Load, LoadCause, NameId, Owner, Phase, StackId};
 use super::{LEAST_RUN, MOST_RESOURCES};
 use crate::Place;
 use crate::definitions::Definitions;
+use crate::graph::typical::Window;
 use crate::rules::tally;
 use crate::timeline::Part;
 
@@ -29,6 +30,7 @@ pub(super) struct Tally {
     pub shared_ns: u64,
     pub is_resource: bool,
     pub is_unused: bool,
+    latest: Window,
 }
 
 #[derive(Default)]
@@ -109,11 +111,12 @@ impl Loads {
         (tally.version, tally.bytes, tally.is_unused) =
             (load.version, load.bytes, load.cause == LoadCause::WarmUp);
         tally.loads += 1;
+        let duration_ns = tally.latest.add(load.duration_ns);
         if part == Part::LaterSteps {
-            tally.measured_ns = tally.measured_ns.saturating_add(load.duration_ns);
+            tally.measured_ns = tally.measured_ns.saturating_add(duration_ns);
         }
         tally.in_a_row += u64::from(follows_itself);
-        tally.duration_ns = tally.duration_ns.saturating_add(load.duration_ns);
+        tally.duration_ns = tally.duration_ns.saturating_add(duration_ns);
     }
 
     pub fn used(&mut self, resource: NameId) {

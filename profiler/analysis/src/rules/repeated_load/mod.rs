@@ -107,7 +107,7 @@ pub(crate) fn findings(loaders: &[Loader<'_>], lead: &ProcessSummary) -> Vec<Fin
             }
             for (index, &(loader, loaded, tally)) in instances.iter().enumerate() {
                 let follows_parent = !reads_samples
-                    && loader.process.role == Role::Worker
+                    && loader.process.role.is_worker()
                     && in_parents.contains(&(path[0], file, version));
                 let after_parent = follows_parent.then_some((Kind::AfterParent, tally.loads));
                 let Some((kind, loads)) = after_parent
@@ -144,7 +144,7 @@ pub(crate) fn findings(loaders: &[Loader<'_>], lead: &ProcessSummary) -> Vec<Fin
                 waste.bytes = waste.bytes.saturating_add(tally.bytes.saturating_mul(loads));
                 waste.paid_ns = waste.paid_ns.saturating_add(paid_ns);
                 waste.absorbed_ns = waste.absorbed_ns.saturating_add(tally.shared_ns);
-                if loader.process.role == Role::Worker {
+                if loader.process.role.is_worker() {
                     waste.workers = waste
                         .workers
                         .max(instances.iter().filter(|(other, ..)| overlap(loader, other)).count());
@@ -163,7 +163,7 @@ fn overlap(a: &Loader<'_>, b: &Loader<'_>) -> bool {
 /// Why some of one process's loads of a file were needless, and how many.
 fn needless(instances: &[Instance<'_>], index: usize, reads_samples: bool) -> Option<(Kind, u64)> {
     let (loader, _, tally) = instances[index];
-    let is_worker = |loader: &Loader<'_>| loader.process.role == Role::Worker;
+    let is_worker = |loader: &Loader<'_>| loader.process.role.is_worker();
     let had_forerunner =
         || instances.iter().any(|(other, ..)| is_worker(other) && other.life.1 < loader.life.0);
     let least = if tally.is_resource { 2 } else { LEAST_LOADS };

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use dltop_trace::{Location, NameId, Phase, Sees, StackId};
+use dltop_trace::{Frame, Location, NameId, Phase, Sees, StackId};
 use foldhash::{HashMap, HashSet};
 
+use super::blame::Blame;
 use super::site::{SiteIndex, SiteState, Source};
 use super::verdict::{Cause, Verdict};
 use super::{Repeats, advice};
@@ -29,6 +30,9 @@ enum Fix {
 struct Member<'a> {
     site: &'a SiteState,
     verdict: Verdict,
+    /// The line that it is reported at, and the stack up to that line.
+    location: Location,
+    call: StackId,
     fix: (Rule, Fix),
     cost: Cost,
 }
@@ -36,18 +40,15 @@ struct Member<'a> {
 impl Repeats {
     pub fn findings(&self, judge: &mut Judge<'_>) -> Vec<Finding> {
         let (definitions, scale) = (judge.definitions, judge.scale);
-        let mut sites_in_call = HashMap::default();
-        for site in self.sites.iter().filter(|site| site.tally(scale.part).calls > 0) {
-            *sites_in_call.entry(site.own_stack).or_default() += 1;
-        }
-        let context = Context { sites: &self.sites, sites_in_call, definitions, scale };
-        let member = |(site, verdict): (_, Verdict)| Member {
-            site,
-            fix: (verdict.rule, context.fix(site, verdict.cause)),
-            cost: site.cost(scale.part, verdict.rule),
-            verdict,
+        let mut context =
+            Context { sites: &self.sites, sites_in_call: HashMap::default(), definitions, scale };
+        let mut blame = Blame::new(&self.sites, definitions, scale);
+        let member = |(site, verdict): (_, Verdict)| {
+            let caller = blame.caller(site, &verdict);
+            context.member(site, verdict, caller)
         };
         let members: Vec<Member<'_>> = self.verdicts(scale.part).map(member).collect();
+        context.count_sites_in_calls(&members);
         judge.claim(members.iter().map(|member| member.site.key()));
         groups(&members).into_values().map(|group| context.finding(group)).collect()
     }
@@ -66,7 +67,7 @@ fn groups<'a>(members: &'a [Member<'a>]) -> BTreeMap<usize, Vec<&'a Member<'a>>>
     for (at, member) in members.iter().enumerate() {
         let feeders = member.site.upstream().filter_map(|site| by_site.get(&site).copied());
         feeders.filter(|&other| members[other].fix == member.fix).for_each(|other| join(at, other));
-        let Location { file, line, .. } = member.site.location;
+        let Location { file, line, .. } = member.location;
         for line in [line, line.saturating_add(1)] {
             // These fixes are made where the callers stand, whatever lines they run.
             let is_callers = matches!(member.fix.1, Fix::Share(_) | Fix::Deliberate);
@@ -97,6 +98,46 @@ struct Context<'a> {
 }
 
 impl Context<'_> {
+    fn member<'m>(
+        &self,
+        site: &'m SiteState,
+        mut verdict: Verdict,
+        caller: Option<Frame>,
+    ) -> Member<'m> {
+        if let (Some(caller), Cause::Invariant(level) | Cause::SeldomChanges(level)) =
+            (caller, verdict.cause)
+        {
+            // A loop inside the call is the other callers' too, so the call cannot leave it.
+            let mut around = self.definitions.frames(Some(caller.id));
+            if !around.any(|frame| frame.caller == level.caller) {
+                verdict.cause = Cause::Unplaced;
+            }
+        }
+        Member {
+            site,
+            location: caller.map_or(site.location, |frame| frame.location),
+            call: caller.map_or(site.own_stack, |frame| frame.id),
+            fix: (verdict.rule, self.fix(site, verdict.cause)),
+            cost: site.cost(self.scale.part, verdict.rule),
+            verdict,
+        }
+    }
+
+    /// Counts the sites, redundant or not, under each call that a member is reported at.
+    fn count_sites_in_calls(&mut self, members: &[Member<'_>]) {
+        let callers = members.iter().filter(|member| member.call != member.site.own_stack);
+        let callers: HashSet<_> = callers.map(|member| member.call).collect();
+        for site in self.sites.iter().filter(|site| site.tally(self.scale.part).calls > 0) {
+            *self.sites_in_call.entry(site.own_stack).or_default() += 1;
+            if !callers.is_empty() {
+                let outer = self.definitions.own_frames(Some(site.own_stack)).skip(1);
+                for frame in outer.filter(|frame| callers.contains(&frame.id)) {
+                    *self.sites_in_call.entry(frame.id).or_default() += 1;
+                }
+            }
+        }
+    }
+
     fn fix(&self, site: &SiteState, cause: Cause) -> Fix {
         match cause {
             Cause::Invariant(level) => Fix::Hoist(level.file, level.found.number),
@@ -127,7 +168,7 @@ impl Context<'_> {
         let reads = self.reads(&group);
         let (sites, head) = self.lines(&mut group);
         let per_step = |total: u64| total as f64 / self.steps(step_loop);
-        let stack = self.definitions.own_places(head.site.stack);
+        let stack = self.definitions.own_places(head.call);
         let mut finding = Finding {
             step_loop,
             results: self.results(&group, head),
@@ -135,7 +176,7 @@ impl Context<'_> {
             is_part_of_a_call: !sees.contains(Sees::IMPORTED)
                 && self.is_part_of_a_call(&group, head),
             remedy: self.remedy(head),
-            user_sites: self.definitions.user_places(group.iter().map(|member| member.site.stack)),
+            user_sites: self.definitions.user_places(group.iter().map(|member| member.call)),
             scope: head.site.scope.map(|scope| self.definitions.name(scope)),
             share: (whole.total_ns() as f64 / duration_ns.max(1) as f64).min(1.0),
             paid_ns: per_step(cost.paid_ns),
@@ -177,8 +218,8 @@ impl Context<'_> {
 
     /// How many results of the costliest op have to be kept.
     fn results(&self, group: &[&Member<'_>], head: &Member<'_>) -> f64 {
-        let key = |site: &SiteState| (site.location, site.op, site.step_loop);
-        let alike = group.iter().filter(|member| key(member.site) == key(head.site));
+        let key = |it: &Member<'_>| (it.location, it.site.location, it.site.op, it.site.step_loop);
+        let alike = group.iter().filter(|member| key(member) == key(head));
         alike.map(|member| self.results_to_keep(member)).sum()
     }
 
@@ -197,10 +238,14 @@ impl Context<'_> {
         }
     }
 
-    /// Whether the framework call at the first site also does work that is not redundant.
+    /// Whether the call at the first site also does work that is not redundant.
     fn is_part_of_a_call(&self, group: &[&Member<'_>], head: &Member<'_>) -> bool {
-        let call = head.site.own_stack;
-        let redundant = group.iter().filter(|member| member.site.own_stack == call).count();
+        let call = head.call;
+        let is_inside = |member: &&&Member<'_>| {
+            let mut frames = self.definitions.own_frames(Some(member.site.own_stack));
+            frames.any(|frame| frame.id == call)
+        };
+        let redundant = group.iter().filter(is_inside).count();
         head.site.stack != call && self.sites_in_call.get(&call).is_some_and(|&all| all > redundant)
     }
 
@@ -220,7 +265,7 @@ impl Context<'_> {
 
     /// The group's lines, the costliest first, and the costliest member on that first line.
     fn lines<'m>(&self, group: &mut [&'m Member<'m>]) -> (Vec<Site>, &'m Member<'m>) {
-        let line = |member: &Member<'_>| (member.site.location.file, member.site.location.line);
+        let line = |member: &Member<'_>| (member.location.file, member.location.line);
         let time = |members: &[&Member<'_>]| -> u128 {
             members.iter().map(|member| u128::from(member.cost.total_ns())).sum()
         };
@@ -243,7 +288,7 @@ impl Context<'_> {
             members.iter().map(|member| count(member)).sum::<u64>() as f64 / steps as f64
         };
         Site {
-            place: self.definitions.place(&costliest[0].site.location),
+            place: self.definitions.place(&costliest[0].location),
             op: self.definitions.op(costliest[0].site.op).into(),
             calls: per_step(costliest, &|member| tally(member).calls),
             redundant: per_step(costliest, &|member| member.cost.ops),

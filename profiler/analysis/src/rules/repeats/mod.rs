@@ -1,10 +1,11 @@
 //! The rules `repeated-op` and `step-invariant`.
 //!
 //! A step's ops are [`settle`]d as it ends, for only then is it known what became of their results.
-//! They count towards their [`site`]s. Each site gets a [`verdict`], sites with one cause are
+//! They count towards their [`site`]s. Each site gets a [`verdict`], and a line to [`blame`]. Sites with one cause are
 //! [`group`]ed into a finding, and [`advice`] puts that in words.
 
 mod advice;
+mod blame;
 mod fates;
 mod group;
 mod settle;

@@ -5,6 +5,7 @@ use std::mem;
 use dltop_trace::{OpFlags, OpId, Phase, ValueId};
 use foldhash::HashMap;
 
+use super::fates::Writer;
 use super::site::{SiteIndex, SiteState, Source};
 use super::{Repeats, fates, verdict};
 use crate::definitions::Definitions;
@@ -20,6 +21,7 @@ struct Instance {
     site: SiteIndex,
     entries: Entries,
     fate: Option<u64>,
+    is_written: bool,
     /// What it took, or for a cache hit, what the computation behind it took.
     forward_ns: u64,
     backward_ns: u64,
@@ -58,7 +60,7 @@ impl Repeats {
         for edge in inputs.filter(|edge| edge.is_written() && edge.from.is_none()) {
             self.used_otherwise(edge.producer);
         }
-        let waste = self.compare(graph, &sites);
+        let waste = self.compare(graph, &sites, &fates::writers(graph, definitions));
         self.book(&waste, graph.stretch.part, &mut graph.stretch.figures);
     }
 
@@ -67,6 +69,7 @@ impl Repeats {
         &mut self,
         graph: &Graph,
         sites: &[Option<SiteIndex>],
+        writers: &[Writer],
     ) -> HashMap<SiteIndex, [Cost; 2]> {
         let (stretch, earlier) = (&graph.stretch, mem::take(&mut self.earlier));
         self.latest.clear();
@@ -92,6 +95,11 @@ impl Repeats {
                 && call.inputs.iter().filter(|edge| edge.is_written()).all(target_is_redundant);
             let equal = |instance: &&Instance| replaceable && instance.fate == fate;
             let key = (index, call.value);
+            let is_written = writers[position] != Writer::Nobody;
+            let same_value = by_site.get(&key).or_else(|| earlier.by_site.get(&key));
+            site.has_diverging_writes |=
+                same_value.is_some_and(|it| (it.is_written || is_written) && it.fate != fate);
+            site.is_written_by_a_caller |= writers[position] == Writer::ACaller;
             let last_step = earlier.by_site.get(&key).filter(equal).filter(|_| follows_step);
             let repeat =
                 match (by_site.get(&key).filter(equal), by_value.get(&call.value).filter(equal)) {
@@ -131,7 +139,8 @@ impl Repeats {
             }
             if !self.sites[index].deliberate {
                 let entries = call.entries.clone();
-                let instance = Instance { site: index, entries, fate, forward_ns, backward_ns };
+                let instance =
+                    Instance { site: index, entries, fate, is_written, forward_ns, backward_ns };
                 by_value.insert(call.value, instance.clone());
                 by_site.insert(key, instance);
             }
@@ -194,6 +203,7 @@ impl SiteState {
         if call.flags.contains(OpFlags::CONFIRMED) {
             self.confirmed.note(stretch);
         }
+        self.has_new_values |= call.value == call.id.as_value();
         self.doubtful |= call.flags.contains(OpFlags::DOUBTFUL);
         self.refuted |= call.flags.contains(OpFlags::REFUTED);
     }

@@ -134,6 +134,13 @@ pub(super) struct SiteState {
     pub refuted: bool,
     /// Whether a result of its was written to or handed out after its step had been settled.
     pub changed_later: bool,
+    /// Whether two of its equal results were then written differently, so that one kept result
+    /// could not serve both.
+    pub has_diverging_writes: bool,
+    /// Whether a result of its was written outside the function that made it.
+    pub is_written_by_a_caller: bool,
+    /// Whether it has been the first to compute a value.
+    pub has_new_values: bool,
 }
 
 impl SiteState {
@@ -170,6 +177,9 @@ impl SiteState {
             doubtful: false,
             refuted: false,
             changed_later: false,
+            has_diverging_writes: false,
+            is_written_by_a_caller: false,
+            has_new_values: false,
         }
     }
 

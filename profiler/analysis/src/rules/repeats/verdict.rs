@@ -55,7 +55,10 @@ pub(super) fn of(site: &SiteState, part: Part, sites: &[SiteState]) -> Option<Ve
 /// Lineage counts unless bytes have contradicted it, or it is in doubt and they have not borne it out.
 fn is_trusted(site: &SiteState, sites: &[SiteState]) -> bool {
     let in_doubt = site.doubtful || site.upstream().any(|upstream| sites[upstream].refuted);
-    !site.refuted && !site.changed_later && (site.confirmed.count > 0 || !in_doubt)
+    !site.refuted
+        && !site.changed_later
+        && !site.has_diverging_writes
+        && (site.confirmed.count > 0 || !in_doubt)
 }
 
 fn within_step(site: &SiteState, tally: &Tally) -> Cause {

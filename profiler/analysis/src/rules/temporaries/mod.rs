@@ -4,14 +4,14 @@ mod forms;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use dltop_trace::{OpFlags, Phase};
+use dltop_trace::{Location, NameId, OpFlags, Phase};
 use foldhash::HashSet;
 
 use super::judge::Judge;
 use super::tally::{self, Cause, Cost, Line, part_of};
 use super::{Detector, Page};
 use crate::definitions::Definitions;
-use crate::graph::{Fate, Graph, Node};
+use crate::graph::{Edge, Fate, Graph, Node, SiteKey};
 use crate::{Advice, Finding, Rule, text};
 use forms::{LERP, fused_form, named_function, works_in_place};
 
@@ -22,7 +22,8 @@ pub(super) const PAGE: Page = Page {
             then dropped, and a chain has 256 KiB of such results. An in-place or a fused form \
             would do without them.",
     quiet: "Values that autograd saved or that checkpointing recomputes. Small tensors. Results \
-            that are read twice or kept. The framework's own code, such as its optimisers.",
+            that are read twice or kept. An op that could not work in place in every call. The \
+            framework's own code, such as its optimisers.",
     saving: "An estimate: three quarters of the measured time of an op that a fused form takes in, \
              and a quarter of that of an op which can work in place.",
     before: "mean.copy_(0.9 * mean + 0.1 * weight)",
@@ -34,6 +35,7 @@ const LEAST_CHAIN_BYTES: u64 = 256 << 10;
 /// The part of an op's time that is saved by fusing it, and by doing it in place.
 const FUSING_SAVES: f64 = 0.75;
 const IN_PLACE_SAVES: f64 = 0.25;
+const MAX_SITES: usize = 1 << 17;
 /// About how fast a result is written out and read back, which fusion has spared.
 const BYTES_PER_NS: u64 = 8;
 
@@ -51,10 +53,15 @@ struct Temporary {
     reader: usize,
 }
 
+/// An op as it stands in the source. Advice changes it for all its callers.
+type Expression = (Location, NameId);
+
 #[derive(Default)]
 struct Detail {
     forms: BTreeSet<Form>,
     largest_bytes: u64,
+    /// The ops that are to work in place.
+    in_place: HashSet<Expression>,
 }
 
 #[derive(Default)]
@@ -62,6 +69,10 @@ pub(super) struct Temporaries {
     causes: BTreeMap<Line, Cause<Detail>>,
     /// Checkpointing runs these without gradients first, which hides what autograd saves.
     recomputed: HashSet<Line>,
+    /// The elementwise ops that have had a call with no input to spare for their result.
+    needs_new_memory: HashSet<Expression>,
+    /// The sites of those calls, which need no second look.
+    unfit_sites: HashSet<SiteKey>,
 }
 
 impl Detector for Temporaries {
@@ -70,7 +81,22 @@ impl Detector for Temporaries {
         graph.precedes_a_step || !graph.stretch.is_step()
     }
 
+    fn note_callers(&mut self, graph: &Graph, definitions: &Definitions) {
+        let ran_backward = graph.nodes.iter().any(|node| node.fate.contains(Fate::DIFFERENTIATED));
+        for node in graph.nodes.iter().filter(|node| node.phase != Phase::Backward) {
+            if let Some(site) = node.site().filter(|_| node.flags.contains(OpFlags::ELEMENTWISE))
+                && self.unfit_sites.len() < MAX_SITES
+                && !self.unfit_sites.contains(&site)
+                && !can_work_in_place(graph, node, ran_backward, definitions)
+            {
+                self.unfit_sites.insert(site);
+                self.needs_new_memory.extend(expression(node, definitions));
+            }
+        }
+    }
+
     fn review(&mut self, graph: &Graph, definitions: &mut Definitions) {
+        self.note_callers(graph, definitions);
         let recomputed = graph.nodes.iter().filter(|node| node.flags.contains(OpFlags::DELIBERATE));
         self.recomputed.extend(recomputed.filter_map(|node| Line::of(node.stack, definitions)));
 
@@ -92,15 +118,43 @@ impl Detector for Temporaries {
             let line = Line::of(graph.nodes[end].stack, definitions)
                 .filter(|_| bytes >= LEAST_CHAIN_BYTES);
             if let Some(cause) = line.and_then(|line| tally::entry(&mut self.causes, line)) {
-                count(cause, graph, &chain, definitions);
+                count(cause, graph, &chain, &self.needs_new_memory, definitions);
             }
         }
     }
 
     fn findings(&self, judge: &mut Judge<'_>) -> Vec<Finding> {
-        let causes = self.causes.iter().filter(|(line, _)| !self.recomputed.contains(line));
+        judge.require_steps(Rule::Temporaries, 1);
+        // A call that cannot work in place may have come after the others were counted.
+        let causes = self.causes.iter().filter(|(line, cause)| {
+            !self.recomputed.contains(line)
+                && cause.detail.in_place.is_disjoint(&self.needs_new_memory)
+        });
         causes.filter_map(|(_, cause)| finding(cause, judge)).collect()
     }
+}
+
+fn expression(node: &Node, definitions: &Definitions) -> Option<Expression> {
+    Some((definitions.own_location(node.stack)?, node.name))
+}
+
+/// Whether this call of an op could write its result into an input that nothing else reads.
+fn can_work_in_place(
+    graph: &Graph,
+    node: &Node,
+    ran_backward: bool,
+    definitions: &Definitions,
+) -> bool {
+    let is_spare = |edge: &Edge| {
+        let Some(from) = edge.from else { return false };
+        let maker = &graph.nodes[from];
+        graph.readers(from).len() == 1
+            && !maker.fate.intersects(Fate::USED_ELSEWHERE)
+            && (edge.tensor.elements, edge.tensor.bytes) == (node.elements(), node.bytes())
+            && works_in_place(node, definitions.op(node.name), from)
+    };
+    (ran_backward || !node.needs_gradient() || !graph.precedes_a_step)
+        && node.inputs.iter().any(is_spare)
 }
 
 /// The elementwise op that alone reads the whole of a large elementwise result.
@@ -131,13 +185,21 @@ fn sole_reader(
         .then_some(position)
 }
 
-fn count(cause: &mut Cause<Detail>, graph: &Graph, chain: &[Temporary], definitions: &Definitions) {
+fn count(
+    cause: &mut Cause<Detail>,
+    graph: &Graph,
+    chain: &[Temporary],
+    needs_new_memory: &HashSet<Expression>,
+    definitions: &Definitions,
+) {
     let whole = named_function(graph, chain, definitions);
     // A reader can be fused with one of its inputs, and can write into one.
     let (mut fused, mut in_place) = (HashSet::default(), HashSet::default());
     for &Temporary { position, reader: at } in chain {
         let (node, reader) = (&graph.nodes[position], &graph.nodes[at]);
         let name = definitions.op(reader.name);
+        let is_fit =
+            || expression(reader, definitions).is_none_or(|it| !needs_new_memory.contains(&it));
         let is_bound_by_arithmetic = ["tanh", "sigmoid", "exp", "log", "sin", "cos", "erf"]
             .contains(&definitions.op(node.name));
         let (form, cost) = match whole.or_else(|| fused_form(graph, node, reader, definitions)) {
@@ -160,13 +222,16 @@ fn count(cause: &mut Cause<Detail>, graph: &Graph, chain: &[Temporary], definiti
                     ),
                 )
             }
-            _ if works_in_place(reader, name, position) && in_place.insert(at) => (
+            _ if works_in_place(reader, name, position) && is_fit() && in_place.insert(at) => (
                 Some(Form::InPlace(name.to_owned())),
                 Cost::paid(part_of(reader.duration_ns, IN_PLACE_SAVES), node.bytes()),
             ),
             _ => continue,
         };
         cause.charge(graph, node, cost);
+        if matches!(form, Some(Form::InPlace(_))) {
+            cause.detail.in_place.extend(expression(reader, definitions));
+        }
         cause.detail.forms.extend(form);
         cause.detail.largest_bytes = cause.detail.largest_bytes.max(node.bytes());
     }
@@ -174,7 +239,7 @@ fn count(cause: &mut Cause<Detail>, graph: &Graph, chain: &[Temporary], definiti
 
 fn finding(cause: &Cause<Detail>, judge: &mut Judge<'_>) -> Option<Finding> {
     let finding = judge.finding(Rule::Temporaries, cause)?;
-    let Detail { forms, largest_bytes } = &cause.detail;
+    let Detail { forms, largest_bytes, .. } = &cause.detail;
     let (mut fused, mut in_place) = (Vec::new(), Vec::new());
     for form in forms {
         match form {

@@ -1,0 +1,50 @@
+//! Whether the rules have seen enough of a part of the run to say that it has no waste.
+
+use dltop_trace::{OpFlags, Phase, TensorFlags};
+
+use crate::definitions::Definitions;
+use crate::graph::{Edge, Graph, Node};
+
+#[derive(Default)]
+pub(super) struct Coverage {
+    /// Whether a stretch had too many ops to be compared whole.
+    pub was_split: bool,
+    /// Whether some of the model ran where its ops cannot be compared, and some where they can.
+    has_hidden_work: bool,
+    has_compared_work: bool,
+}
+
+impl Coverage {
+    pub fn note(&mut self, graph: &Graph, definitions: &Definitions) {
+        if self.has_compared_work {
+            return;
+        }
+        let forward = || graph.nodes.iter().filter(|node| node.phase == Phase::Forward);
+        self.has_hidden_work |= graph.has_hidden_calls
+            || forward().any(|node| node.scope.is_some() && node.flags.contains(OpFlags::OPAQUE));
+        self.has_compared_work = forward().any(|node| is_compared_layer(graph, node, definitions));
+    }
+
+    /// Why the waste in the model's ops cannot be ruled out, if it cannot.
+    pub fn gap(&self) -> Option<&'static str> {
+        if self.was_split {
+            Some("a step has too many ops to be compared whole")
+        } else if self.has_hidden_work && !self.has_compared_work {
+            Some("the whole model is compiled or opaque, so none of its ops can be compared")
+        } else {
+            None
+        }
+    }
+}
+
+/// Whether a node is an op of the model that can be compared. The model's ops read weights, which
+/// are older than the step. So may the loss, in its targets, and the fetch, in its dataset.
+fn is_compared_layer(graph: &Graph, node: &Node, definitions: &Definitions) -> bool {
+    let is_in_a_layer = || node.scope.is_some_and(|it| !definitions.name(it).ends_with("Loss"));
+    let is_a_weight = |edge: &Edge| {
+        edge.producer < graph.nodes[0].id
+            && !edge.is_written()
+            && (edge.flags.contains(TensorFlags::REQUIRES_GRAD) || is_in_a_layer())
+    };
+    !node.flags.contains(OpFlags::IMPURE) && node.inputs.iter().any(is_a_weight)
+}

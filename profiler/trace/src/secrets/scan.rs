@@ -1,0 +1,199 @@
+//! Finds the values that are given to credentials' names, in Python, Rust, JSON or a shell's text.
+//!
+//! It knows no grammar, since a line of shell may stand in a string of Python. It looks a short way
+//! past each name, so its time is linear.
+
+use std::ops::Range;
+
+use super::forms::{self, is_in_a_word, run};
+use super::names::{self, Name};
+
+/// How far a value may lie from its name, and how long a quoted one may be.
+const MAX_GAP: usize = 160;
+const MAX_LITERAL: usize = 16 << 10;
+const QUOTES: [char; 2] = ['"', '\''];
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Context {
+    Source,
+    /// One word of a command line, which may be a whole script.
+    Command,
+}
+
+/// The credentials in `text`, in order and apart.
+pub(super) fn find(text: &str, context: Context) -> Vec<Range<usize>> {
+    let mut scan = Scan { text, context, found: Vec::new() };
+    let (bytes, mut at) = (text.as_bytes(), 0);
+    while let Some(skipped) = bytes[at..].iter().position(|&byte| is_in_a_word(byte)) {
+        let start = at + skipped;
+        at = start + bytes[start..].iter().take_while(|&&byte| is_in_a_word(byte)).count();
+        let known = scan.found.len();
+        forms::find(text, start..at, &mut scan.found);
+        if scan.found.len() == known {
+            scan.after_name(start..at);
+        }
+        at = at.max(scan.found.last().map_or(0, |range| range.end));
+    }
+    scan.found
+}
+
+struct Scan<'a> {
+    text: &'a str,
+    context: Context,
+    found: Vec<Range<usize>>,
+}
+
+impl<'a> Scan<'a> {
+    fn after_name(&mut self, word: Range<usize>) -> Option<()> {
+        let (spelling, after) = (&self.text[word.clone()], &self.text[word.end..]);
+        let is_quoted = after.starts_with(QUOTES);
+        let is_a_flag = spelling.starts_with("--");
+        let glue = after[usize::from(is_quoted)..].trim_start_matches([']', ' ']);
+        if !glue.starts_with(['=', ':']) && !is_a_flag && !is_quoted {
+            return None;
+        }
+        let name = Name::of(spelling)?;
+        let is_a_constant = !spelling.contains(|it: char| it.is_ascii_lowercase());
+        if let Some(value) = glue.strip_prefix(',').filter(|_| is_quoted) {
+            // A variable's default, the next item of a command, or an option's default.
+            (is_a_flag || is_a_constant).then_some(())?;
+            let call = near(value).split(')').next()?;
+            let default = call.find("default=").map(|at| &value[at + "default=".len()..]);
+            return self.literals(name, default.unwrap_or(value), false);
+        }
+        let value = match glue.strip_prefix(':') {
+            Some(rest) if !is_quoted => annotated(rest).unwrap_or(rest),
+            Some(rest) => rest,
+            None if glue.starts_with('=') => glue.trim_start_matches(['=', '>']),
+            None if is_a_flag && after.starts_with(' ') && !glue.starts_with('-') => glue,
+            None => return None,
+        };
+        // `user, password = a, b` gives several values.
+        let is_a_list = glue.starts_with('=') && after.starts_with(' ');
+        self.literals(name, value, is_a_list)
+            .or_else(|| self.bare(name, word, value))
+            .or_else(|| self.in_expression(name, value))
+    }
+
+    /// Masks the quoted values that `text` starts with. `None` if it starts with none.
+    fn literals(&mut self, name: Name, text: &'a str, is_a_list: bool) -> Option<()> {
+        let text = text.trim_start_matches(' ');
+        let is_bracketed = text.starts_with(['(', '[']);
+        let is_between = |it: char| match it {
+            ' ' => true,
+            ',' => is_a_list || is_bracketed,
+            _ => is_bracketed && it.is_ascii_whitespace(),
+        };
+        let mut next =
+            Some(literal(text[usize::from(is_bracketed)..].trim_start_matches(is_between))?);
+        while let Some((contents, rest)) = next {
+            if name.hides(contents, self.context) && !is_a_placeholder(contents) {
+                self.add(contents);
+            }
+            next = literal(rest.trim_start_matches(is_between));
+        }
+        Some(())
+    }
+
+    /// Masks a value with no quotes, unless it is code.
+    fn bare(&mut self, name: Name, word: Range<usize>, text: &'a str) -> Option<()> {
+        let (spelling, text) = (&self.text[word.clone()], text.trim_start_matches(' '));
+        let has_spaces = spelling.eq_ignore_ascii_case("authorization");
+        let value = run(text, |it| {
+            (!it.is_ascii_whitespace() || it == b' ' && has_spaces)
+                && !b"\"'`&;,()[]\\".contains(&it)
+        });
+        let is_an_expression = text[value.len()..].starts_with(['(', '[']);
+        let is_tight = self.offset(text) == word.end + 1;
+        let is_a_setting =
+            spelling.starts_with("--") || is_tight && self.text[word.end..].starts_with('=');
+        let is_text = self.context == Context::Command || is_in_text(&self.text[..word.start]);
+        // Documentation shows calls, as in `f(token=token)`.
+        let is_a_keyword = self.context == Context::Source
+            && !spelling.starts_with("--")
+            && spelling.contains(|it: char| it.is_ascii_lowercase())
+            && !self.text[..word.start].ends_with(['?', '&', ';']);
+        let is_random = value.len() >= 12 && !value.contains(['.', '_']) && !names::is_plain(value);
+        let is_secret = is_text
+            && (is_a_setting && !is_a_keyword
+                || is_random
+                || has_spaces && self.context == Context::Command)
+            && !is_an_expression
+            && !is_a_placeholder(value)
+            && name.hides(value, self.context);
+        is_secret.then(|| self.add(value))
+    }
+
+    /// Masks a default after `or`, or a literal that a call wraps.
+    fn in_expression(&mut self, name: Name, text: &'a str) -> Option<()> {
+        let line = near(text).split(['\n', ';', '#']).next()?;
+        if let Some(at) = line.find(" or ") {
+            return self.literals(name, &text[at + " or ".len()..], false);
+        }
+        let callee =
+            run(text.trim_start_matches(' '), |it| is_in_a_word(it) || b".:".contains(&it));
+        let (contents, _) =
+            literal(text.trim_start_matches(' ')[callee.len()..].strip_prefix('(')?)?;
+        let is_a_variable = contents.bytes().all(|it| it.is_ascii_uppercase() || it == b'_');
+        (name == Name::Certain && !is_a_variable && Name::Possible.hides(contents, Context::Source))
+            .then(|| self.add(contents))
+    }
+
+    fn add(&mut self, value: &str) {
+        let start = self.offset(value);
+        self.found.push(start..start + value.len());
+    }
+
+    fn offset(&self, part: &str) -> usize {
+        part.as_ptr().addr() - self.text.as_ptr().addr()
+    }
+}
+
+fn near(text: &str) -> &str {
+    &text[..text.floor_char_boundary(MAX_GAP)]
+}
+
+/// What follows the `=` of `: type = value`, or of `:=`.
+fn annotated(text: &str) -> Option<&str> {
+    let annotation = run(near(text), |it| is_in_a_word(it) || b" .|&[]<>'".contains(&it));
+    text[annotation.len()..].strip_prefix('=').filter(|_| annotation.matches('\'').count() < 2)
+}
+
+/// The contents of the string literal that `text` starts with, and what follows it.
+fn literal(text: &str) -> Option<(&str, &str)> {
+    let prefix = run(text, |it| b"rbufRBUF#".contains(&it));
+    let text =
+        Some(&text[prefix.len()..]).filter(|it| prefix.len() <= 3 && it.starts_with(QUOTES))?;
+    let is_triple = text.starts_with("\"\"\"") || text.starts_with("'''");
+    let (quote, rest) = text.split_at(if is_triple { 3 } else { 1 });
+    let (bytes, mut at) = (rest.as_bytes(), 0);
+    while at < MAX_LITERAL && !bytes.get(at..)?.starts_with(quote.as_bytes()) {
+        at += match bytes.get(at)? {
+            b'\n' if !is_triple => return None,
+            b'\\' => 2,
+            _ => 1,
+        };
+    }
+    let (contents, after) = rest.split_at_checked(at)?;
+    // What an f-string computes is code.
+    let is_computed = prefix.contains(['f', 'F']) && contents.contains('{');
+    Some((if is_computed { &contents[..0] } else { contents }, after.strip_prefix(quote)?))
+}
+
+/// Whether it only stands for a value that is kept elsewhere.
+fn is_a_placeholder(value: &str) -> bool {
+    let is_a_variable = value
+        .strip_prefix('$')
+        .is_some_and(|name| name.bytes().all(|it| it.is_ascii_uppercase() || b"_{}".contains(&it)));
+    is_a_variable
+        || value.starts_with('{') && value.ends_with('}')
+        || ["None", "True", "False", "%s"].contains(&value)
+}
+
+/// Whether the end of `before` is inside a string or a comment, as far as its own line shows.
+fn is_in_text(before: &str) -> bool {
+    let near = &before[before.ceil_char_boundary(before.len().saturating_sub(MAX_GAP * 4))..];
+    let line = near.rsplit('\n').next().unwrap_or_default();
+    QUOTES.iter().any(|&quote| line.matches(quote).count() % 2 == 1)
+        || ["#", "//", "export ", "python "].iter().any(|sign| line.contains(sign))
+}
