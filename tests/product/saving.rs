@@ -22,7 +22,7 @@ fn a_failed_command_never_destroys_an_earlier_trace() {
     for command in ["record", "run"] {
         sandbox.run(&format!("dltop {command} -o t.dltrace -- ./absent")).refuses("cannot run");
         sandbox.run(&format!("dltop {command} -o t.dltrace -- false")).exits(1);
-        sandbox.run(&format!("dltop {command} -o t.dltrace -- true")).exits(0);
+        sandbox.run(&format!("dltop {command} -o t.dltrace -- true")).exits(2);
         sandbox.run(&format!("dltop {command} -o t.dltrace -- sh interrupted.sh")).exits(130);
         is_whole();
         assert!(!sandbox.path("t.dltrace.partial").exists());
@@ -34,9 +34,10 @@ fn a_failed_command_never_destroys_an_earlier_trace() {
     }
     sandbox.run("dltop attach 2147483647 --steps 1 -o t.dltrace").refuses("no process");
     is_whole();
-    sandbox.write("t.json", "an earlier export");
+    sandbox.run("dltop export --format chrome -o t.json t.dltrace").exits(0);
+    let export = sandbox.read("t.json");
     sandbox.run("dltop export --format chrome -o t.json -- false").refuses("the command failed");
-    assert_eq!(sandbox.read("t.json"), "an earlier export");
+    assert!(sandbox.read("t.json") == export);
 
     sandbox.write("train.py", "precious");
     sandbox.run("dltop record -o train.py -- touch ran").refuses("train.py is not a dltop trace");

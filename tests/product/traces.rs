@@ -195,7 +195,7 @@ pub fn rewrite(sandbox: &Sandbox, name: &str, mut change: impl FnMut(&mut Record
         let mut batch = Batch::default();
         decoder.decode(&piece, |item| {
             let Item::Record(stream, mut record) = item else { panic!("a gap") };
-            if stream != StreamId::SESSION {
+            if stream != StreamId::SESSION || matches!(record, Record::SessionBegin(_)) {
                 change(&mut record);
             }
             batch.push(record);

@@ -18,7 +18,7 @@ const REST: Duration = Duration::from_millis(25);
 
 pub struct Session {
     source: Box<dyn Source>,
-    redaction: Option<Redaction>,
+    redaction: Redaction,
     saved: Option<Saved>,
     analysis: Option<(Decoder, Analysis)>,
     /// A failure to save, which does not end the watching.
@@ -33,7 +33,7 @@ impl Session {
         let analysis = Some(Default::default());
         Self {
             source: Box::new(source),
-            redaction: None,
+            redaction: Redaction::default(),
             saved,
             analysis,
             failure: None,
@@ -52,8 +52,9 @@ impl Session {
     }
 
     /// Keeps the source out of all that it analyses, tapes and saves, if `wanted`.
-    pub fn without_source(self, wanted: bool) -> Self {
-        Self { redaction: wanted.then(Redaction::default), ..self }
+    pub fn without_source(mut self, wanted: bool) -> Self {
+        self.redaction.drops_source = wanted;
+        self
     }
 
     /// Also keeps what it analyses on a tape.
@@ -63,7 +64,7 @@ impl Session {
 
     /// Takes in what is ready, or waits a little. Gives `false` once the run is over.
     pub fn advance(&mut self) -> Result<bool> {
-        let Some(mut pieces) = self.source.poll()? else {
+        let Some(pieces) = self.source.poll()? else {
             self.analysis.iter_mut().for_each(|(_, analysis)| analysis.finish());
             self.finish_saving()?;
             return self.failure.take().map_or(Ok(false), Err);
@@ -71,9 +72,8 @@ impl Session {
         if pieces.is_empty() {
             thread::sleep(REST);
         }
-        if let Some(redaction) = &mut self.redaction {
-            pieces = pieces.into_iter().map(|it| redaction.apply(it)).collect::<Result<_>>()?;
-        }
+        let pieces: Vec<_> =
+            pieces.into_iter().map(|piece| self.redaction.apply(piece)).collect::<Result<_>>()?;
         for piece in &pieces {
             self.heard_a_process |=
                 matches!(piece, Piece::Chunk(chunk) if chunk.header.stream != StreamId::SESSION);

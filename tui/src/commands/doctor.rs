@@ -80,7 +80,7 @@ fn trial(python: &OsStr) -> Result<(Summary, String)> {
     )?;
     let program = launched.program();
     let mut session = Session::new(launched, None);
-    headless::follow(&mut session, &program)?.1?;
+    headless::follow(&mut session, &program).1?;
     let mut output = Vec::new();
     log.rewind()?;
     log.read_to_end(&mut output)?;

@@ -1,7 +1,7 @@
 //! `dltop export`: a trace for other tools.
 
-use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::fs;
+use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
@@ -12,13 +12,13 @@ use dltop_import::Plan;
 use dltop_trace::format::{self, Decoder, FILE_HEADER, Item, Piece};
 use tempfile::NamedTempFile;
 
+use super::export_files::{self, CHROME, DOT, FOLDED, to_file, to_folder};
 use super::reading::with_a_bar;
 use super::{headless, is_closed_pipe};
 use crate::cli::{self, ExportFormat};
 use crate::saving::Saved;
 use crate::session::Session;
 use crate::source::{Launched, Streams};
-use crate::whole_file::{self, folder_of};
 
 pub fn run(arguments: &cli::Export) -> Result<ExitCode> {
     let cli::Export { output, format, .. } = arguments;
@@ -27,7 +27,7 @@ pub fn run(arguments: &cli::Export) -> Result<ExitCode> {
         !picks_a_step || *format == ExportFormat::Dot,
         "--at-step and --rank are for --format dot"
     );
-    may_replace(arguments)?;
+    export_files::may_replace(arguments)?;
     let trace = gather(arguments)?;
     let (mut analysis, mut survey) = (Analysis::default(), Survey::default());
     for_each_item(trace.path(), |item| {
@@ -45,12 +45,12 @@ pub fn run(arguments: &cli::Export) -> Result<ExitCode> {
 
     let fill = |export| write(export, trace.path(), &summary);
     let written = match format {
-        ExportFormat::Chrome => to_file(output, |out| fill(Export::chrome(survey, out))),
+        ExportFormat::Chrome => to_file(output, &CHROME, |out| fill(Export::chrome(survey, out))),
         ExportFormat::Dot => {
             let graph = super::graph::dot(trace.path(), &summary, arguments)?;
-            to_file(output, |mut out| Ok(out.write_all(graph.as_bytes())?))
+            to_file(output, &DOT, |mut out| Ok(out.write_all(graph.as_bytes())?))
         }
-        ExportFormat::Folded => to_file(output, |out| fill(Export::folded(survey, out))),
+        ExportFormat::Folded => to_file(output, &FOLDED, |out| fill(Export::folded(survey, out))),
         ExportFormat::Parquet => to_folder(output, |folder| fill(Export::parquet(survey, folder))),
     };
     match written {
@@ -73,7 +73,7 @@ fn gather(cli::Export { input, recording, .. }: &cli::Export) -> Result<NamedTem
             Launched::start(&input.command, &input.command, recording, Streams::OutputToError)?;
         let program = launched.program();
         let mut session = Session::new(launched, Some(saved)).analysed(None);
-        let (status, watched) = headless::follow(&mut session, &program)?;
+        let (status, watched) = headless::follow(&mut session, &program);
         let has_ops = status.success() || session.heard_a_process();
         ensure!(has_ops, "the command failed before its first op, so nothing was written");
         return watched.map(|()| trace);
@@ -109,69 +109,4 @@ fn for_each_item(trace: &Path, mut each: impl FnMut(Item) -> io::Result<()>) -> 
 fn write(mut export: Export<'_>, trace: &Path, summary: &Summary) -> Result<()> {
     for_each_item(trace, |item| export.write(item))?;
     Ok(export.finish(summary)?)
-}
-
-/// Whatever can be wrong with the output shows before the input is read.
-fn may_replace(cli::Export { output, format, input, .. }: &cli::Export) -> Result<()> {
-    whole_file::require_folder_of(output)?;
-    let name = output.display();
-    if *format == ExportFormat::Parquet {
-        ensure!(output.as_os_str() != "-", "Parquet tables need a folder, not standard output");
-        let holds_tables = || {
-            let names = output.read_dir().ok()?.flatten().map(|entry| entry.file_name());
-            Some(
-                names.into_iter().all(|name| Export::TABLES.iter().any(|table| name == *table))
-                    && holds_only_parquet(output),
-            )
-        };
-        ensure!(
-            !output.exists() || holds_tables() == Some(true),
-            "{name} holds more than an earlier export, so it was left as it is"
-        );
-        return Ok(());
-    }
-    ensure!(!output.is_dir(), "cannot write {name}: it is a folder");
-    let is_input =
-        |path: &std::path::PathBuf| path.canonicalize().ok() == output.canonicalize().ok();
-    let is_an_export = || {
-        let mut start = [0; Export::CHROME_START.len()];
-        File::open(output).and_then(|mut file| file.read_exact(&mut start)).is_ok()
-            && start == Export::CHROME_START.as_bytes()
-    };
-    let is_a_trace = output.is_file()
-        && (input.files.iter().any(is_input)
-            || Plan::new(std::slice::from_ref(output)).is_ok() && !is_an_export());
-    ensure!(!is_a_trace, "{name} is a trace, so it was left as it is");
-    Ok(())
-}
-
-fn holds_only_parquet(path: &Path) -> bool {
-    match path.read_dir().ok().filter(|_| !path.is_symlink()) {
-        Some(entries) => entries.flatten().all(|entry| holds_only_parquet(&entry.path())),
-        None => path.extension().is_some_and(|extension| extension == "parquet"),
-    }
-}
-
-/// Writes a file whole or not at all. `-` is standard output.
-fn to_file(path: &Path, fill: impl FnOnce(Box<dyn Write>) -> Result<()>) -> Result<()> {
-    if path.as_os_str() == "-" {
-        return fill(Box::new(io::stdout().lock()));
-    }
-    whole_file::write(path, |file| fill(Box::new(file)))
-}
-
-fn to_folder(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-    let draft = tempfile::tempdir_in(if path.is_dir() { path } else { folder_of(path) })?;
-    fill(draft.path())?;
-    fs::create_dir_all(path)?;
-    for table in Export::TABLES {
-        let (new, old) = (draft.path().join(table), path.join(table));
-        if old.exists() {
-            fs::remove_dir_all(&old)?;
-        }
-        if new.exists() {
-            fs::rename(new, old)?;
-        }
-    }
-    Ok(())
 }

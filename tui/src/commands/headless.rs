@@ -50,7 +50,7 @@ fn stand_in(
     program: &Program,
     conclude: impl FnOnce(&Session) -> Result<()>,
 ) -> Result<ExitCode> {
-    let (status, watched) = follow(&mut session, program)?;
+    let (status, watched) = follow(&mut session, program);
     let concluded = watched.and_then(|()| conclude(&session));
     drop(session);
     match concluded {
@@ -97,16 +97,13 @@ pub fn attach(arguments: &Attach, capture: Capture) -> Result<ExitCode> {
 }
 
 /// Watches a program to its end, passing signals on to it. If the watching fails, it still waits.
-pub fn follow(session: &mut Session, program: &Program) -> Result<(ExitStatus, Result<()>)> {
-    let mut signals = Signals::catch()?;
+pub fn follow(session: &mut Session, program: &Program) -> (ExitStatus, Result<()>) {
     let mut watching = Ok(true);
     loop {
-        for caught in signals.pending().filter(|caught| !caught.from_terminal) {
-            program.signal(caught.signal);
-        }
+        program.forward_signals();
         match (&watching, program.status()) {
             (Ok(true), _) => watching = session.advance(),
-            (_, Some(status)) => return Ok((status, watching.map(drop))),
+            (_, Some(status)) => return (status, watching.map(drop)),
             (_, None) => thread::sleep(Duration::from_millis(25)),
         }
     }

@@ -2,6 +2,7 @@
 
 mod doctor;
 mod export;
+mod export_files;
 mod graph;
 mod headless;
 mod manual;

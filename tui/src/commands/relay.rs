@@ -9,14 +9,14 @@ use std::{mem, thread};
 use dltop_analysis::text;
 
 use crate::escapes;
-use crate::source::{Program, Signals};
+use crate::source::Program;
 
 /// Gives the terminal all of a program's output, and stands in for the program until it ends.
-pub fn relay(mut output: File, program: &Program, signals: &mut Signals) -> ExitStatus {
+pub fn relay(mut output: File, program: &Program) -> ExitStatus {
     let (mut parser, mut plain) = (vte::Parser::new(), Plain::default());
     let mut bytes = vec![0; 64 << 10];
     loop {
-        signals.pending().for_each(|caught| program.signal(caught.signal));
+        program.forward_signals();
         // The status comes first, so that nothing can be written after the last read.
         match (program.status(), output.read(&mut bytes)) {
             (_, Ok(length @ 1..)) => {

@@ -1,9 +1,8 @@
 //! The commands that print an analysis: `report`, `check` and `diff`.
 
+use std::env;
 use std::io::Write;
-use std::path::Path;
 use std::process::ExitCode;
-use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use dltop_analysis::{Options, Rule, Summary, text};
@@ -16,7 +15,12 @@ use super::{headless, is_bare_word, print, style};
 use crate::cli::{self, Configuration, DiffFormat, Format, Input, Recording};
 use crate::session::Session;
 use crate::source::{Launched, Streams};
-use crate::{configuration, whole_file};
+use crate::whole_file::{self, Kind};
+use crate::{configuration, saving};
+
+/// It is meant to be committed, so it has the permissions of any new file.
+const BASELINE: Kind =
+    Kind { name: "a dltop baseline", is_one: Baseline::is_one, is_private: false };
 
 pub fn report(arguments: &cli::Report) -> Result<ExitCode> {
     let (settings, project) = configure(&arguments.configuration)?;
@@ -36,14 +40,21 @@ pub fn check(arguments: &cli::Check) -> Result<ExitCode> {
         .map(|path| Baseline::read(path))
         .transpose()?;
     if let Some(path) = &arguments.write_baseline {
-        may_replace(path)?;
+        whole_file::require_folder_of(path)?;
+        BASELINE.may_replace(path)?;
     }
     let mut recording = arguments.recording.clone();
     let of_nans = settings.budgets.iter().any(|budget| budget.rule == Some(Rule::NanOrigin));
     if of_nans && !arguments.input.command.is_empty() {
         recording.debugging.watch = Some(cli::Watch::Nan);
     }
-    let summary = summarise(&arguments.input, &recording, options(&settings, true))?;
+    let mut summary = summarise(&arguments.input, &recording, options(&settings, true))?;
+    for attempt in arguments.input.files.iter().filter_map(|path| saving::later_attempt(path)) {
+        let name = text::harmless(&attempt.file_name().unwrap_or_default().to_string_lossy());
+        summary
+            .flaws
+            .push(format!("the trace is older than {name}, a run that did not replace it"));
+    }
 
     if arguments.write_baseline.is_some() {
         baseline = Some(Review::new(&summary, &settings, &project, None).as_baseline());
@@ -55,11 +66,9 @@ pub fn check(arguments: &cli::Check) -> Result<ExitCode> {
             crate::say(format_args!("{} was not written", path.display()));
         }
         Some((path, baseline)) => {
-            whole_file::write(
-                path,
-                |mut file| Ok(file.write_all(baseline.to_string().as_bytes())?),
-            )
-            .with_context(|| format!("cannot write {}", path.display()))?;
+            BASELINE
+                .write(path, |mut file| Ok(file.write_all(baseline.to_string().as_bytes())?))
+                .with_context(|| format!("cannot write {}", path.display()))?;
             let lines = text::plural(baseline.line_count() as u64, "wasteful line");
             crate::say(format_args!("wrote {} with {lines}", path.display()));
         }
@@ -143,14 +152,5 @@ fn summarise(input: &Input, recording: &Recording, options: Options) -> Result<S
         Launched::start(&input.command, &input.command, recording, Streams::OutputToError)?;
     let program = launched.program();
     let mut session = Session::new(launched, None).analysed(Some(options));
-    headless::follow(&mut session, &program)?.1.map(|()| session.summary())
-}
-
-/// Refuses to write a baseline over some other file: `--write-baseline run.dltrace` is an easy slip.
-fn may_replace(path: &Path) -> Result<()> {
-    whole_file::require_folder_of(path)?;
-    ensure!(!path.is_dir(), "cannot write {}: it is a folder", path.display());
-    let is_other = path.is_file() && fs::metadata(path)?.len() > 0 && !Baseline::is_one(path);
-    ensure!(!is_other, "{} is not a dltop baseline, so it was left as it is", path.display());
-    Ok(())
+    headless::follow(&mut session, &program).1.map(|()| session.summary())
 }

@@ -9,7 +9,6 @@ use anyhow::{Context, Result, ensure};
 use dltop_analysis::Summary;
 use dltop_trace::Home;
 use dltop_trace::debug::Breakpoint;
-use rustix::process::Signal;
 use tempfile::NamedTempFile;
 
 use super::relay::relay;
@@ -49,7 +48,7 @@ pub fn demo(demo: &Demo, palette: Palette) -> Result<ExitCode> {
     let setup = Setup { subject, breakpoints: &demo.debugging.breakpoints, palette };
     let shown = Signals::catch()
         .and_then(|mut signals| screen::show(Session::new(launched, None), setup, &mut signals));
-    program.signal(Signal::KILL);
+    program.signal(libc::SIGKILL);
     print_findings(&shown?.1)
 }
 
@@ -72,11 +71,12 @@ pub fn run(launch: &Launch, saving: &Saving, palette: Palette) -> Result<ExitCod
     let setup = Setup { subject, breakpoints: &recording.debugging.breakpoints, palette };
     let shown = messages::held_during(|| screen::show(session, setup, &mut signals));
     match shown {
-        Ok((Exit::Stop(signal), _)) => program.signal(signal),
+        Ok((Exit::Interrupt, _)) => program.signal(libc::SIGINT),
+        Ok((Exit::HangUp, _)) => program.hang_up(),
         Err(ref failure) => crate::say(format_args!("{failure:#}")),
         Ok((Exit::Leave, _)) => {}
     }
-    let status = relay(log.reopen()?, &program, &mut signals);
+    let status = relay(log.reopen()?, &program);
     drop(log);
     match shown {
         Ok((_, summary)) => _ = print_findings(&summary),

@@ -15,8 +15,8 @@ use dltop_trace::{Flaw, StreamId};
 
 use super::dropped::Dropped;
 use super::shelf::Shelf;
+use crate::say;
 use crate::source::session_chunk;
-use crate::{say, whole_file};
 
 const CAPPED: &str = "--max-size kept only the newest steps";
 const NO_ROOM: &str = "its names and source leave no room for events; try --no-source";
@@ -66,7 +66,7 @@ impl Cap {
         if file.stream_position()? <= self.trim_past {
             return Ok(());
         }
-        *file = whole_file::write(path, |draft| {
+        *file = super::TRACE.write(path, |draft| {
             let mut out = BufWriter::new(draft);
             let loss = self.copy_the_newest(path, &mut out)?;
             self.admit(&loss, &mut out)?;

@@ -6,6 +6,7 @@ mod shelf;
 
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -13,7 +14,14 @@ use dltop_trace::format::{self, FILE_HEADER, Piece};
 
 use self::cap::Cap;
 use crate::cli::Saving;
-use crate::{say, whole_file};
+use crate::say;
+use crate::whole_file::{self, Kind, folder_of, holds_something};
+
+const TRACE: Kind = Kind {
+    name: "a dltop trace",
+    is_one: |path| format::starts_a_trace(&whole_file::start_of(path)),
+    is_private: true,
+};
 
 /// A trace being written.
 ///
@@ -43,10 +51,7 @@ impl Saved {
         let is_a_folder = path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/");
         ensure!(!is_a_folder, "{}: it is a folder", cannot());
         ensure!(path != "-", "cannot save to standard output, which is the command's: name a file");
-        // `-o train.py` is an easy slip.
-        let is_named_so = path.extension().is_some_and(|extension| extension == "dltrace");
-        let is_other = holds_something(path) && !is_named_so && format::open(path).is_err();
-        ensure!(!is_other, "{} is not a dltop trace, so it was left as it is", path.display());
+        TRACE.may_replace(path)?;
         let path = if path.is_symlink() && path.is_file() { &path.canonicalize()? } else { path };
         let (file, partial) = match whole_file::is_a_stream(path) {
             true => File::create(path).map(|file| (file, None)),
@@ -74,26 +79,26 @@ impl Saved {
         self.move_to(&path)
     }
 
-    /// Finishes the trace of a command that failed or ran no op.
+    /// Finishes the trace of a command that failed or ran no op. If that leaves an earlier trace
+    /// in its place, the command must not pass for having been recorded.
     pub fn finish_without_replacing(mut self, has_ops: bool) -> Result<()> {
         if !holds_something(&self.path) {
             return self.finish();
         }
-        let why = if has_ops { "failed" } else { "ran no op" };
-        let left = format!("the command {why}, so {} was left as it is", self.path.display());
-        if has_ops {
-            let aside = self.path.with_added_extension("failed");
-            self.move_to(&aside)?;
-            say(format_args!("{left}; this run is in {}", aside.display()));
-        } else {
-            self.has_chunks = false;
-            say(left);
-        }
+        let (aside, name) = (failed(&self.path), self.path.display().to_string());
+        self.move_to(&aside)?;
+        ensure!(has_ops, "no op was seen, so {name} was left as it is, and holds an earlier run");
+        say(format_args!(
+            "the command failed, so {name} was left as it is; this run is in {}",
+            aside.display()
+        ));
         Ok(())
     }
 
     fn move_to(&mut self, path: &Path) -> Result<()> {
         let Some(partial) = &self.partial else { return Ok(()) };
+        // The program may have made a file of that name by now.
+        TRACE.may_replace(path).with_context(|| format!("this run is in {}", partial.display()))?;
         let moved = self.file.sync_all().and_then(|()| fs::rename(partial, path));
         moved.with_context(|| self.failure())?;
         self.partial = None;
@@ -107,31 +112,50 @@ impl Saved {
 }
 
 impl Drop for Saved {
+    /// A run that never began leaves a file only to show that an earlier trace is out of date.
     fn drop(&mut self) {
-        if let Some(partial) = self.partial.as_ref().filter(|_| !self.has_chunks) {
+        if let Some(partial) = self.partial.clone().filter(|_| !self.has_chunks)
+            && (!holds_something(&self.path) || self.move_to(&failed(&self.path)).is_err())
+        {
             let _ = fs::remove_file(partial);
         }
     }
 }
 
-fn holds_something(path: &Path) -> bool {
-    path.metadata().is_ok_and(|file| file.is_file() && file.len() > 0)
+/// What is left of a later run that was to replace the trace at `path`, or one in that folder.
+pub fn later_attempt(path: &Path) -> Option<PathBuf> {
+    let path = path.canonicalize().ok()?;
+    let folder = if path.is_dir() { &path } else { folder_of(&path) };
+    let modified = |path: &Path| path.metadata().and_then(|file| file.modified()).ok();
+    let is_later = |attempt: &PathBuf| {
+        let mut trace = attempt.with_extension("");
+        let is_numbered =
+            trace.extension().and_then(|it| it.to_str()?.parse::<u32>().ok()).is_some();
+        if is_numbered && !trace.exists() {
+            trace.set_extension("");
+        }
+        attempt.extension().is_some_and(|ending| ending == "failed" || ending == "partial")
+            && (trace == path || path.is_dir())
+            && modified(&trace).is_some_and(|time| modified(attempt) > Some(time))
+    };
+    folder.read_dir().ok()?.flatten().map(|entry| entry.path()).find(is_later)
+}
+
+fn failed(path: &Path) -> PathBuf {
+    path.with_added_extension("failed")
 }
 
 /// One that exists is another dltop's, or all that is left of a run whose dltop was killed.
 fn create_partial(path: &Path) -> io::Result<(File, PathBuf)> {
     let mut partial = path.with_added_extension("partial");
     for number in 2_u32.. {
-        match File::create_new(&partial) {
+        match File::options().read(true).write(true).create_new(true).mode(0o600).open(&partial) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
                 partial = path.with_added_extension(format!("{number}.partial"));
             }
             created => {
                 let file = created?;
-                if let Ok(earlier) = path.metadata() {
-                    // Not every file system has permissions.
-                    let _ = file.set_permissions(earlier.permissions());
-                }
+                TRACE.inherit_permissions(&file, path);
                 return Ok((file, partial));
             }
         }

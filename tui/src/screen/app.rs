@@ -9,7 +9,6 @@ use dltop_analysis::{Place, Summary};
 use dltop_trace::StreamId;
 use dltop_trace::debug::Breakpoint;
 use ratatui::buffer::Buffer;
-use rustix::process::Signal;
 
 use super::canvas::{Canvas, Drawn};
 use super::debugging::Debugging;
@@ -157,7 +156,7 @@ impl App {
     fn obey(&mut self, command: Command) -> Option<Action> {
         let tab = TABS.iter().position(|&tab| tab == self.screen).unwrap_or(0);
         match command {
-            Command::Interrupt => return Some(Action::Quit(Exit::Stop(Signal::INT))),
+            Command::Interrupt => return Some(Action::Quit(Exit::Interrupt)),
             Command::Leave => return Some(Action::Quit(Exit::Leave)),
             Command::Suspend => return Some(Action::Suspend),
             _ if self.dialog.is_some() => self.answer_dialog(command),

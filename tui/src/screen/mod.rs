@@ -31,10 +31,9 @@ use dltop_analysis::Summary;
 use dltop_explore::Winder;
 use dltop_trace::Home;
 use dltop_trace::debug::Breakpoint;
-use rustix::process::Signal;
 
 use crate::session::Session;
-use crate::source::{Program, Signals};
+use crate::source::{Caught, Program, Signals};
 use app::{Action, App};
 use model::Model;
 pub use palette::Palette;
@@ -69,8 +68,11 @@ pub enum Subject {
 /// What is to become of the watched program when the screen closes.
 #[derive(Clone, Copy)]
 pub enum Exit {
+    /// It goes on, but for any signal that was sent to dltop.
     Leave,
-    Stop(Signal),
+    Interrupt,
+    /// The terminal has gone.
+    HangUp,
 }
 
 /// What the command line says of the screens.
@@ -106,20 +108,17 @@ fn interact(app: &mut App, palette: Palette, signals: &mut Signals) -> Result<Ex
     let mut terminal = Terminal::enter(palette)?;
     let mut has_changed = true;
     loop {
-        for caught in signals.pending() {
-            match app.program() {
-                _ if caught.is_ending() => return Ok(Exit::Stop(caught.signal)),
-                Some(program) => program.signal(caught.signal),
-                None => {}
-            }
+        if let Some(exit) = signals.pending().find_map(|caught| exit_for(caught, &terminal)) {
+            return Ok(exit);
         }
+        app.program().inspect(|program| program.forward_signals());
         if app.catch_up() || has_changed {
             terminal.draw(|buffer| app.draw(buffer))?;
         }
         let input = terminal.input(if app.is_busy() { BUSY_PATIENCE } else { IDLE_PATIENCE })?;
         has_changed = input.is_some();
         let action = match input {
-            Some(Input::Gone) => return Ok(Exit::Stop(Signal::HUP)),
+            Some(Input::Gone) => return Ok(Exit::HangUp),
             Some(Input::Key(key)) => app.press(&key),
             Some(Input::Mouse(mouse)) => app.point(mouse),
             Some(Input::Redraw) | None => None,
@@ -133,14 +132,25 @@ fn interact(app: &mut App, palette: Palette, signals: &mut Signals) -> Result<Ex
                     app.say(format!("{failure:#}"));
                 }
                 // A Ctrl-C that was typed in the editor was not meant for dltop.
-                let mut sent = signals.pending().filter(|caught| !caught.from_terminal);
-                if let Some(caught) = sent.find(|caught| caught.is_ending()) {
-                    return Ok(Exit::Stop(caught.signal));
+                app.program().inspect(|program| program.forward_signals_but_the_keyboards());
+                let mut sent = signals.pending().filter(|caught| !caught.from_kernel);
+                if let Some(exit) = sent.find_map(|caught| exit_for(caught, &terminal)) {
+                    return Ok(exit);
                 }
             }
             None => {}
         }
     }
+}
+
+/// How the screen closes for a signal, if it does.
+fn exit_for(caught: Caught, terminal: &Terminal) -> Option<Exit> {
+    let exit = if caught.signal == libc::SIGHUP && terminal.is_gone() {
+        Exit::HangUp
+    } else {
+        Exit::Leave
+    };
+    caught.is_ending().then_some(exit)
 }
 
 /// A live run makes new tables of some megabytes several times a second, on several threads. Left to

@@ -72,7 +72,12 @@ impl Terminal {
                 draw(frame.buffer_mut());
                 self.palette.apply(frame.buffer_mut());
             });
-            drawn.context("cannot draw")?;
+            // The next wait for input reports a terminal that has gone.
+            if let Err(error) = drawn.map(drop)
+                && !self.is_gone()
+            {
+                return Err(error).context("cannot draw");
+            }
         }
         Ok(())
     }
@@ -82,21 +87,26 @@ impl Terminal {
         if IS_TOLD_TO_STOP.load(Relaxed) {
             return self.suspend().map(|()| Some(Input::Redraw));
         }
-        // Crossterm would spin for ever on a terminal that has gone, so it is never left to wait.
-        for patience in [Duration::ZERO, patience] {
-            if has_hung_up(patience) {
-                return Ok(Some(Input::Gone));
-            }
-            if event::poll(Duration::ZERO).context("cannot read the keyboard")? {
-                return Ok(match event::read().context("cannot read the keyboard")? {
-                    Event::Key(key) if key.kind == KeyEventKind::Release => None,
-                    Event::Key(key) => Some(Input::Key(keys::name(key))),
-                    Event::Mouse(mouse) => Some(Input::Mouse(mouse)),
-                    _ => Some(Input::Redraw),
-                });
-            }
+        // On a terminal that has gone, crossterm either fails or tries again until its time is up.
+        let event =
+            event::poll(patience).and_then(|is_ready| is_ready.then(event::read).transpose());
+        if self.is_gone() {
+            return Ok(Some(Input::Gone));
         }
-        Ok(None)
+        Ok(event.context("cannot read the keyboard")?.and_then(|event| match event {
+            Event::Key(key) if key.kind == KeyEventKind::Release => None,
+            Event::Key(key) => Some(Input::Key(keys::name(key))),
+            Event::Mouse(mouse) => Some(Input::Mouse(mouse)),
+            _ => Some(Input::Redraw),
+        }))
+    }
+
+    /// Whether the terminal has been closed.
+    pub fn is_gone(&self) -> bool {
+        let terminal = io::stdout();
+        let mut watched = [PollFd::new(&terminal, PollFlags::IN)];
+        let _ = rustix::event::poll(&mut watched, Some(&Default::default()));
+        watched[0].revents().intersects(PollFlags::HUP | PollFlags::ERR)
     }
 
     /// Stops dltop, as Ctrl-Z does, until the shell brings it back.
@@ -138,14 +148,6 @@ fn give_back() {
         let _ = execute!(io::stdout(), Print(MOUSE_OFF), LeaveAlternateScreen, cursor::Show);
         let _ = crossterm::terminal::disable_raw_mode();
     }
-}
-
-/// Waits up to `patience` for a key, and says whether the terminal has gone.
-fn has_hung_up(patience: Duration) -> bool {
-    let terminal = io::stdout();
-    let mut watched = [PollFd::new(&terminal, PollFlags::IN)];
-    let _ = rustix::event::poll(&mut watched, patience.try_into().ok().as_ref());
-    watched[0].revents().intersects(PollFlags::HUP | PollFlags::ERR)
 }
 
 #[cfg(test)]

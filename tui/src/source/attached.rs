@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use dltop_trace::control::{Channel, Reply, Request};
 use dltop_trace::format::Piece;
-use dltop_trace::spool::{Follower, SegmentName, Spool};
+use dltop_trace::spool::{Follower, Spool};
 use dltop_trace::{Outcome, SessionBegin, SessionEnd};
 
 use super::step_limit::StepLimit;
@@ -35,22 +35,14 @@ impl Attached {
         {
             bail!("process {pid} cannot be watched for NaNs: {reason}");
         }
-        let mut reply = channel.ask(
-            if capture == Capture::All { &Request::Watch } else { &Request::Sample },
-            PATIENCE,
-        );
-        // A program that was built with an earlier recorder cannot sample.
-        if capture == Capture::Sampled && matches!(reply, Ok(Reply::Refused { .. })) {
-            reply = channel.ask(&Request::Watch, PATIENCE);
-        }
+        let request = if capture == Capture::All { Request::Watch } else { Request::Sample };
+        let reply = channel.ask(&request, PATIENCE);
         let reply = reply.map_err(|error| match error.kind() {
             io::ErrorKind::WouldBlock => anyhow!("process {pid} does not answer: is it stopped?"),
             _ => anyhow!("process {pid} does not answer: {error}"),
         })?;
-        let (process, folder, first) = match reply {
-            Reply::Watching { process, spool, stream, segment } => {
-                (process, spool, SegmentName { stream, segment })
-            }
+        let (process, folder) = match reply {
+            Reply::Watching { process, spool } => (process, spool),
             Reply::Refused { reason } => bail!("process {pid} cannot be watched: {reason}"),
             _ => bail!("process {pid} gave an answer that this dltop does not know"),
         };
@@ -58,7 +50,7 @@ impl Attached {
             Spool::hold(&folder).with_context(|| format!("cannot open {}", folder.display()))?;
         Ok(Self {
             begin: Some(SessionBegin { command: process.command, attached: true }),
-            watched: Some((channel, spool, Follower::of_one(&folder, first))),
+            watched: Some((channel, spool, Follower::new(&folder))),
             limit: steps.map(StepLimit::new),
             leaving: false,
         })

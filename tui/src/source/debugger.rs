@@ -12,7 +12,13 @@ use dltop_trace::debug::{
 };
 use dltop_trace::{Home, Slot};
 
-use crate::whole_file;
+use crate::whole_file::{self, Kind};
+
+const ARRAY: Kind = Kind {
+    name: "a NumPy array",
+    is_one: |path| whole_file::start_of(path).starts_with(b"\x93NUMPY"),
+    is_private: true,
+};
 
 /// Reading a tensor may mean copying it from a device.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -87,8 +93,7 @@ impl Debugger {
     pub fn save(&mut self, tensor: &TensorReport, path: &Path) -> Result<()> {
         let cannot = || format!("cannot write {}", path.display());
         ensure!(!path.exists() || path.is_file(), "{}: it is no plain file", cannot());
-        whole_file::write(path, |file| self.write_npy(tensor, BufWriter::new(file)))
-            .with_context(cannot)
+        ARRAY.write(path, |file| self.write_npy(tensor, BufWriter::new(file))).with_context(cannot)
     }
 
     fn write_npy(&mut self, tensor: &TensorReport, mut out: impl Write) -> Result<()> {

@@ -4,18 +4,17 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::io;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Child, Command, ExitStatus, Stdio};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::process::{Command, ExitStatus, Stdio};
 
 use anyhow::{Context, Result};
 use dltop_trace::control::{CAPTURE_VARIABLE, STEP_VARIABLE};
 use dltop_trace::debug::{BREAK_VARIABLE, WATCH_VARIABLE};
 use dltop_trace::format::Piece;
 use dltop_trace::spool::{self, Follower, SPOOL_VARIABLE, Spool};
-use dltop_trace::{Home, Outcome, SessionBegin, SessionEnd};
-use rustix::process::{self, Pid, Signal};
+use dltop_trace::{Flaw, Home, Outcome, Record, SessionBegin, SessionEnd};
 
-use super::{Source, session_chunk};
+use super::job::Job;
+use super::{Program, Source, session_chunk};
 use crate::cli::{Capture, Debugging, Launch, Recording, Watch};
 
 /// After the end, how many more polls may find something: processes left behind may write on.
@@ -32,45 +31,9 @@ pub enum Streams {
     Into(File),
 }
 
-/// A handle to a started program.
-#[derive(Clone)]
-pub struct Program {
-    child: Arc<Mutex<Child>>,
-    has_own_group: bool,
-}
-
-impl Program {
-    /// How it ended, if it has.
-    pub fn status(&self) -> Option<ExitStatus> {
-        self.child().try_wait().ok().flatten()
-    }
-
-    /// Those of its processes that a [`Debugger`](super::Debugger) can connect to just now.
-    pub fn debuggable(&self) -> Vec<u32> {
-        let root = self.child().id();
-        Home::open().map(|home| super::debugger::debuggable(&home, root)).unwrap_or_default()
-    }
-
-    /// Sends it a signal, unless it has ended: its id may be another's by now.
-    pub fn signal(&self, signal: Signal) {
-        let mut child = self.child();
-        if matches!(child.try_wait(), Ok(None)) {
-            let kill = if self.has_own_group {
-                process::kill_process_group
-            } else {
-                process::kill_process
-            };
-            let _ = kill(Pid::from_child(&child), signal);
-        }
-    }
-
-    fn child(&self) -> MutexGuard<'_, Child> {
-        self.child.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
 pub struct Launched {
     program: Program,
+    job: Job,
     begin: Option<SessionBegin>,
     /// Letting go of the spool tells every process of the program to stop recording.
     watched: Option<(Spool, Follower)>,
@@ -101,15 +64,17 @@ impl Launched {
             Streams::OutputToError => _ = child.stdout(io::stderr()),
             Streams::Into(file) => {
                 child.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file);
-                child.env("PYTHONUNBUFFERED", "1").process_group(0);
+                child.env("PYTHONUNBUFFERED", "1");
             }
         }
-        let child =
-            child.spawn().with_context(|| format!("cannot run {}", command[0].display()))?;
+        let mut job = Job::before_start(spool.path());
+        let program = Program::start(child, command, has_own_group)?;
+        job.started(program.pid());
         let command = title.iter().map(|word| word.to_string_lossy().into_owned()).collect();
         let follower = Follower::new(spool.path());
         Ok(Self {
-            program: Program { child: Arc::new(Mutex::new(child)), has_own_group },
+            program,
+            job,
             begin: Some(SessionBegin { command, attached: false }),
             watched: Some((spool, follower)),
             leaving: false,
@@ -150,8 +115,11 @@ impl Source for Launched {
         let Some((_, follower)) = &mut self.watched else { return Ok(None) };
         // Asked before reading, so that all that an ended program wrote is there to be read.
         let status = self.program.status();
+        self.job.follow();
+        // A command that has failed gets no verdict, so nothing is to be learnt by waiting.
+        let has_ended = status.is_some_and(|status| !status.success() || self.job.has_settled());
         let pieces = follower.poll().context("cannot read the spool")?;
-        let ending = status.is_some() || self.leaving;
+        let ending = has_ended || self.leaving;
         self.last_polls += u32::from(ending);
         if !ending || !pieces.is_empty() && self.last_polls < LAST_POLLS {
             return Ok(Some(pieces));
@@ -162,7 +130,10 @@ impl Source for Launched {
             Some((None, signal)) => (Outcome::Signalled, signal.unwrap_or(0)),
             None => (Outcome::Detached, 0),
         };
-        Ok(Some(vec![Piece::Chunk(session_chunk(SessionEnd { outcome, code })?)]))
+        let flaws = self.job.flaws().into_iter().map(|text| Flaw { text, lost_events: 0 }.into());
+        let records = flaws.chain([Record::from(SessionEnd { outcome, code })]);
+        let last = records.map(|record| session_chunk(record).map(Piece::Chunk));
+        pieces.into_iter().map(Ok).chain(last).collect::<Result<_>>().map(Some)
     }
 
     fn leave(&mut self) {

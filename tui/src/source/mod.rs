@@ -3,12 +3,16 @@
 mod attached;
 mod debugger;
 mod files;
+mod forwarding;
+mod job;
 mod launched;
 mod processes;
+mod program;
 mod redaction;
 mod signals;
 mod step_limit;
 mod switches;
+mod witness;
 
 use std::process::ExitStatus;
 
@@ -19,10 +23,11 @@ use dltop_trace::{Record, StreamId};
 pub use attached::Attached;
 pub use debugger::Debugger;
 pub use files::Files;
-pub use launched::{Launched, Program, Streams, become_dormant};
+pub use launched::{Launched, Streams, become_dormant};
 pub use processes::{Watchable, watchable};
+pub use program::Program;
 pub use redaction::Redaction;
-pub use signals::{Signals, exit_like, was_stopped};
+pub use signals::{Caught, Signals, exit_like, was_stopped};
 pub use switches::optimize;
 
 /// A run, read piece by piece.

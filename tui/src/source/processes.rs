@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow, bail};
 use dltop_inject::Target;
 use dltop_trace::control::{Channel, Reply, Request};
-use dltop_trace::{Home, Role};
+use dltop_trace::{Home, secrets};
 use rustix::process::{Pid, test_kill_process};
 
 /// How long a process has to describe itself, and one that has been entered to open its socket.
@@ -39,12 +39,13 @@ pub fn watchable() -> Result<Vec<Watchable>> {
             command: each.command,
         })
         .collect();
-    let main = listening.into_iter().filter(|process| process.role != Role::Worker);
+    let main = listening.into_iter().filter(|process| !process.role.is_worker());
     all.extend(main.map(|each| Watchable {
         pid: each.pid,
         framework: each.framework,
         command: each.command,
     }));
+    all.iter_mut().for_each(|each| _ = secrets::mask_command(&mut each.command));
     all.sort_by_key(|each| each.pid);
     Ok(all)
 }

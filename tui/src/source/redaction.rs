@@ -1,4 +1,4 @@
-//! Takes the source out of a run, as it is read.
+//! Takes credentials out of a run as it is read, and on request its source too.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,9 +11,10 @@ use dltop_trace::{BlindSpot, NameId, Record, StreamId};
 const NO_SOURCE: &str = "The trace holds no source, so `dltop: ignore` comments are not seen, and a \
                          baseline knows its lines by their numbers.";
 
-/// Leaves a [`Skeleton`](dltop_trace::Skeleton) in each file's place, so that loops keep their lines.
 #[derive(Default)]
 pub struct Redaction {
+    /// Leaves a [`Skeleton`](dltop_trace::Skeleton) in each file's place, so that loops keep their lines.
+    pub drops_source: bool,
     /// A file's name says its language. Any other is Python.
     rust_files: HashMap<(StreamId, NameId), Arc<str>>,
     packer: Packer,
@@ -26,16 +27,22 @@ impl Redaction {
         if header.kind == ChunkKind::Events && header.stream != StreamId::SESSION {
             return Ok(piece);
         }
-        let mut batch = Batch::default();
-        Decoder::default().decode(&piece, |item| {
-            if let Item::Record(stream, record) = item {
-                self.record(stream, record, &mut batch);
+        // The decoder does the masking.
+        let (mut decoder, mut batch) = (Decoder::default(), Batch::default());
+        decoder.decode(&piece, |item| match item {
+            Item::Record(stream, record) if self.drops_source => {
+                self.without_source(stream, record, &mut batch);
             }
+            Item::Record(_, record) => batch.push(record),
+            _ => {}
         });
+        if !self.drops_source && !decoder.has_masked() {
+            return Ok(piece);
+        }
         Ok(Piece::Chunk(self.packer.pack(header, &batch)?))
     }
 
-    fn record(&mut self, stream: StreamId, mut record: Record, out: &mut Batch) {
+    fn without_source(&mut self, stream: StreamId, mut record: Record, out: &mut Batch) {
         match &mut record {
             Record::Name(name) if name.text.ends_with(".rs") => {
                 self.rust_files.insert((stream, name.id), name.text.clone());

@@ -1,45 +1,69 @@
-//! The signals that are sent to dltop while it stands in for a program.
+//! The signals that are sent to dltop.
 
+use std::ffi::c_int;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{ExitCode, ExitStatus};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use rustix::process::Signal;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXFSZ};
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithOrigin;
+use signal_hook::low_level::siginfo::Cause;
+
+const ENDING: [c_int; 4] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM];
 
 pub struct Signals(SignalsInfo<WithOrigin>);
 
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Caught {
-    pub signal: Signal,
-    /// The terminal sends its signals to the whole foreground group, the program too.
-    pub from_terminal: bool,
+    pub signal: c_int,
+    /// Whether the kernel sent it, as it does for a terminal, and no process.
+    pub from_kernel: bool,
 }
 
 impl Caught {
     /// Whether it asks dltop to end, and is not a message for the program.
     pub fn is_ending(&self) -> bool {
-        ![Signal::USR1, Signal::USR2].contains(&self.signal)
+        ENDING.contains(&self.signal)
     }
 }
 
 impl Signals {
-    /// Call it after starting a program: one that inherits an ignored signal, as under `nohup`,
-    /// must go on ignoring it.
+    /// Catches those that would end dltop with its work unsaved. Call it after starting a program:
+    /// one that inherits an ignored signal, as under `nohup`, must go on ignoring it.
     pub fn catch() -> Result<Self> {
-        // A trace that outgrows `ulimit -f` is then a failed write, and not the end of dltop.
-        signal_hook::flag::register(SIGXFSZ, Arc::default()).context("cannot catch signals")?;
-        let signals = SignalsInfo::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2]);
-        Ok(Self(signals.context("cannot catch signals")?))
+        Self::catch_only(ENDING.into_iter().chain([SIGUSR1, SIGUSR2]))?.survive_a_full_disk()
+    }
+
+    pub fn catch_only(signals: impl Iterator<Item = c_int>) -> Result<Self> {
+        SignalsInfo::new(signals).map(Self).context("cannot catch signals")
+    }
+
+    /// Catches these as well.
+    pub fn and(self, mut signals: impl Iterator<Item = c_int>) -> Result<Self> {
+        signals.try_for_each(|signal| self.0.add_signal(signal)).context("cannot catch signals")?;
+        self.survive_a_full_disk()
     }
 
     pub fn pending(&mut self) -> impl Iterator<Item = Caught> {
-        self.0.pending().filter_map(|origin| {
-            let signal = Signal::from_named_raw(origin.signal)?;
-            Some(Caught { signal, from_terminal: origin.process.is_none() })
-        })
+        let pending = self.0.pending();
+        pending.map(|it| Caught { signal: it.signal, from_kernel: it.cause == Cause::Kernel })
+    }
+
+    /// A trace that outgrows `ulimit -f` is then a failed write, and not the end of dltop.
+    fn survive_a_full_disk(self) -> Result<Self> {
+        signal_hook::flag::register(SIGXFSZ, Arc::default()).context("cannot catch signals")?;
+        Ok(self)
+    }
+}
+
+pub fn is_ignored(signal: c_int) -> bool {
+    // SAFETY: zeros are a valid `sigaction`, which the call only fills in.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
     }
 }
 
@@ -54,8 +78,9 @@ pub fn exit_like(status: ExitStatus) -> ExitCode {
     if let Some(signal) = status.signal() {
         let no_core = rustix::process::Rlimit { current: Some(0), maximum: Some(0) };
         let _ = rustix::process::setrlimit(rustix::process::Resource::Core, no_core);
-        let _ = signal_hook::low_level::raise(signal)
-            .and(signal_hook::low_level::emulate_default_handler(signal));
+        // SAFETY: it restores the default action, and nothing here needs a handler any more.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
+        let _ = signal_hook::low_level::raise(signal);
         return ExitCode::from(128_u8.wrapping_add(signal as u8));
     }
     ExitCode::from(status.code().unwrap_or(1) as u8)

@@ -1,0 +1,146 @@
+//! A program that dltop has started, and stands in for towards whoever sends signals.
+
+use std::ffi::{OsString, c_int};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, ExitStatus};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use dltop_trace::Home;
+use rustix::process::{Pid, getpgid, getpgrp};
+
+use super::forwarding::{Forwarding, forwarded};
+use super::signals::{Caught, Signals, is_ignored};
+use super::witness::Witness;
+
+/// A handle to a started program.
+#[derive(Clone)]
+pub struct Program(Arc<Mutex<Running>>);
+
+struct Running {
+    child: Child,
+    words: Vec<OsString>,
+    has_own_group: bool,
+    signals: Signals,
+    forwarding: Forwarding,
+    witness: Option<Witness>,
+    /// The program's group when the witness was started.
+    witnessed_group: Option<Pid>,
+}
+
+impl Program {
+    /// Starts `command`, whose words are `words`.
+    pub fn start(mut command: Command, words: &[OsString], has_own_group: bool) -> Result<Self> {
+        if has_own_group {
+            command.process_group(0);
+        }
+        // An ignored signal is caught only afterwards, so that the program inherits it as ignored.
+        let (ignored, others): (Vec<_>, Vec<_>) = forwarded().partition(|&it| is_ignored(it));
+        let signals = Signals::catch_only(others.into_iter())?;
+        let child =
+            command.spawn().with_context(|| format!("cannot run {}", words[0].display()))?;
+        let mut running = Running {
+            child,
+            words: words.to_vec(),
+            has_own_group,
+            signals: signals.and(ignored.into_iter())?,
+            forwarding: Forwarding::default(),
+            witness: None,
+            witnessed_group: None,
+        };
+        running.take_witnessed();
+        Ok(Self(Arc::new(Mutex::new(running))))
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.lock().child.id()
+    }
+
+    /// How it ended, if it has.
+    pub fn status(&self) -> Option<ExitStatus> {
+        let mut running = self.lock();
+        let status = running.child.try_wait().ok().flatten()?;
+        running.witness = None;
+        Some(status)
+    }
+
+    /// Those of its processes that a [`Debugger`](super::Debugger) can connect to just now.
+    pub fn debuggable(&self) -> Vec<u32> {
+        Home::open().map(|home| super::debugger::debuggable(&home, self.pid())).unwrap_or_default()
+    }
+
+    /// Sends it a signal of dltop's own.
+    pub fn signal(&self, signal: c_int) {
+        self.lock().send(Caught { signal, from_kernel: false });
+    }
+
+    /// Passes on the signals that were sent to dltop alone. Call it several times a second.
+    pub fn forward_signals(&self) {
+        self.lock().forward(|_| true);
+    }
+
+    /// The same, after another program has had the terminal. A Ctrl-C there was meant for that one.
+    pub fn forward_signals_but_the_keyboards(&self) {
+        self.lock().forward(|caught| !caught.from_kernel || caught.signal == libc::SIGHUP);
+    }
+
+    /// Tells it that the terminal has gone.
+    pub fn hang_up(&self) {
+        self.lock().forwarding.hang_up(Instant::now());
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Running> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Running {
+    fn forward(&mut self, is_wanted: impl Fn(&Caught) -> bool) {
+        let witnessed = self.take_witnessed();
+        // With no witness, only a terminal's signal is known to have reached the whole group.
+        let shares_terminal = self.witness.is_none() && !self.has_own_group;
+        let is_news =
+            |caught: &Caught| is_wanted(caught) && !(shares_terminal && caught.from_kernel);
+        let caught: Vec<_> = self.signals.pending().filter(is_news).collect();
+        for caught in self.forwarding.advance(&caught, witnessed, Instant::now()) {
+            self.send(caught);
+        }
+    }
+
+    /// The signals that the witness has been sent since this was last asked. A pending signal
+    /// cannot be taken away, so a new witness takes over.
+    fn take_witnessed(&mut self) -> u64 {
+        let Some(group) = self.group() else { return 0 };
+        let signals = |witness: &mut Option<Witness>| witness.as_mut()?.signals();
+        if self.witnessed_group.replace(group) == Some(group)
+            && signals(&mut self.witness).is_none_or(|bits| bits == 0)
+        {
+            return 0;
+        }
+        let mut new = Witness::start(&self.words, group).ok();
+        new.take_if(|witness| witness.signals().is_none());
+        signals(&mut std::mem::replace(&mut self.witness, new)).unwrap_or(0)
+    }
+
+    fn send(&mut self, Caught { signal, from_kernel }: Caught) {
+        let Some(group) = self.group() else { return };
+        // A terminal would have signalled the whole group that the program has made for itself.
+        let is_for_group = (self.has_own_group || from_kernel) && group != getpgrp();
+        let target =
+            if is_for_group { -group.as_raw_nonzero().get() } else { self.child.id() as i32 };
+        // SAFETY: it takes any numbers. The child has not been reaped, so these are still its own.
+        unsafe { libc::kill(target, signal) };
+        if is_for_group {
+            let others = self.take_witnessed() & !(1 << (signal - 1));
+            let due = self.forwarding.advance(&[], others, Instant::now());
+            due.into_iter().for_each(|caught| self.send(caught));
+        }
+    }
+
+    /// The program's process group, unless it has ended: its id may be another's by now.
+    fn group(&mut self) -> Option<Pid> {
+        matches!(self.child.try_wait(), Ok(None)).then_some(())?;
+        getpgid(Some(Pid::from_child(&self.child))).ok()
+    }
+}

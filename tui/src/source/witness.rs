@@ -1,0 +1,58 @@
+//! A process that stands beside the program, to show which signals were sent to more than dltop.
+//!
+//! Nothing tells the receiver of a signal who else was sent it. So a small process waits in the
+//! program's process group with every signal blocked. A signal to the group, from the terminal, or
+//! from a scheduler that goes through all of a job's processes is left pending there.
+//!
+//! It is a shell, so that `pkill dltop` passes it by. It has the program's words as its arguments,
+//! so that `pkill -f train.py`, which also matches dltop's command line, does not.
+
+use std::ffi::OsString;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Child, Command, Stdio};
+use std::{fs, io, mem, ptr};
+
+use rustix::process::Pid;
+
+pub struct Witness(Child);
+
+impl Witness {
+    /// Starts one in `group`, or in a group of its own if that is in another session.
+    pub fn start(command: &[OsString], group: Pid) -> io::Result<Self> {
+        let start_in = |group| {
+            let mut shell = Command::new("/bin/sh");
+            // It ends when dltop closes the pipe, however dltop ends.
+            shell.args(["-c", "read line", "signal-witness"]).args(command).stdin(Stdio::piped());
+            shell.stdout(Stdio::null()).stderr(Stdio::null()).env_clear().current_dir("/");
+            // SAFETY: the closure makes only calls that are safe between `fork` and `exec`.
+            unsafe { shell.process_group(group).pre_exec(block_all_signals) }.spawn().map(Self)
+        };
+        start_in(group.as_raw_nonzero().get()).or_else(|_| start_in(0))
+    }
+
+    /// The signals that it has been sent, as bits from signal 1 on. `None` if it cannot tell.
+    pub fn signals(&mut self) -> Option<u64> {
+        if let Some(status) = self.0.try_wait().ok()? {
+            return status.signal().map(|signal| 1 << (signal - 1));
+        }
+        let status = fs::read_to_string(format!("/proc/{}/status", self.0.id())).ok()?;
+        let pending = status.lines().find_map(|line| line.strip_prefix("ShdPnd:"))?;
+        u64::from_str_radix(pending.trim(), 16).ok()
+    }
+}
+
+impl Drop for Witness {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+fn block_all_signals() -> io::Result<()> {
+    // SAFETY: zeros are a valid set, which the first call fills and the second reads.
+    unsafe {
+        let mut all = mem::zeroed();
+        libc::sigfillset(&mut all);
+        libc::sigprocmask(libc::SIG_SETMASK, &all, ptr::null_mut());
+    }
+    Ok(())
+}
