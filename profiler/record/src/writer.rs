@@ -111,21 +111,7 @@ impl Writer {
     }
 
     fn append(&mut self, event: &mut Record) {
-        let (names, stack) = match &*event {
-            Record::Op(op) => ([Some(op.name), op.scope], op.stack),
-            Record::InnerOp(op) => ([Some(op.name), None], None),
-            Record::Range(range) => ([Some(range.name), None], None),
-            Record::Metric(metric) => ([Some(metric.name), None], None),
-            Record::Load(load) => ([Some(load.resource), None], load.stack),
-            Record::FirstUse(used) => ([Some(used.resource), None], None),
-            Record::Switch(switch) => ([Some(switch.name), None], None),
-            Record::Kernel(kernel) => ([Some(kernel.name), None], None),
-            Record::DeviceWait(wait) => ([Some(wait.name), None], None),
-            Record::Mark(mark) => ([None, None], mark.stack),
-            Record::StepEnd(end) => ([None, None], end.stack),
-            Record::LoopEntry(entry) => ([None, None], Some(entry.stack)),
-            _ => ([None, None], None),
-        };
+        let (names, stack) = event.references();
         for name in names.into_iter().flatten() {
             self.dictionary.define_name(name, &mut self.stream.definitions);
         }

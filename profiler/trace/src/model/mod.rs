@@ -36,6 +36,7 @@ macro_rules! open_enum {
     };
 }
 
+mod appended;
 mod definitions;
 mod device;
 mod ids;
@@ -47,6 +48,7 @@ mod run;
 mod setup;
 mod skeleton;
 
+pub use appended::appended;
 pub use definitions::*;
 pub use device::*;
 pub use ids::*;
@@ -146,6 +148,52 @@ impl Record {
     /// Whether this is a definition, which each segment that needs it repeats.
     pub fn is_definition(&self) -> bool {
         self.code() < 32
+    }
+
+    /// The names and the stack that an event refers to, which its segment must define.
+    #[inline]
+    pub fn references(&self) -> ([Option<NameId>; 2], Option<StackId>) {
+        let name = |name| ([Some(name), None], None);
+        let stack = |stack| ([None, None], stack);
+        // There is no `_` arm, so that a new kind of record cannot be forgotten.
+        match self {
+            Self::Op(op) => ([Some(op.name), op.scope], op.stack),
+            Self::Load(load) => ([Some(load.resource), None], load.stack),
+            Self::InnerOp(op) => name(op.name),
+            Self::OuterOp(op) => name(op.name),
+            Self::Range(range) => name(range.name),
+            Self::Metric(metric) => name(metric.name),
+            Self::FirstUse(used) => name(used.resource),
+            Self::Switch(switch) => name(switch.name),
+            Self::Kernel(kernel) => name(kernel.name),
+            Self::DeviceWait(wait) => name(wait.name),
+            Self::Mark(mark) => stack(mark.stack),
+            Self::StepEnd(end) => stack(end.stack),
+            Self::LoopEntry(entry) => stack(Some(entry.stack)),
+            Self::Process(_)
+            | Self::Name(_)
+            | Self::Frame(_)
+            | Self::Source(_)
+            | Self::Layout(_)
+            | Self::BlindSpot(_)
+            | Self::Author(_)
+            | Self::Skeleton(_)
+            | Self::Escape(_)
+            | Self::StepBegin(_)
+            | Self::Alloc(_)
+            | Self::Free(_)
+            | Self::Gauges(_)
+            | Self::End(_)
+            | Self::SessionBegin(_)
+            | Self::SessionEnd(_)
+            | Self::Plan(_)
+            | Self::Scalars(_)
+            | Self::Cast(_)
+            | Self::Skipped(_)
+            | Self::Flaw(_)
+            | Self::Nested(_)
+            | Self::Measured(_) => ([None, None], None),
+        }
     }
 }
 
