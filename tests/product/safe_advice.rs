@@ -66,3 +66,18 @@ print(json.dumps({op.key: op.count for op in profile.key_averages() if 'aten::' 
         assert_eq!(Value::from_iter(calls), expected, "{trace}");
     }
 }
+
+#[test]
+fn graphs_that_are_freed_now_and_then_are_not_said_to_stay() {
+    let sandbox = Sandbox::new();
+    let program = "import torch
+model, kept = torch.nn.Linear(64, 64), []
+for step in range(19):
+    kept.append(model(torch.randn(1024, 64)).tanh().mean())
+    if step == 9:
+        kept.clear()
+    model(torch.randn(8, 64)).sum().item()";
+    sandbox.write("cleared.py", program);
+    let ran = sandbox.run("dltop report -- python cleared.py").exits(0);
+    ran.prints("more in use, until it is all freed at once").omits("never given back");
+}

@@ -189,3 +189,15 @@ fn odd_text_keeps_the_columns_straight_and_a_huge_step_reads_as_a_few_boxes() {
     let written = terminal.written();
     assert!(written.is_ascii() && !written.contains("38;5;") && !written.contains("48;5;"));
 }
+
+#[test]
+fn pasted_text_is_never_taken_for_keys() {
+    let sandbox = Sandbox::with_trace("decoder");
+    let mut terminal = Terminal::open(&sandbox, "dltop t.dltrace");
+    terminal.shows(&["REPLAY"]);
+    assert!(terminal.look(vt100::Screen::bracketed_paste));
+    terminal.after("\x1b[200~q\x1b[201~3/\x1b[200~aten::bm\rq\x1b[201~m", &[" /aten::bmm"]);
+    terminal.press("\rq");
+    terminal.exits(0);
+    terminal.is_restored();
+}

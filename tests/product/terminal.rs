@@ -123,7 +123,10 @@ impl Terminal {
     pub fn is_restored(&self) {
         let is_taken = |screen: &vt100::Screen| {
             let has_mouse = screen.mouse_protocol_mode() != vt100::MouseProtocolMode::None;
-            screen.alternate_screen() || screen.hide_cursor() || has_mouse
+            screen.alternate_screen()
+                || screen.hide_cursor()
+                || has_mouse
+                || screen.bracketed_paste()
         };
         let echoes =
             || format!("{:?}", self.master.get_termios().unwrap().local_flags).contains("ICANON");

@@ -65,6 +65,17 @@ def callers_write_into_a_result(x):
     return (first * second).sum()
 
 
+def causal():
+    return torch.ones(64, 65).tril()
+
+
+def one_caller_writes_into_a_chain_s_end(x):
+    kept = causal()  # waste: step-invariant
+    changed = causal()
+    changed[0, 1:] = x[0]
+    return (kept * changed).sum()
+
+
 def one_of_many_calls_is_written(x):
     total = 0
     for index in range(5):
@@ -135,6 +146,7 @@ def shared_lines():
         total = one_caller_drops_a_result(x) + only_the_end_reads_a_result(x)
         total += one_caller_repeats(x) + both_callers_repeat(x)
         total += callers_write_into_a_result(x) + one_of_many_calls_is_written(x)
+        total += one_caller_writes_into_a_chain_s_end(x)
         total += one_caller_cannot_spare_its_input() + callers_want_different_buffers(x)
         total.item() + only_a_size_or_an_error_is_read(x, step)
     print(spread(large)[0].tolist()[0])

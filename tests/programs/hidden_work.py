@@ -43,6 +43,15 @@ def in_a_clean_pool():
     in_a_pool(clean)
 
 
+def with_a_spawned_loader():
+    """Its worker unpickles a tensor before it starts to work, and is killed at the exit."""
+    global loader
+    options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "spawn"}
+    loader = torch.utils.data.DataLoader(torch.randn(64, 64), batch_size=8, **options)
+    for batch in loader:
+        model(batch).sum().item()
+
+
 def without_the_probe():
     clean()
     start("waste", env={**os.environ, "PYTHONPATH": "."}).wait()
@@ -115,4 +124,5 @@ def borrowed():
         torch.from_numpy(np.ones(125_000, "f"))[:8].sum().item()
 
 
-globals()[sys.argv[1]]()
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()

@@ -63,12 +63,19 @@ for name, targets in SENDERS.items():
     # A shell that is just starting has no command line yet.
     while len(named("set_wakeup_fd", dltop.pid)) < 3:
         time.sleep(0.01)
-    for target in targets(dltop.pid, job):
+    pids = targets(dltop.pid, job)
+    for target in pids:
         for number in SIGNALS:
             os.kill(target, number)
     heard = [int(dltop.stdout.readline()) for _ in SIGNALS]
+    # A scheduler warns first, and later signals the same pids again.
+    time.sleep(0.5)
+    for target in pids:
+        os.kill(target, signal.SIGTERM)
+    heard.append(int(dltop.stdout.readline()))
     # This one is passed on after any second copy of the others would have been.
     os.kill(dltop.pid, signal.SIGRTMAX)
     heard += [int(line) for line in dltop.stdout]
     assert dltop.wait() == 0
-    print(f"{name}: {sorted(heard) == sorted([*SIGNALS, signal.SIGRTMAX]) or heard}")
+    sent = [*SIGNALS, signal.SIGTERM, signal.SIGRTMAX]
+    print(f"{name}: {sorted(heard) == sorted(sent) or heard}")

@@ -173,7 +173,9 @@ pub(crate) fn objections(summary: &Summary) -> Vec<String> {
     }
     objections.extend(summary.flaws.iter().cloned());
     let killed = summary.killed_helper;
-    objections.extend(killed.map(|pid| format!("the recording of process {pid} has no end")));
+    objections.extend(
+        killed.map(|pid| format!("process {pid} was killed, so its last ops were not recorded")),
+    );
     if summary.processes.iter().any(|process| process.is_sampled) {
         objections.push("the trace was sampled; record with `--capture all`".to_owned());
     }

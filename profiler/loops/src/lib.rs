@@ -253,15 +253,23 @@ try:
 finally:
     with lock:
         locked()
+try:
+    too_large()
+except (torch.OutOfMemoryError, KeyboardInterrupt) as error:
+    pass
+try:
+    anything()
+except:
+    pass
 ";
         let outline = Outline::parse("a.py", text);
         for column in [0, 13] {
-            let caught = (1..=13).filter(|&line| {
+            let caught = (1..=21).filter(|&line| {
                 let calls = text.lines().nth(line as usize - 1).unwrap().ends_with("()");
                 let column = if line == 2 { column.min(5) } else { column };
                 calls && outline.catches_errors_at(Position { line, column })
             });
-            assert_eq!(Vec::from_iter(caught), [2, 6]);
+            assert_eq!(Vec::from_iter(caught), [2, 6, 19]);
         }
     }
 

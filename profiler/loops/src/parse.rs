@@ -103,9 +103,9 @@ fn add(node: Node<'_>, text: &str, outline: &mut Outline) -> Option<()> {
 /// Whether it is a `try` with a handler, or a `with` that swallows or expects an error.
 fn catches_errors(node: Node<'_>, text: &str) -> bool {
     match node.kind() {
-        "try_statement" => {
-            node.children(&mut node.walk()).any(|it| it.kind().starts_with("except"))
-        }
+        "try_statement" => node
+            .children(&mut node.walk())
+            .any(|it| it.kind().starts_with("except") && may_catch_a_value_error(it, text)),
         "with_statement" => {
             let items = node.named_child(0).and_then(|clause| text.get(clause.byte_range()));
             let catchers = ["suppress(", "raises(", "assertRaises"];
@@ -113,6 +113,17 @@ fn catches_errors(node: Node<'_>, text: &str) -> bool {
         }
         _ => false,
     }
+}
+
+/// Whether an `except` clause could catch an error that an op raises about its inputs.
+fn may_catch_a_value_error(handler: Node<'_>, text: &str) -> bool {
+    const OTHERS: [&str; 5] =
+        ["OutOfMemoryError", "KeyboardInterrupt", "SystemExit", "StopIteration", "ImportError"];
+    let caught = handler.named_child(0).filter(|it| it.kind() != "block");
+    caught.and_then(|it| text.get(it.byte_range())?.split(" as ").next()).is_none_or(|classes| {
+        let mut classes = classes.split(['(', ',', ')']).map(str::trim);
+        classes.any(|class| !class.is_empty() && !OTHERS.iter().any(|it| class.ends_with(it)))
+    })
 }
 
 /// Whether it stands directly in a block, and has no block of its own.

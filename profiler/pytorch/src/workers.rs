@@ -20,15 +20,14 @@ pub fn role(host: &Host) -> Role {
     stack(host).find_map(|frame| role_of(&frame)).unwrap_or(Role::Main)
 }
 
-/// A spawned child first runs the top of its parent's script. Its role is not known until then.
-/// A fork server may run it for its children, and never has a role.
+/// A spawned child first runs the top of its parent's script, and unpickles its tensors. Its role is
+/// not known until then. A fork server may run that script for its children, and never has a role.
 pub fn is_preparing_a_child(host: &Host) -> bool {
     let frames: Vec<_> = stack(host).collect();
     let runs = |file, function| frames.iter().any(|frame| is_in(frame, file, function));
     let (server, spawn) = ("/multiprocessing/forkserver.py", "/multiprocessing/spawn.py");
     runs(server, "main") && !runs(server, "_serve_one")
-        || runs(spawn, "_fixup_main_from_path")
-        || runs(spawn, "_fixup_main_from_name")
+        || runs(spawn, "_main") && !runs("/multiprocessing/process.py", "_bootstrap")
 }
 
 /// A pool's worker is about to write to a pipe. If that is a task's result, the pool may kill the

@@ -32,7 +32,7 @@ pub fn may_replace(cli::Export { output, format, input, .. }: &cli::Export) -> R
     whole_file::require_folder_of(output)?;
     let kind = match format {
         ExportFormat::Parquet => return may_replace_tables(output),
-        _ if output == "-" => return Ok(()),
+        _ if is_standard_output(output) => return Ok(()),
         ExportFormat::Chrome => CHROME,
         ExportFormat::Dot => DOT,
         ExportFormat::Folded => FOLDED,
@@ -51,7 +51,7 @@ pub fn to_file(
     kind: &Kind,
     fill: impl FnOnce(Box<dyn Write>) -> Result<()>,
 ) -> Result<()> {
-    if path == "-" {
+    if is_standard_output(path) {
         return fill(Box::new(io::stdout().lock()));
     }
     kind.write(path, |file| fill(Box::new(file)))
@@ -82,8 +82,12 @@ pub fn to_folder(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<
     Ok(())
 }
 
+fn is_standard_output(path: &Path) -> bool {
+    ["-", "/dev/stdout", "/dev/fd/1"].iter().any(|name| path == *name)
+}
+
 fn may_replace_tables(folder: &Path) -> Result<()> {
-    ensure!(folder != "-", "Parquet tables need a folder, not standard output");
+    ensure!(!is_standard_output(folder), "Parquet tables need a folder, not standard output");
     let (name, inside) = (folder.display(), tree(folder));
     let is_part_of_a_table = |path: &PathBuf| {
         let is_parquet = || {

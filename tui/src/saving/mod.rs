@@ -82,7 +82,7 @@ impl Saved {
     /// Finishes the trace of a command that failed or ran no op. If that leaves an earlier trace
     /// in its place, the command must not pass for having been recorded.
     pub fn finish_without_replacing(mut self, has_ops: bool) -> Result<()> {
-        if !holds_something(&self.path) {
+        if !holds_something(&self.path) || !(TRACE.is_one)(&self.path) {
             return self.finish();
         }
         let (aside, name) = (failed(&self.path), self.path.display().to_string());

@@ -120,6 +120,10 @@ fn interact(app: &mut App, palette: Palette, signals: &mut Signals) -> Result<Ex
         let action = match input {
             Some(Input::Gone) => return Ok(Exit::HangUp),
             Some(Input::Key(key)) => app.press(&key),
+            Some(Input::Paste(text)) => {
+                app.paste(&text);
+                None
+            }
             Some(Input::Mouse(mouse)) => app.point(mouse),
             Some(Input::Redraw) | None => None,
         };

@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use crossterm::clipboard::CopyToClipboard;
-use crossterm::event::{self, Event, KeyEventKind, MouseEvent};
+use crossterm::event::{
+    self, DisableBracketedPaste, EnableBracketedPaste, Event, KeyEventKind, MouseEvent,
+};
 use crossterm::style::Print;
 use crossterm::terminal::{Clear, ClearType, EnterAlternateScreen, LeaveAlternateScreen};
 use crossterm::{cursor, execute};
@@ -33,6 +35,7 @@ type Screen = ratatui::Terminal<CrosstermBackend<BufWriter<Stdout>>>;
 pub enum Input {
     /// A key, by its name in the key table.
     Key(String),
+    Paste(String),
     Mouse(MouseEvent),
     Redraw,
     /// The terminal has been closed.
@@ -96,6 +99,7 @@ impl Terminal {
         Ok(event.context("cannot read the keyboard")?.and_then(|event| match event {
             Event::Key(key) if key.kind == KeyEventKind::Release => None,
             Event::Key(key) => Some(Input::Key(keys::name(key))),
+            Event::Paste(text) => Some(Input::Paste(text)),
             Event::Mouse(mouse) => Some(Input::Mouse(mouse)),
             _ => Some(Input::Redraw),
         }))
@@ -131,6 +135,8 @@ impl Terminal {
         crossterm::terminal::enable_raw_mode().context("cannot use the terminal")?;
         IS_RELEASED.store(false, Relaxed);
         execute!(io::stdout(), EnterAlternateScreen, Clear(ClearType::All), Print(MOUSE_ON))?;
+        // Otherwise pasted text would be taken for keys, some of which stop the program.
+        execute!(io::stdout(), EnableBracketedPaste)?;
         // Twice empties both buffers, so that the next frame is drawn whole.
         (0..2).for_each(|_| self.screen.swap_buffers());
         Ok(())
@@ -145,7 +151,13 @@ impl Drop for Terminal {
 
 fn give_back() {
     if !IS_RELEASED.swap(true, Relaxed) {
-        let _ = execute!(io::stdout(), Print(MOUSE_OFF), LeaveAlternateScreen, cursor::Show);
+        let _ = execute!(
+            io::stdout(),
+            DisableBracketedPaste,
+            Print(MOUSE_OFF),
+            LeaveAlternateScreen,
+            cursor::Show
+        );
         let _ = crossterm::terminal::disable_raw_mode();
     }
 }

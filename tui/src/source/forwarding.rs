@@ -7,9 +7,11 @@ use std::time::{Duration, Instant};
 
 use super::signals::Caught;
 
-/// How far apart a sender may signal dltop and the rest of the job. A signal to dltop alone is
-/// passed on this much later.
+/// How long after dltop a sender may signal the rest of the job. A signal to dltop alone is passed
+/// on this much later.
 const GRACE: Duration = Duration::from_millis(250);
+/// How long before dltop it may do so.
+const HEAD_START: Duration = Duration::from_secs(3);
 /// `timeout` signals its child and then its group, so dltop may catch one request twice.
 const ECHO: Duration = Duration::from_millis(60);
 /// After a terminal has gone, the shell and the kernel may each send a SIGHUP of their own.
@@ -55,7 +57,7 @@ impl Forwarding {
         let since = self.last_look.replace(now).unwrap_or(now);
         self.delivered.retain(|_, until| *until >= since);
         for signal in (1..=64).filter(|signal| witnessed >> (signal - 1) & 1 == 1) {
-            self.delivered.insert(signal, now + GRACE);
+            self.delivered.insert(signal, now + HEAD_START);
         }
         for caught in caught {
             // The kernel's others are about dltop's own window, timers and limits.
@@ -101,9 +103,9 @@ mod tests {
             ("to the group", &[0], &[0], 0),
             ("timeout", &[0, 25], &[0], 0),
             ("a scheduler, from the top", &[0], &[200], 0),
-            ("a scheduler, from the bottom", &[200], &[0], 0),
+            ("a scheduler, from the bottom", &[2000], &[0], 0),
             ("to the group, and then to dltop", &[0, 150], &[0], 1),
-            ("to dltop's children, and later to dltop", &[1000], &[0], 1),
+            ("to dltop's children, and later to dltop", &[4000], &[0], 1),
         ] {
             assert_eq!(passed_on(to_dltop, to_witness, None), expected, "{sender}");
         }

@@ -38,6 +38,10 @@ impl Program {
         // An ignored signal is caught only afterwards, so that the program inherits it as ignored.
         let (ignored, others): (Vec<_>, Vec<_>) = forwarded().partition(|&it| is_ignored(it));
         let signals = Signals::catch_only(others.into_iter())?;
+        // With a pid next to dltop's, it soon hears from a sender that goes through them in order.
+        let witnessed_group = (!has_own_group).then(getpgrp);
+        let mut witness = witnessed_group.and_then(|group| Witness::start(words, group).ok());
+        witness.take_if(|witness| witness.signals().is_none());
         let child =
             command.spawn().with_context(|| format!("cannot run {}", words[0].display()))?;
         let mut running = Running {
@@ -46,9 +50,10 @@ impl Program {
             has_own_group,
             signals: signals.and(ignored.into_iter())?,
             forwarding: Forwarding::default(),
-            witness: None,
-            witnessed_group: None,
+            witness,
+            witnessed_group,
         };
+        // The program may have missed what was sent before now.
         running.take_witnessed();
         Ok(Self(Arc::new(Mutex::new(running))))
     }
@@ -108,19 +113,21 @@ impl Running {
         }
     }
 
-    /// The signals that the witness has been sent since this was last asked. A pending signal
-    /// cannot be taken away, so a new witness takes over.
+    /// The signals that the witness has been sent since this was last asked.
     fn take_witnessed(&mut self) -> u64 {
         let Some(group) = self.group() else { return 0 };
-        let signals = |witness: &mut Option<Witness>| witness.as_mut()?.signals();
-        if self.witnessed_group.replace(group) == Some(group)
-            && signals(&mut self.witness).is_none_or(|bits| bits == 0)
+        let signals = self.witness.as_mut().and_then(Witness::signals).unwrap_or(0);
+        let is_in_place = self.witnessed_group.replace(group) == Some(group);
+        if is_in_place
+            && (signals == 0 || self.witness.as_mut().is_some_and(|it| it.forget(signals)))
         {
-            return 0;
+            return signals;
         }
+        // The program has changed its group, or the witness has died or does not answer.
         let mut new = Witness::start(&self.words, group).ok();
         new.take_if(|witness| witness.signals().is_none());
-        signals(&mut std::mem::replace(&mut self.witness, new)).unwrap_or(0)
+        let old = std::mem::replace(&mut self.witness, new);
+        signals | old.and_then(|mut witness| witness.signals()).unwrap_or(0)
     }
 
     fn send(&mut self, Caught { signal, from_kernel }: Caught) {

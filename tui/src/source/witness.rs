@@ -8,11 +8,19 @@
 //! so that `pkill -f train.py`, which also matches dltop's command line, does not.
 
 use std::ffi::OsString;
+use std::io::{Read, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, Stdio};
 use std::{fs, io, mem, ptr};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::retry_on_intr;
 use rustix::process::Pid;
+
+/// Each line lists signals to forget: ignoring one discards it, even while it is blocked. The
+/// script ends when dltop closes the pipe, however dltop ends.
+const SCRIPT: &str = "while read list; do trap '' $list; trap - $list; echo; done";
+const PATIENCE: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 
 pub struct Witness(Child);
 
@@ -21,9 +29,8 @@ impl Witness {
     pub fn start(command: &[OsString], group: Pid) -> io::Result<Self> {
         let start_in = |group| {
             let mut shell = Command::new("/bin/sh");
-            // It ends when dltop closes the pipe, however dltop ends.
-            shell.args(["-c", "read line", "signal-witness"]).args(command).stdin(Stdio::piped());
-            shell.stdout(Stdio::null()).stderr(Stdio::null()).env_clear().current_dir("/");
+            shell.args(["-c", SCRIPT, "signal-witness"]).args(command).env_clear().current_dir("/");
+            shell.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
             // SAFETY: the closure makes only calls that are safe between `fork` and `exec`.
             unsafe { shell.process_group(group).pre_exec(block_all_signals) }.spawn().map(Self)
         };
@@ -38,6 +45,21 @@ impl Witness {
         let status = fs::read_to_string(format!("/proc/{}/status", self.0.id())).ok()?;
         let pending = status.lines().find_map(|line| line.strip_prefix("ShdPnd:"))?;
         u64::from_str_radix(pending.trim(), 16).ok()
+    }
+
+    /// Has it discard these signals, so that it can show the next of each. Returns whether it did.
+    /// It keeps its pid, since a scheduler may signal the same list of pids again.
+    pub fn forget(&mut self, signals: u64) -> bool {
+        let (Some(input), Some(output)) = (&mut self.0.stdin, &mut self.0.stdout) else {
+            return false;
+        };
+        let numbers = (1..=64).filter(|signal| signals >> (signal - 1) & 1 == 1);
+        let list: Vec<_> = numbers.map(|signal: u32| signal.to_string()).collect();
+        writeln!(input, "{}", list.join(" ")).is_ok()
+            && retry_on_intr(|| poll(&mut [PollFd::new(output, PollFlags::IN)], Some(&PATIENCE)))
+                == Ok(1)
+            && output.read_exact(&mut [0]).is_ok()
+            && self.signals().is_some_and(|left| left & signals == 0)
     }
 }
 

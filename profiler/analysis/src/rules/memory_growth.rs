@@ -18,9 +18,9 @@ pub(super) const PAGE: Page = Page {
     fires: "Five steps or more have each left memory behind that is still in use, and it has not \
             levelled off. Usually a result that needs a gradient is kept, and with it all that its \
             graph saved.",
-    quiet: "Warm-up, and a buffer that fills and then turns over. Under 32 KiB a step of graph, or \
-            128 KiB of plain results. Results that are read later, and a graph that a later \
-            backward pass uses up.",
+    quiet: "Warm-up, and a buffer of plain results that fills and then turns over. Under 32 KiB a \
+            step of graph, or 128 KiB of plain results. Results that are read later, and a graph \
+            that a later backward pass uses up.",
     saving: "The bytes that a step leaves behind. It ranks by all that has been left, as a share \
              of the peak.",
     before: "total += loss",
@@ -46,6 +46,8 @@ struct Growth {
     used_bytes: u64,
     /// The most that it has grown to before and then let go of on purpose.
     usual_bytes: u64,
+    /// Whether an earlier climb ended with its memory being freed, as at the end of an epoch.
+    was_freed_before: bool,
     /// The op that hands a graph from each step to the next.
     keeper: Option<SiteKey>,
     /// Where the largest result was detached, which is likely where it is kept.
@@ -107,7 +109,9 @@ impl Detector for MemoryGrowth {
             } else {
                 0
             });
-            *growth = Growth { usual_bytes, ..Growth::default() };
+            let was_freed_before =
+                growth.was_freed_before || !has_stopped && growth.cause.steps.count >= LEAST_RISES;
+            *growth = Growth { usual_bytes, was_freed_before, ..Growth::default() };
             return;
         }
         let carrier = (added > 0).then(|| keeper(graph)).flatten();
@@ -263,9 +267,14 @@ fn finding(growth: &Growth, judge: &Judge<'_>) -> Option<Finding> {
             "keep less".to_owned(),
         ),
     };
+    let per_step = text::bytes(finding.redundant_bytes);
+    let (until, label) = match growth.was_freed_before {
+        true => (", until it is all freed at once", "takes memory that is kept for many steps"),
+        false => ("", "takes memory that is never given back"),
+    };
     let mut advice = Advice {
-        title: format!("each step leaves {} more in use", text::bytes(finding.redundant_bytes)),
-        label: "takes memory that is never given back".to_owned(),
+        title: format!("each step leaves {per_step} more in use{until}"),
+        label: label.to_owned(),
         suggestion,
         hint,
         notes: vec![

@@ -17,6 +17,7 @@ use names::Name;
 use scan::Context;
 
 const MASK: &str = "***";
+const MAX_LIST: usize = 32;
 
 /// Masks the credentials in a record, and returns whether it had any.
 #[inline]
@@ -46,20 +47,34 @@ pub fn mask_source(text: &str) -> Option<String> {
 pub fn mask_command(words: &mut [String]) -> bool {
     let mut has_masked = false;
     for at in (0..words.len()).rev() {
-        let before = at.checked_sub(1).map_or("", |before| &words[before]);
-        let masked = mask_word(before, &words[at]);
+        let masked = mask_word(announcer(&words[..at]), &words[at]);
         has_masked |= masked != words[at];
         words[at] = masked;
     }
     has_masked
 }
 
+/// The word that names the one after `earlier`: the last, or a flag that takes a list of keys.
+fn announcer(earlier: &[String]) -> &str {
+    let flag = earlier.iter().rev().take(MAX_LIST).find(|word| word.starts_with('-'));
+    let list = flag.filter(|flag| {
+        ["keys", "tokens", "secrets"].iter().any(|plural| flag.ends_with(plural))
+            && Name::of(flag) == Some(Name::Certain)
+    });
+    list.or(earlier.last()).map_or("", String::as_str)
+}
+
 fn mask_word(before: &str, word: &str) -> String {
     let is_secret =
         |name, value| Name::of(name).is_some_and(|it| it.hides(value, Context::Command));
     let is_a_flag = before.starts_with('-') && !before.contains(['=', ' ']);
-    if is_a_flag && !word.starts_with("--") && is_secret(before, word) {
+    // As in `--opts MODEL.API_KEY X`.
+    let is_a_setting = before.bytes().all(|it| it.is_ascii_uppercase() || b"_.".contains(&it));
+    if (is_a_flag || is_a_setting) && !word.starts_with("--") && is_secret(before, word) {
         return MASK.to_owned();
+    }
+    if let ("-u" | "--user", Some((user, _))) = (before, word.split_once(':')) {
+        return format!("{user}:{MASK}");
     }
     // After `-c` comes a script, in which a value ends at the next space.
     let is_a_script = is_a_flag && !before.starts_with("--") && before.ends_with('c');
@@ -106,6 +121,17 @@ mod tests {
         r#"load("«hf_aBcDeFgHiJkLmNoPqRsTuVwXyZaBcDeFgH»")  # «AKIAABCDEFGHIJKLMNOP»"#,
         r#"send("Bearer «abcdefgh12345678»")"#,
         "'-----BEGIN RSA PRIVATE KEY-----\n«MIIEowIBAAKCAQEA»\n-----END RSA PRIVATE KEY-----'",
+        r#"api_key: str | None = field(default="«x1»", metadata={"help": "Yours"})"#,
+        r#"{"Authorization": "«Bearer »" + "«x»"}; url = "a?api_key=" + "«y»""#,
+        r#"password = "«a»" if is_live else "«b»""#,
+        "api_key = \\\n    '«x»'",
+        r#"flags.DEFINE_string("api_key", "«x»", "Yours"); config.get("password", "«y»")"#,
+        r#"connect("UID=u;PWD=«Zm9vYmFy12»"); PWD = "«Zm9vYmFy12»"; PWD = "/home/me/work""#,
+        "CONFIG = \"\"\"\ndb:\n  password: «hunter2»\n\"\"\"\nclass A:\n  password: SecretStr\n",
+        r#"HTTPBasicAuth("bob", "«x»"); server.login(user, "«y»")"#,
+        r#"# the users' password="«x»", so don't set secret='«y»'"#,
+        r#"word = input("Password: "); f("abc"); print("password: ", x, "api_key=" + k + "abc")"#,
+        r###"lang_token = "eng_Latn"; token = "##ing123"; use_auth_token = "False""###,
         r#"keys = self.key(memory); key = "attention_mask"; sort_key = "LengthOfText""#,
         r#"pad_token = "<|endoftext|>"; token = "<unknown>"; tokenizer = "bert-base-uncased""#,
         r#"api_key = os.environ["OPENAI_API_KEY"]; password = getpass("Your password: ")"#,
@@ -138,6 +164,8 @@ mod tests {
             "sh|-ec|HF_TOKEN=«x» python t.py --api-key '«a b»' --token «y» && wandb login «0123456789abcdef0123»",
             r#"python|-c|login(token="«x»")|--config|{"secret": "«x»", "n": 1}"#,
             "curl|-H|Authorization: «Basic a b»|https://hooks.slack.com/services/«T0/B0/x»",
+            "curl|-u|bob:«x»|--opts|MODEL.API_KEY|«x»|SOLVER.LR|1|--api-keys|«a»|«b»|--lr|1",
+            "t.py|--use_auth_token=False|--no-token|train.csv|--monitor_key|val_loss",
             "t.py|--max-tokens|512|--eos-token|</s>|--key-dim|64|--token-file|t.txt|--sort-key|n",
             "env|PWD=/work|TOKENIZERS_PARALLELISM=0|t.py|--use-auth-token|--fp16|--two-pass|1",
         ] {

@@ -13,8 +13,9 @@ const ISSUERS: &str = "access account api app auth aws bearer bot client encrypt
 const POSSIBLE: &str = "token key auth pass pat pwd sig signature";
 /// After one of these they are the terms of a model or a table.
 const MODEL_TERMS: &str = "audio backward bos cache class cls dict end eos first forward group \
-                           image input label last mask metric next output pad per query sep sort \
-                           sos special start stop target text two unk video";
+                           image initializer input label lang last mask metric monitor next \
+                           output pad per placeholder query sep sort sos special start stop tag \
+                           target text two unk video";
 /// A name that ends in one of these says something about a credential, and holds none.
 const ABOUT: &str = "count dim dir env field file header id ids idx index len length limit method \
                      mode name names path prefix size stdin type url var";
@@ -34,7 +35,7 @@ impl Name {
         let words = words(name);
         let is_in = |list: &str, word: &str| list.split(' ').any(|each| each == word);
         let (last, earlier) = words.split_last()?;
-        if is_in(ABOUT, last) || name == "PWD" {
+        if is_in(ABOUT, last) || name.starts_with("--no-") || name.starts_with("--no_") {
             return None;
         }
         let is_issued =
@@ -54,13 +55,16 @@ impl Name {
 
     /// Whether `value`, given under such a name, is to be masked.
     pub fn hides(self, value: &str, context: Context) -> bool {
-        let is_a_special_token = value.starts_with(['<', '[']);
+        let is_a_special_token = value.starts_with(['<', '[']) || value.starts_with("##");
+        let is_a_switch = ["true", "false", "none"].iter().any(|it| value.eq_ignore_ascii_case(it));
         let is_a_small_number = value.len() < 6 && value.parse::<f64>().is_ok();
         let is_one_long_word = value.len() >= 8 && !value.contains(char::is_whitespace);
         match (self, context) {
-            _ if value.is_empty() => false,
+            _ if value.is_empty() || is_a_switch => false,
             (Self::Certain, _) => true,
             _ if is_a_special_token || is_a_small_number => false,
+            // `PWD` is a folder as well as a password.
+            (Self::Possible, _) if value.starts_with('/') && is_plain(value) => false,
             (_, Context::Command) => true,
             (Self::Token, Context::Source) => is_one_long_word,
             (Self::Possible, Context::Source) => is_one_long_word && !is_plain(value),

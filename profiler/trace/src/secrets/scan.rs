@@ -48,6 +48,15 @@ impl<'a> Scan<'a> {
         let (spelling, after) = (&self.text[word.clone()], &self.text[word.end..]);
         let is_quoted = after.starts_with(QUOTES);
         let is_a_flag = spelling.starts_with("--");
+        if ["login", "HTTPBasicAuth", "HTTPDigestAuth"].contains(&spelling) {
+            let (user, password) = near(after.strip_prefix('(')?).split_once(',')?;
+            let password = &self.text[self.offset(password)..];
+            return self.literals(
+                Name::Certain,
+                Some(password).filter(|_| !user.contains(')'))?,
+                false,
+            );
+        }
         let glue = after[usize::from(is_quoted)..].trim_start_matches([']', ' ']);
         if !glue.starts_with(['=', ':']) && !is_a_flag && !is_quoted {
             return None;
@@ -56,7 +65,10 @@ impl<'a> Scan<'a> {
         let is_a_constant = !spelling.contains(|it: char| it.is_ascii_lowercase());
         if let Some(value) = glue.strip_prefix(',').filter(|_| is_quoted) {
             // A variable's default, the next item of a command, or an option's default.
-            (is_a_flag || is_a_constant).then_some(())?;
+            let callee = self.text[..word.start].trim_end_matches(['"', '\'', '(', ' ', '\n']);
+            let has_a_default = name == Name::Certain
+                && ["DEFINE_string", "get", "setdefault"].iter().any(|it| callee.ends_with(it));
+            (is_a_flag || is_a_constant || has_a_default).then_some(())?;
             let call = near(value).split(')').next()?;
             let default = call.find("default=").map(|at| &value[at + "default=".len()..]);
             return self.literals(name, default.unwrap_or(value), false);
@@ -77,10 +89,17 @@ impl<'a> Scan<'a> {
 
     /// Masks the quoted values that `text` starts with. `None` if it starts with none.
     fn literals(&mut self, name: Name, text: &'a str, is_a_list: bool) -> Option<()> {
-        let text = text.trim_start_matches(' ');
+        let mut text = text.trim_start_matches(' ');
+        text = text.strip_prefix("\\\n").map_or(text, str::trim_start);
+        // In `input("Password: ")`, the quote after the name ends a string and starts none.
+        if let Some(after) =
+            open_quote(&self.text[..self.offset(text)]).and_then(|it| text.strip_prefix(it))
+        {
+            text = after.trim_start_matches(' ').strip_prefix('+').unwrap_or(&after[..0]);
+        }
         let is_bracketed = text.starts_with(['(', '[']);
         let is_between = |it: char| match it {
-            ' ' => true,
+            ' ' | '+' => true,
             ',' => is_a_list || is_bracketed,
             _ => is_bracketed && it.is_ascii_whitespace(),
         };
@@ -90,7 +109,9 @@ impl<'a> Scan<'a> {
             if name.hides(contents, self.context) && !is_a_placeholder(contents) {
                 self.add(contents);
             }
-            next = literal(rest.trim_start_matches(is_between));
+            let line = near(rest).split('\n').next().filter(|line| line.starts_with(" if "));
+            let otherwise = line.and_then(|line| Some(line.find(" else ")? + " else ".len()));
+            next = literal(rest[otherwise.unwrap_or(0)..].trim_start_matches(is_between));
         }
         Some(())
     }
@@ -114,9 +135,16 @@ impl<'a> Scan<'a> {
             && spelling.contains(|it: char| it.is_ascii_lowercase())
             && !self.text[..word.start].ends_with(['?', '&', ';']);
         let is_random = value.len() >= 12 && !value.contains(['.', '_']) && !names::is_plain(value);
-        let is_secret = is_text
+        // A line of YAML, unlike an annotation, has a value that is no name of a type.
+        let is_yaml = name == Name::Certain
+            && self.text[word.end..].starts_with(": ")
+            && text[value.len()..].starts_with('\n')
+            && value.len() >= 6
+            && value.contains(|it: char| it.is_ascii_digit() || "!@#%-".contains(it));
+        let is_secret = (is_text || is_yaml)
             && (is_a_setting && !is_a_keyword
                 || is_random
+                || is_yaml
                 || has_spaces && self.context == Context::Command)
             && !is_an_expression
             && !is_a_placeholder(value)
@@ -132,8 +160,11 @@ impl<'a> Scan<'a> {
         }
         let callee =
             run(text.trim_start_matches(' '), |it| is_in_a_word(it) || b".:".contains(&it));
-        let (contents, _) =
-            literal(text.trim_start_matches(' ')[callee.len()..].strip_prefix('(')?)?;
+        let arguments = text.trim_start_matches(' ')[callee.len()..].strip_prefix('(')?;
+        if let Some(default) = arguments.trim_start().strip_prefix("default=") {
+            return self.literals(name, default, false);
+        }
+        let (contents, _) = literal(arguments)?;
         let is_a_variable = contents.bytes().all(|it| it.is_ascii_uppercase() || it == b'_');
         (name == Name::Certain && !is_a_variable && Name::Possible.hides(contents, Context::Source))
             .then(|| self.add(contents))
@@ -188,6 +219,29 @@ fn is_a_placeholder(value: &str) -> bool {
     is_a_variable
         || value.starts_with('{') && value.ends_with('}')
         || ["None", "True", "False", "%s"].contains(&value)
+}
+
+/// The quote of the one-line string that the end of `before` is inside, if its line shows one.
+fn open_quote(before: &str) -> Option<char> {
+    let start = before.ceil_char_boundary(before.len().saturating_sub(MAX_GAP * 4));
+    let line = match before[start..].rsplit_once('\n') {
+        Some((_, line)) => line,
+        None => Some(before).filter(|_| start == 0)?,
+    };
+    if line.contains("\"\"\"") || line.contains("'''") {
+        return None;
+    }
+    let (mut open, mut previous) = (None, ' ');
+    for character in line.chars() {
+        let is_an_apostrophe = character == '\'' && previous.is_alphanumeric() && previous != 'f';
+        open = match open {
+            Some(quote) if quote == character && previous != '\\' => None,
+            None if QUOTES.contains(&character) && !is_an_apostrophe => Some(character),
+            open => open,
+        };
+        previous = character;
+    }
+    open
 }
 
 /// Whether the end of `before` is inside a string or a comment, as far as its own line shows.

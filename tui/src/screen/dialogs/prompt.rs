@@ -67,6 +67,14 @@ impl App {
         self.prompt = (key != "esc").then_some(prompt);
     }
 
+    /// Adds the first line of `text` to the answer, if a question is open.
+    pub fn paste(&mut self, text: &str) {
+        if let Some(mut prompt) = self.prompt.take() {
+            prompt.answer.push_str(text.split(['\r', '\n']).next().unwrap_or_default());
+            self.type_into(prompt, "");
+        }
+    }
+
     fn accept(&mut self, Prompt { question, answer }: Prompt) {
         match question {
             _ if answer.trim().is_empty() => {}

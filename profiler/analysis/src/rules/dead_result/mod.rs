@@ -28,8 +28,8 @@ pub(super) const PAGE: Page = Page {
             `data_ptr` or `torch.save`, and those still alive a step later. Ops that write to \
             lasting memory, and bare random draws. A loss that only feeds `backward`. Ops whose \
             size or error tells the program something, such as `unique`, `cholesky` and any \
-            directly inside a `try`. A benchmark that reads nothing at all. Steps that run compiled \
-            code, a C++ extension or forward-mode autograd.",
+            directly inside a `try` that could catch its error. A benchmark that reads nothing at \
+            all. Steps that run compiled code, a C++ extension or forward-mode autograd.",
     saving: "The measured time of the ops, or of a product the part that is not read.",
     before: "last = head(hidden)[:, -1]",
     after: "last = head(hidden[:, -1])",

@@ -41,6 +41,21 @@ impl<'a> Blame<'a> {
         Self { sites, definitions, scale, by_line, answers: HashMap::default() }
     }
 
+    /// Whether the site's line goes on to make a result that this caller writes changing data into.
+    /// The call cannot be hoisted then, and the line is needed as it is.
+    pub fn feeds_a_written_result(&self, site: &SiteState) -> bool {
+        let caller = |site: &SiteState| {
+            self.definitions.own_frames(Some(site.stack)).next().map(|frame| frame.caller)
+        };
+        let is_needed = |other: &&SiteState| {
+            other.is_written_by_a_caller
+                && caller(other) == caller(site)
+                && verdict::of(other, self.scale.part, self.sites).is_none()
+        };
+        let on_the_line = self.by_line.get(&(site.location.file, site.location.line));
+        on_the_line.is_some_and(|sites| sites.iter().any(is_needed))
+    }
+
     /// The call to report a repeat at, if it is not the site's own line.
     pub fn caller(&mut self, site: &SiteState, verdict: &Verdict) -> Option<Frame> {
         let the_loop = match verdict.cause {

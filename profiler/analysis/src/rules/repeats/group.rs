@@ -45,9 +45,10 @@ impl Repeats {
         let mut blame = Blame::new(&self.sites, definitions, scale);
         let member = |(site, verdict): (_, Verdict)| {
             let caller = blame.caller(site, &verdict);
-            context.member(site, verdict, caller)
+            let is_unsafe = caller.is_some() && blame.feeds_a_written_result(site);
+            (!is_unsafe).then(|| context.member(site, verdict, caller))
         };
-        let members: Vec<Member<'_>> = self.verdicts(scale.part).map(member).collect();
+        let members: Vec<Member<'_>> = self.verdicts(scale.part).filter_map(member).collect();
         context.count_sites_in_calls(&members);
         judge.claim(members.iter().map(|member| member.site.key()));
         groups(&members).into_values().map(|group| context.finding(group)).collect()
