@@ -81,3 +81,18 @@ for step in range(19):
     let ran = sandbox.run("dltop report -- python cleared.py").exits(0);
     ran.prints("more in use, until it is all freed at once").omits("never given back");
 }
+
+#[test]
+fn the_figures_of_a_worker_without_steps_are_not_called_a_step_s() {
+    let sandbox = Sandbox::new();
+    let program = "import torch
+model, table = torch.nn.Linear(8, 8), torch.randn(8, 8)
+def collate(rows):
+    return table.exp() * torch.randn(8)
+options = dict(num_workers=1, collate_fn=collate, multiprocessing_context='fork')
+for batch in torch.utils.data.DataLoader(range(20), **options):
+    model(batch).sum().item()";
+    sandbox.write("collate.py", program);
+    let ran = sandbox.run("dltop report --all -- python collate.py").exits(0);
+    ran.prints("20 times per worker").prints("of a step; per worker: ").omits("per step");
+}

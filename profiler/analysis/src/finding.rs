@@ -183,6 +183,8 @@ pub struct Finding {
     pub pids: Vec<u32>,
     /// Which of its process's [`step_loops`](crate::ProcessSummary::step_loops) it is worst in.
     pub step_loop: usize,
+    /// What its figures are per: `step`, or `worker` for the whole life of one that has no steps.
+    pub period: &'static str,
     /// How many results of the first site the remedy keeps.
     pub results: f64,
     /// Whether the call at the first site does other work too, which does not repeat.
@@ -248,6 +250,7 @@ impl Finding {
             nan: None,
             advice: Advice::default(),
             is_in_input: false,
+            period: "step",
             dilution: 1.0,
             keys: Vec::new(),
         }

@@ -128,9 +128,15 @@ pub(crate) fn cost(finding: &Finding) -> String {
     let (time, bytes) =
         (finding.paid_ns + finding.absorbed_ns, text::bytes(finding.redundant_bytes));
     if time == 0.0 && finding.memory_share > 0.0 {
-        return format!("{} of the memory: {bytes} a step", text::percent(finding.memory_share));
+        let (share, period) = (text::percent(finding.memory_share), finding.period);
+        return format!("{share} of the memory: {bytes} a {period}");
     }
-    let mut cost = format!("{} of a step: {}", text::percent(finding.share), text::duration(time));
+    let per = match finding.period {
+        "step" => String::new(),
+        period => format!("; per {period}"),
+    };
+    let (share, time) = (text::percent(finding.share), text::duration(time));
+    let mut cost = format!("{share} of a step{per}: {time}");
     if finding.rule != Rule::InputWait {
         cost += &format!(
             ", {}",

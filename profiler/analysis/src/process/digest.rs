@@ -64,10 +64,12 @@ impl ProcessAnalysis {
         };
         let duration_ns = measured.duration_ns.saturating_add(waste.absorbed_ns);
         let step_loops = self.steps.loops.list(part);
+        let is_a_worker_without_steps = self.process.role.is_worker() && part == Part::OutsideSteps;
         let scale = Scale {
             pid: self.pid(),
             sees,
             part,
+            period: if is_a_worker_without_steps { "worker" } else { "step" },
             step_loops: step_loops.clone(),
             duration_ns,
             peak_bytes: self.peak_bytes,

@@ -225,7 +225,7 @@ fn finding(cause: &Cause<Detail>, judge: &mut Judge<'_>) -> Option<Finding> {
                 "evidence",
                 format!(
                     "the source and the dataflow, in {}",
-                    text::plural(cause.steps.count, "step")
+                    text::plural(cause.steps.count, finding.period)
                 ),
             ),
         ],

@@ -17,6 +17,8 @@ pub(crate) struct Scale {
     pub pid: u32,
     pub sees: Sees,
     pub part: Part,
+    /// See [`Finding::period`].
+    pub period: &'static str,
     /// The measured steps of each step loop.
     pub step_loops: Vec<StepLoop>,
     /// The time of all those steps, with what the cache absorbed.
@@ -156,6 +158,7 @@ impl<'a> Judge<'a> {
             user_sites: definitions.user_places(stacks),
             scope: head_waste.scope.map(|scope| definitions.name(scope)),
             step_loop: cause.step_loop,
+            period: self.scale.period,
             share: (cost.total_ns() as f64 / unoptimised_ns as f64).min(1.0),
             paid_ns: cost.paid_ns as f64 / steps,
             absorbed_ns: cost.absorbed_ns as f64 / steps,

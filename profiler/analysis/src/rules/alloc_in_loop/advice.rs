@@ -23,19 +23,19 @@ pub(super) fn finding(kind: Kind, cause: &Cause<Detail>, judge: &mut Judge<'_>) 
     let the_loop = detail.the_loop.map(|level| judge.definitions.loop_place(&level));
     let at = the_loop.as_ref().map(|at| finding.near(at)).unwrap_or_default();
     let (op, size) = (finding.site().op.clone(), text::bytes(detail.bytes as f64));
-    let times = text::times(finding.redundant_ops.ceil());
+    let (times, period) = (text::times(finding.redundant_ops.ceil()), finding.period);
     let (title, suggestion, hint) = match kind {
         Kind::Buffer => {
             let clearing = if detail.needs_clearing { "fill it again at the start of each pass" } else { "use it as it is: no pass reads what it held before" };
             finding.kept_bytes = detail.bytes as f64;
             (
-                format!("`{op}` makes a new {size} scratch buffer {times} per step"),
+                format!("`{op}` makes a new {size} scratch buffer {times} per {period}"),
                 format!("make it once, above {at}, and {clearing}; that keeps {size} alive"),
                 format!("make it once above {at}"),
             )
         }
         Kind::PerMatrix => (
-            format!("`{op}` takes a workspace of {size} for each matrix, {times} per step"),
+            format!("`{op}` takes a workspace of {size} for each matrix, {times} per {period}"),
             match judge.is_runtime() {
                 true => "keep the pool on (`pool` in DLTOP_OPTIMIZE): the kernel then takes one workspace for the batch",
                 false => "the kernel could take one workspace for the whole batch; look for a form of the op that does",
@@ -44,7 +44,7 @@ pub(super) fn finding(kind: Kind, cause: &Cause<Detail>, judge: &mut Judge<'_>) 
             "one workspace for the batch".to_owned(),
         ),
         Kind::PerCall => (
-            format!("`{op}` takes a workspace of {size} on each pass, {times} per step"),
+            format!("`{op}` takes a workspace of {size} on each pass, {times} per {period}"),
             format!("no pass of the loop at {at} builds on another, so stack their inputs and call it once on that batch"),
             "call it once on the batch".to_owned(),
         ),
@@ -71,7 +71,7 @@ pub(super) fn finding(kind: Kind, cause: &Cause<Detail>, judge: &mut Judge<'_>) 
                 "evidence",
                 format!(
                     "no later pass or step read it, in {}",
-                    text::plural(cause.steps.count, "step")
+                    text::plural(cause.steps.count, period)
                 ),
             ),
             ("assumes", "its shape, type and device stay as they were in this run".to_owned()),

@@ -92,6 +92,7 @@ impl Finding {
     fn what_repeats(&self) -> String {
         let Site { op, calls, redundant, .. } = self.site();
         let (distinct, calls) = (calls - redundant, text::count(*calls));
+        let period = self.period;
         match (&self.remedy, self.rule) {
             (Remedy::Deliberate, _) => format!("`{op}` is recomputed for the backward pass"),
             (Remedy::KeepUntilChanged(_), Rule::StepInvariant) => {
@@ -99,9 +100,14 @@ impl Finding {
             }
             (_, Rule::StepInvariant) => format!("`{op}` gives the same result in every step"),
             (Remedy::Share { .. }, _) => format!("`{op}` computes what another call has computed"),
-            _ if distinct < 1.5 => format!("`{op}` gives the same result {calls} times per step"),
+            _ if distinct < 1.5 => {
+                format!("`{op}` gives the same result {calls} times per {period}")
+            }
             _ => {
-                format!("`{op}` runs {calls} times per step for {} results", text::count(distinct))
+                format!(
+                    "`{op}` runs {calls} times per {period} for {} results",
+                    text::count(distinct)
+                )
             }
         }
     }
@@ -127,7 +133,8 @@ impl Finding {
             (Remedy::Hoist(above), rule) => {
                 let once_a_step =
                     rule == Rule::RepeatedOp && self.site().calls - self.site().redundant < 1.5;
-                let period = if once_a_step { " per step" } else { "" };
+                let period =
+                    if once_a_step { format!(" per {}", self.period) } else { String::new() };
                 let name = if self.is_rebound_in(above) { ", under a name of its own" } else { "" };
                 format!("compute it once{period}, above {}{name}", self.near(above))
             }
@@ -250,7 +257,7 @@ impl Finding {
         });
         let reads = reads.collect::<Vec<_>>().join("; ");
         let mut notes = Vec::from_iter((!reads.is_empty()).then_some(("reads", reads)));
-        notes.push(("evidence", evidence(self.evidence)));
+        notes.push(("evidence", evidence(self.evidence, self.period)));
         if self.rule == Rule::StepInvariant {
             let assumes = "its inputs, shapes and settings stay as they were in this run";
             notes.push(("assumes", assumes.to_owned()));
@@ -262,8 +269,8 @@ impl Finding {
     }
 }
 
-fn evidence(evidence: Evidence) -> String {
-    let steps = text::plural(evidence.steps, "step");
+fn evidence(evidence: Evidence, period: &str) -> String {
+    let steps = text::plural(evidence.steps, period);
     match evidence.confirmed_steps {
         _ if evidence.lineage_is_proof => format!("lineage, which no write can escape, in {steps}"),
         0 => format!("lineage alone, in {steps}; bytes were not compared"),

@@ -172,6 +172,7 @@ impl Context<'_> {
         let stack = self.definitions.own_places(head.call);
         let mut finding = Finding {
             step_loop,
+            period: self.scale.period,
             results: self.results(&group, head),
             // An imported line may stand for a whole function, and so for several calls.
             is_part_of_a_call: !sees.contains(Sees::IMPORTED)

@@ -258,8 +258,9 @@ fn finding(cause: &Cause<Detail>, judge: &mut Judge<'_>) -> Option<Finding> {
     let (count, size) = (finding.redundant_ops.ceil(), text::bytes(*largest_bytes as f64));
     let advice = Advice {
         title: format!(
-            "elementwise ops make {} per step that {} read once",
+            "elementwise ops make {} per {} that {} read once",
             text::counted(count, "large result"),
+            finding.period,
             if count == 1.0 { "is" } else { "are" }
         ),
         label: format!("makes up to {size} for the next op alone"),
@@ -273,7 +274,7 @@ fn finding(cause: &Cause<Detail>, judge: &mut Judge<'_>) -> Option<Finding> {
                 "evidence",
                 format!(
                     "each had one reader and was then freed, in {}; the time is an estimate",
-                    text::plural(cause.steps.count, "step")
+                    text::plural(cause.steps.count, finding.period)
                 ),
             ),
             (
