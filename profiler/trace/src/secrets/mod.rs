@@ -128,7 +128,7 @@ mod tests {
         r#"flags.DEFINE_string("api_key", "«x»", "Yours"); config.get("password", "«y»")"#,
         r#"connect("UID=u;PWD=«Zm9vYmFy12»"); PWD = "«Zm9vYmFy12»"; PWD = "/home/me/work""#,
         "CONFIG = \"\"\"\ndb:\n  password: «hunter2»\n\"\"\"\nclass A:\n  password: SecretStr\n",
-        r#"HTTPBasicAuth("bob", "«x»"); server.login(user, "«y»")"#,
+        r#"HTTPBasicAuth("bob", "«x»"); server.login(user, "«y»"); login("«abcd1234»")"#,
         r#"# the users' password="«x»", so don't set secret='«y»'"#,
         r#"word = input("Password: "); f("abc"); print("password: ", x, "api_key=" + k + "abc")"#,
         r###"lang_token = "eng_Latn"; token = "##ing123"; use_auth_token = "False""###,

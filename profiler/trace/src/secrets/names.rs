@@ -10,7 +10,7 @@ const ISSUERS: &str = "access account api app auth aws bearer bot client encrypt
                        gitlab hf hub huggingface license master openai private refresh session \
                        signing slack wandb";
 /// These may, depending on the value.
-const POSSIBLE: &str = "token key auth pass pat pwd sig signature";
+const POSSIBLE: &str = "token key auth pass pat pw pwd sig signature";
 /// After one of these they are the terms of a model or a table.
 const MODEL_TERMS: &str = "audio backward bos cache class cls dict end eos first forward group \
                            image initializer input label lang last mask metric monitor next \

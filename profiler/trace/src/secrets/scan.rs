@@ -49,13 +49,12 @@ impl<'a> Scan<'a> {
         let is_quoted = after.starts_with(QUOTES);
         let is_a_flag = spelling.starts_with("--");
         if ["login", "HTTPBasicAuth", "HTTPDigestAuth"].contains(&spelling) {
-            let (user, password) = near(after.strip_prefix('(')?).split_once(',')?;
-            let password = &self.text[self.offset(password)..];
-            return self.literals(
-                Name::Certain,
-                Some(password).filter(|_| !user.contains(')'))?,
-                false,
-            );
+            let arguments = after.strip_prefix('(')?;
+            if !near(arguments).split(')').next()?.contains(',') {
+                return self.literals(Name::Token, arguments, false);
+            }
+            let (_, password) = arguments.split_once(',')?;
+            return self.literals(Name::Certain, password, false);
         }
         let glue = after[usize::from(is_quoted)..].trim_start_matches([']', ' ']);
         if !glue.starts_with(['=', ':']) && !is_a_flag && !is_quoted {
