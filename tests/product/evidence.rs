@@ -24,7 +24,7 @@ fn a_child_that_is_unwatched_or_survives_gives_no_verdict_if_it_uses_torch() {
 fn a_recording_ends_only_with_its_process_and_says_if_that_was_sudden() {
     check("", "after_a_failed_exit").exits(1);
     // Whether the waste had been written by then depends on the clock.
-    check("", "in_a_killed_child").exits(3).prints("its last ops were not recorded");
+    check("", "in_a_killed_child").exits(3).prints("has no end");
 }
 
 #[test]

@@ -174,7 +174,7 @@ pub(crate) fn objections(summary: &Summary) -> Vec<String> {
     objections.extend(summary.flaws.iter().cloned());
     let killed = summary.killed_helper;
     objections.extend(
-        killed.map(|pid| format!("process {pid} was killed, so its last ops were not recorded")),
+        killed.map(|pid| format!("the recording of process {pid} has no end, as if it was killed")),
     );
     if summary.processes.iter().any(|process| process.is_sampled) {
         objections.push("the trace was sampled; record with `--capture all`".to_owned());
