@@ -15,7 +15,7 @@ fn no_child_hangs_that_is_forked_beside_threads_on_busy_cores() {
         for _ in 0..2 {
             scope.spawn(|| {
                 while !is_done.load(Relaxed) {
-                    std::hint::spin_loop()
+                    std::hint::spin_loop();
                 }
             });
         }
