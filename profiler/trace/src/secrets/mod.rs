@@ -1,6 +1,6 @@
 //! Masks what looks like a credential in a command line or in source.
 //!
-//! A value is one by the [`names`] that it is given under, or by its own form. Masking too much
+//! A value is one by the name that it is given under, or by its own form. Masking too much
 //! costs a reader little, so doubt goes that way.
 //!
 //! ```
