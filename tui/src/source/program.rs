@@ -40,8 +40,7 @@ impl Program {
         let signals = Signals::catch_only(others.into_iter())?;
         // With a pid next to dltop's, it soon hears from a sender that goes through them in order.
         let witnessed_group = (!has_own_group).then(getpgrp);
-        let mut witness = witnessed_group.and_then(|group| Witness::start(words, group).ok());
-        witness.take_if(|witness| witness.signals().is_none());
+        let witness = witnessed_group.and_then(|group| Witness::start(words, group));
         let child =
             command.spawn().with_context(|| format!("cannot run {}", words[0].display()))?;
         let mut running = Running {
@@ -124,9 +123,7 @@ impl Running {
             return signals;
         }
         // The program has changed its group, or the witness has died or does not answer.
-        let mut new = Witness::start(&self.words, group).ok();
-        new.take_if(|witness| witness.signals().is_none());
-        let old = std::mem::replace(&mut self.witness, new);
+        let old = std::mem::replace(&mut self.witness, Witness::start(&self.words, group));
         signals | old.and_then(|mut witness| witness.signals()).unwrap_or(0)
     }
 

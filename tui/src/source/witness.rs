@@ -25,8 +25,9 @@ const PATIENCE: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 pub struct Witness(Child);
 
 impl Witness {
-    /// Starts one in `group`, or in a group of its own if that is in another session.
-    pub fn start(command: &[OsString], group: Pid) -> io::Result<Self> {
+    /// Starts one in `group`, or in a group of its own if that is in another session. Returns
+    /// `None` if it cannot start, or if its signals cannot be read.
+    pub fn start(command: &[OsString], group: Pid) -> Option<Self> {
         let start_in = |group| {
             let mut shell = Command::new("/bin/sh");
             shell.args(["-c", SCRIPT, "signal-witness"]).args(command).env_clear().current_dir("/");
@@ -34,7 +35,9 @@ impl Witness {
             // SAFETY: the closure makes only calls that are safe between `fork` and `exec`.
             unsafe { shell.process_group(group).pre_exec(block_all_signals) }.spawn().map(Self)
         };
-        start_in(group.as_raw_nonzero().get()).or_else(|_| start_in(0))
+        let mut witness = start_in(group.as_raw_nonzero().get()).or_else(|_| start_in(0)).ok()?;
+        witness.signals()?;
+        Some(witness)
     }
 
     /// The signals that it has been sent, as bits from signal 1 on. `None` if it cannot tell.
