@@ -5,7 +5,8 @@ use std::env;
 use dltop_analysis::Options;
 use dltop_gate::{Project, Settings};
 
-/// The nearest settings. A broken file must not stop the watching, so it gives a notice instead.
+/// Finds the nearest settings file. A broken one must not prevent watching, so this then returns
+/// the defaults and a notice.
 pub fn nearest() -> (Settings, Option<String>) {
     match Settings::find(&env::current_dir().unwrap_or_default()) {
         Ok(settings) => (settings, None),

@@ -3,7 +3,7 @@
 /// ASCII's CAN, which ends any sequence.
 const CANCEL: &[u8] = b"\x18";
 
-/// Hands `bytes` to a terminal's parser so that no sequence goes on past the end of its line.
+/// Passes `bytes` to a terminal's parser, cancelling any escape sequence at the end of its line.
 pub fn feed(bytes: &[u8], line_end: &[u8], mut parse: impl FnMut(&[u8])) {
     for line in bytes.split_inclusive(|&byte| byte == b'\n') {
         match line.strip_suffix(b"\n") {

@@ -17,12 +17,12 @@ use std::process::ExitCode;
 use self::messages::say;
 
 /// The status for wrong usage or unreadable input.
-const TROUBLE: u8 = 2;
+const EXIT_BAD_INPUT: u8 = 2;
 
 fn main() -> ExitCode {
     commands::run(cli::Cli::read()).unwrap_or_else(|error| {
         say(format_args!("{error:#}"));
-        ExitCode::from(TROUBLE)
+        ExitCode::from(EXIT_BAD_INPUT)
     })
 }
 

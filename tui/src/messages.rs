@@ -1,29 +1,29 @@
-//! What dltop says on standard error.
+//! dltop's own messages on standard error.
 
 use std::io::{self, Write};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-/// The lines that wait, while a screen is up.
-static HELD: Mutex<Option<Vec<String>>> = Mutex::new(None);
+/// The messages that are held back while a screen is open.
+static BUFFERED: Mutex<Option<Vec<String>>> = Mutex::new(None);
 
-/// Writes one line. It may hold a user's text, and the stream may be closed.
+/// Writes one line. Control characters are neutralised, and a closed stream is ignored.
 pub fn say(message: impl std::fmt::Display) {
     let message = dltop_analysis::text::harmless(&message.to_string());
-    match &mut *held() {
+    match &mut *buffered() {
         Some(lines) => lines.push(message),
         None => _ = writeln!(io::stderr(), "dltop: {message}"),
     }
 }
 
-/// Keeps what any thread says until `show` has given the terminal back.
-pub fn held_during<T>(show: impl FnOnce() -> T) -> T {
-    *held() = Some(Vec::new());
+/// Buffers every thread's messages until `show` returns, and then writes them.
+pub fn buffered_during<T>(show: impl FnOnce() -> T) -> T {
+    *buffered() = Some(Vec::new());
     let shown = show();
-    let lines = held().take();
+    let lines = buffered().take();
     lines.into_iter().flatten().for_each(say);
     shown
 }
 
-fn held() -> MutexGuard<'static, Option<Vec<String>>> {
-    HELD.lock().unwrap_or_else(PoisonError::into_inner)
+fn buffered() -> MutexGuard<'static, Option<Vec<String>>> {
+    BUFFERED.lock().unwrap_or_else(PoisonError::into_inner)
 }

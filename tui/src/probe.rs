@@ -1,4 +1,4 @@
-//! The PyTorch probe, which this binary carries and offers to every Python that it starts.
+//! The PyTorch probe, which is embedded in this binary and added to every Python that it starts.
 
 use std::ffi::CString;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -26,7 +26,7 @@ static FILES: [(&str, &[u8]); 7] = [
 ];
 
 /// Puts the probe first on `command`'s Python path. A Rust program is watched even if that fails.
-pub fn offer_to(command: &mut Command, home: &Home) {
+pub fn add_to_python_path(command: &mut Command, home: &Home) {
     let paths = unpack(home).and_then(|folder| {
         let existing = env::var_os("PYTHONPATH").filter(|paths| !paths.is_empty());
         let paths = [folder].into_iter().chain(existing.iter().flat_map(env::split_paths));
@@ -58,9 +58,9 @@ pub fn loading_statement(folder: &Path, home: &Home) -> io::Result<CString> {
     Ok(CString::new(format!("exec(\"try: {start}\\nexcept Exception: pass\", {{}})"))?)
 }
 
-/// The folder of the probe's files, which are written if need be.
+/// Returns the folder of the probe's files, writing them first if they are missing.
 pub fn unpack(home: &Home) -> io::Result<PathBuf> {
-    // The cache comes first because code often may not be loaded from the temporary folder.
+    // Prefer the cache folder, because the temporary folder often forbids loading code.
     let cache = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
     let cache = cache.or_else(|| Some(env::home_dir()?.join(".cache")));
     let in_cache = cache.and_then(|cache| unpack_in(&cache.join("dltop")).ok());

@@ -14,7 +14,7 @@ use crate::saving::Saved;
 use crate::source::{Redaction, Source, was_stopped};
 
 /// The wait after a poll that found nothing.
-const REST: Duration = Duration::from_millis(25);
+const IDLE_SLEEP: Duration = Duration::from_millis(25);
 
 pub struct Session {
     source: Box<dyn Source>,
@@ -43,7 +43,7 @@ impl Session {
         }
     }
 
-    /// Sets how to analyse. With `None` it only saves, and takes next to nothing from the program.
+    /// Sets the analysis options. With `None` the session only saves, which uses almost no CPU.
     pub fn analysed(self, options: Option<Options>) -> Self {
         Self {
             analysis: options.map(|options| (Decoder::default(), Analysis::new(options))),
@@ -62,15 +62,18 @@ impl Session {
         Self { winder, ..self }
     }
 
-    /// Takes in what is ready, or waits a little. Gives `false` once the run is over.
+    /// Processes the pieces that are ready, or sleeps briefly. Returns `false` once the run is
+    /// over.
     pub fn advance(&mut self) -> Result<bool> {
         let Some(pieces) = self.source.poll()? else {
-            self.analysis.iter_mut().for_each(|(_, analysis)| analysis.finish());
+            if let Some((_, analysis)) = &mut self.analysis {
+                analysis.finish();
+            }
             self.finish_saving()?;
             return self.failure.take().map_or(Ok(false), Err);
         };
         if pieces.is_empty() {
-            thread::sleep(REST);
+            thread::sleep(IDLE_SLEEP);
         }
         let pieces: Vec<_> =
             pieces.into_iter().map(|piece| self.redaction.apply(piece)).collect::<Result<_>>()?;
@@ -78,7 +81,8 @@ impl Session {
             self.heard_a_process |=
                 matches!(piece, Piece::Chunk(chunk) if chunk.header.stream != StreamId::SESSION);
             if let Some(Err(failure)) = self.saved.as_mut().map(|saved| saved.write(piece)) {
-                (self.saved, self.failure) = (None, Some(failure));
+                self.saved = None;
+                self.failure = Some(failure);
             }
             if let Some((decoder, analysis)) = &mut self.analysis {
                 match &mut self.winder {
@@ -108,7 +112,7 @@ impl Session {
         self.source.progress()
     }
 
-    /// Counts the pieces taken in, so it changes whenever the summary may have.
+    /// Counts the pieces processed, so it changes whenever the summary may have.
     pub fn pieces(&self) -> u64 {
         self.pieces
     }

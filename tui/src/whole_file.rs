@@ -1,4 +1,4 @@
-//! Writes a file whole or not at all, and never in the place of something else.
+//! Writes a file atomically, and never over a file of another kind.
 
 use std::fs::{File, Permissions};
 use std::io::Read;
@@ -13,9 +13,9 @@ const START_BYTES: u64 = 64 << 10;
 
 /// A kind of file that dltop writes.
 pub struct Kind {
-    /// What to call one: `a dltop trace`.
+    /// The kind's name in messages: `a dltop trace`.
     pub name: &'static str,
-    /// Whether a file that is not empty is one.
+    /// Whether a non-empty file is of this kind.
     pub is_one: fn(&Path) -> bool,
     /// Whether it may hold source, data or a command line.
     pub is_private: bool,
@@ -32,7 +32,7 @@ impl Kind {
         Ok(())
     }
 
-    /// Has `fill` write a draft, which then takes the place of `path`.
+    /// Calls `fill` to write a temporary file, which then replaces `path`.
     pub fn write<T>(&self, path: &Path, fill: impl FnOnce(File) -> Result<T>) -> Result<T> {
         if is_a_stream(path) {
             return fill(File::create(path)?);
@@ -49,8 +49,8 @@ impl Kind {
         Ok(filled)
     }
 
-    /// Gives `file` the permissions of the one at `earlier`. If everybody can read that, nobody
-    /// chose them, and a private file does not take them.
+    /// Copies the permissions of `earlier` to `file`. A private file skips those that let everybody
+    /// in, as they are a default and not a choice.
     pub fn inherit_permissions(&self, file: &File, earlier: &Path) {
         let permissions = earlier.metadata().map(|earlier| earlier.permissions());
         if let Some(chosen) =

@@ -11,7 +11,7 @@ use super::{Configuration, Format, Input, Recording};
 pub struct Check {
     #[command(flatten)]
     pub recording: Recording,
-    /// Fail only on what is new or worse than in this file
+    /// Fail only on waste that is new, or worse than in this baseline
     #[arg(long, value_name = "FILE")]
     pub baseline: Option<PathBuf>,
     /// Accept this run's waste, by writing it to this file
@@ -37,19 +37,19 @@ pub struct Thresholds {
     /// The share of ops that are redundant, from 0 to 1
     #[arg(long, value_name = "[RULE=]R", value_parser = budget(Measure::RedundantRatio), allow_hyphen_values = true)]
     max_redundant_ratio: Vec<Budget>,
-    /// The share of all results' bytes that redundant ops make
+    /// The share of all output bytes that redundant ops produce
     #[arg(long, value_name = "[RULE=]R", value_parser = budget(Measure::RedundantBytesRatio), allow_hyphen_values = true)]
     max_redundant_bytes_ratio: Vec<Budget>,
     /// The share of a step's time that is wasted, which varies from run to run
     #[arg(long, value_name = "[RULE=]R", value_parser = budget(Measure::WastedShare), allow_hyphen_values = true)]
     max_wasted_share: Vec<Budget>,
-    /// Blocks of tensor memory taken from the system per step
+    /// Blocks of tensor memory allocated from the system per step
     #[arg(long, value_name = "N", value_parser = budget(Measure::Allocations), allow_hyphen_values = true)]
     max_allocations: Vec<Budget>,
-    /// Their size per step, such as 512MiB
+    /// Bytes allocated from the system per step, such as 512MiB
     #[arg(long, value_name = "SIZE", value_parser = budget(Measure::AllocatedBytes), allow_hyphen_values = true)]
     max_allocated_bytes: Vec<Budget>,
-    /// The most memory that tensors hold at once
+    /// The peak memory that tensors hold
     #[arg(long, value_name = "SIZE", value_parser = budget(Measure::PeakBytes), allow_hyphen_values = true)]
     max_peak_bytes: Vec<Budget>,
     /// Fail on any finding of this rule
@@ -59,15 +59,16 @@ pub struct Thresholds {
 
 impl Thresholds {
     pub fn budgets(&self) -> impl Iterator<Item = Budget> {
-        let of_findings = [
+        let finding_budgets = [
             &self.max_redundant_ops,
             &self.max_redundant_ratio,
             &self.max_redundant_bytes_ratio,
             &self.max_wasted_share,
             &self.deny,
         ];
-        let of_memory = [&self.max_allocations, &self.max_allocated_bytes, &self.max_peak_bytes];
-        of_findings.into_iter().chain(of_memory).flatten().copied()
+        let memory_budgets =
+            [&self.max_allocations, &self.max_allocated_bytes, &self.max_peak_bytes];
+        finding_budgets.into_iter().chain(memory_budgets).flatten().copied()
     }
 }
 

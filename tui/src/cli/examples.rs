@@ -1,4 +1,4 @@
-//! The examples that end each command's help, and its part of the manual page.
+//! The examples at the end of each command's help, which the manual page also shows.
 
 use clap::Command;
 
@@ -9,22 +9,22 @@ const EXAMPLES: &[(&str, &str, &str)] = &[
     ("dltop", "Watch your own program", "dltop run -- python train.py"),
     ("dltop", "Open a saved trace", "dltop run.dltrace"),
     ("demo", "Watch a beam search that replays its prefixes", "dltop demo beam-search"),
-    ("demo", "Train the mended form, with no screen", "dltop demo attention --train --steps 10 --fixed"),
-    ("run", "Watch a program, and save what was seen", "dltop run -o run.dltrace -- python train.py"),
+    ("demo", "Train the fixed version, with no screen", "dltop demo attention --train --steps 10 --fixed"),
+    ("run", "Watch a program, and save its trace", "dltop run -o run.dltrace -- python train.py"),
     ("run", "Pause at the op where a NaN begins", "dltop run --break nan -- python train.py"),
     ("attach", "Watch a running job", "dltop attach 4211"),
-    ("attach", "Save twenty of its steps, and leave", "dltop attach 4211 --steps 20 -o run.dltrace"),
+    ("attach", "Save twenty of its steps, then detach", "dltop attach 4211 --steps 20 -o run.dltrace"),
     ("optimize", "Leave only the pool and fusion on", "dltop optimize 4211 pool,fusion"),
     ("record", "Save a run", "dltop record -o run.dltrace -- python train.py"),
-    ("record", "Keep the newest steps of a long one, and none of its source", "dltop record -o run.dltrace --max-size 200MB --no-source -- python train.py"),
+    ("record", "Keep only the newest steps of a long run, with no source", "dltop record -o run.dltrace --max-size 200MB --no-source -- python train.py"),
     ("replay", "Open a trace", "dltop replay run.dltrace"),
     ("replay", "Open a folder of ranks from torch.profiler", "dltop replay logs/"),
     ("report", "Run a program and print what it wastes", "dltop report -- python train.py"),
     ("report", "Give every finding of a trace to a script", "dltop report --all --format json run.dltrace"),
     ("check", "Allow no redundant op", "dltop check --max-redundant-ops 0 -- python train.py"),
     ("check", "Accept today's waste", "dltop check --write-baseline known.toml run.dltrace"),
-    ("check", "Then fail only on more", "dltop check --baseline known.toml -- python train.py"),
-    ("diff", "See whether a hoist paid off", "dltop diff before.dltrace after.dltrace"),
+    ("check", "Then fail only on new waste", "dltop check --baseline known.toml -- python train.py"),
+    ("diff", "See whether a change paid off", "dltop diff before.dltrace after.dltrace"),
     ("export", "Write a trace for Perfetto", "dltop export --format chrome -o run.json run.dltrace"),
     ("explain", "Read about a rule", "dltop explain repeated-op"),
     ("doctor", "Try a job's own interpreter", "dltop doctor .venv/bin/python"),
@@ -35,7 +35,7 @@ const EXAMPLES: &[(&str, &str, &str)] = &[
     ("man", "Install it", "dltop man > ~/.local/share/man/man1/dltop.1"),
 ];
 
-pub fn added_to(command: Command) -> Command {
+pub fn add_examples(command: Command) -> Command {
     let heading = *command.get_styles().get_header();
     let mut text = format!("{heading}Examples:{heading:#}");
     for (_, purpose, line) in EXAMPLES.iter().filter(|(name, ..)| *name == command.get_name()) {
@@ -57,7 +57,7 @@ mod tests {
         let from_dltop = words.iter().skip_while(|word| *word != "dltop");
         let words: Vec<_> = from_dltop.take_while(|word| !word.starts_with(['|', '>'])).collect();
         if words.len() > 1 {
-            let parsed = Cli::described().try_get_matches_from(&words);
+            let parsed = Cli::command_with_examples().try_get_matches_from(&words);
             parsed.unwrap_or_else(|error| panic!("{line}\n{error}"));
         }
         words.len() > 1
@@ -65,9 +65,10 @@ mod tests {
 
     #[test]
     fn every_help_has_an_example_and_each_example_is_a_command() {
-        let dltop = Cli::described();
+        let dltop = Cli::command_with_examples();
         for command in dltop.get_subcommands().chain([&dltop]) {
-            let (name, help) = (command.get_name(), command.clone().render_help().to_string());
+            let name = command.get_name();
+            let help = command.clone().render_help().to_string();
             let (_, examples) = help.split_once("Examples:").unwrap();
             assert!(examples.contains(&format!(" {name} ")), "{name}");
         }
@@ -81,7 +82,7 @@ mod tests {
         let pages: String = pages.flatten().collect();
         let blocks = pages.split("```").filter(|it| it.starts_with("sh") || it.starts_with("yaml"));
         assert!(blocks.flat_map(str::lines).filter(|line| parses(line)).count() > 20);
-        for command in Cli::described().get_subcommands() {
+        for command in Cli::command_with_examples().get_subcommands() {
             assert!(pages.contains(&format!("`dltop {}", command.get_name())), "{command}");
             for flag in command.get_arguments().filter_map(|argument| argument.get_long()) {
                 assert!(pages.contains(&format!("--{flag}")), "--{flag}");

@@ -34,20 +34,21 @@ pub struct Cli {
 impl Cli {
     pub fn read() -> Self {
         let mut words: Vec<_> = std::env::args_os().collect();
-        // After a flag, clap would take a command's name for a file's.
+        // After a flag, clap would parse a subcommand's name as a file name.
         if words.len() > 2 && words[1] == "--ascii" {
             words.swap(1, 2);
         }
-        Self::from_arg_matches(&Self::described().get_matches_from(words))
+        Self::from_arg_matches(&Self::command_with_examples().get_matches_from(words))
             .unwrap_or_else(|error| error.exit())
     }
 
     /// The commands and their arguments, with examples.
-    pub fn described() -> clap::Command {
-        let described = examples::added_to(Self::command()).mut_subcommands(examples::added_to);
-        // These still parse `--break`, to say what to use instead.
-        ["record", "report", "check", "export"].into_iter().fold(described, |described, name| {
-            described.mut_subcommand(name, |it| it.mut_arg("breakpoints", |flag| flag.hide(true)))
+    pub fn command_with_examples() -> clap::Command {
+        let command =
+            examples::add_examples(Self::command()).mut_subcommands(examples::add_examples);
+        // These commands have no screen. They parse `--break` only to say what to use instead.
+        ["record", "report", "check", "export"].into_iter().fold(command, |command, name| {
+            command.mut_subcommand(name, |it| it.mut_arg("breakpoints", |flag| flag.hide(true)))
         })
     }
 }
@@ -60,7 +61,7 @@ pub enum Command {
     Run {
         #[command(flatten)]
         saving: Saving,
-        /// Do not watch: become the command, which can then be attached to without privileges
+        /// Do not watch yet: exec the command, which can then be attached to without privileges
         #[arg(long, conflicts_with_all = ["output", "no_source", "capture", "watch", "breakpoints"])]
         dormant: bool,
         #[command(flatten)]
@@ -72,7 +73,7 @@ pub enum Command {
     Optimize {
         /// The program's process id
         pid: u32,
-        /// Those to have on: all, none, or some of cache,pool,plans,fusion,warm-up
+        /// The optimisations to turn on: all, none, or some of cache,pool,plans,fusion,warm-up
         list: Option<String>,
     },
     /// Run a command with no screen and save its trace, passing on stdio, signals and its status
@@ -104,12 +105,12 @@ pub enum Command {
     Diff(Diff),
     /// Write a trace for Perfetto, a flame graph or a database
     Export(Export),
-    /// Say what a rule finds, when it stays quiet and how to mend it; with no rule, list them
+    /// Say what a rule finds, when it stays quiet and how to fix it; with no rule, list them
     Explain {
         /// The rule
         rule: Option<String>,
     },
-    /// Say what can be watched with a Python interpreter, and why not
+    /// Check what dltop can watch with a Python interpreter, and explain what it cannot
     Doctor {
         /// The interpreter [default: python3]
         python: Option<OsString>,

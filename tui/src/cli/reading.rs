@@ -29,7 +29,7 @@ pub struct Diff {
     pub old: PathBuf,
     /// The trace from after
     pub new: PathBuf,
-    /// List every op, module and line that changed, and not only the greatest
+    /// List every op, module and line that changed, and not only the largest changes
     #[arg(long)]
     pub all: bool,
     /// How to print it
@@ -49,7 +49,7 @@ pub struct Export {
     /// The file, or for parquet the folder. `-` is standard output
     #[arg(short, long, value_name = "OUT")]
     pub output: PathBuf,
-    /// Leave the names of users and hosts in paths
+    /// Keep user names and host names in paths
     #[arg(long)]
     pub keep_names: bool,
     /// For dot: the step to draw [default: the last]
@@ -82,7 +82,7 @@ pub struct Configuration {
     /// Read no configuration
     #[arg(long, conflicts_with = "config")]
     pub no_config: bool,
-    /// The first steps, which figures per step leave out [default: 1]
+    /// How many initial steps the per-step figures leave out [default: 1]
     #[arg(long, value_name = "N")]
     pub warm_up_steps: Option<u64>,
 }

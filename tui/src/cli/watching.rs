@@ -10,21 +10,21 @@ use dltop_runtime::Device;
 use dltop_trace::debug::Breakpoint;
 use dltop_trace::quantity;
 
-/// One chunk of events can come near this.
-const LEAST_CAP: f64 = 256e3;
+/// The minimum for `--max-size`. A single chunk of events can be nearly this large.
+const MIN_CAP_BYTES: f64 = 256e3;
 
 #[derive(Args)]
 pub struct Demo {
     /// Which example
     #[arg(default_value = DEMOS[0].name, value_parser = demo_names())]
     pub name: String,
-    /// Be only the training process, with no screen
+    /// Run only the training process, with no screen
     #[arg(long, conflicts_with = "watch")]
     pub train: bool,
     /// Stop after this many steps
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
     pub steps: Option<u64>,
-    /// Run the mended form, which wastes nothing
+    /// Run the fixed version, which wastes nothing
     #[arg(long)]
     pub fixed: bool,
     /// Where to train [default: cpu, or what DLTOP_DEVICE names]
@@ -45,8 +45,8 @@ pub struct Recording {
     /// How much to record [default: sampled for `run`, and otherwise all]
     #[arg(long, value_enum)]
     pub capture: Option<Capture>,
-    /// Take each pass of the Python loop at this line as a step
-    #[arg(long, value_name = "FILE:LINE", value_parser = position)]
+    /// Treat each iteration of the Python loop at this line as a step
+    #[arg(long, value_name = "FILE:LINE", value_parser = parse_step_location)]
     pub step: Option<String>,
     #[command(flatten)]
     pub debugging: Debugging,
@@ -54,7 +54,7 @@ pub struct Recording {
 
 #[derive(Args, Clone, Default)]
 pub struct Debugging {
-    /// Also record what is in the tensors, to find the op where a NaN began
+    /// Also record tensor statistics, to find the op where a NaN began
     #[arg(long, value_enum, value_name = "WHAT")]
     pub watch: Option<Watch>,
     /// With a screen, pause at: nan, inf, op:NAME, FILE:LINE, module:PATH, step:N, redundant or
@@ -70,8 +70,8 @@ pub enum Watch {
 }
 
 impl Recording {
-    /// The same, with `capture` unless the user has chosen.
-    pub fn or(&self, capture: Capture) -> Self {
+    /// Returns these options with `capture` as the default capture mode.
+    pub fn with_default_capture(&self, capture: Capture) -> Self {
         Self { capture: self.capture.or(Some(capture)), ..self.clone() }
     }
 }
@@ -99,7 +99,7 @@ pub struct Saving {
     #[arg(short, long, value_name = "FILE")]
     pub output: Option<PathBuf>,
     /// Keep the saved trace under this size, such as 200MB, by dropping its oldest steps
-    #[arg(long, value_name = "SIZE", value_parser = cap, requires = "output")]
+    #[arg(long, value_name = "SIZE", value_parser = parse_max_size, requires = "output")]
     pub max_size: Option<u64>,
     /// Keep no source text. Findings still name their files, lines and loops
     #[arg(long)]
@@ -116,7 +116,7 @@ pub struct Attach {
     pub pid: u32,
     #[command(flatten)]
     pub saving: Saving,
-    /// With no screen, record this many steps and leave. Prints the report unless -o is given
+    /// With no screen, record this many steps and detach. Prints the report unless -o is given
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
     pub steps: Option<u64>,
     #[command(flatten)]
@@ -133,15 +133,18 @@ fn demo_names() -> PossibleValuesParser {
     )
 }
 
-fn cap(text: &str) -> Result<u64, String> {
-    let bytes = Some(quantity::size(text)?).filter(|&bytes| bytes >= LEAST_CAP);
-    bytes
-        .map(|bytes| bytes as u64)
-        .ok_or_else(|| format!("it must be {}kB or more", LEAST_CAP / 1e3))
+fn parse_max_size(text: &str) -> Result<u64, String> {
+    let bytes = quantity::size(text)?;
+    if bytes >= MIN_CAP_BYTES {
+        Ok(bytes as u64)
+    } else {
+        Err(format!("it must be {}kB or more", MIN_CAP_BYTES / 1e3))
+    }
 }
 
-/// A file here is made absolute, as the program may change its folder. Any other is the end of a path.
-fn position(text: &str) -> Result<String, &'static str> {
+/// Parses `FILE:LINE`. A file that exists is made absolute, as the program may change its working
+/// directory. Any other name is kept, to match the end of a path.
+fn parse_step_location(text: &str) -> Result<String, &'static str> {
     let parts = text
         .rsplit_once(':')
         .filter(|(file, line)| !file.is_empty() && matches!(line.parse::<u32>(), Ok(1..)));

@@ -1,4 +1,4 @@
-//! `dltop doctor`: what can be watched here, and why not.
+//! `dltop doctor`: checks what dltop can watch on this machine, and explains what it cannot.
 
 use std::ffi::{OsStr, OsString};
 use std::io::{Read, Seek};
@@ -14,10 +14,10 @@ use crate::cli::Recording;
 use crate::session::Session;
 use crate::source::{Launched, Streams};
 
-const MARK: &str = "dltop-doctor ";
+const LINE_PREFIX: &str = "dltop-doctor ";
 
-/// Says what it finds after [`MARK`], and gives the probe ops to see.
-const TRIAL: &str = "\
+/// Prints one fact per line after [`LINE_PREFIX`], and runs some ops for the probe to record.
+const TRIAL_SCRIPT: &str = "\
 import platform, sys
 print('dltop-doctor', platform.python_implementation(), platform.python_version(), 'at', sys.executable, flush=True)
 import torch
@@ -31,10 +31,10 @@ if torch.cuda.is_available():
     print('dltop-doctor', 'done', flush=True)
 ";
 
-const UNPROVEN: &str = "the GPU paths have not run on hardware, only on stand-ins for it; \
+const GPU_CAVEAT: &str = "the GPU paths have not run on hardware, only on stand-ins for it; \
                         `scripts/gpu-check` tries them on yours";
 
-/// What was checked, and what came of it.
+/// The subject of a check, and its result.
 type Check = (&'static str, Result<String, String>);
 
 pub fn run(python: Option<&OsStr>) -> Result<ExitCode> {
@@ -64,13 +64,13 @@ pub fn run(python: Option<&OsStr>) -> Result<ExitCode> {
         let (mark, detail) = outcome.as_ref().map_or_else(|why| ("no", why), |what| ("ok", what));
         format!("{mark}  {subject:<8}{}\n", text::harmless(detail))
     };
-    print(&format!("{}\nNote: {UNPROVEN}.\n", checks.iter().map(line).collect::<String>()))?;
+    print(&format!("{}\nNote: {GPU_CAVEAT}.\n", checks.iter().map(line).collect::<String>()))?;
     Ok(ExitCode::SUCCESS)
 }
 
-/// Runs [`TRIAL`] under the probe. Gives what that saw, and what the interpreter printed.
+/// Runs [`TRIAL_SCRIPT`] under the probe. Returns the run's summary and the interpreter's output.
 fn trial(python: &OsStr) -> Result<(Summary, String)> {
-    let command = [python, "-c".as_ref(), TRIAL.as_ref()].map(OsString::from);
+    let command = [python, "-c".as_ref(), TRIAL_SCRIPT.as_ref()].map(OsString::from);
     let mut log = tempfile::tempfile()?;
     let launched = Launched::start(
         &command,
@@ -88,25 +88,28 @@ fn trial(python: &OsStr) -> Result<(Summary, String)> {
 }
 
 fn diagnose(summary: &Summary, output: &str) -> Vec<Check> {
-    let mut said = output.lines().filter_map(|line| line.strip_prefix(MARK));
-    let last_words = || {
-        output.lines().rfind(|line| !line.starts_with(MARK)).unwrap_or("it said nothing").to_owned()
+    let mut facts = output.lines().filter_map(|line| line.strip_prefix(LINE_PREFIX));
+    let last_error_line = || {
+        output
+            .lines()
+            .rfind(|line| !line.starts_with(LINE_PREFIX))
+            .unwrap_or("it said nothing")
+            .to_owned()
     };
-    let Some(python) = said.next() else {
-        return vec![("python", Err(format!("it does not run Python: {}", last_words())))];
+    let Some(python) = facts.next() else {
+        return vec![("python", Err(format!("it does not run Python: {}", last_error_line())))];
     };
     let mut checks: Vec<Check> = vec![("python", Ok(python.to_owned()))];
-    let Some(torch) = said.next() else {
+    let Some(torch) = facts.next() else {
         let advice = "name the job's own interpreter, as in `dltop doctor .venv/bin/python`";
-        checks.push(("torch", Err(format!("{}; {advice}", last_words()))));
+        checks.push(("torch", Err(format!("{}; {advice}", last_error_line()))));
         return checks;
     };
     checks.push(("torch", Ok(torch.to_owned())));
     let Some(process) = summary.lead().filter(|_| summary.totals.ops > 0) else {
-        let complaint = output.lines().find_map(|line| line.strip_prefix("dltop: "));
-        let why = complaint.unwrap_or(
-            "it was not loaded: this interpreter passes over PYTHONPATH or sitecustomize",
-        );
+        let probe_message = output.lines().find_map(|line| line.strip_prefix("dltop: "));
+        let why = probe_message
+            .unwrap_or("it was not loaded: this interpreter ignores PYTHONPATH or sitecustomize");
         checks.push(("probe", Err(why.to_owned())));
         return checks;
     };
@@ -140,22 +143,22 @@ fn diagnose(summary: &Summary, output: &str) -> Vec<Check> {
             },
         ));
     }
-    checks.push(("gpu", gpu(summary, said.next(), said.next().is_some(), last_words)));
+    checks.push(("gpu", gpu(summary, facts.next(), facts.next().is_some(), last_error_line)));
     checks
 }
 
-/// What came of the trial on a GPU, if torch `found` one.
+/// The result of the trial on a GPU. `found` is the device name that torch reported.
 fn gpu(
     summary: &Summary,
     found: Option<&str>,
     ended: bool,
-    last_words: impl Fn() -> String,
+    last_error_line: impl Fn() -> String,
 ) -> Result<String, String> {
     let spots = summary.blind_spots.iter().map(ToString::to_string);
     let failures: Vec<_> = spots.filter(|it| it.contains("stood down")).collect();
     match found.unwrap_or("none") {
         "none" => Err("torch finds none".to_owned()),
-        name if !ended => Err(format!("{name}: {}", last_words())),
+        name if !ended => Err(format!("{name}: {}", last_error_line())),
         name if failures.is_empty() => Ok(format!(
             "{name}: ops are timed there, its memory is counted and its tensors are read"
         )),
@@ -163,7 +166,7 @@ fn gpu(
     }
 }
 
-/// Whether the runtime computes on a GPU, by a kernel of its own and by cuBLAS.
+/// Checks that dltop's runtime computes on a GPU, both with its own kernel and with cuBLAS.
 fn runtime_on_gpu() -> Result<String, String> {
     let trial = || {
         let name = Device::Cuda.open()?;

@@ -19,7 +19,7 @@ pub fn record(Launch { command, recording }: &Launch, saving: &Saving) -> Result
     let launched = Launched::start(command, command, recording, Streams::Inherited)?;
     let program = launched.program();
     let session = Session::new(launched, saved).without_source(saving.no_source).analysed(None);
-    stand_in(session, &program, |session| {
+    run_to_exit(session, &program, |session| {
         if !session.heard_a_process() {
             say(dltop_report::phrases::NO_OPS);
         }
@@ -30,22 +30,23 @@ pub fn record(Launch { command, recording }: &Launch, saving: &Saving) -> Result
 /// Runs a command to its end, and prints the report after its output.
 pub fn run(session: Session, program: &Program) -> Result<ExitCode> {
     let print = |session: &Session| reports::print_watched(&session.summary(), true).map(drop);
-    stand_in(configured(session), program, print)
+    run_to_exit(with_project_options(session), program, print)
 }
 
 /// Reads traces to their end, and prints the report.
 pub fn replay(session: Session) -> Result<ExitCode> {
-    let mut session = configured(session);
+    let mut session = with_project_options(session);
     while session.advance()? {}
     reports::print_watched(&session.summary(), true)
 }
 
-fn configured(session: Session) -> Session {
+fn with_project_options(session: Session) -> Session {
     session.analysed(Some(configuration::options(&configuration::nearest().0)))
 }
 
-/// Ends as the program does. dltop's own failure is its status only if the program had none.
-fn stand_in(
+/// Follows the program to its end and exits as it did. A failure of dltop's own decides the exit
+/// status only if the program succeeded.
+fn run_to_exit(
     mut session: Session,
     program: &Program,
     conclude: impl FnOnce(&Session) -> Result<()>,
@@ -61,7 +62,7 @@ fn stand_in(
     Ok(exit_like(status))
 }
 
-/// A session on a process that is running already.
+/// Starts a session on a process that is already running.
 pub fn join(arguments: &Attach, capture: Capture) -> Result<Session> {
     let saved = Saved::asked_for(&arguments.saving)?;
     let session = Session::new(Attached::join(arguments, capture)?, saved);
@@ -69,7 +70,8 @@ pub fn join(arguments: &Attach, capture: Capture) -> Result<Session> {
 }
 
 pub fn attach(arguments: &Attach, capture: Capture) -> Result<ExitCode> {
-    let (mut session, mut signals) = (configured(join(arguments, capture)?), Signals::catch()?);
+    let mut session = with_project_options(join(arguments, capture)?);
+    let mut signals = Signals::catch()?;
     let mut notice_due = Some(Instant::now() + Duration::from_secs(5));
     while session.advance()? {
         if notice_due.take_if(|due| *due < Instant::now()).is_some()
@@ -77,7 +79,7 @@ pub fn attach(arguments: &Attach, capture: Capture) -> Result<ExitCode> {
         {
             say("no step has ended yet; Ctrl-C stops waiting");
         }
-        if signals.pending().any(|caught| caught.is_ending()) {
+        if signals.pending().any(|caught| caught.is_terminating()) {
             session.leave();
         }
     }
@@ -96,14 +98,15 @@ pub fn attach(arguments: &Attach, capture: Capture) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Watches a program to its end, passing signals on to it. If the watching fails, it still waits.
+/// Watches a program to its end, forwarding signals to it. Waits for the end even if watching
+/// fails.
 pub fn follow(session: &mut Session, program: &Program) -> (ExitStatus, Result<()>) {
-    let mut watching = Ok(true);
+    let mut still_watching = Ok(true);
     loop {
         program.forward_signals();
-        match (&watching, program.status()) {
-            (Ok(true), _) => watching = session.advance(),
-            (_, Some(status)) => return (status, watching.map(drop)),
+        match (&still_watching, program.status()) {
+            (Ok(true), _) => still_watching = session.advance(),
+            (_, Some(status)) => return (status, still_watching.map(drop)),
             (_, None) => thread::sleep(Duration::from_millis(25)),
         }
     }

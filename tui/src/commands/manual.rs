@@ -14,13 +14,13 @@ use crate::cli::Cli;
 
 pub fn completions(shell: Shell) -> Result<ExitCode> {
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Cli::described(), "dltop", &mut script);
+    clap_complete::generate(shell, &mut Cli::command_with_examples(), "dltop", &mut script);
     print(&String::from_utf8_lossy(&script)).map(|()| ExitCode::SUCCESS)
 }
 
 /// One page holds every command, so that it is one file to install.
 pub fn man() -> Result<ExitCode> {
-    let mut dltop = Cli::described().disable_help_subcommand(true);
+    let mut dltop = Cli::command_with_examples().disable_help_subcommand(true);
     dltop.build();
     let mut page = Vec::new();
     Man::new(dltop.clone()).render_title(&mut page)?;
@@ -40,11 +40,12 @@ pub fn man() -> Result<ExitCode> {
     }
     roff.to_writer(&mut page)?;
     // Each part comes with the definition of the apostrophe, which is needed once.
-    let (page, preamble) = (String::from_utf8_lossy(&page), Roff::new().render());
+    let page = String::from_utf8_lossy(&page);
+    let preamble = Roff::new().render();
     print(&(preamble.clone() + &page.replace(&preamble, ""))).map(|()| ExitCode::SUCCESS)
 }
 
-/// The rows of the table in the docs, without their markup.
+/// The environment variables from the table in `docs/commands.md`, without their markup.
 fn variables() -> impl Iterator<Item = (String, String)> {
     let plain = |cell: &str| {
         let without_targets = cell.split("](").enumerate().map(|(number, part)| match number {
@@ -64,7 +65,9 @@ fn describe(command: &Command, out: &mut impl Write) -> io::Result<()> {
     let usage = command.clone().render_usage().to_string().replace("Usage:", "");
     let mut roff = Roff::new();
     roff.control("SH", ["SYNOPSIS"]);
-    usage.lines().for_each(|form| _ = roff.text([bold(form.trim())]).control("br", []));
+    for form in usage.lines() {
+        roff.text([bold(form.trim())]).control("br", []);
+    }
     roff.to_writer(out)?;
     man.render_description_section(out)?;
     man.render_options_section(out)?;

@@ -27,12 +27,14 @@ use crate::screen::Palette;
 use crate::source;
 
 pub fn run(cli: Cli) -> Result<ExitCode> {
-    cli.command.iter().try_for_each(refuse_breakpoints_without_a_screen)?;
+    if let Some(command) = &cli.command {
+        reject_breakpoints_without_screen(command)?;
+    }
     let palette = Palette::new(cli.ascii);
     match cli.command {
         None if cli.files.is_empty() => list(palette),
         None => {
-            refuse_a_mistyped_command(&cli).and_then(|()| watch::replay(&cli.files, &[], palette))
+            reject_mistyped_command(&cli).and_then(|()| watch::replay(&cli.files, &[], palette))
         }
         Some(Command::Demo(demo)) if demo.text.is_some() && demo.name != "transformer" => {
             bail!("--text is for the demo `transformer`")
@@ -45,7 +47,7 @@ pub fn run(cli: Cli) -> Result<ExitCode> {
             if demo.name == "nan" {
                 demo.debugging.watch = Some(crate::cli::Watch::Nan);
             }
-            // A missing device is said at once, and not behind a screen.
+            // Report a missing device now, before a screen can hide the message.
             choose_device(&demo).and_then(|()| watch::demo(&demo, palette))
         }
         Some(Command::Run { dormant: true, launch, .. }) => Err(source::become_dormant(&launch)),
@@ -72,7 +74,7 @@ pub fn run(cli: Cli) -> Result<ExitCode> {
     }
 }
 
-fn refuse_breakpoints_without_a_screen(command: &Command) -> Result<()> {
+fn reject_breakpoints_without_screen(command: &Command) -> Result<()> {
     let (debugging, instead) = match command {
         Command::Demo(demo) if demo.train => (&demo.debugging, "leave out --train"),
         Command::Attach(it) if it.steps.is_some() => (&it.debugging, "leave out --steps"),
@@ -94,7 +96,7 @@ fn refuse_breakpoints_without_a_screen(command: &Command) -> Result<()> {
     Ok(())
 }
 
-fn refuse_a_mistyped_command(cli: &Cli) -> Result<()> {
+fn reject_mistyped_command(cli: &Cli) -> Result<()> {
     let word = cli.files[0].to_string_lossy();
     if is_bare_word(&cli.files[0]) {
         let command = Cli::command();
@@ -145,8 +147,10 @@ fn train(arguments: &Demo) -> Result<ExitCode> {
     dltop_layer::Builder::new().source(demo.file, demo.source).init();
     choose_device(arguments)?;
     let mut options = Options::default();
-    (options.steps, options.fixed) = (arguments.steps, arguments.fixed);
-    (options.text, options.processes) = (arguments.text.clone(), arguments.processes);
+    options.steps = arguments.steps;
+    options.fixed = arguments.fixed;
+    options.text = arguments.text.clone();
+    options.processes = arguments.processes;
     match (demo.train)(&options) {
         Err(failure) if !failure.downcast_ref().is_some_and(is_closed_pipe) => {
             Err(anyhow!(failure))
@@ -161,7 +165,7 @@ fn choose_device(demo: &Demo) -> Result<()> {
         .map_err(|error| anyhow!("cannot train on {device}: {}", error.problem()))
 }
 
-/// Writes to standard output. A reader that has had enough, as `head` does, is no failure.
+/// Writes to standard output. A reader that closes the pipe early, as `head` does, is not an error.
 fn print(text: &str) -> Result<()> {
     match io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush()) {
         Err(error) if !is_closed_pipe(&error) => Err(error).context("cannot write the output"),
@@ -173,7 +177,7 @@ fn is_closed_pipe(error: &io::Error) -> bool {
     error.kind() == io::ErrorKind::BrokenPipe
 }
 
-/// Without one, the commands that would open the screens print the report.
+/// Whether standard output can show the screens. If not, commands print the report instead.
 fn has_a_screen() -> bool {
     io::stdout().is_terminal() && std::env::var_os("TERM").is_none_or(|kind| kind != "dumb")
 }

@@ -1,4 +1,4 @@
-//! Analyses saved traces side by side, with no screen.
+//! Analyses saved traces in parallel, with no screen.
 
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
@@ -12,10 +12,10 @@ use dltop_import::{Error, Job, Plan, Progress};
 use indicatif::{ProgressBar, ProgressStyle};
 use rayon::prelude::*;
 
-/// A read that takes less than this shows no bar.
+/// How often the progress bar is redrawn. A shorter read shows no bar.
 const REFRESH: Duration = Duration::from_millis(250);
 
-/// Traces that have been looked into, and are yet to be read.
+/// Traces that have been opened and checked, but not yet read.
 pub struct Traces<'a> {
     paths: &'a [PathBuf],
     plan: Plan,
@@ -36,7 +36,7 @@ impl<'a> Traces<'a> {
         if parts?.into_iter().all(|part| whole.merge(part)) {
             return Ok(whole.summary());
         }
-        // Two files hold parts of one process, which only a reading in turn can put together.
+        // Two files hold parts of one process, so they must be read again, one after the other.
         ensure!(can_be_read_again, "two traces hold one process, and one is a pipe: save it first");
         let Plan { jobs, progress, .. } = Plan::new(self.paths)?;
         Ok(with_a_bar(&progress, || analyse(jobs, &progress, options))?.summary())
@@ -54,7 +54,7 @@ fn analyse(
     Ok(analysis)
 }
 
-/// Does some reading, and shows its progress if standard error is a terminal.
+/// Calls `read`, and shows a progress bar meanwhile if standard error is a terminal.
 pub fn with_a_bar<T>(progress: &Progress, read: impl FnOnce() -> T) -> T {
     if !io::stderr().is_terminal() {
         return read();
@@ -69,7 +69,9 @@ pub fn with_a_bar<T>(progress: &Progress, read: impl FnOnce() -> T) -> T {
                     Some(_) => "reading {wide_bar} {bytes} of {total_bytes}, {eta} left",
                     None => "reading {spinner} {bytes}",
                 };
-                ProgressStyle::with_template(layout).into_iter().for_each(|it| bar.set_style(it));
+                if let Ok(style) = ProgressStyle::with_template(layout) {
+                    bar.set_style(style);
+                }
                 bar.update(|state| {
                     state.set_len(total.unwrap_or(u64::MAX));
                     state.set_pos(done);

@@ -1,4 +1,4 @@
-//! Prints what a program wrote while a screen was up, and what it writes after.
+//! Prints the output that a program wrote while a screen was open, and any that follows.
 
 use std::fs::File;
 use std::io::Read;
@@ -11,13 +11,14 @@ use dltop_analysis::text;
 use crate::escapes;
 use crate::source::Program;
 
-/// Gives the terminal all of a program's output, and stands in for the program until it ends.
+/// Copies all of a program's output to the terminal, and forwards signals to it until it exits.
 pub fn relay(mut output: File, program: &Program) -> ExitStatus {
-    let (mut parser, mut plain) = (vte::Parser::new(), Plain::default());
+    let mut parser = vte::Parser::new();
+    let mut plain = PlainText::default();
     let mut bytes = vec![0; 64 << 10];
     loop {
         program.forward_signals();
-        // The status comes first, so that nothing can be written after the last read.
+        // Get the status before reading, so that no output can follow the last read.
         match (program.status(), output.read(&mut bytes)) {
             (_, Ok(length @ 1..)) => {
                 escapes::feed(&bytes[..length], b"\n", |part| parser.advance(&mut plain, part));
@@ -29,16 +30,20 @@ pub fn relay(mut output: File, program: &Program) -> ExitStatus {
     }
 }
 
-/// The text of some output, without its escape sequences. A progress bar still returns over itself.
+/// Output without its escape sequences. Carriage returns stay, so progress bars still redraw.
 #[derive(Default)]
-struct Plain(String);
+struct PlainText(String);
 
-impl vte::Perform for Plain {
+impl vte::Perform for PlainText {
     fn print(&mut self, character: char) {
-        self.0.extend(Some(character).filter(|&it| !text::is_command(it)));
+        if !text::is_command(character) {
+            self.0.push(character);
+        }
     }
 
     fn execute(&mut self, byte: u8) {
-        self.0.extend(b"\n\r\t".contains(&byte).then_some(char::from(byte)));
+        if b"\n\r\t".contains(&byte) {
+            self.0.push(char::from(byte));
+        }
     }
 }

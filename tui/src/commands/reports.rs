@@ -18,7 +18,7 @@ use crate::source::{Launched, Streams};
 use crate::whole_file::{self, Kind};
 use crate::{configuration, saving};
 
-/// It is meant to be committed, so it has the permissions of any new file.
+/// A baseline is meant to be committed, so it has the permissions of any new file.
 const BASELINE: Kind =
     Kind { name: "a dltop baseline", is_one: Baseline::is_one, is_private: false };
 
@@ -33,19 +33,19 @@ pub fn report(arguments: &cli::Report) -> Result<ExitCode> {
 pub fn check(arguments: &cli::Check) -> Result<ExitCode> {
     let (mut settings, project) = configure(&arguments.configuration)?;
     arguments.thresholds.budgets().for_each(|budget| settings.set(budget));
-    // Whatever can be wrong with the files shows before the command has run.
+    // Check the files first, so that a mistake is reported before the command runs.
     let known = arguments.baseline.as_ref().or(settings.baseline.as_ref());
-    let mut baseline = known
-        .filter(|_| arguments.write_baseline.is_none())
-        .map(|path| Baseline::read(path))
-        .transpose()?;
+    let mut baseline = match known {
+        Some(path) if arguments.write_baseline.is_none() => Some(Baseline::read(path)?),
+        _ => None,
+    };
     if let Some(path) = &arguments.write_baseline {
         whole_file::require_folder_of(path)?;
         BASELINE.may_replace(path)?;
     }
     let mut recording = arguments.recording.clone();
-    let of_nans = settings.budgets.iter().any(|budget| budget.rule == Some(Rule::NanOrigin));
-    if of_nans && !arguments.input.command.is_empty() {
+    let checks_nans = settings.budgets.iter().any(|budget| budget.rule == Some(Rule::NanOrigin));
+    if checks_nans && !arguments.input.command.is_empty() {
         recording.debugging.watch = Some(cli::Watch::Nan);
     }
     let mut summary = summarise(&arguments.input, &recording, options(&settings, true))?;
@@ -94,10 +94,12 @@ pub fn diff(arguments: &cli::Diff) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Prints a run that was watched, whole or its findings alone.
+/// Prints the report of a watched run: all of it if `whole`, and otherwise only its findings.
 pub fn print_watched(summary: &Summary, whole: bool) -> Result<ExitCode> {
     let (settings, notice) = configuration::nearest();
-    notice.into_iter().for_each(crate::say);
+    if let Some(notice) = notice {
+        crate::say(notice);
+    }
     let project = configuration::project(&settings);
     let review = Review::new(summary, &settings, &project, None);
     let report = Report::profile(&review, false);

@@ -20,7 +20,7 @@ use crate::screen::{self, Exit, Palette, Setup, Subject};
 use crate::session::Session;
 use crate::source::{Files, Launched, Signals, Streams, Watchable, exit_like};
 
-/// A demo trains until it is stopped, which takes a screen.
+/// A demo trains until the user quits its screen. With no screen, it runs this many steps.
 const STEPS_TO_REPORT: u64 = 20;
 
 pub fn demo(demo: &Demo, palette: Palette) -> Result<ExitCode> {
@@ -53,7 +53,8 @@ pub fn demo(demo: &Demo, palette: Palette) -> Result<ExitCode> {
 }
 
 pub fn run(launch: &Launch, saving: &Saving, palette: Palette) -> Result<ExitCode> {
-    let (command, recording) = (&launch.command, launch.recording.or(Capture::Sampled));
+    let command = &launch.command;
+    let recording = launch.recording.with_default_capture(Capture::Sampled);
     let saved = Saved::asked_for(saving)?;
     let start = |streams| {
         let launched = Launched::start(command, command, &recording, streams)?;
@@ -69,7 +70,7 @@ pub fn run(launch: &Launch, saving: &Saving, palette: Palette) -> Result<ExitCod
     let mut signals = Signals::catch()?;
     let subject = Subject::Program { output: log.reopen()?, program: program.clone() };
     let setup = Setup { subject, breakpoints: &recording.debugging.breakpoints, palette };
-    let shown = messages::held_during(|| screen::show(session, setup, &mut signals));
+    let shown = messages::buffered_during(|| screen::show(session, setup, &mut signals));
     match shown {
         Ok((Exit::Interrupt, _)) => program.signal(libc::SIGINT),
         Ok((Exit::HangUp, _)) => program.hang_up(),
@@ -80,7 +81,7 @@ pub fn run(launch: &Launch, saving: &Saving, palette: Palette) -> Result<ExitCod
     drop(log);
     match shown {
         Ok((_, summary)) => _ = print_findings(&summary),
-        Err(_) if status.success() => return Ok(crate::TROUBLE.into()),
+        Err(_) if status.success() => return Ok(crate::EXIT_BAD_INPUT.into()),
         Err(_) => {}
     }
     Ok(exit_like(status))
@@ -91,11 +92,11 @@ pub fn attach(arguments: &Attach, palette: Palette) -> Result<ExitCode> {
         return headless::attach(arguments, Capture::Sampled);
     }
     let session = headless::join(arguments, Capture::Sampled)?;
-    let (subject, breakpoints) =
-        (Subject::Process(arguments.pid), &arguments.debugging.breakpoints);
+    let subject = Subject::Process(arguments.pid);
+    let breakpoints = &arguments.debugging.breakpoints;
     let setup = Setup { subject, breakpoints, palette };
     let mut signals = Signals::catch()?;
-    print_findings(&messages::held_during(|| screen::show(session, setup, &mut signals))?.1)
+    print_findings(&messages::buffered_during(|| screen::show(session, setup, &mut signals))?.1)
 }
 
 pub fn pick(processes: Vec<Watchable>, palette: Palette) -> Result<ExitCode> {
@@ -127,7 +128,7 @@ fn log() -> Result<NamedTempFile> {
     log.context("cannot make a file for the program's output")
 }
 
-/// Leaves the findings in the terminal, where they outlast the screen.
+/// Prints the findings, so that they stay in the terminal after the screen closes.
 fn print_findings(summary: &Summary) -> Result<ExitCode> {
     super::reports::print_watched(summary, false)
 }

@@ -1,4 +1,4 @@
-//! What a screen draws on. It also learns what can be clicked, and what is selected.
+//! The surface that a screen draws on. It also records the clickable areas and the selection.
 
 use crossterm::event::{MouseButton, MouseEvent, MouseEventKind};
 use dltop_analysis::Place;
@@ -15,14 +15,14 @@ pub struct Canvas<'a> {
     pub drawn: Drawn,
 }
 
-/// What the last frame holds, for the keys and clicks that follow it.
+/// The clickable areas and the selection of the last frame, for the input that follows it.
 #[derive(Default)]
 pub struct Drawn {
-    /// Later ones lie on top.
+    /// Later buttons lie on top of earlier ones.
     pub buttons: Vec<(Rect, Command)>,
     /// The line to edit.
     pub place: Option<Place>,
-    /// What to copy.
+    /// The text to copy.
     pub text: Option<String>,
     pub op: Option<OpId>,
 }
@@ -50,7 +50,7 @@ impl Canvas<'_> {
         widget.render(area, self.buffer);
     }
 
-    /// Draws a panel, and gives the room inside it.
+    /// Draws a panel, and returns its inner area.
     pub fn panel(&mut self, panel: Block<'_>, area: Rect) -> Rect {
         let inner = panel.inner(area);
         self.render(panel, area);
@@ -74,7 +74,7 @@ impl Canvas<'_> {
         lines.into_iter().zip(area.rows()).for_each(|(line, row)| self.line(line, row));
     }
 
-    /// Says, in the middle of an area, why there is nothing else in it.
+    /// Draws a centred sentence that explains why an area is empty.
     pub fn message(&mut self, sentence: &str, area: Rect) {
         let width = if area.height > 2 { area.width.min(72) } else { area.width };
         let lines = dltop_report::wrap(sentence, width.into());
@@ -86,7 +86,7 @@ impl Canvas<'_> {
         self.drawn.buttons.push((area, command));
     }
 
-    /// Makes a button of each span of a line that has been drawn at the right of a panel's top.
+    /// Makes a button of each span of `line`, which is drawn in the top right corner of `panel`.
     pub fn corner_buttons(&mut self, line: &Line<'_>, panel: Rect, command: fn(usize) -> Command) {
         let mut x = panel.right().saturating_sub(line.width() as u16 + 1);
         for (at, span) in line.iter().enumerate() {
@@ -96,6 +96,7 @@ impl Canvas<'_> {
     }
 
     pub fn select(&mut self, place: Option<&Place>, text: String) {
-        (self.drawn.place, self.drawn.text) = (place.cloned(), Some(text));
+        self.drawn.place = place.cloned();
+        self.drawn.text = Some(text);
     }
 }

@@ -1,4 +1,4 @@
-//! The debugger's commands. They pause and step a live program, and search one that is over.
+//! The debugger's commands. They pause and step a live program, and search a finished run.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -17,19 +17,19 @@ use super::work::{Derived, News, Order};
 #[derive(Default)]
 pub struct Debugging {
     /// An op to go to once its step has been read.
-    aim: Option<Aim>,
+    pending_op: Option<PendingOp>,
     /// Whether to search from the start once the trace has been read.
-    awaits_the_trace: bool,
+    search_when_loaded: bool,
     /// Whether it was a pause that narrowed the screens to one process.
-    has_narrowed: bool,
-    has_told_misses: bool,
+    narrowed_by_pause: bool,
+    has_reported_misses: bool,
     is_cancelled: Arc<AtomicBool>,
     search: Derived<u64, Result<Option<Hit>, String>>,
-    searches: u64,
+    search_count: u64,
 }
 
 #[derive(Clone, Copy)]
-enum Aim {
+enum PendingOp {
     Op(OpId),
     /// The op at which the program has paused, which is yet to be read from its spool.
     Pause(OpId),
@@ -52,7 +52,7 @@ impl Drop for Debugging {
 impl App {
     pub fn start_with(&mut self, breakpoints: &[Breakpoint]) {
         if !breakpoints.is_empty() {
-            self.debugging.awaits_the_trace = self.model.is_replay;
+            self.debugging.search_when_loaded = self.model.is_replay;
             self.set_breakpoints(breakpoints.to_vec());
         }
     }
@@ -62,7 +62,7 @@ impl App {
         self.model.breakpoints = breakpoints;
     }
 
-    /// Whether the command was one of the debugger's.
+    /// Runs `command` if it is a debugger command. Returns whether it was.
     pub fn debug(&mut self, command: Command) -> bool {
         match (command, self.model.paused().map(|(pid, _)| pid)) {
             (Command::Pause, _) => match self.model.process() {
@@ -76,8 +76,8 @@ impl App {
                 for pid in self.model.pauses.keys().copied().chain(self.model.stepping.take()) {
                     self.control.order(Order::Run(pid, Until::Breakpoint));
                 }
-                self.debugging.aim = None;
-                if std::mem::take(&mut self.debugging.has_narrowed) {
+                self.debugging.pending_op = None;
+                if std::mem::take(&mut self.debugging.narrowed_by_pause) {
                     self.narrow(None);
                 }
                 self.pin(None);
@@ -85,7 +85,7 @@ impl App {
             (Command::NextOp | Command::NextStep, None) if self.model.is_paused() => {
                 self.say("it has not stopped yet, and may be waiting for another process; c continues them all");
             }
-            (Command::NextOp, Some(pid)) if !self.is_behind_the_pause() => {
+            (Command::NextOp, Some(pid)) if !self.is_before_paused_op() => {
                 self.step(pid, Until::NextOp);
             }
             (Command::NextStep, Some(pid)) => self.step(pid, Until::NextStep),
@@ -104,7 +104,7 @@ impl App {
         true
     }
 
-    /// Takes in news from the processes and from a search. Says whether there was any.
+    /// Handles updates from the processes and from a search. Returns whether there were any.
     pub fn follow_processes(&mut self) -> bool {
         let mut has_news = false;
         while let Some(news) = self.control.news() {
@@ -117,17 +117,16 @@ impl App {
         }
         if !self.model.is_replay
             && self.model.is_over()
-            && !std::mem::replace(&mut self.debugging.has_told_misses, true)
+            && !std::mem::replace(&mut self.debugging.has_reported_misses, true)
         {
             let missed =
                 self.model.breakpoints.iter().filter(|each| !self.model.stops.contains(each));
             let missed: Vec<_> = missed.map(ToString::to_string).collect();
-            missed
-                .first()
-                .into_iter()
-                .for_each(|_| self.say(format!("no op stopped at {}", missed.join(", "))));
+            if !missed.is_empty() {
+                self.say(format!("no op stopped at {}", missed.join(", ")));
+            }
         }
-        if self.model.is_over() && std::mem::take(&mut self.debugging.awaits_the_trace) {
+        if self.model.is_over() && std::mem::take(&mut self.debugging.search_when_loaded) {
             self.search(0, None, false);
         }
         if self.debugging.search.poll() {
@@ -137,7 +136,7 @@ impl App {
         has_news
     }
 
-    /// Goes to an op of the step on show, or of the one before it.
+    /// Selects an op of the displayed step, or of the step before it.
     pub fn aim_at(&mut self, op: OpId) {
         if let Ok((stretch, step)) = self.model.step()
             && step.detail.position(op).is_some_and(|at| at < step.detail.first)
@@ -145,31 +144,32 @@ impl App {
             self.pin(Some(stretch.number.saturating_sub(1)));
         }
         self.hold_step();
-        self.debugging.aim = Some(Aim::Op(op));
+        self.debugging.pending_op = Some(PendingOp::Op(op));
     }
 
-    /// A NaN begins in one step, which is seldom the last.
+    /// For a NaN finding, goes to the step and the op where the NaN began.
     pub fn seek_finding(&mut self, finding: &Finding) {
         let Some(op) = finding.nan.as_ref().map(|origin| &origin.op) else { return };
         self.pin(Some(op.step.and_then(|step| self.stretch_of(step)).map_or(0, |it| it.number)));
-        self.debugging.aim = Some(Aim::Op(op.id));
+        self.debugging.pending_op = Some(PendingOp::Op(op.id));
     }
 
-    /// Goes to the op that is aimed at, if its step has been read. Says whether it did.
+    /// Selects the pending op, if its step has been read. Returns whether it did.
     pub fn reach_aim(&mut self) -> bool {
-        let Some(aim) = self.debugging.aim else { return false };
-        if matches!(aim, Aim::Pause(_)) {
+        let Some(pending_op) = self.debugging.pending_op else { return false };
+        if matches!(pending_op, PendingOp::Pause(_)) {
             self.model.pinned = self.extent().map(|(_, last)| last);
         }
         let Some((_, step)) = self.model.current_step() else { return false };
         let own = &step.detail.ops[step.detail.first..];
-        let op = match aim {
-            Aim::Op(op) | Aim::Pause(op) => own.iter().find(|each| each.id == op),
-            Aim::First => own.first(),
-            Aim::Last => own.last(),
+        let op = match pending_op {
+            PendingOp::Op(op) | PendingOp::Pause(op) => own.iter().find(|each| each.id == op),
+            PendingOp::First => own.first(),
+            PendingOp::Last => own.last(),
         };
         let Some(op) = op.map(|op| op.id) else { return false };
-        (self.model.op, self.debugging.aim) = (Some(op), None);
+        self.model.op = Some(op);
+        self.debugging.pending_op = None;
         self.screens.graph.show_op(op);
         true
     }
@@ -197,11 +197,13 @@ impl App {
             }
             self.model.freeze(false);
             if self.model.process().is_none_or(|process| process.stream != paused.stream) {
-                self.debugging.has_narrowed |= self.model.narrowed.is_none();
-                self.narrow(Some(paused.stream).filter(|_| self.model.process().is_some()));
+                self.debugging.narrowed_by_pause |= self.model.narrowed.is_none();
+                self.narrow(self.model.process().is_some().then_some(paused.stream));
             }
-            (self.model.op, self.model.values, self.notice) = (Some(paused.op), None, None);
-            self.debugging.aim = Some(Aim::Pause(paused.op));
+            self.model.op = Some(paused.op);
+            self.model.values = None;
+            self.notice = None;
+            self.debugging.pending_op = Some(PendingOp::Pause(paused.op));
             self.show_op();
         }
     }
@@ -212,16 +214,17 @@ impl App {
         }
     }
 
-    /// Whether the inspector has been walked back from the op at which the program stands.
-    fn is_behind_the_pause(&self) -> bool {
+    /// Whether the inspector shows an op earlier than the one at which the program is paused.
+    fn is_before_paused_op(&self) -> bool {
         let paused = self.model.paused().map(|(_, paused)| paused.op);
         self.screen == Focus::Inspector && self.model.op.is_some() && self.model.op < paused
     }
 
-    /// Goes to the op that ran next, or just before.
+    /// Selects the next op if `by` is 1, or the previous op if it is -1.
     fn walk(&mut self, by: isize) {
         let Some((stretch, step)) = self.model.current_step() else { return };
-        let (detail, (first, last)) = (&step.detail, self.extent().unwrap_or_default());
+        let detail = &step.detail;
+        let (first, last) = self.extent().unwrap_or_default();
         let here =
             self.model.op.and_then(|op| detail.position(op)).filter(|&at| at >= detail.first);
         let next = here.map_or(Some(detail.first), |at| at.checked_add_signed(by));
@@ -232,7 +235,8 @@ impl App {
             }
             None => {
                 self.pin(stretch.number.checked_add_signed(by));
-                self.debugging.aim = Some(if by > 0 { Aim::First } else { Aim::Last });
+                self.debugging.pending_op =
+                    Some(if by > 0 { PendingOp::First } else { PendingOp::Last });
             }
         }
     }
@@ -256,12 +260,13 @@ impl App {
         let (Ok(tape), Some(process)) = (self.model.tape.clone(), self.model.process()) else {
             return;
         };
-        let (stream, stretch) = (process.stream, stretch.max(self.extent().unwrap_or_default().0));
-        self.debugging.searches += 1;
+        let stream = process.stream;
+        let stretch = stretch.max(self.extent().unwrap_or_default().0);
+        self.debugging.search_count += 1;
         let breakpoints = self.model.breakpoints.clone();
         let search = Search { stream, breakpoints, stretch, op, is_backward };
         let is_cancelled = self.debugging.is_cancelled.clone();
-        self.debugging.search.want(self.debugging.searches, || {
+        self.debugging.search.want(self.debugging.search_count, || {
             move || tape.search(&search, &is_cancelled).map_err(|error| error.to_string())
         });
         self.say("searching…");
@@ -272,7 +277,7 @@ impl App {
         match found.as_ref().clone() {
             Ok(Some(hit)) => {
                 self.pin(Some(hit.stretch));
-                self.debugging.aim = Some(Aim::Op(hit.op));
+                self.debugging.pending_op = Some(PendingOp::Op(hit.op));
                 self.say(format!("stopped at {}", hit.breakpoint));
                 self.show_op();
             }

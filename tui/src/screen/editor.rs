@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use dltop_analysis::Place;
 
 pub fn open(place: &Place) -> Result<()> {
-    // Made absolute, a path from a trace cannot pass for an option.
+    // An absolute path cannot be mistaken for an option, whatever name the trace holds.
     let file = std::path::absolute(Path::new(&*place.file))?;
     ensure!(file.is_file(), "{} is not on this machine", place.file);
     let named = ["VISUAL", "EDITOR"].into_iter().filter_map(|name| env::var(name).ok());

@@ -1,4 +1,4 @@
-//! What surrounds every screen.
+//! The frame around every screen.
 //!
 //! ```text
 //! header:    the command, its state and its figures
@@ -22,13 +22,13 @@ use super::model::Model;
 use super::theme;
 use super::work::State;
 
-const SMALLEST: (u16, u16) = (60, 16);
+const MIN_WIDTH: u16 = 60;
+const MIN_HEIGHT: u16 = 16;
 
 pub fn draw(canvas: &mut Canvas<'_>, app: &mut App) {
     let area = canvas.buffer.area;
-    if area.width < SMALLEST.0 || area.height < SMALLEST.1 {
-        let advice =
-            format!("dltop needs {} columns and {} rows. q quits.", SMALLEST.0, SMALLEST.1);
+    if area.width < MIN_WIDTH || area.height < MIN_HEIGHT {
+        let advice = format!("dltop needs {MIN_WIDTH} columns and {MIN_HEIGHT} rows. q quits.");
         return canvas.message(&advice, area);
     }
     let has_scrubber = app.model.is_replay || app.model.pinned.is_some() && !app.model.is_paused();
@@ -49,7 +49,7 @@ pub fn draw(canvas: &mut Canvas<'_>, app: &mut App) {
     footer(canvas, bottom, app);
 }
 
-/// What to call a process among others: `rank 1`, `worker 4211`.
+/// A name that tells a process from the others: `rank 1`, `worker 4211`.
 pub fn process_name(process: &ProcessSummary) -> String {
     match (process.role, process.rank) {
         (Role::Main, Some(rank)) => format!("rank {rank}"),
@@ -79,27 +79,30 @@ fn header(canvas: &mut Canvas<'_>, area: Rect, model: &Model) {
     }
     let [left, right] =
         Layout::horizontal([Fill(1), Length(status.width() as u16 + 1)]).areas(area);
-    // The last part of each path says most in the least room.
+    // Show only the last component of each path, to save room.
     let words: Vec<_> = summary.command.iter().filter_map(|word| word.rsplit('/').next()).collect();
     canvas.line(vec![" dltop  ".fg(theme::ACCENT).bold(), words.join(" ").into()], left);
     canvas.line(status, right);
 }
 
-/// The most telling first.
+/// The figures for the header, most important first.
 fn facts(process: &ProcessSummary, model: &Model) -> Vec<String> {
     let (mut facts, lost) = (Vec::new(), model.summary.lost_events);
-    facts.extend((lost > 0).then(|| format!("dropped {lost}")));
+    if lost > 0 {
+        facts.push(format!("dropped {lost}"));
+    }
     if let Some(step) = process.timeline.last() {
         facts.push(match model.is_running() {
             true => format!("step {}", step.index.saturating_add(1)),
             false => text::plural(process.steps, "step"),
         });
-        facts.extend(
-            (process.step_ns() > 0.0)
-                .then(|| format!("{}/step", text::duration(process.step_ns()))),
-        );
+        if process.step_ns() > 0.0 {
+            facts.push(format!("{}/step", text::duration(process.step_ns())));
+        }
         let captured = theme::share(process.captured_steps(), process.steps);
-        facts.extend((captured < 1.0).then(|| format!("captured {}", text::percent(captured))));
+        if captured < 1.0 {
+            facts.push(format!("captured {}", text::percent(captured)));
+        }
     }
     let off: Vec<_> =
         process.switches.iter().filter(|(_, on)| !**on).map(|(name, _)| &**name).collect();
@@ -121,18 +124,19 @@ fn tab_bar(canvas: &mut Canvas<'_>, area: Rect, app: &App) {
     let narrowed = model.narrowed.and(model.process());
     let mut notes: Vec<_> =
         narrowed.map(|it| format!("only {}", process_name(it))).into_iter().collect();
-    notes.extend((!model.filter.is_empty()).then(|| format!("/{}", text::harmless(&model.filter))));
-    notes.extend(
-        (!model.breakpoints.is_empty())
-            .then(|| text::plural(model.breakpoints.len() as u64, "break")),
-    );
+    if !model.filter.is_empty() {
+        notes.push(format!("/{}", text::harmless(&model.filter)));
+    }
+    if !model.breakpoints.is_empty() {
+        notes.push(text::plural(model.breakpoints.len() as u64, "break"));
+    }
     let note = |note: &String| [Span::styled(format!(" {note} "), theme::WARNING), " ".into()];
     let notes: Line<'_> = notes.iter().flat_map(note).collect();
     let room = (notes.width() as u16).min(area.width / 2);
     let [tabs, right] = Layout::horizontal([Fill(1), Length(room)]).areas(area);
     canvas.line(notes, right);
 
-    // Names lose their padding, and then their ends, until all fit.
+    // Drop the tab names' padding, and then truncate them, until all fit.
     let label = |at: usize, (gap, letters): (&str, usize)| match TABS[at] {
         tab if tab == app.screen => format!("{gap}{} {tab:?} ", at + 1),
         tab => format!("{gap}{} {:.letters$} ", at + 1, format!("{tab:?}")).replace("  ", " "),
@@ -151,9 +155,9 @@ fn tab_bar(canvas: &mut Canvas<'_>, area: Rect, app: &App) {
     }
 }
 
-fn progress(canvas: &mut Canvas<'_>, area: Rect, doing: &str, share: f64) {
+fn progress(canvas: &mut Canvas<'_>, area: Rect, activity: &str, share: f64) {
     let bar = theme::bar(share, usize::from(area.width) - 16).fg(theme::ACCENT);
-    canvas.line(vec![format!(" {doing} {:3.0}% ", share * 100.0).bold(), bar], area);
+    canvas.line(vec![format!(" {activity} {:3.0}% ", share * 100.0).bold(), bar], area);
 }
 
 fn footer(canvas: &mut Canvas<'_>, area: Rect, app: &App) {
@@ -166,7 +170,7 @@ fn footer(canvas: &mut Canvas<'_>, area: Rect, app: &App) {
     hints(canvas, area, keys::active(app.focus(), &app.model));
 }
 
-/// As many of the keys that have a hint as fit.
+/// Draws as many key hints as fit.
 pub fn hints(canvas: &mut Canvas<'_>, area: Rect, mut hinted: Vec<&Binding>) {
     hinted.retain(|binding| !binding.hint.is_empty());
     let hint = |binding: &Binding| {

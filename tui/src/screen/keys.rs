@@ -6,7 +6,7 @@ use super::model::Model;
 use Command::*;
 use Focus::*;
 
-/// What has the keyboard: a screen or a dialogue.
+/// The screen or dialogue that has the keyboard focus.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Focus {
     Overview,
@@ -55,7 +55,7 @@ pub enum Command {
     NextTab,
     PreviousTab,
     Filter,
-    /// The filter has been typed.
+    /// The user has finished typing the filter.
     Filtered,
     AllFindings,
     Dataflow,
@@ -64,8 +64,8 @@ pub enum Command {
     Counterpart,
     Original,
     Why,
-    Retrace,
-    Retake,
+    HistoryBack,
+    HistoryForward,
     Narrow,
     Freeze,
     Play,
@@ -97,16 +97,16 @@ pub enum Command {
     OtherRow(usize),
     Column(usize),
     View(usize),
-    /// The scrubber, and a share of the way along it.
+    /// A position on the scrubber, from 0 to 1.
     Scrub(f64),
-    /// A row of a flame, and a moment in it.
-    Moment(usize, u64),
+    /// A row of a flame chart, and a time in it, in nanoseconds.
+    FlamePoint(usize, u64),
     Wheel(i8),
 }
 
 pub struct Binding {
     pub keys: &'static [(&'static str, Command)],
-    /// Its words in the footer, if it stands there.
+    /// The label in the footer, or empty if the binding is not shown there.
     pub hint: &'static str,
     pub help: &'static str,
     pub on: &'static [Focus],
@@ -144,11 +144,11 @@ impl Binding {
     }
 }
 
-const SIDEWAYS: &[(&str, Command)] = &[("←", Left), ("→", Right), ("h", Left), ("l", Right)];
-const ANGLES: &[(&str, Command)] = &[("<", Previous), (">", Next)];
-const SIGNS: &[(&str, Command)] = &[("+", More), ("-", Less), ("=", More)];
+const LEFT_RIGHT: &[(&str, Command)] = &[("←", Left), ("→", Right), ("h", Left), ("l", Right)];
+const ANGLE_BRACKETS: &[(&str, Command)] = &[("<", Previous), (">", Next)];
+const PLUS_MINUS: &[(&str, Command)] = &[("+", More), ("-", Less), ("=", More)];
 const ENTER: &[(&str, Command)] = &[("enter", Open)];
-const PAGES: &[(&str, Command)] =
+const PAGING: &[(&str, Command)] =
     &[("pgup", PageUp), ("pgdn", PageDown), ("ctrl-u", PageUp), ("ctrl-d", PageDown)];
 const DIGITS: &[(&str, Command)] = &[
     ("1", Show(Overview)),
@@ -181,42 +181,42 @@ pub const BINDINGS: &[Binding] = &[
     bind(SCREENS, &[("c", Continue), ("C", ContinueBack)], "search", "search for the next breakpoint, or the one before").when(Model::can_search),
     bind(&[Inspector], &[("n", NextOp), ("N", PreviousOp)], "op", "go to the next op, or the one before").when(|model| !model.is_paused()),
     bind(&[Inspector], &[("N", PreviousOp)], "", "look back at the op before, as it was recorded").when(Model::is_paused),
-    bind(&[Inspector], ANGLES, "tensor", "look at another of the op's tensors"),
-    bind(&[Inspector], SIDEWAYS, "", "scroll the values sideways").when(Model::is_paused),
-    bind(&[Inspector], SIGNS, "slice", "show the next slice of the values, or the one before").when(Model::is_paused),
+    bind(&[Inspector], ANGLE_BRACKETS, "tensor", "look at another of the op's tensors"),
+    bind(&[Inspector], LEFT_RIGHT, "", "scroll the values sideways").when(Model::is_paused),
+    bind(&[Inspector], PLUS_MINUS, "slice", "show the next slice of the values, or the one before").when(Model::is_paused),
     bind(&[Inspector], &[("S", SaveTensor)], ".npy", "save the tensor as a .npy file").when(Model::is_paused),
 
     bind(&[Overview], ENTER, "open", "open the selected finding or line"),
     bind(&[Findings, Ops, Memory], ENTER, "source", "open the line on the Source screen"),
     bind(&[Overview, Findings], &[("d", Dataflow)], "graph", "show the finding's ops in the graph"),
-    bind(&[Findings], PAGES, "", "scroll the finding"),
+    bind(&[Findings], PAGING, "", "scroll the finding"),
     bind(&[Ops], &[("v", NextView)], "group", "group by op, shape, module, line or GPU kernel"),
     bind(&[Memory], &[("v", NextView)], "view", "list what is alive at the peak, or the churn"),
-    bind(&[Ops, Memory], SIDEWAYS, "fold", "fold or unfold a row"),
-    bind(&[Ops, Memory, Processes], ANGLES, "sort", "sort by another column"),
+    bind(&[Ops, Memory], LEFT_RIGHT, "fold", "fold or unfold a row"),
+    bind(&[Ops, Memory, Processes], ANGLE_BRACKETS, "sort", "sort by another column"),
     bind(&[Ops, Memory, Processes], &[("r", Reverse)], "", "reverse the order"),
     bind(&[Source], ENTER, "step in", "step into the line that this one calls"),
-    bind(&[Source], ANGLES, "lines with ops", "go to the previous or next line that ran ops"),
-    bind(&[Source], SIDEWAYS, "file", "open another file"),
-    bind(&[Timeline], SIDEWAYS, "", "select the bar beside this one"),
+    bind(&[Source], ANGLE_BRACKETS, "lines with ops", "go to the previous or next line that ran ops"),
+    bind(&[Source], LEFT_RIGHT, "file", "open another file"),
+    bind(&[Timeline], LEFT_RIGHT, "", "select the bar beside this one"),
     bind(&[Timeline], ENTER, "fit", "zoom to the selected bar"),
-    bind(&[Timeline], SIGNS, "zoom", "zoom in or out"),
+    bind(&[Timeline], PLUS_MINUS, "zoom", "zoom in or out"),
     bind(&[Timeline], &[("v", NextView)], "view", "show one step, or the whole run by stack or by module"),
     bind(&[Timeline], &[("d", Dataflow)], "graph", "show the op in the graph"),
-    bind(&[Timeline], ANGLES, "", "go to the previous or next repeat, cache hit or match"),
+    bind(&[Timeline], ANGLE_BRACKETS, "", "go to the previous or next repeat, cache hit or match"),
     bind(&[Graph], ENTER, "go in", "go into a box, or from an op to its source line"),
-    bind(&[Graph], SIDEWAYS, "", "select the box beside this one"),
-    bind(&[Graph], SIGNS, "unfold", "unfold a box where it is, or fold it away"),
+    bind(&[Graph], LEFT_RIGHT, "", "select the box beside this one"),
+    bind(&[Graph], PLUS_MINUS, "unfold", "unfold a box where it is, or fold it away"),
     bind(&[Graph], &[("K", Producer), ("J", Consumer)], "walk", "walk to a producer, or to a consumer"),
     bind(&[Graph], &[("w", Why)], "why", "say why this call was no repeat of the last"),
     bind(&[Graph], &[("B", Counterpart)], "backward", "go between a forward op and its backward"),
     bind(&[Graph], &[("R", Original)], "", "go from a repeat to the op that first computed it"),
-    bind(&[Graph], ANGLES, "call", "select the previous or next call of an op"),
+    bind(&[Graph], ANGLE_BRACKETS, "call", "select the previous or next call of an op"),
     bind(&[Graph], &[("n", NextOp), ("N", PreviousOp)], "", "go to the next op, or the one before"),
-    bind(&[Graph], &[("H", Retrace), ("L", Retake), ("backspace", Retrace)], "", "go back, or forward again"),
+    bind(&[Graph], &[("H", HistoryBack), ("L", HistoryForward), ("backspace", HistoryBack)], "", "go back, or forward again"),
     bind(&[Processes], ENTER, "narrow", "narrow every screen to this process, or widen again"),
     bind(&[Processes], &[("v", NextView)], "output", "give the program's output the whole screen"),
-    bind(&[Processes], PAGES, "", "scroll the output"),
+    bind(&[Processes], PAGING, "", "scroll the output"),
 
     bind(SCREENS, &[("space", Play)], "play", "play or pause the replay").when(|model| model.is_replay),
     bind(SCREENS, &[("[", EarlierStep), ("]", LaterStep)], "step", "go to the previous or next step"),
@@ -236,7 +236,7 @@ pub const BINDINGS: &[Binding] = &[
     bind(SCREENS, &[("s", Save)], "", "save the recording so far"),
     bind(ANYWHERE, &[("↑", Up), ("↓", Down), ("k", Up), ("j", Down)], "", "move up or down"),
     bind(ANYWHERE, &[("g", Top), ("G", Bottom), ("home", Top), ("end", Bottom)], "", "move to the top or the bottom"),
-    bind(ANYWHERE, PAGES, "", "move by a page"),
+    bind(ANYWHERE, PAGING, "", "move by a page"),
     bind(SCREENS, &[("esc", Back)], "", "go back: out of a filter, a zoom, a box or a past step"),
     bind(SCREENS, DIGITS, "", "open a screen"),
     bind(SCREENS, &[("tab", NextTab), ("shift-tab", PreviousTab)], "", "open the next screen, or the one before"),
@@ -246,7 +246,7 @@ pub const BINDINGS: &[Binding] = &[
     bind(SCREENS, &[("q", Quit)], "quit", "quit"),
 ];
 
-/// The bindings that hold just now, less those whose keys an earlier one has.
+/// The bindings that apply now, except those whose keys are all taken by earlier bindings.
 pub fn active(focus: Focus, model: &Model) -> Vec<&'static Binding> {
     let mut active = Vec::<&Binding>::new();
     for binding in BINDINGS.iter().filter(|each| each.on.is_empty() || each.on.contains(&focus)) {
@@ -258,7 +258,7 @@ pub fn active(focus: Focus, model: &Model) -> Vec<&'static Binding> {
     active
 }
 
-pub fn of_the_picker() -> Vec<&'static Binding> {
+pub fn picker_bindings() -> Vec<&'static Binding> {
     BINDINGS.iter().filter(|each| each.on.is_empty() || each.on == [Picker]).collect()
 }
 
@@ -267,7 +267,7 @@ pub fn command(bindings: &[&Binding], key: &str) -> Option<Command> {
     keys.find(|(name, _)| *name == key).map(|(_, command)| *command)
 }
 
-/// What the table calls a key. Any character but the space is its own name.
+/// A key's name in [`BINDINGS`]. Any character but the space is its own name.
 pub fn name(key: KeyEvent) -> String {
     let name = match key.code {
         KeyCode::Char(letter) if key.modifiers.contains(KeyModifiers::CONTROL) => {

@@ -1,8 +1,8 @@
 //! The terminal screens.
 //!
 //! Keys become [commands](keys). The [`App`] carries them out, itself or through the open
-//! [screen](screens), which draws what the [`Model`] holds. All that may be slow is [`work`] for
-//! other threads.
+//! [screen](screens), which draws what the [`Model`] holds. Anything slow runs on other threads, in
+//! [`work`].
 
 mod app;
 mod canvas;
@@ -41,9 +41,9 @@ pub use picker::pick;
 use terminal::{Input, Terminal};
 use work::Reader;
 
-/// How long to wait for a key before looking for news, with and without work under way.
-const BUSY_PATIENCE: Duration = Duration::from_millis(8);
-const IDLE_PATIENCE: Duration = Duration::from_millis(50);
+/// How long to wait for a key before checking for updates, with and without work under way.
+const BUSY_POLL_INTERVAL: Duration = Duration::from_millis(8);
+const IDLE_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// How much of a live run is kept to go back to and to save.
 const LIVE_TAPE_BYTES: u64 = 1 << 30;
@@ -65,17 +65,17 @@ pub enum Subject {
     Trace,
 }
 
-/// What is to become of the watched program when the screen closes.
+/// What happens to the watched program when the screen closes.
 #[derive(Clone, Copy)]
 pub enum Exit {
-    /// It goes on, but for any signal that was sent to dltop.
+    /// It keeps running. Signals that were sent to dltop are still forwarded.
     Leave,
     Interrupt,
-    /// The terminal has gone.
+    /// The terminal was closed.
     HangUp,
 }
 
-/// What the command line says of the screens.
+/// The screens' options from the command line.
 pub struct Setup<'a> {
     pub subject: Subject,
     pub breakpoints: &'a [Breakpoint],
@@ -90,7 +90,7 @@ pub fn show(
 ) -> Result<(Exit, Arc<Summary>)> {
     let is_replay = matches!(setup.subject, Subject::Trace);
     if !is_replay {
-        give_large_blocks_back();
+        lower_mmap_threshold();
     }
     let cap_bytes = if is_replay { u64::MAX } else { LIVE_TAPE_BYTES };
     let winder = Home::open().and_then(|home| Winder::new(&home, cap_bytes));
@@ -99,23 +99,26 @@ pub fn show(
     let reader = Reader::start(session.taped(winder.ok()), tape.clone().ok(), settings);
     let mut app = App::new(Model::new(is_replay, tape), setup.subject, setup.breakpoints, reader);
     app.notice = notice;
-    let exit = interact(&mut app, setup.palette, signals);
+    let exit = event_loop(&mut app, setup.palette, signals);
     let summary = app.close();
     Ok((exit?, summary?))
 }
 
-fn interact(app: &mut App, palette: Palette, signals: &mut Signals) -> Result<Exit> {
+fn event_loop(app: &mut App, palette: Palette, signals: &mut Signals) -> Result<Exit> {
     let mut terminal = Terminal::enter(palette)?;
     let mut has_changed = true;
     loop {
         if let Some(exit) = signals.pending().find_map(|caught| exit_for(caught, &terminal)) {
             return Ok(exit);
         }
-        app.program().inspect(|program| program.forward_signals());
+        if let Some(program) = app.program() {
+            program.forward_signals();
+        }
         if app.catch_up() || has_changed {
             terminal.draw(|buffer| app.draw(buffer))?;
         }
-        let input = terminal.input(if app.is_busy() { BUSY_PATIENCE } else { IDLE_PATIENCE })?;
+        let input =
+            terminal.input(if app.is_busy() { BUSY_POLL_INTERVAL } else { IDLE_POLL_INTERVAL })?;
         has_changed = input.is_some();
         let action = match input {
             Some(Input::Gone) => return Ok(Exit::HangUp),
@@ -132,11 +135,13 @@ fn interact(app: &mut App, palette: Palette, signals: &mut Signals) -> Result<Ex
             Some(Action::Suspend) => terminal.suspend()?,
             Some(Action::Copy(text)) => terminal.copy(&text),
             Some(Action::Edit(place)) => {
-                if let Err(failure) = terminal.lend(|| editor::open(&place))? {
+                if let Err(failure) = terminal.release_during(|| editor::open(&place))? {
                     app.say(format!("{failure:#}"));
                 }
                 // A Ctrl-C that was typed in the editor was not meant for dltop.
-                app.program().inspect(|program| program.forward_signals_but_the_keyboards());
+                if let Some(program) = app.program() {
+                    program.forward_signals_except_keyboard();
+                }
                 let mut sent = signals.pending().filter(|caught| !caught.from_kernel);
                 if let Some(exit) = sent.find_map(|caught| exit_for(caught, &terminal)) {
                     return Ok(exit);
@@ -154,12 +159,13 @@ fn exit_for(caught: Caught, terminal: &Terminal) -> Option<Exit> {
     } else {
         Exit::Leave
     };
-    caught.is_ending().then_some(exit)
+    caught.is_terminating().then_some(exit)
 }
 
-/// A live run makes new tables of some megabytes several times a second, on several threads. Left to
-/// itself, glibc learns to keep such blocks in each thread's heap, and memory creeps up by a half.
-fn give_large_blocks_back() {
+/// Makes glibc return large blocks to the system. A live run allocates tables of some megabytes
+/// several times a second, on several threads. By default glibc starts to keep such blocks in each
+/// thread's heap, and memory use grows by a half.
+fn lower_mmap_threshold() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     // SAFETY: it only changes a setting, under the allocator's own lock.
     unsafe {

@@ -9,10 +9,10 @@ use super::canvas::Canvas;
 use super::theme;
 use super::widgets::ansi;
 
-/// The screen keeps this much of the end. All of it is printed when the screen closes.
-const KEPT_BYTES: u64 = 64 << 10;
-const KEPT_LOSSES: usize = 1024;
-const KEPT_ROWS: u16 = 500;
+/// How much of the output's end the screen keeps. All of it is printed when the screen closes.
+const TAIL_BYTES: u64 = 64 << 10;
+const MAX_LOSSES: usize = 1024;
+const EMULATOR_ROWS: u16 = 500;
 
 pub struct Output {
     file: File,
@@ -22,10 +22,10 @@ pub struct Output {
     emulated: Option<vt100::Parser>,
     /// How many rows before the end the view is.
     pub scrolled_back: usize,
-    /// The latest losses that it has printed.
+    /// The latest training losses that the program has printed.
     pub losses: Vec<f64>,
-    /// How much of it has been searched for those.
-    searched: u64,
+    /// How much of the output has been scanned for losses.
+    scanned_bytes: u64,
 }
 
 impl Output {
@@ -37,29 +37,33 @@ impl Output {
             emulated: None,
             scrolled_back: 0,
             losses: Vec::new(),
-            searched: 0,
+            scanned_bytes: 0,
         }
     }
 
-    /// Whether there was more.
+    /// Reads any new output. Returns whether there was some.
     pub fn read_more(&mut self) -> bool {
         let length = self.file.metadata().map_or(self.length, |file| file.len());
         if length == self.length {
             return false;
         }
-        (self.length, self.emulated) = (length, None);
+        self.length = length;
+        self.emulated = None;
         self.tail.clear();
-        let start = length.saturating_sub(KEPT_BYTES);
+        let start = length.saturating_sub(TAIL_BYTES);
         let sought = self.file.seek(SeekFrom::Start(start));
-        let _ = sought.and_then(|_| (&self.file).take(KEPT_BYTES).read_to_end(&mut self.tail));
+        let _ = sought.and_then(|_| (&self.file).take(TAIL_BYTES).read_to_end(&mut self.tail));
         let is_end = |byte: &u8| b"\r\n".contains(byte);
         let whole = self.tail.iter().rposition(is_end).unwrap_or(0);
-        let new =
-            self.tail.get(self.searched.saturating_sub(start) as usize..whole).unwrap_or_default();
-        self.losses
-            .extend(new.split(is_end).filter_map(|line| loss(&String::from_utf8_lossy(line))));
-        self.losses.drain(..self.losses.len().saturating_sub(KEPT_LOSSES));
-        self.searched = start + whole as u64;
+        let new = self
+            .tail
+            .get(self.scanned_bytes.saturating_sub(start) as usize..whole)
+            .unwrap_or_default();
+        self.losses.extend(
+            new.split(is_end).filter_map(|line| parse_loss(&String::from_utf8_lossy(line))),
+        );
+        self.losses.drain(..self.losses.len().saturating_sub(MAX_LOSSES));
+        self.scanned_bytes = start + whole as u64;
         true
     }
 
@@ -69,7 +73,7 @@ impl Output {
         canvas.render(panel, area);
         self.emulated.take_if(|emulated| emulated.screen().size().1.get() != inner.width.max(2));
         let emulated = self.emulated.get_or_insert_with(|| {
-            let mut emulator = ansi::emulator(KEPT_ROWS, inner.width);
+            let mut emulator = ansi::emulator(EMULATOR_ROWS, inner.width);
             ansi::write(&mut emulator, &self.tail);
             emulator
         });
@@ -82,7 +86,7 @@ impl Output {
 }
 
 /// The training loss in a line such as `step 3, loss: 0.25`.
-fn loss(line: &str) -> Option<f64> {
+fn parse_loss(line: &str) -> Option<f64> {
     let line = line.to_lowercase();
     let mut words = line
         .split([' ', '\t', ':', '=', ',', '\'', '"', '[', ']', '(', ')', '{', '}', '|'])
@@ -108,7 +112,7 @@ mod tests {
             " 5%|#  | 5/99 [00:01, Loss=2.5e-1]",
             "val loss: 9, train loss: tensor(0.25, grad_fn=<Mean>)",
         ];
-        assert_eq!(lines.map(super::loss), [Some(0.25); 4]);
-        assert_eq!(["val_loss 3", "no loss of data", "loss"].map(super::loss), [None; 3]);
+        assert_eq!(lines.map(super::parse_loss), [Some(0.25); 4]);
+        assert_eq!(["val_loss 3", "no loss of data", "loss"].map(super::parse_loss), [None; 3]);
     }
 }

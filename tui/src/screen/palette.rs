@@ -19,7 +19,8 @@ impl Palette {
 
     pub(super) fn apply(self, buffer: &mut Buffer) {
         for cell in &mut buffer.content {
-            // Text is made harmless where it is read. This is for any that a screen has missed.
+            // Control characters are replaced where text is read. This catches any that were
+            // missed.
             if cell.symbol().contains(text::is_command) {
                 cell.set_char(char::REPLACEMENT_CHARACTER);
             }
@@ -35,16 +36,17 @@ impl Palette {
                 }
             }
             if !self.has_colour {
-                (cell.fg, cell.bg) = (Color::Reset, Color::Reset);
+                cell.fg = Color::Reset;
+                cell.bg = Color::Reset;
             }
             if self.is_ascii && !cell.symbol().is_ascii() {
-                cell.set_char(cell.symbol().chars().next().map_or('?', plain));
+                cell.set_char(cell.symbol().chars().next().map_or('?', to_ascii));
             }
         }
     }
 }
 
-fn plain(character: char) -> char {
+fn to_ascii(character: char) -> char {
     match character {
         '─' | '╌' | '╸' => '-',
         '━' | '≡' => '=',

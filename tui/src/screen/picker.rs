@@ -1,4 +1,4 @@
-//! The list of processes from which bare `dltop` lets one be picked.
+//! The process picker, which `dltop` shows when it has no arguments.
 
 use std::time::{Duration, Instant};
 
@@ -12,7 +12,7 @@ use super::canvas::{Canvas, Drawn};
 use super::keys::{self, Command};
 use super::terminal::{Input, Terminal};
 use super::widgets::{Column, Cursor, Table};
-use super::{IDLE_PATIENCE, Palette, theme};
+use super::{IDLE_POLL_INTERVAL, Palette, theme};
 use crate::source::{self, Signals, Watchable};
 
 const REFRESH: Duration = Duration::from_secs(2);
@@ -24,8 +24,10 @@ pub fn pick(
     signals: &mut Signals,
 ) -> Result<Option<u32>> {
     let mut terminal = Terminal::enter(palette)?;
-    let (mut cursor, mut listed, mut drawn) = (Cursor::default(), Instant::now(), None);
-    while !signals.pending().any(|caught| caught.is_ending()) {
+    let mut cursor = Cursor::default();
+    let mut listed = Instant::now();
+    let mut drawn = None;
+    while !signals.pending().any(|caught| caught.is_terminating()) {
         if drawn.is_none() {
             terminal.draw(|buffer| {
                 let mut canvas = Canvas { buffer, drawn: Drawn::default() };
@@ -34,10 +36,10 @@ pub fn pick(
             })?;
         }
         let selected = processes.get(cursor.selected).map(|process| process.pid);
-        let input = terminal.input(IDLE_PATIENCE)?;
+        let input = terminal.input(IDLE_POLL_INTERVAL)?;
         let command = match drawn.take_if(|_| input.is_some()).zip(input) {
             Some((_, Input::Gone)) => break,
-            Some((_, Input::Key(key))) => keys::command(&keys::of_the_picker(), &key),
+            Some((_, Input::Key(key))) => keys::command(&keys::picker_bindings(), &key),
             Some((drawn, Input::Mouse(mouse))) => drawn.command(mouse),
             _ => None,
         };
@@ -47,7 +49,9 @@ pub fn pick(
             Some(Command::Suspend) => terminal.suspend()?,
             Some(command) => _ = cursor.act(command),
             None if listed.elapsed() > REFRESH => {
-                (processes, listed, drawn) = (source::watchable()?, Instant::now(), None);
+                processes = source::watchable()?;
+                listed = Instant::now();
+                drawn = None;
                 cursor.selected =
                     processes.iter().position(|it| Some(it.pid) == selected).unwrap_or(0);
             }
@@ -71,5 +75,5 @@ fn draw(canvas: &mut Canvas<'_>, processes: &[Watchable], cursor: &mut Cursor) {
     };
     Table { columns: &columns, rows: processes.len(), sort: None, cursor: Some(cursor) }
         .draw(canvas, inner, cell);
-    super::frame::hints(canvas, footer, keys::of_the_picker());
+    super::frame::hints(canvas, footer, keys::picker_bindings());
 }

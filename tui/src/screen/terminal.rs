@@ -1,4 +1,4 @@
-//! Takes the terminal, and gives it back however the screen ends.
+//! Takes over the terminal, and restores it however the screen ends.
 
 use std::io::{self, BufWriter, Stdout};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -26,9 +26,9 @@ use super::palette::Palette;
 const MOUSE_ON: &str = "\x1b[?1002h\x1b[?1006h";
 const MOUSE_OFF: &str = "\x1b[?1006l\x1b[?1002l";
 
-/// Whether the terminal is the shell's or an editor's. A request to stop is then obeyed at once.
+/// Whether the shell or an editor has the terminal. SIGTSTP then stops dltop at once.
 static IS_RELEASED: LazyLock<Arc<AtomicBool>> = LazyLock::new(|| Arc::new(true.into()));
-static IS_TOLD_TO_STOP: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
+static IS_SUSPEND_REQUESTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 
 type Screen = ratatui::Terminal<CrosstermBackend<BufWriter<Stdout>>>;
 
@@ -53,10 +53,10 @@ impl Terminal {
         static HOOKS: Once = Once::new();
         HOOKS.call_once(|| {
             let _ = flag::register_conditional_default(SIGTSTP, IS_RELEASED.clone());
-            let _ = flag::register(SIGTSTP, IS_TOLD_TO_STOP.clone());
+            let _ = flag::register(SIGTSTP, IS_SUSPEND_REQUESTED.clone());
             let report = std::panic::take_hook();
             std::panic::set_hook(Box::new(move |panic| {
-                give_back();
+                restore_terminal();
                 report(panic);
             }));
         });
@@ -69,7 +69,7 @@ impl Terminal {
     }
 
     pub fn draw(&mut self, draw: impl FnOnce(&mut Buffer)) -> Result<()> {
-        // Another thread's panic has given the terminal back, and its message is to stay in sight.
+        // A panic on another thread restores the terminal. Do not draw over its message.
         if !IS_RELEASED.load(Relaxed) {
             let drawn = self.screen.draw(|frame| {
                 draw(frame.buffer_mut());
@@ -85,14 +85,14 @@ impl Terminal {
         Ok(())
     }
 
-    /// Waits up to `patience` for something to happen.
-    pub fn input(&mut self, patience: Duration) -> Result<Option<Input>> {
-        if IS_TOLD_TO_STOP.load(Relaxed) {
+    /// Waits up to `timeout` for input.
+    pub fn input(&mut self, timeout: Duration) -> Result<Option<Input>> {
+        if IS_SUSPEND_REQUESTED.load(Relaxed) {
             return self.suspend().map(|()| Some(Input::Redraw));
         }
         // On a terminal that has gone, crossterm either fails or tries again until its time is up.
         let event =
-            event::poll(patience).and_then(|is_ready| is_ready.then(event::read).transpose());
+            event::poll(timeout).and_then(|is_ready| is_ready.then(event::read).transpose());
         if self.is_gone() {
             return Ok(Some(Input::Gone));
         }
@@ -115,13 +115,13 @@ impl Terminal {
 
     /// Stops dltop, as Ctrl-Z does, until the shell brings it back.
     pub fn suspend(&mut self) -> Result<()> {
-        self.lend(|| _ = signal_hook::low_level::raise(SIGSTOP))
+        self.release_during(|| _ = signal_hook::low_level::raise(SIGSTOP))
     }
 
-    /// Lets something else use the terminal.
-    pub fn lend<T>(&mut self, borrower: impl FnOnce() -> T) -> Result<T> {
-        give_back();
-        let result = borrower();
+    /// Restores the terminal while `run` uses it, and then takes it over again.
+    pub fn release_during<T>(&mut self, run: impl FnOnce() -> T) -> Result<T> {
+        restore_terminal();
+        let result = run();
         self.take().map(|()| result)
     }
 
@@ -131,25 +131,26 @@ impl Terminal {
     }
 
     fn take(&mut self) -> Result<()> {
-        IS_TOLD_TO_STOP.store(false, Relaxed);
+        IS_SUSPEND_REQUESTED.store(false, Relaxed);
         crossterm::terminal::enable_raw_mode().context("cannot use the terminal")?;
         IS_RELEASED.store(false, Relaxed);
         execute!(io::stdout(), EnterAlternateScreen, Clear(ClearType::All), Print(MOUSE_ON))?;
         // Otherwise pasted text would be taken for keys, some of which stop the program.
         execute!(io::stdout(), EnableBracketedPaste)?;
-        // Twice empties both buffers, so that the next frame is drawn whole.
-        (0..2).for_each(|_| self.screen.swap_buffers());
+        // Swapping twice clears both buffers, so that the next frame is drawn in full.
+        self.screen.swap_buffers();
+        self.screen.swap_buffers();
         Ok(())
     }
 }
 
 impl Drop for Terminal {
     fn drop(&mut self) {
-        give_back();
+        restore_terminal();
     }
 }
 
-fn give_back() {
+fn restore_terminal() {
     if !IS_RELEASED.swap(true, Relaxed) {
         let _ = execute!(
             io::stdout(),
@@ -180,7 +181,7 @@ mod tests {
     }
 
     #[test]
-    fn a_panic_gives_the_terminal_back_before_its_message() {
+    fn a_panic_restores_the_terminal_before_its_message() {
         let pair = portable_pty::native_pty_system().openpty(PtySize::default()).unwrap();
         let mut command = CommandBuilder::new(std::env::current_exe().unwrap());
         command.args(["panics_on_another_thread", "--ignored", "--nocapture"]);

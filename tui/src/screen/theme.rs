@@ -65,7 +65,7 @@ pub fn bar(share: f64, width: usize) -> String {
     format!("{:<width$}", "━".repeat(halves / 2) + &"╸".repeat(halves % 2))
 }
 
-/// A figure for a table, in which a zero recedes.
+/// A figure for a table, where zero is shown as a dim dot.
 pub fn figure<'a>(amount: u64, write: fn(f64) -> String) -> Line<'a> {
     if amount == 0 { "·".dim().into() } else { write(amount as f64).into() }
 }
@@ -81,7 +81,7 @@ pub fn count(count: f64) -> String {
     }
 }
 
-/// A tensor's element or a metric, with four figures or so.
+/// A tensor's element or a metric, with about four significant digits.
 pub fn number(number: f64) -> String {
     match number.abs() {
         0.0 => "0".to_owned(),

@@ -13,7 +13,7 @@ use super::step_limit::StepLimit;
 use super::{Source, processes, session_chunk};
 use crate::cli::{Attach, Capture};
 
-const PATIENCE: Duration = Duration::from_secs(3);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Attached {
     begin: Option<SessionBegin>,
@@ -24,19 +24,20 @@ pub struct Attached {
 }
 
 impl Attached {
-    /// Joins a process, for some whole steps or until it is left. Breakpoints are a debugger's to set.
+    /// Attaches to a process, for `--steps` whole steps or until [`Source::leave`]. Breakpoints are
+    /// left for a debugger to set.
     pub fn join(arguments: &Attach, default: Capture) -> Result<Self> {
         let (pid, steps) = (arguments.pid, arguments.steps);
         let capture = arguments.capture.unwrap_or(default);
         let mut channel = processes::connect(pid)?;
         if arguments.debugging.watch.is_some()
-            && let Reply::Refused { reason } = (channel.ask(&Request::WatchNan, PATIENCE))
+            && let Reply::Refused { reason } = (channel.ask(&Request::WatchNan, REPLY_TIMEOUT))
                 .with_context(|| format!("process {pid} does not answer"))?
         {
             bail!("process {pid} cannot be watched for NaNs: {reason}");
         }
         let request = if capture == Capture::All { Request::Watch } else { Request::Sample };
-        let reply = channel.ask(&request, PATIENCE);
+        let reply = channel.ask(&request, REPLY_TIMEOUT);
         let reply = reply.map_err(|error| match error.kind() {
             io::ErrorKind::WouldBlock => anyhow!("process {pid} does not answer: is it stopped?"),
             _ => anyhow!("process {pid} does not answer: {error}"),
@@ -71,7 +72,8 @@ impl Source for Attached {
             pieces =
                 pieces.into_iter().filter_map(|piece| limit.cut(piece)).collect::<Result<_>>()?;
             if limit.is_reached() {
-                (done, outcome) = (true, Outcome::Detached);
+                done = true;
+                outcome = Outcome::Detached;
             }
         }
         if done {

@@ -14,14 +14,14 @@ use dltop_trace::{Home, Slot};
 
 use crate::whole_file::{self, Kind};
 
-const ARRAY: Kind = Kind {
+const NPY_FILE: Kind = Kind {
     name: "a NumPy array",
     is_one: |path| whole_file::start_of(path).starts_with(b"\x93NUMPY"),
     is_private: true,
 };
 
 /// Reading a tensor may mean copying it from a device.
-const PATIENCE: Duration = Duration::from_secs(10);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The one debugger of a process. Dropping it removes the breakpoints and lets the process run on.
 ///
@@ -29,7 +29,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 /// are the program's own, and may hold control characters.
 pub struct Debugger {
     pid: u32,
-    /// `None` after a failure, as a late answer would be taken for that of the next command.
+    /// `None` after a failure, as a late answer would be mistaken for the next command's.
     channel: Option<Channel>,
 }
 
@@ -55,15 +55,15 @@ impl Debugger {
     }
 
     pub fn status(&mut self) -> Result<Status> {
-        self.direct(Command::Status)
+        self.ask_for_status(Command::Status)
     }
 
     /// Replaces the breakpoints. They hold from the next op that starts.
     pub fn set_breakpoints(&mut self, breakpoints: &[Breakpoint]) -> Result<Status> {
-        self.direct(Command::Break(breakpoints.to_vec()))
+        self.ask_for_status(Command::Break(breakpoints.to_vec()))
     }
 
-    /// Stops it after its next op, unless it is paused.
+    /// Pauses the process after its next op, unless it is paused already.
     pub fn pause(&mut self) -> Result<Status> {
         match self.status()? {
             Status { paused: None, .. } => self.run(Until::NextOp),
@@ -72,15 +72,15 @@ impl Debugger {
     }
 
     pub fn run(&mut self, until: Until) -> Result<Status> {
-        self.direct(Command::Run(until))
+        self.ask_for_status(Command::Run(until))
     }
 
-    /// Says that another process of its job is paused, which it may be waiting for.
+    /// Tells the process that a peer in its job is paused, which it may be waiting for.
     pub fn excuse(&mut self) -> Result<Status> {
-        self.direct(Command::PeerIsPaused)
+        self.ask_for_status(Command::PeerIsPaused)
     }
 
-    /// Some rows of a tensor of the op at which it is paused.
+    /// Reads some rows of a tensor of the op at which the process is paused.
     pub fn window(&mut self, slot: Slot, window: Window) -> Result<Vec<Vec<Number>>> {
         match self.ask(Command::Window(slot, window))? {
             Answer::Window(rows) => Ok(rows),
@@ -88,12 +88,14 @@ impl Debugger {
         }
     }
 
-    /// Writes such a tensor as a `.npy` file, whole or not at all. NumPy has no bf16, so that
-    /// becomes f32. It is dltop that writes, so a full disk is no harm to the program.
+    /// Writes a tensor of the paused op as a `.npy` file, atomically. NumPy has no bf16, so that
+    /// becomes f32. dltop does the writing, so a full disk cannot harm the program.
     pub fn save(&mut self, tensor: &TensorReport, path: &Path) -> Result<()> {
         let cannot = || format!("cannot write {}", path.display());
         ensure!(!path.exists() || path.is_file(), "{}: it is no plain file", cannot());
-        ARRAY.write(path, |file| self.write_npy(tensor, BufWriter::new(file))).with_context(cannot)
+        NPY_FILE
+            .write(path, |file| self.write_npy(tensor, BufWriter::new(file)))
+            .with_context(cannot)
     }
 
     fn write_npy(&mut self, tensor: &TensorReport, mut out: impl Write) -> Result<()> {
@@ -126,7 +128,7 @@ impl Debugger {
         Ok(pairs.map(|&[high, low]| value(high) << 4 | value(low)).collect())
     }
 
-    fn direct(&mut self, command: Command) -> Result<Status> {
+    fn ask_for_status(&mut self, command: Command) -> Result<Status> {
         match self.ask(command)? {
             Answer::Status(status) => Ok(status),
             _ => bail!("process {} gave the answer to another question", self.pid),
@@ -136,7 +138,7 @@ impl Debugger {
     fn ask(&mut self, command: Command) -> Result<Answer> {
         let gone = || format!("process {} does not answer", self.pid);
         let mut channel = self.channel.take().with_context(gone)?;
-        let reply = channel.ask(&Request::Debug { command }, PATIENCE).with_context(gone)?;
+        let reply = channel.ask(&Request::Debug { command }, REPLY_TIMEOUT).with_context(gone)?;
         self.channel = Some(channel);
         match reply {
             Reply::Debugging { answer } => Ok(answer),
@@ -146,7 +148,7 @@ impl Debugger {
     }
 }
 
-/// What starts a file of NumPy's format 1.0, and the size of each element that follows.
+/// The header of a file in NumPy's format 1.0, and the size of each element that follows.
 fn npy_header(tensor: &TensorReport) -> Result<(Vec<u8>, usize)> {
     let (kind, size) = match tensor.dtype.as_str() {
         "bool" => ('b', 1),
@@ -163,7 +165,8 @@ fn npy_header(tensor: &TensorReport) -> Result<(Vec<u8>, usize)> {
         format!("{{'descr': '<{kind}{size}', 'fortran_order': False, 'shape': ({shape})}}");
     // With the ten bytes before it and its line end, the header fills a multiple of 64.
     let width = (fields.len() + 11).next_multiple_of(64) - 11;
-    let (length, fields) = (u16::try_from(width + 1)?.to_le_bytes(), format!("{fields:width$}\n"));
+    let length = u16::try_from(width + 1)?.to_le_bytes();
+    let fields = format!("{fields:width$}\n");
     Ok(([b"\x93NUMPY\x01\x00", &length[..], fields.as_bytes()].concat(), size))
 }
 
@@ -172,9 +175,9 @@ fn npy_header(tensor: &TensorReport) -> Result<(Vec<u8>, usize)> {
 pub fn debuggable(home: &Home, root: u32) -> Vec<u32> {
     let parent = |pid: &u32| {
         let status = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-        // The fourth field. The second is a name of any form.
+        // The parent is the fourth field. The second is a name, which may hold any character.
         status.rsplit_once(')')?.1.split_whitespace().nth(1)?.parse().ok()
     };
-    let is_of_the_job = |&pid: &u32| std::iter::successors(Some(pid), parent).any(|it| it == root);
-    home.pids().unwrap_or_default().into_iter().filter(is_of_the_job).collect()
+    let is_in_job = |&pid: &u32| std::iter::successors(Some(pid), parent).any(|it| it == root);
+    home.pids().unwrap_or_default().into_iter().filter(is_in_job).collect()
 }

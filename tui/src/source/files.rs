@@ -11,9 +11,9 @@ use dltop_trace::format::Piece;
 
 use super::Source;
 
-/// The pieces that the reading thread may be ahead by.
-const AHEAD: usize = 16;
-const PATIENCE: Duration = Duration::from_millis(50);
+/// How many pieces the reading thread may queue.
+const READ_AHEAD: usize = 16;
+const POLL_TIMEOUT: Duration = Duration::from_millis(50);
 
 pub struct Files {
     /// Reading begins with the first poll.
@@ -33,16 +33,18 @@ impl Files {
 impl Source for Files {
     fn poll(&mut self) -> Result<Option<Vec<Piece>>> {
         if let Some(Plan { jobs, progress, .. }) = self.plan.take() {
-            let (sender, pieces) = mpsc::sync_channel(AHEAD);
+            let (sender, pieces) = mpsc::sync_channel(READ_AHEAD);
             self.pieces = Some(pieces);
             // Nothing waits for this thread, as it may be stuck on a pipe.
             thread::spawn(move || {
                 let mut send = |piece| _ = sender.send(Ok(piece)).map_err(|_| progress.cancel());
                 let read = jobs.into_iter().try_for_each(|job| job.pieces(&progress, &mut send));
-                read.err().into_iter().for_each(|failure| _ = sender.send(Err(failure)));
+                if let Err(failure) = read {
+                    let _ = sender.send(Err(failure));
+                }
             });
         }
-        match self.pieces.as_ref().map(|pieces| pieces.recv_timeout(PATIENCE)) {
+        match self.pieces.as_ref().map(|pieces| pieces.recv_timeout(POLL_TIMEOUT)) {
             Some(Ok(piece)) => Ok(Some(vec![piece?])),
             Some(Err(RecvTimeoutError::Timeout)) => Ok(Some(Vec::new())),
             Some(Err(RecvTimeoutError::Disconnected)) | None => Ok(None),
@@ -56,6 +58,7 @@ impl Source for Files {
 
     fn leave(&mut self) {
         self.progress.cancel();
-        (self.plan, self.pieces) = (None, None);
+        self.plan = None;
+        self.pieces = None;
     }
 }

@@ -10,14 +10,15 @@ use super::signals::Caught;
 /// How long after dltop a sender may signal the rest of the job. A signal to dltop alone is passed
 /// on this much later.
 const GRACE: Duration = Duration::from_millis(250);
-/// How long before dltop it may do so.
+/// How long before dltop a sender may signal the rest of the job.
 const HEAD_START: Duration = Duration::from_secs(3);
 /// `timeout` signals its child and then its group, so dltop may catch one request twice.
-const ECHO: Duration = Duration::from_millis(60);
+const DUPLICATE_WINDOW: Duration = Duration::from_millis(60);
 /// After a terminal has gone, the shell and the kernel may each send a SIGHUP of their own.
-const HANG_UP: Duration = Duration::from_secs(2);
+const HANG_UP_WINDOW: Duration = Duration::from_secs(2);
 
-/// All that end a process or are its messages, but for those that mean a fault in dltop itself.
+/// The signals to forward: those that end a process or notify it, except those that mean a fault in
+/// dltop itself.
 pub fn forwarded() -> impl Iterator<Item = c_int> {
     use libc::{SIGABRT, SIGALRM, SIGHUP, SIGINT, SIGIO, SIGPROF, SIGQUIT, SIGTERM, SIGURG};
     use libc::{SIGUSR1, SIGUSR2, SIGVTALRM, SIGWINCH, SIGXCPU};
@@ -33,44 +34,48 @@ pub fn forwarded() -> impl Iterator<Item = c_int> {
 
 #[derive(Default)]
 pub struct Forwarding {
-    /// The signals that wait to see whether the program is sent them too, and when each is due.
+    /// Caught signals that are held back in case the program is sent them too, and when each is
+    /// due.
     held: Vec<(Caught, Instant)>,
-    /// Until when a signal that is caught is one that the program already has.
+    /// For each signal that the program has received, until when dltop's copy counts as the same
+    /// one.
     delivered: HashMap<c_int, Instant>,
-    last_look: Option<Instant>,
+    last_poll: Option<Instant>,
     /// When the terminal was found to be gone.
     hung_up: Option<Instant>,
 }
 
 impl Forwarding {
-    /// The terminal has gone, which makes one SIGHUP however many dltop is sent for it.
+    /// Notes that the terminal was closed. The program gets one SIGHUP, however many dltop
+    /// receives.
     pub fn hang_up(&mut self, now: Instant) {
         self.held.retain(|(caught, _)| caught.signal != libc::SIGHUP);
         self.held.push((Caught { signal: libc::SIGHUP, from_kernel: true }, now));
         self.hung_up = Some(now);
     }
 
-    /// Takes in what dltop has caught, and the bits of what the witness has been sent. Returns what
-    /// is now to be passed on.
+    /// Takes the signals that dltop has caught, and the bit mask of those sent to the witness.
+    /// Returns the signals to forward now.
     pub fn advance(&mut self, caught: &[Caught], witnessed: u64, now: Instant) -> Vec<Caught> {
-        // What is caught now may have come at any time since the last look.
-        let since = self.last_look.replace(now).unwrap_or(now);
+        // A signal that is caught now may have arrived at any time since the last poll.
+        let since = self.last_poll.replace(now).unwrap_or(now);
         self.delivered.retain(|_, until| *until >= since);
         for signal in (1..=64).filter(|signal| witnessed >> (signal - 1) & 1 == 1) {
             self.delivered.insert(signal, now + HEAD_START);
         }
         for caught in caught {
-            // The kernel's others are about dltop's own window, timers and limits.
-            let is_ours = caught.from_kernel && !caught.is_ending();
-            let is_an_echo = caught.signal == libc::SIGHUP
-                && self.hung_up.is_some_and(|then| since < then + HANG_UP);
-            if !is_ours && !is_an_echo {
+            // The kernel's other signals concern dltop's own window, timers and limits.
+            let is_ours = caught.from_kernel && !caught.is_terminating();
+            let is_duplicate = caught.signal == libc::SIGHUP
+                && self.hung_up.is_some_and(|then| since < then + HANG_UP_WINDOW);
+            if !is_ours && !is_duplicate {
                 self.held.push((*caught, now + GRACE));
             }
         }
         self.held.retain(|(caught, _)| {
-            let until = self.delivered.get_mut(&caught.signal);
-            until.map(|until| *until = (*until).min(now + ECHO)).is_none()
+            let Some(until) = self.delivered.get_mut(&caught.signal) else { return true };
+            *until = (*until).min(now + DUPLICATE_WINDOW);
+            false
         });
         self.held.extract_if(.., |(_, due)| *due <= now).map(|(caught, _)| caught).collect()
     }
@@ -84,7 +89,7 @@ mod tests {
     fn passed_on(to_dltop: &[u64], to_witness: &[u64], hangs_up: Option<u64>) -> usize {
         let (mut forwarding, start) = (Forwarding::default(), Instant::now());
         let caught = Caught { signal: libc::SIGHUP, from_kernel: false };
-        let look = |at: u64| {
+        let poll = |at: u64| {
             let now = start + Duration::from_millis(at);
             if hangs_up == Some(at) {
                 forwarding.hang_up(now);
@@ -92,7 +97,7 @@ mod tests {
             let caught = Vec::from_iter(to_dltop.contains(&at).then_some(caught));
             forwarding.advance(&caught, to_witness.contains(&at).into(), now).len()
         };
-        (0..5000).step_by(25).map(look).sum()
+        (0..5000).step_by(25).map(poll).sum()
     }
 
     #[test]

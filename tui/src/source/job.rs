@@ -9,16 +9,16 @@ use std::time::{Duration, Instant};
 use dltop_trace::spool::{self, SPOOL_VARIABLE};
 
 /// Importing torch takes several times as long as this.
-const INTERVAL: Duration = Duration::from_millis(150);
+const SCAN_INTERVAL: Duration = Duration::from_millis(150);
 /// After the command's end, its other processes get this long to end, or to show that they use
-/// torch. The wait is over sooner once all have been idle for the second time.
+/// torch. The wait is over sooner once all have been idle for [`IDLE_WAIT`].
 const MAX_WAIT: Duration = Duration::from_secs(5);
 const IDLE_WAIT: Duration = Duration::from_millis(450);
-/// The mappings of a process with torch are many, so an unwatched one's are read only so often.
-const MAX_LOOKS: u32 = 20;
+/// A process with torch has many mappings, so an unwatched one's are read at most this many times.
+const MAX_MAP_READS: u32 = 20;
 const MAX_NAMED: usize = 8;
 
-const TORCH: &str = "/libtorch_cpu.so";
+const TORCH_LIBRARY: &str = "/libtorch_cpu.so";
 /// Torch starts these itself, without the probe, to compile and to share memory. They run no model.
 const TORCH_HELPERS: [&str; 3] =
     ["/torch/_inductor/", "from ctypes import cdll", "torch_shm_manager"];
@@ -33,8 +33,15 @@ struct Stat {
     cpu_ticks: u64,
     started: u64,
     virtual_bytes: u64,
-    /// Addresses that an `exec` changes, and a `fork` does not.
-    image: [u64; 2],
+
+    image: Image,
+}
+
+/// Addresses that an `exec` changes, and a `fork` does not.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Image {
+    stack_start: u64,
+    arguments_start: u64,
 }
 
 #[derive(Default)]
@@ -42,17 +49,17 @@ struct Member {
     stat: Stat,
     is_watched: bool,
     /// How many times it has been seen with torch and without the probe.
-    looks: u32,
+    unwatched_scans: u32,
 }
 
 pub struct Job {
     root: u32,
-    /// The end of the path that a watched process has mapped.
-    mark: String,
+    /// A watched process has a file mapped whose path ends in this.
+    lock_file_suffix: String,
     spool: PathBuf,
     members: HashMap<u32, Member>,
-    strangers: HashSet<u32>,
-    /// By pid, what to call each.
+    unrelated: HashSet<u32>,
+    /// The names of the processes that use torch without the probe, by pid.
     unwatched: BTreeMap<u32, String>,
     last_scan: Instant,
     last_busy: Instant,
@@ -65,10 +72,10 @@ impl Job {
         let lock = spool::lock_file(spool.file_name().unwrap_or_default().as_ref());
         Self {
             root: 0,
-            mark: lock.to_string_lossy().into_owned(),
+            lock_file_suffix: lock.to_string_lossy().into_owned(),
             spool: spool.to_owned(),
             members: HashMap::new(),
-            strangers: pids().collect(),
+            unrelated: pids().collect(),
             unwatched: BTreeMap::new(),
             last_scan: Instant::now(),
             last_busy: Instant::now(),
@@ -81,15 +88,15 @@ impl Job {
         self.members.insert(root, Member::default());
     }
 
-    /// Looks at the processes, if that is due.
+    /// Scans the processes, if a scan is due.
     pub fn follow(&mut self) {
-        if self.last_scan.elapsed() >= INTERVAL {
+        if self.last_scan.elapsed() >= SCAN_INTERVAL {
             self.scan();
         }
     }
 
     /// Whether there is no more to wait for, now that the command itself has ended.
-    pub fn has_settled(&mut self) -> bool {
+    pub fn is_finished(&mut self) -> bool {
         if self.ended.is_none() {
             self.scan();
             self.last_busy = self.last_scan;
@@ -100,7 +107,7 @@ impl Job {
             || self.last_scan - ended >= MAX_WAIT
     }
 
-    /// Why the trace is not the whole of the job, a clause each.
+    /// One clause for each process whose work the trace lacks.
     pub fn flaws(&self) -> Vec<String> {
         let unwatched = self.unwatched.iter().map(|(pid, name)| {
             format!(
@@ -118,8 +125,8 @@ impl Job {
     fn scan(&mut self) {
         self.last_scan = Instant::now();
         let all: HashSet<_> = pids().collect();
-        self.strangers.retain(|pid| all.contains(pid));
-        let unknown = all.iter().filter(|pid| !self.strangers.contains(pid));
+        self.unrelated.retain(|pid| all.contains(pid));
+        let unknown = all.iter().filter(|pid| !self.unrelated.contains(pid));
         let mut others: Vec<_> = unknown.filter_map(|&pid| Some((pid, Stat::of(pid)?))).collect();
         // A parent comes before its children.
         others.sort_by_key(|&(pid, stat)| (stat.started, pid));
@@ -128,14 +135,14 @@ impl Job {
             if self.members.contains_key(&pid) || self.belongs(pid, stat) {
                 self.update(pid, stat);
             } else {
-                self.strangers.insert(pid);
+                self.unrelated.insert(pid);
             }
         }
         self.members.retain(|pid, _| alive.contains(pid));
     }
 
-    /// A process whose parent has ended is known by its environment. If it has cleared that, it is
-    /// known by being an orphan in the group.
+    /// Whether a process is part of the job. An orphan is recognised by its environment or, if it
+    /// has cleared that, by its process group.
     fn belongs(&self, pid: u32, stat: Stat) -> bool {
         if self.members.contains_key(&stat.parent) {
             return true;
@@ -153,30 +160,29 @@ impl Job {
 
     fn update(&mut self, pid: u32, stat: Stat) {
         let parent = self.members.get(&stat.parent);
-        let is_a_watched_fork =
-            parent.is_some_and(|it| it.is_watched && it.stat.image == stat.image);
+        let is_watched_fork = parent.is_some_and(|it| it.is_watched && it.stat.image == stat.image);
         let member = self.members.entry(pid).or_default();
         let before = std::mem::replace(&mut member.stat, stat);
         if stat.is_running || stat.cpu_ticks != before.cpu_ticks {
             self.last_busy = self.last_scan;
         }
         if stat.image != before.image {
-            *member = Member { stat, is_watched: is_a_watched_fork, looks: 0 };
+            *member = Member { stat, is_watched: is_watched_fork, unwatched_scans: 0 };
         }
         if member.is_watched
             || stat.virtual_bytes == before.virtual_bytes
-            || member.looks >= MAX_LOOKS
+            || member.unwatched_scans >= MAX_MAP_READS
         {
             return;
         }
         let mappings = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
         let mappings = String::from_utf8_lossy(&mappings);
-        member.is_watched = mappings.contains(&self.mark);
-        if member.is_watched && member.looks > 0 {
-            // Another library had loaded torch's before Python imported it.
+        member.is_watched = mappings.contains(&self.lock_file_suffix);
+        if member.is_watched && member.unwatched_scans > 0 {
+            // Another library had loaded libtorch before Python imported torch.
             self.unwatched.remove(&pid);
-        } else if !member.is_watched && mappings.contains(TORCH) {
-            member.looks += 1;
+        } else if !member.is_watched && mappings.contains(TORCH_LIBRARY) {
+            member.unwatched_scans += 1;
             self.unwatched.extend(name_of(pid).map(|name| (pid, name)));
         }
     }
@@ -187,7 +193,7 @@ impl Stat {
     fn of(pid: u32) -> Option<Self> {
         let text = fs::read(format!("/proc/{pid}/stat")).ok()?;
         let text = String::from_utf8_lossy(&text);
-        // The second field is a name of any form.
+        // The second field is a name, which may hold any character.
         let fields: Vec<_> = text.rsplit_once(')')?.1.split_whitespace().collect();
         let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
         let state = *fields.first().filter(|state| !["Z", "X"].contains(state))?;
@@ -199,7 +205,7 @@ impl Stat {
             cpu_ticks: field(14)? + field(15)?,
             started: field(22)?,
             virtual_bytes: field(23)?,
-            image: [field(28)?, field(48).unwrap_or(0)],
+            image: Image { stack_start: field(28)?, arguments_start: field(48).unwrap_or(0) },
         })
     }
 }
@@ -209,8 +215,8 @@ fn pids() -> impl Iterator<Item = u32> {
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
-/// Its program and script, without the arguments, which may be private. `None` for a helper of
-/// torch's own, and for a process that is ending.
+/// A process's program and script, without the arguments, which may be private. `None` for a helper
+/// of torch's own, and for a process that is ending.
 fn name_of(pid: u32) -> Option<String> {
     let command = fs::read(format!("/proc/{pid}/cmdline")).ok()?;
     let command = String::from_utf8_lossy(&command);

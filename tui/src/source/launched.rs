@@ -17,17 +17,18 @@ use super::job::Job;
 use super::{Program, Source, session_chunk};
 use crate::cli::{Capture, Debugging, Launch, Recording, Watch};
 
-/// After the end, how many more polls may find something: processes left behind may write on.
-const LAST_POLLS: u32 = 4096;
+/// Limits the polls after the command ends, since processes that outlive it may keep writing.
+const MAX_FINAL_POLLS: u32 = 4096;
 
 /// Where a program's standard streams go.
 pub enum Streams {
-    /// Where dltop's do.
+    /// The program shares dltop's streams.
     Inherited,
-    /// Likewise, but its output goes to standard error, to leave the report alone.
+    /// As `Inherited`, but standard output goes to standard error, so as not to mix with the
+    /// report.
     OutputToError,
-    /// It reads nothing and writes to this file. Unlike a pipe, a file cannot make it wait, and
-    /// cannot fail it if dltop is killed.
+    /// The program has no input, and writes to this file. Unlike a pipe, a file cannot block it,
+    /// and does not break if dltop is killed.
     Into(File),
 }
 
@@ -35,10 +36,10 @@ pub struct Launched {
     program: Program,
     job: Job,
     begin: Option<SessionBegin>,
-    /// Letting go of the spool tells every process of the program to stop recording.
+    /// Dropping the spool tells every process of the program to stop recording.
     watched: Option<(Spool, Follower)>,
     leaving: bool,
-    last_polls: u32,
+    final_polls: u32,
 }
 
 impl Launched {
@@ -50,7 +51,7 @@ impl Launched {
         streams: Streams,
     ) -> Result<Self> {
         let home = Home::open()?;
-        let mut child = with_the_probe(command, recording, &home);
+        let mut child = command_with_probe(command, recording, &home);
         let spool = Spool::create(&home).context("cannot make a spool")?;
         let capture = if recording.capture == Some(Capture::Sampled) { "sampled" } else { "all" };
         child.env(SPOOL_VARIABLE, spool.path()).env(CAPTURE_VARIABLE, capture);
@@ -78,7 +79,7 @@ impl Launched {
             begin: Some(SessionBegin { command, attached: false }),
             watched: Some((spool, follower)),
             leaving: false,
-            last_polls: 0,
+            final_polls: 0,
         })
     }
 
@@ -90,20 +91,20 @@ impl Launched {
 /// Replaces this process with the command, which then has the probe and nobody watching.
 pub fn become_dormant(Launch { command, recording }: &Launch) -> anyhow::Error {
     match Home::open() {
-        Ok(home) => anyhow::Error::new(with_the_probe(command, recording, &home).exec())
+        Ok(home) => anyhow::Error::new(command_with_probe(command, recording, &home).exec())
             .context(format!("cannot run {}", command[0].display())),
         Err(error) => error.into(),
     }
 }
 
-fn with_the_probe(command: &[OsString], recording: &Recording, home: &Home) -> Command {
+fn command_with_probe(command: &[OsString], recording: &Recording, home: &Home) -> Command {
     spool::sweep(home);
     super::processes::sweep_sockets(home);
     let mut child = Command::new(&command[0]);
     child
         .args(&command[1..])
         .envs(recording.step.as_ref().map(|position| (STEP_VARIABLE, position)));
-    crate::probe::offer_to(&mut child, home);
+    crate::probe::add_to_python_path(&mut child, home);
     child
 }
 
@@ -113,15 +114,15 @@ impl Source for Launched {
             return Ok(Some(vec![Piece::Chunk(session_chunk(begin)?)]));
         }
         let Some((_, follower)) = &mut self.watched else { return Ok(None) };
-        // Asked before reading, so that all that an ended program wrote is there to be read.
+        // Get the status before reading, so that the read sees all that an ended program wrote.
         let status = self.program.status();
         self.job.follow();
         // A command that has failed gets no verdict, so nothing is to be learnt by waiting.
-        let has_ended = status.is_some_and(|status| !status.success() || self.job.has_settled());
+        let has_ended = status.is_some_and(|status| !status.success() || self.job.is_finished());
         let pieces = follower.poll().context("cannot read the spool")?;
         let ending = has_ended || self.leaving;
-        self.last_polls += u32::from(ending);
-        if !ending || !pieces.is_empty() && self.last_polls < LAST_POLLS {
+        self.final_polls += u32::from(ending);
+        if !ending || !pieces.is_empty() && self.final_polls < MAX_FINAL_POLLS {
             return Ok(Some(pieces));
         }
         self.watched = None;

@@ -35,7 +35,7 @@ pub trait Source: Send {
     /// The pieces that are ready, which may be none. `None` once the run is over and all is read.
     fn poll(&mut self) -> Result<Option<Vec<Piece>>>;
 
-    /// Stops watching early. The polls that follow give what is left, and then end.
+    /// Stops watching early. The polls that follow return the remaining pieces, and then end.
     fn leave(&mut self);
 
     /// How much has been read, from 0 to 1, if the end is known.
@@ -43,7 +43,7 @@ pub trait Source: Send {
         None
     }
 
-    /// How the command ended, if dltop started it and it has.
+    /// How the command ended, if dltop started it and it has ended.
     fn status(&self) -> Option<ExitStatus> {
         None
     }

@@ -1,4 +1,4 @@
-//! The processes that can be attached to, and the way into each.
+//! Lists the processes that can be attached to, and connects to one.
 
 use std::io;
 use std::thread;
@@ -10,10 +10,10 @@ use dltop_trace::control::{Channel, Reply, Request};
 use dltop_trace::{Home, secrets};
 use rustix::process::{Pid, test_kill_process};
 
-/// How long a process has to describe itself, and one that has been entered to open its socket.
-const DESCRIBING: Duration = Duration::from_millis(500);
-const LOADING: Duration = Duration::from_secs(30);
-const WORTH_A_NOTICE: Duration = Duration::from_secs(3);
+const DESCRIBE_TIMEOUT: Duration = Duration::from_millis(500);
+/// How long a process has to open its socket after the probe is injected.
+const PROBE_LOAD_TIMEOUT: Duration = Duration::from_secs(30);
+const NOTICE_DELAY: Duration = Duration::from_secs(3);
 
 /// One of this user's processes.
 pub struct Watchable {
@@ -24,7 +24,7 @@ pub struct Watchable {
 
 pub fn watchable() -> Result<Vec<Watchable>> {
     let home = Home::open()?;
-    let describe = |pid| match home.connect(pid).ok()?.ask(&Request::Describe, DESCRIBING) {
+    let describe = |pid| match home.connect(pid).ok()?.ask(&Request::Describe, DESCRIBE_TIMEOUT) {
         Ok(Reply::Described { process }) => Some(process),
         _ => None,
     };
@@ -45,7 +45,9 @@ pub fn watchable() -> Result<Vec<Watchable>> {
         framework: each.framework,
         command: each.command,
     }));
-    all.iter_mut().for_each(|each| _ = secrets::mask_command(&mut each.command));
+    for process in &mut all {
+        secrets::mask_command(&mut process.command);
+    }
     all.sort_by_key(|each| each.pid);
     Ok(all)
 }
@@ -77,13 +79,14 @@ pub fn connect(pid: u32) -> Result<Channel> {
     if let Some(channel) = connect()? {
         return Ok(channel);
     }
-    enter(pid, &home)?;
-    let (started, mut has_said) = (Instant::now(), false);
-    while started.elapsed() < LOADING {
+    inject_probe(pid, &home)?;
+    let (started, mut has_notified) = (Instant::now(), false);
+    while started.elapsed() < PROBE_LOAD_TIMEOUT {
         if let Some(channel) = connect()? {
             return Ok(channel);
         }
-        if started.elapsed() > WORTH_A_NOTICE && !std::mem::replace(&mut has_said, true) {
+        if started.elapsed() > NOTICE_DELAY && !has_notified {
+            has_notified = true;
             crate::say(format_args!("waiting for the main thread of process {pid} to run Python"));
         }
         thread::sleep(Duration::from_millis(10));
@@ -93,7 +96,7 @@ pub fn connect(pid: u32) -> Result<Channel> {
     )
 }
 
-fn enter(pid: u32, home: &Home) -> Result<()> {
+fn inject_probe(pid: u32, home: &Home) -> Result<()> {
     let folder = crate::probe::unpack(home)?;
     let statement = crate::probe::loading_statement(&folder, home)?;
     Target::inspect(pid, &[&folder, home.path()]).and_then(|target| target.run(&statement)).map_err(|error| {

@@ -1,4 +1,4 @@
-//! A program that dltop has started, and stands in for towards whoever sends signals.
+//! A program that dltop has started, and to which it forwards signals.
 
 use std::ffi::{OsString, c_int};
 use std::os::unix::process::CommandExt;
@@ -38,7 +38,8 @@ impl Program {
         // An ignored signal is caught only afterwards, so that the program inherits it as ignored.
         let (ignored, others): (Vec<_>, Vec<_>) = forwarded().partition(|&it| is_ignored(it));
         let signals = Signals::catch_only(others.into_iter())?;
-        // With a pid next to dltop's, it soon hears from a sender that goes through them in order.
+        // Start the witness first. With a pid next to dltop's, it soon hears from a sender that
+        // signals pids in order.
         let witnessed_group = (!has_own_group).then(getpgrp);
         let witness = witnessed_group.and_then(|group| Witness::start(words, group));
         let child =
@@ -47,7 +48,7 @@ impl Program {
             child,
             words: words.to_vec(),
             has_own_group,
-            signals: signals.and(ignored.into_iter())?,
+            signals: signals.also_catch(ignored.into_iter())?,
             forwarding: Forwarding::default(),
             witness,
             witnessed_group,
@@ -61,7 +62,7 @@ impl Program {
         self.lock().child.id()
     }
 
-    /// How it ended, if it has.
+    /// How the program ended, if it has.
     pub fn status(&self) -> Option<ExitStatus> {
         let mut running = self.lock();
         let status = running.child.try_wait().ok().flatten()?;
@@ -69,12 +70,12 @@ impl Program {
         Some(status)
     }
 
-    /// Those of its processes that a [`Debugger`](super::Debugger) can connect to just now.
+    /// The program's processes that a [`Debugger`](super::Debugger) can connect to now.
     pub fn debuggable(&self) -> Vec<u32> {
         Home::open().map(|home| super::debugger::debuggable(&home, self.pid())).unwrap_or_default()
     }
 
-    /// Sends it a signal of dltop's own.
+    /// Sends the program a signal of dltop's own.
     pub fn signal(&self, signal: c_int) {
         self.lock().send(Caught { signal, from_kernel: false });
     }
@@ -84,12 +85,13 @@ impl Program {
         self.lock().forward(|_| true);
     }
 
-    /// The same, after another program has had the terminal. A Ctrl-C there was meant for that one.
-    pub fn forward_signals_but_the_keyboards(&self) {
+    /// As [`Program::forward_signals`], after another program has had the terminal. A Ctrl-C typed
+    /// there was meant for that program, so it is dropped.
+    pub fn forward_signals_except_keyboard(&self) {
         self.lock().forward(|caught| !caught.from_kernel || caught.signal == libc::SIGHUP);
     }
 
-    /// Tells it that the terminal has gone.
+    /// Tells the program that the terminal was closed.
     pub fn hang_up(&self) {
         self.lock().forwarding.hang_up(Instant::now());
     }
@@ -104,9 +106,9 @@ impl Running {
         let witnessed = self.take_witnessed();
         // With no witness, only a terminal's signal is known to have reached the whole group.
         let shares_terminal = self.witness.is_none() && !self.has_own_group;
-        let is_news =
+        let needs_forwarding =
             |caught: &Caught| is_wanted(caught) && !(shares_terminal && caught.from_kernel);
-        let caught: Vec<_> = self.signals.pending().filter(is_news).collect();
+        let caught: Vec<_> = self.signals.pending().filter(needs_forwarding).collect();
         for caught in self.forwarding.advance(&caught, witnessed, Instant::now()) {
             self.send(caught);
         }
@@ -133,7 +135,8 @@ impl Running {
         let is_for_group = (self.has_own_group || from_kernel) && group != getpgrp();
         let target =
             if is_for_group { -group.as_raw_nonzero().get() } else { self.child.id() as i32 };
-        // SAFETY: it takes any numbers. The child has not been reaped, so these are still its own.
+        // SAFETY: `kill` accepts any numbers. The child is not yet reaped, so the ids are still its
+        // own.
         unsafe { libc::kill(target, signal) };
         if is_for_group {
             let others = self.take_witnessed() & !(1 << (signal - 1));
@@ -144,7 +147,9 @@ impl Running {
 
     /// The program's process group, unless it has ended: its id may be another's by now.
     fn group(&mut self) -> Option<Pid> {
-        matches!(self.child.try_wait(), Ok(None)).then_some(())?;
+        if !matches!(self.child.try_wait(), Ok(None)) {
+            return None;
+        }
         getpgid(Some(Pid::from_child(&self.child))).ok()
     }
 }

@@ -1,4 +1,4 @@
-//! Takes credentials out of a run as it is read, and on request its source too.
+//! Masks credentials in a run as it is read, and on request removes its source too.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ const NO_SOURCE: &str = "The trace holds no source, so `dltop: ignore` comments 
 pub struct Redaction {
     /// Leaves a [`Skeleton`](dltop_trace::Skeleton) in each file's place, so that loops keep their lines.
     pub drops_source: bool,
-    /// A file's name says its language. Any other is Python.
+    /// The names of the Rust files. Any other source is parsed as Python.
     rust_files: HashMap<(StreamId, NameId), Arc<str>>,
     packer: Packer,
 }
@@ -63,7 +63,7 @@ impl Redaction {
 }
 
 /// `python -c CODE` and `sh -ec CODE` have their source in the command line. A plain word after
-/// such a flag is more likely the name of a configuration, and gives nothing away.
+/// such a flag is more likely the name of a configuration, which is kept.
 fn drop_inline_code(command: &mut [String]) {
     let takes_code = |word: &String| {
         let flags = word.strip_prefix('-').filter(|flags| !flags.starts_with('-'));

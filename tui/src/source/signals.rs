@@ -11,29 +11,30 @@ use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithOrigin;
 use signal_hook::low_level::siginfo::Cause;
 
-const ENDING: [c_int; 4] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM];
+const TERMINATING: [c_int; 4] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM];
 
 pub struct Signals(SignalsInfo<WithOrigin>);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Caught {
     pub signal: c_int,
-    /// Whether the kernel sent it, as it does for a terminal, and no process.
+    /// Whether the kernel sent it, as it does for a terminal, rather than a process.
     pub from_kernel: bool,
 }
 
 impl Caught {
     /// Whether it asks dltop to end, and is not a message for the program.
-    pub fn is_ending(&self) -> bool {
-        ENDING.contains(&self.signal)
+    pub fn is_terminating(&self) -> bool {
+        TERMINATING.contains(&self.signal)
     }
 }
 
 impl Signals {
-    /// Catches those that would end dltop with its work unsaved. Call it after starting a program:
-    /// one that inherits an ignored signal, as under `nohup`, must go on ignoring it.
+    /// Catches the signals that would end dltop with its work unsaved. Call it after starting a
+    /// program: one that inherits an ignored signal, as under `nohup`, must go on ignoring it.
     pub fn catch() -> Result<Self> {
-        Self::catch_only(ENDING.into_iter().chain([SIGUSR1, SIGUSR2]))?.survive_a_full_disk()
+        Self::catch_only(TERMINATING.into_iter().chain([SIGUSR1, SIGUSR2]))?
+            .survive_file_size_limit()
     }
 
     pub fn catch_only(signals: impl Iterator<Item = c_int>) -> Result<Self> {
@@ -41,9 +42,9 @@ impl Signals {
     }
 
     /// Catches these as well.
-    pub fn and(self, mut signals: impl Iterator<Item = c_int>) -> Result<Self> {
+    pub fn also_catch(self, mut signals: impl Iterator<Item = c_int>) -> Result<Self> {
         signals.try_for_each(|signal| self.0.add_signal(signal)).context("cannot catch signals")?;
-        self.survive_a_full_disk()
+        self.survive_file_size_limit()
     }
 
     pub fn pending(&mut self) -> impl Iterator<Item = Caught> {
@@ -52,7 +53,7 @@ impl Signals {
     }
 
     /// A trace that outgrows `ulimit -f` is then a failed write, and not the end of dltop.
-    fn survive_a_full_disk(self) -> Result<Self> {
+    fn survive_file_size_limit(self) -> Result<Self> {
         signal_hook::flag::register(SIGXFSZ, Arc::default()).context("cannot catch signals")?;
         Ok(self)
     }
@@ -67,7 +68,8 @@ pub fn is_ignored(signal: c_int) -> bool {
     }
 }
 
-/// Whether a program was asked to stop, which is how many a good run ends. Shells add 128.
+/// Whether a program ended because it was asked to stop, as many good runs do. A shell reports that
+/// as 128 plus the signal.
 pub fn was_stopped(status: ExitStatus) -> bool {
     let signal = status.signal().or(status.code().map(|code| code - 128));
     signal.is_some_and(|signal| [SIGINT, SIGTERM, SIGHUP].contains(&signal))

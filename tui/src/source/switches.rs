@@ -9,9 +9,10 @@ use dltop_trace::control::{Reply, Request};
 
 use super::processes::require_process;
 
-const PATIENCE: Duration = Duration::from_secs(2);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Applies `setting` to the process `pid`, if one is given. Says in a line what is then on and off.
+/// Applies `setting` to the process `pid`, if one is given. Returns a line that lists which
+/// optimisations are then on and off.
 pub fn optimize(pid: u32, setting: Option<&str>) -> Result<String> {
     Ok(describe(&ask(pid, setting)?))
 }
@@ -22,7 +23,7 @@ fn ask(pid: u32, setting: Option<&str>) -> Result<Vec<(String, bool)>> {
         format!("process {pid} has no optimisations to switch: that needs dltop's runtime and dltop_layer::init()")
     })?;
     let request = Request::Optimize { setting: setting.map(str::to_owned) };
-    match channel.ask(&request, PATIENCE) {
+    match channel.ask(&request, REPLY_TIMEOUT) {
         Ok(Reply::Optimizing { switches }) => Ok(switches),
         Ok(Reply::Refused { reason }) => bail!("process {pid} cannot switch: {reason}"),
         Ok(_) => bail!("process {pid} gave an answer that this dltop does not know"),

@@ -1,11 +1,12 @@
-//! A process that stands beside the program, to show which signals were sent to more than dltop.
+//! A helper process that shows which signals were sent to the whole job, and not only to dltop.
 //!
 //! Nothing tells the receiver of a signal who else was sent it. So a small process waits in the
 //! program's process group with every signal blocked. A signal to the group, from the terminal, or
 //! from a scheduler that goes through all of a job's processes is left pending there.
 //!
-//! It is a shell, so that `pkill dltop` passes it by. It has the program's words as its arguments,
-//! so that `pkill -f train.py`, which also matches dltop's command line, does not.
+//! The witness is a shell, so that `pkill dltop` misses it. It has the program's command line as
+//! its arguments, so that `pkill -f train.py`, which matches both dltop and the program, hits it
+//! too.
 
 use std::ffi::OsString;
 use std::io::{Read, Write};
@@ -20,7 +21,7 @@ use rustix::process::Pid;
 /// Each line lists signals to forget: ignoring one discards it, even while it is blocked. The
 /// script ends when dltop closes the pipe, however dltop ends.
 const SCRIPT: &str = "while read list; do trap '' $list; trap - $list; echo; done";
-const PATIENCE: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
+const REPLY_TIMEOUT: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 
 pub struct Witness(Child);
 
@@ -40,7 +41,8 @@ impl Witness {
         Some(witness)
     }
 
-    /// The signals that it has been sent, as bits from signal 1 on. `None` if it cannot tell.
+    /// The witness's pending signals, as a mask with signal 1 in bit 0. `None` if they are
+    /// unreadable.
     pub fn signals(&mut self) -> Option<u64> {
         if let Some(status) = self.0.try_wait().ok()? {
             return status.signal().map(|signal| 1 << (signal - 1));
@@ -50,8 +52,8 @@ impl Witness {
         u64::from_str_radix(pending.trim(), 16).ok()
     }
 
-    /// Has it discard these signals, so that it can show the next of each. Returns whether it did.
-    /// It keeps its pid, since a scheduler may signal the same list of pids again.
+    /// Makes the witness discard these signals, so that it can report each again. Returns whether
+    /// it did. It keeps its pid, since a scheduler may signal the same list of pids again.
     pub fn forget(&mut self, signals: u64) -> bool {
         let (Some(input), Some(output)) = (&mut self.0.stdin, &mut self.0.stdout) else {
             return false;
@@ -59,8 +61,9 @@ impl Witness {
         let numbers = (1..=64).filter(|signal| signals >> (signal - 1) & 1 == 1);
         let list: Vec<_> = numbers.map(|signal: u32| signal.to_string()).collect();
         writeln!(input, "{}", list.join(" ")).is_ok()
-            && retry_on_intr(|| poll(&mut [PollFd::new(output, PollFlags::IN)], Some(&PATIENCE)))
-                == Ok(1)
+            && retry_on_intr(|| {
+                poll(&mut [PollFd::new(output, PollFlags::IN)], Some(&REPLY_TIMEOUT))
+            }) == Ok(1)
             && output.read_exact(&mut [0]).is_ok()
             && self.signals().is_some_and(|left| left & signals == 0)
     }

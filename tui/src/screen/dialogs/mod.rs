@@ -1,4 +1,4 @@
-//! What is drawn over a screen, and takes the keyboard until it is closed.
+//! Dialogues, which are drawn over a screen and have the keyboard until they are closed.
 
 mod prompt;
 mod switches;
@@ -19,7 +19,7 @@ use super::widgets::Cursor;
 use super::work::Order;
 pub use prompt::{Prompt, Question};
 
-const WIDEST: u16 = 110;
+const MAX_WIDTH: u16 = 110;
 
 const BREAKPOINT_FORMS: [(&str, &str); 7] = [
     ("nan, inf", "a result first has one"),
@@ -38,7 +38,7 @@ pub struct Dialog {
     choices: Vec<(String, Option<Target>)>,
 }
 
-/// A dialogue's rows: some to pick from, each of one line or more, and then some to read.
+/// A dialogue's selectable rows, each of one line or more, and the notes beneath them.
 #[derive(Default)]
 struct Contents {
     rows: Vec<Vec<Line<'static>>>,
@@ -55,7 +55,7 @@ impl Dialog {
     }
 
     pub fn draw(&mut self, canvas: &mut Canvas<'_>, area: Rect, model: &Model, screen: Focus) {
-        let room = usize::from(area.width.min(WIDEST)) - 6;
+        let room = usize::from(area.width.min(MAX_WIDTH)) - 6;
         let keys = |focus| {
             let keys = keys::active(focus, model);
             let entry = |binding: &&Binding| (binding.all_keys(), binding.help);
@@ -125,7 +125,8 @@ impl Dialog {
                 canvas.buffer.set_style(row, theme::SELECTED);
             }
             canvas.button(row, Command::Row(at));
-            (left.y, left.height) = (row.bottom(), left.height - row.height);
+            left.y = row.bottom();
+            left.height -= row.height;
         }
         canvas.lines(notes, left);
     }
@@ -155,7 +156,9 @@ impl App {
             (Focus::Choice, Command::Open) => {
                 let target = dialog.choices.get_mut(row).and_then(|(_, target)| target.take());
                 self.dialog = None;
-                target.into_iter().for_each(|target| self.go(target));
+                if let Some(target) = target {
+                    self.go(target);
+                }
             }
             (Focus::Switches, Command::Open | Command::SwitchAll) if self.model.is_running() => {
                 let only = (command == Command::Open).then_some(row);

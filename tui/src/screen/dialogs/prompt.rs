@@ -1,4 +1,4 @@
-//! A question in the footer, and what is done with its answer.
+//! A text prompt in the footer, and the handling of its answer.
 
 use std::path::PathBuf;
 
@@ -40,7 +40,7 @@ impl Prompt {
         let answer = text::harmless(&self.answer);
         let line =
             Line::from(vec![question.fg(theme::ACCENT).bold(), answer.into(), " ".reversed()]);
-        // The end of a long answer is what is being typed.
+        // Keep the end of a long answer visible, since that is where the user types.
         let overflows = line.width() > area.width.into();
         canvas.render(if overflows { line.right_aligned() } else { line }, area);
     }
@@ -93,10 +93,14 @@ impl App {
                 }
                 Err(wrong) => self.say(format!("{answer}: {wrong}")),
             },
-            Question::Trace => self.save(path(&answer)),
+            Question::Trace => self.save(expand_home(&answer)),
             Question::Tensor => match self.model.paused().zip(self.screens.inspector.tensor()) {
                 Some(((pid, _), (_, tensor))) => {
-                    self.control.order(Order::Save(pid, Box::new(tensor.clone()), path(&answer)));
+                    self.control.order(Order::Save(
+                        pid,
+                        Box::new(tensor.clone()),
+                        expand_home(&answer),
+                    ));
                 }
                 None => self.say("the program has moved on"),
             },
@@ -104,8 +108,8 @@ impl App {
     }
 }
 
-/// No shell has seen the answer, so `~/` is still in it.
-fn path(answer: &str) -> PathBuf {
+/// Expands a leading `~/`, as a shell would have.
+fn expand_home(answer: &str) -> PathBuf {
     let in_home = answer.strip_prefix("~/").zip(std::env::home_dir());
     in_home.map_or_else(|| answer.into(), |(rest, home)| home.join(rest))
 }

@@ -59,7 +59,8 @@ fn figures(when: &str, setting: &Setting, before: Option<&Setting>) -> Line<'sta
     line.into()
 }
 
-/// What is to be on once the switch in one row has been flipped, or with none, all have.
+/// Returns the list of optimisations to have on after flipping the switch in `row`. With no row, it
+/// is none of them if any is on, and otherwise all.
 pub(super) fn setting(process: &ProcessSummary, row: Option<usize>) -> String {
     let is_any_on = process.switches.values().any(|&on| on);
     let will_be_on = |&(at, (_, &is_on)): &(usize, (_, &bool))| match row {

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! over the run | within one step | the pool
-//! the lines that held memory at the peak, or that take it most
+//! the lines that held memory at the peak, or that allocate the most
 //! ```
 
 use dltop_analysis::{ProcessSummary, Step, text};
@@ -22,8 +22,8 @@ use crate::screen::widgets::{Columns, Contents, CostTable, Figure};
 const VIEWS: [&str; 2] = ["at the peak", "churn"];
 
 const AT_PEAK: Figure = Figure::new("alive", 90, |cost| cost.peak_bytes, text::bytes);
-const TAKEN: Figure = Figure::new(
-    "taken",
+const ALLOCATED: Figure = Figure::new(
+    "alloc",
     90,
     |cost| cost.allocated_bytes.saturating_add(cost.reused_bytes),
     text::bytes,
@@ -60,8 +60,8 @@ impl Screen for Memory {
         let widths = [Fill(1), Fill(1), Length(if has_pool { 26 } else { 0 })];
         let [run, step, pool] = Layout::horizontal(widths).areas(top);
         over_the_run(canvas, run, process);
-        within_a_step(canvas, step, model);
-        the_pool(canvas, pool, process);
+        within_step(canvas, step, model);
+        pool_panel(canvas, pool, process);
 
         let tree = &breakdown.by_line;
         let peak: u64 = model.processes().filter_map(|process| process.peak_bytes).sum();
@@ -71,24 +71,26 @@ impl Screen for Memory {
             }
             (0, Some(step)) => (format!("Alive at the peak, in step {step}"), vec![AT_PEAK]),
             (0, None) => ("Alive at the peak".to_owned(), vec![AT_PEAK]),
-            _ => ("Taken over the whole run".to_owned(), vec![TAKEN, BLOCKS]),
+            _ => ("Allocated over the whole run".to_owned(), vec![ALLOCATED, BLOCKS]),
         };
-        figures.extend(POOL.into_iter().filter(|_| has_pool && self.view == 1));
+        if has_pool && self.view == 1 {
+            figures.extend(POOL);
+        }
         let choices = theme::choices(VIEWS, self.view);
         canvas.corner_buttons(&choices, bottom, Command::View);
         let mut panel = theme::panel(title).title(choices);
         if let (0, unseen @ 1..) = (self.view, peak.saturating_sub(tree.whole().peak_bytes)) {
-            let rest = format!("and {} that no recorded op took", text::bytes(unseen as f64));
+            let rest = format!("and {} that no recorded op allocated", text::bytes(unseen as f64));
             panel = panel.title_bottom(theme::corner(rest));
         }
         let inner = canvas.panel(panel, bottom);
-        let (unfolds_from, bar_colour) = (f64::INFINITY, theme::MEMORY);
+        let (unfold_threshold, bar_colour) = (f64::INFINITY, theme::MEMORY);
         let contents = Contents {
             tree,
             heading: "line",
             figures: &figures,
             main: 0,
-            unfolds_from,
+            unfold_threshold,
             bar_colour,
         };
         self.tables[self.view].draw(canvas, inner, &contents, model);
@@ -104,7 +106,7 @@ impl Screen for Memory {
     }
 }
 
-/// What tensors held at the end of each step, beneath the most that they held in it.
+/// Charts the live tensor memory at the end of each step, beneath that step's peak.
 pub fn over_the_run(canvas: &mut Canvas<'_>, area: Rect, process: &ProcessSummary) {
     let peak = text::bytes(process.peak_bytes.unwrap_or(0) as f64);
     let live = text::bytes(process.timeline.last().map_or(0.0, |step| step.live_bytes as f64));
@@ -121,12 +123,12 @@ pub fn over_the_run(canvas: &mut Canvas<'_>, area: Rect, process: &ProcessSummar
     let layers = |step: &Step| {
         [step.live_bytes, step.peak_bytes.saturating_sub(step.live_bytes)].map(|it| it as f64)
     };
-    let (columns, colours) =
-        (process.timeline.iter().map(layers).collect(), [theme::MEMORY, theme::USEFUL]);
+    let columns = process.timeline.iter().map(layers).collect();
+    let colours = [theme::MEMORY, theme::USEFUL];
     canvas.render(Columns { columns, colours, write: text::bytes, may_clip: false }, inner);
 }
 
-fn within_a_step(canvas: &mut Canvas<'_>, area: Rect, model: &Model) {
+fn within_step(canvas: &mut Canvas<'_>, area: Rect, model: &Model) {
     let step = model.step();
     let title = match &step {
         Ok((stretch, _)) if stretch.step.is_some() => format!("Within {}", stretch.name()),
@@ -139,7 +141,7 @@ fn within_a_step(canvas: &mut Canvas<'_>, area: Rect, model: &Model) {
         Err(why) => return canvas.message(why, inner),
     };
     let (Some((start, _)), Some((end, _))) = (changes.first(), changes.last()) else {
-        return canvas.message("No memory was taken or given back.", inner);
+        return canvas.message("No memory was allocated or freed.", inner);
     };
     let count = Columns::<1>::room(inner).max(1);
     let (mut columns, mut level) = (vec![[0.0]; count], 0.0);
@@ -160,8 +162,9 @@ fn within_a_step(canvas: &mut Canvas<'_>, area: Rect, model: &Model) {
     );
 }
 
-fn the_pool(canvas: &mut Canvas<'_>, area: Rect, process: &ProcessSummary) {
-    let (whole, last) = (process.whole, process.timeline.last().copied().unwrap_or_default());
+fn pool_panel(canvas: &mut Canvas<'_>, area: Rect, process: &ProcessSummary) {
+    let whole = process.whole;
+    let last = process.timeline.last().copied().unwrap_or_default();
     let rows = [
         ("reused", text::percent(theme::share(whole.reuses, whole.reuses + whole.allocations))),
         ("spills", theme::count(whole.allocations as f64)),
@@ -173,8 +176,9 @@ fn the_pool(canvas: &mut Canvas<'_>, area: Rect, process: &ProcessSummary) {
     let line = |(name, figure): (&str, String)| Line::from(format!("{name:<13}{figure:>9}"));
     let meaning =
         ["", "A spill is a block that", "the pool did not have."].map(|words| words.dim().into());
-    canvas.lines(
-        rows.map(line).into_iter().chain(meaning.into_iter().filter(|_| inner.height >= 8)),
-        inner,
-    );
+    let mut lines = Vec::from(rows.map(line));
+    if inner.height >= 8 {
+        lines.extend(meaning);
+    }
+    canvas.lines(lines, inner);
 }

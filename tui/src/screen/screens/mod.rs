@@ -1,4 +1,4 @@
-//! The screens. Each keeps what is selected on it, draws the model, and takes commands.
+//! The screens. Each keeps its own selection, draws the model, and handles commands.
 
 mod findings;
 mod graph;
@@ -21,7 +21,7 @@ use super::model::Model;
 pub trait Screen {
     fn draw(&mut self, canvas: &mut Canvas<'_>, area: Rect, model: &mut Model);
 
-    /// A frame is drawn between any two commands, so a command is about what was last drawn.
+    /// A frame is drawn between any two commands, so a command refers to the last frame.
     fn act(&mut self, command: Command, model: &mut Model) -> Outcome;
 }
 
@@ -59,8 +59,8 @@ impl Outcome {
         }
     }
 
-    fn done_if(was_taken: bool) -> Self {
-        if was_taken { Self::Done } else { Self::Ignored }
+    fn done_if(was_handled: bool) -> Self {
+        if was_handled { Self::Done } else { Self::Ignored }
     }
 }
 

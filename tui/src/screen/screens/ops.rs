@@ -48,7 +48,7 @@ const HITS: Figure = Figure {
 };
 
 const fn percentile(figure: Figure) -> Figure {
-    Figure { adds_up: false, ..figure }
+    Figure { is_additive: false, ..figure }
 }
 
 #[derive(Default)]
@@ -79,12 +79,12 @@ impl Screen for Ops {
         let inner = canvas.panel(panel.title_bottom(theme::corner(sum)), area);
 
         let sees = |what| model.processes().any(|process| process.sees.contains(what));
-        // An op's total holds the totals of those inside it.
-        let mut figures = vec![SELF, Figure { adds_up: self.grouping != 0, ..TOTAL }];
+        // An op's total includes those of the ops nested in it.
+        let mut figures = vec![SELF, Figure { is_additive: self.grouping != 0, ..TOTAL }];
         figures.extend(OTHERS);
         figures.extend(sees(Sees::IDENTITY).then_some(REPEATS));
         figures.extend(sees(Sees::CACHE).then_some(HITS));
-        let (tree, main, unfolds_from) = match self.grouping {
+        let (tree, main, unfold_threshold) = match self.grouping {
             0 => (&breakdown.by_op, 0, f64::INFINITY),
             1 => (&breakdown.by_shape, 1, f64::INFINITY),
             2 => (&breakdown.by_module, 1, 0.2),
@@ -94,7 +94,7 @@ impl Screen for Ops {
                 (&breakdown.by_kernel, 0, f64::INFINITY)
             }
         };
-        // With no times to go by, calls say most.
+        // If the trace has no times, sort by calls.
         let main = if tree.whole().total_ns == 0 { 2 } else { main };
         // On a GPU, the host's time is only that of the launches.
         let is_on_gpu = tree.whole().device_ns > 0;
@@ -106,7 +106,7 @@ impl Screen for Ops {
             heading,
             figures: &figures,
             main,
-            unfolds_from,
+            unfold_threshold,
             bar_colour: theme::USEFUL,
         };
         self.tables[self.grouping].draw(canvas, inner, &contents, model);

@@ -54,8 +54,9 @@ pub struct Processes {
 
 impl Screen for Processes {
     fn draw(&mut self, canvas: &mut Canvas<'_>, area: Rect, model: &mut Model) {
-        let most = (area.height * if model.output.is_some() { 2 } else { 3 } / 5).max(4);
-        let rows = (model.summary.processes.len().clamp(1, most.into()) as u16 + 3).min(most);
+        let max_rows = (area.height * if model.output.is_some() { 2 } else { 3 } / 5).max(4);
+        let rows =
+            (model.summary.processes.len().clamp(1, max_rows.into()) as u16 + 3).min(max_rows);
         let loads = model.summary.processes.iter().map(|process| process.profile.loads.len()).max();
         let loads = loads.unwrap_or(0).clamp(1, usize::from(area.height / 6)) as u16 + 2;
         let heights = if self.shows_only_output { [0, 0] } else { [rows, loads] };
@@ -81,7 +82,7 @@ impl Screen for Processes {
     }
 
     fn act(&mut self, command: Command, model: &mut Model) -> Outcome {
-        let back = match command {
+        let rows_back = match command {
             Command::PageUp => 10,
             Command::PageDown => -10,
             Command::Wheel(turns) => -3 * isize::from(turns),
@@ -92,15 +93,17 @@ impl Screen for Processes {
             _ => 0,
         };
         match (self.cursor.second_click(command), &mut model.output) {
-            (_, Some(output)) if back != 0 => {
-                output.scrolled_back = output.scrolled_back.saturating_add_signed(back);
+            (_, Some(output)) if rows_back != 0 => {
+                output.scrolled_back = output.scrolled_back.saturating_add_signed(rows_back);
             }
             (Command::NextView, _) => self.shows_only_output ^= true,
             (Command::Back, _) if self.shows_only_output => self.shows_only_output = false,
             (Command::Open, _) => {
-                return Outcome::Go(Target::Process(
-                    self.selected.filter(|_| self.selected != model.narrowed),
-                ));
+                return Outcome::Go(Target::Process(if self.selected == model.narrowed {
+                    None
+                } else {
+                    self.selected
+                }));
             }
             _ => {
                 let sortable: Vec<_> = (0..=FIGURES.len()).collect();
@@ -185,7 +188,8 @@ impl Processes {
 fn warm_up(canvas: &mut Canvas<'_>, area: Rect, process: &ProcessSummary) {
     let inner = canvas.panel(theme::panel(format!("What {} loaded", process_name(process))), area);
     let loads = process.profile.loads.iter().map(|load| {
-        let (time, times) = (text::duration(load.duration_ns as f64), format!("×{}", load.loads));
+        let time = text::duration(load.duration_ns as f64);
+        let times = format!("×{}", load.loads);
         Line::from(format!("{time:>8} {times:>6}  {}", load.resource))
     });
     let none =

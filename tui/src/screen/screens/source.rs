@@ -1,7 +1,7 @@
 //! The Source screen.
 //!
 //! ```text
-//! files | one file, with what each line led to
+//! files | one file, with the cost of each line
 //!       | what the selected line calls
 //! ```
 
@@ -44,7 +44,8 @@ impl Source {
         } else {
             self.callers.clear();
         }
-        (self.place, self.has_jumped) = (Some(place), true);
+        self.place = Some(place);
+        self.has_jumped = true;
     }
 
     fn selected(&self) -> Option<Place> {
@@ -145,7 +146,9 @@ impl Screen for Source {
             .and_then(|all| open(&all.files))
             .ok()
             .map(|(_, file)| file.place.clone());
-        self.file.iter().for_each(|file| _ = model.listings.of(file));
+        if let Some(file) = &self.file {
+            model.listings.of(file);
+        }
         let (breakdown, (position, file)) = match model
             .breakdown()
             .and_then(|all| Ok((all, open_file(&all.files, self.place.as_ref()).ok_or(no_lines)?)))
@@ -242,7 +245,7 @@ impl Screen for Source {
     }
 }
 
-/// The file of a place, or else the first.
+/// The file that holds `place`, or else the first file.
 fn open_file<'a>(files: &'a [File], place: Option<&Place>) -> Option<(usize, &'a File)> {
     let position =
         place.and_then(|place| files.iter().position(|file| file.place.file == place.file));

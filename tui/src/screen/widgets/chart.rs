@@ -15,7 +15,7 @@ pub struct Columns<const N: usize> {
     /// The layers of each column, from the bottom.
     pub columns: Vec<[f64; N]>,
     pub colours: [Color; N],
-    /// How to write a height on the axis.
+    /// Formats a value for the axis.
     pub write: fn(f64) -> String,
     /// Whether a few tall columns may be cut off, so as not to flatten the rest.
     pub may_clip: bool,
@@ -48,9 +48,9 @@ impl<const N: usize> Widget for Columns<N> {
         let shown = &self.columns[self.columns.len().saturating_sub(area.width.into())..];
         let top = self.top(shown).max(1.0);
         let scale = f64::from(area.height) * 8.0 / top;
-        for (row, height) in
-            axis.rows().next_back().zip(Some(0.0)).into_iter().chain(axis.rows().zip([top]))
-        {
+        let ticks = [(axis.rows().next_back(), 0.0), (axis.rows().next(), top)];
+        for (row, height) in ticks {
+            let Some(row) = row else { continue };
             let label = format!("{:>8}", (self.write)(height));
             buffer.set_stringn(row.x, row.y, label, row.width.into(), Style::new().dim());
         }
@@ -75,8 +75,8 @@ impl<const N: usize> Widget for Columns<N> {
                     Some(above) => (tops[layer] - floor, layer, self.colours[above]),
                     None => {
                         let middle = (floor + tops[N - 1]) / 2;
-                        let most = tops.iter().position(|&top| top > middle).unwrap_or(layer);
-                        (tops[N - 1] - floor, most, Color::Reset)
+                        let dominant = tops.iter().position(|&top| top > middle).unwrap_or(layer);
+                        (tops[N - 1] - floor, dominant, Color::Reset)
                     }
                 };
                 let cell = buffer[(x, y)].set_symbol(EIGHTHS[height.min(8)]);

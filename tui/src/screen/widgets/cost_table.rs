@@ -17,7 +17,7 @@ use crate::screen::screens::{Outcome, Target};
 use crate::screen::theme;
 
 /// The columns before the figures: the name, the share and its bar.
-const LEADING: usize = 3;
+const LEADING_COLUMNS: usize = 3;
 
 /// A column of a [`CostTable`].
 #[derive(Clone, Copy)]
@@ -26,7 +26,7 @@ pub struct Figure {
     pub of: fn(&Cost) -> u64,
     pub write: fn(f64) -> String,
     /// Whether the rows' figures add up to the root's, so that each has a share of it.
-    pub adds_up: bool,
+    pub is_additive: bool,
     pub colour: Color,
 }
 
@@ -41,7 +41,7 @@ impl Figure {
             column: Column::figure(title, 8, importance),
             of,
             write,
-            adds_up: true,
+            is_additive: true,
             colour: Color::Reset,
         }
     }
@@ -55,7 +55,7 @@ pub struct CostTable {
     unfolded: HashMap<u64, bool>,
     /// The row that the selection stays with when the order changes.
     followed: Option<u64>,
-    /// As they were last drawn.
+    /// The rows, the number of figures and the selected row's line, as they were last drawn.
     rows: Vec<Row>,
     figures: usize,
     place: Option<dltop_analysis::Place>,
@@ -77,7 +77,7 @@ pub struct Contents<'a> {
     /// The figure to sort by until the user picks another.
     pub main: usize,
     /// The share of the main figure from which a row starts unfolded.
-    pub unfolds_from: f64,
+    pub unfold_threshold: f64,
     pub bar_colour: Color,
 }
 
@@ -92,7 +92,7 @@ impl CostTable {
         let Contents { tree, figures, .. } = *contents;
         // Another process may have other columns.
         if std::mem::replace(&mut self.figures, figures.len()) != figures.len() {
-            self.sort = Sort::by(LEADING + contents.main);
+            self.sort = Sort::by(LEADING_COLUMNS + contents.main);
         }
         let sort = self.sort;
         self.list(contents, sort, model);
@@ -107,8 +107,8 @@ impl CostTable {
         let followed = self.rows.iter().position(|row| Some(row.key) == self.followed);
         self.cursor.selected = followed.unwrap_or(self.cursor.selected);
 
-        let sorted = sort.column.checked_sub(LEADING).map(|at| figures[at]);
-        let shared = sorted.filter(|figure| figure.adds_up).unwrap_or(figures[contents.main]);
+        let sorted = sort.column.checked_sub(LEADING_COLUMNS).map(|at| figures[at]);
+        let shared = sorted.filter(|figure| figure.is_additive).unwrap_or(figures[contents.main]);
         let has_notes = self.rows.iter().any(|row| !tree.branches[row.branch].note.is_empty());
         let (name, bar) = match has_notes {
             true => (
@@ -139,7 +139,7 @@ impl CostTable {
                 1 => text::percent(share).into(),
                 2 => theme::bar(share, width).fg(contents.bar_colour).into(),
                 _ => {
-                    let Figure { of, write, colour, .. } = figures[column - LEADING];
+                    let Figure { of, write, colour, .. } = figures[column - LEADING_COLUMNS];
                     let amount = of(&branch.cost);
                     theme::figure(amount, write).fg(if amount > 0 { colour } else { Color::Reset })
                 }
@@ -167,7 +167,8 @@ impl CostTable {
 
     pub fn act(&mut self, command: Command) -> Outcome {
         let Some(row) = self.rows.get(self.cursor.selected) else { return Outcome::Ignored };
-        let sortable: Vec<_> = [0].into_iter().chain(LEADING..LEADING + self.figures).collect();
+        let sortable: Vec<_> =
+            [0].into_iter().chain(LEADING_COLUMNS..LEADING_COLUMNS + self.figures).collect();
         let is_second_click = self.cursor.second_click(command) != command;
         match (command, row.is_unfolded) {
             (_, Some(is_unfolded)) if is_second_click => {
@@ -191,31 +192,35 @@ impl CostTable {
             _ => return Outcome::Ignored,
         }
         let selected = self.rows.get(self.cursor.selected).or(self.rows.last());
-        self.followed = selected.filter(|_| self.cursor.selected > 0).map(|row| row.key);
+        self.followed = if self.cursor.selected > 0 { selected.map(|row| row.key) } else { None };
         Outcome::Done
     }
 
     fn list(&mut self, contents: &Contents<'_>, sort: Sort, model: &Model) {
         let (branches, figures) = (&contents.tree.branches, contents.figures);
         let is_filtered = !model.filter.is_empty();
-        // A row stays if it matches, if one around it does, or if one inside it does.
-        let (mut matches, mut holds) =
-            (vec![!is_filtered; branches.len()], vec![false; branches.len()]);
-        for (at, branch) in branches.iter().enumerate().skip(1).filter(|_| is_filtered) {
-            matches[at] = matches[branch.parent] || model.matches([&*branch.label, &*branch.note]);
-        }
-        for (at, branch) in branches.iter().enumerate().skip(1).rev().filter(|_| is_filtered) {
-            holds[branch.parent] |= holds[at] || matches[at] && !matches[branch.parent];
+        // A row is listed if it matches, or an ancestor or a descendant does.
+        let mut matches = vec![!is_filtered; branches.len()];
+        let mut contains_match = vec![false; branches.len()];
+        if is_filtered {
+            for (at, branch) in branches.iter().enumerate().skip(1) {
+                matches[at] =
+                    matches[branch.parent] || model.matches([&*branch.label, &*branch.note]);
+            }
+            for (at, branch) in branches.iter().enumerate().skip(1).rev() {
+                contains_match[branch.parent] |=
+                    contains_match[at] || matches[at] && !matches[branch.parent];
+            }
         }
         let main = |at: usize| (figures[contents.main].of)(&branches[at].cost);
         let children = |parent: usize| {
             let is_listed = |&at: &usize| {
-                (matches[at] || holds[at])
+                (matches[at] || contains_match[at])
                     && figures.iter().any(|it| (it.of)(&branches[at].cost) > 0)
             };
             let mut children: Vec<_> =
                 branches[parent].children.iter().copied().filter(is_listed).collect();
-            match sort.column.checked_sub(LEADING) {
+            match sort.column.checked_sub(LEADING_COLUMNS) {
                 Some(at) => {
                     children.sort_by_cached_key(|&it| !(figures[at].of)(&branches[it].cost));
                 }
@@ -230,8 +235,9 @@ impl CostTable {
         let mut pending: Vec<_> = children(0).into_iter().map(|at| (at, 0)).collect();
         while let Some((branch, depth)) = pending.pop() {
             let key = branches[branch].key;
-            let is_large = theme::share(main(branch), main(0)) >= contents.unfolds_from;
-            let is_unfolded = self.unfolded.get(&key).copied().unwrap_or(is_large || holds[branch]);
+            let is_large = theme::share(main(branch), main(0)) >= contents.unfold_threshold;
+            let is_unfolded =
+                self.unfolded.get(&key).copied().unwrap_or(is_large || contains_match[branch]);
             let is_unfolded = (!branches[branch].children.is_empty()).then_some(is_unfolded);
             if is_unfolded == Some(true) {
                 pending.extend(children(branch).into_iter().map(|at| (at, depth + 1)));

@@ -1,4 +1,4 @@
-//! A place in a list, and the part of the list that is in sight.
+//! The selected row of a list, and the part of the list that is visible.
 
 use std::ops::Range;
 
@@ -14,7 +14,8 @@ pub struct Cursor {
 }
 
 impl Cursor {
-    /// Whether the command was a move. One past the end is taken back by [`Cursor::window`].
+    /// Moves the selection, and returns whether the command was a move. [`Cursor::window`] clamps a
+    /// move past the end.
     pub fn act(&mut self, command: Command) -> bool {
         let page = self.page.max(1) as isize;
         let by = match command {
@@ -39,12 +40,14 @@ impl Cursor {
 
     /// Selects a row, with room above it.
     pub fn jump(&mut self, row: usize) {
-        (self.selected, self.offset) = (row, row.saturating_sub(self.page.max(12) / 3));
+        self.selected = row;
+        self.offset = row.saturating_sub(self.page.max(12) / 3);
     }
 
     /// The rows to draw, of a list of `length` in an area of `height`.
     pub fn window(&mut self, length: usize, height: usize) -> Range<usize> {
-        (self.page, self.selected) = (height, self.selected.min(length.saturating_sub(1)));
+        self.page = height;
+        self.selected = self.selected.min(length.saturating_sub(1));
         let lowest = (self.selected + 1).saturating_sub(height.max(1));
         self.offset = self.offset.clamp(lowest, self.selected).min(length.saturating_sub(height));
         self.offset..length.min(self.offset + height)

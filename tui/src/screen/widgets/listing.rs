@@ -11,10 +11,10 @@ use ratatui::text::{Line, Span};
 
 use crate::screen::work::Derived;
 
-/// The most of a line that is drawn, in bytes.
-const LONGEST_LINE: usize = 1024;
+/// The rest of a longer line is not drawn.
+const MAX_LINE_BYTES: usize = 1024;
 
-/// The files that have been on show. Each is plain until another thread has parsed it.
+/// The files that have been shown. Each is uncoloured until another thread has parsed it.
 #[derive(Default)]
 pub struct Listings(HashMap<Arc<str>, Listing>);
 
@@ -30,7 +30,7 @@ struct Syntax {
 }
 
 impl Listings {
-    /// The file of a place, if the trace holds it.
+    /// Loads the listing of a place's file, if the trace holds its source.
     pub fn of(&mut self, place: &Place) -> Option<&Listing> {
         let text = place.source.as_ref()?;
         // Two recordings may hold two versions of one file.
@@ -40,9 +40,9 @@ impl Listings {
         self.0.get(&place.file)
     }
 
-    /// The same, if [`Listings::of`] has been asked for it.
+    /// The listing of a place's file, if [`Listings::of`] has loaded it.
     pub fn get(&self, place: &Place) -> Option<&Listing> {
-        self.0.get(&place.file).filter(|_| place.source.is_some())
+        if place.source.is_some() { self.0.get(&place.file) } else { None }
     }
 
     pub fn poll(&mut self) -> bool {
@@ -59,7 +59,7 @@ impl Listing {
     fn new(path: Arc<str>, text: Arc<str>) -> Self {
         let bytes = |line: &str| {
             let start = line.as_ptr().addr() - text.as_ptr().addr();
-            start..start + line.trim_end().floor_char_boundary(LONGEST_LINE)
+            start..start + line.trim_end().floor_char_boundary(MAX_LINE_BYTES)
         };
         let mut listing = Self {
             lines: text.lines().map(bytes).collect(),
@@ -89,7 +89,7 @@ impl Listing {
         loops.iter().find(|found| found.line == line).map(|found| found.last_line)
     }
 
-    /// A line, less `indent` blanks at its start, with the bytes `marked` of the file underlined.
+    /// A line without its first `indent` blanks, with the file's byte range `marked` underlined.
     pub fn line(
         &self,
         number: u32,

@@ -1,4 +1,4 @@
-//! What several screens are made of.
+//! Widgets that several screens share.
 
 pub mod ansi;
 mod chart;

@@ -1,4 +1,4 @@
-//! A table that draws only the rows in sight, and drops columns as the room shrinks.
+//! A table that draws only its visible rows, and drops columns that do not fit.
 
 use ratatui::layout::Rect;
 use ratatui::style::Stylize;
@@ -13,28 +13,28 @@ use crate::screen::theme;
 pub struct Column {
     title: &'static str,
     width: u16,
-    is_figure: bool,
+    is_numeric: bool,
     /// Whether it takes any room that is left.
     fills: bool,
-    /// The columns with the lowest go first.
+    /// The least important columns are dropped first.
     importance: u8,
 }
 
 impl Column {
     pub const fn text(title: &'static str, width: u16, importance: u8) -> Self {
-        Self { title, width, is_figure: false, fills: false, importance }
+        Self { title, width, is_numeric: false, fills: false, importance }
     }
 
     pub const fn figure(title: &'static str, width: u16, importance: u8) -> Self {
-        Self { is_figure: true, ..Self::text(title, width, importance) }
+        Self { is_numeric: true, ..Self::text(title, width, importance) }
     }
 
-    pub const fn filling(title: &'static str, least_width: u16) -> Self {
-        Self { fills: true, ..Self::text(title, least_width, u8::MAX) }
+    pub const fn filling(title: &'static str, min_width: u16) -> Self {
+        Self { fills: true, ..Self::text(title, min_width, u8::MAX) }
     }
 }
 
-/// The column that rows are ordered by: names from A, and figures from the greatest.
+/// The column that rows are sorted by: names ascending, and numbers descending.
 #[derive(Clone, Copy, Default)]
 pub struct Sort {
     pub column: usize,
@@ -46,10 +46,11 @@ impl Sort {
         Self { column, is_reversed: false }
     }
 
-    /// Whether the command was about the order. `sortable` holds the columns that can give one.
+    /// Applies a sorting command, and returns whether it was one. `sortable` lists the columns that
+    /// can be sorted by.
     pub fn act(&mut self, command: Command, sortable: &[usize]) -> bool {
-        let (at, count) =
-            (sortable.iter().position(|&it| it == self.column).unwrap_or(0), sortable.len());
+        let at = sortable.iter().position(|&it| it == self.column).unwrap_or(0);
+        let count = sortable.len();
         match command {
             Command::Next => *self = Self::by(sortable[(at + 1) % count]),
             Command::Previous => *self = Self::by(sortable[(at + count - 1) % count]),
@@ -67,7 +68,7 @@ pub struct Table<'a> {
     pub columns: &'a [Column],
     pub rows: usize,
     pub sort: Option<Sort>,
-    /// `None` for a table that is only read.
+    /// `None` for a table with no selection.
     pub cursor: Option<&'a mut Cursor>,
 }
 
@@ -84,7 +85,7 @@ impl Table<'_> {
         let has_header = self.columns.iter().any(|column| !column.title.is_empty());
         let put = |canvas: &mut Canvas<'_>, line: Line<'_>, column: usize, area: Rect| {
             canvas.line(
-                if self.columns[column].is_figure { line.right_aligned() } else { line },
+                if self.columns[column].is_numeric { line.right_aligned() } else { line },
                 area,
             );
         };
@@ -103,7 +104,8 @@ impl Table<'_> {
                 canvas.button(area, Command::Column(column));
             }
         }
-        let (is_active, mut unused) = (self.cursor.is_some(), Cursor::default());
+        let is_active = self.cursor.is_some();
+        let mut unused = Cursor::default();
         let cursor = self.cursor.unwrap_or(&mut unused);
         let height = area.height.saturating_sub(has_header.into());
         for (at, row) in cursor.window(self.rows, height.into()).zip(rows) {

@@ -1,4 +1,4 @@
-//! What there is to say of the selected box of a graph.
+//! The panel that describes the selected box of a graph.
 
 use dltop_analysis::text;
 use dltop_explore::{Kind, Mark, Node, ROOT, StepView, compare};
@@ -10,11 +10,11 @@ use crate::screen::canvas::Canvas;
 use crate::screen::model::Model;
 use crate::screen::theme;
 
-/// More tensors or readers than this are counted.
-const MOST_LISTED: usize = 6;
-const MOST_CHILDREN: usize = 12;
+/// Tensors or readers beyond this many are counted, not listed.
+const MAX_LISTED: usize = 6;
+const MAX_CHILDREN: usize = 12;
 
-/// `selection` is a node, and if that is a site, one of its calls.
+/// `selection` is a node and, if the node is a call site, one of its calls.
 pub fn draw(
     canvas: &mut Canvas<'_>,
     area: Rect,
@@ -26,7 +26,8 @@ pub fn draw(
         let inner = canvas.panel(theme::panel("An input"), area);
         return canvas.message("No op of this step made it.", inner);
     };
-    let (node, call) = (&step.outline.nodes[node], op.map(|op| &step.detail.ops[op]));
+    let node = &step.outline.nodes[node];
+    let call = op.map(|op| &step.detail.ops[op]);
     let place = call.and_then(|call| call.place()).or(node.place.as_ref());
     let mut lines: Vec<_> =
         place.map(|place| Line::from(place.to_string()).fg(theme::ACCENT)).into_iter().collect();
@@ -39,7 +40,7 @@ pub fn draw(
         }
         (_, code) => lines.extend(code),
     }
-    lines.extend(op.map_or_else(|| group(step, node), |op| one_call(step, node, op)));
+    lines.extend(op.map_or_else(|| describe_group(step, node), |op| describe_call(step, node, op)));
     let inner = canvas.panel(
         theme::panel(
             call.filter(|call| call.is_view()).map_or(&*node.title, |view| view.short_name()),
@@ -54,8 +55,8 @@ pub fn draw(
 
 /// An op and where it ran: `linear at model.py:12`.
 pub fn name(step: &StepView, op: usize) -> String {
-    let (call, when) =
-        (&step.detail.ops[op], if op < step.detail.first { ", a step earlier" } else { "" });
+    let call = &step.detail.ops[op];
+    let when = if op < step.detail.first { ", a step earlier" } else { "" };
     let place = call.place().map(ToString::to_string).or(call.scope.as_deref().map(str::to_owned));
     format!(
         "{}{}{when}",
@@ -64,11 +65,12 @@ pub fn name(step: &StepView, op: usize) -> String {
     )
 }
 
-/// A module, a function or a loop.
-fn group(step: &StepView, node: &Node) -> Vec<Line<'static>> {
+/// Describes a module, a function or a loop.
+fn describe_group(step: &StepView, node: &Node) -> Vec<Line<'static>> {
     let whole_ns = step.outline.nodes[ROOT].duration_ns;
     let share = |node: &Node| text::percent(theme::share(node.duration_ns, whole_ns));
-    let (time, bytes) = (text::duration(node.duration_ns as f64), text::bytes(node.bytes as f64));
+    let time = text::duration(node.duration_ns as f64);
+    let bytes = text::bytes(node.bytes as f64);
     let mut lines = vec![
         Line::from(format!("{time}, {} of the time in ops", share(node))),
         format!("{}, with {bytes} of results", text::plural(node.ops as u64, "op")).into(),
@@ -80,14 +82,14 @@ fn group(step: &StepView, node: &Node) -> Vec<Line<'static>> {
     lines.extend(
         children
             .iter()
-            .take(MOST_CHILDREN)
+            .take(MAX_CHILDREN)
             .map(|child| format!("{:>5} {}", share(child), child.title).into()),
     );
     lines
 }
 
-/// One call, of the site `node` unless it is a view.
-fn one_call(step: &StepView, node: &Node, op: usize) -> Vec<Line<'static>> {
+/// Describes the call `op`. `node` is its call site, unless it is a view, which has no node.
+fn describe_call(step: &StepView, node: &Node, op: usize) -> Vec<Line<'static>> {
     let call = &step.detail.ops[op];
     let mut figures = format!(
         "{}, {}",
@@ -116,15 +118,17 @@ fn one_call(step: &StepView, node: &Node, op: usize) -> Vec<Line<'static>> {
         let (nans, infs) = measured.results().fold((0, 0), |(nans, infs), it| {
             (it.nans.saturating_add(nans), it.infs().saturating_add(infs))
         });
-        lines.extend((nans > 0 || infs > 0).then(|| {
-            format!("{nans} NaN and {infs} Inf in its result (i)").fg(theme::WASTED).into()
-        }));
+        if nans > 0 || infs > 0 {
+            lines.push(
+                format!("{nans} NaN and {infs} Inf in its result (i)").fg(theme::WASTED).into(),
+            );
+        }
     }
     let mut list = |heading: &str, rows: Vec<Line<'static>>| {
-        let hidden = rows.len().saturating_sub(MOST_LISTED);
+        let hidden = rows.len().saturating_sub(MAX_LISTED);
         let more = (hidden > 0).then(|| format!("and {hidden} more").dim().into());
         let headings = [heading].into_iter().chain(std::iter::repeat(""));
-        for (mut row, heading) in rows.into_iter().take(MOST_LISTED).chain(more).zip(headings) {
+        for (mut row, heading) in rows.into_iter().take(MAX_LISTED).chain(more).zip(headings) {
             row.spans.insert(0, format!("{heading:<8}").bold());
             lines.push(row);
         }

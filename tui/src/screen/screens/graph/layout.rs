@@ -57,7 +57,8 @@ enum Slot {
     Lane(usize),
 }
 
-/// Each edge leads from a box to a later one.
+/// Lays out `count` boxes, each `width` wide, in `room` columns. Every edge must lead to a later
+/// box.
 pub fn arrange(count: usize, edges: &[(usize, usize)], width: i32, room: i32) -> Drawing {
     let layer = layers(count, edges, ((room - LANES) / (width + GAP)).max(1) as usize);
     let depth = layer.iter().max().map_or(0, |last| last + 1);
@@ -83,7 +84,8 @@ pub fn arrange(count: usize, edges: &[(usize, usize)], width: i32, room: i32) ->
                 (false, _) => (Slot::Lane(from), 1.0),
             };
             let (sum, weights): &mut (f64, f64) = wanted.entry(slot).or_default();
-            (*sum, *weights) = (*sum + f64::from(exits[&from]) * weight, *weights + weight);
+            *sum += f64::from(exits[&from]) * weight;
+            *weights += weight;
         }
         for at in (0..count).filter(|&at| layer[at] == level) {
             wanted.entry(Slot::Box(at)).or_insert((f64::from(room / 2), 1.0));
@@ -155,8 +157,8 @@ pub fn arrange(count: usize, edges: &[(usize, usize)], width: i32, room: i32) ->
     drawing
 }
 
-/// The layer of each box: beneath all that it reads, and with at most `most` boxes in each.
-fn layers(count: usize, edges: &[(usize, usize)], most: usize) -> Vec<usize> {
+/// The layer of each box: beneath all of its producers, with at most `max_per_layer` in each.
+fn layers(count: usize, edges: &[(usize, usize)], max_per_layer: usize) -> Vec<usize> {
     let producers =
         |at: usize| edges.iter().filter(move |(_, to)| *to == at).map(|&(from, _)| from);
     let beneath = |at: usize, layer: &[usize]| producers(at).map(|from| layer[from] + 1).max();
@@ -164,15 +166,32 @@ fn layers(count: usize, edges: &[(usize, usize)], most: usize) -> Vec<usize> {
     (0..count).for_each(|at| highest.push(beneath(at, &highest).unwrap_or(0)));
     let (mut layer, mut filled) = (Vec::new(), vec![0; 2 * count + 1]);
     for at in 0..count {
-        // A box that reads nothing stands just above its first reader, or else in its turn.
+        // A box with no producer goes just above its first reader, or else beside the last box.
         let above_readers =
             edges.iter().filter(|(from, _)| *from == at).map(|&(_, to)| highest[to] - 1).min();
         let wanted = beneath(at, &layer).or(above_readers).or(layer.last().copied()).unwrap_or(0);
-        let free = (wanted..filled.len()).find(|&level| filled[level] < most).unwrap_or(wanted);
-        filled.get_mut(free).into_iter().for_each(|boxes| *boxes += 1);
+        let free =
+            (wanted..filled.len()).find(|&level| filled[level] < max_per_layer).unwrap_or(wanted);
+        if let Some(boxes) = filled.get_mut(free) {
+            *boxes += 1;
+        }
         layer.push(free);
     }
     layer
+}
+
+/// Adjacent slots that touch, and so move together.
+struct Run {
+    /// The weighted sum of the shifts that the slots want.
+    weighted_shift: f64,
+    weight: f64,
+    slots: usize,
+}
+
+impl Run {
+    fn shift(&self) -> f64 {
+        self.weighted_shift / self.weight
+    }
 }
 
 /// The left edge of each slot, from the left, each as near its wanted centre as the others allow.
@@ -181,20 +200,22 @@ fn pack(mut slots: Vec<(Slot, f64)>, width: i32, room: i32) -> Vec<(Slot, i32)> 
     // Lanes give way to boxes.
     let size = |slot| if matches!(slot, Slot::Box(_)) { (width, 1.0) } else { (1, 1e-4) };
     let (mut offsets, mut length) = (Vec::new(), 0);
-    // Runs of slots that touch: the weighted sum of the shifts that they want, its weight, and their number.
-    let mut runs = Vec::<(f64, f64, usize)>::new();
+    let mut runs = Vec::<Run>::new();
     for &(slot, centre) in &slots {
         let (size, weight) = size(slot);
-        let mut run = ((centre - f64::from(size / 2 + length)) * weight, weight, 1);
-        while let Some(last) = runs.pop_if(|last| last.0 / last.1 > run.0 / run.1) {
-            run = (run.0 + last.0, run.1 + last.1, run.2 + last.2);
+        let weighted_shift = (centre - f64::from(size / 2 + length)) * weight;
+        let mut run = Run { weighted_shift, weight, slots: 1 };
+        while let Some(last) = runs.pop_if(|last| last.shift() > run.shift()) {
+            run.weighted_shift += last.weighted_shift;
+            run.weight += last.weight;
+            run.slots += last.slots;
         }
         runs.push(run);
         offsets.push(length);
         length += size + GAP;
     }
-    let shift = |&(sum, weight, count): &(f64, f64, usize)| {
-        std::iter::repeat_n(((sum / weight).round() as i32).min(room - length + GAP).max(0), count)
+    let shift = |run: &Run| {
+        std::iter::repeat_n((run.shift().round() as i32).min(room - length + GAP).max(0), run.slots)
     };
     let lefts = runs.iter().flat_map(shift).zip(offsets).map(|(shift, offset)| shift + offset);
     slots.into_iter().map(|(slot, _)| slot).zip(lefts).collect()
@@ -202,14 +223,17 @@ fn pack(mut slots: Vec<(Slot, f64)>, width: i32, room: i32) -> Vec<(Slot, i32)> 
 
 /// For each box whose wires must move sideways, the row of the gap in which they do.
 fn tracks(exits: &BTreeMap<usize, i32>, entries: &[(usize, usize, i32)]) -> BTreeMap<usize, i32> {
-    let (mut tracks, mut taken) = (BTreeMap::new(), Vec::<(i32, i32, i32)>::new());
+    let mut tracks = BTreeMap::new();
+    let mut taken = Vec::<(i32, i32, i32)>::new();
     for (&from, &exit) in exits {
         let ends = entries.iter().filter(|(_, each, _)| *each == from).map(|&(.., x)| x);
         let (left, right) = ends.fold((exit, exit), |(left, right), x| (left.min(x), right.max(x)));
         let is_free = |&track: &i32| {
             taken.iter().all(|&(other, start, end)| other != track || end < left || right < start)
         };
-        if let Some(track) = (0..=taken.len() as i32).find(is_free).filter(|_| left < right) {
+        if left < right
+            && let Some(track) = (0..=taken.len() as i32).find(is_free)
+        {
             tracks.insert(from, track);
             taken.push((track, left, right));
         }

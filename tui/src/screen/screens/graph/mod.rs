@@ -24,40 +24,40 @@ use layout::Drawing;
 
 /// From this width on, the selected box is described beside the graph.
 const WIDE: u16 = 110;
-const MOST_REMEMBERED: usize = 256;
+const MAX_HISTORY: usize = 256;
 
 #[derive(Default)]
 pub struct Graph {
-    spot: Spot,
-    /// The spots that were left, and those that were gone back from.
-    behind: Vec<Spot>,
-    ahead: Vec<Spot>,
+    location: Location,
+    /// The navigation history, as in a browser.
+    back_history: Vec<Location>,
+    forward_history: Vec<Location>,
     /// The boxes that the user has folded or unfolded, by their keys.
     unfolded: HashMap<u64, bool>,
-    /// What to bring into sight in the next frame.
-    wanted: Option<Wanted>,
+    /// The op or node to scroll to in the next frame.
+    to_reveal: Option<RevealTarget>,
     scroll: (i32, i32),
-    /// As they were last drawn.
+    /// The boxes, their layout and the selected box, as they were last drawn.
     cut: Cut,
     drawing: Drawing,
     selected: usize,
 }
 
-/// A place in the graph. Keys name its nodes, so it holds in any step.
+/// A location in the graph. It names nodes by key, so it is valid in any step.
 #[derive(Clone, Default)]
-struct Spot {
-    /// The box that has been gone into.
+struct Location {
+    /// The box that the user has entered.
     inside: Option<u64>,
     /// The finding whose ops alone are shown.
     finding: Option<Box<Finding>>,
     node: Option<u64>,
-    /// The position of the selected box, for one that is no node.
+    /// The position of the selected box, if that box is not a node.
     position: Option<usize>,
     op: Option<OpId>,
 }
 
 #[derive(Clone, Copy)]
-enum Wanted {
+enum RevealTarget {
     Op(OpId),
     Node(u64),
 }
@@ -65,63 +65,67 @@ enum Wanted {
 impl Graph {
     pub fn show_finding(&mut self, finding: Box<Finding>) {
         self.remember();
-        self.spot = Spot { finding: Some(finding), ..Spot::default() };
+        self.location = Location { finding: Some(finding), ..Location::default() };
     }
 
     pub fn show_op(&mut self, op: OpId) {
-        self.wanted = Some(Wanted::Op(op));
+        self.to_reveal = Some(RevealTarget::Op(op));
     }
 
     pub fn show_node(&mut self, key: u64) {
         self.remember();
-        self.wanted = Some(Wanted::Node(key));
+        self.to_reveal = Some(RevealTarget::Node(key));
     }
 
-    /// Notes this spot to come back to.
+    /// Adds the current location to the history.
     pub fn remember(&mut self) {
-        self.behind.drain(..self.behind.len().saturating_sub(MOST_REMEMBERED));
-        self.behind.push(self.spot.clone());
-        self.ahead.clear();
+        self.back_history.drain(..self.back_history.len().saturating_sub(MAX_HISTORY));
+        self.back_history.push(self.location.clone());
+        self.forward_history.clear();
     }
 
     fn inside(&self, step: &StepView) -> usize {
-        let node = self.spot.inside.and_then(|key| step.outline.find(key));
+        let node = self.location.inside.and_then(|key| step.outline.find(key));
         // In another step, a function may be a single site, with nothing to go into.
         node.filter(|&node| !step.outline.nodes[node].children.is_empty()).unwrap_or(ROOT)
     }
 
     fn cut(&self, step: &StepView, model: &Model) -> Cut {
         let outline = &step.outline;
-        if let Some(finding) = &self.spot.finding {
+        if let Some(finding) = &self.location.finding {
             let own = model.process().into_iter().flat_map(|process| &process.findings);
             let ops = own.filter(|own| own.is_like(finding)).flat_map(|own| step.ops_of(own));
             return outline.cut_around(&step.detail, &ops.collect::<Vec<_>>());
         }
-        let at_first = outline.worth_unfolding(self.inside(step));
+        let unfolded_by_default = outline.worth_unfolding(self.inside(step));
         let is_unfolded = |node: usize| {
-            self.unfolded.get(&outline.nodes[node].key).copied().unwrap_or(at_first.contains(&node))
+            self.unfolded
+                .get(&outline.nodes[node].key)
+                .copied()
+                .unwrap_or(unfolded_by_default.contains(&node))
         };
         outline.cut(&step.detail, self.inside(step), is_unfolded)
     }
 
-    /// Selects what is wanted, after going to where it can be seen.
-    fn reveal(&mut self, wanted: Wanted, step: &StepView, model: &Model) -> Option<()> {
+    /// Selects an op or a node, first moving to a view in which it is visible.
+    fn reveal(&mut self, target: RevealTarget, step: &StepView, model: &Model) -> Option<()> {
         let (outline, detail) = (&step.outline, &step.detail);
-        let node = match wanted {
-            Wanted::Node(key) => outline.find(key)?,
+        let node = match target {
+            RevealTarget::Node(key) => outline.find(key)?,
             // A view has no box, so the op that follows it stands in.
-            Wanted::Op(op) => {
+            RevealTarget::Op(op) => {
                 let at = detail.position(op)?;
                 (at..detail.ops.len()).chain((0..at).rev()).find_map(|op| outline.site_of(op))?
             }
         };
         if !self.cut(step, model).items.contains(&Item::Node(node)) {
             let parent = outline.nodes[node].parent;
-            self.spot = Spot { inside: Some(outline.nodes[parent].key), ..Spot::default() };
+            self.location =
+                Location { inside: Some(outline.nodes[parent].key), ..Location::default() };
             self.unfolded.insert(outline.nodes[node].key, false);
         }
-        self.spot.node = Some(outline.nodes[node].key);
-        self.spot.op = if let Wanted::Op(op) = wanted { Some(op) } else { None };
+        self.location.node = Some(outline.nodes[node].key);
+        self.location.op = if let RevealTarget::Op(op) = target { Some(op) } else { None };
         Some(())
     }
 
@@ -134,20 +138,24 @@ impl Graph {
             return (None, None);
         };
         let is_here = |op: &usize| calls.contains(op) || step.detail.ops[*op].is_view();
-        let chosen = self.spot.op.and_then(|op| step.detail.position(op)).filter(is_here);
+        let chosen = self.location.op.and_then(|op| step.detail.position(op)).filter(is_here);
         let marked =
             calls.iter().find(|&&op| step.marks[op].is_some_and(|mark| mark != Mark::Fused));
-        (node, chosen.filter(|_| !calls.is_empty()).or(marked.or(calls.first()).copied()))
+        if calls.is_empty() {
+            return (node, None);
+        }
+        (node, chosen.or(marked.or(calls.first()).copied()))
     }
 
     fn select(&mut self, position: usize, step: &StepView) {
         let node = self.cut.items.get(position).and_then(|item| item.node());
-        self.spot.node = node.map(|node| step.outline.nodes[node].key);
-        (self.spot.position, self.spot.op) = (Some(position), None);
+        self.location.node = node.map(|node| step.outline.nodes[node].key);
+        self.location.position = Some(position);
+        self.location.op = None;
     }
 
     fn title(&self, step: &StepView, stretch: String) -> String {
-        if let Some(finding) = &self.spot.finding {
+        if let Some(finding) = &self.location.finding {
             return format!(
                 "{stretch} › {} at {}, and what bounds it",
                 finding.rule.name(),
@@ -172,7 +180,9 @@ impl Screen for Graph {
                 return canvas.message(&why, inner);
             }
         };
-        self.wanted.take().and_then(|wanted| self.reveal(wanted, step, model));
+        if let Some(target) = self.to_reveal.take() {
+            self.reveal(target, step, model);
+        }
         self.cut = self.cut(step, model);
         let [graph, detail] = match area.width {
             _ if self.cut.items.is_empty() => [area, Rect::default()],
@@ -194,7 +204,7 @@ impl Screen for Graph {
         let panel = theme::panel(self.title(step, stretch.name())).title_bottom(legend.not_dim());
         let inner = canvas.panel(panel, graph);
         if self.cut.items.is_empty() {
-            let why = if self.spot.finding.is_some() {
+            let why = if self.location.finding.is_some() {
                 "This finding has no op in this step. Esc shows the whole."
             } else {
                 "Only views ran here."
@@ -202,7 +212,7 @@ impl Screen for Graph {
             return canvas.message(why, inner);
         }
 
-        // A node that is out of sight leaves the selection with the box that holds it, or that it holds.
+        // If the selected node has no box here, select a box inside it or the box around it.
         let (items, outline) = (&self.cut.items, &step.outline);
         let position = |node| items.iter().position(|item| item.node() == Some(node));
         let within = |node| {
@@ -211,11 +221,11 @@ impl Screen for Graph {
             })
         };
         let first = items.iter().position(|item| matches!(item, Item::Node(_))).unwrap_or(0);
-        self.selected = match self.spot.node.map(|key| outline.find(key)) {
+        self.selected = match self.location.node.map(|key| outline.find(key)) {
             Some(node) => node
                 .and_then(|node| within(node).or_else(|| outline.ancestry(node).find_map(position)))
                 .unwrap_or(first),
-            None => self.spot.position.filter(|&at| at < items.len()).unwrap_or(first),
+            None => self.location.position.filter(|&at| at < items.len()).unwrap_or(first),
         };
         self.drawing = paint::draw(canvas, inner, step, &self.cut, self.selected, &mut self.scroll);
         if self.scroll.1 + i32::from(inner.height) < self.drawing.height {
@@ -223,16 +233,17 @@ impl Screen for Graph {
             canvas.line(" ↓ more ".not_dim(), corner);
         }
         let place = self.selection(step).0.and_then(|node| step.outline.nodes[node].place.clone());
-        place.iter().for_each(|place| _ = model.listings.of(place));
-        model
-            .step()
-            .into_iter()
-            .for_each(|(_, step)| detail::draw(canvas, detail, step, self.selection(step), model));
+        if let Some(place) = &place {
+            model.listings.of(place);
+        }
+        if let Ok((_, step)) = model.step() {
+            detail::draw(canvas, detail, step, self.selection(step), model);
+        }
     }
 
     fn act(&mut self, command: Command, model: &mut Model) -> Outcome {
         let Ok((_, step)) = model.step() else { return Outcome::Ignored };
-        // A step can come without being drawn, as it does while the terminal is too small.
+        // The step can change without a redraw, as it does while the terminal is too small.
         if self.cut.items.iter().any(|item| item.node() >= Some(step.outline.nodes.len())) {
             return Outcome::Done;
         }
@@ -244,27 +255,27 @@ impl Screen for Graph {
                 model.filter.clear();
                 return outcome;
             }
-            (Command::Retrace | Command::Retake, ..) => {
+            (Command::HistoryBack | Command::HistoryForward, ..) => {
                 let (from, to) = match command {
-                    Command::Retrace => (&mut self.behind, &mut self.ahead),
-                    _ => (&mut self.ahead, &mut self.behind),
+                    Command::HistoryBack => (&mut self.back_history, &mut self.forward_history),
+                    _ => (&mut self.forward_history, &mut self.back_history),
                 };
-                let Some(spot) = from.pop() else {
+                let Some(location) = from.pop() else {
                     return Outcome::Say("there is nowhere to go".to_owned());
                 };
-                to.push(std::mem::replace(&mut self.spot, spot));
+                to.push(std::mem::replace(&mut self.location, location));
             }
-            (Command::Back, ..) if self.spot.finding.is_some() => {
+            (Command::Back, ..) if self.location.finding.is_some() => {
                 self.remember();
-                self.spot.finding = None;
+                self.location.finding = None;
             }
             (Command::Back, ..) if self.inside(step) != ROOT => {
                 let left = &nodes[self.inside(step)];
                 self.remember();
-                self.spot = Spot {
+                self.location = Location {
                     inside: Some(nodes[left.parent].key),
                     node: Some(left.key),
-                    ..Spot::default()
+                    ..Location::default()
                 };
             }
             (Command::Open, Some(node), _) if node.kind == Kind::Site => {
@@ -272,22 +283,22 @@ impl Screen for Graph {
             }
             (Command::Open, Some(node), _) => {
                 self.remember();
-                self.spot = Spot { inside: Some(node.key), ..Spot::default() };
+                self.location = Location { inside: Some(node.key), ..Location::default() };
             }
             (Command::More, Some(node), None) => {
                 self.unfolded.insert(node.key, true);
-                self.spot.node = Some(node.key);
+                self.location.node = Some(node.key);
             }
             (Command::Less, Some(node), _) if node.parent != self.inside(step) => {
                 self.unfolded.insert(nodes[node.parent].key, false);
-                self.spot.node = Some(nodes[node.parent].key);
+                self.location.node = Some(nodes[node.parent].key);
             }
             (Command::Previous | Command::Next, Some(node), Some(op)) => {
                 let at = match command {
                     Command::Next => node.calls.partition_point(|&call| call <= op),
                     _ => node.calls.partition_point(|&call| call < op) + node.calls.len() - 1,
                 };
-                self.spot.op = Some(step.detail.ops[node.calls[at % node.calls.len()]].id);
+                self.location.op = Some(step.detail.ops[node.calls[at % node.calls.len()]].id);
             }
             _ => match (self.drawing.neighbour(self.selected, command), op) {
                 (Some(position), _) => self.select(position, step),

@@ -16,21 +16,22 @@ use crate::screen::canvas::Canvas;
 use crate::screen::keys::Command;
 use crate::screen::theme;
 
-const NARROWEST: i32 = 22;
+const MIN_BOX_WIDTH: i32 = 22;
 
 const UP: u8 = 1;
 const DOWN: u8 = 2;
 const LEFT: u8 = 4;
 const RIGHT: u8 = 8;
-/// By the directions in which a wire leaves a cell.
+/// The character for a cell, indexed by the directions in which a wire leaves it.
 const JOINTS: [char; 16] =
     [' ', '│', '│', '│', '─', '╯', '╮', '┤', '─', '╰', '╭', '├', '─', '┴', '┬', '┼'];
 
-/// What a box says: on its top edge, inside, and on its bottom edge at the left and the right.
+/// The text of a box: on its top edge, inside it, and on its bottom edge.
 struct Label {
     title: Line<'static>,
     result: Line<'static>,
-    corners: [Line<'static>; 2],
+    time: Line<'static>,
+    bytes: Line<'static>,
 }
 
 /// `scroll` is the point of the drawing at the area's top left. It follows the selected box.
@@ -45,8 +46,8 @@ pub fn draw(
     let (room, height) = (i32::from(area.width), i32::from(area.height));
     let labels: Vec<_> = (0..cut.items.len()).map(|at| label(step, cut, at)).collect();
     let needs = |label: &Label| label.title.width().max(label.result.width()) as i32 + 4;
-    let widest = labels.iter().map(needs).max().unwrap_or(0).max(NARROWEST);
-    let width = widest.min((room - 8) / 2).max(NARROWEST);
+    let widest = labels.iter().map(needs).max().unwrap_or(0).max(MIN_BOX_WIDTH);
+    let width = widest.min((room - 8) / 2).max(MIN_BOX_WIDTH);
     let drawing = layout::arrange(cut.items.len(), &cut.edges, width, room);
 
     let (x, y) = drawing.boxes[selected];
@@ -59,7 +60,8 @@ pub fn draw(
         .min(drawing.height - height)
         .max(0);
     let on_screen = |(x, y): (i32, i32)| {
-        let (x, y) = (u16::try_from(x - scroll.0).ok()?, u16::try_from(y - scroll.1).ok()?);
+        let x = u16::try_from(x - scroll.0).ok()?;
+        let y = u16::try_from(y - scroll.1).ok()?;
         (x < area.width && y < area.height).then(|| (area.x + x, area.y + y))
     };
 
@@ -67,7 +69,7 @@ pub fn draw(
         if !(scroll.1 - BOX_HEIGHT..scroll.1 + height).contains(&y) {
             continue;
         }
-        let picture = picture(label, step, cut.items[at], at == selected, width as u16);
+        let picture = render_box(label, step, cut.items[at], at == selected, width as u16);
         let mut covered = None::<Rect>;
         for cell in picture.area.positions() {
             let Some(target) = on_screen((x + i32::from(cell.x), y + i32::from(cell.y))) else {
@@ -77,14 +79,16 @@ pub fn draw(
             let one = Rect::new(target.0, target.1, 1, 1);
             covered = Some(covered.map_or(one, |covered| covered.union(one)));
         }
-        covered.into_iter().for_each(|covered| canvas.button(covered, Command::Row(at)));
+        if let Some(covered) = covered {
+            canvas.button(covered, Command::Row(at));
+        }
     }
-    for (point, (joint, is_lit)) in wires(&drawing, cut, selected) {
+    for (point, (joint, is_highlighted)) in wires(&drawing, cut, selected) {
         let Some(cell) = on_screen(point).map(|target| &mut canvas.buffer[target]) else {
             continue;
         };
         if joint != '┬' || cell.symbol() == " " {
-            cell.set_char(joint).set_style(if is_lit {
+            cell.set_char(joint).set_style(if is_highlighted {
                 Style::new().fg(theme::ACCENT)
             } else {
                 Style::new().dim()
@@ -108,7 +112,12 @@ fn label(step: &StepView, cut: &Cut, at: usize) -> Label {
             };
             let more = if others > 0 { format!(" and {others} more") } else { String::new() };
             let result = format!("{}{more}", input.tensor.text).into();
-            return Label { title: title.into(), result, corners: Default::default() };
+            return Label {
+                title: title.into(),
+                result,
+                time: Line::default(),
+                bytes: Line::default(),
+            };
         }
     };
     let mut title = Line::from(if node.kind == Kind::Site { " " } else { " ▸ " });
@@ -132,11 +141,12 @@ fn label(step: &StepView, cut: &Cut, at: usize) -> Label {
     Label {
         title,
         result,
-        corners: [corner(node.duration_ns, text::duration), corner(node.bytes, text::bytes)],
+        time: corner(node.duration_ns, text::duration),
+        bytes: corner(node.bytes, text::bytes),
     }
 }
 
-fn picture(label: Label, step: &StepView, item: Item, is_selected: bool, width: u16) -> Buffer {
+fn render_box(label: Label, step: &StepView, item: Item, is_selected: bool, width: u16) -> Buffer {
     let area = Rect::new(0, 0, width, BOX_HEIGHT as u16);
     let mut buffer = Buffer::empty(area);
     let mut canvas = Canvas { buffer: &mut buffer, drawn: Default::default() };
@@ -147,7 +157,7 @@ fn picture(label: Label, step: &StepView, item: Item, is_selected: bool, width: 
         _ => (BorderType::LightDoubleDashed, Style::new().dim()),
     };
     canvas.render(Block::bordered().border_type(kind).border_style(style), area);
-    let Label { mut title, result, corners: [time, bytes] } = label;
+    let Label { mut title, result, time, bytes } = label;
     shorten(&mut title, usize::from(width) - 2);
     let plain = Style::reset();
     let mut put = |line: Line<'_>, x: u16, y: u16, room: u16| {
@@ -163,27 +173,33 @@ fn picture(label: Label, step: &StepView, item: Item, is_selected: bool, width: 
     buffer
 }
 
-/// A title's end names the op and counts its calls, so it is the start that goes.
+/// Truncates a title at its start, because its end names the op and counts its calls.
 fn shorten(title: &mut Line<'_>, room: usize) {
     let mut excess = title.width().saturating_sub(room);
     let Some(name) = title.spans.get_mut(1).filter(|_| excess > 0) else { return };
     excess += 1;
     let rest = name.content.trim_start_matches(|character: char| {
-        let goes = excess > 0;
+        let is_dropped = excess > 0;
         excess =
             excess.saturating_sub(unicode_width::UnicodeWidthChar::width(character).unwrap_or(0));
-        goes
+        is_dropped
     });
     name.content = format!("…{rest}").into();
 }
 
-/// What to draw in each cell that a wire runs through, and whether it is a wire of the selected box.
+struct WireCell {
+    directions: u8,
+    /// The box that the wire comes from.
+    from: usize,
+    is_highlighted: bool,
+}
+
+/// The character for each cell of a wire, and whether the wire touches the selected box.
 fn wires(drawing: &Drawing, cut: &Cut, selected: usize) -> HashMap<(i32, i32), (char, bool)> {
-    // For each cell: the directions, the box whose wire it is, and whether it is lit.
-    let mut cells = HashMap::<_, (u8, usize, bool)>::new();
+    let mut cells = HashMap::new();
     let mut ends = Vec::new();
     for (wire, &(from, to)) in drawing.wires.iter().zip(&cut.edges) {
-        let is_lit = from == selected || to == selected;
+        let is_highlighted = from == selected || to == selected;
         let mut own = HashMap::<_, u8>::new();
         for (&(mut at), &goal) in wire.iter().zip(&wire[1..]) {
             while at != goal {
@@ -199,18 +215,26 @@ fn wires(drawing: &Drawing, cut: &Cut, selected: usize) -> HashMap<(i32, i32), (
             }
         }
         for (point, directions) in own {
-            let cell = cells.entry(point).or_insert((0, from, false));
+            let cell = cells.entry(point).or_insert(WireCell {
+                directions: 0,
+                from,
+                is_highlighted: false,
+            });
             // Where two boxes' wires cross, the one going down passes over.
-            if cell.1 == from {
-                *cell = (cell.0 | directions, from, cell.2 || is_lit);
+            if cell.from == from {
+                cell.directions |= directions;
+                cell.is_highlighted |= is_highlighted;
             } else if directions & DOWN != 0 {
-                *cell = (directions, from, is_lit);
+                *cell = WireCell { directions, from, is_highlighted };
             }
         }
-        ends.extend([(wire[0], ('┬', is_lit)), (wire[wire.len() - 1], ('▼', is_lit))]);
+        ends.extend([
+            (wire[0], ('┬', is_highlighted)),
+            (wire[wire.len() - 1], ('▼', is_highlighted)),
+        ]);
     }
     let joints = cells
         .into_iter()
-        .map(|(point, (directions, _, is_lit))| (point, (JOINTS[usize::from(directions)], is_lit)));
+        .map(|(point, cell)| (point, (JOINTS[usize::from(cell.directions)], cell.is_highlighted)));
     joints.chain(ends).collect()
 }

@@ -1,4 +1,4 @@
-//! The ways that lead on from a box of a graph.
+//! Navigation from a box of a graph to related boxes.
 
 use std::collections::HashSet;
 
@@ -9,9 +9,9 @@ use crate::screen::keys::Command;
 use crate::screen::model::Model;
 use crate::screen::screens::{Outcome, Target};
 
-const MOST_MATCHES: usize = 500;
+const MAX_MATCHES: usize = 500;
 
-/// From one call.
+/// Navigates from one call.
 pub fn from_call(command: Command, step: &StepView, op: usize) -> Outcome {
     let call = &step.detail.ops[op];
     let target = |op: usize| Target::Op(step.detail.ops[op].id);
@@ -57,7 +57,7 @@ pub fn from_call(command: Command, step: &StepView, op: usize) -> Outcome {
     }
 }
 
-/// From the box at a position in a cut, which holds several sites.
+/// Navigates from the box at position `at` of `cut`, which holds several call sites.
 pub fn from_group(command: Command, step: &StepView, cut: &Cut, at: usize) -> Outcome {
     let among = |title, others: Vec<usize>| {
         let nodes = others.into_iter().filter_map(|other| cut.items[other].node());
@@ -82,19 +82,19 @@ pub fn from_group(command: Command, step: &StepView, cut: &Cut, at: usize) -> Ou
     }
 }
 
-/// To the boxes whose names match the filter, and the sites whose modules or shapes do.
+/// Finds the boxes whose names match the filter, and the call sites whose modules or shapes do.
 pub fn search(step: &StepView, model: &Model) -> Outcome {
-    let bare = |text: &str| text.replace(' ', "").to_lowercase();
-    let wanted = bare(&model.filter);
+    let normalise = |text: &str| text.replace(' ', "").to_lowercase();
+    let wanted = normalise(&model.filter);
     let choice = |node: &dltop_explore::Node| {
         let mut calls = node.calls.iter().map(|&op| (op, &step.detail.ops[op]));
         let Some((op, call)) = calls.find(|(_, call)| {
             let tensors = call.inputs.iter().map(|input| &input.tensor).chain(&call.outputs);
             let mut texts =
                 tensors.map(|tensor| &tensor.text).chain([&call.name]).chain(&call.scope);
-            texts.any(|text| bare(text).contains(&wanted))
+            texts.any(|text| normalise(text).contains(&wanted))
         }) else {
-            let is_match = node.kind != Kind::Site && bare(&node.title).contains(&wanted);
+            let is_match = node.kind != Kind::Site && normalise(&node.title).contains(&wanted);
             return is_match.then(|| (format!("▸ {}", node.title), Some(Target::Node(node.key))));
         };
         let result = call.outputs.first().map_or("", |tensor| &tensor.text);
@@ -106,6 +106,6 @@ pub fn search(step: &StepView, model: &Model) -> Outcome {
         );
         Some((label, Some(Target::Op(call.id))))
     };
-    let choices = step.outline.nodes.iter().skip(1).filter_map(choice).take(MOST_MATCHES).collect();
+    let choices = step.outline.nodes.iter().skip(1).filter_map(choice).take(MAX_MATCHES).collect();
     Outcome::among("Matches", choices, "no op, module or shape matches")
 }

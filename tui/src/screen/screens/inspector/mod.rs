@@ -25,7 +25,7 @@ use crate::screen::model::Model;
 use crate::screen::theme;
 use crate::screen::widgets::{Column, Columns, Cursor, Table};
 use crate::screen::work::Order;
-use subject::{Subject, slot_name};
+use subject::{InspectedOp, slot_name};
 use values::Values;
 
 type Figure = (Column, fn(&Statistics) -> Line<'static>);
@@ -35,8 +35,8 @@ const FIGURES: [Figure; 7] = [
     (Column::figure("max", 9, 9), |it| finite(it, it.maximum)),
     (Column::figure("mean", 9, 5), |it| finite(it, it.mean)),
     (Column::figure("dev", 9, 3), |it| finite(it, it.deviation)),
-    (Column::figure("NaN", 5, 20), |it| alarming(it.nans)),
-    (Column::figure("Inf", 5, 20), |it| alarming(it.infs())),
+    (Column::figure("NaN", 5, 20), |it| red_if_nonzero(it.nans)),
+    (Column::figure("Inf", 5, 20), |it| red_if_nonzero(it.infs())),
     (Column::figure("zeros", 6, 4), |it| theme::figure(it.zeros, theme::count)),
 ];
 
@@ -54,7 +54,7 @@ impl Inspector {
         self.tensor.as_ref().map(|(name, tensor)| (name.clone(), tensor))
     }
 
-    /// What the last frame needs from the paused program.
+    /// Takes the request for the values that the last frame needs from the paused program.
     pub fn take_order(&mut self) -> Option<Order> {
         self.values.order.take()
     }
@@ -89,7 +89,7 @@ impl Inspector {
 impl Screen for Inspector {
     fn draw(&mut self, canvas: &mut Canvas<'_>, area: Rect, model: &mut Model) {
         self.tensor = None;
-        let Some(subject) = Subject::of(model) else {
+        let Some(subject) = InspectedOp::of(model) else {
             let inner = canvas.panel(theme::panel("Inspector"), area);
             let why = if model.is_running() {
                 "The program is running. x pauses it."
@@ -99,12 +99,12 @@ impl Screen for Inspector {
             return canvas.message(if model.is_busy() { "Reading the step…" } else { why }, inner);
         };
         if self.op.replace(subject.op) != Some(subject.op) {
-            let is_broken = |it: &TensorReport| it.statistics.is_some_and(|it| it.nans > 0);
+            let has_nans = |it: &TensorReport| it.statistics.is_some_and(|it| it.nans > 0);
             let is_result = |it: &TensorReport| !matches!(it.slot, dltop_trace::Slot::Input(_));
             let tensors = subject.tensors.iter();
             self.cursor.selected = tensors
                 .clone()
-                .rposition(is_broken)
+                .rposition(has_nans)
                 .or(tensors.clone().position(is_result))
                 .unwrap_or(0);
             self.values = Values::default();
@@ -142,7 +142,9 @@ impl Screen for Inspector {
         let [chart, stack] =
             Layout::vertical([Length(charted.map_or(0, |_| rest.height.div_ceil(2))), Fill(1)])
                 .areas(right);
-        charted.into_iter().for_each(|tensor| histogram(canvas, chart, tensor));
+        if let Some(tensor) = charted {
+            histogram(canvas, chart, tensor);
+        }
         let inner = canvas.panel(theme::panel("Stack"), stack);
         canvas.lines(subject.stack.iter().cloned(), inner);
         canvas.select(subject.place.as_ref(), format!("{}: {}", subject.title, subject.context));
@@ -189,7 +191,8 @@ fn histogram(canvas: &mut Canvas<'_>, area: Rect, tensor: &TensorReport) {
     panel = panel.title_bottom(theme::corner(theme::number(statistics.minimum)).left_aligned());
     let inner =
         canvas.panel(panel.title_bottom(theme::corner(theme::number(statistics.maximum))), area);
-    let (bins, count) = (&tensor.histogram, Columns::<1>::room(inner).max(1));
+    let bins = &tensor.histogram;
+    let count = Columns::<1>::room(inner).max(1);
     let column = |at: usize| {
         let first = at * bins.len() / count;
         let own = &bins[first..((at + 1) * bins.len() / count).max(first + 1)];
@@ -202,7 +205,7 @@ fn histogram(canvas: &mut Canvas<'_>, area: Rect, tensor: &TensorReport) {
     );
 }
 
-/// A figure over the finite elements, of which there may be none.
+/// Formats a statistic of the finite elements, or a dot if there are none.
 fn finite(statistics: &Statistics, figure: f64) -> Line<'static> {
     match figure {
         _ if statistics.finite == 0 => "·".dim().into(),
@@ -211,7 +214,7 @@ fn finite(statistics: &Statistics, figure: f64) -> Line<'static> {
     }
 }
 
-fn alarming(count: u64) -> Line<'static> {
+fn red_if_nonzero(count: u64) -> Line<'static> {
     let figure = theme::figure(count, theme::count);
     if count > 0 { figure.fg(theme::WASTED).bold() } else { figure }
 }

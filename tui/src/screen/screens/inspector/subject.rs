@@ -1,4 +1,4 @@
-//! The op to inspect, described alike whether a paused program or a trace tells of it.
+//! The op to inspect, in one form whether it comes from a paused program or from a trace.
 
 use dltop_analysis::{Place, Tensor, Traced, text};
 use dltop_explore::compare::arguments;
@@ -9,7 +9,7 @@ use ratatui::text::Line;
 use crate::screen::frame::process_name;
 use crate::screen::model::Model;
 
-pub struct Subject {
+pub struct InspectedOp {
     pub op: OpId,
     pub name: String,
     pub title: String,
@@ -23,7 +23,7 @@ pub struct Subject {
     pub pid: Option<u32>,
 }
 
-impl Subject {
+impl InspectedOp {
     pub fn of(model: &Model) -> Option<Self> {
         let step = model.step().ok();
         let traced =
@@ -139,7 +139,9 @@ fn context(step: Option<u64>, phase: Phase, module: Option<&str>, scalars: Strin
     let mut parts = vec![step.map_or("outside steps".to_owned(), |step| format!("step {step}"))];
     parts.push(dltop_explore::phase_name(phase).to_owned());
     parts.extend(module.map(|module| format!("in {module}")));
-    parts.extend((!scalars.is_empty()).then(|| format!("with {scalars}")));
+    if !scalars.is_empty() {
+        parts.push(format!("with {scalars}"));
+    }
     parts.join(", ")
 }
 

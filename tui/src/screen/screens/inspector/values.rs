@@ -12,16 +12,16 @@ use crate::screen::model::Model;
 use crate::screen::theme;
 use crate::screen::work::Order;
 
-const CELL: usize = 10;
+const CELL_WIDTH: usize = 10;
 
 #[derive(Default)]
 pub struct Values {
     row: u64,
     column: u64,
-    /// Counts through the axes before the last two, as elements lie in a dense tensor.
+    /// A flat, row-major index into the axes before the last two.
     slice: u64,
     page: u64,
-    asked: Option<Window>,
+    requested: Option<Window>,
     pub order: Option<Order>,
 }
 
@@ -67,23 +67,29 @@ impl Values {
             return canvas.message("It has no elements.", inner);
         }
         let margin = rows.max(columns).to_string().len();
-        let across = (usize::from(inner.width).saturating_sub(margin) / CELL).max(1) as u64;
+        let cells_per_line =
+            (usize::from(inner.width).saturating_sub(margin) / CELL_WIDTH).max(1) as u64;
         self.page = u64::from(inner.height.saturating_sub(1)).max(1);
-        // A vector runs on from line to line.
+        // A vector wraps from line to line.
         let is_vector = plane.len() < 2;
-        self.row = self
-            .row
-            .min(if is_vector { columns.div_ceil(across) } else { rows }.saturating_sub(self.page));
-        self.column = if is_vector { 0 } else { self.column.min(columns.saturating_sub(across)) };
+        self.row = self.row.min(
+            if is_vector { columns.div_ceil(cells_per_line) } else { rows }
+                .saturating_sub(self.page),
+        );
+        self.column =
+            if is_vector { 0 } else { self.column.min(columns.saturating_sub(cells_per_line)) };
         let (rows, columns) = match is_vector {
-            true => (0..1, self.row * across..columns.min((self.row + self.page) * across)),
+            true => (
+                0..1,
+                self.row * cells_per_line..columns.min((self.row + self.page) * cells_per_line),
+            ),
             false => (
                 self.row..rows.min(self.row + self.page),
-                self.column..columns.min(self.column + across),
+                self.column..columns.min(self.column + cells_per_line),
             ),
         };
         let window = Window { leading, rows, columns };
-        if self.asked.replace(window.clone()).as_ref() != Some(&window) {
+        if self.requested.replace(window.clone()).as_ref() != Some(&window) {
             self.order = Some(Order::Window(pid, tensor.slot, window));
         }
 
@@ -93,11 +99,11 @@ impl Values {
             return;
         };
         let first = if is_vector { 0 } else { window.columns.start };
-        let numbers = (first..).take(window.columns.clone().count().min(across as usize));
+        let numbers = (first..).take(window.columns.clone().count().min(cells_per_line as usize));
         let header =
-            numbers.fold(" ".repeat(margin), |all, number| format!("{all}{number:>CELL$}"));
+            numbers.fold(" ".repeat(margin), |all, number| format!("{all}{number:>CELL_WIDTH$}"));
         let labels = if is_vector {
-            (window.columns.start..).step_by(across as usize)
+            (window.columns.start..).step_by(cells_per_line as usize)
         } else {
             (window.rows.start..).step_by(1)
         };
@@ -107,7 +113,8 @@ impl Values {
                 .chain(values.iter().map(cell))
                 .collect::<Line<'_>>()
         };
-        let lines = values.iter().flat_map(|row| row.chunks(across as usize)).zip(labels).map(line);
+        let lines =
+            values.iter().flat_map(|row| row.chunks(cells_per_line as usize)).zip(labels).map(line);
         canvas.lines([header.dim().into()].into_iter().chain(lines), inner);
     }
 
@@ -138,7 +145,7 @@ fn cell(number: &Number) -> Span<'static> {
         Number::Int(number) if number.unsigned_abs() >= 100_000_000 => theme::number(number as f64),
         other => other.to_string(),
     };
-    let cell = Span::from(format!("{written:>CELL$}"));
+    let cell = Span::from(format!("{written:>CELL_WIDTH$}"));
     match *number {
         Number::Float(number) if !number.is_finite() => cell.fg(theme::WASTED).bold(),
         Number::Float(0.0) | Number::Int(0) | Number::Bool(false) => cell.dim(),

@@ -26,30 +26,31 @@ use crate::screen::model::Model;
 use crate::screen::theme;
 use crate::screen::widgets::{Column, Cursor, Table};
 
-const MOST_CAVEATS: usize = 3;
+const MAX_CAVEAT_LINES: usize = 3;
 /// From this width on, the output or the costliest ops stand beside the costliest lines.
 const WIDE: u16 = 120;
-/// From this one on, the costliest ops stand between them.
-const WIDEST: u16 = 170;
+/// From this width on, the costliest ops stand between the lines and the output.
+const EXTRA_WIDE: u16 = 170;
 
 #[derive(Default)]
 pub struct Overview {
     findings: List,
-    /// Among the costliest lines, which have the keys while there is no finding.
+    /// The selection among the costliest lines, which get the keys while there is no finding.
     cursor: Cursor,
     line: Option<Place>,
 }
 
 impl Screen for Overview {
     fn draw(&mut self, canvas: &mut Canvas<'_>, area: Rect, model: &mut Model) {
-        let (caveats, count) = (caveats(model, area.width), model.findings().len() as u16);
+        let caveats = caveats(model, area.width);
+        let count = model.findings().len() as u16;
         let has_steps = model
             .process()
             .is_some_and(|it| it.steps > 0 || model.is_over() && it.whole.working_ops > 0);
         let has_ops = model.summary.totals.ops > 0;
         let shows_output =
             model.output.is_some() && (area.width >= WIDE || !has_steps || has_failed(model));
-        // Panels get rows in order of importance, for as long as there are any.
+        // Panels get rows in order of importance, until no rows are left.
         let mut left = area.height;
         let mut take = |rows: u16, is_wanted: bool| {
             let rows = if is_wanted && rows <= left { rows } else { 0 };
@@ -74,8 +75,8 @@ impl Screen for Overview {
         let heights = [Length(timing + extra(0)), gauges, Length(list), Length(notes), rest];
         let [timing, gauges, list, notes, bottom] = Layout::vertical(heights).areas(area);
 
-        if let Some(process) = model.process().filter(|_| has_steps) {
-            // Several ranks print into one stream.
+        if has_steps && let Some(process) = model.process() {
+            // Printed losses are charted only for one trainer: several ranks print into one stream.
             let trainers = model
                 .summary
                 .processes
@@ -83,23 +84,22 @@ impl Screen for Overview {
                 .filter(|it| it.role == Role::Main && it.steps > 0)
                 .count();
             panels::timing(canvas, timing, process);
-            panels::gauges(
-                canvas,
-                gauges,
-                process,
-                model.output.as_ref().filter(|_| trainers == 1).map_or(&[], |it| &it.losses),
-            );
+            let losses: &[f64] = match &model.output {
+                Some(output) if trainers == 1 => &output.losses,
+                _ => &[],
+            };
+            panels::gauges(canvas, gauges, process, losses);
         }
         self.findings.draw(canvas, list, model, "Worth fixing", true);
         canvas.lines(caveats, notes);
         let shows_lines = has_ops && (!shows_output || area.width >= WIDE);
-        let shows_ops = has_ops && area.width >= if shows_output { WIDEST } else { WIDE };
+        let shows_ops = has_ops && area.width >= if shows_output { EXTRA_WIDE } else { WIDE };
         let part = |is_shown: bool, weight| if is_shown { Fill(weight) } else { Length(0) };
         let widths = [part(shows_lines, 5), part(shows_ops, 3), part(shows_output, 3)];
         let [lines, ops, output] = Layout::horizontal(widths).areas(bottom);
         if let Ok(breakdown) = model.breakdown() {
-            let (by_op, cursor) =
-                (("Costliest ops", &breakdown.by_op), (count == 0).then_some(&mut self.cursor));
+            let by_op = ("Costliest ops", &breakdown.by_op);
+            let cursor = (count == 0).then_some(&mut self.cursor);
             let (main, other) = match breakdown.files.is_empty() {
                 true => (by_op, ("Costliest shapes", &breakdown.by_shape)),
                 false => (("Costliest lines", &breakdown.by_line), by_op),
@@ -109,7 +109,9 @@ impl Screen for Overview {
             self.line = costliest(canvas, lines, main, model, cursor);
             costliest(canvas, ops, other, model, None);
         }
-        if let Some(pane) = model.output.as_mut().filter(|_| !output.is_empty()) {
+        if !output.is_empty()
+            && let Some(pane) = &mut model.output
+        {
             pane.draw(canvas, output);
         }
     }
@@ -127,7 +129,7 @@ impl Screen for Overview {
     }
 }
 
-/// Lists a tree's headings by their self time. Gives the line of the one that is selected.
+/// Lists a tree's top-level rows by self time. Returns the source line of the selected row.
 fn costliest(
     canvas: &mut Canvas<'_>,
     area: Rect,
@@ -166,7 +168,7 @@ fn costliest(
     selected.place.clone()
 }
 
-/// Its last words are then what matters most.
+/// Whether the program failed. The end of its output then matters most.
 fn has_failed(model: &Model) -> bool {
     model.summary.end.is_some_and(|end| end.code != 0)
 }
@@ -189,9 +191,9 @@ fn caveats(model: &Model, width: u16) -> Vec<Line<'static>> {
         })
     });
     let mut lines: Vec<_> = lines.collect();
-    let most = MOST_CAVEATS * if width >= WIDE { 2 } else { 1 };
-    if lines.len() > most {
-        lines.splice(most - 1.., [" … `dltop report` lists the rest".into()]);
+    let max_lines = MAX_CAVEAT_LINES * if width >= WIDE { 2 } else { 1 };
+    if lines.len() > max_lines {
+        lines.splice(max_lines - 1.., [" … `dltop report` lists the rest".into()]);
     }
     lines
 }

@@ -12,7 +12,7 @@ use crate::screen::screens::memory;
 use crate::screen::theme;
 use crate::screen::widgets::{Columns, curve};
 
-const NARROWEST_PANEL: u16 = 26;
+const MIN_PANEL_WIDTH: u16 = 26;
 
 pub fn timing(canvas: &mut Canvas<'_>, area: Rect, process: &ProcessSummary) {
     if process.sees.contains(Sees::UNTIMED) {
@@ -22,19 +22,26 @@ pub fn timing(canvas: &mut Canvas<'_>, area: Rect, process: &ProcessSummary) {
     let [left, right] =
         Layout::horizontal([Fill(1), Length((area.width * 2 / 5).min(60))]).areas(area);
     step_time(canvas, left, process);
-    where_it_goes(canvas, right, process);
+    phase_breakdown(canvas, right, process);
 }
 
-/// `printed` holds the losses in the program's output, for one that reports no metric.
-pub fn gauges(canvas: &mut Canvas<'_>, area: Rect, process: &ProcessSummary, printed: &[f64]) {
+/// `printed_losses` holds the losses in the program's output, which are charted if it reports no
+/// metric.
+pub fn gauges(
+    canvas: &mut Canvas<'_>,
+    area: Rect,
+    process: &ProcessSummary,
+    printed_losses: &[f64],
+) {
     let mut metrics: Vec<_> =
         process.metrics.iter().map(|(name, values)| (&**name, &values[..])).collect();
     metrics.sort_by_key(|(name, _)| !name.contains("loss"));
-    metrics
-        .extend((metrics.is_empty() && printed.len() > 1).then_some(("loss, as printed", printed)));
+    if metrics.is_empty() && printed_losses.len() > 1 {
+        metrics.push(("loss, as printed", printed_losses));
+    }
     let device = process.device.as_ref().filter(|device| !device.kernels.is_empty());
     let others = 1 + usize::from(process.peak_bytes.is_some()) + usize::from(device.is_some());
-    metrics.truncate(usize::from(area.width / NARROWEST_PANEL).saturating_sub(others));
+    metrics.truncate(usize::from(area.width / MIN_PANEL_WIDTH).saturating_sub(others));
     let mut widths = vec![Fill(1); metrics.len() + others];
     widths[metrics.len()] = Length((area.width / widths.len() as u16).min(if widths.len() > 1 {
         36
@@ -49,7 +56,11 @@ pub fn gauges(canvas: &mut Canvas<'_>, area: Rect, process: &ProcessSummary, pri
     }
     counts(canvas, areas[metrics.len()], process);
     let mut rest = areas[metrics.len() + 1..].iter();
-    device.into_iter().zip(rest.by_ref()).for_each(|(device, &area)| gpu(canvas, area, device));
+    if let Some(device) = device
+        && let Some(&area) = rest.next()
+    {
+        gpu(canvas, area, device);
+    }
     rest.for_each(|&area| memory::over_the_run(canvas, area, process));
 }
 
@@ -72,8 +83,8 @@ fn gpu(canvas: &mut Canvas<'_>, area: Rect, device: &DeviceSummary) {
         let computing = step.busy_ns.saturating_sub(step.communication_ns);
         [computing, step.communication_ns, step.idle_ns()].map(|time| time as f64)
     };
-    let (columns, colours) =
-        (device.steps.iter().map(layers).collect(), [theme::USEFUL, theme::MEMORY, theme::WAITING]);
+    let columns = device.steps.iter().map(layers).collect();
+    let colours = [theme::USEFUL, theme::MEMORY, theme::WAITING];
     canvas.render(Columns { columns, colours, write: text::duration, may_clip: true }, inner);
 }
 
@@ -100,7 +111,7 @@ fn step_time(canvas: &mut Canvas<'_>, area: Rect, process: &ProcessSummary) {
     canvas.render(Columns { columns, colours, write: text::duration, may_clip: true }, inner);
 }
 
-fn where_it_goes(canvas: &mut Canvas<'_>, area: Rect, process: &ProcessSummary) {
+fn phase_breakdown(canvas: &mut Canvas<'_>, area: Rect, process: &ProcessSummary) {
     let StepFigures { duration_ns, avoidable_ns, absorbed_ns, .. } = process.measured;
     let share = |time: u64| theme::share(time, duration_ns);
     let mut panel = theme::panel("Where a step goes");
@@ -115,14 +126,17 @@ fn where_it_goes(canvas: &mut Canvas<'_>, area: Rect, process: &ProcessSummary) 
         .map(|((name, time), colour)| (name, share(time), colour))
         .collect();
     if process.sees.contains(Sees::SPANS) {
-        rows.iter_mut()
-            .for_each(|row| row.0 = if row.0 == "forward" { "in spans" } else { "outside" });
+        for (name, ..) in &mut rows {
+            *name = if *name == "forward" { "in spans" } else { "outside" };
+        }
     } else {
         rows.push(("avoidable", share(avoidable_ns), theme::WASTED));
     }
     // As in a finding, this is a share of what the step would take without the cache.
     let saved = share(absorbed_ns) / (1.0 + share(absorbed_ns));
-    rows.extend((absorbed_ns > 0).then_some(("cache saves", saved, theme::ABSORBED)));
+    if absorbed_ns > 0 {
+        rows.push(("cache saves", saved, theme::ABSORBED));
+    }
     if let Some((name, share, _)) = rows.get(usize::from(inner.height)) {
         panel = panel.title_bottom(theme::corner(format!("{name} {}", text::percent(*share))));
     }
@@ -147,9 +161,11 @@ fn where_it_goes(canvas: &mut Canvas<'_>, area: Rect, process: &ProcessSummary) 
 fn counts(canvas: &mut Canvas<'_>, area: Rect, process: &ProcessSummary) {
     let captured = process.timeline.iter().rfind(|step| !step.is_skipped);
     let measured = process.measured.per(process.measured_steps);
-    let (last, whole) = (captured.map_or(measured, |step| step.figures), &process.whole);
+    let last = captured.map_or(measured, |step| step.figures);
+    let whole = &process.whole;
     let sees = |what| process.sees.contains(what);
-    let (cached, pooled) = (sees(Sees::CACHE), sees(Sees::CACHE | Sees::ALLOCATIONS));
+    let cached = sees(Sees::CACHE);
+    let pooled = sees(Sees::CACHE | Sees::ALLOCATIONS);
     let rows = [
         (cached, "hits", last.cache_hits, whole.cache_hits),
         (!cached, "ops", last.working_ops, whole.working_ops),

@@ -1,4 +1,4 @@
-//! Draws a flame, one column at a time.
+//! Draws a flame chart, one column at a time.
 
 use dltop_analysis::text;
 use dltop_explore::{Bar, Flame, Mark, Row, Tint};
@@ -19,8 +19,14 @@ const TICK: u16 = 16;
 pub struct Viewport {
     pub start_ns: f64,
     pub length_ns: f64,
-    /// A row, and a bar of it.
+    /// The index of the selected row, and of the selected bar in it.
     pub selected: (usize, usize),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum ChartLine<'a> {
+    Heading(&'a str),
+    Row(usize),
 }
 
 pub fn legend() -> Line<'static> {
@@ -38,7 +44,7 @@ pub fn legend() -> Line<'static> {
     phases.into_iter().chain(marks).flat_map(key).collect::<Line<'_>>().not_dim()
 }
 
-/// The rows that a flame takes, with its axis.
+/// The height of a flame chart, including its axis.
 pub fn height(flame: &Flame) -> u16 {
     let lanes = flame.rows.iter().filter(|row| row.heading.is_some()).count();
     (1 + flame.rows.len() + if lanes > 1 { lanes } else { 0 }).min(u16::MAX.into()) as u16
@@ -49,7 +55,7 @@ pub fn draw(canvas: &mut Canvas<'_>, area: Rect, flame: &Flame, view: Viewport, 
     let mut screen_rows = area.rows();
     let Some(axis) = screen_rows.next() else { return };
     for x in (0..area.width.saturating_sub(9)).step_by(TICK.into()) {
-        // Once zoomed in, times from the left edge have the figures that tell them apart.
+        // When zoomed in, label offsets from the left edge: absolute times would all look alike.
         let offset = text::duration(f64::from(x) * column_ns);
         let label = match (x, view.start_ns > 0.0) {
             (0, _) => format!("▏{}", text::duration(view.start_ns)),
@@ -60,17 +66,18 @@ pub fn draw(canvas: &mut Canvas<'_>, area: Rect, flame: &Flame, view: Viewport, 
     }
     let has_lanes = flame.rows.iter().filter(|row| row.heading.is_some()).count() > 1;
     let lines = flame.rows.iter().enumerate().flat_map(|(at, row)| {
-        let heading = row.heading.as_deref().filter(|_| has_lanes).map(Err);
-        heading.into_iter().chain([Ok(at)])
+        let heading = if has_lanes { row.heading.as_deref().map(ChartLine::Heading) } else { None };
+        heading.into_iter().chain([ChartLine::Row(at)])
     });
-    let selected = lines.clone().position(|line| line == Ok(view.selected.0)).unwrap_or(0);
+    let selected =
+        lines.clone().position(|line| line == ChartLine::Row(view.selected.0)).unwrap_or(0);
     let height = usize::from(area.height - 1);
     let first =
         (selected + 3).saturating_sub(height).min(lines.clone().count().saturating_sub(height));
     for (line, area) in lines.skip(first).zip(screen_rows) {
         match line {
-            Err(heading) => canvas.line(heading.bold(), area),
-            Ok(at) => row(canvas, area, (at, &flame.rows[at]), view, model),
+            ChartLine::Heading(heading) => canvas.line(heading.bold(), area),
+            ChartLine::Row(at) => row(canvas, area, (at, &flame.rows[at]), view, model),
         }
     }
 }
@@ -138,6 +145,6 @@ fn row(
         let middle = (edge(cells.x - area.x).max(bar.start_ns as f64)
             + edge(x - area.x).min(bar.end_ns() as f64))
             / 2.0;
-        canvas.button(cells, Command::Moment(number, middle as u64));
+        canvas.button(cells, Command::FlamePoint(number, middle as u64));
     }
 }

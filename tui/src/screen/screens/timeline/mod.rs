@@ -18,7 +18,7 @@ use crate::screen::theme;
 use bars::Viewport;
 
 const VIEWS: [&str; 3] = ["step", "run by stack", "run by module"];
-const NARROWEST_NS: f64 = 100.0;
+const MIN_VISIBLE_NS: f64 = 100.0;
 
 #[derive(Default)]
 pub struct Timeline {
@@ -26,13 +26,14 @@ pub struct Timeline {
     positions: [Position; VIEWS.len()],
 }
 
-/// Times are shares of the flame's length, so that they hold from step to step and as a run grows.
+/// The selection and the zoom. Times are fractions of the chart's length, so that they stay valid
+/// from step to step and as a run grows.
 #[derive(Clone, Copy, Default)]
 struct Position {
     row: usize,
-    /// The selected bar is the one of that row at this moment.
+    /// The selected bar is the one in `row` at this time.
     moment: f64,
-    /// The start and the length of what is in sight, if that is not all.
+    /// The start and the length of the visible range. `None` shows everything.
     zoom: Option<(f64, f64)>,
 }
 
@@ -43,14 +44,14 @@ impl Position {
         Some((at, &row.bars[at]))
     }
 
-    /// Selects a bar, and brings it into sight.
+    /// Selects a bar, and scrolls it into view.
     fn select(&mut self, flame: &Flame, row: usize, bar: &Bar) {
-        (self.row, self.moment) =
-            (row, theme::share(bar.start_ns + bar.length_ns / 2, flame.length_ns));
+        self.row = row;
+        self.moment = theme::share(bar.start_ns + bar.length_ns / 2, flame.length_ns);
         if let Some((start, length)) =
             self.zoom.filter(|&(start, length)| !(start..start + length).contains(&self.moment))
         {
-            self.look_at(
+            self.set_viewport(
                 if self.moment < start {
                     self.moment - length / 4.0
                 } else {
@@ -62,14 +63,14 @@ impl Position {
         }
     }
 
-    fn look_at(&mut self, start: f64, length: f64, flame: &Flame) {
-        let length = length.max(NARROWEST_NS / flame.length_ns.max(1) as f64);
+    fn set_viewport(&mut self, start: f64, length: f64, flame: &Flame) {
+        let length = length.max(MIN_VISIBLE_NS / flame.length_ns.max(1) as f64);
         self.zoom = (length < 1.0).then(|| (start.clamp(0.0, 1.0 - length), length));
     }
 
-    fn magnify(&mut self, by: f64, flame: &Flame) {
+    fn zoom_by(&mut self, by: f64, flame: &Flame) {
         let (start, length) = self.zoom.unwrap_or((0.0, 1.0));
-        self.look_at(self.moment - (self.moment - start) / by, length / by, flame);
+        self.set_viewport(self.moment - (self.moment - start) / by, length / by, flame);
     }
 }
 
@@ -87,7 +88,7 @@ impl Timeline {
         }
     }
 
-    /// What to say of a bar beside its name and time, and its line.
+    /// The details to show beside a bar's name and time, and its source line.
     fn about<'a>(&self, bar: &Bar, model: &'a Model) -> Option<(String, Option<&'a Place>)> {
         if self.view > 0 {
             let breakdown = model.breakdown().ok()?;
@@ -153,7 +154,7 @@ impl Screen for Timeline {
         canvas.select(place, first.to_string());
         canvas.lines([first].into_iter().chain(source), detail);
         within::draw(canvas, rest, flame, position.row, bar);
-        let op = bar.item.filter(|_| self.view == 0).zip(model.step().ok());
+        let op = if self.shows_one_step() { bar.item.zip(model.step().ok()) } else { None };
         canvas.drawn.op = op.map(|(op, (_, step))| step.detail.ops[op].id);
     }
 
@@ -181,23 +182,26 @@ impl Screen for Timeline {
                     Command::Top => 0,
                     _ => last_row,
                 };
-                // Going down, the longest of what the bar holds is most likely what is wanted.
+                // Going down, select the bar's longest child, which is most likely the one wanted.
                 let below =
-                    flame.rows[position.row].bars.iter().filter(|_| command == Command::Down);
-                let held = below.filter(|it| (bar.start_ns..bar.end_ns()).contains(&it.start_ns));
-                let next = held
+                    if command == Command::Down { &flame.rows[position.row].bars[..] } else { &[] };
+                let children =
+                    below.iter().filter(|it| (bar.start_ns..bar.end_ns()).contains(&it.start_ns));
+                let next = children
                     .rev()
                     .max_by_key(|it| it.length_ns)
                     .or(position.bar(flame).map(|(_, bar)| bar));
-                next.into_iter().for_each(|next| position.select(flame, position.row, next));
+                if let Some(next) = next {
+                    position.select(flame, position.row, next);
+                }
             }
             Command::PageUp | Command::PageDown => {
                 let (start, length) = position.zoom.unwrap_or((0.0, 1.0));
                 let by = if command == Command::PageUp { -length } else { length } * 0.75;
                 position.moment = (position.moment + by).clamp(0.0, 1.0);
-                position.look_at(start + by, length, flame);
+                position.set_viewport(start + by, length, flame);
             }
-            Command::Moment(row, moment_ns) => {
+            Command::FlamePoint(row, moment_ns) => {
                 let clicked =
                     Position { row, moment: theme::share(moment_ns, flame.length_ns), ..position };
                 if row == position.row && clicked.bar(flame).is_some_and(|(other, _)| other == at) {
@@ -209,10 +213,10 @@ impl Screen for Timeline {
                 let [start, length] =
                     [bar.start_ns, bar.length_ns].map(|time| theme::share(time, flame.length_ns));
                 position.select(flame, row, bar);
-                position.look_at(start, length, flame);
+                position.set_viewport(start, length, flame);
             }
-            Command::More | Command::Wheel(..=-1) => position.magnify(2.0, flame),
-            Command::Less | Command::Wheel(1..) => position.magnify(0.5, flame),
+            Command::More | Command::Wheel(..=-1) => position.zoom_by(2.0, flame),
+            Command::Less | Command::Wheel(1..) => position.zoom_by(0.5, flame),
             Command::Back if position.zoom.is_some() => position.zoom = None,
             Command::Next | Command::Previous | Command::Filtered => {
                 let Some((row, bar)) =
@@ -225,7 +229,7 @@ impl Screen for Timeline {
                 position.select(flame, row, bar);
             }
             Command::Dataflow => {
-                let op = model.op.filter(|_| self.view == 0 && bar.item.is_some());
+                let op = if self.shows_one_step() && bar.item.is_some() { model.op } else { None };
                 return Outcome::go(op.map(Target::Op), "only an op of one step is in the graph");
             }
             _ => return Outcome::Ignored,
@@ -235,7 +239,8 @@ impl Screen for Timeline {
     }
 }
 
-/// The bar that matches the filter, or with none is marked, next after or before a start and a row.
+/// The nearest bar after or before `from`, a start time and a row, that matches the filter. With no
+/// filter, the nearest marked bar.
 fn neighbour<'a>(
     flame: &'a Flame,
     from: (u64, usize),

@@ -1,4 +1,4 @@
-//! What the time of a flame's selected bar went to.
+//! Breaks down the time of a flame chart's selected bar.
 
 use std::collections::HashMap;
 
@@ -12,10 +12,10 @@ use crate::screen::canvas::Canvas;
 use crate::screen::theme;
 use crate::screen::widgets::{Column, Table};
 
-/// A bar with more beneath it than this would take longer to add up than a frame may.
-const MOST_BARS: usize = 50_000;
+/// Summing more bars than this would take too long for one frame.
+const MAX_BARS: usize = 50_000;
 
-/// Lists the names beneath a bar by their self time: that in which no bar lies beneath them.
+/// Lists the bars beneath `selected` by name and self time, which excludes their children's time.
 pub fn draw(canvas: &mut Canvas<'_>, area: Rect, flame: &Flame, row: usize, selected: &Bar) {
     let lane = flame.rows[row + 1..].iter().take_while(|row| row.heading.is_none());
     let levels: Vec<_> =
@@ -23,18 +23,20 @@ pub fn draw(canvas: &mut Canvas<'_>, area: Rect, flame: &Flame, row: usize, sele
     if area.height < 3 || levels.is_empty() {
         return;
     }
-    if levels.iter().map(|bars| bars.len()).sum::<usize>() > MOST_BARS {
+    if levels.iter().map(|bars| bars.len()).sum::<usize>() > MAX_BARS {
         return canvas.line("Select a shorter bar to list what is in it.".dim(), area);
     }
     let mut sums = HashMap::<&str, (u64, u64)>::new();
     for (depth, bars) in levels.iter().enumerate() {
         let mut lower = levels.get(depth + 1).copied().unwrap_or_default().iter().peekable();
         for bar in *bars {
-            let held = std::iter::from_fn(|| lower.next_if(|it| it.start_ns < bar.end_ns()));
-            let held = held.filter(|it| it.start_ns >= bar.start_ns);
-            let self_ns = held.fold(bar.length_ns, |left, it| left.saturating_sub(it.length_ns));
+            let children = std::iter::from_fn(|| lower.next_if(|it| it.start_ns < bar.end_ns()));
+            let children = children.filter(|it| it.start_ns >= bar.start_ns);
+            let self_ns =
+                children.fold(bar.length_ns, |left, it| left.saturating_sub(it.length_ns));
             let (count, sum) = sums.entry(&bar.label).or_default();
-            (*count, *sum) = (*count + 1, sum.saturating_add(self_ns));
+            *count += 1;
+            *sum = sum.saturating_add(self_ns);
         }
     }
     let mut rows: Vec<_> = sums.into_iter().filter(|(_, (_, time))| *time > 0).collect();
