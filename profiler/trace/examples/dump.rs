@@ -7,7 +7,8 @@ use dltop_trace::format::{self, Decoder};
 
 fn main() -> Result<(), Box<dyn Error>> {
     let path = std::env::args_os().nth(1).ok_or("usage: dump FILE")?;
-    let (mut scanner, mut decoder) = (format::open(path.as_ref())?, Decoder::default());
+    let mut scanner = format::open(path.as_ref())?;
+    let mut decoder = Decoder::default();
     let mut out = io::BufWriter::new(io::stdout().lock());
     while let Some(piece) = scanner.next_piece()? {
         let mut items = Vec::new();

@@ -11,40 +11,40 @@ use serde::{Deserialize, Serialize};
 use crate::Process;
 use crate::debug::{Answer, Command};
 
-/// Names, as `FILE:LINE`, the loop whose passes are the steps of a program that dltop starts.
+/// For a program that dltop starts, names the loop whose iterations are steps, as `FILE:LINE`.
 pub const STEP_VARIABLE: &str = "DLTOP_STEP";
 
-/// Set to `sampled`, it lets a program that dltop starts record windows of steps only.
+/// When set to `sampled`, a program that dltop starts records only windows of steps.
 pub const CAPTURE_VARIABLE: &str = "DLTOP_CAPTURE";
 
 const MAX_MESSAGE_BYTES: u64 = 4 << 20;
 
-/// What a viewer asks.
+/// A request from a viewer to a process.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "request", rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Request {
-    /// Say who you are.
+    /// Describe the process.
     Describe,
-    /// Record for as long as this connection is open. So a viewer that dies stops watching.
+    /// Record for as long as this connection is open, so that recording stops if the viewer dies.
     Watch,
-    /// The same, but windows of steps will do.
+    /// As [`Request::Watch`], but record only windows of steps.
     Sample,
-    /// Say which optimisations are on.
+    /// Report which optimisations are on.
     Optimize {
-        /// Those to have on first, written as for `DLTOP_OPTIMIZE`.
+        /// A setting to apply first, written as for `DLTOP_OPTIMIZE`.
         setting: Option<String>,
     },
     /// Record the statistics of tensors, for as long as this connection is open.
     WatchNan,
-    /// Do as a debugger says.
+    /// Run a debugger command.
     Debug {
-        /// What it says.
+        /// The command.
         command: Command,
     },
 }
 
-/// What the process answers.
+/// A process's reply to a [`Request`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "reply", rename_all = "kebab-case")]
 #[non_exhaustive]
@@ -70,12 +70,12 @@ pub enum Reply {
     WatchingNan,
     /// The answer to [`Request::Debug`].
     Debugging {
-        /// What came of the command.
+        /// The command's result.
         answer: Answer,
     },
     /// The request failed, or is not known to this process.
     Refused {
-        /// Why, for the user.
+        /// The reason, worded for the user.
         reason: String,
     },
 }
@@ -106,9 +106,9 @@ impl Channel {
         Ok(Some(serde_json::from_slice(&line)?))
     }
 
-    /// Sends `request` and waits up to `patience` for the reply.
-    pub fn ask(&mut self, request: &Request, patience: Duration) -> io::Result<Reply> {
-        self.0.get_ref().set_read_timeout(Some(patience))?;
+    /// Sends `request` and waits up to `timeout` for the reply.
+    pub fn ask(&mut self, request: &Request, timeout: Duration) -> io::Result<Reply> {
+        self.0.get_ref().set_read_timeout(Some(timeout))?;
         self.send(request)?;
         self.receive()?.ok_or_else(|| io::ErrorKind::UnexpectedEof.into())
     }

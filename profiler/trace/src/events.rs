@@ -14,11 +14,11 @@ pub const HIT: &str = "dltop::hit";
 pub const MISS: &str = "dltop::miss";
 /// The target of the event for an op that an earlier one had computed, cached or not.
 pub const REDUNDANT: &str = "dltop::redundant";
-/// The target of the event for memory taken from the system.
+/// The target of the event for memory allocated from the system.
 pub const ALLOC: &str = "dltop::alloc";
-/// The target of the event for memory taken from the pool.
+/// The target of the event for memory reused from the pool.
 pub const REUSE: &str = "dltop::reuse";
-/// The target of the event for memory given back.
+/// The target of the event for memory that was freed.
 pub const FREE: &str = "dltop::free";
 /// The target of the event for a step that ended.
 pub const STEP: &str = "dltop::step";
@@ -30,22 +30,22 @@ pub const PASS: &str = "dltop::pass";
 pub const PLAN: &str = "dltop::plan";
 /// The target of the event for a file or a resource that was loaded, or shared instead.
 pub const LOAD: &str = "dltop::load";
-/// The target of the event for the first use of a resource that was loaded ahead of it.
+/// The target of the event for the first use of a resource that was preloaded.
 pub const FIRST_USE: &str = "dltop::first_use";
 /// The target of the event for the wait for a batch.
 pub const WAIT: &str = "dltop::wait";
-/// The target of the event for values that left a tensor without an op.
+/// The target of the event for values that were read from a tensor outside any op.
 pub const READ: &str = "dltop::read";
 /// The target of the event for an optimisation that was switched.
 pub const SWITCH: &str = "dltop::switch";
-/// The target of the event for work that was given to a GPU.
+/// The target of the event for work that was submitted to a GPU.
 pub const LAUNCH: &str = "dltop::launch";
 /// The target of the event for work that a GPU has run.
 pub const KERNEL: &str = "dltop::kernel";
 /// The target of the event for a wait for a GPU.
 pub const SYNC: &str = "dltop::sync";
 
-/// Is set in a worker process of a data loader.
+/// This environment variable is set in a worker process of a data loader.
 pub const WORKER_VARIABLE: &str = "DLTOP_WORKER";
 
 /// An op's part in a pass, as the `ops` field carries it.
@@ -85,11 +85,11 @@ pub struct Operand<K> {
     pub output: u8,
     /// The [`Identity`](crate::Identity) of the value in that memory.
     pub value: u128,
-    /// The place of its first element in its memory.
+    /// The offset of its first element in its memory.
     pub offset: u64,
     /// How the op uses it.
     pub flags: TensorFlags,
-    /// A [`Kind`] when it is written. When it is read, that one's bytes, which serve as a key.
+    /// A [`Kind`] when encoding. After decoding, the kind's raw bytes, which serve as a key.
     pub kind: K,
 }
 
@@ -139,7 +139,7 @@ impl Operand<Kind<'_, &[usize]>> {
 }
 
 impl<'a> Operand<&'a [u8]> {
-    /// The operands in a field's bytes, up to the first that does not read.
+    /// The operands in a field's bytes, up to the first that is malformed.
     pub fn decode(mut field: &'a [u8]) -> impl Iterator<Item = Self> {
         std::iter::from_fn(move || {
             let (origin, offset) = (take(&mut field)?, take(&mut field)?);
@@ -158,7 +158,7 @@ impl<'a> Operand<&'a [u8]> {
 }
 
 impl<'a> Kind<'a, Vec<usize>> {
-    /// Reads the bytes that a decoded [`Operand`] has for it.
+    /// Decodes the `kind` bytes of a decoded [`Operand`].
     pub fn decode(mut bytes: &'a [u8]) -> Option<Self> {
         let [element_bytes, dtype, device] = take(&mut bytes)?;
         let mut text = |length: u8| str::from_utf8(bytes.split_off(..length.into())?).ok();

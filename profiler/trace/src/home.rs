@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use crate::control::Channel;
 
-/// Names another folder than the default. A process and its viewer must agree on it.
+/// This environment variable overrides the folder. A process and its viewer must agree on it.
 pub const HOME_VARIABLE: &str = "DLTOP_DIR";
 
 /// The folder of control sockets and spools, which only its user can enter.
@@ -18,8 +18,8 @@ pub struct Home(PathBuf);
 impl Home {
     /// Opens `$DLTOP_DIR`, or else `/tmp/dltop-UID`, making it if need be.
     ///
-    /// `TMPDIR` and `XDG_RUNTIME_DIR` are passed over because they often differ between a batch job
-    /// and the login that wants to attach to it.
+    /// `TMPDIR` and `XDG_RUNTIME_DIR` are ignored because they often differ between a batch job and
+    /// the login that wants to attach to it.
     pub fn open() -> io::Result<Self> {
         match std::env::var_os(HOME_VARIABLE).filter(|path| !path.is_empty()) {
             Some(path) => Self::at(Path::new(&path)),

@@ -5,10 +5,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use smallvec::SmallVec;
 use twox_hash::XxHash3_128;
 
-/// What a value is, by lineage: the op that made it, that op's arguments, and its inputs' identities.
+/// Identifies a value by lineage: the op that made it, that op's arguments, and its inputs'
+/// identities.
 ///
-/// Addresses and version counters are no identities: allocators reuse addresses, and several kinds
-/// of write leave the counter alone. An identity means something only inside one process.
+/// Addresses and version counters cannot serve as identities: allocators reuse addresses, and
+/// several kinds of write leave the counter alone. An identity means something only inside one
+/// process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Identity(u128);
 
@@ -67,7 +69,7 @@ enum Tag {
 }
 
 impl Recipe {
-    /// Starts the recipe of a call to `op`.
+    /// Starts the identity of a call to `op`.
     pub fn new(op: &str) -> Self {
         let mut recipe = Self { bytes: SmallVec::new() };
         recipe.text(op.as_bytes());

@@ -1,6 +1,6 @@
 //! dltop's event model, value identity, trace format and control messages.
 //!
-//! Everything that makes events and everything that reads them meets here.
+//! Both the producers and the consumers of events depend on this crate.
 //!
 //! ```no_run
 //! use dltop_trace::format::{self, Decoder, Item};

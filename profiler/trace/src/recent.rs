@@ -8,8 +8,8 @@ use foldhash::HashMap;
 
 /// A map of bounded size that forgets what has gone unused for a whole generation.
 ///
-/// Call [`Recent::age`] once a step. A step that outgrows the limit ages the map by itself, so what
-/// is remembered depends on counts alone, never on a clock.
+/// Call [`Recent::age`] once a step. A step that outgrows the limit also ages the map, so its
+/// contents depend on counts alone, never on a clock.
 #[derive(Debug)]
 pub struct Recent<K, V> {
     current: HashMap<K, V>,

@@ -1,4 +1,4 @@
-//! Times work on a GPU by an event before it and one after it, and never waits for either.
+//! Times work on a GPU with an event before it and one after it, without waiting for either.
 
 use std::collections::VecDeque;
 
@@ -6,93 +6,94 @@ use std::collections::VecDeque;
 pub trait Stream {
     /// A place in the stream that the device stamps with its time.
     type Event: Copy;
-    /// What the driver refuses with.
+    /// The driver's error.
     type Error;
 
     /// An event that can be recorded any number of times.
     fn create_event(&self) -> Result<Self::Event, Self::Error>;
-    /// Puts `event` behind all that the stream has been given.
+    /// Queues `event` after all the work submitted to the stream so far.
     fn record(&self, event: Self::Event) -> Result<(), Self::Error>;
-    /// Whether the device has come as far as `event`.
+    /// Whether the device has reached `event`.
     fn has_reached(&self, event: Self::Event) -> Result<bool, Self::Error>;
     /// The time between two events that it has reached.
     fn milliseconds(&self, from: Self::Event, to: Self::Event) -> Result<f32, Self::Error>;
 }
 
-/// The stretches of one stream whose times are yet to be read, each with a label of the type `T`.
+/// The spans of one stream whose times are yet to be read, each with a label of the type `T`.
 pub struct Spans<E, T> {
     pending: VecDeque<(Begun<E>, E, T)>,
-    spare: Vec<E>,
-    /// The start of the last stretch that was read, and when that was by the host's clock.
+    free_events: Vec<E>,
+    /// The start of the last span that was read, and when that was by the host's clock.
     anchor: Option<Begun<E>>,
 }
 
-/// The start of a stretch.
+/// The start of a span.
 #[derive(Clone, Copy)]
 pub struct Begun<E> {
     event: E,
     host_ns: u64,
 }
 
-/// A stretch that has its two events.
+/// A span whose start and end events have both been recorded.
 pub struct Ended<E>(Begun<E>, E);
 
-/// A stretch that the device has run.
+/// A span that the device has run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span<T> {
-    /// What it was kept with.
+    /// The label that was given to [`Spans::keep`].
     pub label: T,
     /// When it started, by the host's clock.
     pub start_ns: u64,
-    /// How long it lasted, by the device's.
+    /// How long it lasted, by the device's clock.
     pub duration_ns: u64,
 }
 
 impl<E, T> Default for Spans<E, T> {
     fn default() -> Self {
-        Self { pending: VecDeque::new(), spare: Vec::new(), anchor: None }
+        Self { pending: VecDeque::new(), free_events: Vec::new(), anchor: None }
     }
 }
 
 impl<E: Copy, T> Spans<E, T> {
-    /// Starts a stretch. `now_ns` is the host's clock.
+    /// Starts a span. `now_ns` is the host's clock.
     pub fn begin<S: Stream<Event = E>>(
         &mut self,
         stream: &S,
         now_ns: u64,
     ) -> Result<Begun<E>, S::Error> {
-        Ok(Begun { event: self.mark(stream)?, host_ns: now_ns })
+        Ok(Begun { event: self.record_event(stream)?, host_ns: now_ns })
     }
 
-    /// Ends a stretch.
+    /// Ends a span.
     pub fn end<S: Stream<Event = E>>(
         &mut self,
         stream: &S,
         begun: Begun<E>,
     ) -> Result<Ended<E>, S::Error> {
-        Ok(Ended(begun, self.mark(stream)?))
+        Ok(Ended(begun, self.record_event(stream)?))
     }
 
-    /// Keeps a stretch until the device has run it.
+    /// Keeps a span until the device has run it.
     pub fn keep(&mut self, Ended(begun, end): Ended<E>, label: T) {
         self.pending.push_back((begun, end, label));
     }
 
-    /// Forgets a stretch that will not be ended.
+    /// Forgets a span that will not be ended.
     pub fn abandon(&mut self, begun: Begun<E>) {
-        self.spare.push(begun.event);
+        self.free_events.push(begun.event);
     }
 
-    /// How many stretches are kept and not yet read.
+    /// How many spans are kept and not yet read.
     pub fn pending(&self) -> usize {
         self.pending.len()
     }
 
-    /// The oldest stretch, if the device has run it.
+    /// Removes and returns the oldest span, if the device has run it.
     ///
-    /// The two clocks share no origin. A stretch started as long after the one before as the device
-    /// says, but no earlier than it was begun, and in time to be over by now. So each stretch that
-    /// finds the device idle sets the clocks right.
+    /// The host's and the device's clocks share no origin. A span's start is the previous span's
+    /// start plus the gap that the device measured, clamped so that the span starts no earlier than
+    /// its `begin` call and ends by now. Each span that begins on an idle device thus
+    /// resynchronises the clocks.
     pub fn next<S: Stream<Event = E>>(
         &mut self,
         stream: &S,
@@ -111,13 +112,13 @@ impl<E: Copy, T> Spans<E, T> {
             None => 0,
         };
         let start_ns = by_device.min(now_ns.saturating_sub(duration_ns)).max(begun.host_ns);
-        let former = self.anchor.replace(Begun { event: begun.event, host_ns: start_ns });
-        self.spare.extend(former.map(|former| former.event).into_iter().chain([end]));
+        let previous = self.anchor.replace(Begun { event: begun.event, host_ns: start_ns });
+        self.free_events.extend(previous.map(|previous| previous.event).into_iter().chain([end]));
         Ok(self.pending.pop_front().map(|(.., label)| Span { label, start_ns, duration_ns }))
     }
 
-    fn mark<S: Stream<Event = E>>(&mut self, stream: &S) -> Result<E, S::Error> {
-        let event = self.spare.pop().map_or_else(|| stream.create_event(), Ok)?;
+    fn record_event<S: Stream<Event = E>>(&mut self, stream: &S) -> Result<E, S::Error> {
+        let event = self.free_events.pop().map_or_else(|| stream.create_event(), Ok)?;
         stream.record(event).map(|()| event)
     }
 }

@@ -1,4 +1,5 @@
-//! How a viewer reaches a runtime's optimisations. Events go one way, so this is the way back.
+//! How a viewer reaches a runtime's optimisations. Events only flow out of the runtime, so this is
+//! the channel back in.
 
 use std::sync::OnceLock;
 
@@ -13,12 +14,12 @@ pub trait Switches: Sync {
 
 static OFFERED: OnceLock<&'static dyn Switches> = OnceLock::new();
 
-/// Lets viewers switch these. A process has one set: the first that is offered.
+/// Registers the optimisations that viewers can switch. Only the first call has an effect.
 pub fn offer(switches: &'static dyn Switches) {
     OFFERED.get_or_init(|| switches);
 }
 
-/// What this process offers.
+/// The optimisations that [`offer`] registered.
 pub fn offered() -> Option<&'static dyn Switches> {
     OFFERED.get().copied()
 }

@@ -1,4 +1,4 @@
-//! The names that PyTorch gives its own ranges, which the probe and the importer both go by.
+//! The names that PyTorch gives its own ranges, which the probe and the importer both recognise.
 
 /// What the name of an optimiser's step starts with.
 pub const OPTIMIZER_STEP: &str = "Optimizer.step#";

@@ -39,7 +39,8 @@ fn chunks() -> (Vec<u8>, Vec<usize>) {
 
 /// The records, and the number of bytes that could not be read.
 fn read(bytes: &[u8]) -> (Vec<Record>, u64) {
-    let (mut scanner, mut decoder) = (Scanner::new(bytes), Decoder::default());
+    let mut scanner = Scanner::new(bytes);
+    let mut decoder = Decoder::default();
     let (mut records, mut damage) = (Vec::new(), 0);
     while let Some(piece) = scanner.next_piece().unwrap() {
         decoder.decode(&piece, |item| match item {

@@ -1,4 +1,4 @@
-//! Where to stop: a breakpoint as people type it, and the ops that it holds for.
+//! Breakpoints: their syntax, and the ops that they match.
 
 use std::fmt;
 use std::path::Path;
@@ -12,13 +12,13 @@ use crate::{Measured, Op, OpFlags, OpId, quantity};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Breakpoint {
-    /// `nan`: a NaN first shows.
+    /// `nan`: a NaN first appears.
     Nan,
-    /// `inf`: an infinity first shows, and is no mask.
+    /// `inf`: an infinity first appears, other than in a mask.
     Inf,
-    /// `op:NAME`, with or without its namespace: that op, or one that it runs inside.
+    /// `op:NAME`, with or without its namespace: that op, or the op that it runs inside.
     Op(String),
-    /// `FILE:LINE`: any frame of the op's stack stands there.
+    /// `FILE:LINE`: any frame of the op's stack is at that line.
     Line {
         /// The path, or its end.
         file: String,
@@ -31,11 +31,11 @@ pub enum Breakpoint {
     Step(u64),
     /// `redundant`: the op repeats an earlier one.
     Redundant,
-    /// `alloc>SIZE`: the op took more bytes than this.
+    /// `alloc>SIZE`: the op allocated more bytes than this.
     Alloc(u64),
 }
 
-/// All that breakpoints ask of an op, whether it has just run or is read from a trace.
+/// Everything that breakpoints test about an op, whether it has just run or is read from a trace.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct OpFacts<'a> {
     /// Its name: `aten::linear`.
@@ -52,9 +52,9 @@ pub struct OpFacts<'a> {
     pub forward: Option<OpId>,
     /// Whether it only makes a view.
     pub is_view: bool,
-    /// Whether it does an earlier op's work again.
+    /// Whether it repeats an earlier op.
     pub is_redundant: bool,
-    /// The memory that it took, from the system or from a pool.
+    /// The bytes that it allocated, from the system or from a pool.
     pub allocated_bytes: u64,
     /// See [`Measured::begins_nan`].
     pub begins_nan: bool,
@@ -63,13 +63,13 @@ pub struct OpFacts<'a> {
 }
 
 impl OpFacts<'_> {
-    /// The facts that these records hold in themselves. The others are left for the caller.
+    /// Fills in the facts that these two records hold. The caller fills in the rest.
     pub fn of(op: &Op, measured: Option<&Measured>) -> Self {
         let unproven =
             op.flags.contains(OpFlags::DOUBTFUL) && !op.flags.contains(OpFlags::CONFIRMED);
-        let excused = OpFlags::VIEW | OpFlags::DELIBERATE | OpFlags::REFUTED;
+        let exempt = OpFlags::VIEW | OpFlags::DELIBERATE | OpFlags::REFUTED;
         Self {
-            is_redundant: op.repeats() && !unproven && !op.flags.intersects(excused),
+            is_redundant: op.repeats() && !unproven && !op.flags.intersects(exempt),
             forward: op.forward,
             is_view: op.flags.contains(OpFlags::VIEW),
             begins_nan: measured.is_some_and(Measured::begins_nan),
@@ -80,7 +80,7 @@ impl OpFacts<'_> {
 }
 
 impl Breakpoint {
-    /// Whether it holds for an op. [`Hits`](super::Hits) picks those at which to stop.
+    /// Whether the breakpoint matches an op. [`Hits`](super::Hits) picks the matches to stop at.
     pub fn matches(&self, op: &OpFacts<'_>) -> bool {
         match self {
             Self::Nan => op.begins_nan,
@@ -98,17 +98,17 @@ impl Breakpoint {
             }),
             Self::Step(index) => op.step == Some(*index),
             Self::Redundant => op.is_redundant,
-            Self::Alloc(most) => op.allocated_bytes > *most,
+            Self::Alloc(max_bytes) => op.allocated_bytes > *max_bytes,
         }
     }
 
-    /// Whether it rests on the values in tensors.
+    /// Whether the breakpoint needs the statistics of tensors.
     pub fn needs_statistics(&self) -> bool {
         matches!(self, Self::Nan | Self::Inf)
     }
 }
 
-/// Either may be the shorter: Rust's frames hold paths from the workspace's root.
+/// Either path may be a suffix of the other: Rust's frames hold paths from the workspace's root.
 fn is_same_file(typed: &str, frame: &str) -> bool {
     let [typed, frame] = [typed, frame].map(|path| {
         let from_here = path.rsplit_once("../").map_or(path, |(_, rest)| rest);
@@ -118,7 +118,7 @@ fn is_same_file(typed: &str, frame: &str) -> bool {
         || typed.is_absolute() && frame.file_name().is_some() && typed.ends_with(frame)
 }
 
-/// Why a text is no breakpoint. Its message shows the right forms.
+/// An error in a breakpoint's syntax. Its message shows the valid forms.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
     "{0}. A breakpoint is nan, inf, op:NAME, FILE:LINE, module:PATH, step:N, redundant or alloc>SIZE"
@@ -138,7 +138,8 @@ fn parse(text: &str) -> Result<Breakpoint, &'static str> {
         return Err("it has a control character");
     }
     let (word, rest) = text.split_at(text.find([':', '>']).unwrap_or(text.len()));
-    let (sign, argument) = (rest.chars().next(), rest.get(1..).unwrap_or_default().trim());
+    let sign = rest.chars().next();
+    let argument = rest.get(1..).unwrap_or_default().trim();
     match (word.trim().to_ascii_lowercase().as_str(), sign) {
         ("nan", None) => Ok(Breakpoint::Nan),
         ("inf", None) => Ok(Breakpoint::Inf),
@@ -151,15 +152,15 @@ fn parse(text: &str) -> Result<Breakpoint, &'static str> {
             Ok(Breakpoint::Module(argument.to_owned()))
         }
         ("module", _) => Err("it needs a module's path, as in module:encoder.layer.3"),
-        ("step", _) => (argument.replace('_', "").parse().ok())
-            .filter(|_| sign == Some(':'))
-            .map(Breakpoint::Step)
-            .ok_or("it needs a whole number, as in step:100"),
+        ("step", _) => match (sign, argument.replace('_', "").parse()) {
+            (Some(':'), Ok(index)) => Ok(Breakpoint::Step(index)),
+            _ => Err("it needs a whole number, as in step:100"),
+        },
         ("alloc", None) => Err("it needs a size, and quotes in a shell, as in 'alloc>64MiB'"),
-        ("alloc", _) => (quantity::size(argument).ok())
-            .filter(|_| sign == Some('>'))
-            .map(|bytes| Breakpoint::Alloc(bytes as u64))
-            .ok_or("it needs a size, as in 'alloc>64MiB'"),
+        ("alloc", _) => match (sign, quantity::size(argument)) {
+            (Some('>'), Ok(bytes)) => Ok(Breakpoint::Alloc(bytes as u64)),
+            _ => Err("it needs a size, as in 'alloc>64MiB'"),
+        },
         // Without this test, `setp:5` would be a line of some file, and never be reached.
         _ if !text.contains(['.', '/', '<']) => Err("that is no kind of breakpoint"),
         _ => (text.rsplit_once(':'))

@@ -1,4 +1,4 @@
-//! Which of the ops that a breakpoint holds for are stops.
+//! Picks the ops to stop at, among those that a breakpoint matches.
 
 use std::hash::BuildHasher;
 
@@ -7,11 +7,11 @@ use foldhash::fast::FixedState;
 use super::{Breakpoint, OpFacts};
 use crate::OpId;
 
-/// Follows ops in their order, and says where to stop.
+/// Takes ops in order, and decides where to stop.
 ///
-/// A line, a module or a step holds for many ops in a row. It stops at the first of them, and again
-/// once it has been left or a loop has brought that first op round. In the backward pass, a line
-/// stops once for each forward op, at the first op that is no view.
+/// A line, a module or a step matches many ops in a row. Its breakpoint stops at the first of them,
+/// and again after execution has left it or a loop has returned to that first op. In the backward
+/// pass, a line stops once for each forward op, at the first op that is not a view.
 #[derive(Clone, Debug, Default)]
 pub struct Hits(Vec<(Breakpoint, Option<Entry>)>);
 
@@ -19,30 +19,30 @@ pub struct Hits(Vec<(Breakpoint, Option<Entry>)>);
 #[derive(Clone, Copy, Debug, PartialEq)]
 struct Entry {
     step: Option<u64>,
-    place: u64,
+    site_hash: u64,
     forward: Option<OpId>,
 }
 
 impl Hits {
-    /// Watches for these.
+    /// Starts with these breakpoints.
     pub fn new(breakpoints: &[Breakpoint]) -> Self {
         let mut hits = Self::default();
         hits.replace(breakpoints);
         hits
     }
 
-    /// Watches for these instead. One that stays remembers that it has been entered.
+    /// Replaces the breakpoints. One that is kept remembers that it has been entered.
     pub fn replace(&mut self, breakpoints: &[Breakpoint]) {
         let entry = |new| self.0.iter().find(|(old, _)| old == new).and_then(|(_, entry)| *entry);
         self.0 = breakpoints.iter().map(|new| (new.clone(), entry(new))).collect();
     }
 
-    /// What it watches for.
+    /// The current breakpoints.
     pub fn breakpoints(&self) -> impl Iterator<Item = &Breakpoint> {
         self.0.iter().map(|(breakpoint, _)| breakpoint)
     }
 
-    /// Takes in the next op, and gives the first breakpoint that stops at it.
+    /// Takes the next op, and returns the first breakpoint that stops at it.
     pub fn next_op(&mut self, op: &OpFacts<'_>) -> Option<&Breakpoint> {
         let mut hit = None;
         for (breakpoint, entered) in &mut self.0 {
@@ -50,22 +50,22 @@ impl Hits {
                 entered.take_if(|entry| entry.forward.is_none());
                 continue;
             }
-            let place = FixedState::default().hash_one((op.name, op.frames, op.module));
+            let site_hash = FixedState::default().hash_one((op.name, op.frames, op.module));
             let is_backward = op.forward.is_some() && matches!(breakpoint, Breakpoint::Line { .. });
-            let stays = is_backward && op.is_view
+            let is_still_inside = is_backward && op.is_view
                 || entered.is_some_and(|entry| match breakpoint {
                     Breakpoint::Step(_) => true,
                     _ if is_backward || entry.forward.is_some() => entry.forward == op.forward,
                     Breakpoint::Line { .. } | Breakpoint::Module(_) => {
-                        entry.step == op.step && entry.place != place
+                        entry.step == op.step && entry.site_hash != site_hash
                     }
                     _ => false,
                 });
-            if !stays {
+            if !is_still_inside {
                 *entered = Some(Entry {
                     step: op.step,
-                    place,
-                    forward: op.forward.filter(|_| is_backward),
+                    site_hash,
+                    forward: if is_backward { op.forward } else { None },
                 });
                 hit = hit.or(Some(&*breakpoint));
             }
@@ -99,7 +99,8 @@ mod tests {
         let ops =
             [("t", 3, 9), ("mm", 3, 9), ("add_", 8, 0), ("mm", 3, 9), ("t", 3, 5), ("mm", 3, 5)];
         let stops = ops.map(|(name, line, forward)| {
-            let (frames, forward) = (&[("a.py", line)], (forward > 0).then_some(OpId(forward)));
+            let frames = &[("a.py", line)];
+            let forward = (forward > 0).then_some(OpId(forward));
             let op = OpFacts { name, frames, forward, is_view: name == "t", ..OpFacts::default() };
             hits.next_op(&op).is_some()
         });

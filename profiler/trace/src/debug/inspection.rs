@@ -1,4 +1,4 @@
-//! How a source of events shows the debugger an op's tensors, which events never carry.
+//! How a runtime gives the debugger access to an op's tensors, which events never carry.
 
 use std::borrow::Cow;
 use std::sync::OnceLock;
@@ -30,21 +30,21 @@ pub trait Operands {
     fn device(&self, slot: Slot) -> String;
 
     /// Its memory as it is now, from its first element to its last, in main memory. The error says
-    /// why that cannot be had.
+    /// why it cannot be read.
     fn bytes(&self, slot: Slot) -> Result<Cow<'_, [u8]>, &'static str>;
 
-    /// What an input that the op wrote held before, if that was measured.
+    /// The statistics of an input from before the op overwrote it, if they were measured.
     fn before(&self, input: u32) -> Option<Statistics>;
 
     /// The numbers among the op's arguments.
     fn scalars(&self) -> Vec<Number>;
 
-    /// How an input may have come by a NaN that no op made.
+    /// Where a NaN in an input came from, if no op made it.
     fn provenance(&self, _input: u32) -> Cause {
         Cause::Data
     }
 
-    /// Whether an output may hold anything at all, as a workspace does.
+    /// Whether an output's contents are arbitrary, as a workspace's are.
     fn is_scratch(&self, _output: u32) -> bool {
         false
     }
@@ -55,7 +55,7 @@ pub trait Inspector: Sync {
     /// The statistics of a tensor that is about to be overwritten, if they are wanted.
     fn measure(&self, view: &View<'_>, bytes: &[u8]) -> Option<Statistics>;
 
-    /// Follows an op's event that says `inspected`, on its thread. It returns when any pause ends.
+    /// Called on an op's thread after an event with `inspected` set. Blocks while the op is paused.
     fn op_ended(&self, operands: &dyn Operands);
 }
 
@@ -67,7 +67,7 @@ pub fn install(inspector: &'static dyn Inspector) {
     INSPECTOR.get_or_init(|| inspector);
 }
 
-/// Says whether ops are to be shown to it.
+/// Sets whether ops are passed to the inspector.
 pub fn want(is_wanted: bool) {
     IS_WANTED.store(is_wanted, Ordering::Relaxed);
 }

@@ -7,29 +7,29 @@ use serde::{Deserialize, Serialize};
 use super::Breakpoint;
 use crate::{Cause, OpId, Owner, Phase, Slot, Statistics, StreamId};
 
-/// The most values in one [`Answer::Window`].
+/// The maximum number of values in one [`Answer::Window`].
 pub const MOST_WINDOW_VALUES: u64 = 1 << 16;
 
-/// The most bytes in one [`Answer::Bytes`].
+/// The maximum number of bytes in one [`Answer::Bytes`].
 pub const MOST_BYTES: u64 = 1 << 20;
 
-/// What a debugger asks. Its first command makes a connection the process's one debugger, and when
-/// that closes, the breakpoints go and the process runs on.
+/// A debugger's command. The first command on a connection makes it the process's only debugger.
+/// When that connection closes, the breakpoints are removed and the process resumes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Command {
-    /// Say whether you are paused.
+    /// Report whether the process is paused.
     Status,
-    /// Have these breakpoints, and no others.
+    /// Replace the breakpoints.
     Break(Vec<Breakpoint>),
-    /// Run on, up to a breakpoint at most.
+    /// Resume. A breakpoint may stop the process sooner.
     Run(Until),
-    /// Another process of your job is paused, so the time of this step says nothing.
+    /// Another process of the job is paused, so this step's time is meaningless.
     PeerIsPaused,
-    /// Give some values of a tensor of the op that you are paused at.
+    /// Return some values of a tensor of the paused op.
     Window(Slot, Window),
-    /// Give its elements from this one on, in row-major order, as they lie in memory.
+    /// Return such a tensor's raw elements from this index on, in row-major order.
     Bytes(Slot, u64),
 }
 
@@ -51,18 +51,18 @@ pub enum Until {
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Answer {
-    /// To all but the two below.
+    /// The answer to every command but `Window` and `Bytes`.
     Status(Status),
     /// The rows of a [`Window`], cut off at the tensor's edges.
     Window(Vec<Vec<Number>>),
-    /// In hexadecimal. There are none past the last element.
+    /// The bytes in hexadecimal. Empty past the last element.
     Bytes(String),
 }
 
 /// What a process is doing.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Status {
-    /// Those that are armed.
+    /// The breakpoints that are set.
     pub breakpoints: Vec<Breakpoint>,
     /// How far it runs, when it is not paused.
     pub until: Until,
@@ -70,16 +70,16 @@ pub struct Status {
     pub paused: Option<Box<Paused>>,
 }
 
-/// A process that stands just after an op.
+/// A process that is paused just after an op.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Paused {
     /// Counts the process's pauses, so that a new one can be told from the last.
     pub number: u64,
     /// Why it stopped.
     pub reason: Reason,
-    /// What the pause may do to the job, as a sentence.
+    /// A sentence that warns of what the pause may do to the job.
     pub warning: Option<String>,
-    /// The stream that has the op. All of it up to that op has been written.
+    /// The stream that holds the op. It has been flushed up to that op.
     pub stream: StreamId,
     /// The index of the step, if the op is in one.
     pub step: Option<u64>,
@@ -97,11 +97,11 @@ pub struct Paused {
     pub scalars: Vec<Number>,
     /// The tensors that it read.
     pub inputs: Vec<TensorReport>,
-    /// Those that it made or wrote.
+    /// The tensors that it made or wrote.
     pub outputs: Vec<TensorReport>,
-    /// Why those hold a NaN, if statistics are being recorded.
+    /// Why the outputs hold a NaN, if statistics are being recorded.
     pub nan: Option<Cause>,
-    /// Why they hold an infinity.
+    /// Why the outputs hold an infinity.
     pub inf: Option<Cause>,
 }
 
@@ -109,7 +109,7 @@ pub struct Paused {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Reason {
-    /// It reached this.
+    /// It hit this breakpoint.
     Breakpoint(Breakpoint),
     /// It was asked to pause, or to run one op.
     NextOp,
@@ -133,7 +133,7 @@ pub struct StackFrame {
 /// A tensor of the op at which a process is paused.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TensorReport {
-    /// What to ask for it by.
+    /// Identifies the tensor in a [`Command`].
     pub slot: Slot,
     /// The element type: `f32`.
     pub dtype: String,
@@ -143,7 +143,7 @@ pub struct TensorReport {
     pub shape: Vec<u64>,
     /// The stride of each axis, in elements.
     pub strides: Vec<i64>,
-    /// An input that the op has overwritten may still have these, from before.
+    /// For an input that the op has overwritten, these are from before the op, if present.
     pub statistics: Option<Statistics>,
     /// The finite elements in bins of equal width, from the minimum to the maximum.
     pub histogram: Vec<u64>,
@@ -154,7 +154,7 @@ pub struct TensorReport {
 /// A part of a tensor's last two axes. A vector is one row, and a scalar is a row of one.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Window {
-    /// The position on each axis before those. Any that is left out is 0.
+    /// The index on each axis before the last two. A missing index is 0.
     pub leading: Vec<u64>,
     /// The rows.
     pub rows: std::ops::Range<u64>,
@@ -174,7 +174,7 @@ pub enum Number {
     Bool(bool),
 }
 
-/// It takes a width and, for a float, a precision.
+/// Honours a width and, for a float, a precision.
 impl fmt::Display for Number {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

@@ -1,4 +1,4 @@
-//! What a debugger and a watched process say to each other. `docs/debugger.md` has the whole.
+//! The protocol between a debugger and a watched process. See `docs/debugger.md`.
 
 mod breakpoint;
 mod hits;
@@ -12,5 +12,5 @@ pub use messages::*;
 /// Holds the breakpoints of a program that dltop starts, one to a line.
 pub const BREAK_VARIABLE: &str = "DLTOP_BREAK";
 
-/// Set to `nan`, it has a program that dltop starts record the statistics of its tensors.
+/// When set to `nan`, a program that dltop starts records the statistics of its tensors.
 pub const WATCH_VARIABLE: &str = "DLTOP_WATCH";

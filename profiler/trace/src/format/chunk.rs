@@ -5,24 +5,24 @@ use std::io::{self, Write};
 use super::codec::Batch;
 use crate::StreamId;
 
-/// The most that a chunk may hold, stored or unpacked. A header that claims more counts as damage.
+/// The maximum size of a chunk, compressed or not. A header that claims more counts as damage.
 pub const MAX_CHUNK_BYTES: usize = 16 << 20;
 
 pub(super) const MARKER: [u8; 4] = *b"\xd1CHK";
 pub(super) const HEADER_BYTES: usize = 56;
 
-/// The fastest level that still codes entropy, as this runs inside the watched process.
+/// The fastest level that still does entropy coding, as this runs inside the watched process.
 const COMPRESSION_LEVEL: i32 = 1;
 
-/// What a chunk holds. Definitions travel apart from events, so that a lost or skipped chunk of
-/// events takes no names with it.
+/// What a chunk holds. Definitions have their own chunks, so that losing or skipping a chunk of
+/// events loses no names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ChunkKind {
     /// Names, stacks, layouts and source.
     Definitions,
     /// Events.
     Events,
-    /// A kind from a later release, to be passed over.
+    /// A kind from a later release, which readers skip.
     Unknown(u32),
 }
 
@@ -31,7 +31,7 @@ pub enum ChunkKind {
 pub struct ChunkHeader {
     /// What it holds.
     pub kind: ChunkKind,
-    /// Whose records they are.
+    /// The stream that its records belong to.
     pub stream: StreamId,
     /// The number of its segment in that stream.
     pub segment: u32,
@@ -51,7 +51,7 @@ pub struct Chunk {
     pub(super) stored: Vec<u8>,
 }
 
-/// The fixed-size part of a stored chunk, after its own checksum has held.
+/// The fixed-size part of a stored chunk, once its own checksum is verified.
 pub(super) struct StoredHeader {
     pub header: ChunkHeader,
     pub records: u32,
@@ -128,7 +128,8 @@ impl Packer {
             Some(compressor) => compressor,
             empty => empty.insert(zstd::bulk::Compressor::new(COMPRESSION_LEVEL)?),
         };
-        let (raw_bytes, stored) = (batch.bytes().len(), compressor.compress(batch.bytes())?);
+        let raw_bytes = batch.bytes().len();
+        let stored = compressor.compress(batch.bytes())?;
         if raw_bytes.max(stored.len()) > MAX_CHUNK_BYTES {
             return Err(io::Error::other("a record is too large for the trace format"));
         }

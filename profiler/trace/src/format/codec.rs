@@ -1,7 +1,7 @@
 //! Records as bytes: a kind, a length, then the fields.
 //!
-//! Times and ids are stored as differences. Those are small, and the same from step to step, which
-//! is what lets a step compress to little more than its timings.
+//! Times and ids are stored as deltas. Deltas are small, and the same from step to step, which is
+//! what lets a step compress to little more than its timings.
 
 use crate::{OpId, Record, Timestamp};
 
@@ -19,10 +19,11 @@ impl Batch {
         self.push_in_place(&mut record);
     }
 
-    /// The same without moving the record, which is left with differences for its times and ids.
+    /// As [`Batch::push`], without moving the record. Its times and ids are left as deltas.
     pub fn push_in_place(&mut self, record: &mut Record) {
         self.cursor.convert::<true>(record);
-        // Nearly every record is under 128 bytes, so that its length takes the one byte left here.
+        // Nearly every record is under 128 bytes, so that its length fits the one byte reserved
+        // here.
         self.bytes.extend([record.code(), 0]);
         let fields_at = self.bytes.len();
         record.write_fields(&mut self.bytes);
@@ -47,8 +48,8 @@ impl Batch {
     }
 }
 
-/// Reads the records of one unpacked chunk, passing over kinds from later releases.
-/// Returns how many it got through before the end, or before one that is malformed.
+/// Reads the records of one unpacked chunk, skipping kinds from later releases. Returns the number
+/// of records, skipped ones included, before the end, or before one that is malformed.
 pub fn read_records(mut bytes: &[u8], mut each: impl FnMut(Record)) -> u32 {
     let mut cursor = Cursor::default();
     let mut read = 0;
@@ -67,7 +68,7 @@ pub fn read_records(mut bytes: &[u8], mut each: impl FnMut(Record)) -> u32 {
     read
 }
 
-/// The last absolute numbers seen in a chunk. A kind of record added later must not move them,
+/// The last absolute numbers seen in a chunk. A kind of record added later must not change them,
 /// because a reader that skips it would lose its place.
 #[derive(Debug, Default)]
 struct Cursor {
@@ -77,45 +78,45 @@ struct Cursor {
 }
 
 impl Cursor {
-    /// Turns a record's absolute numbers into differences, or back.
-    fn convert<const STORE: bool>(&mut self, record: &mut Record) {
+    /// Turns a record's absolute numbers into deltas, or back.
+    fn convert<const ENCODE: bool>(&mut self, record: &mut Record) {
         match record {
             Record::Op(op) => {
-                let id = follow::<STORE>(&mut self.op, &mut op.id.0);
+                let id = delta_code::<ENCODE>(&mut self.op, &mut op.id.0);
                 // Subtracting from a base undoes itself, so one expression serves both directions.
                 op.value.0 = id.wrapping_sub(op.value.0);
                 op.forward = op.forward.map(|forward| OpId(id.wrapping_sub(forward.0)));
                 for input in &mut op.inputs {
                     let stored_or_absolute = input.producer.0;
                     input.producer.0 = id.wrapping_sub(stored_or_absolute);
-                    let producer = if STORE { stored_or_absolute } else { input.producer.0 };
+                    let producer = if ENCODE { stored_or_absolute } else { input.producer.0 };
                     input.value.0 = producer.wrapping_sub(input.value.0);
                 }
-                self.time::<STORE>(&mut op.start);
+                self.time::<ENCODE>(&mut op.start);
             }
-            Record::InnerOp(op) => self.time::<STORE>(&mut op.start),
-            Record::Range(range) => self.time::<STORE>(&mut range.start),
+            Record::InnerOp(op) => self.time::<ENCODE>(&mut op.start),
+            Record::Range(range) => self.time::<ENCODE>(&mut range.start),
             Record::Alloc(alloc) => {
-                follow::<STORE>(&mut self.block, &mut alloc.block);
-                self.time::<STORE>(&mut alloc.time);
+                delta_code::<ENCODE>(&mut self.block, &mut alloc.block);
+                self.time::<ENCODE>(&mut alloc.time);
             }
             Record::Free(free) => {
-                follow::<STORE>(&mut self.block, &mut free.block);
-                self.time::<STORE>(&mut free.time);
+                delta_code::<ENCODE>(&mut self.block, &mut free.block);
+                self.time::<ENCODE>(&mut free.time);
             }
             _ => {}
         }
     }
 
-    fn time<const STORE: bool>(&mut self, time: &mut Timestamp) {
-        follow::<STORE>(&mut self.time, &mut time.0);
+    fn time<const ENCODE: bool>(&mut self, time: &mut Timestamp) {
+        delta_code::<ENCODE>(&mut self.time, &mut time.0);
     }
 }
 
-/// Swaps `field` between an absolute number and its zigzag-coded difference from `last`.
-/// Returns the absolute number, which becomes `last`.
-fn follow<const STORE: bool>(last: &mut u64, field: &mut u64) -> u64 {
-    if STORE {
+/// Swaps `field` between an absolute number and its zigzag-coded delta from `last`. Returns the
+/// absolute number, which becomes `last`.
+fn delta_code<const ENCODE: bool>(last: &mut u64, field: &mut u64) -> u64 {
+    if ENCODE {
         let difference = field.wrapping_sub(*last) as i64;
         *last = *field;
         *field = ((difference << 1) ^ (difference >> 63)) as u64;

@@ -26,13 +26,13 @@ pub enum Item {
 pub struct Decoder {
     decompressor: zstd::bulk::Decompressor<'static>,
     unpacked: Vec<u8>,
-    /// The number of the event that each stream should go on with.
+    /// The number of the next event that is expected from each stream.
     next_event: HashMap<StreamId, u64>,
     has_masked: bool,
 }
 
 impl Decoder {
-    /// Hands `each` all that `piece` holds.
+    /// Calls `each` with every item in `piece`.
     pub fn decode(&mut self, piece: &Piece, mut each: impl FnMut(Item)) {
         match piece {
             Piece::Damage(bytes) => each(Item::Damage(*bytes)),
@@ -52,10 +52,9 @@ impl Decoder {
     fn decode_events(&mut self, chunk: &Chunk, each: &mut impl FnMut(Item)) {
         let (stream, first) = (chunk.header.stream, chunk.header.events_before);
         // Each saved trace numbers the session's events from zero.
-        match self.next_event.get(&stream).filter(|_| stream != StreamId::SESSION) {
-            None if first > 0 && stream != StreamId::SESSION => {
-                each(Item::LateStart(stream, first));
-            }
+        match self.next_event.get(&stream) {
+            _ if stream == StreamId::SESSION => {}
+            None if first > 0 => each(Item::LateStart(stream, first)),
             Some(&next) if first > next => each(Item::Gap(stream, first - next)),
             // Two recordings of one run, or one file given twice: each event counts once.
             Some(&next) if first < next => return,

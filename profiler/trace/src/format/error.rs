@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::FORMAT_VERSION;
 
-/// A file that is no readable trace. The message names the file and the cause.
+/// A file that cannot be read as a trace. The message names the file and the cause.
 #[derive(Debug, thiserror::Error)]
 #[error("{}: {cause}", path.display())]
 pub struct OpenError {

@@ -7,8 +7,8 @@ use std::path::Path;
 use super::error::{Cause, OpenError};
 use super::scanner::Scanner;
 
-/// The newest format that this release reads, and the one that it writes. It rises only for a
-/// change that older readers would misread.
+/// The newest format that this release reads, and the one that it writes. It is incremented only
+/// for a change that older readers would misread.
 pub const FORMAT_VERSION: u32 = 1;
 
 const MAGIC: [u8; 8] = *b"\x89DLTRACE";
@@ -22,12 +22,12 @@ pub const FILE_HEADER: [u8; 12] = {
     header
 };
 
-/// Opens a trace file, ready to give its first chunk.
+/// Opens a trace file, positioned at its first chunk.
 pub fn open(path: &Path) -> Result<Scanner<File>, OpenError> {
     open_stream(path, File::open(path).map_err(|error| OpenError::new(path, error))?)
 }
 
-/// The same for a trace that is being unpacked or piped. `name` is for the error.
+/// As [`open`], for a trace that is being decompressed or piped. `name` appears in errors.
 pub fn open_stream<R: Read>(name: &Path, mut stream: R) -> Result<Scanner<R>, OpenError> {
     let checked = read_header(&mut stream).map_err(Cause::from).and_then(|start| check(&start));
     checked
@@ -35,7 +35,7 @@ pub fn open_stream<R: Read>(name: &Path, mut stream: R) -> Result<Scanner<R>, Op
         .map_err(|cause| OpenError::new(name, cause))
 }
 
-/// Whether these first bytes of a file are, or begin as, those of a trace.
+/// Whether a file that starts with these bytes is a trace, perhaps cut short or with one bad byte.
 pub fn starts_a_trace(start: &[u8]) -> bool {
     MAGIC.starts_with(start) || start.len() >= MAGIC.len() && wrong_bytes(start) <= 1
 }
@@ -50,7 +50,7 @@ fn read_header(file: &mut impl Read) -> io::Result<Vec<u8>> {
     Ok(start)
 }
 
-/// Gives the number of damaged bytes in a header that can be read.
+/// Validates a header, and returns the number of damaged bytes in it.
 fn check(start: &[u8]) -> Result<u64, Cause> {
     if start.is_empty() {
         return Err(Cause::Empty);
@@ -61,7 +61,7 @@ fn check(start: &[u8]) -> Result<u64, Cause> {
     let version = start.get(MAGIC.len()..).and_then(|bytes| bytes.try_into().ok());
     match version.map(u32::from_le_bytes) {
         None => Err(Cause::CutInHeader),
-        // Versions are small: one that is not is this one with a flipped byte.
+        // Versions fit one byte, so a larger number is the current version with a damaged byte.
         Some(version) if version > 0xff && version & 0xff == FORMAT_VERSION => Ok(1),
         Some(version) if version > FORMAT_VERSION => Err(Cause::Newer(version)),
         Some(_) => Ok(wrong_bytes(start)),

@@ -11,9 +11,9 @@ const READ_BYTES: u64 = 256 << 10;
 /// What a [`Scanner`] found next.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Piece {
-    /// A chunk whose checksums hold.
+    /// A chunk whose checksums match.
     Chunk(Chunk),
-    /// This many bytes were no part of any such chunk.
+    /// This many bytes were not part of any valid chunk.
     Damage(u64),
 }
 
@@ -22,14 +22,14 @@ pub enum Piece {
 pub struct Scanner<R> {
     source: R,
     buffer: Vec<u8>,
-    /// How much of `buffer` has been handed out or passed over.
+    /// How much of `buffer` has been returned or skipped.
     consumed: usize,
-    /// Bytes passed over and not yet reported.
+    /// Bytes skipped and not yet reported.
     damaged: u64,
 }
 
 impl<R: Read> Scanner<R> {
-    /// Scans `source` from where it stands.
+    /// Scans `source` from its current position.
     pub fn new(source: R) -> Self {
         Self::after_damage(source, 0)
     }
@@ -38,7 +38,7 @@ impl<R: Read> Scanner<R> {
         Self { source, buffer: Vec::new(), consumed: 0, damaged }
     }
 
-    /// The next piece, or `None` when no whole chunk is left. A file that grows can be asked again.
+    /// The next piece, or `None` when no whole chunk is left. If the file grows, call it again.
     pub fn next_piece(&mut self) -> io::Result<Option<Piece>> {
         while self.fill(HEADER_BYTES)? {
             let rest = &self.buffer[self.consumed..];
@@ -83,7 +83,7 @@ impl<R: Read> Scanner<R> {
         self.damaged += skipped as u64;
     }
 
-    /// Whether `bytes` unconsumed bytes are at hand, after reading more if need be.
+    /// Reads until `bytes` unconsumed bytes are buffered. Returns `false` if the source ends first.
     fn fill(&mut self, bytes: usize) -> io::Result<bool> {
         while self.buffer.len() - self.consumed < bytes {
             self.buffer.drain(..mem::take(&mut self.consumed));

@@ -39,7 +39,7 @@ open_enum! {
 }
 
 impl Role {
-    /// Whether it serves another process, in either way.
+    /// Whether it is either kind of worker.
     pub fn is_worker(self) -> bool {
         matches!(self, Self::Worker | Self::PoolWorker)
     }
@@ -53,19 +53,20 @@ bitflags::bitflags! {
         const IDENTITY = 1;
         /// No write can go unseen, so lineage needs no confirmation by bytes.
         const EVERY_WRITE = 1 << 1;
-        /// Tensor memory is reported as it is taken and given back.
+        /// Tensor memory is reported as it is allocated and freed.
         const ALLOCATIONS = 1 << 2;
         /// There is an operation cache, whose hits and misses are marked.
         const CACHE = 1 << 3;
-        /// Every stack reaches its thread's first frame. Otherwise some hold their innermost only.
+        /// Every stack reaches its thread's first frame. Otherwise some stacks hold only their
+        /// innermost frame.
         const WHOLE_STACKS = 1 << 4;
         /// No read goes unseen: each is an op's input or an [`Escape`](super::Escape).
         const EVERY_READ = 1 << 5;
         /// Work on a device is reported, as [`Kernel`](super::Kernel)s.
         const KERNELS = 1 << 6;
-        /// Its ops are the program's `tracing` spans, which nest. Each has a frame for itself and for
-        /// each span around it, and their names as its scope. A step with the index 0 starts the
-        /// count afresh. If a later segment lacks this flag, all that came before was set-up.
+        /// Its ops are the program's `tracing` spans, which nest. Each has a frame for itself and
+        /// for each span around it, and their names as its scope. A step with the index 0 restarts
+        /// the count. If a later segment lacks this flag, all that came before was set-up.
         const SPANS = 1 << 7;
         /// It is another tool's trace, which has no source and may name functions instead of lines.
         const IMPORTED = 1 << 12;
@@ -90,7 +91,7 @@ pub struct Frame {
     pub id: StackId,
     /// The stack of its caller.
     pub caller: Option<StackId>,
-    /// Where the frame stands.
+    /// The frame's source location.
     pub location: Location,
 }
 
@@ -132,7 +133,7 @@ pub struct Source {
     pub text: Arc<str>,
 }
 
-/// How a tensor lies in memory.
+/// Defines a [`LayoutId`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Layout {
     /// The number that stands for it.
@@ -162,7 +163,7 @@ impl TensorType {
         self.shape.iter().fold(1, |product, &length| product.saturating_mul(length))
     }
 
-    /// The size of the elements, were each stored once.
+    /// The size that the elements would have if stored densely.
     pub fn bytes(&self) -> u64 {
         self.elements().saturating_mul(self.element_bytes.into())
     }

@@ -1,4 +1,4 @@
-//! Work on a GPU, which runs apart from the thread that asked for it.
+//! Work on a GPU, which runs asynchronously to the thread that launched it.
 
 use serde::{Deserialize, Serialize};
 

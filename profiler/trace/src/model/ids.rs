@@ -1,4 +1,4 @@
-//! The small numbers by which records refer to each other. Each holds within one stream.
+//! The small numbers by which records refer to each other. Each is valid within one stream.
 
 use std::hash::{BuildHasher, RandomState};
 use std::time::SystemTime;
@@ -28,7 +28,7 @@ id! {
     StackId(u32)
 }
 id! {
-    /// Refers to a [`Layout`](super::Layout). A later segment may define the number anew.
+    /// Refers to a [`Layout`](super::Layout). A later segment may redefine the number.
     LayoutId(u32)
 }
 id! {
@@ -36,7 +36,8 @@ id! {
     ThreadId(u32)
 }
 id! {
-    /// A top-level op, or a value's arrival from outside. Ids rise in the order of the records.
+    /// A top-level op, or a value that came from outside any op. Ids increase in the order of the
+    /// records.
     OpId(u64)
 }
 id! {

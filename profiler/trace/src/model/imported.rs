@@ -1,4 +1,4 @@
-//! What only the traces of other tools have to say.
+//! Records that mostly come from other tools' traces.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,19 +9,19 @@ use super::NameId;
 pub struct Flaw {
     /// What and where, in one clause.
     pub text: String,
-    /// How many events that cost, as far as they can be counted.
+    /// How many events were lost, as far as they can be counted.
     pub lost_events: u64,
 }
 
-/// Something that its tool counts as an op, but that only holds others: a node of the backward
-/// graph, say. It follows its [`Range`](super::Range), and the ops inside it are top-level ones.
+/// A container that the original tool counts as an op, such as a node of the backward graph. This
+/// record follows its [`Range`](super::Range), and the ops inside it count as top-level ops.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct OuterOp {
     /// Its name.
     pub name: NameId,
     /// How long it ran, with the ops inside it.
     pub duration_ns: u64,
-    /// How long without them.
+    /// How long it ran, without the ops inside it.
     pub self_ns: u64,
 }
 

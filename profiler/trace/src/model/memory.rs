@@ -4,10 +4,10 @@ use serde::{Deserialize, Serialize};
 
 use super::{ThreadId, Timestamp};
 
-/// A block of tensor memory was taken.
+/// A block of tensor memory was allocated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Alloc {
-    /// The thread that took it.
+    /// The thread that allocated it.
     pub thread: ThreadId,
     /// Numbers this use of the block, to pair it with its [`Free`].
     pub block: u64,
@@ -19,10 +19,10 @@ pub struct Alloc {
     pub time: Timestamp,
 }
 
-/// A block of tensor memory was given back. Its [`Alloc`] may precede the recording.
+/// A block of tensor memory was freed. Its [`Alloc`] may precede the recording.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Free {
-    /// The thread that gave it back.
+    /// The thread that freed it.
     pub thread: ThreadId,
     /// The number that its [`Alloc`] had.
     pub block: u64,
@@ -41,11 +41,11 @@ open_enum! {
         System = 0,
         /// A pool of blocks kept for reuse.
         Pool = 1,
-        /// An allocator that is not watched. The block is a result's, and its [`Free`] may come as
-        /// late as the end of the step.
+        /// An allocator that is not watched. The block holds an op's result, and its [`Free`] may
+        /// come as late as the end of the step.
         Unwatched = 2,
         /// Memory that a tensor borrows from NumPy, a buffer or DLPack. It counts as live from the
-        /// first op that reads the tensor, and is no op's allocation.
+        /// first op that reads the tensor, and is not attributed to any op.
         Borrowed = 3,
     }
 }

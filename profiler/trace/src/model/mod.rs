@@ -94,7 +94,8 @@ macro_rules! records {
                 debug_assert!(written.is_ok(), "writing to memory cannot fail");
             }
 
-            /// Gives `None` for a kind from a later release. Fields appended by one are ignored.
+            /// Returns `None` for a kind from a later release. Ignores fields that a later release
+            /// appended.
             pub(crate) fn read_fields(code: u8, bytes: &[u8]) -> postcard::Result<Option<Self>> {
                 Ok(match code {
                     $($code => Some(Self::$name(postcard::from_bytes(bytes)?)),)*

@@ -1,4 +1,4 @@
-//! What was in an op's tensors. It is recorded only while NaNs are looked for.
+//! Tensor statistics, which are recorded only while watching for NaNs.
 
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
@@ -16,7 +16,7 @@ pub struct Measured {
     pub nan: Cause,
     /// Why they hold an infinity.
     pub inf: Cause,
-    /// Those of its tensors that were measured.
+    /// The statistics of each tensor that was measured.
     pub tensors: SmallVec<[(Slot, Statistics); 1]>,
 }
 
@@ -26,19 +26,21 @@ impl Measured {
         self.tensors.iter().find(|(each, _)| *each == slot).map(|(_, statistics)| statistics)
     }
 
-    /// Those of what the op made or wrote.
+    /// The statistics of the tensors that the op made or wrote.
     pub fn results(&self) -> impl Iterator<Item = &Statistics> {
         let results = self.tensors.iter().filter(|(slot, _)| !matches!(slot, Slot::Input(_)));
         results.map(|(_, statistics)| statistics)
     }
 
-    /// Whether a NaN first shows at this op, and is no leftover or scaled gradient.
+    /// Whether a NaN first appears at this op, other than in uninitialised memory or a scaled
+    /// gradient.
     pub fn begins_nan(&self) -> bool {
         let is_written = matches!(self.nan, Cause::Constant | Cause::Applied);
         self.nan.is_computed() || self.nan.is_arrival() || is_written
     }
 
-    /// The same for an infinity. A constant is meant, and so is a `-inf` from outside: a mask.
+    /// Whether an infinity first appears at this op. A constant is intentional, and a `-inf` from
+    /// outside is a mask, so neither counts.
     pub fn begins_inf(&self) -> bool {
         self.inf.is_computed()
             || self.inf == Cause::Applied
@@ -58,7 +60,8 @@ pub enum Slot {
     Written(u32),
 }
 
-/// A tensor in a few numbers. The four figures are over its finite elements, or 0 if it has none.
+/// A summary of a tensor. The minimum, maximum, mean and deviation cover its finite elements, and
+/// are 0 if it has none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Statistics {
     /// How many elements are finite.
@@ -71,9 +74,9 @@ pub struct Statistics {
     pub positive_infs: u64,
     /// How many are `-inf`.
     pub negative_infs: u64,
-    /// The least.
+    /// The minimum.
     pub minimum: f64,
-    /// The greatest.
+    /// The maximum.
     pub maximum: f64,
     /// The mean.
     pub mean: f64,
@@ -87,7 +90,7 @@ impl Statistics {
         self.positive_infs.saturating_add(self.negative_infs)
     }
 
-    /// How many there are in all.
+    /// The total number of elements.
     pub fn elements(&self) -> u64 {
         self.finite.saturating_add(self.nans).saturating_add(self.infs())
     }
@@ -104,19 +107,19 @@ open_enum! {
         Computed = 2,
         /// No input had one, and the op met a zero that it has no finite result for.
         AtZero = 3,
-        /// The program gave it as a number.
+        /// The program passed it as a constant.
         Constant = 4,
         /// It came from outside any op.
         Data = 5,
-        /// It came from outside, or from before anybody looked.
+        /// It came from outside, or from before watching began.
         Earlier = 6,
-        /// It came from code or a tensor that cannot be looked into.
+        /// It came from code or a tensor that cannot be inspected.
         Unseen = 7,
         /// It was left over in memory that nothing had written yet.
         Uninitialised = 8,
         /// A scaled gradient overflowed, which the gradient scaler expects.
         Scaled = 9,
-        /// Such a gradient was not skipped, and this op has written it into the weights.
+        /// An overflowed gradient was not skipped, and this op has written it into the weights.
         Applied = 10,
     }
 }

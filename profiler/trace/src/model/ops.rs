@@ -5,7 +5,8 @@ use smallvec::SmallVec;
 
 use super::{LayoutId, NameId, OpId, StackId, ThreadId, Timestamp, ValueId};
 
-/// A top-level op: one that the program called, or that a backward formula did. Written as it ends.
+/// A top-level op: one that the program called, or that a backward formula called. Written as it
+/// ends.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Op {
     /// Its number.
@@ -63,7 +64,8 @@ bitflags::bitflags! {
     pub struct OpFlags: u32 {
         /// It only made another view of its input's memory.
         const VIEW = 1;
-        /// Its result is new however it is called: random, uninitialised or not understood.
+        /// Its result differs even for equal arguments: it is random, uninitialised or not
+        /// understood.
         const IMPURE = 1 << 1;
         /// The operation cache returned an earlier result.
         const CACHE_HIT = 1 << 2;
@@ -77,15 +79,16 @@ bitflags::bitflags! {
         const CONFIRMED = 1 << 6;
         /// Lineage called it a repeat, and the bytes differed.
         const REFUTED = 1 << 7;
-        /// Each element of its result comes from the same place in its inputs alone.
+        /// Each element of its result depends only on the elements at the same position in its
+        /// inputs.
         const ELEMENTWISE = 1 << 8;
-        /// It ran inside a later op's pass, and its result took no memory.
+        /// It ran inside a later op's pass, and no memory was allocated for its result.
         const FUSED = 1 << 9;
         /// It joins its inputs end to end.
         const CONCAT = 1 << 10;
         /// It hands a value to the program, which on a GPU waits for the device.
         const HOST_READ = 1 << 11;
-        /// It only takes memory, which it leaves as it is or fills with a constant.
+        /// It only allocates memory, which it leaves uninitialised or fills with a constant.
         const BLANK = 1 << 12;
         /// It may do more than its inputs and outputs show.
         const OPAQUE = 1 << 13;
@@ -107,7 +110,7 @@ pub struct Input {
     pub value: ValueId,
     /// Its type.
     pub layout: LayoutId,
-    /// Its first element's place in that memory, in elements.
+    /// The offset of its first element in that memory, in elements.
     pub offset: u64,
     /// How the op uses it.
     pub flags: TensorFlags,
@@ -140,11 +143,11 @@ bitflags::bitflags! {
 pub struct Scalars {
     /// The thread.
     pub thread: ThreadId,
-    /// Each with the position of its argument, which the items of a list share.
+    /// Each value with its argument's position. The items of a list share one position.
     pub values: SmallVec<[(u8, Scalar); 4]>,
 }
 
-/// An argument that is no tensor.
+/// An argument that is not a tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Scalar {
     /// A flag.
@@ -166,11 +169,11 @@ pub struct Cast {
     pub duration_ns: u64,
 }
 
-/// The op in the next record held earlier ones. Only a process that has
+/// The op in the next record contains earlier ops. Only a process that has
 /// [`Sees::SPANS`](super::Sees::SPANS) nests its top-level ops.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Nested {
-    /// How much of its time those directly inside it took.
+    /// The time of the ops directly inside it.
     pub duration_ns: u64,
 }
 
@@ -189,7 +192,7 @@ pub struct InnerOp {
     pub duration_ns: u64,
 }
 
-/// A named stretch of time that is not itself an op. Written as it ends.
+/// A named interval that is not itself an op. Written as it ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Range {
     /// Its name.
@@ -220,7 +223,7 @@ open_enum! {
     }
 }
 
-/// An op's result was used in a way that no op shows, so an equal one cannot stand in for it.
+/// An op's result was used in a way that no op shows, so an equal result cannot replace it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Escape {
     /// The op that made the result.
@@ -234,7 +237,7 @@ open_enum! {
     EscapeKind {
         /// It was handed to code outside the framework, which may read or write it.
         Exported = 0,
-        /// Its bytes changed with no op to show for it.
+        /// Its bytes changed outside any recorded op.
         Overwritten = 1,
         /// It was made a trainable leaf.
         BecameLeaf = 2,

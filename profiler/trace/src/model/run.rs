@@ -1,10 +1,10 @@
-//! The course of a run: its steps, its metrics, its beginning and its end.
+//! The progress of a run: its steps, its metrics, its beginning and its end.
 
 use serde::{Deserialize, Serialize};
 
 use super::{NameId, StackId, ThreadId, Timestamp};
 
-/// A step begins. Ops between a [`StepEnd`] and the next of these belong to no step.
+/// A step begins. Ops between a [`StepEnd`] and the next `StepBegin` belong to no step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StepBegin {
     /// The number of steps that the process finished before this one.
@@ -18,35 +18,35 @@ pub struct StepBegin {
 pub struct StepEnd {
     /// What made it a step.
     pub cause: StepCause,
-    /// A stack inside the loop whose pass the step was.
+    /// A stack inside the loop of which the step was an iteration.
     pub stack: Option<StackId>,
     /// The line of that loop, which is in the stack's innermost frame. When absent, the loop is
     /// the innermost one around the stack.
     pub loop_line: Option<u32>,
-    /// The recorder's own time within the step, which counts in no figure.
+    /// The recorder's own time within the step, which every figure excludes.
     pub overhead_ns: u64,
     /// When.
     pub time: Timestamp,
 }
 
 open_enum! {
-    /// What made a stretch of a run a step.
+    /// What made an interval of a run a step.
     StepCause {
-        /// It proved not to be one: it only set things up, or the recording ended in it.
+        /// It was not a step after all: it only set things up, or the recording ended in it.
         Abandoned = 0,
         /// The program marked it.
         Explicit = 1,
-        /// It was a pass of the loop around an optimiser's step.
+        /// It was an iteration of the loop around an optimiser's step.
         Optimizer = 2,
-        /// It was a pass of an outermost loop that runs a model.
+        /// It was an iteration of an outermost loop that runs a model.
         Loop = 3,
-        /// It was a pass of an outermost loop that runs no model. Such steps stop counting once a
-        /// step of another kind follows: they only prepared for it.
+        /// It was an iteration of an outermost loop that runs no model. Such steps stop counting
+        /// once a step of another kind follows: they only prepared for it.
         BareLoop = 4,
     }
 }
 
-/// A thread has entered a loop anew, though the stacks of its ops would show it as never having left.
+/// A thread has re-entered a loop, which the stacks of its ops alone would not show.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LoopEntry {
     /// The thread.
@@ -57,12 +57,12 @@ pub struct LoopEntry {
     pub line: u32,
 }
 
-/// A thread is about to do something that is no op.
+/// A thread is about to do something that is not an op.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mark {
     /// The thread.
     pub thread: ThreadId,
-    /// Where it stands.
+    /// Its stack.
     pub stack: Option<StackId>,
     /// What it is about to do.
     pub kind: MarkKind,
@@ -73,7 +73,7 @@ open_enum! {
     MarkKind {
         /// A backward pass.
         Backward = 0,
-        /// Making the next batch itself.
+        /// Making the next batch in this process.
         Fetch = 1,
         /// Taking the next batch from workers.
         FetchFromWorkers = 2,
@@ -89,7 +89,7 @@ open_enum! {
     }
 }
 
-/// Steps went by that were counted and timed, and not captured. Nothing is known of their ops.
+/// Steps that were counted and timed, but not captured. Nothing is known of their ops.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Skipped {
     /// How many. There may be none, in a process that marks no steps.
@@ -125,7 +125,7 @@ pub struct End {
 pub struct SessionBegin {
     /// The command that is watched.
     pub command: Vec<String>,
-    /// Whether dltop joined a process that was running already.
+    /// Whether dltop attached to a process that was running already.
     pub attached: bool,
 }
 
@@ -141,7 +141,7 @@ pub struct SessionEnd {
 open_enum! {
     /// How watching a command came to an end.
     Outcome {
-        /// dltop left, and the command went on.
+        /// dltop detached, and the command kept running.
         Detached = 0,
         /// The command exited, with a status.
         Exited = 1,

@@ -59,7 +59,7 @@ pub struct Plan {
     pub signature: u64,
     /// Where the plan came from.
     pub origin: PlanOrigin,
-    /// How long building it took: now, or for a cached plan, then.
+    /// How long the plan took to build. For a cached plan, this is the time of the original build.
     pub build_ns: u64,
 }
 

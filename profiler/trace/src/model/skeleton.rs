@@ -1,4 +1,4 @@
-//! What stands for a source file in a trace that holds no source.
+//! The structure of a source file, for a trace that holds no source.
 
 use serde::{Deserialize, Serialize};
 
@@ -10,7 +10,7 @@ use super::NameId;
 pub struct Skeleton {
     /// The path, as frames give it.
     pub file: NameId,
-    /// Each before those inside it.
+    /// The loops and functions. Each comes before those nested in it.
     pub blocks: Vec<Block>,
     /// The lines of each `while`, `break` and `return`.
     pub exits: Vec<u32>,
@@ -19,15 +19,15 @@ pub struct Skeleton {
 /// A loop or a function.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Block {
-    /// Which of them.
+    /// Its kind.
     pub kind: BlockKind,
     /// A function's name, and otherwise empty.
     pub name: String,
-    /// The line that it goes by.
+    /// The line by which it is identified.
     pub line: u32,
     /// The line and the byte in it, both from 1, at which it starts.
     pub start: (u32, u32),
-    /// And those just past it.
+    /// The line and the byte just past its end.
     pub end: (u32, u32),
 }
 

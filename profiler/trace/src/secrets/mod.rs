@@ -1,7 +1,7 @@
 //! Masks what looks like a credential in a command line or in source.
 //!
-//! A value is one by the name that it is given under, or by its own form. Masking too much
-//! costs a reader little, so doubt goes that way.
+//! A value counts as a credential because of its name or of its own format. Masking too much costs
+//! a reader little, so a doubtful value is masked.
 //!
 //! ```
 //! let masked = dltop_trace::secrets::mask_source("login(token='hunter2hunter2')");
@@ -17,7 +17,7 @@ use names::Name;
 use scan::Context;
 
 const MASK: &str = "***";
-const MAX_LIST: usize = 32;
+const MAX_LIST_ITEMS: usize = 32;
 
 /// Masks the credentials in a record, and returns whether it had any.
 #[inline]
@@ -29,14 +29,19 @@ pub fn mask(record: &mut Record) -> bool {
         Record::Name(name) if name.text.contains("://") => &mut name.text,
         _ => return false,
     };
-    mask_source(text).map(|masked| *text = masked.into()).is_some()
+    let Some(masked) = mask_source(text) else { return false };
+    *text = masked.into();
+    true
 }
 
 /// `text` with a `*` for each byte of each credential, so that lines and columns stay as they are.
 /// `None` if there is nothing to mask.
 pub fn mask_source(text: &str) -> Option<String> {
     let ranges = scan::find(text, Context::Source);
-    let mut bytes = if ranges.is_empty() { return None } else { text.as_bytes().to_vec() };
+    if ranges.is_empty() {
+        return None;
+    }
+    let mut bytes = text.as_bytes().to_vec();
     for range in ranges {
         bytes[range].iter_mut().filter(|byte| **byte != b'\n').for_each(|byte| *byte = b'*');
     }
@@ -47,16 +52,17 @@ pub fn mask_source(text: &str) -> Option<String> {
 pub fn mask_command(words: &mut [String]) -> bool {
     let mut has_masked = false;
     for at in (0..words.len()).rev() {
-        let masked = mask_word(announcer(&words[..at]), &words[at]);
+        let masked = mask_word(naming_word(&words[..at]), &words[at]);
         has_masked |= masked != words[at];
         words[at] = masked;
     }
     has_masked
 }
 
-/// The word that names the one after `earlier`: the last, or a flag that takes a list of keys.
-fn announcer(earlier: &[String]) -> &str {
-    let flag = earlier.iter().rev().take(MAX_LIST).find(|word| word.starts_with('-'));
+/// The word that names the value after `earlier`: a recent flag that takes a list of keys, or else
+/// the last word.
+fn naming_word(earlier: &[String]) -> &str {
+    let flag = earlier.iter().rev().take(MAX_LIST_ITEMS).find(|word| word.starts_with('-'));
     let list = flag.filter(|flag| {
         ["keys", "tokens", "secrets"].iter().any(|plural| flag.ends_with(plural))
             && Name::of(flag) == Some(Name::Certain)
@@ -66,19 +72,20 @@ fn announcer(earlier: &[String]) -> &str {
 
 fn mask_word(before: &str, word: &str) -> String {
     let is_secret =
-        |name, value| Name::of(name).is_some_and(|it| it.hides(value, Context::Command));
-    let is_a_flag = before.starts_with('-') && !before.contains(['=', ' ']);
+        |name, value| Name::of(name).is_some_and(|it| it.should_mask(value, Context::Command));
+    let is_flag = before.starts_with('-') && !before.contains(['=', ' ']);
     // As in `--opts MODEL.API_KEY X`.
-    let is_a_setting = before.bytes().all(|it| it.is_ascii_uppercase() || b"_.".contains(&it));
-    if (is_a_flag || is_a_setting) && !word.starts_with("--") && is_secret(before, word) {
+    let is_setting = before.bytes().all(|it| it.is_ascii_uppercase() || b"_.".contains(&it));
+    if (is_flag || is_setting) && !word.starts_with("--") && is_secret(before, word) {
         return MASK.to_owned();
     }
     if let ("-u" | "--user", Some((user, _))) = (before, word.split_once(':')) {
         return format!("{user}:{MASK}");
     }
     // After `-c` comes a script, in which a value ends at the next space.
-    let is_a_script = is_a_flag && !before.starts_with("--") && before.ends_with('c');
-    if let Some((name, value)) = word.split_once('=').filter(|_| !is_a_script)
+    let is_script = is_flag && !before.starts_with("--") && before.ends_with('c');
+    if !is_script
+        && let Some((name, value)) = word.split_once('=')
         && !name.contains([' ', '?', '{'])
         && is_secret(name, value)
     {

@@ -1,4 +1,4 @@
-//! A spool's folder: its file names, and who keeps it in being.
+//! A spool's folder: its file names, and the lock that keeps it from being removed.
 
 use std::fs::{self, File};
 use std::io;
@@ -15,7 +15,7 @@ pub const SPOOL_VARIABLE: &str = "DLTOP_SPOOL";
 const FOLDER_PREFIX: &str = "spool-";
 const LOCK_FILE: &str = "held";
 
-/// A share in a spool. The folder is removed when its last holder lets go.
+/// A shared hold on a spool. The folder is removed when its last holder drops this.
 ///
 /// Holding is a file lock, which the kernel releases however the holder ends. That is how a process
 /// learns that the dltop which started it has gone.
@@ -29,7 +29,8 @@ impl Spool {
     /// Makes a new, empty spool.
     pub fn create(home: &Home) -> io::Result<Self> {
         let name = format!("{:016x}", StreamId::random().0);
-        // It gets its real name once it is held, so that no sweep can take it for abandoned.
+        // It gets its real name once it is held, so that no sweep can mistake it for an abandoned
+        // one.
         let draft = home.path().join(format!("new-{name}"));
         fs::DirBuilder::new().mode(0o700).create(&draft)?;
         let lock = File::create(draft.join(LOCK_FILE))?;
@@ -39,7 +40,7 @@ impl Spool {
         Ok(Self { path, lock })
     }
 
-    /// Takes a share in an existing spool.
+    /// Holds an existing spool.
     pub fn hold(path: &Path) -> io::Result<Self> {
         let lock = File::open(path.join(LOCK_FILE))?;
         flock(&lock, FlockOperation::LockShared)?;
@@ -61,8 +62,8 @@ impl Drop for Spool {
 
 /// Whether anybody holds the spool at `path`.
 pub fn is_held(path: &Path) -> bool {
-    // Asking by a brief exclusive lock can make one asker mistake another for a holder. That only
-    // puts its answer off until it next asks.
+    // The check takes a brief exclusive lock, so one caller can mistake another for a holder. That
+    // only delays the right answer until its next call.
     File::open(path.join(LOCK_FILE))
         .is_ok_and(|lock| flock(&lock, FlockOperation::NonBlockingLockExclusive).is_err())
 }

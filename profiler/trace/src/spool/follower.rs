@@ -9,7 +9,7 @@ use super::PartName;
 use crate::StreamId;
 use crate::format::{Piece, Scanner};
 
-/// A stream's share of one poll, so that a busy process cannot starve the others.
+/// The maximum for one stream in one poll, so that a busy process cannot starve the others.
 const PIECES_PER_POLL: usize = 16;
 
 /// Follows the streams of a spool from part to part.
@@ -22,7 +22,7 @@ pub struct Follower {
 #[derive(Debug)]
 struct Position {
     part: PartName,
-    scanner: Scanner<Reopening>,
+    scanner: Scanner<ReopenedFile>,
 }
 
 impl Follower {
@@ -78,20 +78,20 @@ impl Follower {
 
 impl Position {
     fn new(folder: &Path, part: PartName) -> Self {
-        let file = Reopening { path: part.path_in(folder), offset: 0 };
+        let file = ReopenedFile { path: part.path_in(folder), offset: 0 };
         Self { part, scanner: Scanner::new(file) }
     }
 }
 
 /// A file that is open only while it is read, as a job may start more processes than a viewer may
-/// have open files. One that the cap has removed reads as ended.
+/// have open files. A file that was removed to respect the spool's size cap reads as ended.
 #[derive(Debug)]
-struct Reopening {
+struct ReopenedFile {
     path: PathBuf,
     offset: u64,
 }
 
-impl io::Read for Reopening {
+impl io::Read for ReopenedFile {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let file = match File::open(&self.path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(0),

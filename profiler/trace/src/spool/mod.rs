@@ -1,7 +1,7 @@
 //! Spools: the folders in which watched processes write their traces for a viewer to follow.
 //!
-//! A stream is written as a row of small files, its parts. A spool has one reader, which deletes
-//! each part once it has read it.
+//! A stream is written as a sequence of small files, its parts. A spool has one reader, which
+//! deletes each part once it has read it.
 
 mod folder;
 mod follower;
