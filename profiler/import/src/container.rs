@@ -1,25 +1,25 @@
-//! Unpacks gzip and zstd, which are told by their first bytes.
+//! Decompresses gzip and zstd, which are recognised by their first bytes.
 
 use std::io::{self, Cursor, Read};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::error::{Cause, FREE_EXPANSION_BYTES, MOST_EXPANSION};
+use crate::error::{ALWAYS_ALLOWED_BYTES, Cause, MAX_EXPANSION};
 
-/// A browser may pack a packed file again as it downloads it.
-const MOST_LAYERS: usize = 2;
-/// Enough to see the mark of a tar archive.
+/// A browser may compress a compressed file again as it downloads it.
+const MAX_LAYERS: usize = 2;
+/// Enough to see the magic bytes of a tar archive.
 const SNIFFED_BYTES: u64 = 512;
 
 type Reader = Box<dyn Read + Send>;
 
-/// The contents of a file. Damage to its packing ends them, and is kept in `damage`.
+/// The decompressed contents of a file. A decompression error ends them, and is kept in `damage`.
 pub(crate) struct Contents {
     reader: Reader,
-    /// Their first bytes, which `read` still gives.
+    /// The first bytes, which `read` still returns.
     pub start: Vec<u8>,
     pub damage: Option<String>,
-    is_packed: bool,
+    is_compressed: bool,
     stored_bytes: Arc<AtomicU64>,
     unpacked_bytes: u64,
 }
@@ -28,10 +28,10 @@ impl Contents {
     pub fn open(file: Reader) -> Result<Self, Cause> {
         let stored_bytes = Arc::new(AtomicU64::new(0));
         let mut contents = Self {
-            reader: Box::new(Counted(file, stored_bytes.clone())),
+            reader: Box::new(CountingReader(file, stored_bytes.clone())),
             start: Vec::new(),
             damage: None,
-            is_packed: false,
+            is_compressed: false,
             stored_bytes,
             unpacked_bytes: 0,
         };
@@ -42,26 +42,27 @@ impl Contents {
                 if contents.damage.is_some() { Box::new(io::empty()) } else { contents.reader };
             let whole = Cursor::new(start.clone()).chain(rest);
             contents.reader = match start[..] {
-                [0x1f, 0x8b, ..] if layer < MOST_LAYERS => {
+                [0x1f, 0x8b, ..] if layer < MAX_LAYERS => {
                     Box::new(flate2::read::MultiGzDecoder::new(whole))
                 }
                 // The second is the skippable frame with which parallel compressors begin.
                 [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..]
-                    if layer < MOST_LAYERS =>
+                    if layer < MAX_LAYERS =>
                 {
                     Box::new(zstd::Decoder::new(whole)?)
                 }
                 _ => {
-                    (contents.reader, contents.start) = (Box::new(whole), start);
+                    contents.reader = Box::new(whole);
+                    contents.start = start;
                     break;
                 }
             };
-            contents.is_packed = true;
+            contents.is_compressed = true;
         }
         Ok(contents)
     }
 
-    /// A count of the bytes taken from the file, which goes on rising.
+    /// A live count of the bytes read from the file, before decompression.
     pub fn stored_bytes(&self) -> Arc<AtomicU64> {
         self.stored_bytes.clone()
     }
@@ -70,7 +71,7 @@ impl Contents {
 impl Read for Contents {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = match self.reader.read(buffer) {
-            Err(error) if self.is_packed && error.raw_os_error().is_none() => {
+            Err(error) if self.is_compressed && error.raw_os_error().is_none() => {
                 let is_cut = error.kind() == io::ErrorKind::UnexpectedEof;
                 let state =
                     if is_cut { "cut short".to_owned() } else { format!("damaged ({error})") };
@@ -82,17 +83,17 @@ impl Read for Contents {
             read => read?,
         };
         self.unpacked_bytes += count as u64;
-        let allowed = self.stored_bytes.load(Relaxed).saturating_mul(MOST_EXPANSION);
-        if self.unpacked_bytes > allowed.max(FREE_EXPANSION_BYTES) {
+        let allowed = self.stored_bytes.load(Relaxed).saturating_mul(MAX_EXPANSION);
+        if self.unpacked_bytes > allowed.max(ALWAYS_ALLOWED_BYTES) {
             return Err(io::Error::other(Cause::Expands));
         }
         Ok(count)
     }
 }
 
-struct Counted(Reader, Arc<AtomicU64>);
+struct CountingReader(Reader, Arc<AtomicU64>);
 
-impl Read for Counted {
+impl Read for CountingReader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.0.read(buffer).inspect(|&count| _ = self.1.fetch_add(count as u64, Relaxed))
     }

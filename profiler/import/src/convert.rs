@@ -1,4 +1,4 @@
-//! Turns the JSON of a job into the records of its process, and says what they leave out.
+//! Converts a job's JSON into the records of its process, and reports their blind spots.
 
 use dltop_trace::{Author, BlindSpot, Process, Record, Role, Sees, StreamId};
 
@@ -8,7 +8,7 @@ use crate::execution::{Lineage, Nodes};
 use crate::input::{Format, Input, Opened};
 use crate::json::{Collector, Header, Losses};
 use crate::replay::{Context, Replay};
-use crate::texts::Texts;
+use crate::texts::StringTable;
 use crate::{Error, Progress};
 
 const NO_IDENTITY: &str = "This kind of trace does not say which tensors are equal, so repeated work cannot be found in it.";
@@ -28,7 +28,8 @@ const TOO_MANY_NAMES: &str =
 
 type Sink<'a> = &'a mut dyn FnMut(StreamId, Record);
 
-/// The processes get the stream `first_stream`, and the next if an execution trace stays apart.
+/// The process gets the stream `first_stream`. An execution trace that is not joined to it gets the
+/// next stream.
 pub(crate) fn convert(
     input: &mut Input,
     nodes: Option<&mut Input>,
@@ -40,29 +41,33 @@ pub(crate) fn convert(
         Format::Nodes(_) => (None, Some(input)),
         _ => (Some(input), nodes),
     };
-    let mut alone = None;
+    let mut execution_trace = None;
     if let Some(input) = nodes {
         let mut nodes = Nodes::default();
         let (header, losses) = read(input, &mut nodes, progress, sink)?;
         nodes.finish();
         progress.release(losses.stored_bytes);
-        alone = Some((input, header, Some(nodes)));
+        execution_trace = Some((input, header, Some(nodes)));
     }
     if let Some(input) = events {
         let mut events = Events::default();
-        events.nodes = alone.as_mut().and_then(|(.., nodes)| nodes.take());
+        events.nodes = execution_trace.as_mut().and_then(|(.., nodes)| nodes.take());
         let (header, losses) = read(input, &mut events, progress, sink)?;
         // One of the two may have been recorded for longer than the other.
         let Events { found, missing, .. } = events;
-        let apart = events
+        let unmatched = events
             .nodes
             .take_if(|nodes| found == 0 || found * 10 < nodes.ops().min(found + missing) * 9);
-        apart.iter().for_each(|_| say(NOT_JOINED, sink));
-        alone.iter_mut().zip(apart).for_each(|((.., nodes), apart)| *nodes = Some(apart));
+        if let Some(unmatched) = unmatched {
+            emit_blind_spot(NOT_JOINED, sink);
+            if let Some((.., nodes)) = &mut execution_trace {
+                *nodes = Some(unmatched);
+            }
+        }
         replay_events(events, header, &losses, StreamId(first_stream), progress, sink)
             .map_err(|cause| Error::new(&input.path, cause))?;
     }
-    let Some((input, header, Some(nodes))) = alone else { return Ok(()) };
+    let Some((input, header, Some(nodes))) = execution_trace else { return Ok(()) };
     replay_nodes(nodes, header, StreamId(first_stream + 1), progress, sink)
         .map_err(|cause| Error::new(&input.path, cause))
 }
@@ -91,35 +96,40 @@ fn replay_events(
     sink: Sink<'_>,
 ) -> Result<(), Cause> {
     let dialect = Dialect::of(&events, &header);
-    let (signs, is_pytorch, is_joined) =
-        (dialect.signs, dialect.is_pytorch(), events.nodes.is_some());
-    let has_memory = is_pytorch && (signs.host_memory || signs.device_memory);
+    let evidence = dialect.evidence;
+    let is_pytorch = dialect.is_pytorch();
+    let is_joined = events.nodes.is_some();
+    let has_memory = is_pytorch && (evidence.host_memory || evidence.device_memory);
     let unclosed =
         format!("Some spans began and never ended ({}), and are not counted.", events.unclosed);
     let spots = [
         (!is_pytorch, NO_IDENTITY),
         (is_pytorch && !is_joined, ADD_IDENTITY),
         (is_joined, NO_NUMBERS),
-        (is_pytorch && !signs.python && (is_joined || has_memory), NO_FRAMES),
-        (is_pytorch && signs.python, NO_LINES),
-        (has_memory && signs.host_memory && signs.device_memory, HOST_MEMORY),
-        (dialect.hides_its_gpu(), NO_KERNELS),
-        (dialect.has_a_silent_cap() && losses.kept.abs_diff(1_000_000) <= 1000, CAPPED),
+        (is_pytorch && !evidence.python && (is_joined || has_memory), NO_FRAMES),
+        (is_pytorch && evidence.python, NO_LINES),
+        (has_memory && evidence.host_memory && evidence.device_memory, HOST_MEMORY),
+        (dialect.hides_gpu_work(), NO_KERNELS),
+        (dialect.has_silent_event_cap() && losses.kept.abs_diff(1_000_000) <= 1000, CAPPED),
         (events.names.has_overflowed || events.shapes.has_overflowed, TOO_MANY_NAMES),
         (events.unclosed > 0, &unclosed),
     ];
-    spots.iter().filter(|(holds, _)| *holds).for_each(|(_, sentence)| say(sentence, sink));
+    spots
+        .iter()
+        .filter(|(holds, _)| *holds)
+        .for_each(|(_, sentence)| emit_blind_spot(sentence, sink));
 
     let mut sees = Sees::IMPORTED;
     sees.set(Sees::IDENTITY, is_joined);
     sees.set(Sees::ALLOCATIONS, has_memory);
-    sees.set(Sees::KERNELS, signs.kernels);
+    sees.set(Sees::KERNELS, evidence.kernels);
     let first_pid = || events.names.get(*events.processes.first()?).parse().ok();
-    let (pid, origin) = (events.pid.or_else(first_pid), events.origin.unwrap_or(0));
+    let pid = events.pid.or_else(first_pid);
+    let origin = events.origin.unwrap_or(0);
     let framework =
         format!("{}{}", dialect.name(), if is_joined { " with its execution trace" } else { "" });
     let started = header.base_ns.saturating_add(origin).max(0) as u64;
-    introduce(Header { pid, ..header }, framework, sees, started, stream, sink);
+    emit_process(Header { pid, ..header }, framework, sees, started, stream, sink);
 
     let Events { sorter, names, shapes, nodes, step_spans, .. } = events;
     let context = Context {
@@ -154,17 +164,26 @@ fn replay_nodes(
     progress: &Progress,
     sink: Sink<'_>,
 ) -> Result<(), Cause> {
-    [NO_TIMES, NO_NUMBERS, NO_FRAMES].into_iter().for_each(|sentence| say(sentence, sink));
+    [NO_TIMES, NO_NUMBERS, NO_FRAMES]
+        .into_iter()
+        .for_each(|sentence| emit_blind_spot(sentence, sink));
     let version = header.schema.as_deref().and_then(|schema| schema.split('-').next());
     let framework = format!("execution trace {}", version.unwrap_or_default());
-    introduce(header, framework, Sees::IMPORTED | Sees::IDENTITY | Sees::UNTIMED, 0, stream, sink);
-    nodes.stand_alone();
+    emit_process(
+        header,
+        framework,
+        Sees::IMPORTED | Sees::IDENTITY | Sees::UNTIMED,
+        0,
+        stream,
+        sink,
+    );
+    nodes.index_by_node_id();
     let (count, names) = (nodes.len(), nodes.names.clone());
     let lineage = Some(Lineage::new(nodes));
     let context = Context {
         dialect: Dialect::of_nodes(),
         names,
-        shapes: Texts::default(),
+        shapes: StringTable::default(),
         lineage,
         step_spans: StepSpans::default(),
         origin: None,
@@ -179,7 +198,7 @@ fn replay_nodes(
     Ok(())
 }
 
-fn introduce(
+fn emit_process(
     header: Header,
     framework: String,
     sees: Sees,
@@ -202,6 +221,6 @@ fn introduce(
     sink(stream, Author { host, user }.into());
 }
 
-fn say(sentence: &str, sink: Sink<'_>) {
+fn emit_blind_spot(sentence: &str, sink: Sink<'_>) {
     sink(StreamId::SESSION, BlindSpot { text: sentence.into() }.into());
 }

@@ -1,4 +1,4 @@
-//! Why a file was refused, and the limits past which it is.
+//! Why a file was refused, and the limits that cause a refusal.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 use dltop_trace::format::OpenError;
 
 /// Real events nest five deep.
-pub(crate) const DEEPEST: u32 = 128;
-/// For one string, event or header. The largest real ones hold a program's source.
-pub(crate) const LONGEST_VALUE_BYTES: usize = 64 << 20;
+pub(crate) const MAX_DEPTH: u32 = 128;
+/// The maximum size of one string, event or header. The largest real ones hold a program's source.
+pub(crate) const MAX_VALUE_BYTES: usize = 64 << 20;
 /// Real traces unpack to between 5 and 50 times their size.
-pub(crate) const MOST_EXPANSION: u64 = 500;
+pub(crate) const MAX_EXPANSION: u64 = 500;
 /// Any file may unpack to this much.
-pub(crate) const FREE_EXPANSION_BYTES: u64 = 256 << 20;
+pub(crate) const ALWAYS_ALLOWED_BYTES: u64 = 256 << 20;
 
 /// A file that cannot be read as a trace. The message names the file and the cause.
 #[derive(Debug, thiserror::Error)]
@@ -60,14 +60,14 @@ pub(crate) enum Cause {
     Foreign(&'static str),
     #[error("the file is cut short or damaged before its first event")]
     CutInHeader,
-    #[error("its JSON nests deeper than the limit of {DEEPEST} levels, at byte {0}")]
+    #[error("its JSON nests deeper than the limit of {MAX_DEPTH} levels, at byte {0}")]
     TooDeep(u64),
-    #[error("its JSON nests deeper than the limit of {DEEPEST} levels, before its first event")]
+    #[error("its JSON nests deeper than the limit of {MAX_DEPTH} levels, before its first event")]
     TooDeepInHeader,
-    #[error("the string or value at byte {0} is longer than the limit of {limit} MiB", limit = LONGEST_VALUE_BYTES >> 20)]
+    #[error("the string or value at byte {0} is longer than the limit of {limit} MiB", limit = MAX_VALUE_BYTES >> 20)]
     TooLong(u64),
     #[error(
-        "it unpacks to more than the limit of {MOST_EXPANSION} times its size; if it is a real \
+        "it unpacks to more than the limit of {MAX_EXPANSION} times its size; if it is a real \
          trace, unpack it first"
     )]
     Expands,

@@ -1,4 +1,4 @@
-//! An event of any tool, as small as it can be kept until all are sorted.
+//! An event from any tool, kept small because all are held until they are sorted.
 
 use dltop_trace::KernelKind;
 use serde::{Deserialize, Serialize};
@@ -41,7 +41,7 @@ pub(crate) enum Kind {
         stream: u32,
         correlation: u64,
     },
-    /// A block is taken, or with a negative size given back. Only a `device` has reserves.
+    /// An allocation, or with a negative size a free. Only a `device` has reserved memory.
     Memory {
         address: u64,
         bytes: i64,
@@ -51,7 +51,7 @@ pub(crate) enum Kind {
     },
     /// An op of ONNX Runtime's or MXNet's.
     Node,
-    /// Any other stretch of time.
+    /// Any other span of time.
     Span {
         correlation: u64,
         step: Option<u64>,
@@ -59,7 +59,8 @@ pub(crate) enum Kind {
 }
 
 impl Event {
-    /// Of two that start together, the longer holds the shorter.
+    /// The sort key. Of two events that start together, the longer comes first and contains the
+    /// other.
     pub fn order(&self) -> (i64, u64) {
         (self.start, !self.duration)
     }

@@ -1,6 +1,6 @@
-//! Files that are no traces.
+//! Recognises files that are not traces.
 
-/// Names what a file is that starts with neither JSON nor dltop's own mark.
+/// Describes a file that starts with neither JSON nor dltop's magic bytes.
 pub(crate) fn recognise(start: &[u8]) -> &'static str {
     let text = start.trim_ascii_start();
     match start {

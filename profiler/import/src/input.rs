@@ -23,7 +23,7 @@ pub(crate) enum Format {
 }
 
 pub(crate) enum Opened {
-    /// With the count of the bytes taken from the file.
+    /// dltop's own format, with a live count of the bytes read from the file.
     Native(Scanner<Contents>, Arc<AtomicU64>),
     Json(Box<Document>),
 }
@@ -33,7 +33,7 @@ pub(crate) struct Input {
     pub format: Format,
     /// A pipe has no size, and cannot be opened twice.
     pub size: Option<u64>,
-    /// Only a pipe stays open: a folder may hold more files than can be.
+    /// Only a pipe stays open: a folder may hold more files than can be open at once.
     kept: Option<Opened>,
 }
 

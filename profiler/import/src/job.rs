@@ -22,7 +22,7 @@ pub struct Job {
 }
 
 impl Job {
-    /// Hands over the trace's records.
+    /// Calls `each` with every record of the trace.
     pub fn items(self, progress: &Progress, each: &mut dyn FnMut(Item)) -> Result<(), Error> {
         if self.input.format == Format::Native {
             let mut decoder = Decoder::default();
@@ -31,7 +31,7 @@ impl Job {
         self.import(progress, &mut |stream, record| each(Item::Record(stream, record)))
     }
 
-    /// Hands over the trace in dltop's own format.
+    /// Calls `each` with every chunk of the trace, in dltop's own format.
     pub fn pieces(mut self, progress: &Progress, each: &mut dyn FnMut(Piece)) -> Result<(), Error> {
         let path = self.input.path.clone();
         let named = |cause: Cause| Error::new(&path, cause);
@@ -45,16 +45,14 @@ impl Job {
                 progress.read(stored - std::mem::replace(&mut counted, stored), false);
                 each(piece);
             }
-            Some(scanner.leftover_bytes())
-                .filter(|&bytes| bytes > 0)
-                .map(Piece::Damage)
-                .into_iter()
-                .for_each(&mut *each);
+            if scanner.leftover_bytes() > 0 {
+                each(Piece::Damage(scanner.leftover_bytes()));
+            }
         }
         let mut chunks = Chunks::new(each);
         match self.input.format {
             Format::Native => {
-                self.name_what_was_left_out(&mut |stream, record| chunks.push(stream, record));
+                self.report_left_out_files(&mut |stream, record| chunks.push(stream, record));
             }
             _ => self.import(progress, &mut |stream, record| chunks.push(stream, record))?,
         }
@@ -73,15 +71,16 @@ impl Job {
     ) -> Result<(), Error> {
         let command = vec![self.title.clone()];
         sink(StreamId::SESSION, SessionBegin { command, attached: false }.into());
-        self.name_what_was_left_out(sink);
-        // The same files give the same ids, and no recorder's random one is likely to be among them.
+        self.report_left_out_files(sink);
+        // The same files give the same ids, which are unlikely to collide with a recorder's random
+        // id.
         let first_stream = 1 << 63 | u64::from(self.number) << 1;
         convert::convert(&mut self.input, self.nodes.as_mut(), first_stream, progress, sink)?;
         sink(StreamId::SESSION, SessionEnd { outcome: Outcome::Gone, code: 0 }.into());
         Ok(())
     }
 
-    fn name_what_was_left_out(&mut self, sink: &mut dyn FnMut(StreamId, Record)) {
+    fn report_left_out_files(&mut self, sink: &mut dyn FnMut(StreamId, Record)) {
         for text in self.left_out.drain(..) {
             sink(StreamId::SESSION, Flaw { text, lost_events: 0 }.into());
         }

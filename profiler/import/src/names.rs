@@ -3,7 +3,7 @@
 pub(crate) use dltop_trace::torch_ranges::OPTIMIZER_STEP;
 use dltop_trace::torch_ranges::TorchRange;
 
-/// What a stretch of a thread's time is.
+/// What a span on a thread represents.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Role {
     /// An op of the dispatcher's, such as `aten::linear`.
@@ -28,7 +28,7 @@ impl Role {
             |word: &str| word.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
         match name.split_once("::") {
             Some((space, op)) if is_word(space) && is_word(op) => Self::Op,
-            _ if is_autograds(name) => Self::Backward,
+            _ if is_autograd_name(name) => Self::Backward,
             _ if name.starts_with(STEP) => Self::Step(name[STEP.len()..].parse().ok()),
             _ if name.trim_end_matches(char::is_numeric).ends_with("Backward") => Self::Backward,
             _ => match TorchRange::named(name.as_bytes()) {
@@ -41,11 +41,11 @@ impl Role {
         }
     }
 
-    /// The same for what is no op. A program may call a range of its own `ForwardBackward`, but
-    /// only a real node of the backward graph has a number in autograd's `sequence`.
+    /// As [`Role::of`], for a range. A program may call its own range `ForwardBackward`, but only a
+    /// real node of the backward graph has an autograd `sequence` number.
     pub fn of_range(name: &str, sequence: Option<u64>) -> Self {
         match Self::of(name) {
-            Self::Backward if sequence.is_none() && !is_autograds(name) => Self::Other,
+            Self::Backward if sequence.is_none() && !is_autograd_name(name) => Self::Other,
             role => role,
         }
     }
@@ -59,11 +59,11 @@ impl Role {
     }
 }
 
-fn is_autograds(name: &str) -> bool {
+fn is_autograd_name(name: &str) -> bool {
     name.starts_with("autograd::engine::evaluate_function") || name.starts_with("torch::autograd::")
 }
 
-/// Whether an op never copies. Only an execution trace tells that of `reshape` or `to`.
+/// Whether an op always returns a view. For `reshape` or `to`, only an execution trace can tell.
 pub(crate) fn is_view(name: &str) -> bool {
     const VIEWS: [&str; 18] = [
         "t",

@@ -14,14 +14,14 @@ use rayon::prelude::*;
 use crate::error::Cause;
 use crate::event::Event;
 
-/// About 64 MiB of them.
-const HELD_EVENTS: usize = 1 << 20;
+/// About 64 MiB of events.
+const MAX_BUFFERED_EVENTS: usize = 1 << 20;
 const BLOCK_EVENTS: usize = 2048;
 
 /// Events with equal times keep their order.
 pub(crate) struct Sorter {
-    held: Vec<Event>,
-    most_held: usize,
+    buffered: Vec<Event>,
+    max_buffered: usize,
     count: u64,
     file: Option<File>,
     written_bytes: u64,
@@ -31,17 +31,23 @@ pub(crate) struct Sorter {
 
 impl Default for Sorter {
     fn default() -> Self {
-        let (held, file, runs) = Default::default();
-        Self { held, most_held: HELD_EVENTS, count: 0, file, written_bytes: 0, runs }
+        Self {
+            buffered: Vec::new(),
+            max_buffered: MAX_BUFFERED_EVENTS,
+            count: 0,
+            file: None,
+            written_bytes: 0,
+            runs: Vec::new(),
+        }
     }
 }
 
 impl Sorter {
     pub fn push(&mut self, event: Event) -> Result<(), Cause> {
-        if self.held.len() == self.most_held {
+        if self.buffered.len() == self.max_buffered {
             self.spill().map_err(Cause::Sorting)?;
         }
-        self.held.push(event);
+        self.buffered.push(event);
         self.count += 1;
         Ok(())
     }
@@ -54,12 +60,12 @@ impl Sorter {
         mut self,
         mut each: impl FnMut(&Event) -> Result<(), Cause>,
     ) -> Result<(), Cause> {
-        self.held.par_sort_by_key(Event::order);
-        let Some(file) = &self.file else { return self.held.iter().try_for_each(each) };
+        self.buffered.par_sort_by_key(Event::order);
+        let Some(file) = &self.file else { return self.buffered.iter().try_for_each(each) };
         let stored =
             |blocks: Vec<_>| Run { events: IntoIter::default(), blocks: blocks.into_iter() };
         let mut runs: Vec<_> = self.runs.into_iter().map(stored).collect();
-        runs.push(Run { events: self.held.into_iter(), blocks: IntoIter::default() });
+        runs.push(Run { events: self.buffered.into_iter(), blocks: IntoIter::default() });
         let mut heads = BinaryHeap::new();
         for (index, run) in runs.iter_mut().enumerate() {
             heads.extend(run.head(file)?.map(|event| Reverse((event.order(), index))));
@@ -79,12 +85,12 @@ impl Sorter {
     }
 
     fn spill(&mut self) -> io::Result<()> {
-        self.held.par_sort_by_key(Event::order);
+        self.buffered.par_sort_by_key(Event::order);
         let file = match &mut self.file {
             Some(file) => file,
             none => none.insert(tempfile::tempfile()?),
         };
-        let blocks = self.held.par_chunks(BLOCK_EVENTS).map(postcard::to_stdvec);
+        let blocks = self.buffered.par_chunks(BLOCK_EVENTS).map(postcard::to_stdvec);
         let mut run = Vec::new();
         for block in blocks.collect::<Result<Vec<_>, _>>().map_err(io::Error::other)? {
             file.write_all(&block)?;
@@ -92,7 +98,7 @@ impl Sorter {
             run.push(mem::replace(&mut self.written_bytes, end)..end);
         }
         self.runs.push(run);
-        self.held.clear();
+        self.buffered.clear();
         Ok(())
     }
 }
@@ -132,7 +138,7 @@ mod tests {
             kind: Kind::Node,
         };
         let mut expected: Vec<_> = (0..12_000).map(event).collect();
-        let mut sorter = Sorter { most_held: 5000, ..Sorter::default() };
+        let mut sorter = Sorter { max_buffered: 5000, ..Sorter::default() };
         expected.iter().for_each(|&event| sorter.push(event).unwrap());
         assert_eq!(sorter.runs.len(), 2);
         expected.sort_by_key(Event::order);

@@ -12,7 +12,7 @@ const CHUNK_BYTES: usize = 256 << 10;
 pub(crate) struct Chunks<'a> {
     each: &'a mut dyn FnMut(Piece),
     packer: Packer,
-    /// That of the next chunk of events.
+    /// The header of the next chunk of events.
     header: ChunkHeader,
     definitions: Batch,
     events: Batch,
@@ -21,14 +21,20 @@ pub(crate) struct Chunks<'a> {
 
 impl<'a> Chunks<'a> {
     pub fn new(each: &'a mut dyn FnMut(Piece)) -> Self {
-        let (packer, definitions, events, failure) = Default::default();
-        Self { each, packer, header: first_header(StreamId::SESSION), definitions, events, failure }
+        Self {
+            each,
+            packer: Packer::default(),
+            header: first_header(StreamId::SESSION),
+            definitions: Batch::default(),
+            events: Batch::default(),
+            failure: None,
+        }
     }
 
     /// One process's records must all come together.
     pub fn push(&mut self, stream: StreamId, mut record: Record) {
         if stream != self.header.stream {
-            self.seal();
+            self.flush();
             self.header = first_header(stream);
         }
         if let Record::StepBegin(begin) = &record {
@@ -37,25 +43,26 @@ impl<'a> Chunks<'a> {
         let batch = if record.is_definition() { &mut self.definitions } else { &mut self.events };
         batch.push_in_place(&mut record);
         if batch.bytes().len() >= CHUNK_BYTES {
-            self.seal();
+            self.flush();
         }
     }
 
     pub fn finish(mut self) -> io::Result<()> {
-        self.seal();
+        self.flush();
         self.failure.map_or(Ok(()), Err)
     }
 
-    fn seal(&mut self) {
-        let (definitions, events) = (mem::take(&mut self.definitions), mem::take(&mut self.events));
+    fn flush(&mut self) {
+        let definitions = mem::take(&mut self.definitions);
+        let events = mem::take(&mut self.events);
         for (kind, batch) in [(ChunkKind::Definitions, &definitions), (ChunkKind::Events, &events)]
         {
-            match (batch.records() > 0)
-                .then(|| self.packer.pack(ChunkHeader { kind, ..self.header }, batch))
-            {
-                Some(Ok(chunk)) => (self.each)(Piece::Chunk(chunk)),
-                Some(Err(failure)) => self.failure = Some(failure),
-                None => {}
+            if batch.records() == 0 {
+                continue;
+            }
+            match self.packer.pack(ChunkHeader { kind, ..self.header }, batch) {
+                Ok(chunk) => (self.each)(Piece::Chunk(chunk)),
+                Err(failure) => self.failure = Some(failure),
             }
         }
         self.header.events_before += u64::from(events.records());

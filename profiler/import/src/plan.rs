@@ -11,12 +11,12 @@ use crate::error::Cause;
 use crate::input::{Format, Input};
 use crate::{Error, Job, Progress};
 
-/// What there is to read. Every file has been looked into, so that a mistake shows at once.
+/// The traces to read. Every file has been opened and checked, so that a mistake shows at once.
 #[non_exhaustive]
 pub struct Plan {
-    /// They can run side by side.
+    /// The jobs, which can run in parallel.
     pub jobs: Vec<Job>,
-    /// How far they are.
+    /// The jobs' combined progress.
     pub progress: Progress,
 }
 
@@ -68,7 +68,7 @@ impl Plan {
 }
 
 /// The Kineto trace of an execution trace's process. Machines can share a pid, and then the file
-/// whose name is most alike is taken.
+/// with the most similar name is chosen.
 fn partner(nodes: &Input, pairs: &[(Input, Option<Input>)]) -> Option<usize> {
     let Format::Nodes(pid @ Some(_)) = nodes.format else { return None };
     let numbers = |input: &Input| {
@@ -76,39 +76,39 @@ fn partner(nodes: &Input, pairs: &[(Input, Option<Input>)]) -> Option<usize> {
         let numbers = name.split(|it: char| !it.is_ascii_digit()).filter(|it| !it.is_empty());
         numbers.map(str::to_owned).collect::<HashSet<_>>()
     };
-    let likeness = |other: &Input| {
+    let similarity = |other: &Input| {
         let [own, theirs] = [nodes, other].map(|input| input.path.as_os_str().as_encoded_bytes());
         let prefix = own.iter().zip(theirs).take_while(|(a, b)| a == b).count();
         (numbers(nodes).intersection(&numbers(other)).count(), prefix)
     };
     let is_free = |&at: &usize| pairs[at].0.format == Format::Events(pid) && pairs[at].1.is_none();
-    (0..pairs.len()).rev().filter(is_free).max_by_key(|&at| likeness(&pairs[at].0))
+    (0..pairs.len()).rev().filter(is_free).max_by_key(|&at| similarity(&pairs[at].0))
 }
 
-/// A folder's `.dltrace` files, or if it has none, its other traces. Exports often lie beside the
-/// first, and configuration and logs beside both.
+/// A folder's `.dltrace` files, or if it has none, its other traces. Exports often lie beside
+/// `.dltrace` files, and configuration and logs beside any trace.
 fn traces_in(folder: &Path, left_out: &mut Vec<String>) -> Result<Vec<Input>, Error> {
     let entries = fs::read_dir(folder).map_err(|error| Error::new(folder, error))?;
     let ends = |path: &PathBuf, ending: &str| {
         path.as_os_str().as_encoded_bytes().ends_with(ending.as_bytes())
     };
     // Hidden files are not traces, whatever they are called: macOS leaves `._run.dltrace` about.
-    let may_be_one = |path: &PathBuf| {
+    let may_be_trace = |path: &PathBuf| {
         let hidden = path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
         !hidden && path.is_file()
     };
     let mut paths: Vec<_> =
-        entries.flatten().map(|entry| entry.path()).filter(may_be_one).collect();
+        entries.flatten().map(|entry| entry.path()).filter(may_be_trace).collect();
     paths.sort();
     let mut leave_out = |path: &Path, cause: &str| {
         let name = path.file_name().unwrap_or_default().display();
         left_out.push(format!("{name} was left out: {cause}"));
     };
-    let mut if_none = Cause::EmptyFolder;
+    let mut cause_if_empty = Cause::EmptyFolder;
     for partial in paths.extract_if(.., |path| ends(path, ".partial")) {
         if ends(&partial, ".dltrace.partial") && !partial.with_extension("").exists() {
             leave_out(&partial, "it is unfinished; name it to read it");
-            if_none = Cause::OnlyUnfinished;
+            cause_if_empty = Cause::OnlyUnfinished;
         }
     }
     let is_native = paths.iter().any(|path| ends(path, ".dltrace"));
@@ -121,9 +121,10 @@ fn traces_in(folder: &Path, left_out: &mut Vec<String>) -> Result<Vec<Input>, Er
     for (path, input) in
         paths.iter().zip(paths.par_iter().map(|path| Input::at(path)).collect::<Vec<_>>())
     {
-        let is_named_so = [".json", ".gz", ".zst"].iter().any(|it| ends(path, it));
-        let is_other =
-            |error: &Error| matches!(error.cause(), Some(Cause::Foreign(_))) || !is_named_so;
+        let has_trace_extension = [".json", ".gz", ".zst"].iter().any(|it| ends(path, it));
+        let is_other = |error: &Error| {
+            matches!(error.cause(), Some(Cause::Foreign(_))) || !has_trace_extension
+        };
         match input {
             Ok(input) => inputs.push(input),
             Err(error) if !is_native && is_other(&error) => {}
@@ -138,7 +139,7 @@ fn traces_in(folder: &Path, left_out: &mut Vec<String>) -> Result<Vec<Input>, Er
         }
     }
     match inputs.is_empty() {
-        true => Err(first_failure.unwrap_or_else(|| Error::new(folder, if_none))),
+        true => Err(first_failure.unwrap_or_else(|| Error::new(folder, cause_if_empty))),
         false => Ok(inputs),
     }
 }

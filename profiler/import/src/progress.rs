@@ -9,8 +9,8 @@ use crate::error::Cause;
 struct State {
     total: AtomicU64,
     read: AtomicU64,
-    /// The part of what has been read whose events are still to be handed over.
-    held: AtomicU64,
+    /// Bytes that have been read, but whose events have not been emitted yet.
+    pending: AtomicU64,
     is_cancelled: AtomicBool,
 }
 
@@ -19,10 +19,10 @@ struct State {
 pub struct Progress(Arc<State>);
 
 impl Progress {
-    /// The bytes that are done with, and the size of all the files. A pipe has no size.
+    /// The bytes processed so far, and the total size of the files. A pipe has no size.
     pub fn bytes(&self) -> (u64, Option<u64>) {
-        // Handing the events over takes about a third of the time.
-        let done = self.0.read.load(Relaxed).saturating_sub(self.0.held.load(Relaxed) / 3);
+        // Emitting the events takes about a third of the time.
+        let done = self.0.read.load(Relaxed).saturating_sub(self.0.pending.load(Relaxed) / 3);
         let total = self.0.total.load(Relaxed);
         (done, (total > 0 && total >= done).then_some(total))
     }
@@ -40,12 +40,15 @@ impl Progress {
         self.0.total.fetch_add(bytes, Relaxed);
     }
 
-    pub(crate) fn read(&self, bytes: u64, is_held: bool) {
+    pub(crate) fn read(&self, bytes: u64, is_pending: bool) {
         self.0.read.fetch_add(bytes, Relaxed);
-        self.0.held.fetch_add(if is_held { bytes } else { 0 }, Relaxed);
+        self.0.pending.fetch_add(if is_pending { bytes } else { 0 }, Relaxed);
     }
 
     pub(crate) fn release(&self, bytes: u64) {
-        let _ = self.0.held.fetch_update(Relaxed, Relaxed, |held| Some(held.saturating_sub(bytes)));
+        let _ = self
+            .0
+            .pending
+            .fetch_update(Relaxed, Relaxed, |pending| Some(pending.saturating_sub(bytes)));
     }
 }

@@ -1,4 +1,4 @@
-//! Numbers the strings of a trace, so that its events can be small.
+//! Interns the strings of a trace, so that its events can be small.
 
 use std::hash::Hash;
 use std::sync::Arc;
@@ -8,20 +8,20 @@ use foldhash::HashMap;
 /// The number of the empty string.
 pub(crate) const NONE: u32 = 0;
 const OVERFLOW: u32 = 1;
-const LONGEST_BYTES: usize = 64 << 10;
+const MAX_STRING_BYTES: usize = 64 << 10;
 /// Some programs never repeat a name or a shape.
-const MOST_BYTES: usize = 64 << 20;
+const MAX_TOTAL_BYTES: usize = 64 << 20;
 const BYTES_PER_ENTRY: usize = 64;
 
 #[derive(Clone)]
-pub(crate) struct Texts {
+pub(crate) struct StringTable {
     numbers: HashMap<Arc<str>, u32>,
     all: Vec<Arc<str>>,
     bytes: usize,
     pub has_overflowed: bool,
 }
 
-impl Default for Texts {
+impl Default for StringTable {
     fn default() -> Self {
         let mut texts =
             Self { numbers: HashMap::default(), all: Vec::new(), bytes: 0, has_overflowed: false };
@@ -31,13 +31,13 @@ impl Default for Texts {
     }
 }
 
-impl Texts {
+impl StringTable {
     pub fn number(&mut self, text: &str) -> u32 {
-        let text = &text[..text.floor_char_boundary(LONGEST_BYTES)];
+        let text = &text[..text.floor_char_boundary(MAX_STRING_BYTES)];
         if let Some(&number) = self.numbers.get(text) {
             return number;
         }
-        if self.bytes > MOST_BYTES {
+        if self.bytes > MAX_TOTAL_BYTES {
             self.has_overflowed = true;
             return OVERFLOW;
         }
@@ -57,19 +57,19 @@ impl Texts {
     }
 }
 
-/// Numbers the borrowed keys that one thread meets, to be renumbered when its piece is taken.
-pub(crate) struct Local<K> {
+/// Interns the borrowed keys of one piece. They are renumbered when the piece is collected.
+pub(crate) struct LocalInterner<K> {
     numbers: HashMap<K, u32>,
     pub all: Vec<K>,
 }
 
-impl<K> Default for Local<K> {
+impl<K> Default for LocalInterner<K> {
     fn default() -> Self {
         Self { numbers: HashMap::default(), all: Vec::new() }
     }
 }
 
-impl<K: Copy + Eq + Hash> Local<K> {
+impl<K: Copy + Eq + Hash> LocalInterner<K> {
     pub fn number(&mut self, key: K) -> u32 {
         *self.numbers.entry(key).or_insert_with(|| {
             self.all.push(key);

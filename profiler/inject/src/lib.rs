@@ -1,8 +1,8 @@
-//! Finds running PyTorch processes, and has one run a line of Python.
+//! Finds running PyTorch processes, and makes one run a line of Python.
 //!
 //! [`Target::inspect`] only reads `/proc`. [`Target::run`] then holds the main thread by ptrace for
 //! about a millisecond, to queue the line with `Py_AddPendingCall`. No signal is sent, and the
-//! thread goes on unharmed if this process is killed meanwhile.
+//! thread continues unharmed if this process is killed meanwhile.
 
 mod permission;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
@@ -16,17 +16,17 @@ use std::io;
 pub use permission::obstacle;
 pub use target::{Candidate, Target, candidates};
 
-/// Why a process cannot be entered.
+/// Why code cannot be injected into a process.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// It has not loaded both.
+    /// The process has not loaded both Python and torch.
     #[error("it is not Python with torch")]
     NotPyTorch,
     /// The system does not let this process trace it.
     #[error("ptrace is forbidden: {0}")]
     Forbidden(String),
-    /// It is in a state, or of a kind, that is not safe to enter.
+    /// The process is in a state, or of a kind, in which injection is unsafe.
     #[error("{0}")]
     Unfit(&'static str),
     /// A call to the system failed.
@@ -36,7 +36,7 @@ pub enum Error {
 
 impl Target {
     /// Queues `statement` for the process's main thread, which runs it when it next runs Python.
-    /// It must not raise an exception.
+    /// The statement must not raise an exception.
     #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
     pub fn run(&self, statement: &std::ffi::CStr) -> Result<(), Error> {
         // `syscall; ret`, and `mov $15, %rax; syscall`.
@@ -44,7 +44,7 @@ impl Target {
             system_call: self.find_in_libc(b"\x0f\x05\xc3")?,
             restorer: self.find_in_libc(b"\x48\xc7\xc0\x0f\x00\x00\x00\x0f\x05")?,
         };
-        tracee::undisturbed(|| {
+        tracee::with_signals_blocked(|| {
             let mut thread = self.stop()?;
             if !self.has_room_below(thread.stack_pointer()) {
                 return Err(Error::Unfit(
@@ -56,7 +56,7 @@ impl Target {
         })
     }
 
-    /// Another dltop may be entering it just now, which takes a moment.
+    /// Stops the main thread. Retries for a while, as another dltop may be tracing it.
     #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
     fn stop(&self) -> Result<tracee::Tracee, Error> {
         const TRIES: u32 = 50;

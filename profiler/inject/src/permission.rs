@@ -7,12 +7,12 @@ use crate::target::status;
 pub(crate) const PLATFORM: &str = "entering a running process works on Linux x86-64 only";
 const CAP_SYS_PTRACE: u32 = 19;
 
-/// What keeps this process from tracing the same user's others, if anything does.
+/// What keeps this process from tracing the same user's other processes, if anything does.
 pub fn obstacle() -> Option<String> {
     if !cfg!(all(target_os = "linux", target_arch = "x86_64")) {
         return Some(PLATFORM.to_owned());
     }
-    if is_filtered() {
+    if is_blocked_by_seccomp() {
         return Some("a seccomp filter, such as a container's, blocks the system call".to_owned());
     }
     let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
@@ -32,13 +32,13 @@ pub(crate) fn reason(pid: u32) -> String {
 }
 
 #[cfg(target_os = "linux")]
-fn is_filtered() -> bool {
+fn is_blocked_by_seccomp() -> bool {
     // SAFETY: no process has the number 0, so the call can only fail.
     unsafe { libc::ptrace(libc::PTRACE_INTERRUPT, 0, 0, 0) };
     std::io::Error::last_os_error().raw_os_error() != Some(libc::ESRCH)
 }
 
 #[cfg(not(target_os = "linux"))]
-fn is_filtered() -> bool {
+fn is_blocked_by_seccomp() -> bool {
     false
 }

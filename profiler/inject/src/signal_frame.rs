@@ -24,21 +24,21 @@ const MAGIC: [u32; 2] = [0x4650_5853, 0x4650_5845];
 const TILE_DATA: u64 = 1 << 18;
 
 pub struct SignalFrame {
-    /// Where its first word, the return address, is to lie. That is aligned as after a `call`.
+    /// The address of its first word, the return address. It is aligned as after a `call`.
     pub address: u64,
     pub bytes: Vec<u8>,
 }
 
 impl SignalFrame {
-    /// A frame below the thread's stack, whose return address is `restorer`. `extended_state` is
-    /// as ptrace gives it.
+    /// A frame below the thread's stack, whose return address is `restorer`. `extended_state` is in
+    /// the form that ptrace returns.
     pub fn new(
         registers: &Registers,
         extended_state: &[u8],
         signal_mask: u64,
         restorer: u64,
     ) -> Self {
-        let state = as_in_a_frame(extended_state);
+        let state = with_xsave_metadata(extended_state);
         let state_address = (registers.rsp - RED_ZONE - state.len() as u64) & !63;
         let address = ((state_address - FRAME_BYTES) & !15) - 8;
         let Registers { r8, r9, r10, r11, r12, r13, r14, r15, .. } = *registers;
@@ -59,8 +59,8 @@ impl SignalFrame {
     }
 }
 
-/// Adds what tells the kernel how much of the state there is.
-fn as_in_a_frame(extended_state: &[u8]) -> Vec<u8> {
+/// Adds the fields that tell the kernel the size of the state.
+fn with_xsave_metadata(extended_state: &[u8]) -> Vec<u8> {
     let word =
         |at: usize| extended_state[at..].first_chunk().map_or(0, |it| u64::from_ne_bytes(*it));
     // Ptrace puts the features that the machine has into the software's bytes.
@@ -78,7 +78,7 @@ fn as_in_a_frame(extended_state: &[u8]) -> Vec<u8> {
         [&MAGIC[0].to_ne_bytes()[..], &size_fields[0], &features.to_ne_bytes(), &size_fields[1]];
     state[SOFTWARE_BYTES..HEADER].fill(0);
     state[SOFTWARE_BYTES..][..20].copy_from_slice(&description.concat());
-    // Some kernels look for the second mark at the size that they have for the thread.
+    // Some kernels look for the second magic number at the size that they have for the thread.
     for end in [size, extended_state.len()] {
         state[end..][..4].copy_from_slice(&MAGIC[1].to_ne_bytes());
     }

@@ -1,4 +1,4 @@
-//! What `/proc` says of a process. Nothing here touches it.
+//! Inspects a process through `/proc`. Nothing here affects the process.
 
 use std::fmt::Display;
 use std::fs::{self, File};
@@ -25,7 +25,7 @@ pub struct Candidate {
     pub command: Vec<String>,
 }
 
-/// A Python process that has loaded torch, and is fit to be entered.
+/// A Python process that has loaded torch, and is safe to inject into.
 #[derive(Debug)]
 pub struct Target {
     pub(crate) pid: u32,
@@ -42,14 +42,14 @@ struct Mapping {
     path: String,
 }
 
-/// This user's PyTorch processes, but for the workers of data loaders.
+/// This user's PyTorch processes, except the workers of data loaders.
 pub fn candidates() -> Vec<Candidate> {
     let pids = fs::read_dir("/proc")
         .into_iter()
         .flatten()
         .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
     let describe = |pid: u32| {
-        if !is_own(pid)
+        if !belongs_to_this_user(pid)
             || status(pid, "Name")? == "pt_data_worker"
             || !has_torch(&mappings(pid).ok()?)
         {
@@ -64,9 +64,10 @@ pub fn candidates() -> Vec<Candidate> {
 }
 
 impl Target {
-    /// Looks the process over. It must see each of the `needed` paths as this one does.
+    /// Checks that the process is safe to inject into. Each of the `needed` paths must be the same
+    /// file there as here.
     pub fn inspect(pid: u32, needed: &[&Path]) -> Result<Self, Error> {
-        if !is_own(pid) {
+        if !belongs_to_this_user(pid) {
             return Err(Error::Unfit("it belongs to another user"));
         }
         let mappings = mappings(pid).map_err(|error| match error.kind() {
@@ -99,7 +100,7 @@ impl Target {
                 && (program == Path::new(&mapping.path) || mapping.path.contains("/libpython3"))
         };
         let found =
-            mappings.iter().filter(holds_python).find_map(|mapping| functions(pid, mapping));
+            mappings.iter().filter(holds_python).find_map(|mapping| python_functions(pid, mapping));
         let [add_pending_call, run_string] = found
             .ok_or(Error::Unfit("its Python hides its functions, or has been replaced on disk"))?;
         Ok(Self { pid, add_pending_call, run_string, mappings })
@@ -151,7 +152,7 @@ pub(crate) fn status(process: impl Display, field: &str) -> Option<String> {
         .find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(':')?.trim().to_owned()))
 }
 
-fn is_own(pid: u32) -> bool {
+fn belongs_to_this_user(pid: u32) -> bool {
     let effective_user = |ids: String| ids.split('\t').nth(1).map(str::to_owned);
     status(pid, "Uid")
         .and_then(effective_user)
@@ -180,9 +181,9 @@ fn mappings(pid: u32) -> io::Result<Vec<Mapping>> {
         .collect())
 }
 
-/// The addresses of the two functions, if the file that starts at `mapping` has them. A file that
-/// has been replaced has `(deleted)` in its path, and is not found.
-fn functions(pid: u32, mapping: &Mapping) -> Option<[u64; 2]> {
+/// The addresses of `Py_AddPendingCall` and `PyRun_SimpleString`, if the file that starts at
+/// `mapping` has them. A replaced file has `(deleted)` in its path, and is not found.
+fn python_functions(pid: u32, mapping: &Mapping) -> Option<[u64; 2]> {
     let contents = ReadCache::new(File::open(format!("/proc/{pid}/root{}", mapping.path)).ok()?);
     let elf = ElfFile64::<object::Endianness, _>::parse(&contents).ok()?;
     let base =

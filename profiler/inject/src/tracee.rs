@@ -1,9 +1,10 @@
-//! Borrows another process's main thread for one call, and gives it back as it was.
+//! Makes another process's main thread run one call, and then restores the thread.
 //!
-//! dltop may be killed at any instant, so the thread never depends on it to get back. Before its
-//! registers are changed, a signal frame with their values is written below its stack, and whatever
-//! it is made to run returns to `rt_sigreturn`. As long as dltop lives, it stops the thread there and
-//! restores it itself, which also keeps the remaining time of an interrupted sleep.
+//! dltop may be killed at any instant, so the thread never depends on dltop to be restored. Before
+//! its registers are changed, a signal frame with their values is written below its stack, and
+//! whatever it is made to run returns to `rt_sigreturn`. As long as dltop lives, it stops the
+//! thread there and restores it directly, which also keeps the remaining time of an interrupted
+//! sleep.
 
 use std::fs::OpenOptions;
 use std::mem::MaybeUninit;
@@ -15,9 +16,10 @@ use libc::{c_int, c_uint, pid_t, user_regs_struct as Registers};
 
 use crate::signal_frame::SignalFrame;
 
-const PATIENCE: Duration = Duration::from_secs(1);
-/// The register set that holds the floating-point and vector state, and room for the largest.
-const EXTENDED_STATE: (usize, usize) = (0x202, 32 << 10);
+const STOP_TIMEOUT: Duration = Duration::from_secs(1);
+/// The register set that holds the floating-point and vector state, and its maximum size.
+const NT_X86_XSTATE: usize = 0x202;
+const MAX_EXTENDED_STATE_BYTES: usize = 32 << 10;
 const FAULTS: [c_int; 5] = [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGTRAP];
 const DIRECTION_FLAG: u64 = 1 << 10;
 /// What the kernel leaves in `rax` of a system call that it will restart.
@@ -25,10 +27,11 @@ const RESTARTS: std::ops::RangeInclusive<i64> = -516..=-512;
 const RESTART_UNLESS_HANDLED: i64 = -514;
 const SYSCALL_BYTES: u64 = 2;
 
-/// Runs `body` where no signal that can be blocked stops this process halfway, and on a thread whose
-/// end lets go of whatever it still traces.
-pub fn undisturbed<T: Send>(body: impl FnOnce() -> T + Send) -> T {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+/// Runs `body` with all signals blocked, so that none stops this process halfway. It runs on its
+/// own thread, whose exit detaches anything that it still traces.
+pub fn with_signals_blocked<T: Send>(body: impl FnOnce() -> T + Send) -> T {
+    let mut all = MaybeUninit::uninit();
+    let mut before = MaybeUninit::uninit();
     // SAFETY: `sigfillset` initialises `all` before it is read, and `before` is only written.
     unsafe {
         libc::sigfillset(all.as_mut_ptr());
@@ -40,14 +43,14 @@ pub fn undisturbed<T: Send>(body: impl FnOnce() -> T + Send) -> T {
     result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
-/// A stopped thread. Dropping it restores the thread and lets it go.
+/// A stopped thread. Dropping it restores the thread and detaches from it.
 pub struct Tracee {
     thread: Thread,
     registers: Registers,
     extended_state: Vec<u8>,
     signal_mask: u64,
     /// Its signal frame, once it may have left the stop in which its state was saved.
-    way_back: Option<WayBack>,
+    return_path: Option<ReturnPath>,
 }
 
 /// Instructions in the other process's C library.
@@ -60,7 +63,7 @@ pub struct Code {
 }
 
 #[derive(Clone, Copy)]
-struct WayBack {
+struct ReturnPath {
     frame: u64,
     restorer: u64,
 }
@@ -78,17 +81,17 @@ enum Stop {
 impl Tracee {
     pub fn stop(pid: u32) -> io::Result<Self> {
         let thread = Thread(pid as pid_t);
-        thread.ask(libc::PTRACE_SEIZE, libc::PTRACE_O_TRACESYSGOOD as usize)?;
-        thread.ask(libc::PTRACE_INTERRUPT, 0)?;
+        thread.plain_request(libc::PTRACE_SEIZE, libc::PTRACE_O_TRACESYSGOOD as usize)?;
+        thread.plain_request(libc::PTRACE_INTERRUPT, 0)?;
         thread.await_interruption()?;
-        let mut extended_state = vec![0; EXTENDED_STATE.1];
+        let mut extended_state = vec![0; MAX_EXTENDED_STATE_BYTES];
         let length = thread.extended_state(libc::PTRACE_GETREGSET, &mut extended_state)?;
         extended_state.truncate(length);
         let mut signal_mask = 0;
         thread.signal_mask(libc::PTRACE_GETSIGMASK, &mut signal_mask)?;
         let registers = resumable(thread.registers()?);
         thread.set_registers(registers)?;
-        Ok(Self { thread, registers, extended_state, signal_mask, way_back: None })
+        Ok(Self { thread, registers, extended_state, signal_mask, return_path: None })
     }
 
     pub fn stack_pointer(&self) -> u64 {
@@ -96,7 +99,7 @@ impl Tracee {
     }
 
     /// Calls `function` with `argument` and the address of a copy of `data`. The copy is never
-    /// freed, for it is read later.
+    /// freed, because it is read later.
     pub fn call(
         &mut self,
         code: Code,
@@ -109,9 +112,9 @@ impl Tracee {
         let frame =
             SignalFrame::new(&restarted, &self.extended_state, self.signal_mask, code.restorer);
         memory.write_all_at(&frame.bytes, frame.address)?;
-        self.way_back = Some(WayBack { frame: frame.address, restorer: code.restorer });
+        self.return_path = Some(ReturnPath { frame: frame.address, restorer: code.restorer });
 
-        let calling = self.on_the_stack_at(frame.address);
+        let calling = self.registers_for_call(frame.address);
         // `malloc` would not do: the thread may have been stopped inside it.
         self.thread.set_registers(Registers {
             rip: code.system_call,
@@ -124,7 +127,8 @@ impl Tracee {
             r9: 0,
             ..calling
         })?;
-        // Signals wait until it is itself again. A blocked fault would lose its handler.
+        // Block signals until the thread is restored. Faults stay unblocked: a blocked fault would
+        // lose its handler.
         let mut blocked = FAULTS.iter().fold(u64::MAX, |mask, signal| mask & !(1 << (signal - 1)));
         self.thread.signal_mask(libc::PTRACE_SETSIGMASK, &mut blocked)?;
         self.thread.run_to_system_call()?;
@@ -146,21 +150,21 @@ impl Tracee {
 
     /// Registers with which to run other code. With no system call under way, the kernel neither
     /// makes nor restarts one.
-    fn on_the_stack_at(&self, rsp: u64) -> Registers {
+    fn registers_for_call(&self, rsp: u64) -> Registers {
         let eflags = self.registers.eflags & !DIRECTION_FLAG;
         Registers { rsp, eflags, rax: 0, orig_rax: u64::MAX, ..self.registers }
     }
 
-    /// After each of these steps, a thread that is let go still finds its way back.
+    /// Restores the thread. If dltop dies after any step of this, the thread still restores itself.
     fn restore(&mut self) -> io::Result<()> {
-        let Some(WayBack { frame, restorer }) = self.way_back else { return Ok(()) };
+        let Some(ReturnPath { frame, restorer }) = self.return_path else { return Ok(()) };
         let thread = self.thread;
-        // This fails if the thread is still running, and it then has its frame.
+        // This fails if the thread is still running, in which case it returns through its frame.
         let _ =
-            thread.set_registers(Registers { rip: restorer, ..self.on_the_stack_at(frame + 8) });
-        // Back in a stop of the first kind, the kernel restarts the system call that was cut off.
-        thread.ask(libc::PTRACE_INTERRUPT, 0)?;
-        let _ = thread.ask(libc::PTRACE_CONT, 0);
+            thread.set_registers(Registers { rip: restorer, ..self.registers_for_call(frame + 8) });
+        // Return to an interrupt stop, after which the kernel restarts the interrupted system call.
+        thread.plain_request(libc::PTRACE_INTERRUPT, 0)?;
+        let _ = thread.plain_request(libc::PTRACE_CONT, 0);
         thread.await_interruption()?;
         thread.extended_state(libc::PTRACE_SETREGSET, &mut self.extended_state)?;
         thread.signal_mask(libc::PTRACE_SETSIGMASK, &mut self.signal_mask)?;
@@ -168,9 +172,10 @@ impl Tracee {
     }
 }
 
-/// The registers with which a thread is to go on from the stop that interrupted it.
+/// The registers with which a thread resumes from the stop that interrupted it.
 fn resumable(mut registers: Registers) -> Registers {
-    // Python runs pending calls when a wait for a lock is cut short, as one for a thread is.
+    // Python runs pending calls when a wait for a lock is cut short, such as a wait for another
+    // thread.
     if registers.orig_rax == libc::SYS_futex as u64 && RESTARTS.contains(&(registers.rax as i64)) {
         registers.rax = -libc::EINTR as u64;
     } else if registers.orig_rax as i64 >= 0 && registers.rax as i64 == (-libc::EINTR).into() {
@@ -180,7 +185,7 @@ fn resumable(mut registers: Registers) -> Registers {
     registers
 }
 
-/// The same with the restart of its system call spelled out, as `rt_sigreturn` makes none.
+/// `registers`, set up to repeat their system call, because `rt_sigreturn` restarts none.
 fn restarted(mut registers: Registers) -> Registers {
     if registers.orig_rax as i64 >= 0 && RESTARTS.contains(&(registers.rax as i64)) {
         registers.rax = registers.orig_rax;
@@ -193,7 +198,7 @@ impl Drop for Tracee {
     fn drop(&mut self) {
         // These fail only if the process has ended.
         let _ = self.restore();
-        let _ = self.thread.ask(libc::PTRACE_DETACH, 0);
+        let _ = self.thread.plain_request(libc::PTRACE_DETACH, 0);
     }
 }
 
@@ -210,7 +215,7 @@ impl Thread {
     }
 
     /// A request whose data is a plain number.
-    fn ask(self, request: c_uint, number: usize) -> io::Result<()> {
+    fn plain_request(self, request: c_uint, number: usize) -> io::Result<()> {
         // SAFETY: no caller passes a request that takes a pointer.
         unsafe { self.request(request, 0, number) }
     }
@@ -229,11 +234,11 @@ impl Thread {
         unsafe { self.request(libc::PTRACE_SETREGS, 0, &raw const registers as usize) }
     }
 
-    /// Gets or sets it, and gives its length.
+    /// Gets or sets the floating-point and vector state, and returns its length.
     fn extended_state(self, request: c_uint, state: &mut [u8]) -> io::Result<usize> {
         let mut buffer = libc::iovec { iov_base: state.as_mut_ptr().cast(), iov_len: state.len() };
         // SAFETY: both requests stay within the buffer that is described.
-        unsafe { self.request(request, EXTENDED_STATE.0, &raw mut buffer as usize) }
+        unsafe { self.request(request, NT_X86_XSTATE, &raw mut buffer as usize) }
             .map(|()| buffer.iov_len)
     }
 
@@ -248,9 +253,9 @@ impl Thread {
             match self.wait()? {
                 Stop::Interrupted => return Ok(()),
                 stop => {
-                    // Any stop uses the interruption up.
-                    self.ask(libc::PTRACE_INTERRUPT, 0)?;
-                    self.ask(
+                    // Any stop consumes the pending interrupt, so request it again.
+                    self.plain_request(libc::PTRACE_INTERRUPT, 0)?;
+                    self.plain_request(
                         libc::PTRACE_CONT,
                         if let Stop::Signal(signal) = stop { signal as usize } else { 0 },
                     )?;
@@ -259,14 +264,14 @@ impl Thread {
         }
     }
 
-    /// Lets it run until it enters or leaves a system call.
+    /// Lets the thread run until it enters or leaves a system call.
     fn run_to_system_call(self) -> io::Result<Registers> {
         let mut signal = 0;
         loop {
-            self.ask(libc::PTRACE_SYSCALL, signal as usize)?;
+            self.plain_request(libc::PTRACE_SYSCALL, signal as usize)?;
             signal = match self.wait()? {
                 Stop::SystemCall => return self.registers(),
-                // The fault is ours, and the job never hears of it.
+                // dltop caused the fault, so it is not delivered to the job.
                 Stop::Signal(fault) if FAULTS.contains(&fault) => {
                     return Err(io::Error::other("a call into its interpreter failed"));
                 }
@@ -276,8 +281,8 @@ impl Thread {
         }
     }
 
-    /// The stop is only looked at. If it were collected and this process then died, the signal
-    /// that the thread is stopped for would be lost.
+    /// Waits for a stop without collecting it (`WNOWAIT`). If it were collected and this process
+    /// then died, the signal that the thread stopped for would be lost.
     fn wait(self) -> io::Result<Stop> {
         const FLAGS: c_int =
             libc::WEXITED | libc::WSTOPPED | libc::WNOHANG | libc::WNOWAIT | libc::__WALL;
@@ -291,7 +296,7 @@ impl Thread {
             };
             match pid {
                 _ if result == -1 => return Err(io::Error::last_os_error()),
-                0 if started.elapsed() > PATIENCE => {
+                0 if started.elapsed() > STOP_TIMEOUT => {
                     return Err(io::Error::other("its main thread does not respond; try again"));
                 }
                 0 => thread::sleep(Duration::from_micros(20)),

@@ -33,7 +33,7 @@ pub struct Loop {
     pub line: u32,
     /// Its last line.
     pub last_line: u32,
-    /// Tells it from the other loops in its file.
+    /// Distinguishes it from the other loops in its file.
     pub number: u32,
 }
 
@@ -51,7 +51,7 @@ pub struct Held {
 pub struct ForStatement {
     /// Its [`Loop::number`].
     pub number: u32,
-    /// What lies beneath its iterator, or `None` if the frame stands in its header.
+    /// What the frame's stack holds beneath this loop's iterator. `None` in the loop's header.
     pub beneath: Option<Held>,
 }
 
@@ -80,9 +80,9 @@ struct Region {
 /// The loops, functions and comments of one file.
 #[derive(Debug, Default)]
 pub struct Outline {
-    /// Each before those inside it.
+    /// Each region comes before those nested in it.
     regions: Vec<Region>,
-    /// Where each starts, in order.
+    /// The start of each comment, in order.
     comments: Vec<Position>,
     /// The simple statements that take several lines.
     long_statements: Vec<RangeInclusive<u32>>,
@@ -93,8 +93,8 @@ pub struct Outline {
 }
 
 impl Outline {
-    /// Reads `text` as Rust if `path` ends in `.rs`, and otherwise as Python. What does not parse
-    /// has no loops.
+    /// Reads `text` as Rust if `path` ends in `.rs`, and otherwise as Python. Code that does not
+    /// parse has no loops.
     pub fn parse(path: &str, text: &str) -> Self {
         parse::outline(path, text)
     }
@@ -110,7 +110,7 @@ impl Outline {
                 Kind::Anonymous if position.column == 0 && function != "<lambda>" => {}
                 Kind::Function(_) | Kind::Anonymous => loops.clear(),
                 Kind::Comprehension if own_frame => loops = vec![found],
-                // The frame that runs a comprehension stands at its opening bracket.
+                // The frame that runs a comprehension is at its opening bracket.
                 Kind::Comprehension if position == region.start => {}
                 Kind::Loop | Kind::For(_) | Kind::Comprehension => loops.push(found),
                 Kind::With(_) => {}

@@ -5,7 +5,7 @@ use tree_sitter::{Node, Parser, Point};
 use crate::{Kind, Outline, Position, Region};
 
 /// Longer files are generated, and not worth the wait.
-const LONGEST: usize = 2 << 20;
+const MAX_FILE_BYTES: usize = 2 << 20;
 
 /// The methods that call their closure once for each item.
 const ADAPTERS: [&str; 8] =
@@ -20,9 +20,9 @@ pub(crate) fn outline(path: &str, text: &str) -> Outline {
     outline
 }
 
-/// Shows `visit` each node in order, and the children of those for which it gives `true`.
+/// Calls `visit` on each node in order, descending into those for which it returns `true`.
 pub(crate) fn walk(path: &str, text: &str, visit: &mut dyn FnMut(Node<'_>) -> bool) -> Option<()> {
-    if text.len() > LONGEST {
+    if text.len() > MAX_FILE_BYTES {
         return None;
     }
     let language = if path.ends_with(".rs") {
@@ -60,7 +60,8 @@ fn add(node: Node<'_>, text: &str, outline: &mut Outline) -> Option<()> {
         guarded.push(position(body()?.start_position())..position(body()?.end_position()));
     }
     let mut push = |kind, line_of: Node<'_>, first: Node<'_>, last: Node<'_>| {
-        let (start, end) = (position(first.start_position()), position(last.end_position()));
+        let start = position(first.start_position());
+        let end = position(last.end_position());
         regions.push(Region { kind, line: position(line_of.start_position()).line, start, end });
     };
     match node.kind() {
@@ -105,7 +106,7 @@ fn catches_errors(node: Node<'_>, text: &str) -> bool {
     match node.kind() {
         "try_statement" => node
             .children(&mut node.walk())
-            .any(|it| it.kind().starts_with("except") && may_catch_a_value_error(it, text)),
+            .any(|it| it.kind().starts_with("except") && may_catch_value_error(it, text)),
         "with_statement" => {
             let items = node.named_child(0).and_then(|clause| text.get(clause.byte_range()));
             let catchers = ["suppress(", "raises(", "assertRaises"];
@@ -116,7 +117,7 @@ fn catches_errors(node: Node<'_>, text: &str) -> bool {
 }
 
 /// Whether an `except` clause could catch an error that an op raises about its inputs.
-fn may_catch_a_value_error(handler: Node<'_>, text: &str) -> bool {
+fn may_catch_value_error(handler: Node<'_>, text: &str) -> bool {
     const OTHERS: [&str; 5] =
         ["OutOfMemoryError", "KeyboardInterrupt", "SystemExit", "StopIteration", "ImportError"];
     let caught = handler.named_child(0).filter(|it| it.kind() != "block");
@@ -126,7 +127,7 @@ fn may_catch_a_value_error(handler: Node<'_>, text: &str) -> bool {
     })
 }
 
-/// Whether it stands directly in a block, and has no block of its own.
+/// Whether a node is directly in a block, and has no block of its own.
 fn is_simple_statement(node: Node<'_>) -> bool {
     let has_block =
         |node: Node<'_>| node.children(&mut node.walk()).any(|child| child.kind() == "block");

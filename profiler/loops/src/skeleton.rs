@@ -5,7 +5,7 @@ use dltop_trace::{Block, BlockKind, NameId, Skeleton};
 use crate::{Kind, Outline, Position, Region};
 
 impl Outline {
-    /// What an analysis needs of it, for the file named `file`.
+    /// The parts of the outline that an analysis needs, for the file named `file`.
     pub fn skeleton(&self, file: NameId) -> Skeleton {
         let block = |Region { kind, line, start, end }: &Region| {
             let (kind, name) = match kind {

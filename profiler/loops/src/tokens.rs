@@ -1,10 +1,10 @@
-//! The words of a source file that are worth a colour.
+//! Finds the tokens of a source file that get a syntax colour.
 
 use std::ops::Range;
 
 use tree_sitter::Node;
 
-/// What a word is.
+/// A kind of token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Token {
     /// A word of the language.
@@ -19,7 +19,7 @@ pub enum Token {
     Definition,
 }
 
-/// The tokens of a file, each with its bytes, in order. The language goes by `path`.
+/// The tokens of a file, each with its bytes, in order. `path` decides the language.
 pub fn tokens(path: &str, text: &str) -> Vec<(Range<usize>, Token)> {
     let (mut tokens, mut is_defining) = (Vec::new(), false);
     let mut add = |node: Node<'_>| {

@@ -3,39 +3,40 @@
 use foldhash::{HashMap, HashSet};
 
 use super::StepSpans;
-use super::dialect::Signs;
+use super::dialect::Evidence;
 use super::piece::EventPiece;
 use crate::error::Cause;
 use crate::event::{Event, Kind};
 use crate::execution::Nodes;
 use crate::json::{Collector, token};
 use crate::order::Sorter;
-use crate::texts::Texts;
+use crate::texts::StringTable;
 
-/// Further threads count as the last of these.
-const MOST_THREADS: usize = 1 << 16;
-const MOST_OPEN: usize = 1 << 20;
+/// Threads beyond this many are merged into the last one.
+const MAX_THREADS: usize = 1 << 16;
+const MAX_OPEN_SPANS: usize = 1 << 20;
 
 /// All the events of a file.
 #[derive(Default)]
 pub(crate) struct Events {
     pub sorter: Sorter,
-    pub names: Texts,
+    pub names: StringTable,
     /// Each is the JSON `[dimensions, types, strides]` of an op's arguments.
-    pub shapes: Texts,
-    /// The process id of each thread, as a name.
+    pub shapes: StringTable,
+    /// The process id of each thread, as an index into `names`.
     pub processes: Vec<u32>,
     pub pid: Option<u64>,
     /// The earliest start.
     pub origin: Option<i64>,
-    /// The execution trace that may be of the same run, and the ops here that it has and lacks.
+    /// The execution trace that may be of the same run, and how many ops were and were not found in
+    /// it.
     pub nodes: Option<Nodes>,
     pub found: u64,
     pub missing: u64,
     pub step_spans: StepSpans,
     /// The spans that have begun and not ended.
     pub unclosed: usize,
-    pub(super) signs: Signs,
+    pub(super) evidence: Evidence,
     pub(super) hosts: HashSet<u32>,
     threads: HashMap<[u32; 2], u32>,
     open: HashMap<u32, Vec<Event>>,
@@ -50,16 +51,18 @@ impl Collector for Events {
         let threads: Vec<_> = piece.threads.all.iter().map(|ids| self.thread(ids)).collect();
         for [pid, name] in piece.process_names {
             let pid = self.name(pid);
-            self.hosts.extend(name.starts_with(b"/host:").then_some(pid));
-            self.signs.note_process(name);
+            if name.starts_with(b"/host:") {
+                self.hosts.insert(pid);
+            }
+            self.evidence.note_process(name);
         }
-        self.signs.kineto |= piece.signs.kineto;
-        self.signs.onnx_runtime |= piece.signs.onnx_runtime;
+        self.evidence.kineto |= piece.evidence.kineto;
+        self.evidence.onnx_runtime |= piece.evidence.onnx_runtime;
         self.pid = self.pid.or(piece.pid);
 
         for (phase, mut event) in piece.events {
-            (event.thread, event.name) =
-                (threads[event.thread as usize], names[event.name as usize]);
+            event.thread = threads[event.thread as usize];
+            event.name = names[event.name as usize];
             match &mut event.kind {
                 Kind::Operator { shapes: local, .. } => *local = shapes[*local as usize],
                 Kind::Python { called_from } => *called_from = names[*called_from as usize],
@@ -69,7 +72,9 @@ impl Collector for Events {
                 b'B' => {
                     self.unclosed += 1;
                     let open = self.open.entry(event.thread).or_default();
-                    open.extend((self.unclosed <= MOST_OPEN).then_some(event));
+                    if self.unclosed <= MAX_OPEN_SPANS {
+                        open.push(event);
+                    }
                 }
                 b'E' => {
                     if let Some(begun) = self.open.get_mut(&event.thread).and_then(Vec::pop) {
@@ -87,11 +92,11 @@ impl Collector for Events {
 
 impl Events {
     fn add(&mut self, event: Event) -> Result<(), Cause> {
-        // A kernel whose times were lost stands at zero, decades before the rest.
+        // A kernel whose times were lost starts at zero, decades before the rest.
         if (event.start, event.duration) != (0, 0) {
             self.origin = Some(self.origin.map_or(event.start, |origin| origin.min(event.start)));
         }
-        self.signs.note(&event.kind);
+        self.evidence.note(&event.kind);
         if let (Some(nodes), Kind::Operator { link, .. }) = (&self.nodes, event.kind) {
             match nodes.find(link, self.names.get(event.name)) {
                 Some(_) => self.found += 1,
@@ -103,8 +108,8 @@ impl Events {
         self.sorter.push(event)
     }
 
-    fn name(&mut self, written: &[u8]) -> u32 {
-        self.names.number(&token::text(written))
+    fn name(&mut self, raw: &[u8]) -> u32 {
+        self.names.number(&token::text(raw))
     }
 
     fn shape(&mut self, parts: &[&[u8]; 3]) -> u32 {
@@ -114,10 +119,10 @@ impl Events {
 
     fn thread(&mut self, ids: &[&[u8]; 2]) -> u32 {
         let ids = ids.map(|id| self.name(id));
-        if self.processes.len() < MOST_THREADS && !self.threads.contains_key(&ids) {
+        if self.processes.len() < MAX_THREADS && !self.threads.contains_key(&ids) {
             self.threads.insert(ids, self.processes.len() as u32);
             self.processes.push(ids[0]);
         }
-        self.threads.get(&ids).copied().unwrap_or(MOST_THREADS as u32 - 1)
+        self.threads.get(&ids).copied().unwrap_or(MAX_THREADS as u32 - 1)
     }
 }

@@ -5,11 +5,11 @@ use dltop_trace::KernelKind;
 use super::Events;
 use crate::event::{Event, Kind};
 use crate::json::Header;
-use crate::texts::{NONE, Texts};
+use crate::texts::{NONE, StringTable};
 
-/// What the events of a file show of it.
+/// What a file's events reveal about the tool that wrote it, and about what was recorded.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Signs {
+pub(crate) struct Evidence {
     pub(super) kineto: bool,
     pub(super) onnx_runtime: bool,
     xla: bool,
@@ -21,7 +21,7 @@ pub(crate) struct Signs {
     pub device_memory: bool,
 }
 
-impl Signs {
+impl Evidence {
     pub(super) fn note(&mut self, kind: &Kind) {
         match kind {
             Kind::Node => self.nodes = true,
@@ -50,30 +50,32 @@ enum Producer {
 
 pub(crate) struct Dialect {
     producer: Producer,
-    pub signs: Signs,
+    pub evidence: Evidence,
     /// Whether each thread is in one of XLA's host processes.
     is_host: Vec<bool>,
 }
 
 impl Dialect {
     pub fn of(events: &Events, header: &Header) -> Self {
-        let mut signs = events.signs;
-        let producer = match signs {
-            Signs { onnx_runtime: true, .. } => Producer::OnnxRuntime,
-            Signs { kineto: true, .. } => Producer::Kineto,
+        let mut evidence = events.evidence;
+        let producer = match evidence {
+            Evidence { onnx_runtime: true, .. } => Producer::OnnxRuntime,
+            Evidence { kineto: true, .. } => Producer::Kineto,
             _ if header.is_kineto => Producer::Kineto,
-            Signs { xla: true, .. } if !events.hosts.is_empty() || signs.kernels => Producer::Xla,
-            Signs { mxnet_devices: true, nodes: true, .. } => Producer::Mxnet,
+            Evidence { xla: true, .. } if !events.hosts.is_empty() || evidence.kernels => {
+                Producer::Xla
+            }
+            Evidence { mxnet_devices: true, nodes: true, .. } => Producer::Mxnet,
             _ => Producer::Other,
         };
-        signs.kernels &= !matches!(producer, Producer::Mxnet | Producer::Other);
+        evidence.kernels &= !matches!(producer, Producer::Mxnet | Producer::Other);
         let is_host = events.processes.iter().map(|pid| events.hosts.contains(pid)).collect();
-        Self { producer, signs, is_host }
+        Self { producer, evidence, is_host }
     }
 
-    /// That of the events made from an execution trace.
+    /// The dialect of the events that are made from an execution trace.
     pub fn of_nodes() -> Self {
-        Self { producer: Producer::Kineto, signs: Signs::default(), is_host: Vec::new() }
+        Self { producer: Producer::Kineto, evidence: Evidence::default(), is_host: Vec::new() }
     }
 
     pub fn is_pytorch(&self) -> bool {
@@ -81,11 +83,11 @@ impl Dialect {
     }
 
     /// Whether the tool stops recording at a million events, and does not say so.
-    pub fn has_a_silent_cap(&self) -> bool {
+    pub fn has_silent_event_cap(&self) -> bool {
         matches!(self.producer, Producer::OnnxRuntime | Producer::Xla)
     }
 
-    pub fn hides_its_gpu(&self) -> bool {
+    pub fn hides_gpu_work(&self) -> bool {
         self.producer == Producer::Mxnet
     }
 
@@ -99,9 +101,10 @@ impl Dialect {
         }
     }
 
-    /// What an event counts as. A `Node` or a `Span` is then an op, and an annotation is none.
+    /// How to treat an event, or `None` to drop it. In the result, a `Node` or a `Span` is an op,
+    /// and an `Annotation` is not.
     #[inline]
-    pub fn interpret(&self, event: &Event, names: &Texts) -> Option<Kind> {
+    pub fn interpret(&self, event: &Event, names: &StringTable) -> Option<Kind> {
         match (self.producer, event.kind) {
             (Producer::Kineto, Kind::Node | Kind::Span { .. }) => None,
             (Producer::Kineto, kind) => Some(kind),
@@ -122,7 +125,7 @@ impl Dialect {
     }
 }
 
-/// What a kernel of this name does, if its event says only that it computes.
+/// Tells communication kernels from compute kernels by name, for events that do not say.
 pub(crate) fn kernel_kind(name: &str) -> KernelKind {
     const COLLECTIVES: [&str; 11] = [
         "nccl",

@@ -1,6 +1,6 @@
 //! The fields of one event, as they are written.
 
-use crate::json::{Cursor, Element, Fault, token};
+use crate::json::{Cursor, Element, ParseError, token};
 
 /// A field that is absent is empty.
 #[derive(Default)]
@@ -12,7 +12,7 @@ pub(crate) struct Fields<'a> {
     pub name: &'a [u8],
     pub pid: &'a [u8],
     pub tid: &'a [u8],
-    /// The event's `args`, as far as they are of use.
+    /// This and the fields below come from the event's `args`.
     pub label: &'a [u8],
     pub external_id: &'a [u8],
     pub record_id: &'a [u8],
@@ -23,17 +23,27 @@ pub(crate) struct Fields<'a> {
     pub step: &'a [u8],
     /// Dimensions, types and strides.
     pub shapes: [&'a [u8]; 3],
-    /// Address, size, total allocated, total reserved, and the device's type and number.
-    pub memory: [&'a [u8]; 6],
+    pub memory: MemoryFields<'a>,
     /// The key by which XLA marks a kernel, a copy or a fill, or Kineto a collective.
     pub device_mark: &'a [u8],
 }
 
+/// The `args` of a `[memory]` event.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct MemoryFields<'a> {
+    pub address: &'a [u8],
+    pub bytes: &'a [u8],
+    pub allocated: &'a [u8],
+    pub reserved: &'a [u8],
+    pub device_type: &'a [u8],
+    pub device: &'a [u8],
+}
+
 impl<'a> Element<'a> for Fields<'a> {
-    const MARK: &'static str = "\"ph\"";
+    const MARKER_KEY: &'static str = "\"ph\"";
 
     #[inline]
-    fn parse(cursor: &mut Cursor<'a>) -> Result<Option<Self>, Fault> {
+    fn parse(cursor: &mut Cursor<'a>) -> Result<Option<Self>, ParseError> {
         let mut fields = Self::default();
         let (mut phase, mut start, mut duration): (&[u8], &[u8], &[u8]) = (b"", b"", b"0");
         cursor.object(|cursor, key| {
@@ -60,7 +70,8 @@ impl<'a> Element<'a> for Fields<'a> {
             let Some(start) = token::nanoseconds(start) else { return Ok(None) };
             // Profilers give an event that never ended a negative duration.
             let duration = token::nanoseconds(duration).and_then(|ns| ns.try_into().ok());
-            (fields.start, fields.duration) = (start, duration.unwrap_or(0));
+            fields.start = start;
+            fields.duration = duration.unwrap_or(0);
         }
         Ok(Some(fields))
     }
@@ -81,12 +92,12 @@ impl<'a> Fields<'a> {
             b"Input Dims" | b"Input dims" => self.shapes[0] = value,
             b"Input type" => self.shapes[1] = value,
             b"Input Strides" => self.shapes[2] = value,
-            b"Addr" => self.memory[0] = value,
-            b"Bytes" => self.memory[1] = value,
-            b"Total Allocated" => self.memory[2] = value,
-            b"Total Reserved" => self.memory[3] = value,
-            b"Device Type" => self.memory[4] = value,
-            b"Device Id" => self.memory[5] = value,
+            b"Addr" => self.memory.address = value,
+            b"Bytes" => self.memory.bytes = value,
+            b"Total Allocated" => self.memory.allocated = value,
+            b"Total Reserved" => self.memory.reserved = value,
+            b"Device Type" => self.memory.device_type = value,
+            b"Device Id" => self.memory.device = value,
             b"kernel_details" | b"memcpy_details" | b"memset_details" | b"Collective name" => {
                 self.device_mark = key;
             }

@@ -1,25 +1,26 @@
-//! Tells what each event is. Which of them count is for the file's [`Dialect`](super::Dialect).
+//! Classifies events. The file's [`Dialect`](super::Dialect) later decides which of them count.
 
 use dltop_trace::KernelKind;
 
-use super::dialect::Signs;
-use super::fields::Fields;
+use super::dialect::Evidence;
+use super::fields::{Fields, MemoryFields};
 use crate::event::{Event, Kind};
 use crate::json::Piece;
 use crate::json::token::{signed, unsigned};
-use crate::texts::Local;
+use crate::texts::LocalInterner;
 
-/// The events of part of a file, whose numbers hold within it.
+/// The events of one part of a file. Their name, shape and thread numbers are local to the piece.
 #[derive(Default)]
 pub(crate) struct EventPiece<'a> {
     /// Each with its phase.
     pub(super) events: Vec<(u8, Event)>,
-    pub(super) names: Local<&'a [u8]>,
-    pub(super) shapes: Local<[&'a [u8]; 3]>,
-    /// Process and thread ids as text, for one may be written as a number and as a string.
-    pub(super) threads: Local<[&'a [u8]; 2]>,
+    pub(super) names: LocalInterner<&'a [u8]>,
+    pub(super) shapes: LocalInterner<[&'a [u8]; 3]>,
+    /// Process and thread ids as text, since one id may be written both as a number and as a
+    /// string.
+    pub(super) threads: LocalInterner<[&'a [u8]; 2]>,
     pub(super) process_names: Vec<[&'a [u8]; 2]>,
-    pub(super) signs: Signs,
+    pub(super) evidence: Evidence,
     /// The process of the first op or annotation of PyTorch's.
     pub pid: Option<u64>,
 }
@@ -40,8 +41,8 @@ impl<'a> Piece<'a> for EventPiece<'a> {
             }
             _ => return,
         };
-        let (thread, name) =
-            (self.threads.number([fields.pid, fields.tid]), self.names.number(fields.name));
+        let thread = self.threads.number([fields.pid, fields.tid]);
+        let name = self.names.number(fields.name);
         let event = Event { start: fields.start, duration: fields.duration, thread, name, kind };
         self.events.push((fields.phase, event));
     }
@@ -54,9 +55,9 @@ impl<'a> EventPiece<'a> {
         let category = fields.category;
         match category {
             b"cpu_op" | b"Operator" | b"user_annotation" => {
-                self.signs.kineto |= category != b"Operator" || !fields.external_id.is_empty();
+                self.evidence.kineto |= category != b"Operator" || !fields.external_id.is_empty();
                 self.pid = self.pid.or_else(|| unsigned(fields.pid));
-                // Before calls had an id of their own, the external one was the same number.
+                // Older traces have no record function id. Their external id is the same number.
                 let link = unsigned(fields.record_id).filter(|&id| id > 0);
                 let link = link.or_else(|| unsigned(fields.external_id)).unwrap_or(0);
                 let sequence = unsigned(fields.sequence);
@@ -66,21 +67,22 @@ impl<'a> EventPiece<'a> {
                 Kind::Operator { shapes: self.shapes.number(fields.shapes), link, sequence }
             }
             b"python_function" => {
-                self.signs.kineto = true;
-                // An address would make a new name of every object.
+                self.evidence.kineto = true;
+                // These names hold an address, which would make a new name for every object.
                 if fields.name.starts_with(b"<built-in") {
                     fields.name = b"<built-in>";
                 }
                 Kind::Python { called_from: self.names.number(fields.label) }
             }
             b"kernel" | b"Kernel" => {
-                self.signs.kineto |= correlation > 0 && !fields.device.is_empty();
+                self.evidence.kineto |= correlation > 0 && !fields.device.is_empty();
                 kernel(fields, KernelKind::Compute, correlation)
             }
             b"gpu_memcpy" | b"Memcpy" => kernel(fields, KernelKind::Copy, correlation),
             b"gpu_memset" | b"Memset" => kernel(fields, KernelKind::Fill, correlation),
             b"Node" if fields.name.ends_with(b"_kernel_time") && !fields.label.is_empty() => {
-                (self.signs.onnx_runtime, fields.name) = (true, fields.label);
+                self.evidence.onnx_runtime = true;
+                fields.name = fields.label;
                 Kind::Node
             }
             b"operator" if fields.phase != b'X' => Kind::Node,
@@ -116,13 +118,13 @@ fn kernel(fields: &Fields<'_>, kind: KernelKind, correlation: u64) -> Kind {
 }
 
 fn memory(fields: &Fields<'_>) -> Option<Kind> {
-    let [address, bytes, live, reserved, device_type, device] = fields.memory;
+    let MemoryFields { address, bytes, allocated, reserved, device_type, device } = fields.memory;
     let reserved_mib = (unsigned(reserved).unwrap_or(0) >> 20) as u32;
     Some(Kind::Memory {
         // The oldest files give no address, so their blocks cannot be followed.
         address: unsigned(address)?,
         bytes: signed(bytes)?,
-        live: unsigned(live).unwrap_or(0),
+        live: unsigned(allocated).unwrap_or(0),
         reserved_mib,
         device: (device_type != b"0").then(|| unsigned(device).unwrap_or(0) as u8),
     })

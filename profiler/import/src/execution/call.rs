@@ -4,15 +4,15 @@ use dltop_trace::{Identity, Recipe};
 
 use super::schema::{bit, split_list};
 use crate::json::token::{items, unsigned};
-use crate::texts::Local;
+use crate::texts::LocalInterner;
 
 /// Lists of lists of tensors are the deepest that ops take.
-const DEEPEST_LIST: usize = 3;
+const MAX_LIST_DEPTH: usize = 3;
 
 /// Values, shapes, types and strides: a list each, with an item for each argument.
 pub(super) type Lists<'a> = [&'a [u8]; 4];
 /// A tensor's shape, type, strides and device.
-pub(super) type WrittenLayout<'a> = [&'a [u8]; 4];
+pub(super) type RawLayout<'a> = [&'a [u8]; 4];
 
 #[derive(Clone, Copy)]
 pub(super) struct Tensor {
@@ -21,20 +21,20 @@ pub(super) struct Tensor {
     pub storage: u64,
     pub offset: u64,
     pub layout: u32,
-    /// The argument that it is, or is in.
+    /// The position of the argument that is, or contains, this tensor.
     pub position: u8,
     pub is_float: bool,
     /// It may be a Python number that torch has wrapped, whose value the trace leaves out.
-    pub may_be_a_number: bool,
+    pub may_be_wrapped_number: bool,
     pub is_written: bool,
 }
 
 pub(super) struct Call {
     pub inputs: Vec<Tensor>,
     pub outputs: Vec<Tensor>,
-    /// Stands for all the arguments that are no tensors.
+    /// A hash of all the arguments that are not tensors.
     pub constants: Identity,
-    /// The arguments that are zero or false, and those that the file has rounded.
+    /// Bit masks of the arguments that are zero or false, and of those that the file has rounded.
     pub zeros: u64,
     pub rounded: u64,
     /// Whether its result may differ from that of a call that looks the same.
@@ -45,9 +45,10 @@ impl Call {
     pub fn read<'a>(
         inputs: Lists<'a>,
         outputs: Lists<'a>,
-        layouts: &mut Local<WrittenLayout<'a>>,
+        layouts: &mut LocalInterner<RawLayout<'a>>,
     ) -> Self {
-        let (inputs, outputs) = (Reader::read(inputs, layouts), Reader::read(outputs, layouts));
+        let inputs = Reader::read(inputs, layouts);
+        let outputs = Reader::read(outputs, layouts);
         Self {
             constants: inputs.constants.finish(),
             varies: inputs.is_unclear || outputs.is_unclear,
@@ -68,9 +69,14 @@ struct Reader {
 }
 
 impl Reader {
-    fn read<'a>(lists: Lists<'a>, layouts: &mut Local<WrittenLayout<'a>>) -> Self {
-        let (tensors, zeros, rounded, is_unclear) = Default::default();
-        let mut reader = Self { tensors, constants: Recipe::new(""), zeros, rounded, is_unclear };
+    fn read<'a>(lists: Lists<'a>, layouts: &mut LocalInterner<RawLayout<'a>>) -> Self {
+        let mut reader = Self {
+            tensors: Vec::new(),
+            constants: Recipe::new(""),
+            zeros: 0,
+            rounded: 0,
+            is_unclear: false,
+        };
         let lists = lists.map(items);
         reader.is_unclear = lists[0].len() != lists[2].len();
         for position in 0..lists[0].len() {
@@ -85,7 +91,7 @@ impl Reader {
         [value, shape, kind, strides]: Lists<'a>,
         position: usize,
         depth: usize,
-        layouts: &mut Local<WrittenLayout<'a>>,
+        layouts: &mut LocalInterner<RawLayout<'a>>,
     ) {
         if let Some(dtype) = kind.strip_prefix(b"Tensor(").and_then(|rest| rest.strip_suffix(b")"))
         {
@@ -101,25 +107,31 @@ impl Reader {
             let is_integer = [&b"int"[..], b"long", b"short", b"char", b"bool"]
                 .iter()
                 .any(|word| dtype.windows(word.len()).any(|part| part == *word));
-            self.tensors.extend((storage > 0).then(|| Tensor {
+            if storage == 0 {
+                return;
+            }
+            self.tensors.push(Tensor {
                 id,
                 storage,
                 offset,
                 layout: layouts.number([shape, dtype, strides, device]),
                 position: position.min(63) as u8,
                 is_float: !is_integer,
-                may_be_a_number: device == b"cpu"
+                may_be_wrapped_number: device == b"cpu"
                     && (size >= 8 || dtype == b"bool")
                     && !shape.iter().any(u8::is_ascii_digit),
                 is_written: false,
-            }));
+            });
         } else if memchr::memmem::find(kind, b"Tensor(").is_some() {
             let inner = str::from_utf8(kind).ok().and_then(|kind| kind.split_once('['));
             let kinds = split_list(inner.unwrap_or_default().1).into_iter().map(str::as_bytes);
             let lists = [items(value), items(shape), kinds.collect(), items(strides)];
-            self.is_unclear |= lists[0].len() != lists[2].len() || depth == DEEPEST_LIST;
+            self.is_unclear |= lists[0].len() != lists[2].len() || depth == MAX_LIST_DEPTH;
             self.constants.list(lists[0].len());
-            for index in (0..lists[0].len()).filter(|_| depth < DEEPEST_LIST) {
+            if depth >= MAX_LIST_DEPTH {
+                return;
+            }
+            for index in 0..lists[0].len() {
                 self.argument(nth(&lists, index), position, depth + 1, layouts);
             }
         } else {
@@ -136,14 +148,14 @@ impl Reader {
 
 /// Floats are written with six decimals. Only from 16 up does that tell one `f32` from the next.
 fn may_be_rounded(kind: &[u8], value: &[u8]) -> bool {
-    let is_vague = |number: &[u8]| {
+    let is_imprecise = |number: &[u8]| {
         let number = str::from_utf8(number).ok().and_then(|text| text.parse::<f64>().ok());
         number.is_some_and(|number| number.abs() < 16.0)
     };
     memchr::memmem::find(kind, b"Double").is_some()
         && (kind.starts_with(b"Complex")
-            || is_vague(value)
-            || items(value).into_iter().any(is_vague))
+            || is_imprecise(value)
+            || items(value).into_iter().any(is_imprecise))
 }
 
 fn nth<'a>(lists: &[Vec<&'a [u8]>; 4], index: usize) -> Lists<'a> {

@@ -1,9 +1,9 @@
-//! Follows the calls of an execution trace in order, and hands out what each read and made.
+//! Follows the calls of an execution trace in order, and works out what each read and made.
 
 use dltop_trace::{Escape, Identity, Recent, ValueId};
 
 use super::nodes::Nodes;
-use super::values::{Flow, REMEMBERED, Values};
+use super::values::{MAX_REMEMBERED, ResolvedCall, Values};
 use crate::names::Role;
 
 pub(crate) struct Lineage {
@@ -11,29 +11,30 @@ pub(crate) struct Lineage {
     next_node: usize,
     values: Values,
     computations: Recent<Identity, ValueId>,
-    /// The calls that have been followed and not asked for, as threads end in another order.
-    ready: Recent<usize, Flow>,
+    /// Calls that are resolved but not yet requested. Across threads, ops end in a different order.
+    ready: Recent<usize, ResolvedCall>,
 }
 
 impl Lineage {
     pub fn new(nodes: Nodes) -> Self {
-        let (computations, ready) = (Recent::new(REMEMBERED), Recent::new(1 << 12));
+        let computations = Recent::new(MAX_REMEMBERED);
+        let ready = Recent::new(1 << 12);
         Self { nodes, next_node: 0, values: Values::default(), computations, ready }
     }
 
-    /// Follows every call up to this one, whether or not it is ever asked for.
-    pub fn flow(&mut self, link: u64, name: &str) -> Option<Flow> {
+    /// Resolves a call, after every earlier one, whether or not those are ever requested.
+    pub fn resolve(&mut self, link: u64, name: &str) -> Option<ResolvedCall> {
         let wanted = self.nodes.find(link, name)?;
         while self.next_node <= wanted {
             self.follow(self.next_node);
             self.next_node += 1;
         }
-        let flow = self.ready.get(wanted).map(std::mem::take);
+        let resolved = self.ready.get(wanted).map(std::mem::take);
         self.ready.remove(wanted);
-        flow
+        resolved
     }
 
-    /// What has become of results since this was last asked.
+    /// Takes the escapes that were found since the last call.
     pub fn escapes(&mut self) -> Vec<Escape> {
         std::mem::take(&mut self.values.escapes)
     }
@@ -41,15 +42,15 @@ impl Lineage {
     fn follow(&mut self, index: usize) {
         let call = self.nodes.all[index].call.take();
         let (node, values) = (&self.nodes.all[index], &mut self.values);
-        let mut is_cut_off = node.role(&self.nodes.names) == Some(Role::Compiled);
+        let mut follows_gap = node.role(&self.nodes.names) == Some(Role::Compiled);
         while self.nodes.gaps.pop_if(|gap| *gap < node.id).is_some() {
-            is_cut_off = true;
+            follows_gap = true;
         }
-        values.reach(node, is_cut_off, &mut self.computations);
+        values.invalidate_before(node, follows_gap, &mut self.computations);
         if let Some(call) = call {
-            let flow =
+            let resolved =
                 values.call(node, &call, self.nodes.schemas[&node.schema], &mut self.computations);
-            self.ready.insert(index, flow);
+            self.ready.insert(index, resolved);
         }
     }
 }

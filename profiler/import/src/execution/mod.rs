@@ -9,4 +9,4 @@ mod values;
 
 pub(crate) use lineage::Lineage;
 pub(crate) use nodes::Nodes;
-pub(crate) use values::Flow;
+pub(crate) use values::ResolvedCall;

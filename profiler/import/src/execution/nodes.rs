@@ -11,11 +11,11 @@ use crate::error::Cause;
 use crate::event::{Event, Kind};
 use crate::json::{Collector, token};
 use crate::names::Role;
-use crate::texts::{NONE, Texts};
+use crate::texts::{NONE, StringTable};
 
 #[derive(Default)]
 pub(crate) struct Node {
-    /// Ids rise as nodes begin, and `last` is the greatest among those inside it.
+    /// Ids increase as nodes begin. `last` is the highest id among this node and its descendants.
     pub(super) id: u64,
     pub(super) last: u64,
     pub(super) parent: u64,
@@ -26,19 +26,19 @@ pub(crate) struct Node {
     pub(super) schema: u32,
     /// It is a call, and neither a named range nor a node of the backward graph.
     pub(super) is_function: bool,
-    /// Only a node outside every op keeps this.
+    /// Only a node that is not inside an op keeps its call.
     pub(super) call: Option<Box<Call>>,
     pub(super) is_inside_op: bool,
     pub(super) is_backward: bool,
     /// It is, or is inside, code that can write tensors unseen.
-    pub(super) is_murky: bool,
+    pub(super) may_write_unseen: bool,
     /// Autograd recorded it.
-    pub(super) has_a_graph: bool,
+    pub(super) has_grad_fn: bool,
 }
 
 impl Node {
-    /// What it is, if it is no op of the dispatcher's.
-    pub(super) fn role(&self, names: &Texts) -> Option<Role> {
+    /// The node's role, unless it is a dispatcher op.
+    pub(super) fn role(&self, names: &StringTable) -> Option<Role> {
         (self.schema == NONE).then(|| Role::of_range(names.get(self.name), self.sequence))
     }
 }
@@ -46,15 +46,15 @@ impl Node {
 #[derive(Default)]
 pub(crate) struct Nodes {
     pub(super) all: Vec<Node>,
-    pub names: Texts,
+    pub names: StringTable,
     /// Each is the JSON `[shape, type, strides, device]` of a tensor.
-    pub layouts: Texts,
+    pub layouts: StringTable,
     pub(super) schemas: HashMap<u32, Schema>,
-    /// The ids after which nodes are missing, the greatest first.
+    /// The ids after which nodes are missing, highest first.
     pub(super) gaps: Vec<u64>,
-    greatest_id: u64,
+    max_id: u64,
     by_link: HashMap<u64, usize>,
-    /// For each node that has not been met, those inside it that still have their calls.
+    /// For each node that has not been read yet, its descendants that still have their calls.
     inside: HashMap<u64, Vec<usize>>,
 }
 
@@ -72,10 +72,11 @@ impl Collector for Nodes {
         let layouts: Vec<_> = piece.layouts.all.iter().map(layout).collect();
         for node in piece.nodes {
             let Some(mut node) = node else {
-                self.gaps.push(self.greatest_id);
+                self.gaps.push(self.max_id);
                 continue;
             };
-            (node.name, node.schema) = (names[node.name as usize], names[node.schema as usize]);
+            node.name = names[node.name as usize];
+            node.schema = names[node.schema as usize];
             if let Some(call) = &mut node.call {
                 let tensors = call.inputs.iter_mut().chain(&mut call.outputs);
                 tensors.for_each(|tensor| tensor.layout = layouts[tensor.layout as usize]);
@@ -89,12 +90,13 @@ impl Collector for Nodes {
 }
 
 impl Nodes {
-    /// A node is written as it ends. An op takes on what those inside it did, and they are let go.
+    /// Adds a node. Nodes are written as they end, so its descendants are known: an op inherits
+    /// their writes and their randomness, and their calls are dropped.
     fn add(&mut self, mut node: Node) {
         let mut inside = self.inside.remove(&node.id).unwrap_or_default();
         let role = node.role(&self.names);
-        let is_a_range = role.is_some_and(|role| !node.is_function || role == Role::Backward);
-        node.call.take_if(|call| is_a_range || role.is_some() && call.inputs.is_empty());
+        let is_range = role.is_some_and(|role| !node.is_function || role == Role::Backward);
+        node.call.take_if(|call| is_range || role.is_some() && call.inputs.is_empty());
         if let Some(call) = &mut node.call {
             let parse = || Schema::parse(self.names.get(node.schema));
             let schema = *self.schemas.entry(node.schema).or_insert_with(parse);
@@ -119,11 +121,11 @@ impl Nodes {
             mem::swap(siblings, &mut inside);
         }
         siblings.append(&mut inside);
-        self.greatest_id = self.greatest_id.max(node.id);
+        self.max_id = self.max_id.max(node.id);
         self.all.push(node);
     }
 
-    /// Works out what each node is inside of, once all have been read.
+    /// Propagates each node's context from its ancestors, once all nodes have been read.
     pub fn finish(&mut self) {
         self.inside = HashMap::default();
         self.gaps.reverse();
@@ -133,29 +135,32 @@ impl Nodes {
         };
         for index in 0..self.all.len() {
             let parent = parent_of(&self.all, index).map(|parent| &self.all[parent]);
-            let (is_inside_op, is_backward, is_murky) = parent
+            let (is_inside_op, is_backward, may_write_unseen) = parent
                 .map_or_else(Default::default, |it| {
-                    (it.is_inside_op || it.schema != NONE, it.is_backward, it.is_murky)
+                    (it.is_inside_op || it.schema != NONE, it.is_backward, it.may_write_unseen)
                 });
             let node = &mut self.all[index];
             let role = node.role(&self.names);
             node.is_inside_op = is_inside_op;
             node.is_backward = is_backward || role == Some(Role::Backward);
-            node.is_murky =
-                is_murky || role.is_some_and(|role| role == Role::Compiled || node.call.is_some());
-            node.call.take_if(|_| is_inside_op);
+            node.may_write_unseen = may_write_unseen
+                || role.is_some_and(|role| role == Role::Compiled || node.call.is_some());
+            if is_inside_op {
+                node.call = None;
+            }
         }
-        // Autograd's count rises past an op that it recorded.
+        // Autograd's sequence number increases after an op that it recorded.
         let mut next_sequence = HashMap::default();
         for index in (0..self.all.len()).rev() {
             let node = &mut self.all[index];
-            if let Some(sequence) =
-                node.sequence.filter(|_| node.call.is_some() && !node.is_backward)
+            if node.call.is_some()
+                && !node.is_backward
+                && let Some(sequence) = node.sequence
             {
                 let next = next_sequence.insert(node.thread, sequence);
-                node.has_a_graph = next.is_some_and(|next| next > sequence);
-                // Nothing shows whether the last call had one, so it is like no other.
-                node.is_murky |= next.is_none();
+                node.has_grad_fn = next.is_some_and(|next| next > sequence);
+                // Nothing shows whether the last call was recorded, so it is never a repeat.
+                node.may_write_unseen |= next.is_none();
             }
             let last = node.last;
             if let Some(parent) = parent_of(&self.all, index) {
@@ -171,8 +176,8 @@ impl Nodes {
 
     /// The position of the node for an op of a Kineto trace.
     pub fn find(&self, link: u64, name: &str) -> Option<usize> {
-        let is_named_so = |&index: &usize| **self.names.get(self.all[index].name) == *name;
-        self.by_link.get(&link).copied().filter(is_named_so)
+        let has_same_name = |&index: &usize| **self.names.get(self.all[index].name) == *name;
+        self.by_link.get(&link).copied().filter(has_same_name)
     }
 
     pub fn ops(&self) -> u64 {
@@ -180,14 +185,14 @@ impl Nodes {
     }
 
     /// Makes the nodes findable by their own ids, which are the links of [`Nodes::event`].
-    pub fn stand_alone(&mut self) {
+    pub fn index_by_node_id(&mut self) {
         self.index_by(|node| node.id);
-        self.part_steps();
+        self.separate_steps();
     }
 
-    /// A range that outlasts a step makes the trace nest all later steps in that one. So a step
-    /// lasts until the next of its thread, and the last as long as any.
-    fn part_steps(&mut self) {
+    /// A range that outlasts a step makes the trace nest all later steps in that step. So end each
+    /// step where its thread's next step begins, and extend the last one to the latest end.
+    fn separate_steps(&mut self) {
         let mut latest = HashMap::<u16, usize>::default();
         for index in 0..self.all.len() {
             let Node { id, thread, last, .. } = self.all[index];
@@ -204,7 +209,7 @@ impl Nodes {
         self.all.len()
     }
 
-    /// A node as an event, with ids for its times. The roots are none.
+    /// A node as an event, with ids for its times. `None` for a root.
     pub fn event(&self, index: usize) -> Option<Event> {
         let &Node { id, last, sequence, thread, name, schema, .. } = &self.all[index];
         let kind = match schema {
@@ -212,7 +217,8 @@ impl Nodes {
             NONE => Kind::Annotation { link: id, sequence },
             _ => Kind::Operator { shapes: NONE, link: id, sequence },
         };
-        let (start, duration) = (id.try_into().ok()?, last.saturating_sub(id).saturating_add(1));
+        let start = id.try_into().ok()?;
+        let duration = last.saturating_sub(id).saturating_add(1);
         Some(Event { start, duration, thread: thread.into(), name, kind })
     }
 }

@@ -1,10 +1,10 @@
 //! Reads nodes, in the flat layout of schema 1.0.1 and in the nested one that followed.
 
-use super::call::{Call, Lists, WrittenLayout};
+use super::call::{Call, Lists, RawLayout};
 use super::nodes::Node;
 use crate::json::token::unsigned;
-use crate::json::{Cursor, Element, Fault, Piece};
-use crate::texts::Local;
+use crate::json::{Cursor, Element, ParseError, Piece};
+use crate::texts::LocalInterner;
 
 #[derive(Default)]
 pub(crate) struct Fields<'a> {
@@ -21,9 +21,9 @@ pub(crate) struct Fields<'a> {
 }
 
 impl<'a> Element<'a> for Fields<'a> {
-    const MARK: &'static str = "\"inputs\"";
+    const MARKER_KEY: &'static str = "\"inputs\"";
 
-    fn parse(cursor: &mut Cursor<'a>) -> Result<Option<Self>, Fault> {
+    fn parse(cursor: &mut Cursor<'a>) -> Result<Option<Self>, ParseError> {
         let mut fields = Self::default();
         cursor.object(|cursor, key| match (key, cursor.peek()?) {
             (b"inputs", b'{') => read_lists(cursor, &mut fields.inputs),
@@ -50,11 +50,13 @@ impl<'a> Element<'a> for Fields<'a> {
     }
 }
 
-fn read_lists<'a>(cursor: &mut Cursor<'a>, lists: &mut Lists<'a>) -> Result<(), Fault> {
+fn read_lists<'a>(cursor: &mut Cursor<'a>, lists: &mut Lists<'a>) -> Result<(), ParseError> {
     cursor.object(|cursor, key| {
         let value = cursor.value()?;
         let keys = [&b"values"[..], b"shapes", b"types", b"strides"];
-        keys.iter().position(|known| *known == key).into_iter().for_each(|at| lists[at] = value);
+        if let Some(at) = keys.iter().position(|known| *known == key) {
+            lists[at] = value;
+        }
         Ok(())
     })
 }
@@ -87,13 +89,13 @@ impl<'a> Fields<'a> {
     }
 }
 
-/// The nodes of part of a file, whose numbers hold within it.
+/// The nodes of one part of a file. Their name and layout numbers are local to the piece.
 #[derive(Default)]
 pub(crate) struct NodePiece<'a> {
-    /// `None` where some are missing.
+    /// `None` marks where nodes are missing.
     pub(super) nodes: Vec<Option<Node>>,
-    pub(super) names: Local<&'a [u8]>,
-    pub(super) layouts: Local<WrittenLayout<'a>>,
+    pub(super) names: LocalInterner<&'a [u8]>,
+    pub(super) layouts: LocalInterner<RawLayout<'a>>,
 }
 
 impl<'a> Piece<'a> for NodePiece<'a> {

@@ -2,7 +2,7 @@
 
 use dltop_trace::OpFlags;
 
-/// Arguments are told by bits. Those past the last bit share it.
+/// An argument's bit in a mask. Arguments past the last bit share it.
 pub(super) fn bit(position: usize) -> u64 {
     1 << position.min(63)
 }
@@ -25,7 +25,7 @@ pub(super) struct Schema {
     /// Running statistics, which are written without saying so.
     updates: u64,
     is_random: bool,
-    /// If one of these is zero or false, it draws no numbers and updates no statistics.
+    /// If one of these arguments is zero or false, the op is not random and updates no statistics.
     switches: u64,
     /// The floats that are settings of a layer, which programs do not vary by a millionth.
     settings: u64,
@@ -46,19 +46,21 @@ impl Schema {
         let arguments = split_list(arguments).into_iter().filter(|argument| *argument != "*");
         for (position, argument) in arguments.enumerate() {
             let declaration = argument.split('=').next().unwrap_or_default();
-            let (kind, called) = declaration.rsplit_once(' ').unwrap_or_default();
-            let when = |holds: bool| if holds { bit(position) } else { 0 };
-            let is_rate =
-                called.starts_with("dropout") || called == "p" && name.contains("dropout");
+            let (kind, argument_name) = declaration.rsplit_once(' ').unwrap_or_default();
+            let bit_if = |condition: bool| if condition { bit(position) } else { 0 };
+            let is_rate = argument_name.starts_with("dropout")
+                || argument_name == "p" && name.contains("dropout");
             schema.is_random |= kind.starts_with("Generator") || is_rate;
-            schema.writes |= when(kind.contains('!'));
-            schema.updates |= when(called.starts_with("running_") && !name.contains("backward"));
-            schema.switches |=
-                when(is_rate || ["train", "training", "use_input_stats"].contains(&called));
-            schema.settings |= when(
+            schema.writes |= bit_if(kind.contains('!'));
+            schema.updates |=
+                bit_if(argument_name.starts_with("running_") && !name.contains("backward"));
+            schema.switches |= bit_if(
+                is_rate || ["train", "training", "use_input_stats"].contains(&argument_name),
+            );
+            schema.settings |= bit_if(
                 is_rate
-                    || name.contains("_norm") && ["eps", "momentum"].contains(&called)
-                    || name.contains("attention") && called == "scale",
+                    || name.contains("_norm") && ["eps", "momentum"].contains(&argument_name)
+                    || name.contains("attention") && argument_name == "scale",
             );
         }
         match name {
@@ -76,7 +78,7 @@ impl Schema {
         schema
     }
 
-    /// That of something not built in, which may write any argument and give any result.
+    /// The schema of a custom op, which may write any argument and return anything.
     pub fn opaque() -> Self {
         Self { flags: OpFlags::OPAQUE | OpFlags::IMPURE, writes: u64::MAX, ..Self::default() }
     }
@@ -95,7 +97,7 @@ impl Schema {
     }
 }
 
-/// The items of a list up to its closing bracket, parted at the commas outside other brackets.
+/// The items of a list up to its closing bracket, split at the commas outside other brackets.
 pub(super) fn split_list(text: &str) -> Vec<&str> {
     let (mut items, mut start, mut depth) = (Vec::new(), 0, 0_usize);
     for (at, byte) in text.bytes().enumerate() {

@@ -1,23 +1,23 @@
-//! Reads the objects in part of an array, and finds its way past the broken ones.
+//! Reads the objects in part of an array, and recovers after broken ones.
 
 use memchr::{memchr, memmem};
 
-use super::blanks::Blanks;
-use super::{Cursor, Fault};
+use super::blanks::BlankBlocks;
+use super::{Cursor, ParseError};
 use crate::error::Cause;
 
 /// Names are what producers fail to escape, and the events that have such names are small.
-const LONGEST_MENDED: usize = 256 << 10;
+const MAX_REPAIR_BYTES: usize = 256 << 10;
 /// An object that is still open after this much, with events inside it, has lost its end.
-const LONGEST_UNDOUBTED: usize = 1 << 20;
+const MAX_TRUSTED_BYTES: usize = 1 << 20;
 
 /// The objects that an array is made of.
 pub(crate) trait Element<'a>: Sized {
     /// A key, with its quotes, that each has once.
-    const MARK: &'static str;
+    const MARKER_KEY: &'static str;
 
-    /// Reads one object. `None` if that is good JSON, but not one of these.
-    fn parse(cursor: &mut Cursor<'a>) -> Result<Option<Self>, Fault>;
+    /// Reads one object. `None` if it is valid JSON, but not such an element.
+    fn parse(cursor: &mut Cursor<'a>) -> Result<Option<Self>, ParseError>;
 }
 
 /// Gathers the elements of one part of an array, on one thread.
@@ -30,7 +30,7 @@ pub(crate) trait Piece<'a>: Default + Send {
     fn gap(&mut self) {}
 }
 
-/// Is given the pieces of an array in order.
+/// Receives the pieces of an array in order.
 pub(crate) trait Collector: Send {
     type Piece<'a>: Piece<'a>;
 
@@ -45,9 +45,9 @@ pub(super) enum Stop {
     Limit,
     /// The bytes ran out between elements.
     Drained,
-    /// They ran out inside one.
+    /// The bytes ran out inside an element.
     Cut,
-    /// They ran out after one that is broken.
+    /// The bytes ran out after a broken element.
     Broken,
     Closed,
     TooDeep,
@@ -57,24 +57,24 @@ pub(super) enum Stop {
 pub(super) struct Scan<P> {
     pub piece: P,
     pub stop: Stop,
-    /// Where to go on from.
+    /// The offset to resume from.
     pub at: usize,
     pub kept: u64,
-    pub mended: u64,
-    /// The place of each stretch that was passed over, and the elements that it held.
+    pub repaired: u64,
+    /// The offset of each range that was skipped, and how many elements it held.
     pub lost: Vec<(usize, u64)>,
 }
 
-/// Reads the elements that start from `from` up to `limit`. `is_all` says that no bytes follow.
+/// Reads the elements that start from `from` up to `limit`. `is_at_end` says that no bytes follow.
 pub(super) fn scan<'a, P: Piece<'a>>(
     bytes: &'a [u8],
     from: usize,
     limit: usize,
-    is_all: bool,
+    is_at_end: bool,
 ) -> Scan<P> {
     let mut scan = Scan::<P> { at: from, ..Scan::default() };
     let mut search = Search::new(bytes, from);
-    let blanks = Blanks::new(bytes, from, limit);
+    let blanks = BlankBlocks::new(bytes, from, limit);
     scan.stop = loop {
         let is_filler = |byte: &u8| matches!(byte, b' ' | b'\n' | b'\r' | b'\t' | b',');
         let Some(skipped) = bytes[scan.at..].iter().position(|byte| !is_filler(byte)) else {
@@ -86,12 +86,12 @@ pub(super) fn scan<'a, P: Piece<'a>>(
             break Stop::Limit;
         }
         if bytes[start] == b']' {
-            if !is_all && bytes.len() - start < LONGEST_MENDED {
+            if !is_at_end && bytes.len() - start < MAX_REPAIR_BYTES {
                 break Stop::Drained;
             }
             // Damage can leave a bracket between elements. `cat` can put a whole trace after it.
             let marks = bytes[start + 1..].iter().filter(|byte| !byte.is_ascii_whitespace());
-            let next = search.whole::<P::Element>(start, bytes.len().min(start + LONGEST_MENDED));
+            let next = search.whole::<P::Element>(start, bytes.len().min(start + MAX_REPAIR_BYTES));
             let opens_another =
                 |next| memmem::find(&bytes[start..next], b"\"traceEvents\"").is_some();
             if next.is_none_or(opens_another) || marks.take(2).eq(b"}{") {
@@ -99,14 +99,15 @@ pub(super) fn scan<'a, P: Piece<'a>>(
             }
         }
         let mut cursor = Cursor::new(bytes, start);
-        let fault = match P::Element::parse(&mut cursor) {
+        let error = match P::Element::parse(&mut cursor) {
             Ok(Some(_)) if blanks.any_in(start, cursor.at) => {
                 scan.lose(bytes, start, cursor.at);
                 continue;
             }
             Ok(Some(element)) => {
                 scan.piece.push(element);
-                (scan.at, scan.kept) = (cursor.at, scan.kept + 1);
+                scan.at = cursor.at;
+                scan.kept += 1;
                 continue;
             }
             // TensorFlow and JAX end the array with an empty object.
@@ -118,11 +119,11 @@ pub(super) fn scan<'a, P: Piece<'a>>(
                 scan.lose(bytes, start, cursor.at);
                 continue;
             }
-            Err(Fault::TooDeep) => break Stop::TooDeep,
-            Err(fault) => fault,
+            Err(ParseError::TooDeep) => break Stop::TooDeep,
+            Err(error) => error,
         };
-        // A broken element is judged only with all that could mend it in sight.
-        if !is_all && bytes.len() - start < LONGEST_UNDOUBTED {
+        // Wait for more bytes: repairing a broken element may need them.
+        if !is_at_end && bytes.len() - start < MAX_TRUSTED_BYTES {
             break Stop::Cut;
         }
         search.charge(cursor.at - start);
@@ -130,13 +131,14 @@ pub(super) fn scan<'a, P: Piece<'a>>(
             Some(Found { start: found, end, .. }) if blanks.any_in(found, end) => {
                 scan.lose(bytes, start, end);
             }
-            Some(Found { element, start: found, end, is_mended }) => {
+            Some(Found { element, start: found, end, is_repaired }) => {
                 scan.lose(bytes, start, found);
                 scan.piece.push(element);
-                (scan.at, scan.kept) = (end, scan.kept + 1);
-                scan.mended += u64::from(is_mended);
+                scan.at = end;
+                scan.kept += 1;
+                scan.repaired += u64::from(is_repaired);
             }
-            None if fault == Fault::Short => break Stop::Cut,
+            None if error == ParseError::Short => break Stop::Cut,
             None => break Stop::Broken,
         }
     };
@@ -157,32 +159,32 @@ impl<'a, P: Piece<'a>> Scan<P> {
 /// How many elements some unreadable bytes held. Stray punctuation held none.
 pub(super) fn count_in<'a, E: Element<'a>>(bytes: &[u8]) -> u64 {
     let is_punctuation = bytes.iter().all(|byte| b" \n\r\t,[]{}".contains(byte));
-    (memmem::find_iter(bytes, E::MARK).count() as u64).max((!is_punctuation).into())
+    (memmem::find_iter(bytes, E::MARKER_KEY).count() as u64).max((!is_punctuation).into())
 }
 
 /// The start of the first whole element from `from` on, which may prove to be inside another.
 pub(super) fn guess_start<'a, E: Element<'a>>(bytes: &'a [u8], from: usize) -> Option<usize> {
-    Search::new(bytes, from).whole::<E>(from, bytes.len().min(from + LONGEST_MENDED))
+    Search::new(bytes, from).whole::<E>(from, bytes.len().min(from + MAX_REPAIR_BYTES))
 }
 
 struct Found<E> {
     element: E,
     start: usize,
     end: usize,
-    is_mended: bool,
+    is_repaired: bool,
 }
 
 /// Tries each `{` for the start of an element, in time that is linear whatever the bytes are.
 struct Search<'a> {
     bytes: &'a [u8],
-    began: usize,
-    /// The bytes that failed attempts have gone over.
+    origin: usize,
+    /// The bytes that failed attempts have scanned.
     wasted: usize,
 }
 
 impl<'a> Search<'a> {
-    fn new(bytes: &'a [u8], began: usize) -> Self {
-        Self { bytes, began, wasted: 0 }
+    fn new(bytes: &'a [u8], origin: usize) -> Self {
+        Self { bytes, origin, wasted: 0 }
     }
 
     fn charge(&mut self, bytes: usize) {
@@ -190,7 +192,7 @@ impl<'a> Search<'a> {
     }
 
     fn can_afford(&self, at: usize) -> bool {
-        self.wasted < 16 * (at - self.began + LONGEST_UNDOUBTED)
+        self.wasted < 16 * (at - self.origin + MAX_TRUSTED_BYTES)
     }
 
     fn next<E: Element<'a>>(&mut self, from: usize) -> Option<Found<E>> {
@@ -199,27 +201,27 @@ impl<'a> Search<'a> {
             start += memchr(b'{', &self.bytes[start..])?;
             let mut cursor = Cursor::new(self.bytes, start);
             if let Ok(Some(element)) = E::parse(&mut cursor) {
-                return Some(Found { element, start, end: cursor.at, is_mended: false });
+                return Some(Found { element, start, end: cursor.at, is_repaired: false });
             }
             self.charge(cursor.at - start);
             if !self.can_afford(start) {
                 start = cursor.at.max(start + 1);
                 continue;
             }
-            let in_sight = &self.bytes[..self.bytes.len().min(start + LONGEST_MENDED)];
-            let mut cursor = Cursor::lenient(in_sight, start);
-            let mended = E::parse(&mut cursor);
-            let end = if mended.as_ref().is_err_and(|fault| *fault == Fault::Short) {
-                in_sight.len()
+            let window = &self.bytes[..self.bytes.len().min(start + MAX_REPAIR_BYTES)];
+            let mut cursor = Cursor::lenient(window, start);
+            let repaired = E::parse(&mut cursor);
+            let end = if repaired.as_ref().is_err_and(|error| *error == ParseError::Short) {
+                window.len()
             } else {
                 cursor.at
             };
             // A guess at the end of a string must not swallow the next element.
-            if let Ok(Some(element)) = mended
+            if let Ok(Some(element)) = repaired
                 && count_in::<E>(&self.bytes[start..end]) == 1
                 && self.whole::<E>(start + 1, end).is_none()
             {
-                return Some(Found { element, start, end, is_mended: true });
+                return Some(Found { element, start, end, is_repaired: true });
             }
             self.charge(end - start);
             start += 1;
@@ -233,7 +235,9 @@ impl<'a> Search<'a> {
                 return Some(start);
             }
             self.charge(cursor.at - start);
-            self.can_afford(start).then_some(())?;
+            if !self.can_afford(start) {
+                return None;
+            }
         }
         None
     }

@@ -13,13 +13,13 @@ pub(super) fn is_blanked(bytes: &[u8]) -> bool {
     memchr(0, bytes).is_some() || memmem::find(bytes, ERASED).is_some()
 }
 
-/// Answers that for many short stretches at the cost of one long search, if there is no damage.
-pub(super) struct Blanks<'a> {
+/// Answers [`is_blanked`] for many short ranges. If there is no damage, it costs one long search.
+pub(super) struct BlankBlocks<'a> {
     bytes: &'a [u8],
     clean_until: usize,
 }
 
-impl<'a> Blanks<'a> {
+impl<'a> BlankBlocks<'a> {
     pub fn new(bytes: &'a [u8], from: usize, limit: usize) -> Self {
         let end = limit.clamp(from, bytes.len());
         Self { bytes, clean_until: if is_blanked(&bytes[from..end]) { from } else { end } }

@@ -1,19 +1,19 @@
 //! Walks over JSON without copying it.
 
 use super::mending;
-use crate::error::DEEPEST;
+use crate::error::MAX_DEPTH;
 
 /// Why a value could not be read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Fault {
+pub(crate) enum ParseError {
     /// The bytes end inside it.
     Short,
     Invalid,
     TooDeep,
 }
 
-/// Even a strict cursor takes any bytes in a string and any word for a number, such as `inf`.
-/// A lenient one also takes unescaped quotes, and does without commas and the quotes of keys.
+/// Even a strict cursor accepts any bytes in a string and any word as a number, such as `inf`. A
+/// lenient one also accepts unescaped quotes, missing commas and unquoted keys.
 pub(crate) struct Cursor<'a> {
     bytes: &'a [u8],
     pub at: usize,
@@ -43,9 +43,9 @@ impl<'a> Cursor<'a> {
         Self { is_lenient: true, ..Self::new(bytes, at) }
     }
 
-    /// Moves to the next byte that is no space, and gives it.
+    /// Skips whitespace, and returns the next byte.
     #[inline(always)]
-    pub fn peek(&mut self) -> Result<u8, Fault> {
+    pub fn peek(&mut self) -> Result<u8, ParseError> {
         let mut at = self.at;
         while let Some(&byte) = self.bytes.get(at) {
             if !IS_SPACE[usize::from(byte)] {
@@ -55,11 +55,11 @@ impl<'a> Cursor<'a> {
             at += 1;
         }
         self.at = at;
-        Err(Fault::Short)
+        Err(ParseError::Short)
     }
 
     #[inline(always)]
-    pub fn eat(&mut self, byte: u8) -> Result<bool, Fault> {
+    pub fn eat(&mut self, byte: u8) -> Result<bool, ParseError> {
         let is_there = self.peek()? == byte;
         self.at += usize::from(is_there);
         Ok(is_there)
@@ -69,8 +69,8 @@ impl<'a> Cursor<'a> {
     #[inline(always)]
     pub fn object(
         &mut self,
-        mut member: impl FnMut(&mut Self, &'a [u8]) -> Result<(), Fault>,
-    ) -> Result<(), Fault> {
+        mut member: impl FnMut(&mut Self, &'a [u8]) -> Result<(), ParseError>,
+    ) -> Result<(), ParseError> {
         self.sequence(b'{', b'}', |cursor| {
             let key = cursor.key()?;
             member(cursor, key)
@@ -78,25 +78,28 @@ impl<'a> Cursor<'a> {
     }
 
     /// Reads an array. `item` must read one value.
-    pub fn array(&mut self, item: impl FnMut(&mut Self) -> Result<(), Fault>) -> Result<(), Fault> {
+    pub fn array(
+        &mut self,
+        item: impl FnMut(&mut Self) -> Result<(), ParseError>,
+    ) -> Result<(), ParseError> {
         self.sequence(b'[', b']', item)
     }
 
     /// A key and its colon.
     #[inline(always)]
-    pub fn key(&mut self) -> Result<&'a [u8], Fault> {
+    pub fn key(&mut self) -> Result<&'a [u8], ParseError> {
         let is_quoted = self.eat(b'"')?;
         let key = match self.is_lenient {
             true => self.take(mending::key_length(&self.bytes[self.at..])?, b'"'),
             false if is_quoted => self.rest_of_string()?,
-            false => return Err(Fault::Invalid),
+            false => return Err(ParseError::Invalid),
         };
-        if self.eat(b':')? { Ok(key) } else { Err(Fault::Invalid) }
+        if self.eat(b':')? { Ok(key) } else { Err(ParseError::Invalid) }
     }
 
     /// Any value as it is written, but a string without its quotes.
     #[inline(always)]
-    pub fn value(&mut self) -> Result<&'a [u8], Fault> {
+    pub fn value(&mut self) -> Result<&'a [u8], ParseError> {
         match self.peek()? {
             b'"' if self.is_lenient => {
                 self.at += 1;
@@ -117,20 +120,20 @@ impl<'a> Cursor<'a> {
         &mut self,
         open: u8,
         close: u8,
-        mut each: impl FnMut(&mut Self) -> Result<(), Fault>,
-    ) -> Result<(), Fault> {
+        mut each: impl FnMut(&mut Self) -> Result<(), ParseError>,
+    ) -> Result<(), ParseError> {
         if !self.eat(open)? {
-            return Err(Fault::Invalid);
+            return Err(ParseError::Invalid);
         }
         self.depth += 1;
-        if self.depth > DEEPEST {
-            return Err(Fault::TooDeep);
+        if self.depth > MAX_DEPTH {
+            return Err(ParseError::TooDeep);
         }
         while !self.eat(close)? {
             self.in_array = open == b'[';
             each(self)?;
             if !self.eat(b',')? && self.peek()? != close && !self.is_lenient {
-                return Err(Fault::Invalid);
+                return Err(ParseError::Invalid);
             }
         }
         self.depth -= 1;
@@ -145,11 +148,11 @@ impl<'a> Cursor<'a> {
     }
 
     #[inline(always)]
-    fn word(&mut self) -> Result<&'a [u8], Fault> {
+    fn word(&mut self) -> Result<&'a [u8], ParseError> {
         let rest = &self.bytes[self.at..];
         match rest.iter().position(|&byte| ENDS_WORD[usize::from(byte)]) {
-            None => Err(Fault::Short),
-            Some(0) => Err(Fault::Invalid),
+            None => Err(ParseError::Short),
+            Some(0) => Err(ParseError::Invalid),
             Some(length) => {
                 self.at += length;
                 Ok(&rest[..length])
@@ -159,7 +162,7 @@ impl<'a> Cursor<'a> {
 
     /// Most strings are short, so eight bytes at a time beats a call of `memchr`.
     #[inline(always)]
-    fn rest_of_string(&mut self) -> Result<&'a [u8], Fault> {
+    fn rest_of_string(&mut self) -> Result<&'a [u8], ParseError> {
         const ONES: u64 = u64::from_le_bytes([1; 8]);
         let zeros = |word: u64| word.wrapping_sub(ONES) & !word & (ONES << 7);
         let (start, mut at) = (self.at, self.at);
@@ -181,15 +184,15 @@ impl<'a> Cursor<'a> {
                 Some(_) => at += 1,
                 None => {
                     self.at = self.bytes.len();
-                    return Err(Fault::Short);
+                    return Err(ParseError::Short);
                 }
             }
         }
     }
 
-    /// Passes over an object or an array. Only brackets and quotes are checked, as only a mistake
-    /// in those could take the next event with it.
-    fn nested(&mut self) -> Result<&'a [u8], Fault> {
+    /// Skips an object or an array. Only brackets and quotes are checked, as only a mistake in
+    /// those could swallow the next event.
+    fn nested(&mut self) -> Result<&'a [u8], ParseError> {
         let start = self.at;
         if self.is_lenient && self.bytes[start] == b'{' {
             self.object(|cursor, _| cursor.value().map(drop))?;
@@ -199,20 +202,25 @@ impl<'a> Cursor<'a> {
             // One bit for each open bracket, set if it is curly.
             let (mut open, mut depth) = (0_u128, 0);
             loop {
-                let byte = *self.bytes.get(self.at).ok_or(Fault::Short)?;
+                let byte = *self.bytes.get(self.at).ok_or(ParseError::Short)?;
                 self.at += 1;
                 match byte {
                     b'"' => {
                         self.rest_of_string()?;
                         if !matches!(self.peek()?, b',' | b':' | b']' | b'}') {
-                            return Err(Fault::Invalid);
+                            return Err(ParseError::Invalid);
                         }
                     }
-                    b'[' | b'{' if self.depth + depth >= DEEPEST => return Err(Fault::TooDeep),
-                    b'[' | b'{' => {
-                        (open, depth) = (open << 1 | u128::from(byte == b'{'), depth + 1);
+                    b'[' | b'{' if self.depth + depth >= MAX_DEPTH => {
+                        return Err(ParseError::TooDeep);
                     }
-                    b']' | b'}' if (open & 1 == 1) != (byte == b'}') => return Err(Fault::Invalid),
+                    b'[' | b'{' => {
+                        open = open << 1 | u128::from(byte == b'{');
+                        depth += 1;
+                    }
+                    b']' | b'}' if (open & 1 == 1) != (byte == b'}') => {
+                        return Err(ParseError::Invalid);
+                    }
                     b']' | b'}' if depth == 1 => break,
                     b']' | b'}' => (open, depth) = (open >> 1, depth - 1),
                     _ => {}

@@ -1,8 +1,8 @@
-//! The members of a trace's outermost object, which stand before or after its events.
+//! The members of a trace's outermost object, which come before or after its events.
 
 use memchr::memmem;
 
-use super::{Cursor, Fault, token};
+use super::{Cursor, ParseError, token};
 
 /// What kind of array a file holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,14 +25,18 @@ pub(crate) struct Header {
     /// An execution trace has these two.
     pub schema: Option<String>,
     pub pid: Option<u64>,
-    /// What the file is, if a key shows it to be no trace that dltop reads.
+    /// What the file is, if a key shows that it is not a trace that dltop reads.
     pub foreign: Option<&'static str>,
 }
 
 impl Header {
-    /// Reads members from `at` on. Gives the form and the start of an array of events, or `None`
+    /// Reads members from `at` on. Returns the form and the start of an array of events, or `None`
     /// at the object's end.
-    pub fn read(&mut self, bytes: &[u8], mut at: usize) -> Result<Option<(Form, usize)>, Fault> {
+    pub fn read(
+        &mut self,
+        bytes: &[u8],
+        mut at: usize,
+    ) -> Result<Option<(Form, usize)>, ParseError> {
         loop {
             let mut cursor = Cursor::new(bytes, at);
             while cursor.eat(b',')? {}
@@ -55,7 +59,9 @@ impl Header {
             }
             let start = cursor.at;
             let mut value = cursor.value();
-            if value == Err(Fault::Invalid) || value.is_ok() && !b",}\"".contains(&cursor.peek()?) {
+            if value == Err(ParseError::Invalid)
+                || value.is_ok() && !b",}\"".contains(&cursor.peek()?)
+            {
                 cursor = Cursor::lenient(bytes, start);
                 value = cursor.value();
             }
@@ -81,7 +87,7 @@ impl Header {
         }
     }
 
-    /// Looks for the events behind a member that is broken.
+    /// Searches for the events after a broken member.
     pub fn salvage(&mut self, bytes: &[u8]) -> Option<(Form, usize)> {
         let keys = ["\"traceEvents\"", "\"nodes\""].into_iter();
         keys.filter_map(|key| memmem::find(bytes, key.as_bytes()))

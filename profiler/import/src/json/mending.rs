@@ -1,23 +1,23 @@
 //! Guesses where keys and strings end when their writer did not escape or close them.
 
-use super::Fault;
+use super::ParseError;
 
-const LONGEST_KEY: usize = 64;
-/// How far past a quote its meaning is looked for.
+const MAX_KEY_BYTES: usize = 64;
+/// How far to look past a quote to decide whether it ends the string.
 const LOOKAHEAD: usize = 256;
 
 /// The length of the key that `rest` starts with. Either of its quotes may be missing.
-pub(super) fn key_length(rest: &[u8]) -> Result<usize, Fault> {
+pub(super) fn key_length(rest: &[u8]) -> Result<usize, ParseError> {
     let ends = |byte: &u8| b"\":{}[],".contains(byte) || byte.is_ascii_control();
-    match rest.iter().take(LONGEST_KEY).position(ends) {
+    match rest.iter().take(MAX_KEY_BYTES).position(ends) {
         Some(length @ 1..) if matches!(rest[length], b'"' | b':') => Ok(length),
-        None if rest.len() < LONGEST_KEY => Err(Fault::Short),
-        _ => Err(Fault::Invalid),
+        None if rest.len() < MAX_KEY_BYTES => Err(ParseError::Short),
+        _ => Err(ParseError::Invalid),
     }
 }
 
-/// The length of the string that `rest` starts with: up to the first quote that JSON goes on after.
-pub(super) fn string_length(rest: &[u8], in_array: bool) -> Result<usize, Fault> {
+/// The length of the string that `rest` starts with: up to the first quote that valid JSON follows.
+pub(super) fn string_length(rest: &[u8], in_array: bool) -> Result<usize, ParseError> {
     let closes = |&at: &usize| {
         let after = rest[at + 1..rest.len().min(at + LOOKAHEAD)].trim_ascii_start();
         // A Windows path may end in a backslash.
@@ -44,7 +44,7 @@ pub(super) fn string_length(rest: &[u8], in_array: bool) -> Result<usize, Fault>
         rest[at] == b'"' && open_objects == 0
     };
     let marks = memchr::memchr3_iter(b'"', b'{', b'}', rest);
-    marks.filter(|&at| is_outer_quote(at)).find(closes).ok_or(Fault::Short)
+    marks.filter(|&at| is_outer_quote(at)).find(closes).ok_or(ParseError::Short)
 }
 
 fn starts_with_key(text: &[u8]) -> bool {

@@ -13,7 +13,7 @@ mod mending;
 pub(crate) mod token;
 
 pub(crate) use array::{Collector, Element, Piece};
-pub(crate) use cursor::{Cursor, Fault};
+pub(crate) use cursor::{Cursor, ParseError};
 pub(crate) use document::Document;
 pub(crate) use header::{Form, Header};
 pub(crate) use losses::Losses;

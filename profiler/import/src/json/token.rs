@@ -10,7 +10,7 @@ pub(crate) fn unsigned(token: &[u8]) -> Option<u64> {
     let digit = |sum: u64, byte: &u8| {
         byte.is_ascii_digit().then(|| sum.checked_mul(10)?.checked_add((byte - b'0').into()))?
     };
-    token.iter().try_fold(0, digit).filter(|_| !token.is_empty())
+    if token.is_empty() { None } else { token.iter().try_fold(0, digit) }
 }
 
 pub(crate) fn signed(token: &[u8]) -> Option<i64> {
@@ -26,7 +26,9 @@ pub(crate) fn nanoseconds(token: &[u8]) -> Option<i64> {
         let point = token.iter().rposition(|&byte| byte == b'.').unwrap_or(token.len());
         let fraction = token.get(point + 1..).unwrap_or_default();
         let digit = |place: usize| fraction.get(place).map_or(0, |byte| u64::from(byte - b'0'));
-        fraction.iter().all(u8::is_ascii_digit).then_some(())?;
+        if !fraction.iter().all(u8::is_ascii_digit) {
+            return None;
+        }
         let part = digit(0) * 100 + digit(1) * 10 + digit(2) + u64::from(digit(3) >= 5);
         unsigned(&token[..point])?.checked_mul(1000)?.checked_add(part)?.try_into().ok()
     };
@@ -36,7 +38,8 @@ pub(crate) fn nanoseconds(token: &[u8]) -> Option<i64> {
     })
 }
 
-/// A string's text. One with a wrong escape was not escaped at all, and stays as it is.
+/// A string's text. An invalid escape means that the writer escaped nothing, so that string is kept
+/// as it is.
 pub(crate) fn text(token: &[u8]) -> Cow<'_, str> {
     let written = String::from_utf8_lossy(token);
     if !written.contains('\\') {

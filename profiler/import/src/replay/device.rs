@@ -1,16 +1,16 @@
-//! Ties each kernel to the op that launched it, and tells the calls that wait.
+//! Links each kernel to the op that launched it, and recognises the calls that synchronise.
 
 use std::collections::VecDeque;
 
 use dltop_trace::{DeviceWait, Kernel, KernelKind, OpId, Recent};
 use foldhash::HashMap;
 
-use super::out::Out;
+use super::out::RecordWriter;
 use crate::chrome::kernel_kind;
 
 /// How far a device's clock may be ahead of the host's, so that a kernel precedes its launch.
-const MOST_SKEW_NS: u64 = 10_000_000;
-const MOST_WAITING: usize = 1 << 16;
+const MAX_CLOCK_SKEW_NS: u64 = 10_000_000;
+const MAX_WAITING_KERNELS: usize = 1 << 16;
 
 #[derive(Clone, Copy)]
 pub(super) enum Launcher {
@@ -20,47 +20,54 @@ pub(super) enum Launcher {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Waits {
+enum Synchronizes {
     Always,
     /// If it copies to memory that is not pinned.
-    Perhaps,
+    IfPageable,
     Never,
 }
 
 pub(super) struct Device {
     pub launches: Recent<u64, Launcher>,
-    /// A kernel is written after its op.
+    /// Kernels that are held back, because a kernel is written after its op.
     waiting: VecDeque<(u64, Kernel)>,
     kinds: HashMap<u32, KernelKind>,
-    calls: HashMap<u32, Waits>,
+    calls: HashMap<u32, Synchronizes>,
     last_copy: Option<(u64, DeviceWait)>,
 }
 
 impl Default for Device {
     fn default() -> Self {
-        let (waiting, kinds, calls) = Default::default();
-        Self { launches: Recent::new(1 << 17), waiting, kinds, calls, last_copy: None }
+        Self {
+            launches: Recent::new(1 << 17),
+            waiting: VecDeque::new(),
+            kinds: HashMap::default(),
+            calls: HashMap::default(),
+            last_copy: None,
+        }
     }
 }
 
 impl Device {
-    /// Notes a call to the runtime, given as the wait that it would be.
-    pub fn call(&mut self, correlation: u64, wait: DeviceWait, out: &mut Out<'_>) {
-        let waits =
+    /// Handles a call to the GPU runtime. `wait` is written if the call synchronises.
+    pub fn call(&mut self, correlation: u64, wait: DeviceWait, out: &mut RecordWriter<'_>) {
+        let synchronizes =
             *self.calls.entry(wait.name.0).or_insert_with(|| match out.names.get(wait.name.0) {
-                name if name.contains("Synchronize") => Waits::Always,
-                name if name.contains("Memcpy") && name.contains("Async") => Waits::Perhaps,
-                name if name.contains("Memcpy") => Waits::Always,
-                _ => Waits::Never,
+                name if name.contains("Synchronize") => Synchronizes::Always,
+                name if name.contains("Memcpy") && name.contains("Async") => {
+                    Synchronizes::IfPageable
+                }
+                name if name.contains("Memcpy") => Synchronizes::Always,
+                _ => Synchronizes::Never,
             });
-        match waits {
-            Waits::Always => write_wait(wait, out),
-            Waits::Perhaps => self.last_copy = Some((correlation, wait)),
-            Waits::Never => {}
+        match synchronizes {
+            Synchronizes::Always => write_wait(wait, out),
+            Synchronizes::IfPageable => self.last_copy = Some((correlation, wait)),
+            Synchronizes::Never => {}
         }
     }
 
-    pub fn kernel(&mut self, correlation: u64, mut kernel: Kernel, out: &mut Out<'_>) {
+    pub fn kernel(&mut self, correlation: u64, mut kernel: Kernel, out: &mut RecordWriter<'_>) {
         let name = out.names.get(kernel.name.0);
         if kernel.kind == KernelKind::Compute {
             kernel.kind = *self.kinds.entry(kernel.name.0).or_insert_with(|| kernel_kind(name));
@@ -74,15 +81,17 @@ impl Device {
 
     /// Writes the kernels whose ops are known, or by `now` never will be.
     #[inline]
-    pub fn release(&mut self, now: u64, out: &mut Out<'_>) {
+    pub fn release(&mut self, now: u64, out: &mut RecordWriter<'_>) {
         while let Some(&(correlation, kernel)) = self.waiting.front() {
-            let must_go = now == u64::MAX || self.waiting.len() > MOST_WAITING;
+            let must_flush = now == u64::MAX || self.waiting.len() > MAX_WAITING_KERNELS;
             let op = match self.launches.get(correlation) {
                 Some(&mut Launcher::Ended(op)) => op,
-                None if correlation == 0 || now.saturating_sub(kernel.start.0) > MOST_SKEW_NS => {
+                None if correlation == 0
+                    || now.saturating_sub(kernel.start.0) > MAX_CLOCK_SKEW_NS =>
+                {
                     None
                 }
-                _ if must_go => None,
+                _ if must_flush => None,
                 _ => return,
             };
             let name = out.name(kernel.name.0);
@@ -92,7 +101,7 @@ impl Device {
     }
 }
 
-fn write_wait(wait: DeviceWait, out: &mut Out<'_>) {
+fn write_wait(wait: DeviceWait, out: &mut RecordWriter<'_>) {
     let name = out.name(wait.name.0);
     out.emit(DeviceWait { name, ..wait });
 }

@@ -1,25 +1,27 @@
-//! Writes the blocks that are taken and given back.
+//! Writes allocations and frees.
 
 use dltop_trace::{Alloc, Free, Gauges, Heap, ThreadId};
 use foldhash::HashMap;
 
-use super::out::Out;
+use super::out::RecordWriter;
 use crate::event::{Event, Kind};
 
 #[derive(Default)]
 pub(super) struct Memory {
-    /// What each device that has been met has reserved.
+    /// The reserved memory of each device seen so far.
     reserved_mib: HashMap<Option<u8>, u32>,
     live_bytes: u64,
 }
 
 impl Memory {
-    pub fn event(&mut self, event: &Event, time: u64, out: &mut Out<'_>) {
+    pub fn event(&mut self, event: &Event, time: u64, out: &mut RecordWriter<'_>) {
         let Kind::Memory { address: block, bytes: change, live, reserved_mib, device } = event.kind
         else {
             return;
         };
-        let (thread, time, bytes) = (ThreadId(event.thread), out.time(time), change.unsigned_abs());
+        let thread = ThreadId(event.thread);
+        let time = out.time(time);
+        let bytes = change.unsigned_abs();
         let before = self.reserved_mib.insert(device, reserved_mib);
         if before.is_none() {
             let held = live.saturating_add_signed(change.saturating_neg());

@@ -19,10 +19,10 @@ use crate::chrome::{Dialect, StepSpans};
 use crate::event::{Event, Kind};
 use crate::execution::Lineage;
 use crate::names::{self, Role};
-use crate::texts::Texts;
+use crate::texts::StringTable;
 use device::Device;
 use memory::Memory;
-use out::Out;
+use out::RecordWriter;
 use python::Callees;
 use spans::Thread;
 use steps::Steps;
@@ -31,8 +31,8 @@ use tensors::Tensors;
 /// What a trace's events refer to.
 pub(crate) struct Context {
     pub dialect: Dialect,
-    pub names: Texts,
-    pub shapes: Texts,
+    pub names: StringTable,
+    pub shapes: StringTable,
     pub lineage: Option<Lineage>,
     pub step_spans: StepSpans,
     /// The time of the first event. `None` if the times only give an order.
@@ -40,25 +40,25 @@ pub(crate) struct Context {
 }
 
 pub(crate) struct Replay<'a> {
-    out: Out<'a>,
+    out: RecordWriter<'a>,
     dialect: Dialect,
     origin: i64,
     threads: Vec<Thread>,
-    /// When each thread has something to end, so that records come in the order of time.
+    /// The end time and the thread of each open span, so that records are written in time order.
     ends: BinaryHeap<Reverse<(u64, u32)>>,
     last_time: u64,
-    /// For each name that has been met, its role and whether it is that of a view.
+    /// For each name seen so far, its role and whether it names a view op.
     roles: Vec<Option<(Role, bool)>>,
     callees: Callees,
     tensors: Tensors,
     device: Device,
     steps: Steps,
     step_spans: StepSpans,
-    /// The forward op at each of autograd's counts, and the one thread that those are of.
+    /// The forward op for each autograd sequence number, and the one thread that those belong to.
     forward: BTreeMap<u64, Option<(OpId, Option<StackId>)>>,
     forward_thread: Option<u32>,
     memory: Memory,
-    /// The stacks made up for ops that have none.
+    /// Synthetic stacks, for ops that have none.
     sites: HashMap<u64, Option<StackId>>,
 }
 
@@ -66,41 +66,39 @@ impl<'a> Replay<'a> {
     pub fn new(context: Context, sink: &'a mut dyn FnMut(Record)) -> Self {
         let Context { dialect, names, shapes, lineage, step_spans, origin } = context;
         let mut steps = Steps::default();
-        steps.follow_the_optimizer = dialect.is_pytorch()
+        steps.uses_optimizer_steps = dialect.is_pytorch()
             && !names.any_starts_with(names::STEP)
             && names.any_starts_with(names::OPTIMIZER_STEP);
-        let mut out = Out::new(sink, names, origin.is_some());
-        if steps.follow_the_optimizer {
+        let mut out = RecordWriter::new(sink, names, origin.is_some());
+        if steps.uses_optimizer_steps {
             steps.begin(None, 0, &mut out);
         }
-        let (threads, ends, last_time, roles, callees, device) = Default::default();
-        let (forward, forward_thread, memory, sites) = Default::default();
-        let tensors = Tensors::new(shapes, dialect.signs.kernels, lineage);
-        let origin = origin.unwrap_or(0);
+        let tensors = Tensors::new(shapes, dialect.evidence.kernels, lineage);
         Self {
             out,
             dialect,
-            origin,
-            threads,
-            ends,
-            last_time,
-            roles,
-            callees,
+            origin: origin.unwrap_or(0),
+            threads: Vec::new(),
+            ends: BinaryHeap::new(),
+            last_time: 0,
+            roles: Vec::new(),
+            callees: Callees::default(),
             tensors,
-            device,
+            device: Device::default(),
             steps,
             step_spans,
-            forward,
-            forward_thread,
-            memory,
-            sites,
+            forward: BTreeMap::new(),
+            forward_thread: None,
+            memory: Memory::default(),
+            sites: HashMap::default(),
         }
     }
 
     pub fn event(&mut self, event: &Event) {
         let Some(kind) = self.dialect.interpret(event, &self.out.names) else { return };
         let start = event.start.saturating_sub(self.origin).max(0) as u64;
-        let (end, thread) = (start.saturating_add(event.duration), event.thread as usize);
+        let end = start.saturating_add(event.duration);
+        let thread = event.thread as usize;
         self.advance(start);
         self.last_time = self.last_time.max(end);
         if thread >= self.threads.len() {
@@ -128,7 +126,7 @@ impl<'a> Replay<'a> {
             }
             Kind::Memory { device, .. } => {
                 // Host and device memory in one figure would mean nothing.
-                if device.is_some() == self.dialect.signs.device_memory {
+                if device.is_some() == self.dialect.evidence.device_memory {
                     self.memory.event(event, start, &mut self.out);
                 }
             }
@@ -137,15 +135,17 @@ impl<'a> Replay<'a> {
         self.device.release(start, &mut self.out);
     }
 
-    /// Replays a node of an execution trace that stands alone.
+    /// Replays a node of an execution trace that has no Kineto trace.
     pub fn node(&mut self, index: usize) {
         let event = self.tensors.lineage.as_ref().and_then(|lineage| lineage.nodes.event(index));
-        event.iter().for_each(|event| self.event(event));
+        if let Some(event) = event {
+            self.event(&event);
+        }
     }
 
     pub fn finish(mut self) {
         self.advance(u64::MAX);
-        (0..self.threads.len()).for_each(|thread| self.settle(thread as u32, u64::MAX, 1));
+        (0..self.threads.len()).for_each(|thread| self.close_spans(thread as u32, u64::MAX, 1));
         self.steps.end(StepCause::Abandoned, self.last_time, &mut self.out);
         self.device.release(u64::MAX, &mut self.out);
         self.out.emit(End { failure: None, time: self.out.time(self.last_time) });
@@ -154,7 +154,7 @@ impl<'a> Replay<'a> {
     fn advance(&mut self, now: u64) {
         while let Some(&Reverse((end, thread))) = self.ends.peek().filter(|next| next.0.0 < now) {
             self.ends.pop();
-            self.settle(thread, end + 1, 0);
+            self.close_spans(thread, end + 1, 0);
         }
     }
 }

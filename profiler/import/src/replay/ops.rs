@@ -3,18 +3,18 @@
 use dltop_trace::{Location, Op, OpFlags, OpId, Owner, Phase, StackId, ThreadId, ValueId};
 
 use super::Replay;
-use super::spans::{Open, Thread};
+use super::spans::{OpenSpan, Thread};
 use crate::names::Role;
 use crate::texts::NONE;
 
-/// Ranges further out than this say nothing of an op.
-const RANGES_IN_SIGHT: usize = 32;
-const MOST_FORWARD_OPS: usize = 1 << 18;
+/// Only this many of the innermost ranges are used to classify an op.
+const MAX_ENCLOSING_RANGES: usize = 32;
+const MAX_FORWARD_OPS: usize = 1 << 18;
 /// Stands for the file of an op that has no Python frames. Its line is the op's id in the trace.
 const NO_FILE: &str = "<op>";
 
 impl Replay<'_> {
-    pub(super) fn end_op(&mut self, id: u32, open: &Open) -> OpId {
+    pub(super) fn end_op(&mut self, id: u32, open: &OpenSpan) -> OpId {
         let (phase, node, range) = self.surroundings(id, open);
         let scope = open.position.scope.or(range);
         let is_view = self.role(open.name).1;
@@ -34,22 +34,26 @@ impl Replay<'_> {
             duration_ns: self.out.duration(open.duration),
         };
         let arguments = self.tensors.describe(&mut op, open.link, open.shapes, &mut self.out);
-        let signs = self.dialect.signs;
+        let evidence = self.dialect.evidence;
         if phase == Phase::Backward {
-            // A composite op records several nodes, from its own count on.
+            // A composite op records several nodes, from its own sequence number on.
             let forward = node.and_then(|node| *self.forward.range(..=node).next_back()?.1);
             (op.forward, op.stack) = forward.map_or((None, None), |(op, stack)| (Some(op), stack));
-        } else if self.tensors.have_identity() || signs.host_memory || signs.device_memory {
+        } else if self.tensors.have_identity() || evidence.host_memory || evidence.device_memory {
             op.stack = self.site(open, scope, arguments);
         }
-        // Each thread has a count of its own.
-        if let Some(sequence) = open.sequence.filter(|_| phase != Phase::Backward) {
-            let is_alone = *self.forward_thread.get_or_insert(id) == id;
-            if !is_alone || self.forward.len() > MOST_FORWARD_OPS {
+        // Each thread has its own sequence numbers.
+        if phase != Phase::Backward
+            && let Some(sequence) = open.sequence
+        {
+            let is_only_thread = *self.forward_thread.get_or_insert(id) == id;
+            if !is_only_thread || self.forward.len() > MAX_FORWARD_OPS {
                 self.forward.clear();
             }
-            self.forward_thread = Some(if is_alone { id } else { u32::MAX });
-            self.forward.extend(is_alone.then_some((sequence, Some((op.id, op.stack)))));
+            self.forward_thread = Some(if is_only_thread { id } else { u32::MAX });
+            if is_only_thread {
+                self.forward.insert(sequence, Some((op.id, op.stack)));
+            }
         }
         self.steps.note_work();
         let id = op.id;
@@ -57,12 +61,13 @@ impl Replay<'_> {
         id
     }
 
-    /// An op's phase, the count of the backward node that it is in, and the range that names it.
-    fn surroundings(&self, thread: u32, op: &Open) -> (Phase, Option<u64>, Option<u32>) {
+    /// An op's phase, the sequence number of the backward node around it, and the range that names
+    /// it.
+    fn surroundings(&self, thread: u32, op: &OpenSpan) -> (Phase, Option<u64>, Option<u32>) {
         let Thread { outer, ranges, .. } = &self.threads[thread as usize];
         let (mut phase, mut node, mut range) = (Phase::Forward, None, None);
         let around =
-            [outer, ranges].into_iter().flat_map(|all| all.iter().rev().take(RANGES_IN_SIGHT));
+            [outer, ranges].into_iter().flat_map(|all| all.iter().rev().take(MAX_ENCLOSING_RANGES));
         for open in [op].into_iter().chain(around) {
             match open.role {
                 Role::Backward => (phase, node) = (Phase::Backward, node.or(open.sequence)),
@@ -81,18 +86,20 @@ impl Replay<'_> {
         (phase, node, range)
     }
 
-    /// A stack for findings to be made at. A line here may be a whole function, or the whole
-    /// program, so calls with other arguments are other sites.
+    /// The stack at which findings about an op are reported. A line here may be a whole function,
+    /// or the whole program, so calls with different arguments count as different sites.
     pub(super) fn site(
         &mut self,
-        open: &Open,
+        open: &OpenSpan,
         scope: Option<u32>,
         arguments: u64,
     ) -> Option<StackId> {
         let variant = arguments
             ^ (u64::from(open.name) << 32 | u64::from(scope.unwrap_or(NONE)))
                 .wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        if let Some(stack) = open.position.stack.filter(|_| open.position.has_own_frame) {
+        if open.position.has_non_framework_frame
+            && let Some(stack) = open.position.stack
+        {
             return if self.tensors.have_identity() {
                 self.out.variant(stack, variant)
             } else {
@@ -100,12 +107,12 @@ impl Replay<'_> {
             };
         }
         *self.sites.entry(variant).or_insert_with(|| {
-            let (file, function) =
-                (self.out.text(NO_FILE), scope.map(|scope| self.out.name(scope)));
+            let file = self.out.text(NO_FILE);
+            let function = scope.map(|scope| self.out.name(scope));
             let line = open.link.min(u32::MAX.into()) as u32;
             let own =
                 Location { file, function, line, column: 0, end_column: 0, owner: Owner::User };
-            // Who called the op is unknown, so rules must allow that it was the framework.
+            // The op's caller is unknown, so rules must allow that it was the framework.
             let caller = self.out.stack(None, own, variant)?;
             self.out.stack(Some(caller), Location { owner: Owner::Framework, ..own }, variant)
         })

@@ -5,14 +5,14 @@ use dltop_trace::{
 };
 use foldhash::HashMap;
 
-use crate::texts::Texts;
+use crate::texts::StringTable;
 
-/// Ops at further stacks have none.
-const MOST_FRAMES: usize = 1 << 19;
+/// Past this many frames, an op with a new stack gets no stack.
+const MAX_FRAMES: usize = 1 << 19;
 
-pub(super) struct Out<'a> {
+pub(super) struct RecordWriter<'a> {
     sink: &'a mut dyn FnMut(Record),
-    pub names: Texts,
+    pub names: StringTable,
     is_defined: Vec<bool>,
     frames: Vec<Frame>,
     stacks: HashMap<(Option<StackId>, Location, u64), StackId>,
@@ -21,10 +21,18 @@ pub(super) struct Out<'a> {
     is_timed: bool,
 }
 
-impl<'a> Out<'a> {
-    pub fn new(sink: &'a mut dyn FnMut(Record), names: Texts, is_timed: bool) -> Self {
-        let (is_defined, frames, stacks, layouts) = Default::default();
-        Self { sink, names, is_defined, frames, stacks, layouts, last_op: 0, is_timed }
+impl<'a> RecordWriter<'a> {
+    pub fn new(sink: &'a mut dyn FnMut(Record), names: StringTable, is_timed: bool) -> Self {
+        Self {
+            sink,
+            names,
+            is_defined: Vec::new(),
+            frames: Vec::new(),
+            stacks: HashMap::default(),
+            layouts: HashMap::default(),
+            last_op: 0,
+            is_timed,
+        }
     }
 
     #[inline]
@@ -71,7 +79,10 @@ impl<'a> Out<'a> {
         if let Some(&known) = self.stacks.get(&(caller, location, variant)) {
             return Some(known);
         }
-        let id = StackId((self.frames.len() < MOST_FRAMES).then_some(self.frames.len() as u32)?);
+        if self.frames.len() >= MAX_FRAMES {
+            return None;
+        }
+        let id = StackId(self.frames.len() as u32);
         self.stacks.insert((caller, location, variant), id);
         self.frames.push(Frame { id, caller, location });
         self.emit(Frame { id, caller, location });

@@ -1,16 +1,16 @@
-//! Call stacks, from the Python calls that are under way.
+//! Call stacks, from the Python calls that are in progress.
 //!
 //! An event names a function's first line. Newer traces also say which line made each call.
 
 use dltop_trace::{Location, NameId, Owner, StackId};
 use foldhash::HashMap;
 
-use super::out::Out;
+use super::out::RecordWriter;
 
-const DEEPEST: usize = 4096;
-const LONGEST_SCOPE: usize = 512;
+const MAX_STACK_DEPTH: usize = 4096;
+const MAX_SCOPE_BYTES: usize = 512;
 
-/// Paths are written from the entry of `sys.path` on, so installed code is known only by name.
+/// Paths are relative to their `sys.path` entry, so installed code is recognised only by name.
 const FRAMEWORK: [&str; 16] = [
     "torch/",
     "jax/",
@@ -53,7 +53,7 @@ enum Callee {
     BuiltIn,
 }
 
-/// What the names of calls have turned out to mean.
+/// Caches the parsed names of calls.
 #[derive(Default)]
 pub(super) struct Callees {
     by_name: HashMap<u32, Callee>,
@@ -62,12 +62,12 @@ pub(super) struct Callees {
     scopes: HashMap<(u32, u32), u32>,
 }
 
-/// Where a thread stands.
+/// A thread's current stack and module.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Position {
     pub stack: Option<StackId>,
     /// Whether a frame of that stack is outside the framework.
-    pub has_own_frame: bool,
+    pub has_non_framework_frame: bool,
     /// The path of the modules being called.
     pub scope: Option<u32>,
 }
@@ -76,7 +76,7 @@ struct Call {
     end: u64,
     name: u32,
     called_from: u32,
-    /// Where its caller stands, once an op has needed that.
+    /// Its caller's position, once an op has needed it.
     caller: Option<Position>,
 }
 
@@ -85,17 +85,19 @@ pub(super) struct Calls(Vec<Call>);
 
 impl Calls {
     pub fn push(&mut self, start: u64, end: u64, name: u32, called_from: u32) {
-        self.leave(start);
-        self.0.extend((self.0.len() < DEEPEST).then_some(Call {
-            end,
-            name,
-            called_from,
-            caller: None,
-        }));
+        self.pop_ended(start);
+        if self.0.len() < MAX_STACK_DEPTH {
+            self.0.push(Call { end, name, called_from, caller: None });
+        }
     }
 
-    pub fn position(&mut self, time: u64, callees: &mut Callees, out: &mut Out<'_>) -> Position {
-        self.leave(time);
+    pub fn position(
+        &mut self,
+        time: u64,
+        callees: &mut Callees,
+        out: &mut RecordWriter<'_>,
+    ) -> Position {
+        self.pop_ended(time);
         let known = self.0.iter().rposition(|call| call.caller.is_some()).unwrap_or(0);
         let mut position = self.0.get(known).and_then(|call| call.caller).unwrap_or_default();
         for index in known..self.0.len() {
@@ -106,7 +108,7 @@ impl Calls {
         position
     }
 
-    fn leave(&mut self, time: u64) {
+    fn pop_ended(&mut self, time: u64) {
         while self.0.pop_if(|call| call.end <= time).is_some() {}
     }
 }
@@ -117,7 +119,7 @@ impl Callees {
         outer: Position,
         name: u32,
         next_from: Option<u32>,
-        out: &mut Out<'_>,
+        out: &mut RecordWriter<'_>,
     ) -> Position {
         match *self.by_name.entry(name).or_insert_with(|| callee(name, out)) {
             Callee::BuiltIn => outer,
@@ -125,7 +127,7 @@ impl Callees {
                 let join = |outer: u32| {
                     *self.scopes.entry((outer, module)).or_insert_with(|| {
                         let path = format!("{}.{}", out.names.get(outer), out.names.get(module));
-                        if path.len() > LONGEST_SCOPE { outer } else { out.names.number(&path) }
+                        if path.len() > MAX_SCOPE_BYTES { outer } else { out.names.number(&path) }
                     })
                 };
                 Position { scope: Some(outer.scope.map_or(module, join)), ..outer }
@@ -137,15 +139,20 @@ impl Callees {
                 if let Some((_, line)) = caller.filter(|(file, _)| *file == location.file) {
                     location.line = line;
                 }
-                let has_own_frame = outer.has_own_frame || location.owner != Owner::Framework;
-                Position { stack: out.stack(outer.stack, location, 0), has_own_frame, ..outer }
+                let has_non_framework_frame =
+                    outer.has_non_framework_frame || location.owner != Owner::Framework;
+                Position {
+                    stack: out.stack(outer.stack, location, 0),
+                    has_non_framework_frame,
+                    ..outer
+                }
             }
         }
     }
 }
 
 /// Reads `train.py(12): forward` and `nn.Module: Linear_0`, or XLA's `$train.py:12 forward`.
-fn callee(name: u32, out: &mut Out<'_>) -> Callee {
+fn callee(name: u32, out: &mut RecordWriter<'_>) -> Callee {
     let name = out.names.get(name).clone();
     if let Some(module) = name.strip_prefix("nn.Module: ") {
         return Callee::Module(out.names.number(module));
@@ -169,7 +176,7 @@ fn callee(name: u32, out: &mut Out<'_>) -> Callee {
     })
 }
 
-fn caller(text: u32, out: &mut Out<'_>) -> Option<(NameId, u32)> {
+fn caller(text: u32, out: &mut RecordWriter<'_>) -> Option<(NameId, u32)> {
     let text = out.names.get(text).clone();
     let (file, line) = text.rsplit_once(':')?;
     Some((NameId(out.names.number(file)), line.parse().ok()?))
@@ -179,9 +186,9 @@ fn owner(path: &str) -> Owner {
     let installed = path.rsplit_once("-packages/").map(|(_, inner)| inner);
     let starts =
         |prefixes: &[&str]| prefixes.iter().any(|it| installed.unwrap_or(path).starts_with(it));
-    let is_typed_in = ["<string>", "<stdin>", "<ipython"].iter().any(|it| path.starts_with(it));
+    let is_interactive = ["<string>", "<stdin>", "<ipython"].iter().any(|it| path.starts_with(it));
     let is_standard = installed.is_none() && path.contains("/lib/python3");
-    if starts(&FRAMEWORK) && !is_typed_in || is_standard || path.contains("/torchinductor_") {
+    if starts(&FRAMEWORK) && !is_interactive || is_standard || path.contains("/torchinductor_") {
         Owner::Framework
     } else if installed.is_some() || starts(&LIBRARIES) {
         Owner::Library

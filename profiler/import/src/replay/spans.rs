@@ -15,11 +15,11 @@ use crate::texts::NONE;
 pub(super) struct Thread {
     pub calls: Calls,
     /// The open ops, outermost first. Only the last can be one of the dispatcher's.
-    pub outer: Vec<Open>,
+    pub outer: Vec<OpenSpan>,
     /// The ops inside that one.
     inner: Vec<Inner>,
     /// Annotations need not nest with ops, nor with each other. The first to end is last.
-    pub ranges: Vec<Open>,
+    pub ranges: Vec<OpenSpan>,
 }
 
 struct Inner {
@@ -30,7 +30,7 @@ struct Inner {
     end: u64,
 }
 
-pub(super) struct Open {
+pub(super) struct OpenSpan {
     pub name: u32,
     pub role: Role,
     pub start: u64,
@@ -43,11 +43,12 @@ pub(super) struct Open {
     /// The time of the ops directly inside it, if there have been any.
     inner_ns: Option<u64>,
     launches: Vec<u64>,
-    is_the_step: bool,
+    is_current_step: bool,
 }
 
-/// Rounding lets an event stick out of its parent, and neighbours overlap, so its middle decides.
-fn holds(end: u64, start: u64, duration: u64) -> bool {
+/// Whether a span that ends at `end` contains an event. Rounding lets an event stick out of its
+/// parent, and neighbours overlap, so the event's midpoint decides.
+fn contains(end: u64, start: u64, duration: u64) -> bool {
     start.saturating_add(duration / 2) <= end && (start < end || duration == 0)
 }
 
@@ -72,7 +73,7 @@ impl Replay<'_> {
         }
         // An epoch's range begins within one of the profiler's steps, and does not end it.
         let may_outlast = is_range && !matches!(role, Role::Step(_));
-        self.settle_apart(
+        self.close_spans_and_ranges(
             id,
             start,
             duration,
@@ -81,18 +82,17 @@ impl Replay<'_> {
         let thread = &mut self.threads[id as usize];
         let parent_end =
             thread.inner.last().map(|it| it.end).or(thread.outer.last().map(|it| it.end));
-        let end = start
-            .saturating_add(duration)
-            .min(parent_end.filter(|_| !is_range).unwrap_or(u64::MAX));
+        let max_end = if is_range { u64::MAX } else { parent_end.unwrap_or(u64::MAX) };
+        let end = start.saturating_add(duration).min(max_end);
         if !is_range && thread.outer.last().is_some_and(|outer| outer.role == Role::Op) {
             thread.inner.push(Inner { name, start, duration, end });
         } else {
             let role = if is_range && role == Role::Op { Role::Other } else { role };
             let position = thread.calls.position(start, &mut self.callees, &mut self.out);
-            let is_the_step =
+            let is_current_step =
                 matches!(role, Role::Step(index) if self.steps.begin(index, start, &mut self.out));
-            let (inner_ns, launches) = Default::default();
-            let open = Open {
+
+            let open = OpenSpan {
                 name,
                 role,
                 start,
@@ -102,9 +102,9 @@ impl Replay<'_> {
                 shapes,
                 sequence,
                 position,
-                inner_ns,
-                launches,
-                is_the_step,
+                inner_ns: None,
+                launches: Vec::new(),
+                is_current_step,
             };
             if let Role::Fetch { from_workers } = role {
                 let kind = if from_workers { MarkKind::FetchFromWorkers } else { MarkKind::Fetch };
@@ -112,11 +112,14 @@ impl Replay<'_> {
                 self.out.emit(Mark { thread: ThreadId(id), stack, kind });
             }
             // A custom function's node of the backward graph belongs to no op.
-            self.forward
-                .extend(sequence.filter(|_| role == Role::Other).map(|count| (count, None)));
+            if role == Role::Other
+                && let Some(sequence) = sequence
+            {
+                self.forward.insert(sequence, None);
+            }
             let thread = &mut self.threads[id as usize];
             if is_range {
-                let ends_first = |it: &&Open| !holds(it.end, start, duration);
+                let ends_first = |it: &&OpenSpan| !contains(it.end, start, duration);
                 let at =
                     thread.ranges.len() - thread.ranges.iter().rev().take_while(ends_first).count();
                 thread.ranges.insert(at, open);
@@ -131,31 +134,33 @@ impl Replay<'_> {
     }
 
     pub(super) fn launch(&mut self, thread: u32, time: u64, correlation: u64) {
-        self.settle(thread, time, 0);
+        self.close_spans(thread, time, 0);
         self.steps.note_work();
         let open = self.threads[thread as usize].outer.last_mut();
         let launcher = if open.is_some() { Launcher::Running } else { Launcher::Ended(None) };
-        // Zero stands for none, and would claim every kernel that has none.
+        // Zero means no correlation id, and would match every kernel that lacks one.
         if correlation > 0 {
-            open.into_iter().for_each(|open| open.launches.push(correlation));
+            if let Some(open) = open {
+                open.launches.push(correlation);
+            }
             self.device.launches.insert(correlation, launcher);
         }
     }
 
-    /// Ends whatever of a thread's does not hold an event.
-    pub(super) fn settle(&mut self, id: u32, start: u64, duration: u64) {
-        self.settle_apart(id, start, duration, duration);
+    /// Ends every open span of a thread that does not contain the given event.
+    pub(super) fn close_spans(&mut self, id: u32, start: u64, duration: u64) {
+        self.close_spans_and_ranges(id, start, duration, duration);
     }
 
-    /// The same, where a range need only hold so much of the event.
-    fn settle_apart(&mut self, id: u32, start: u64, duration: u64, for_ranges: u64) {
+    /// As [`Self::close_spans`], but a range need only contain the event's first `range_duration`.
+    fn close_spans_and_ranges(&mut self, id: u32, start: u64, duration: u64, range_duration: u64) {
         loop {
             let thread = &mut self.threads[id as usize];
             let [outer, range] =
-                [(&thread.outer, duration), (&thread.ranges, for_ranges)].map(|(all, held)| {
-                    all.last().map(|it| it.end).filter(|&end| !holds(end, start, held))
+                [(&thread.outer, duration), (&thread.ranges, range_duration)].map(|(all, held)| {
+                    all.last().map(|it| it.end).filter(|&end| !contains(end, start, held))
                 });
-            let has_ended = |it: &mut Inner| outer.is_some() || !holds(it.end, start, duration);
+            let has_ended = |it: &mut Inner| outer.is_some() || !contains(it.end, start, duration);
             if let Some(Inner { name, start, duration, .. }) = thread.inner.pop_if(has_ended) {
                 let depth = (thread.inner.len() + 1).min(u16::MAX.into()) as u16;
                 let (name, start) = (self.out.name(name), self.out.time(start));
@@ -174,14 +179,14 @@ impl Replay<'_> {
         }
     }
 
-    fn end_outer(&mut self, thread: u32, open: Open) {
+    fn end_outer(&mut self, thread: u32, open: OpenSpan) {
         if let Some(parent) = self.threads[thread as usize].outer.last_mut() {
             parent.inner_ns = Some(parent.inner_ns.unwrap_or(0).saturating_add(open.duration));
         }
-        let does_the_work =
+        let counts_as_op =
             matches!(open.role, Role::Op | Role::Other | Role::Backward | Role::Compiled);
         let op = match open.inner_ns {
-            None if does_the_work => Some(self.end_op(thread, &open)),
+            None if counts_as_op => Some(self.end_op(thread, &open)),
             inner_ns => {
                 self.end_range(
                     thread,
@@ -196,8 +201,8 @@ impl Replay<'_> {
             .for_each(|&launch| self.device.launches.insert(launch, Launcher::Ended(op)));
     }
 
-    /// One with a `self_ns` counts as an op too.
-    fn end_range(&mut self, thread: u32, open: &Open, self_ns: Option<u64>) {
+    /// Writes a range. With a `self_ns`, it is written as an [`OuterOp`] too.
+    fn end_range(&mut self, thread: u32, open: &OpenSpan, self_ns: Option<u64>) {
         let kind = match open.role {
             Role::Backward => RangeKind::BackwardNode,
             Role::OptimizerStep => RangeKind::Optimizer,
@@ -205,13 +210,14 @@ impl Replay<'_> {
             Role::Compiled => RangeKind::Compiled,
             _ => RangeKind::Named,
         };
-        let (name, start) = (self.out.name(open.name), self.out.time(open.start));
+        let name = self.out.name(open.name);
+        let start = self.out.time(open.start);
         let duration_ns = self.out.duration(open.duration);
         self.out.emit(Range { name, thread: ThreadId(thread), kind, start, duration_ns });
         if let Some(self_ns) = self_ns.map(|own| self.out.duration(own)) {
             self.out.emit(OuterOp { name, duration_ns, self_ns });
         }
-        if open.is_the_step {
+        if open.is_current_step {
             self.steps.end(StepCause::Explicit, open.end, &mut self.out);
         } else if open.role == Role::OptimizerStep {
             self.steps.optimizer_stepped(open.name, open.end, &mut self.out);

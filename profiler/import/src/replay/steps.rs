@@ -2,21 +2,21 @@
 
 use dltop_trace::{StepBegin, StepCause, StepEnd};
 
-use super::out::Out;
+use super::out::RecordWriter;
 
 #[derive(Default)]
 pub(super) struct Steps {
-    /// Whether a step is under way, and whether it has done anything.
+    /// `Some` while a step is open, holding whether it has done any work.
     open: Option<bool>,
     next_index: u64,
     /// The optimiser whose steps count.
     optimizer: Option<u32>,
-    pub follow_the_optimizer: bool,
+    pub uses_optimizer_steps: bool,
 }
 
 impl Steps {
-    /// Gives `false` if a step is under way already.
-    pub fn begin(&mut self, index: Option<u64>, time: u64, out: &mut Out<'_>) -> bool {
+    /// Begins a step. Returns `false` if one is open already.
+    pub fn begin(&mut self, index: Option<u64>, time: u64, out: &mut RecordWriter<'_>) -> bool {
         if self.open.is_some() {
             return false;
         }
@@ -31,8 +31,9 @@ impl Steps {
         self.open = self.open.and(Some(true));
     }
 
-    /// The profiler begins one more step as it is told of the last, and that one is empty.
-    pub fn end(&mut self, cause: StepCause, time: u64, out: &mut Out<'_>) {
+    /// Ends the open step, abandoning it if it did no work: after the last real step, the profiler
+    /// begins one more that stays empty.
+    pub fn end(&mut self, cause: StepCause, time: u64, out: &mut RecordWriter<'_>) {
         let Some(has_worked) = self.open.take() else { return };
         let cause = if has_worked { cause } else { StepCause::Abandoned };
         self.next_index += u64::from(cause != StepCause::Abandoned);
@@ -45,8 +46,8 @@ impl Steps {
         });
     }
 
-    pub fn optimizer_stepped(&mut self, name: u32, time: u64, out: &mut Out<'_>) {
-        if self.follow_the_optimizer && *self.optimizer.get_or_insert(name) == name {
+    pub fn optimizer_stepped(&mut self, name: u32, time: u64, out: &mut RecordWriter<'_>) {
+        if self.uses_optimizer_steps && *self.optimizer.get_or_insert(name) == name {
             self.end(StepCause::Optimizer, time, out);
             self.begin(None, time, out);
         }

@@ -5,73 +5,87 @@ use foldhash::HashMap;
 use serde_json::Value;
 use smallvec::SmallVec;
 
-use super::out::Out;
-use crate::execution::{Flow, Lineage};
-use crate::texts::Texts;
+use super::out::RecordWriter;
+use crate::execution::{Lineage, ResolvedCall};
+use crate::texts::StringTable;
 
 pub(super) struct Tensors {
-    shapes: Texts,
+    shapes: StringTable,
     /// A Kineto trace does not say where a tensor is.
     device: &'static str,
     inputs: HashMap<u32, SmallVec<[Input; 3]>>,
     pub lineage: Option<Lineage>,
     layouts: HashMap<LayoutId, LayoutId>,
-    /// The id in the records of each of the lineage's own.
+    /// Maps the lineage's ids to the ids in the records.
     ids: Recent<u64, OpId>,
 }
 
 impl Tensors {
-    pub fn new(shapes: Texts, has_kernels: bool, lineage: Option<Lineage>) -> Self {
-        let (device, (inputs, layouts)) =
-            (if has_kernels { "?" } else { "cpu" }, Default::default());
-        Self { shapes, device, inputs, lineage, layouts, ids: Recent::new(1 << 18) }
+    pub fn new(shapes: StringTable, has_kernels: bool, lineage: Option<Lineage>) -> Self {
+        Self {
+            shapes,
+            device: if has_kernels { "?" } else { "cpu" },
+            inputs: HashMap::default(),
+            lineage,
+            layouts: HashMap::default(),
+            ids: Recent::new(1 << 18),
+        }
     }
 
     pub fn have_identity(&self) -> bool {
         self.lineage.is_some()
     }
 
-    /// Numbers an op, and fills in what it read and made. Gives a digest of its arguments.
-    pub fn describe(&mut self, op: &mut Op, link: u64, shapes: u32, out: &mut Out<'_>) -> u64 {
-        let flow = self.lineage.as_mut().and_then(|it| it.flow(link, out.names.get(op.name.0)));
+    /// Numbers an op, and fills in what it read and made. Returns a digest of its arguments.
+    pub fn describe(
+        &mut self,
+        op: &mut Op,
+        link: u64,
+        shapes: u32,
+        out: &mut RecordWriter<'_>,
+    ) -> u64 {
+        let resolved =
+            self.lineage.as_mut().and_then(|it| it.resolve(link, out.names.get(op.name.0)));
         for Escape { producer, kind } in self.lineage.iter_mut().flat_map(Lineage::escapes) {
-            self.ids
-                .get(producer.0)
-                .into_iter()
-                .for_each(|&mut producer| out.emit(Escape { producer, kind }));
+            if let Some(&mut producer) = self.ids.get(producer.0) {
+                out.emit(Escape { producer, kind });
+            }
         }
-        let Some(Flow { id, value, flags, mut inputs, mut outputs, constants }) = flow else {
+        let Some(ResolvedCall { id, value, flags, mut inputs, mut outputs, constants }) = resolved
+        else {
             op.id = out.next_op();
             let read = || inputs_of(self.shapes.get(shapes), self.device, out);
-            (op.value, op.inputs) =
-                (op.id.as_value(), self.inputs.entry(shapes).or_insert_with(read).clone());
+            op.value = op.id.as_value();
+            op.inputs = self.inputs.entry(shapes).or_insert_with(read).clone();
             return shapes.into();
         };
         let mut digest = constants;
         for input in &mut inputs {
-            (input.producer, input.value) =
-                (self.id(input.producer.0, out), self.id(input.value.0, out).as_value());
+            input.producer = self.id(input.producer.0, out);
+            input.value = self.id(input.value.0, out).as_value();
             input.layout = self.layout(input.layout, out);
             digest = digest.wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ u64::from(input.layout.0);
         }
         outputs.iter_mut().for_each(|output| output.layout = self.layout(output.layout, out));
         op.value = self.id(value.0, out).as_value();
         op.id = if value == id.as_value() { OpId(op.value.0) } else { self.id(id.0, out) };
-        (op.flags, op.inputs, op.outputs) = (flags, inputs, outputs);
+        op.flags = flags;
+        op.inputs = inputs;
+        op.outputs = outputs;
         digest
     }
 
-    fn id(&mut self, own: u64, out: &mut Out<'_>) -> OpId {
-        self.ids.get(own).copied().unwrap_or_else(|| {
+    fn id(&mut self, lineage_id: u64, out: &mut RecordWriter<'_>) -> OpId {
+        self.ids.get(lineage_id).copied().unwrap_or_else(|| {
             let id = out.next_op();
-            self.ids.insert(own, id);
+            self.ids.insert(lineage_id, id);
             id
         })
     }
 
-    fn layout(&mut self, own: LayoutId, out: &mut Out<'_>) -> LayoutId {
-        *self.layouts.entry(own).or_insert_with(|| {
-            let text = self.lineage.as_ref().map_or("", |it| it.nodes.layouts.get(own.0));
+    fn layout(&mut self, lineage_id: LayoutId, out: &mut RecordWriter<'_>) -> LayoutId {
+        *self.layouts.entry(lineage_id).or_insert_with(|| {
+            let text = self.lineage.as_ref().map_or("", |it| it.nodes.layouts.get(lineage_id.0));
             let parts: Value = serde_json::from_str(text).unwrap_or_default();
             let [kind, device] = [1, 3].map(|at| parts[at].as_str().unwrap_or("?"));
             layout(&parts[0], element(kind).unwrap_or((kind, 1)), &parts[2], device, out)
@@ -79,8 +93,8 @@ impl Tensors {
     }
 }
 
-/// Shapes prove nothing, so these come from no op and hold no known value.
-fn inputs_of(shapes: &str, device: &str, out: &mut Out<'_>) -> SmallVec<[Input; 3]> {
+/// Inputs from shapes alone. Equal shapes prove nothing, so these have no producer and no value.
+fn inputs_of(shapes: &str, device: &str, out: &mut RecordWriter<'_>) -> SmallVec<[Input; 3]> {
     let lists: Value = serde_json::from_str(shapes).unwrap_or_default();
     let kinds = lists[1].as_array().into_iter().flatten().enumerate();
     let tensors = kinds.filter_map(|(at, kind)| Some((at, element(kind.as_str()?)?)));
@@ -100,7 +114,7 @@ fn layout(
     (dtype, element_bytes): (&str, u8),
     strides: &Value,
     device: &str,
-    out: &mut Out<'_>,
+    out: &mut RecordWriter<'_>,
 ) -> LayoutId {
     let [shape, strides] = [shape, strides].map(|list| list.as_array().into_iter().flatten());
     let tensor = TensorType {
@@ -114,8 +128,8 @@ fn layout(
 }
 
 /// The name and size of an element, from its type in C++.
-fn element(written: &str) -> Option<(&'static str, u8)> {
-    Some(match written.trim_start_matches("c10::") {
+fn element(cpp_type: &str) -> Option<(&'static str, u8)> {
+    Some(match cpp_type.trim_start_matches("c10::") {
         "float" => ("f32", 4),
         "double" => ("f64", 8),
         "Half" => ("f16", 2),
