@@ -1,13 +1,14 @@
 //! Any bytes as the records of a chunk. In a file, the checksums would turn nearly all away.
 #![no_main]
 
+use dltop_analysis::profile::Granularity;
 use dltop_analysis::{Analysis, Options};
 use dltop_trace::format::{self, Item};
 use dltop_trace::{Process, Role, Sees, StreamId};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let mut options = Options::default();
-    (options.usage, options.profile) = (true, true);
+    options.profile = Granularity::Full;
     let (mut analysis, stream) = (Analysis::new(options), StreamId(1));
     let (command, framework, sees) = (Vec::new(), String::new(), Sees::all());
     let process = Process {

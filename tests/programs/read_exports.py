@@ -62,6 +62,19 @@ def parquet(folder):
     }
 
 
+def process(folder, pid):
+    """The steps, the peak memory and the totals by module of one process in Parquet tables."""
+
+    def query(columns, table, rest=""):
+        files = f"read_parquet('{folder}/{table}/*/*.parquet')"
+        return duckdb.sql(f"select {columns} from {files} where pid = {pid} {rest}").fetchall()
+
+    steps = query("distinct step", "ops", "and step is not null order by step")
+    [[peak]] = query("max(live_bytes)", "allocations")
+    modules = query("scope, count(*), sum(duration_ns)", "ops", "and scope is not null group by 1")
+    return [[step for (step,) in steps], peak, {name: totals for name, *totals in modules}]
+
+
 def dot(path):
     """Each edge: the name and the line of its two ends, and its style."""
 
@@ -79,5 +92,5 @@ def dot(path):
     ]
 
 
-readers = {"chrome": chrome, "dot": dot, "folded": folded, "parquet": parquet}
-print(json.dumps(readers[sys.argv[1]](sys.argv[2])))
+readers = {"chrome": chrome, "dot": dot, "folded": folded, "parquet": parquet, "process": process}
+print(json.dumps(readers[sys.argv[1]](*sys.argv[2:])))

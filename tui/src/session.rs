@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use dltop_analysis::{Analysis, Options, Summary};
-use dltop_explore::Winder;
+use dltop_explore::StoreWriter;
 use dltop_trace::StreamId;
 use dltop_trace::format::{Decoder, Piece};
 
@@ -24,7 +24,7 @@ pub struct Session {
     /// A failure to save, which does not end the watching.
     failure: Option<anyhow::Error>,
     heard_a_process: bool,
-    winder: Option<Winder>,
+    writer: Option<StoreWriter>,
     pieces: u64,
 }
 
@@ -38,7 +38,7 @@ impl Session {
             analysis,
             failure: None,
             heard_a_process: false,
-            winder: None,
+            writer: None,
             pieces: 0,
         }
     }
@@ -51,15 +51,15 @@ impl Session {
         }
     }
 
-    /// Keeps the source out of all that it analyses, tapes and saves, if `wanted`.
+    /// Keeps the source out of all that it analyses, stores and saves, if `wanted`.
     pub fn without_source(mut self, wanted: bool) -> Self {
         self.redaction.drops_source = wanted;
         self
     }
 
-    /// Also keeps what it analyses on a tape.
-    pub fn taped(self, winder: Option<Winder>) -> Self {
-        Self { winder, ..self }
+    /// Also keeps what it analyses in a store.
+    pub fn storing(self, writer: Option<StoreWriter>) -> Self {
+        Self { writer, ..self }
     }
 
     /// Processes the pieces that are ready, or sleeps briefly. Returns `false` once the run is
@@ -85,8 +85,8 @@ impl Session {
                 self.failure = Some(failure);
             }
             if let Some((decoder, analysis)) = &mut self.analysis {
-                match &mut self.winder {
-                    Some(winder) => winder.take(piece, decoder, |item| analysis.feed(item)),
+                match &mut self.writer {
+                    Some(writer) => writer.add(piece, decoder, analysis),
                     None => decoder.decode(piece, |item| analysis.feed(item)),
                 }
             }

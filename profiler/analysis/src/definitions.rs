@@ -1,12 +1,15 @@
 //! What the ids in a process's events stand for.
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeMap;
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use dltop_loops::{Outline, Position};
-use dltop_trace::{Frame, LayoutId, Location, NameId, Owner, Record, StackId, StepEnd, TensorType};
+use dltop_trace::{
+    Frame, Layout, LayoutId, Location, Name, NameId, Owner, Skeleton, Source, StackId, StepEnd,
+    TensorType,
+};
 use foldhash::fast::FixedState;
 use foldhash::{HashMap, HashSet};
 
@@ -35,7 +38,7 @@ pub struct Tensor {
     /// The length and the stride of its last axis.
     pub(crate) row: Option<(u64, i64)>,
     /// A hash of `text`.
-    key: u64,
+    pub(crate) key: u64,
 }
 
 struct File {
@@ -43,42 +46,49 @@ struct File {
     outline: OnceCell<Outline>,
 }
 
+/// The names, stacks, tensor types and source files of one process.
 #[derive(Default)]
-pub(crate) struct Definitions {
+pub struct Definitions {
     names: HashMap<NameId, Arc<str>>,
     frames: HashMap<StackId, Frame>,
     tensors: HashMap<LayoutId, Arc<Tensor>>,
     files: HashMap<NameId, File>,
     user_files: HashSet<NameId>,
-    levels: HashMap<StackId, Arc<[Level]>>,
+    levels: RefCell<HashMap<StackId, Arc<[Level]>>>,
 }
 
 impl Definitions {
-    pub fn define(&mut self, record: Record) {
-        match record {
-            Record::Name(name) => _ = self.names.insert(name.id, text::harmless(&name.text).into()),
-            Record::Frame(frame) if self.is_whole(&frame) => {
-                let Location { file, owner, .. } = frame.location;
-                self.user_files.extend((owner == Owner::User).then_some(file));
-                self.frames.insert(frame.id, frame);
-            }
-            Record::Layout(layout) => {
-                self.tensors.insert(layout.id, Arc::new(self.describe(&layout.tensor)));
-            }
-            Record::Source(source) => {
-                self.files.entry(source.file).or_insert_with(|| File {
-                    text: Some(text::harmless_source(&source.text).into()),
-                    outline: OnceCell::new(),
-                });
-            }
-            Record::Skeleton(mut skeleton) => {
-                skeleton.blocks.iter_mut().for_each(|it| it.name = text::harmless(&it.name));
-                let outline = |skeleton| OnceCell::from(Outline::from(skeleton));
-                let file = self.files.entry(skeleton.file);
-                file.or_insert_with(|| File { text: None, outline: outline(skeleton) });
-            }
-            _ => {}
+    pub(crate) fn add_name(&mut self, name: &Name) {
+        self.names.insert(name.id, text::harmless(&name.text).into());
+    }
+
+    pub(crate) fn add_frame(&mut self, frame: Frame) {
+        if !self.is_whole(&frame) {
+            return;
         }
+        if frame.location.owner == Owner::User {
+            self.user_files.insert(frame.location.file);
+        }
+        self.frames.insert(frame.id, frame);
+    }
+
+    pub(crate) fn add_layout(&mut self, layout: &Layout) {
+        self.tensors.insert(layout.id, Arc::new(self.describe(&layout.tensor)));
+    }
+
+    pub(crate) fn add_source(&mut self, source: &Source) {
+        self.files.entry(source.file).or_insert_with(|| File {
+            text: Some(text::harmless_source(&source.text).into()),
+            outline: OnceCell::new(),
+        });
+    }
+
+    pub(crate) fn add_skeleton(&mut self, mut skeleton: Skeleton) {
+        for block in &mut skeleton.blocks {
+            block.name = text::harmless(&block.name);
+        }
+        let file = self.files.entry(skeleton.file);
+        file.or_insert_with(|| File { text: None, outline: Outline::from(skeleton).into() });
     }
 
     /// A stack is greater than its caller, which rules cycles out. One that has lost a part to
@@ -88,36 +98,28 @@ impl Definitions {
         frame.caller.is_none_or(is_known) && self.names.contains_key(&frame.location.file)
     }
 
+    /// The text of a name, without control characters.
     pub fn name(&self, id: NameId) -> Arc<str> {
         self.names.get(&id).cloned().unwrap_or_else(|| "?".into())
     }
 
     /// An op's name without its namespace.
-    pub fn op(&self, id: NameId) -> &str {
+    pub(crate) fn op(&self, id: NameId) -> &str {
         self.names.get(&id).map_or("?", |name| name.strip_prefix("aten::").unwrap_or(name))
     }
 
-    pub fn tensor(&self, id: LayoutId) -> Arc<Tensor> {
+    pub(crate) fn tensor(&self, id: LayoutId) -> Arc<Tensor> {
         self.tensors.get(&id).cloned().unwrap_or_default()
     }
 
-    pub fn bytes(&self, id: LayoutId) -> u64 {
-        self.tensors.get(&id).map_or(0, |tensor| tensor.bytes)
-    }
-
-    /// Equal for tensors of one element type and shape, in every segment.
-    pub fn type_key(&self, id: LayoutId) -> u64 {
-        self.tensors.get(&id).map_or(0, |tensor| tensor.key)
-    }
-
     /// The path and text of each of the user's own files.
-    pub fn user_sources(&self) -> Vec<(Arc<str>, Arc<str>)> {
+    pub(crate) fn user_sources(&self) -> Vec<(Arc<str>, Arc<str>)> {
         let source = |&name: &NameId| Some((self.name(name), self.files.get(&name)?.text.clone()?));
         self.user_files.iter().filter_map(source).collect()
     }
 
     /// The frames of a stack, innermost first.
-    pub fn frames(&self, stack: Option<StackId>) -> impl Iterator<Item = &Frame> {
+    pub(crate) fn frames(&self, stack: Option<StackId>) -> impl Iterator<Item = &Frame> {
         let frame = |stack: Option<StackId>| self.frames.get(&stack?);
         std::iter::successors(frame(stack), move |inner| frame(inner.caller)).take(DEEPEST)
     }
@@ -133,7 +135,7 @@ impl Definitions {
     }
 
     /// Those frames as places, outermost first.
-    pub fn own_places(&self, stack: StackId) -> Vec<Place> {
+    pub(crate) fn own_places(&self, stack: StackId) -> Vec<Place> {
         let mut places: Vec<_> =
             self.own_frames(Some(stack)).map(|each| self.place(&each.location)).collect();
         places.reverse();
@@ -141,7 +143,7 @@ impl Definitions {
     }
 
     /// The innermost line of the user's own on each stack, each once and in order.
-    pub fn user_places(&self, stacks: impl Iterator<Item = StackId>) -> Vec<Place> {
+    pub(crate) fn user_places(&self, stacks: impl Iterator<Item = StackId>) -> Vec<Place> {
         let innermost = |stack| {
             let mut frames = self.frames(Some(stack));
             frames.find(|frame| frame.location.owner == Owner::User).map(|frame| frame.location)
@@ -152,12 +154,12 @@ impl Definitions {
     }
 
     /// Whether the framework's own code, and not its caller's, stands at the top of a stack.
-    pub fn is_inside_framework(&self, stack: Option<StackId>) -> bool {
+    pub(crate) fn is_inside_framework(&self, stack: Option<StackId>) -> bool {
         self.frames(stack).next().is_none_or(|frame| frame.location.owner == Owner::Framework)
     }
 
     /// Whether a stack runs a function whose file or name ends so.
-    pub fn passes_through(&self, stack: StackId, ending: &str) -> bool {
+    pub(crate) fn passes_through(&self, stack: StackId, ending: &str) -> bool {
         let names = self
             .frames(Some(stack))
             .flat_map(|frame| [Some(frame.location.file), frame.location.function]);
@@ -165,13 +167,13 @@ impl Definitions {
     }
 
     /// Whether a test can end a loop early.
-    pub fn may_stop_early(&self, level: &Level) -> bool {
+    pub(crate) fn may_stop_early(&self, level: &Level) -> bool {
         self.outline(level.file).is_none_or(|outline| outline.may_stop_early(&level.found))
     }
 
     /// The loops that a stack is running, outermost first.
-    pub fn levels(&mut self, stack: StackId) -> Arc<[Level]> {
-        if let Some(levels) = self.levels.get(&stack) {
+    pub(crate) fn levels(&self, stack: StackId) -> Arc<[Level]> {
+        if let Some(levels) = self.levels.borrow().get(&stack) {
             return levels.clone();
         }
         let mut levels = Vec::new();
@@ -184,12 +186,12 @@ impl Definitions {
             }
         }
         let levels: Arc<[Level]> = levels.into_iter().take(DEEPEST).rev().collect();
-        self.levels.insert(stack, levels.clone());
+        self.levels.borrow_mut().insert(stack, levels.clone());
         levels
     }
 
     /// The loop of which a step was a pass, after those around it.
-    pub fn step_loops(&mut self, end: &StepEnd) -> Vec<Level> {
+    pub(crate) fn step_loops(&self, end: &StepEnd) -> Vec<Level> {
         let mut levels = end.stack.map(|at| self.levels(at)).unwrap_or_default().to_vec();
         if let Some(line) = end.loop_line {
             while levels.pop_if(|level| level.found.line != line).is_some() {}
@@ -198,7 +200,7 @@ impl Definitions {
     }
 
     /// Whether `at` is in the function that holds a loop, and outside that loop.
-    pub fn is_beside(&self, at: &Location, level: &Level) -> bool {
+    pub(crate) fn is_beside(&self, at: &Location, level: &Level) -> bool {
         let lines = level.found.line..=level.found.last_line;
         let same_function = |outline: &Outline| {
             let header = Position { line: level.found.line, column: 0 };
@@ -209,7 +211,7 @@ impl Definitions {
             && self.outline(at.file).is_some_and(same_function)
     }
 
-    pub fn place(&self, at: &Location) -> Place {
+    pub(crate) fn place(&self, at: &Location) -> Place {
         let parsed = || self.outline(at.file)?.function_at(position(at)).map(Arc::from);
         Place {
             file: self.name(at.file),
@@ -227,7 +229,7 @@ impl Definitions {
     }
 
     /// The first line of a loop.
-    pub fn loop_place(&self, level: &Level) -> Place {
+    pub(crate) fn loop_place(&self, level: &Level) -> Place {
         let &Level { file, function, owner, found, .. } = level;
         self.place(&Location { file, function, line: found.line, column: 0, end_column: 0, owner })
     }

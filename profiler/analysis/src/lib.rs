@@ -20,37 +20,32 @@
 //! ```
 
 mod definitions;
-mod detail;
-mod detail_reader;
 mod device;
 mod finding;
 mod graph;
-mod live_bytes;
 mod nesting;
-mod op_totals;
 mod process;
 pub mod profile;
 mod ranks;
+pub mod resolve;
 mod rules;
 mod run;
-mod spans;
+mod step_reader;
+mod step_trace;
 mod summary;
 pub mod text;
 mod timeline;
-mod usage;
 
-pub use definitions::Tensor;
-pub use detail::{Detail, LoopId, Operand, Span, SpanKind, Stack, StackFrame, Traced};
-pub use detail_reader::DetailReader;
+pub use definitions::{Definitions, Tensor};
 pub use device::{DeviceSummary, DeviceTime, KernelTotal, WaitTotal};
 pub use finding::{Advice, Evidence, Finding, Origin, Place, Read, Remedy, Site};
-pub use live_bytes::LiveBytes;
-pub use op_totals::OpTotal;
+pub use profile::by_op::OpTotal;
+pub use profile::spans::SpanTotal;
 pub use ranks::SlowestRank;
 pub use rules::nan_origin::{FlawedOp, NanOrigin};
 pub use rules::{Page, Rule};
-pub use run::{Analysis, Options};
-pub use spans::SpanTotal;
+pub use run::{Analysis, Observer, Options};
+pub use step_reader::StepReader;
+pub use step_trace::{LoopId, Span, SpanKind, StackFrame, StepTrace, TracedOp};
 pub use summary::{ProcessSummary, Summary, Totals};
 pub use timeline::{Step, StepFigures, StepLoop};
-pub use usage::{Amounts, Usage};

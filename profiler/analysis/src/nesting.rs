@@ -10,6 +10,7 @@ use dltop_trace::{Frame, Location, LoopEntry, NameId, Owner, Sees, StackId, Thre
 use foldhash::HashMap;
 
 use crate::definitions::Definitions;
+use crate::resolve::Context;
 
 /// Past this many threads, where the idle ones stood is forgotten as a stretch ends.
 pub(crate) const MOST_THREADS: usize = 1024;
@@ -58,15 +59,10 @@ pub(crate) struct Threads {
 
 impl Threads {
     /// Notes where a thread stands, and gives the entries of the loops around it.
-    pub fn follow(
-        &mut self,
-        thread: ThreadId,
-        stack: StackId,
-        definitions: &mut Definitions,
-        sees: Sees,
-    ) -> Entries {
+    pub fn follow(&mut self, thread: ThreadId, stack: StackId, context: &Context) -> Entries {
+        let definitions = &context.definitions;
         let nesting = self.nesting.entry(thread).or_default();
-        if !sees.contains(Sees::WHOLE_STACKS)
+        if !context.process.sees.contains(Sees::WHOLE_STACKS)
             && let Some(frame) = definitions.frames(Some(stack)).next()
             && frame.caller.is_none()
         {
@@ -77,7 +73,7 @@ impl Threads {
         nesting.enter(&definitions.levels(stack), &mut self.next_entry)
     }
 
-    pub fn enter_anew(&mut self, entry: &LoopEntry, definitions: &mut Definitions) {
+    pub fn enter_anew(&mut self, entry: &LoopEntry, definitions: &Definitions) {
         let levels = definitions.levels(entry.stack);
         let entered = levels.iter().rfind(|level| level.found.line == entry.line);
         if let Some((nesting, entered)) = self.nesting.get_mut(&entry.thread).zip(entered) {
@@ -85,9 +81,11 @@ impl Threads {
         }
     }
 
-    /// Leaves the loops of every thread but those that `stay`.
-    pub fn retain(&mut self, stays: impl Fn(ThreadId) -> bool) {
-        keep_threads(&mut self.nesting, |thread, _| stays(thread));
+    /// Threads come and go, and no record says when one has gone.
+    pub fn forget_all_except(&mut self, active: &[Option<ThreadId>]) {
+        if self.nesting.len() > MOST_THREADS {
+            keep_threads(&mut self.nesting, |thread, _| active.contains(&Some(thread)));
+        }
     }
 
     pub fn leave_all(&mut self) {

@@ -9,7 +9,7 @@ use crate::profile::Profile;
 use crate::rules::repeats::LEAST_COMPARABLE_STEPS;
 use crate::{
     DeviceSummary, Finding, KernelTotal, OpTotal, Rule, SlowestRank, Step, StepFigures, StepLoop,
-    Usage, WaitTotal,
+    WaitTotal,
 };
 
 /// The state of a run, over all its processes.
@@ -145,8 +145,6 @@ pub struct ProcessSummary {
     pub findings: Vec<Finding>,
     /// The rules whose findings it may lack though the waste is there, each with the reason as a clause.
     pub unjudged: Vec<(Rule, &'static str)>,
-    /// What each op used at each line, if [`Options::usage`](crate::Options::usage) asked for it.
-    pub usage: Vec<Usage>,
     /// Where its time and memory went.
     pub profile: Arc<Profile>,
     /// Its latest steps, the oldest first.

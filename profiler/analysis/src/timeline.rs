@@ -93,7 +93,7 @@ pub(crate) fn append<T>(series: &mut VecDeque<T>, entry: T) {
 }
 
 /// Which part of a run a stretch of it counts towards.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Part {
     #[default]
     OutsideSteps,
@@ -136,28 +136,24 @@ const MOST_STEP_LOOPS: usize = 256;
 pub(crate) struct StepLoops {
     levels: Vec<Option<Level>>,
     by_part: [Vec<StepLoop>; 3],
-    /// The loop of the last step, and those around it.
-    last: Vec<Level>,
+    latest: usize,
 }
 
 impl StepLoops {
     /// The number of the innermost of `levels`, of which a step has just been a pass.
     pub fn number(&mut self, levels: &[Level]) -> usize {
-        levels.clone_into(&mut self.last);
         let level = levels.last().copied();
-        self.levels.iter().position(|known| *known == level).unwrap_or_else(|| {
-            self.levels.extend((self.levels.len() < MOST_STEP_LOOPS).then_some(level));
-            self.levels.len() - 1
-        })
+        let known = self.levels.iter().position(|known| *known == level);
+        if known.is_none() && self.levels.len() < MOST_STEP_LOOPS {
+            self.levels.push(level);
+        }
+        self.latest = known.unwrap_or(self.levels.len() - 1);
+        self.latest
     }
 
     /// The number of the loop that the last step was a pass of.
     pub fn latest(&self) -> usize {
-        self.levels.iter().position(|known| known.as_ref() == self.last.last()).unwrap_or(0)
-    }
-
-    pub fn is_around_the_last(&self, levels: &[Level]) -> bool {
-        !levels.is_empty() && levels.len() < self.last.len() && self.last.starts_with(levels)
+        self.latest
     }
 
     pub fn count(&mut self, number: usize, part: Part, figures: &StepFigures) {

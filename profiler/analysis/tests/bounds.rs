@@ -3,6 +3,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
+use dltop_analysis::profile::Granularity;
 use dltop_analysis::{Analysis, Options};
 use dltop_trace::format::Item;
 use dltop_trace::{
@@ -79,7 +80,7 @@ fn step(analysis: &mut Analysis, stream: StreamId, op: Op) {
 /// Goes round `passes` times and then as often again. Gives the bytes that each later pass has added.
 fn growth(passes: u64, mut pass: impl FnMut(&mut Analysis, u64)) -> (isize, Analysis) {
     let mut options = Options::default();
-    (options.usage, options.profile) = (true, true);
+    options.profile = Granularity::Full;
     let mut analysis = Analysis::new(options);
     analysis.feed(Item::Record(MAIN, process(1, Role::Main)));
     analysis.feed(Item::Record(MAIN, Name { id: NameId(0), text: "add".into() }.into()));
@@ -114,7 +115,7 @@ fn steps_with_a_new_shape_scope_and_thread_each_add_nothing() {
     assert_eq!(bytes, 0);
     let summary = analysis.summary();
     let lead = summary.lead().unwrap();
-    let used: u64 = lead.usage.iter().map(|usage| usage.amounts.calls).sum();
+    let used: u64 = lead.profile.sites.iter().map(|site| site.measured.calls).sum();
     let by_shape: u64 = lead.profile.shapes.iter().map(|shape| shape.cost.calls).sum();
     assert_eq!([lead.steps, used + 1, by_shape], [600_000; 3]);
 }

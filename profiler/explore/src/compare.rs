@@ -1,10 +1,11 @@
 //! Why a call was no repeat of the last one at its site.
 
-use dltop_analysis::{Detail, Operand, Traced};
+use dltop_analysis::resolve::Operand;
+use dltop_analysis::{StepTrace, TracedOp};
 use dltop_trace::{OpFlags, Phase, Scalar, Sees, TensorFlags};
 
 /// A longer chain of causes is given by its two ends.
-const MOST_LINKS: usize = 4;
+const MAX_LINKS: usize = 4;
 
 /// One step of an explanation.
 #[derive(Debug)]
@@ -17,10 +18,10 @@ pub struct Reason {
 }
 
 /// Compares an op with the last call at its site, and follows what differed back to its cause.
-pub fn why_not_a_repeat(detail: &Detail, op: usize) -> Vec<Reason> {
-    let (ops, call) = (&detail.ops, &detail.ops[op]);
+pub fn why_not_a_repeat(trace: &StepTrace, op: usize) -> Vec<Reason> {
+    let (ops, call) = (&trace.ops, &trace.ops[op]);
     let only = |text: &str| vec![Reason { text: text.to_owned(), op: None }];
-    if !detail.sees.contains(Sees::IDENTITY) {
+    if !trace.sees.contains(Sees::IDENTITY) {
         return only("This trace does not say which tensors were equal.");
     }
     if call.flags.contains(OpFlags::REFUTED) {
@@ -35,22 +36,22 @@ pub fn why_not_a_repeat(detail: &Detail, op: usize) -> Vec<Reason> {
             false => "No earlier call at this site is in this step or the recorded one before it.",
         });
     };
-    let when = if earlier < detail.first { "in the step before" } else { "earlier in this step" };
+    let when = if earlier < trace.first { "in the step before" } else { "earlier in this step" };
     let mut reasons = vec![Reason {
         text: format!("Compared with the last call here, {when}:"),
         op: Some(earlier),
     }];
     let mut pair = Some((earlier, op));
     while let Some((old, new)) = pair {
-        let (text, op, next) = difference(detail, old, new);
+        let (text, op, next) = difference(trace, old, new);
         reasons.push(Reason { text, op });
         // Producers come before their readers, so the chain ends.
         pair = next.filter(|&(_, producer)| producer < new);
     }
-    if let Some(hidden @ 2..) = (reasons.len() - 1).checked_sub(MOST_LINKS) {
+    if let Some(hidden @ 2..) = (reasons.len() - 1).checked_sub(MAX_LINKS) {
         let between =
             Reason { text: format!("… and so on through {hidden} more ops …"), op: None };
-        reasons.splice(MOST_LINKS - 1..MOST_LINKS - 1 + hidden, [between]);
+        reasons.splice(MAX_LINKS - 1..MAX_LINKS - 1 + hidden, [between]);
     }
     reasons
 }
@@ -58,8 +59,8 @@ pub fn why_not_a_repeat(detail: &Detail, op: usize) -> Vec<Reason> {
 /// What differs between two calls, the op to blame, and the two calls that made the difference.
 type Difference = (String, Option<usize>, Option<(usize, usize)>);
 
-fn difference(detail: &Detail, old: usize, new: usize) -> Difference {
-    let (before, after) = (&detail.ops[old], &detail.ops[new]);
+fn difference(trace: &StepTrace, old: usize, new: usize) -> Difference {
+    let (before, after) = (&trace.ops[old], &trace.ops[new]);
     let name = after.short_name();
     let last = |text: String| (text, Some(new), None);
     if before.inputs.len() != after.inputs.len() {
@@ -73,9 +74,11 @@ fn difference(detail: &Detail, old: usize, new: usize) -> Difference {
         return last(format!("Argument {} of `{name}` was {was}, and is now {is}.", position + 1));
     }
     let inputs = || before.inputs.iter().zip(&after.inputs).zip(1..);
-    if let Some(((was, is), number)) = inputs().find(|((was, is), _)| was.value != is.value) {
+    if let Some(((was, is), number)) =
+        inputs().find(|((was, is), _)| was.identity() != is.identity())
+    {
         let subject = format!("Input {number} of `{name}`, {},", is.tensor.text);
-        return other_value(detail, &subject, was, is);
+        return other_value(trace, &subject, was, is);
     }
     if let Some((how, number)) =
         inputs().find_map(|((was, is), at)| Some((other_view(was, is)?, at)))
@@ -95,14 +98,13 @@ fn difference(detail: &Detail, old: usize, new: usize) -> Difference {
     })
 }
 
-fn other_value(detail: &Detail, subject: &str, was: &Operand, is: &Operand) -> Difference {
+fn other_value(trace: &StepTrace, subject: &str, was: &Operand, is: &Operand) -> Difference {
     let Some(producer) = is.from else {
         let cause = "is another tensor from outside: data, or memory that can change unseen.";
         return (format!("{subject} {cause}"), None, None);
     };
-    let op = &detail.ops[producer];
-    let writes_over =
-        |input: &Operand| input.flags.contains(TensorFlags::WRITTEN) && input.value == was.value;
+    let op = &trace.ops[producer];
+    let writes_over = |input: &Operand| input.is_written() && input.identity() == was.identity();
     if op.phase == Phase::Optimizer && op.writes() {
         return (format!("{subject} was written by the optimiser's {}.", at(op)), is.from, None);
     }
@@ -110,7 +112,7 @@ fn other_value(detail: &Detail, subject: &str, was: &Operand, is: &Operand) -> D
         return (format!("{subject} was written in between by {}.", at(op)), is.from, None);
     }
     let verb = if op.writes() { "was written by" } else { "comes from" };
-    match was.from.map(|earlier| (earlier, &detail.ops[earlier])) {
+    match was.from.map(|earlier| (earlier, &trace.ops[earlier])) {
         Some((earlier, other)) if earlier != producer && other.shares_a_site_with(op) => (
             format!("{subject} {verb} {}, which differed.", at(op)),
             is.from,
@@ -143,7 +145,7 @@ fn other_view(was: &Operand, is: &Operand) -> Option<String> {
     }
 }
 
-fn at(op: &Traced) -> String {
+fn at(op: &TracedOp) -> String {
     let place = op.place().map(|place| format!(" at {place}")).unwrap_or_default();
     format!("`{}`{place}", op.short_name())
 }
@@ -156,7 +158,7 @@ fn is_same(a: Scalar, b: Scalar) -> bool {
 }
 
 /// An op's other arguments, with the items of a list in brackets.
-pub fn arguments(op: &Traced) -> String {
+pub fn arguments(op: &TracedOp) -> String {
     let argument = |items: &[(u8, Scalar)]| {
         let list = items.iter().map(|(_, item)| scalar(*item)).collect::<Vec<_>>().join(", ");
         if items.len() > 1 { format!("[{list}]") } else { list }

@@ -42,7 +42,7 @@ fn label(step: &StepView, node: &Node) -> String {
     let times = if node.times > 1 { format!(" x{}", node.times) } else { String::new() };
     let mut lines = vec![format!("{}{times}", node.title)];
     if node.kind == Kind::Site {
-        lines.extend(step.detail.ops[node.last].outputs.first().map(|it| it.text.to_string()));
+        lines.extend(step.trace.ops[node.last].outputs.first().map(|(it, _)| it.text.to_string()));
         lines.extend(node.place.as_ref().map(ToString::to_string));
     }
     lines.push(format!(

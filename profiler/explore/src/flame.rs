@@ -26,7 +26,7 @@ pub struct Row {
     pub bars: Vec<Bar>,
 }
 
-/// A stretch of time with a name.
+/// An interval of time with a name.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Bar {

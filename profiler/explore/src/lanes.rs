@@ -3,27 +3,27 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use dltop_analysis::{Detail, Span, SpanKind, Traced, text};
+use dltop_analysis::{Span, SpanKind, StepTrace, TracedOp, text};
 use dltop_trace::{KernelKind, Phase, RangeKind, Sees, ThreadId};
 
 use crate::flame::phase_name;
 use crate::{Bar, Flame, Mark, Row, Tint};
 
-const DEEPEST: usize = 64;
+const MAX_DEPTH: usize = 64;
 
 enum Event<'a> {
     Range(&'a Span),
-    Op(usize, &'a Traced),
+    Op(usize, &'a TracedOp),
     Inside(&'a Span),
 }
 
-pub(crate) fn flame(detail: &Detail, marks: &[Option<Mark>]) -> Flame {
+pub(crate) fn flame(trace: &StepTrace, marks: &[Option<Mark>]) -> Flame {
     let mut threads = BTreeMap::<ThreadId, Vec<_>>::new();
-    for (at, op) in detail.own().zip(&detail.ops[detail.first..]) {
+    for (at, op) in trace.own().zip(&trace.ops[trace.first..]) {
         let order = (op.start.0, 1, Reverse(op.duration_ns));
         threads.entry(op.thread).or_default().push((order, Event::Op(at, op)));
     }
-    for span in &detail.spans {
+    for span in &trace.spans {
         let (rank, event) = match span.kind {
             // Modules say more of the backward pass than its nodes do.
             SpanKind::Range(RangeKind::BackwardNode) => continue,
@@ -53,14 +53,14 @@ pub(crate) fn flame(detail: &Detail, marks: &[Option<Mark>]) -> Flame {
                     lane.inside(span);
                 }
                 Event::Range(span) => lane.range(span),
-                Event::Op(at, op) if detail.sees.contains(Sees::SPANS) => lane.span(at, op),
+                Event::Op(at, op) if trace.sees.contains(Sees::SPANS) => lane.span(at, op),
                 Event::Op(at, op) => lane.op(at, op, marks[at]),
                 Event::Inside(span) => lane.inside(span),
             }
         }
         lanes.push((format!("thread {}", thread.0), lane.rows));
     }
-    lanes.extend(streams(detail, marks));
+    lanes.extend(streams(trace, marks));
 
     let bars = || lanes.iter().flat_map(|(_, rows)| rows).flatten();
     let origin = bars().map(|bar| bar.start_ns).min().unwrap_or(0);
@@ -76,13 +76,13 @@ pub(crate) fn flame(detail: &Detail, marks: &[Option<Mark>]) -> Flame {
     flame
 }
 
-fn streams(detail: &Detail, marks: &[Option<Mark>]) -> Vec<(String, Vec<Vec<Bar>>)> {
+fn streams(trace: &StepTrace, marks: &[Option<Mark>]) -> Vec<(String, Vec<Vec<Bar>>)> {
     let mut streams = BTreeMap::<_, Vec<Bar>>::new();
-    for (name, kernel) in &detail.kernels {
-        let item = kernel.op.and_then(|op| detail.position(op));
+    for (name, kernel) in &trace.kernels {
+        let item = kernel.op.and_then(|op| trace.position(op));
         let tint = match (kernel.kind, item) {
             (KernelKind::Communication | KernelKind::Copy, _) => Tint::Waiting,
-            (_, Some(op)) => tint(&detail.ops[op], marks[op]),
+            (_, Some(op)) => tint(&trace.ops[op], marks[op]),
             (_, None) => Tint::Work(Phase::Forward),
         };
         let (start_ns, length_ns, label) =
@@ -106,7 +106,7 @@ fn modules(path: &str) -> impl Iterator<Item = &str> {
     dots.chain([path.len()]).map(move |end| &path[std::mem::replace(&mut start, end + 1)..end])
 }
 
-fn tint(op: &Traced, mark: Option<Mark>) -> Tint {
+fn tint(op: &TracedOp, mark: Option<Mark>) -> Tint {
     mark.filter(|&mark| mark != Mark::Fused).map_or(Tint::Work(op.phase), Tint::Marked)
 }
 
@@ -137,12 +137,13 @@ impl<'a> Lane<'a> {
         }
     }
 
-    fn op(&mut self, at: usize, op: &'a Traced, mark: Option<Mark>) {
+    fn op(&mut self, at: usize, op: &'a TracedOp, mark: Option<Mark>) {
         self.leave_ranges(op.start.0);
         let (start_ns, length_ns, item) = (op.start.0, op.duration_ns, Some(at));
-        let own = Bar { start_ns, length_ns, label: op.name.clone(), tint: tint(op, mark), item };
-        let modules = op.scope.iter().flat_map(|scope| modules(scope));
-        let room = DEEPEST.saturating_sub(self.ranges.len()) / 2;
+        let own =
+            Bar { start_ns, length_ns, label: op.full_name.clone(), tint: tint(op, mark), item };
+        let modules = op.module.iter().flat_map(|scope| modules(scope));
+        let room = MAX_DEPTH.saturating_sub(self.ranges.len()) / 2;
         let mut depth = 0;
         for name in [phase_name(op.phase)].into_iter().chain(modules).take(room) {
             let row = self.ranges.len() + depth;
@@ -166,9 +167,9 @@ impl<'a> Lane<'a> {
     }
 
     /// An op that is a program's span, and holds the ops that start before it ends.
-    fn span(&mut self, at: usize, op: &Traced) {
+    fn span(&mut self, at: usize, op: &TracedOp) {
         self.leave_ranges(op.start.0);
-        let (start_ns, length_ns, label) = (op.start.0, op.duration_ns, op.name.clone());
+        let (start_ns, length_ns, label) = (op.start.0, op.duration_ns, op.full_name.clone());
         let bar = Bar { start_ns, length_ns, label, tint: Tint::Work(op.phase), item: Some(at) };
         let end_ns = bar.end_ns();
         if self.push(self.ranges.len(), bar) {
@@ -208,11 +209,11 @@ impl<'a> Lane<'a> {
     }
 
     fn push(&mut self, row: usize, bar: Bar) -> bool {
-        if row < DEEPEST {
+        if row < MAX_DEPTH {
             self.rows.resize_with(self.rows.len().max(row + 1), Vec::new);
             self.rows[row].push(bar);
         }
-        row < DEEPEST
+        row < MAX_DEPTH
     }
 }
 

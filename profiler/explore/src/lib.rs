@@ -1,6 +1,6 @@
 //! Arranges a run for looking around in. It knows no terminal.
 //!
-//! A [`Breakdown`] groups the costs of a whole run. A [`Tape`] keeps the run on disk, so that any
+//! A [`Breakdown`] groups the costs of a whole run. A [`TraceStore`] keeps the run on disk, so that any
 //! step can be read again as a [`StepView`], with its flame chart and its graph.
 
 mod breakdown;
@@ -13,7 +13,7 @@ mod marks;
 mod outline;
 mod spans;
 mod step;
-mod tape;
+mod store;
 mod tree;
 
 pub use breakdown::Breakdown;
@@ -23,7 +23,7 @@ pub use lines::{File, Line};
 pub use marks::Mark;
 pub use outline::{Cut, Item, Kind, Node, Outline, ROOT};
 pub use step::StepView;
-pub use tape::{Hit, Player, Search, Stretch, Tape, Winder};
+pub use store::{Hit, Player, Search, StoreWriter, StoredInterval, TraceStore};
 pub use tree::{Branch, Tree};
 
 use std::hash::{BuildHasher, Hash};

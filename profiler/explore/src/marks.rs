@@ -1,6 +1,6 @@
 //! Which ops of a step stand out.
 
-use dltop_analysis::{Finding, Rule, Traced};
+use dltop_analysis::{Finding, Rule, TracedOp};
 use dltop_trace::OpFlags;
 
 /// Why an op stands out.
@@ -26,7 +26,7 @@ impl Mark {
     }
 
     /// Lineage alone calls much a repeat that no one could remove, so waste needs a finding.
-    pub(crate) fn of(op: &Traced, findings: &[Finding]) -> Option<Self> {
+    pub(crate) fn of(op: &TracedOp, findings: &[Finding]) -> Option<Self> {
         let is_under = |is_rule: fn(Rule) -> bool| {
             let mut real = findings.iter().filter(|finding| !finding.is_deliberate());
             real.any(|finding| is_rule(finding.rule) && op.is_at_a_site_of(finding))

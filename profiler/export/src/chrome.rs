@@ -3,8 +3,9 @@
 use std::fmt;
 use std::io::{self, BufWriter, Write};
 
-use dltop_analysis::{Summary, text};
-use dltop_trace::{Op, OpFlags, OpId, Recent, Record, StepCause, StreamId, Timestamp};
+use dltop_analysis::resolve::{Event, MemoryEvent, ResolvedOp};
+use dltop_analysis::{Definitions, Summary, text};
+use dltop_trace::{OpId, Recent, StreamId, Timestamp};
 use foldhash::HashMap;
 use serde_json::{Value, json};
 
@@ -35,18 +36,12 @@ struct Track {
     floor: u64,
 }
 
-#[derive(Default)]
-struct Course {
-    step_began: Timestamp,
-    live_bytes: u64,
-    ops: u64,
-}
-
 pub(crate) struct Chrome<W: Write> {
     out: BufWriter<W>,
     events: u64,
     tracks: HashMap<(u64, Lane), Track>,
-    courses: HashMap<u64, Course>,
+    /// The top-level ops of each process so far.
+    op_counts: HashMap<u64, u64>,
     /// The track and start of each recent op.
     ops: Recent<(u64, OpId), (usize, u64)>,
 }
@@ -75,22 +70,29 @@ impl fmt::Display for Plain {
 }
 
 impl<W: Write> Format for Chrome<W> {
-    fn record(&mut self, stream: &Stream, record: &Record) -> io::Result<()> {
-        let course = self.courses.entry(stream.number).or_default();
-        let (lane, category, name, start, duration_ns) = match *record {
-            Record::Process(_) => return self.name(stream, 0, "process_name", &stream.title()),
-            Record::Op(ref op) => return self.op(stream, op),
+    fn begin(&mut self, stream: &Stream) -> io::Result<()> {
+        self.name(stream, 0, "process_name", &stream.title())
+    }
+
+    fn event(
+        &mut self,
+        stream: &Stream,
+        event: &Event,
+        definitions: &Definitions,
+    ) -> io::Result<()> {
+        let (lane, category, name, start, duration_ns) = match *event {
+            Event::Op(ref op) => return self.op(stream, op, definitions),
             _ if !stream.is_timed => return Ok(()),
-            Record::InnerOp(op) => {
+            Event::NestedOp(op) => {
                 (Lane::Thread(op.thread.0), "op", op.name, op.start, op.duration_ns)
             }
-            Record::DeviceWait(it) => {
+            Event::DeviceWait(it) => {
                 (Lane::Thread(it.thread.0), "wait", it.name, it.start, it.duration_ns)
             }
-            Record::Range(it) => {
+            Event::Range(it) => {
                 (Lane::Ranges(it.thread.0), "range", it.name, it.start, it.duration_ns)
             }
-            Record::Kernel(kernel) => {
+            Event::Kernel(kernel) => {
                 let (lane, kind) =
                     (Lane::Device(kernel.device, kernel.stream), text::kernel_kind(kernel.kind));
                 let label =
@@ -98,25 +100,16 @@ impl<W: Write> Format for Chrome<W> {
                 let place = self.slice(stream, lane, label, kernel.start.0, kernel.duration_ns)?;
                 return kernel.op.map_or(Ok(()), |op| self.arrow(stream, "launch", op, place));
             }
-            Record::StepBegin(begin) => {
-                course.step_began = begin.time;
-                return Ok(());
-            }
-            Record::StepEnd(end) if end.cause != StepCause::Abandoned => {
-                let (began, name) =
-                    (course.step_began, format!("step {}", stream.step.unwrap_or(0)));
+            Event::StepEnded(ref step) => {
+                let Some(index) = stream.step else { return Ok(()) };
+                let name = format!("step {index}");
                 let label = ("step", name.as_str(), json!({}));
-                return self
-                    .slice(stream, Lane::Steps, label, began.0, end.time.ns_since(began))
-                    .map(drop);
+                let duration_ns = step.end.ns_since(step.start);
+                return self.slice(stream, Lane::Steps, label, step.start.0, duration_ns).map(drop);
             }
-            Record::Alloc(it) => {
-                return self.memory(stream, it.time, |live| live.saturating_add(it.bytes));
+            Event::Memory(MemoryEvent { time, live_bytes: Some(bytes), .. }) => {
+                return self.memory(stream, time, bytes);
             }
-            Record::Free(it) => {
-                return self.memory(stream, it.time, |live| live.saturating_sub(it.bytes));
-            }
-            Record::Gauges(it) => return self.memory(stream, it.time, |_| it.live_bytes),
             _ => return Ok(()),
         };
         self.slice(stream, lane, (category, stream.name(name), json!({})), start.0, duration_ns)
@@ -131,24 +124,36 @@ impl<W: Write> Format for Chrome<W> {
 
 impl<W: Write> Chrome<W> {
     pub fn new(out: W) -> Self {
-        let (events, tracks, courses) = Default::default();
-        Self { out: BufWriter::new(out), events, tracks, courses, ops: Recent::new(REMEMBERED_OPS) }
+        let (events, tracks, op_counts) = Default::default();
+        Self {
+            out: BufWriter::new(out),
+            events,
+            tracks,
+            op_counts,
+            ops: Recent::new(REMEMBERED_OPS),
+        }
     }
 
-    fn op(&mut self, stream: &Stream, op: &Op) -> io::Result<()> {
+    fn op(
+        &mut self,
+        stream: &Stream,
+        op: &ResolvedOp,
+        definitions: &Definitions,
+    ) -> io::Result<()> {
         let mut arguments = json!({ "id": op.id.0, "phase": stream::phase(op.phase) });
-        let line = stream
-            .own_frames(op.stack)
-            .next()
-            .map(|at| format!("{}:{}", stream.name(at.file), at.line));
-        let inputs = Some(stream.types(op.inputs.iter().map(|input| input.layout)))
-            .filter(|it| !it.is_empty());
+        let location = definitions.own_location(op.stack);
+        let line = location.map(|at| format!("{}:{}", stream.name(at.file), at.line));
+        let inputs = (!op.inputs.is_empty()).then(|| stream::input_types(op));
         let scope = op.scope.map(|scope| stream.name(scope).to_owned());
         for (key, value) in [("line", line), ("scope", scope), ("inputs", inputs)] {
-            value.into_iter().for_each(|value| arguments[key] = value.into());
+            if let Some(value) = value {
+                arguments[key] = value.into();
+            }
         }
-        let repeated = stream::repeated(op);
-        repeated.iter().for_each(|first| arguments["repeats"] = first.0.into());
+        let repeated = op.repeated_op();
+        if let Some(first) = repeated {
+            arguments["repeats"] = first.0.into();
+        }
         // Perfetto colours a slice by its name.
         let name = format!(
             "{}{}",
@@ -156,7 +161,7 @@ impl<W: Write> Chrome<W> {
             if repeated.is_some() { " (repeat)" } else { "" }
         );
         let label = (if repeated.is_some() { "op,repeat" } else { "op" }, name.as_str(), arguments);
-        let ops = &mut self.courses.entry(stream.number).or_default().ops;
+        let ops = self.op_counts.entry(stream.number).or_default();
         *ops += 1;
         let (start, duration_ns) = if stream.is_timed {
             (op.start.0, op.duration_ns)
@@ -167,17 +172,19 @@ impl<W: Write> Chrome<W> {
         let track = self.tracks.entry((stream.number, Lane::Thread(op.thread.0)));
         track.and_modify(|track| track.floor = track.last.1);
 
-        let mut producers: Vec<_> = op.inputs.iter().map(|input| input.producer).collect();
-        producers.sort_unstable();
-        producers.dedup();
-        for producer in producers.into_iter().filter(|_| !op.flags.contains(OpFlags::VIEW)) {
-            self.arrow(stream, "dataflow", producer, place)?;
+        if !op.is_view() {
+            let mut producers: Vec<_> = op.inputs.iter().map(|input| input.producer).collect();
+            producers.sort_unstable();
+            producers.dedup();
+            for producer in producers {
+                self.arrow(stream, "dataflow", producer, place)?;
+            }
         }
         self.ops.insert((stream.number, op.id), place);
         Ok(())
     }
 
-    /// Gives the slice's track and start.
+    /// Returns the slice's track and start.
     fn slice(
         &mut self,
         stream: &Stream,
@@ -217,7 +224,7 @@ impl<W: Write> Chrome<W> {
         let arguments = Plain(arguments);
         let rest =
             format_args!(r#""cat":"{category}","name":{name},"dur":{duration},"args":{arguments}"#);
-        self.event(stream, 'X', (id, start), rest).map(|()| (id, start))
+        self.write_event(stream, 'X', (id, start), rest).map(|()| (id, start))
     }
 
     fn arrow(
@@ -229,8 +236,13 @@ impl<W: Write> Chrome<W> {
     ) -> io::Result<()> {
         let Some(&mut from) = self.ops.get((stream.number, from)) else { return Ok(()) };
         let id = self.events;
-        self.event(stream, 's', from, format_args!(r#""cat":"{kind}","name":"{kind}","id":{id}"#))?;
-        self.event(
+        self.write_event(
+            stream,
+            's',
+            from,
+            format_args!(r#""cat":"{kind}","name":"{kind}","id":{id}"#),
+        )?;
+        self.write_event(
             stream,
             'f',
             to,
@@ -238,16 +250,9 @@ impl<W: Write> Chrome<W> {
         )
     }
 
-    fn memory(
-        &mut self,
-        stream: &Stream,
-        time: Timestamp,
-        change: impl FnOnce(u64) -> u64,
-    ) -> io::Result<()> {
-        let course = self.courses.entry(stream.number).or_default();
-        course.live_bytes = change(course.live_bytes);
-        let (live, time) = (course.live_bytes, time.0.saturating_add(stream.offset_ns));
-        self.event(
+    fn memory(&mut self, stream: &Stream, time: Timestamp, live: u64) -> io::Result<()> {
+        let time = time.0.saturating_add(stream.offset_ns);
+        self.write_event(
             stream,
             'C',
             (0, time),
@@ -256,7 +261,7 @@ impl<W: Write> Chrome<W> {
     }
 
     fn name(&mut self, stream: &Stream, track: usize, what: &str, name: &str) -> io::Result<()> {
-        self.event(
+        self.write_event(
             stream,
             'M',
             (track, 0),
@@ -264,7 +269,7 @@ impl<W: Write> Chrome<W> {
         )
     }
 
-    fn event(
+    fn write_event(
         &mut self,
         stream: &Stream,
         phase: char,

@@ -3,15 +3,17 @@
 use std::collections::BTreeMap;
 use std::io::{self, BufWriter, Write};
 
-use dltop_analysis::{Summary, text};
-use dltop_trace::{NameId, Op, Phase, Record, StackId, StreamId, ThreadId};
+use dltop_analysis::resolve::{Event, ResolvedOp};
+use dltop_analysis::{Definitions, Summary, text};
+use dltop_trace::{NameId, Phase, StackId, StreamId, ThreadId};
 use foldhash::HashMap;
 
 use crate::stream::{self, Stream};
 use crate::{Format, Survey};
 
-/// Ops deeper inside others count as this deep, which bounds the work for each.
-const DEEPEST: u16 = 256;
+/// The time of ops deeper than this counts for the op around them at this depth. That bounds the
+/// work for each op.
+const MAX_DEPTH: u16 = 256;
 
 /// An op and those inside it, down to one: the outermost, and the number of the rest.
 type Path = (NameId, Option<usize>);
@@ -20,7 +22,6 @@ type Path = (NameId, Option<usize>);
 #[derive(Default)]
 struct Level {
     depth: u16,
-    duration_ns: u64,
     weights: HashMap<usize, u64>,
 }
 
@@ -28,10 +29,15 @@ struct Level {
 struct Process {
     paths: Vec<Path>,
     numbers: HashMap<Path, usize>,
-    threads: HashMap<ThreadId, Vec<Level>>,
-    /// The time of the spans inside the op that comes next.
-    nested_ns: u64,
-    weights: HashMap<(Option<StackId>, Option<NameId>, Phase, usize), u64>,
+    threads: HashMap<ThreadId, Thread>,
+    /// The frames down to a top-level op, as they are written, and the weight of each path below.
+    sites: HashMap<(Option<StackId>, Option<NameId>, Phase), (String, HashMap<usize, u64>)>,
+}
+
+#[derive(Default)]
+struct Thread {
+    levels: Vec<Level>,
+    too_deep_ns: u64,
 }
 
 pub(crate) struct Folded<W> {
@@ -48,52 +54,57 @@ impl<W: Write> Folded<W> {
 
     fn close(&mut self, stream: &Stream) {
         let Some(process) = self.processes.remove(&stream.number) else { return };
-        for (&(stack, scope, phase, path), &weight) in
-            process.weights.iter().filter(|(_, it)| **it > 0)
-        {
-            let mut frames: Vec<_> = (stream.own_frames(stack))
-                .map(|at| {
-                    let function = at.function.map_or("", |function| stream.name(function));
-                    format!("{function} ({}:{})", stream.name(at.file), at.line)
-                })
-                .collect();
-            frames.push(stream::phase(phase).to_owned());
-            frames.reverse();
-            frames.extend(scope.map(|scope| stream.name(scope).to_owned()));
-            let ops =
-                std::iter::successors(Some(process.paths[path]), |it| Some(process.paths[it.1?]));
-            frames.extend(ops.map(|(name, _)| stream.name(name).to_owned()));
-            let frames = frames.iter().map(|frame| text::harmless(frame.trim()).replace(';', ","));
-            let lines = self.lines.entry(stream.title()).or_default();
-            add(lines.entry(frames.collect::<Vec<_>>().join(";")).or_default(), weight);
+        for (frames, weights) in process.sites.values() {
+            for (&path, &weight) in weights.iter().filter(|(_, weight)| **weight > 0) {
+                let mut line = frames.clone();
+                let mut next = Some(path);
+                while let Some((name, rest)) = next.map(|path| process.paths[path]) {
+                    line.extend([";", &escape(stream.name(name))]);
+                    next = rest;
+                }
+                add(self.lines.entry(stream.title()).or_default().entry(line).or_default(), weight);
+            }
         }
     }
 }
 
 impl<W: Write> Format for Folded<W> {
-    fn record(&mut self, stream: &Stream, record: &Record) -> io::Result<()> {
+    fn begin(&mut self, _: &Stream) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn event(
+        &mut self,
+        stream: &Stream,
+        event: &Event,
+        definitions: &Definitions,
+    ) -> io::Result<()> {
         let process = self.processes.entry(stream.number).or_default();
-        match *record {
-            Record::InnerOp(op) if op.depth <= DEEPEST => {
-                let weights = process.end(stream, op.name, op.thread, op.depth, op.duration_ns);
-                let levels = process.threads.entry(op.thread).or_default();
+        match event {
+            Event::NestedOp(op) if op.depth > MAX_DEPTH => {
+                add(&mut process.threads.entry(op.thread).or_default().too_deep_ns, op.self_ns);
+            }
+            Event::NestedOp(op) => {
+                let weights = process.end(stream, op.name, op.thread, op.depth, op.self_ns);
+                let levels = &mut process.threads.entry(op.thread).or_default().levels;
                 let mut level = levels.pop_if(|it| it.depth == op.depth).unwrap_or_default();
                 level.depth = op.depth;
-                add(&mut level.duration_ns, op.duration_ns);
-                weights
-                    .into_iter()
-                    .for_each(|(path, it)| add(level.weights.entry(path).or_default(), it));
+                for (path, weight) in weights {
+                    add(level.weights.entry(path).or_default(), weight);
+                }
                 levels.push(level);
             }
-            Record::Nested(nested) => process.nested_ns = nested.duration_ns,
-            Record::Op(Op { name, thread, stack, scope, phase, duration_ns, .. }) => {
-                let duration_ns =
-                    duration_ns.saturating_sub(std::mem::take(&mut process.nested_ns));
-                for (path, weight) in process.end(stream, name, thread, 0, duration_ns) {
-                    add(process.weights.entry((stack, scope, phase, path)).or_default(), weight);
+            Event::Op(op) => {
+                let weights = process.end(stream, op.name, op.thread, 0, op.self_ns);
+                let site = process.sites.entry((op.stack, op.scope, op.phase));
+                let new = || (frames(stream, op, definitions), HashMap::default());
+                let (_, totals) = site.or_insert_with(new);
+                for (path, weight) in weights {
+                    add(totals.entry(path).or_default(), weight);
                 }
             }
-            Record::End(_) => self.close(stream),
+            Event::Gap => process.threads.clear(),
+            Event::Ended(_) | Event::Restarted => self.close(stream),
             _ => {}
         }
         Ok(())
@@ -125,11 +136,12 @@ impl Process {
         name: NameId,
         thread: ThreadId,
         depth: u16,
-        mut self_ns: u64,
+        self_ns: u64,
     ) -> Vec<(usize, u64)> {
-        let (levels, mut inner) = (self.threads.entry(thread).or_default(), Vec::new());
-        while let Some(level) = levels.pop_if(|level| level.depth > depth) {
-            self_ns = self_ns.saturating_sub(level.duration_ns);
+        let thread = self.threads.entry(thread).or_default();
+        let self_ns = self_ns.saturating_add(std::mem::take(&mut thread.too_deep_ns));
+        let mut inner = Vec::new();
+        while let Some(level) = thread.levels.pop_if(|level| level.depth > depth) {
             inner.extend(level.weights.into_iter().map(|(path, weight)| (Some(path), weight)));
         }
         inner.push((None, if stream.is_timed { self_ns } else { 1 }));
@@ -141,6 +153,24 @@ impl Process {
         };
         inner.into_iter().map(|(rest, weight)| (number((name, rest)), weight)).collect()
     }
+}
+
+/// The phase, the Python frames and the module of an op.
+fn frames(stream: &Stream, op: &ResolvedOp, definitions: &Definitions) -> String {
+    let calls = definitions.own_frames(op.stack).map(|frame| {
+        let at = &frame.location;
+        let function = at.function.map_or("", |function| stream.name(function));
+        escape(&format!("{function} ({}:{})", stream.name(at.file), at.line))
+    });
+    let mut frames: Vec<_> = calls.collect();
+    frames.push(stream::phase(op.phase).to_owned());
+    frames.reverse();
+    frames.extend(op.scope.map(|scope| escape(stream.name(scope))));
+    frames.join(";")
+}
+
+fn escape(frame: &str) -> String {
+    text::harmless(frame.trim()).replace(';', ",")
 }
 
 fn add(sum: &mut u64, more: u64) {

@@ -1,41 +1,52 @@
 //! Writes a trace for other tools, in bounded memory.
 //!
-//! A trace is read twice. A [`Survey`] first learns when it began and whose names to leave out;
-//! an [`Export`] then writes each record as it comes.
+//! A trace is read twice. A [`Survey`] first learns when it began, which of its steps count and whose
+//! names to leave out. An [`Export`] then writes each event as it comes.
 //!
 //! ```no_run
 //! use dltop_export::{Export, Survey};
-//! use dltop_trace::format::Item;
-//! # let (items, summary): (Vec<Item>, dltop_analysis::Summary) = Default::default();
+//! # let items: Vec<dltop_trace::format::Item> = Vec::new();
 //!
-//! let mut survey = Survey::default();
-//! items.iter().for_each(|item| survey.note(item));
+//! let (mut analysis, mut survey) = (dltop_analysis::Analysis::default(), Survey::default());
+//! for item in items.clone() {
+//!     analysis.feed_and_observe(item, &mut |id, event, context| survey.note(id, event, context));
+//! }
 //! let mut export = Export::chrome(survey, std::io::stdout());
 //! items.into_iter().try_for_each(|item| export.write(item))?;
-//! export.finish(&summary)?;
+//! export.finish()?;
 //! # Ok::<(), std::io::Error>(())
 //! ```
 
 mod chrome;
 mod folded;
 mod parquet;
+mod steps;
 mod stream;
 mod survey;
 
+use std::collections::hash_map::Entry;
 use std::io::{self, Write};
 use std::path::Path;
 
-use dltop_analysis::Summary;
+use dltop_analysis::resolve::{Context, Event};
+use dltop_analysis::{Analysis, Definitions, Summary};
+use dltop_trace::StreamId;
 use dltop_trace::format::Item;
-use dltop_trace::{Record, StreamId};
 use foldhash::HashMap;
 
 use stream::Stream;
 pub use survey::Survey;
 
 trait Format {
-    /// Is given each event, and a process's first `Process` record.
-    fn record(&mut self, stream: &Stream, record: &Record) -> io::Result<()>;
+    /// Is called before a process's first event.
+    fn begin(&mut self, stream: &Stream) -> io::Result<()>;
+
+    fn event(
+        &mut self,
+        stream: &Stream,
+        event: &Event,
+        definitions: &Definitions,
+    ) -> io::Result<()>;
 
     fn finish(
         &mut self,
@@ -49,6 +60,7 @@ trait Format {
 pub struct Export<'a> {
     format: Box<dyn Format + 'a>,
     survey: Survey,
+    analysis: Analysis,
     streams: HashMap<StreamId, Stream>,
 }
 
@@ -76,31 +88,39 @@ impl<'a> Export<'a> {
 
     /// Takes in the next thing read from the trace.
     pub fn write(&mut self, item: Item) -> io::Result<()> {
-        let Item::Record(id, record) = item else { return Ok(()) };
-        let number = self.streams.len() as u64;
-        match (self.streams.get_mut(&id), &record) {
-            (None, Record::Process(process)) => {
-                let stream = Stream::new(number, process, &self.survey);
-                self.format.record(self.streams.entry(id).or_insert(stream), &record)
+        let Self { format, survey, analysis, streams } = self;
+        let mut write = |id, event: &Event, context: &Context| {
+            let number = streams.len() as u64;
+            let stream = match streams.entry(id) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(new) => {
+                    let stream = new.insert(Stream::new(number, id, &context.process, survey));
+                    format.begin(stream)?;
+                    stream
+                }
+            };
+            stream.before(event, context, survey);
+            format.event(stream, event, &context.definitions)?;
+            stream.after(event);
+            Ok(())
+        };
+        let mut outcome = Ok(());
+        analysis.feed_and_observe(item, &mut |id, event, context| {
+            if outcome.is_ok() {
+                outcome = write(id, event, context);
             }
-            (Some(stream), _) if record.is_definition() => {
-                stream.define(record, &self.survey);
-                Ok(())
-            }
-            (Some(stream), _) => {
-                stream.before(&record);
-                self.format.record(stream, &record).map(|()| stream.after(&record))
-            }
-            (None, _) => Ok(()),
-        }
+        });
+        outcome
     }
 
-    /// Writes what is left. `summary` is that of the same trace.
-    pub fn finish(mut self, summary: &Summary) -> io::Result<()> {
-        self.format.finish(&self.streams, summary, &self.survey)
+    /// Writes what is left.
+    pub fn finish(mut self) -> io::Result<()> {
+        self.analysis.finish();
+        self.format.finish(&self.streams, &self.analysis.summary(), &self.survey)
     }
 
     fn new(survey: Survey, format: impl Format + 'a) -> Self {
-        Self { format: Box::new(format), survey, streams: HashMap::default() }
+        let (analysis, streams) = Default::default();
+        Self { format: Box::new(format), survey, analysis, streams }
     }
 }

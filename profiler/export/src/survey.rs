@@ -3,34 +3,40 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use dltop_trace::format::Item;
-use dltop_trace::{Record, Sees};
+use dltop_analysis::resolve::{Context, Event};
+use dltop_trace::{Sees, StreamId};
+use foldhash::HashMap;
+
+use crate::steps::FinalSteps;
 
 /// What stands before a user's name in a path.
 const HOMES: [&str; 6] =
     ["/home/", "/Users/", "/users/", "/scratch/", "\\Users\\", "/torchinductor_"];
-const MOST_NAMES: usize = 1024;
+const MAX_NAMES: usize = 1024;
 
-/// When a trace began, and the names of its machines and users.
+/// When a trace began, which of its steps count, and the names of its machines and users.
 #[derive(Default)]
 pub struct Survey {
     pub(crate) started_unix_ns: Option<u64>,
+    pub(crate) steps: HashMap<StreamId, FinalSteps>,
     private: BTreeSet<String>,
     keeps_names: bool,
 }
 
 impl Survey {
-    /// Takes in the next thing read from the trace.
-    pub fn note(&mut self, item: &Item) {
-        match item {
-            Item::Record(_, Record::Process(process)) if !process.sees.contains(Sees::UNTIMED) => {
-                let started = process.started_unix_ns;
-                self.started_unix_ns = Some(self.started_unix_ns.unwrap_or(started).min(started));
-            }
-            Item::Record(_, Record::Author(author)) => {
+    /// Takes in the next event of the trace.
+    pub fn note(&mut self, stream: StreamId, event: &Event, context: &Context) {
+        self.steps.entry(stream).or_default().note(event, context);
+        let started = context.process.started_unix_ns;
+        // A process whose description is lost has no start.
+        if started > 0 && !context.process.sees.contains(Sees::UNTIMED) {
+            self.started_unix_ns = Some(self.started_unix_ns.unwrap_or(started).min(started));
+        }
+        match event {
+            Event::Author(author) => {
                 author.host.iter().chain(&author.user).for_each(|name| self.hide(name));
             }
-            Item::Record(_, Record::Name(name)) => {
+            Event::Name(name) => {
                 let homes = HOMES.iter().filter_map(|home| name.text.split_once(home));
                 homes.for_each(|(_, rest)| {
                     self.hide(rest.split(['/', '\\']).next().unwrap_or_default());
@@ -42,7 +48,7 @@ impl Survey {
 
     /// Adds a name that the trace may not give away, such as that of the user who exports it.
     pub fn hide(&mut self, name: &str) {
-        if !name.is_empty() && self.private.len() < MOST_NAMES {
+        if !name.is_empty() && self.private.len() < MAX_NAMES {
             self.private.insert(name.to_owned());
         }
     }

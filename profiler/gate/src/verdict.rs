@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use dltop_analysis::{Amounts, Finding, Place, ProcessSummary, Rule, StepFigures, Summary};
+use dltop_analysis::profile::Cost;
+use dltop_analysis::{Finding, Place, ProcessSummary, Rule, StepFigures, Summary};
 use dltop_trace::{Outcome, Role, Sees};
 
 use crate::{Budget, Measure, Review};
@@ -70,7 +71,7 @@ impl Verdict {
     }
 }
 
-/// Holds each rank of a run to each budget. The run's analysis must have kept its usage for the
+/// Holds each rank of a run to each budget. The run's analysis must have kept its sites for the
 /// budgets on memory to blame any line.
 pub fn judge(review: &Review<'_>, budgets: &[Budget]) -> Verdict {
     let mut verdict = Verdict {
@@ -323,17 +324,17 @@ fn memory(process: &ProcessSummary, measure: Measure) -> f64 {
 
 fn memory_blame(process: &ProcessSummary, measure: Measure) -> Vec<Blame> {
     let mut by_line = BTreeMap::new();
-    for (place, usage) in
-        process.usage.iter().filter_map(|usage| Some((usage.place.as_ref()?, usage)))
-    {
-        by_line.entry(line(place)).or_insert((place, Amounts::default())).1.add(&usage.amounts);
+    for site in process.profile.sites.iter().filter(|site| site.measured.calls > 0) {
+        if let Some(place) = process.profile.place(site) {
+            by_line.entry(line(place)).or_insert((place, Cost::default())).1.add(&site.measured);
+        }
     }
-    let blame = |(place, amounts): (&Place, Amounts)| Blame {
+    let blame = |(place, cost): (&Place, Cost)| Blame {
         place: place.clone(),
         value: match measure {
-            Measure::Allocations => process.per_step(amounts.allocations),
-            Measure::AllocatedBytes => process.per_step(amounts.allocated_bytes),
-            _ => amounts.peak_bytes as f64,
+            Measure::Allocations => process.per_step(cost.allocations),
+            Measure::AllocatedBytes => process.per_step(cost.allocated_bytes),
+            _ => cost.high_water_bytes as f64,
         },
     };
     by_line.into_values().map(blame).collect()

@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use dltop_analysis::Summary;
-use dltop_explore::{StepView, Winder};
+use dltop_analysis::{Analysis, Summary};
+use dltop_explore::{StepView, StoreWriter};
 use dltop_trace::Home;
 use dltop_trace::format::{self, Decoder};
 
@@ -20,21 +20,23 @@ pub fn dot(
             .with_context(|| format!("the trace has no rank {rank}"))?,
         None => summary.lead().context("the trace has no op to draw")?,
     };
-    let mut winder = Winder::new(&Home::open()?, u64::MAX)?;
+    let mut writer = StoreWriter::new(&Home::open()?, u64::MAX)?;
     let (mut scanner, mut decoder) = (format::open(trace)?, Decoder::default());
+    let mut analysis = Analysis::default();
     while let Some(piece) = scanner.next_piece()? {
-        winder.take(&piece, &mut decoder, drop);
+        writer.add(&piece, &mut decoder, &mut analysis);
     }
-    let (tape, stream) = (winder.tape(), process.stream);
-    tape.failure().map_or(Ok(()), |why| Err(anyhow::anyhow!(why)))?;
-    let stretch = at_step.and_then(|step| tape.step(stream, step)).or_else(|| tape.latest(stream));
-    let stretch = stretch.context("the trace has no op to draw")?;
+    let (store, stream) = (writer.store(), process.stream);
+    store.failure().map_or(Ok(()), |why| Err(anyhow::anyhow!(why)))?;
+    let interval =
+        at_step.and_then(|step| store.step(stream, step)).or_else(|| store.latest(stream));
+    let interval = interval.context("the trace has no op to draw")?;
     if let Some(step) = at_step {
         ensure!(
-            stretch.step == at_step,
+            interval.step == at_step,
             "step {step} is not recorded; the nearest is {}",
-            stretch.name()
+            interval.name()
         );
     }
-    Ok(dltop_explore::dot(&StepView::new(tape.read(stream, stretch.number)?, &process.findings)))
+    Ok(dltop_explore::dot(&StepView::new(store.read(stream, interval.number)?, &process.findings)))
 }

@@ -5,6 +5,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
+use dltop_analysis::profile::Granularity;
 use dltop_analysis::{Options, Rule, Summary, text};
 use dltop_gate::{Baseline, Project, Review, Settings, judge};
 use dltop_report::Report;
@@ -24,7 +25,8 @@ const BASELINE: Kind =
 
 pub fn report(arguments: &cli::Report) -> Result<ExitCode> {
     let (settings, project) = configure(&arguments.configuration)?;
-    let summary = summarise(&arguments.input, &arguments.recording, options(&settings, false))?;
+    let summary =
+        summarise(&arguments.input, &arguments.recording, options(&settings, Granularity::Ops))?;
     let review = Review::new(&summary, &settings, &project, None);
     print(&render(Report::profile(&review, arguments.all), arguments.format))?;
     Ok(ExitCode::SUCCESS)
@@ -48,7 +50,8 @@ pub fn check(arguments: &cli::Check) -> Result<ExitCode> {
     if checks_nans && !arguments.input.command.is_empty() {
         recording.debugging.watch = Some(cli::Watch::Nan);
     }
-    let mut summary = summarise(&arguments.input, &recording, options(&settings, true))?;
+    let mut summary =
+        summarise(&arguments.input, &recording, options(&settings, Granularity::Sites))?;
     for attempt in arguments.input.files.iter().filter_map(|path| saving::later_attempt(path)) {
         let name = text::harmless(&attempt.file_name().unwrap_or_default().to_string_lossy());
         summary
@@ -82,7 +85,7 @@ pub fn diff(arguments: &cli::Diff) -> Result<ExitCode> {
     let (settings, project) = configure(&arguments.configuration)?;
     let open = |path| Traces::open(std::slice::from_ref(path));
     let (old, new) = (open(&arguments.old)?, open(&arguments.new)?);
-    let options = options(&settings, true);
+    let options = options(&settings, Granularity::Sites);
     let (old, new) = (old.summarise(options)?, new.summarise(options)?);
     let [old, new] = [&old, &new].map(|summary| Review::new(summary, &settings, &project, None));
     let diff = Diff::new(&old, &new);
@@ -134,9 +137,9 @@ fn configure(flags: &Configuration) -> Result<(Settings, Project)> {
     Ok((settings, project))
 }
 
-fn options(settings: &Settings, usage: bool) -> Options {
+fn options(settings: &Settings, profile: Granularity) -> Options {
     let mut options = configuration::options(settings);
-    options.usage = usage;
+    options.profile = profile;
     options
 }
 

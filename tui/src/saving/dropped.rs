@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
-use dltop_analysis::LiveBytes;
+use dltop_analysis::resolve::{Context, Event, Resolver};
 use dltop_trace::format::{Batch, Chunk, ChunkHeader, Decoder, Item, Packer, Piece};
-use dltop_trace::{Gauges, Record, StreamId, Timestamp};
+use dltop_trace::{Gauges, StreamId, Timestamp};
 
 /// Reads the chunks that one trim drops.
 #[derive(Default)]
@@ -19,14 +19,14 @@ pub struct Dropped {
 /// Where a process stood after its last dropped event.
 struct Rest {
     header: ChunkHeader,
-    live: LiveBytes,
+    resolver: Resolver,
     time: Timestamp,
 }
 
 impl Dropped {
     pub fn take(&mut self, chunk: Chunk) {
         let header = chunk.header;
-        let new = || Rest { header, live: LiveBytes::default(), time: Timestamp(0) };
+        let new = || Rest { header, resolver: Resolver::default(), time: Timestamp(0) };
         let rest = self.streams.entry(header.stream).or_insert_with(new);
         rest.header = header;
         // A chunk may start in mid-step, so a NaN's step is told by the next to begin.
@@ -34,13 +34,14 @@ impl Dropped {
         self.decoder.decode(&Piece::Chunk(chunk), |item| {
             let Item::Record(_, record) = item else { return };
             rest.header.events_before += 1;
-            rest.live.follow(&record);
-            match record {
-                Record::Op(op) => rest.time = op.start,
-                Record::StepBegin(begin) if has_nan => next_step = next_step.or(Some(begin.index)),
-                Record::Measured(measured) => has_nan |= measured.begins_nan(),
+            rest.resolver.feed(record, &mut |event, context: &Context| match event {
+                Event::Op(op) => {
+                    rest.time = op.start;
+                    has_nan |= op.measured.is_some_and(|measured| measured.begins_nan());
+                }
+                Event::StepBegan(_) if has_nan => next_step = next_step.or(context.step),
                 _ => {}
-            }
+            });
         });
         let step = next_step.unwrap_or(header.steps_begun).saturating_sub(1);
         self.first_nan = self.first_nan.or(has_nan.then_some(step));
@@ -49,12 +50,13 @@ impl Dropped {
     /// A chunk that takes the place of a stream's last dropped event, and gives its live memory.
     /// Without it, frees of earlier blocks would be taken off later ones.
     pub fn stand_in(&mut self, stream: StreamId) -> Result<Option<Chunk>> {
-        let Some(Rest { mut header, live, time, .. }) = self.streams.remove(&stream) else {
+        let Some(Rest { mut header, resolver, time }) = self.streams.remove(&stream) else {
             return Ok(None);
         };
         header.events_before = header.events_before.saturating_sub(1);
         let mut batch = Batch::default();
-        batch.push(Gauges { live_bytes: live.0, pool_bytes: 0, cache_bytes: 0, time }.into());
+        let live_bytes = resolver.context().live_bytes;
+        batch.push(Gauges { live_bytes, pool_bytes: 0, cache_bytes: 0, time }.into());
         Ok(Some(Packer::default().pack(header, &batch)?))
     }
 

@@ -257,12 +257,12 @@ impl App {
     }
 
     pub fn narrow(&mut self, stream: Option<StreamId>) {
-        let step = self.model.pinned.and(self.model.stretch()).and_then(|stretch| stretch.step);
+        let step = self.model.pinned.and(self.model.interval()).and_then(|interval| interval.step);
         let before = self.model.process().map(|process| process.stream);
         self.model.narrowed = stream;
         if self.model.process().map(|process| process.stream) != before {
             self.model.op = None;
-            self.pin(step.and_then(|step| self.stretch_of(step)).map(|stretch| stretch.number));
+            self.pin(step.and_then(|step| self.interval_of(step)).map(|interval| interval.number));
         }
     }
 
@@ -280,15 +280,15 @@ impl App {
     }
 
     pub fn save(&mut self, path: PathBuf) {
-        let tape = match self.model.tape.clone() {
+        let store = match self.model.store.clone() {
             Ok(_) if self.saving.is_busy() => return self.say("the last save is still under way"),
-            Ok(tape) => tape,
+            Ok(store) => store,
             Err(why) => return self.say(format!("nothing was kept to save: {why}")),
         };
         self.say(format!("saving {}…", path.display()));
         self.saves += 1;
         self.saving.want(self.saves, || {
-            move || match (work::save(&tape, &path), tape.failure()) {
+            move || match (work::save(&store, &path), store.failure()) {
                 (Ok(()), None) => format!("saved {}", path.display()),
                 (Ok(()), Some(why)) => format!("saved {}, but {why}", path.display()),
                 (Err(failure), _) => format!("{failure:#}"),

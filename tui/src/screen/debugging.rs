@@ -94,8 +94,8 @@ impl App {
                 None => self.say("only a tensor of the op at the pause can be saved"),
             },
             (Command::Continue | Command::ContinueBack, None) => {
-                let (stretch, op) = self.position(command == Command::ContinueBack);
-                self.search(stretch, op, command == Command::ContinueBack);
+                let (interval, op) = self.position(command == Command::ContinueBack);
+                self.search(interval, op, command == Command::ContinueBack);
             }
             (Command::NextOp, _) => self.walk(1),
             (Command::PreviousOp, _) => self.walk(-1),
@@ -138,10 +138,10 @@ impl App {
 
     /// Selects an op of the displayed step, or of the step before it.
     pub fn aim_at(&mut self, op: OpId) {
-        if let Ok((stretch, step)) = self.model.step()
-            && step.detail.position(op).is_some_and(|at| at < step.detail.first)
+        if let Ok((interval, step)) = self.model.step()
+            && step.trace.position(op).is_some_and(|at| at < step.trace.first)
         {
-            self.pin(Some(stretch.number.saturating_sub(1)));
+            self.pin(Some(interval.number.saturating_sub(1)));
         }
         self.hold_step();
         self.debugging.pending_op = Some(PendingOp::Op(op));
@@ -150,7 +150,7 @@ impl App {
     /// For a NaN finding, goes to the step and the op where the NaN began.
     pub fn seek_finding(&mut self, finding: &Finding) {
         let Some(op) = finding.nan.as_ref().map(|origin| &origin.op) else { return };
-        self.pin(Some(op.step.and_then(|step| self.stretch_of(step)).map_or(0, |it| it.number)));
+        self.pin(Some(op.step.and_then(|step| self.interval_of(step)).map_or(0, |it| it.number)));
         self.debugging.pending_op = Some(PendingOp::Op(op.id));
     }
 
@@ -161,7 +161,7 @@ impl App {
             self.model.pinned = self.extent().map(|(_, last)| last);
         }
         let Some((_, step)) = self.model.current_step() else { return false };
-        let own = &step.detail.ops[step.detail.first..];
+        let own = &step.trace.ops[step.trace.first..];
         let op = match pending_op {
             PendingOp::Op(op) | PendingOp::Pause(op) => own.iter().find(|each| each.id == op),
             PendingOp::First => own.first(),
@@ -222,19 +222,19 @@ impl App {
 
     /// Selects the next op if `by` is 1, or the previous op if it is -1.
     fn walk(&mut self, by: isize) {
-        let Some((stretch, step)) = self.model.current_step() else { return };
-        let detail = &step.detail;
+        let Some((interval, step)) = self.model.current_step() else { return };
+        let detail = &step.trace;
         let (first, last) = self.extent().unwrap_or_default();
         let here =
             self.model.op.and_then(|op| detail.position(op)).filter(|&at| at >= detail.first);
         let next = here.map_or(Some(detail.first), |at| at.checked_add_signed(by));
         match next.filter(|at| detail.own().contains(at)) {
             Some(at) => self.aim_at(detail.ops[at].id),
-            None if stretch.number == if by > 0 { last } else { first } => {
+            None if interval.number == if by > 0 { last } else { first } => {
                 self.say(if by > 0 { "this is the last op" } else { "this is the first op" });
             }
             None => {
-                self.pin(stretch.number.checked_add_signed(by));
+                self.pin(interval.number.checked_add_signed(by));
                 self.debugging.pending_op =
                     Some(if by > 0 { PendingOp::First } else { PendingOp::Last });
             }
@@ -246,7 +246,7 @@ impl App {
         let (first, last) = self.extent().unwrap_or_default();
         let is_shown = |op: &OpId| {
             let position = |(_, step): (_, &dltop_explore::StepView)| {
-                step.detail.position(*op).filter(|&at| at >= step.detail.first)
+                step.trace.position(*op).filter(|&at| at >= step.trace.first)
             };
             self.model.current_step().and_then(position).is_some()
         };
@@ -256,18 +256,18 @@ impl App {
         }
     }
 
-    fn search(&mut self, stretch: usize, op: Option<OpId>, is_backward: bool) {
-        let (Ok(tape), Some(process)) = (self.model.tape.clone(), self.model.process()) else {
+    fn search(&mut self, interval: usize, op: Option<OpId>, is_backward: bool) {
+        let (Ok(store), Some(process)) = (self.model.store.clone(), self.model.process()) else {
             return;
         };
         let stream = process.stream;
-        let stretch = stretch.max(self.extent().unwrap_or_default().0);
+        let interval = interval.max(self.extent().unwrap_or_default().0);
         self.debugging.search_count += 1;
         let breakpoints = self.model.breakpoints.clone();
-        let search = Search { stream, breakpoints, stretch, op, is_backward };
+        let search = Search { stream, breakpoints, interval, op, is_backward };
         let is_cancelled = self.debugging.is_cancelled.clone();
         self.debugging.search.want(self.debugging.search_count, || {
-            move || tape.search(&search, &is_cancelled).map_err(|error| error.to_string())
+            move || store.search(&search, &is_cancelled).map_err(|error| error.to_string())
         });
         self.say("searching…");
     }
@@ -276,7 +276,7 @@ impl App {
         let Some((_, found)) = self.debugging.search.get() else { return };
         match found.as_ref().clone() {
             Ok(Some(hit)) => {
-                self.pin(Some(hit.stretch));
+                self.pin(Some(hit.interval));
                 self.debugging.pending_op = Some(PendingOp::Op(hit.op));
                 self.say(format!("stopped at {}", hit.breakpoint));
                 self.show_op();

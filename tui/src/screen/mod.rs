@@ -28,7 +28,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use dltop_analysis::Summary;
-use dltop_explore::Winder;
+use dltop_explore::StoreWriter;
 use dltop_trace::Home;
 use dltop_trace::debug::Breakpoint;
 
@@ -93,11 +93,11 @@ pub fn show(
         lower_mmap_threshold();
     }
     let cap_bytes = if is_replay { u64::MAX } else { LIVE_TAPE_BYTES };
-    let winder = Home::open().and_then(|home| Winder::new(&home, cap_bytes));
-    let tape = winder.as_ref().map(Winder::tape).map_err(|error| error.to_string());
+    let writer = Home::open().and_then(|home| StoreWriter::new(&home, cap_bytes));
+    let store = writer.as_ref().map(StoreWriter::store).map_err(|error| error.to_string());
     let (settings, notice) = crate::configuration::nearest();
-    let reader = Reader::start(session.taped(winder.ok()), tape.clone().ok(), settings);
-    let mut app = App::new(Model::new(is_replay, tape), setup.subject, setup.breakpoints, reader);
+    let reader = Reader::start(session.storing(writer.ok()), store.clone().ok(), settings);
+    let mut app = App::new(Model::new(is_replay, store), setup.subject, setup.breakpoints, reader);
     app.notice = notice;
     let exit = event_loop(&mut app, setup.palette, signals);
     let summary = app.close();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use dltop_analysis::{Finding, ProcessSummary, Summary};
-use dltop_explore::{Breakdown, StepView, Stretch, Tape};
+use dltop_explore::{Breakdown, StepView, StoredInterval, TraceStore};
 use dltop_trace::debug::{Breakpoint, Number, Paused, Window};
 use dltop_trace::{OpId, Slot, StreamId};
 
@@ -17,20 +17,20 @@ use super::work::{Derived, State, Update};
 /// A live step stays this long at least, so that it can be read.
 const STEP_REFRESH: Duration = Duration::from_secs(1);
 
-/// A stream, a stretch of it, and how many findings and which end of the run it was marked with.
-type StepKey = (StreamId, Stretch, usize, bool);
+/// A stream, an interval of it, and how many findings and which end of the run it was marked with.
+type StepKey = (StreamId, StoredInterval, usize, bool);
 
 pub struct Model {
     pub summary: Arc<Summary>,
     pub state: State,
     pub is_replay: bool,
     pub is_frozen: bool,
-    pub tape: Result<Tape, String>,
+    pub store: Result<TraceStore, String>,
     pub output: Option<Output>,
     pub listings: Listings,
     /// The one process to show, if the user has picked one.
     pub narrowed: Option<StreamId>,
-    /// The number of the stretch to show, if that is not the latest step.
+    /// The number of the interval to show, if that is not the latest step.
     pub pinned: Option<usize>,
     /// The op that the Graph and the inspector are at.
     pub op: Option<OpId>,
@@ -53,13 +53,13 @@ pub struct Model {
 }
 
 impl Model {
-    pub fn new(is_replay: bool, tape: Result<Tape, String>) -> Self {
+    pub fn new(is_replay: bool, store: Result<TraceStore, String>) -> Self {
         Self {
             summary: Arc::default(),
             state: State::Reading(None),
             is_replay,
             is_frozen: false,
-            tape,
+            store,
             output: None,
             listings: Listings::default(),
             narrowed: None,
@@ -120,7 +120,8 @@ impl Model {
     }
 
     fn want_step(&mut self) {
-        let (Ok(tape), Some(process), Some(stretch)) = (&self.tape, self.process(), self.stretch())
+        let (Ok(store), Some(process), Some(interval)) =
+            (&self.store, self.process(), self.interval())
         else {
             return;
         };
@@ -128,17 +129,17 @@ impl Model {
         let is_flowing = !self.is_over() && !self.is_paused();
         let is_fresh = |((shown, at, ..), _): (&StepKey, _)| {
             *shown == stream
-                && self.pinned.is_none_or(|_| at.number == stretch.number)
+                && self.pinned.is_none_or(|_| at.number == interval.number)
                 && self.step_came.elapsed() < STEP_REFRESH
         };
         if is_flowing && self.step.get().is_some_and(is_fresh) {
             return;
         }
-        self.step.want((stream, stretch, findings.len(), is_flowing), || {
-            let tape = tape.clone();
-            move || match tape.read(stream, stretch.number) {
-                Ok(detail) => Ok(StepView::new(detail, &findings)),
-                Err(error) => Err(format!("Cannot read {}: {error}.", stretch.name())),
+        self.step.want((stream, interval, findings.len(), is_flowing), || {
+            let store = store.clone();
+            move || match store.read(stream, interval.number) {
+                Ok(trace) => Ok(StepView::new(trace, &findings)),
+                Err(error) => Err(format!("Cannot read {}: {error}.", interval.name())),
             }
         });
     }
@@ -207,32 +208,32 @@ impl Model {
         }
     }
 
-    /// The stretch that is to be shown.
-    pub fn stretch(&self) -> Option<Stretch> {
-        let (tape, stream) = (self.tape.as_ref().ok()?, self.process()?.stream);
+    /// The interval that is to be shown.
+    pub fn interval(&self) -> Option<StoredInterval> {
+        let (store, stream) = (self.store.as_ref().ok()?, self.process()?.stream);
         match self.pinned {
-            Some(number) => tape.stretch(stream, number),
-            None => tape.latest(stream),
+            Some(number) => store.interval(stream, number),
+            None => store.latest(stream),
         }
     }
 
-    /// The stretch that has been read, or why there is none to show.
-    pub fn step(&self) -> Result<(Stretch, &StepView), String> {
-        self.tape.as_ref().map_err(|why| format!("Steps cannot be kept to look at: {why}."))?;
+    /// The interval that has been read, or why there is none to show.
+    pub fn step(&self) -> Result<(StoredInterval, &StepView), String> {
+        self.store.as_ref().map_err(|why| format!("Steps cannot be kept to look at: {why}."))?;
         let stream = self.process().map(|process| process.stream);
         match self.step.get().filter(|((shown, ..), _)| Some(*shown) == stream) {
-            Some(((_, stretch, ..), step)) => Ok((*stretch, step.as_ref().as_ref()?)),
-            None if self.stretch().is_some() => Err("Reading the step…".to_owned()),
+            Some(((_, interval, ..), step)) => Ok((*interval, step.as_ref().as_ref()?)),
+            None if self.interval().is_some() => Err("Reading the step…".to_owned()),
             None if self.summary.totals.ops > 0 => Err("This process has run no op.".to_owned()),
             None => Err(self.why_no_ops().to_owned()),
         }
     }
 
     /// The same, only if it is the one that was last asked for.
-    pub fn current_step(&self) -> Option<(Stretch, &StepView)> {
+    pub fn current_step(&self) -> Option<(StoredInterval, &StepView)> {
         self.step()
             .ok()
-            .filter(|(shown, _)| self.pinned.is_none() || Some(*shown) == self.stretch())
+            .filter(|(shown, _)| self.pinned.is_none() || Some(*shown) == self.interval())
     }
 
     /// The pause of the process on show.

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use dltop_explore::Stretch;
+use dltop_explore::StoredInterval;
 use ratatui::layout::Constraint::{Fill, Length};
 use ratatui::layout::{Layout, Rect};
 use ratatui::style::Stylize;
@@ -22,7 +22,7 @@ const SPEEDS: std::ops::RangeInclusive<i32> = -16..=12;
 
 #[derive(Default)]
 pub struct Replay {
-    /// While it plays, when the stretch on show came up.
+    /// While it plays, when the interval on show came up.
     playing: Option<Instant>,
     /// The power of two by which it is faster than the run was.
     speed: Option<i32>,
@@ -31,7 +31,7 @@ pub struct Replay {
 impl App {
     /// Whether the command was one of these.
     pub fn move_in_time(&mut self, command: Command) -> bool {
-        let here = self.model.stretch().map(|stretch| stretch.number);
+        let here = self.model.interval().map(|interval| interval.number);
         match command {
             Command::Freeze => {
                 self.model.freeze(!self.model.is_frozen);
@@ -58,11 +58,11 @@ impl App {
         true
     }
 
-    /// Shows the stretch with this number, or with `None`, the latest step.
+    /// Shows the interval with this number, or with `None`, the latest step.
     pub fn pin(&mut self, number: Option<usize>) {
         self.replay.playing = None;
         self.model.pinned = number;
-        self.model.pinned = number.and(self.model.stretch()).map(|stretch| stretch.number);
+        self.model.pinned = number.and(self.model.interval()).map(|interval| interval.number);
         if self.model.is_replay && self.model.is_over() {
             let stream = self.model.process().map(|process| process.stream);
             self.reader.seek(stream.zip(self.model.pinned));
@@ -72,20 +72,20 @@ impl App {
     /// Keeps a live step from being replaced while it is looked at.
     pub fn hold_step(&mut self) {
         if self.model.is_running() && self.model.pinned.is_none() {
-            self.model.pinned = self.model.step().ok().map(|(stretch, _)| stretch.number);
+            self.model.pinned = self.model.step().ok().map(|(interval, _)| interval.number);
         }
     }
 
     pub fn go_to_step(&mut self, step: u64) {
-        let Some(stretch) = self.stretch_of(step) else { return self.say("no step is recorded") };
-        self.pin(Some(stretch.number));
-        if stretch.step != Some(step) {
-            self.say(format!("step {step} is not recorded; the nearest is {}", stretch.name()));
+        let Some(interval) = self.interval_of(step) else { return self.say("no step is recorded") };
+        self.pin(Some(interval.number));
+        if interval.step != Some(step) {
+            self.say(format!("step {step} is not recorded; the nearest is {}", interval.name()));
         }
     }
 
-    pub fn stretch_of(&self, step: u64) -> Option<Stretch> {
-        self.model.tape.as_ref().ok()?.step(self.model.process()?.stream, step)
+    pub fn interval_of(&self, step: u64) -> Option<StoredInterval> {
+        self.model.store.as_ref().ok()?.step(self.model.process()?.stream, step)
     }
 
     /// Goes to a share of the way through the run.
@@ -94,18 +94,18 @@ impl App {
         self.pin((share < 1.0).then(|| first + ((last - first) as f64 * share).round() as usize));
     }
 
-    /// Moves on by the stretches whose time has come. Says whether there were any.
+    /// Moves on by the intervals whose time has come. Says whether there were any.
     pub fn play_on(&mut self) -> bool {
-        let (Some(mut since), Some(here)) = (self.replay.playing, self.model.stretch()) else {
+        let (Some(mut since), Some(here)) = (self.replay.playing, self.model.interval()) else {
             return false;
         };
         let pace = 2_f64.powi(-self.speed());
-        let (Ok(tape), Some(process)) = (&self.model.tape, self.model.process()) else {
+        let (Ok(store), Some(process)) = (&self.model.store, self.model.process()) else {
             return false;
         };
-        let next = tape.with_stretches(process.stream, |all| {
+        let next = store.with_intervals(process.stream, |all| {
             let mut rest = all.iter().skip_while(|each| each.number < here.number);
-            let is_on = |each: &&Stretch| {
+            let is_on = |each: &&StoredInterval| {
                 let length = Duration::from_nanos((each.duration_ns as f64 * pace) as u64);
                 let length =
                     if each.step.is_some() { length } else { length.min(LONGEST_INTERLUDE) };
@@ -122,28 +122,30 @@ impl App {
         next != Some(here.number)
     }
 
-    /// The numbers of the first and the last stretch on the tape.
+    /// The numbers of the first and the last interval in the store.
     pub fn extent(&self) -> Option<(usize, usize)> {
-        let (tape, stream) = (self.model.tape.as_ref().ok()?, self.model.process()?.stream);
-        tape.with_stretches(stream, |all| Some((all.front()?.number, all.back()?.number)))
+        let (store, stream) = (self.model.store.as_ref().ok()?, self.model.process()?.stream);
+        store.with_intervals(stream, |all| Some((all.front()?.number, all.back()?.number)))
     }
 
     fn speed(&mut self) -> i32 {
-        let (Ok(tape), Some(process)) = (&self.model.tape, self.model.process()) else { return 0 };
+        let (Ok(store), Some(process)) = (&self.model.store, self.model.process()) else {
+            return 0;
+        };
         *self.replay.speed.get_or_insert_with(|| {
-            let length = |all: &std::collections::VecDeque<Stretch>| -> f64 {
+            let length = |all: &std::collections::VecDeque<StoredInterval>| -> f64 {
                 all.iter()
                     .filter(|each| each.step.is_some())
                     .map(|each| each.duration_ns as f64)
                     .sum()
             };
-            let share = tape.with_stretches(process.stream, length) / SHORTEST_PLAY;
+            let share = store.with_intervals(process.stream, length) / SHORTEST_PLAY;
             (share.log2().round() as i32).clamp(*SPEEDS.start(), 0)
         })
     }
 
     pub fn draw_scrubber(&self, canvas: &mut Canvas<'_>, area: Rect) {
-        let (Some((first, last)), Some(here)) = (self.extent(), self.model.stretch()) else {
+        let (Some((first, last)), Some(here)) = (self.extent(), self.model.interval()) else {
             return;
         };
         let state = match (self.replay.playing, self.replay.speed) {

@@ -1,21 +1,16 @@
 //! Ends a stream with its last wanted step.
 
-use std::mem;
-
 use anyhow::Result;
+use dltop_analysis::resolve::{Context, Event, Resolver, SkippedSteps};
+use dltop_trace::Skipped;
 use dltop_trace::format::{Batch, Decoder, Item, Packer, Piece};
-use dltop_trace::{Record, StepCause};
 
 #[derive(Default)]
 pub struct StepLimit {
     wanted: u64,
     left: u64,
-    /// Passes of a bare loop count as steps only until a model's follows them.
-    was_bare: bool,
-    in_step: bool,
-    /// Steps that were skipped before this viewer's first are another viewer's.
-    has_begun: bool,
     decoder: Decoder,
+    resolver: Resolver,
 }
 
 impl StepLimit {
@@ -34,30 +29,23 @@ impl StepLimit {
         }
         let mut wanted = Batch::default();
         self.decoder.decode(&piece, |item| match item {
-            Item::Record(_, mut record) if self.left > 0 => {
-                match &mut record {
-                    Record::StepBegin(_) => (self.in_step, self.has_begun) = (true, true),
-                    Record::StepEnd(end)
-                        if mem::take(&mut self.in_step) && end.cause != StepCause::Abandoned =>
-                    {
-                        let is_bare = end.cause == StepCause::BareLoop;
-                        if mem::replace(&mut self.was_bare, is_bare) && !is_bare {
-                            self.left = self.wanted;
-                        }
-                        self.left -= 1;
-                    }
-                    Record::Skipped(skipped) if self.has_begun => {
+            Item::Record(_, record) if self.left > 0 => {
+                let mut shortened = None;
+                self.resolver.feed(record.clone(), &mut |event, _: &Context| match event {
+                    Event::StepEnded(_) => self.left -= 1,
+                    Event::StepsWithdrawn => self.left = self.wanted,
+                    Event::Skipped(SkippedSteps { counted: Some(skipped), .. }) => {
                         if skipped.steps > self.left {
-                            (skipped.steps, skipped.duration_ns) =
-                                (self.left, skipped.duration_ns / skipped.steps * self.left);
+                            let duration_ns = skipped.duration_ns / skipped.steps * self.left;
+                            shortened = Some(Skipped { steps: self.left, duration_ns, ..skipped });
                         }
-                        self.left -= skipped.steps;
+                        self.left = self.left.saturating_sub(skipped.steps);
                     }
                     _ => {}
-                }
-                wanted.push(record);
+                });
+                wanted.push(shortened.map_or(record, Into::into));
             }
-            Item::Gap(..) => self.in_step = false,
+            Item::Gap(..) => self.resolver.gap(&mut |_, _| {}),
             _ => {}
         });
         Some(match piece {
@@ -72,7 +60,7 @@ impl StepLimit {
 #[cfg(test)]
 mod tests {
     use dltop_trace::format::{ChunkHeader, ChunkKind};
-    use dltop_trace::{StepBegin, StepEnd, StreamId, Timestamp};
+    use dltop_trace::{StepBegin, StepCause, StepEnd, StreamId, Timestamp};
 
     use super::*;
 

@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use dltop_trace::{Kernel, KernelKind, NameId, OpId, Record, Timestamp};
+use dltop_trace::{Kernel, KernelKind, NameId, OpId, Timestamp};
 use foldhash::HashMap;
 
 use super::cover::Cover;
 use super::{DeviceSummary, DeviceTime, KernelTotal, WaitTotal, merge_kernels, merge_waits};
 use crate::definitions::Definitions;
+use crate::resolve::Event;
 use crate::timeline::{self, Part};
 
 /// The steps that stay open to late kernels: a host runs that far ahead only of tiny steps.
@@ -49,27 +50,28 @@ pub(crate) struct Tracker {
 }
 
 impl Tracker {
-    pub fn feed(&mut self, record: &Record) {
-        match record {
-            Record::Op(op) => {
+    #[inline]
+    pub fn observe(&mut self, event: &Event) {
+        match event {
+            Event::Op(op) => {
                 self.current.ops.1 = op.id;
                 self.extend(op.start, op.duration_ns);
             }
-            Record::Kernel(kernel) => self.kernel(kernel),
-            Record::DeviceWait(wait) => {
+            Event::Kernel(kernel) => self.kernel(kernel),
+            Event::DeviceWait(wait) => {
                 count(self.waits.entry(wait.name).or_default(), wait.duration_ns);
                 let one = DeviceTime { waits: 1, wait_ns: wait.duration_ns, ..Default::default() };
                 self.current.waited.add(&one);
             }
-            Record::StepBegin(begin) => {
-                let (start, ops) = (begin.time.0, (self.current.ops.1, self.current.ops.1));
+            &Event::StepBegan(Timestamp(start)) => {
+                let ops = (self.current.ops.1, self.current.ops.1);
                 self.current = Window { start, end: start, ops, ..Window::default() };
             }
             _ => {}
         }
     }
 
-    /// Notes that what began with the last `StepBegin` was a step.
+    /// Notes that the step under way has ended, and counts.
     pub fn step(&mut self, index: u64, part: Part, end: Timestamp) {
         self.open.push_back(Window {
             index,

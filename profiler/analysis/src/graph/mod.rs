@@ -3,32 +3,23 @@
 //! A [`Builder`] adds ops as they come. A graph is closed when its stretch ends, and goes on
 //! learning what becomes of its results until the next one has ended too.
 
-mod blocks;
 mod builder;
 mod device_times;
 pub(crate) mod needs;
 pub(crate) mod typical;
 
-use std::sync::Arc;
+use std::ops::Deref;
 
-use dltop_trace::{NameId, OpFlags, OpId, Phase, Plan, Scalar, StackId, TensorFlags, ValueId};
+use dltop_trace::{OpId, StackId};
 use foldhash::HashSet;
-use smallvec::SmallVec;
 
-pub(crate) use blocks::Workspace;
+pub(crate) use crate::resolve::{Operand as Edge, SiteKey, Workspace};
 pub(crate) use builder::Builder;
 
 use crate::StepFigures;
-use crate::definitions::Tensor;
 use crate::nesting::{Entries, Level};
+use crate::resolve::ResolvedOp;
 use crate::timeline::Part;
-
-/// One op at one call stack.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct SiteKey {
-    pub stack: StackId,
-    pub op: NameId,
-}
 
 /// A run of ops that is judged together.
 #[derive(Clone, Default)]
@@ -47,30 +38,6 @@ pub(crate) struct Stretch {
 impl Stretch {
     pub fn is_step(&self) -> bool {
         self.part != Part::OutsideSteps
-    }
-}
-
-/// A tensor that an op was given.
-pub(crate) struct Edge {
-    pub producer: OpId,
-    /// The producer's position, if it is in this graph.
-    pub from: Option<usize>,
-    pub output: u32,
-    pub value: ValueId,
-    pub offset: u64,
-    pub tensor: Arc<Tensor>,
-    pub flags: TensorFlags,
-    /// The time that the op spent converting it.
-    pub cast_ns: u64,
-}
-
-impl Edge {
-    pub fn is_written(&self) -> bool {
-        self.flags.contains(TensorFlags::WRITTEN)
-    }
-
-    pub fn is_replaced(&self) -> bool {
-        self.flags.contains(TensorFlags::REPLACED)
     }
 }
 
@@ -102,69 +69,29 @@ bitflags::bitflags! {
     }
 }
 
-/// A top-level op that is no view.
+/// A top-level op that is no view, with what its graph has learned of it.
 pub(crate) struct Node {
-    pub id: OpId,
-    pub name: NameId,
-    pub stack: Option<StackId>,
-    pub scope: Option<NameId>,
-    pub phase: Phase,
-    pub flags: OpFlags,
-    pub value: ValueId,
+    /// Its `duration_ns` becomes its time on its device, or that of a typical call if it stalled.
+    pub op: ResolvedOp,
     pub entries: Entries,
-    pub inputs: SmallVec<[Edge; 3]>,
-    pub outputs: SmallVec<[(Arc<Tensor>, TensorFlags); 1]>,
-    pub scalars: SmallVec<[(u8, Scalar); 2]>,
-    /// Its time on its device, or that of a typical call if it stalled.
-    pub duration_ns: u64,
     /// The time of the backward ops that it caused.
     pub backward_ns: u64,
-    /// For a backward op, its forward op and the call that started its pass.
-    pub forward: Option<OpId>,
-    pub backward_call: Option<StackId>,
-    pub workspaces: Vec<Workspace>,
-    pub plan: Option<Plan>,
-    /// How much of the memory that it took is still in use.
+    /// How much of the memory that it allocated is still in use.
     pub held_bytes: u64,
     pub fate: Fate,
     /// Where its result was detached from its graph.
     pub detached_at: Option<StackId>,
 }
 
+impl Deref for Node {
+    type Target = ResolvedOp;
+
+    fn deref(&self) -> &ResolvedOp {
+        &self.op
+    }
+}
+
 impl Node {
-    pub fn site(&self) -> Option<SiteKey> {
-        Some(SiteKey { stack: self.stack?, op: self.name })
-    }
-
-    /// The size of its results.
-    pub fn bytes(&self) -> u64 {
-        self.outputs.iter().fold(0, |sum, (tensor, _)| sum.saturating_add(tensor.bytes))
-    }
-
-    /// The elements of its largest result.
-    pub fn elements(&self) -> u64 {
-        self.outputs.iter().map(|(tensor, _)| tensor.elements).max().unwrap_or(0)
-    }
-
-    pub fn needs_gradient(&self) -> bool {
-        self.outputs.iter().any(|(_, flags)| flags.contains(TensorFlags::REQUIRES_GRAD))
-    }
-
-    /// Whether all its tensors are in the CPU's memory.
-    pub fn is_on_host(&self) -> bool {
-        self.inputs.iter().all(|edge| edge.tensor.is_on_host)
-            && self.outputs.iter().all(|(tensor, _)| tensor.is_on_host)
-    }
-
-    /// Whether it is part of the gradient of another op, and not a recomputation.
-    fn is_formula(&self) -> bool {
-        self.phase == Phase::Backward && !self.flags.contains(OpFlags::DELIBERATE)
-    }
-
-    pub fn writes(&self) -> bool {
-        self.inputs.iter().any(Edge::is_written)
-    }
-
     /// Whether a later op's write through `edge` replaces all that this op wrote. Of memory that
     /// it wrote in place, other ops may be replacing other parts.
     pub fn is_replaced_by(&self, edge: &Edge) -> bool {

@@ -6,13 +6,14 @@ use dltop_trace::Sees;
 
 use super::ProcessAnalysis;
 use super::stretches::Steps;
+use crate::profile::{by_op, spans};
+use crate::resolve::Context;
 use crate::rules::imported;
 use crate::rules::judge::{Judge, Scale};
 use crate::rules::repeated_load::Loaded;
 use crate::rules::tally::Longest;
-use crate::spans::{self, SpanTotal};
 use crate::timeline::Part;
-use crate::{OpTotal, ProcessSummary, Rule, StepFigures, Totals, device, op_totals, text};
+use crate::{OpTotal, ProcessSummary, Rule, SpanTotal, StepFigures, Totals, device, text};
 
 /// All that is known of a process.
 #[derive(Clone)]
@@ -37,7 +38,7 @@ impl Digest {
     /// Takes over what another process adds to the totals of the run.
     pub fn add_counts(&mut self, other: &Self) {
         self.totals.add(other.totals);
-        self.ops = op_totals::merge(self.ops.iter().chain(&other.ops));
+        self.ops = by_op::merge(self.ops.iter().chain(&other.ops));
         self.process.is_sampled |= other.process.is_sampled;
         if let Some((own, more)) = self.process.device.as_mut().zip(other.process.device.as_ref()) {
             own.kernels = device::merge_kernels(own.kernels.iter().chain(&more.kernels));
@@ -52,9 +53,10 @@ impl Digest {
 }
 
 impl ProcessAnalysis {
-    pub fn digest(&self) -> Digest {
+    pub fn digest(&self, context: &Context) -> Digest {
+        let Context { process, definitions, .. } = context;
         let (part, measured_steps) = Part::measured(self.steps.captured, self.steps.warming_up);
-        let sees = self.process.sees;
+        let sees = process.sees;
         let waste = self.repeats.waste(part);
         let measured = StepFigures {
             redundant_ops: waste.ops,
@@ -64,55 +66,54 @@ impl ProcessAnalysis {
         };
         let duration_ns = measured.duration_ns.saturating_add(waste.absorbed_ns);
         let step_loops = self.steps.loops.list(part);
-        let is_a_worker_without_steps = self.process.role.is_worker() && part == Part::OutsideSteps;
+        let is_a_worker_without_steps = process.role.is_worker() && part == Part::OutsideSteps;
         let scale = Scale {
-            pid: self.pid(),
+            pid: process.pid,
             sees,
             part,
             period: if is_a_worker_without_steps { "worker" } else { "step" },
             step_loops: step_loops.clone(),
             duration_ns,
-            peak_bytes: self.peak_bytes,
+            peak_bytes: context.peak_bytes,
         };
-        let mut judge = Judge::new(&self.definitions, &scale);
+        let mut judge = Judge::new(definitions, &scale);
         let mut findings = self.repeats.findings(&mut judge);
         findings.extend(self.parts[part as usize].detectors.findings(&mut judge));
-        findings.extend(self.nans.finding(self.pid()));
+        findings.extend(self.nans.finding(process.pid));
         imported::qualify(&mut findings, sees, measured.per(measured_steps));
         let dilution = self.dilution(measured_steps, duration_ns);
         findings.iter_mut().for_each(|finding| finding.dilution = dilution);
         let unjudged = self.unjudged(part).chain(std::mem::take(&mut judge.unjudged)).collect();
-        let device =
-            sees.contains(Sees::KERNELS).then(|| self.device.summary(part, &self.definitions));
+        let device = sees.contains(Sees::KERNELS).then(|| self.device.summary(part, definitions));
         let mut whole = self.current.figures;
         self.parts.iter().for_each(|part| whole.add(&part.figures));
-        let began = self.process.started_unix_ns;
-        let ops = self.ops.list(&self.definitions, &waste.ops_by_name);
+        let began = process.started_unix_ns;
+        let ops = self.profiler.ops(&waste.ops_by_name, definitions);
         let redundant_ops = waste.ops_by_name.values().sum();
-        let profile =
-            self.profiler.as_ref().map(|all| all.profile(part, &self.repeats, &self.definitions));
-        let mut profile = profile.unwrap_or_default();
+        let spans = self.profiler.spans(context);
+        let rule_at = |site| self.repeats.rule_at(site, part);
+        let mut profile = self.profiler.profile(part, rule_at, context);
         profile.first_step_ns.take_if(|_| self.starts_late);
         Digest {
             totals: Totals {
-                ops: ops.iter().map(|op| op.calls).sum::<u64>() + self.ops.namesakes,
+                ops: ops.iter().map(|op| op.calls).sum::<u64>() + self.profiler.namesakes(),
                 redundant_ops: sees.contains(Sees::IDENTITY).then_some(redundant_ops),
                 cache_hits: sees.contains(Sees::CACHE).then_some(whole.cache_hits),
                 allocations: sees.contains(Sees::ALLOCATIONS).then_some(whole.allocations),
             },
             ops,
-            spans: self.spans.list(&self.definitions),
-            sources: self.definitions.user_sources(),
-            blind_spots: self.blind_spots().chain(judge.blind_spots).collect(),
-            loaded: self.loads.list(&self.definitions),
+            sources: definitions.user_sources(),
+            blind_spots: self.blind_spots(!spans.is_empty()).chain(judge.blind_spots).collect(),
+            spans,
+            loaded: self.loads.list(definitions),
             life: (began, began.saturating_add(self.last_seen.0)),
             process: ProcessSummary {
                 stream: self.stream,
                 profile: profile.into(),
-                pid: self.pid(),
-                rank: self.process.rank,
-                role: self.process.role,
-                framework: text::harmless(&self.process.framework).into(),
+                pid: process.pid,
+                rank: process.rank,
+                role: process.role,
+                framework: text::harmless(&process.framework).into(),
                 sees,
                 steps: self.steps.captured + self.steps.skipped.steps,
                 skipped: self.steps.skipped,
@@ -122,16 +123,11 @@ impl ProcessAnalysis {
                 measured,
                 step_loops,
                 whole: StepFigures { redundant_ops, ..whole },
-                peak_bytes: sees.contains(Sees::ALLOCATIONS).then_some(self.peak_bytes),
+                peak_bytes: sees.contains(Sees::ALLOCATIONS).then_some(context.peak_bytes),
                 measured_peak_bytes: self.parts[part as usize].peak_bytes,
                 findings,
                 unjudged,
                 device,
-                usage: self
-                    .ledger
-                    .iter()
-                    .flat_map(|all| all.list(part, &self.definitions))
-                    .collect(),
                 timeline: self.steps.timeline.iter().copied().collect(),
                 metrics: self.reported.metrics(),
                 switches: self.reported.switches.clone(),
@@ -156,7 +152,7 @@ impl ProcessAnalysis {
         rules.filter_map(move |&rule| Some((rule, gap?)))
     }
 
-    fn blind_spots(&self) -> impl Iterator<Item = &'static str> {
+    fn blind_spots(&self, has_spans: bool) -> impl Iterator<Item = &'static str> {
         let sites = "The program has too many call stacks: the later ones were not looked at.";
         let steps = "Some steps have too many ops to be compared whole: repeats that lie far \
                      apart were missed.";
@@ -167,7 +163,7 @@ impl ProcessAnalysis {
             (skipped.steps > 0 && (1..=warming_up).contains(&captured), warm_up),
             (self.repeats.overflowed, sites),
             (self.has_long_steps, steps),
-            (!self.spans.is_empty(), spans::BLIND_SPOT),
+            (has_spans, spans::BLIND_SPOT),
         ];
         spots.into_iter().filter_map(|(holds, sentence)| holds.then_some(sentence))
     }

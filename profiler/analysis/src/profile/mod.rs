@@ -1,21 +1,40 @@
-//! Where a process's time and memory went, over its whole run: by call stack, module and shape.
+//! Where a process's time and memory went: by op, call stack, module and shape.
+//!
+//! One table counts every op. The report's totals, the screens, `diff` and `check` all sum its rows.
 
+pub(crate) mod by_op;
 mod durations;
 mod holders;
 mod profiler;
+mod redundant;
 mod settings;
+pub(crate) mod spans;
+mod table;
 
 use std::sync::Arc;
 
-use dltop_trace::Phase;
+use dltop_trace::{OpFlags, Phase};
 
 pub use durations::Durations;
 pub(crate) use profiler::Profiler;
 pub use settings::Setting;
 
 use crate::Place;
+use crate::resolve::ResolvedOp;
 
-/// One process's costs. It is empty unless [`Options::profile`](crate::Options::profile) is set.
+/// How much of a [`Profile`] to keep. Each level costs more time and memory than the one before.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Granularity {
+    /// None of it. The summary still has each op's totals.
+    #[default]
+    Ops,
+    /// Its calls and sites, without their percentiles, repeats, device time and memory at the peak.
+    Sites,
+    /// All of it.
+    Full,
+}
+
+/// One process's costs. [`Granularity`] says which parts are filled in.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Profile {
@@ -35,6 +54,13 @@ pub struct Profile {
     pub loads: Vec<LoadCost>,
     /// The steps under each setting of a runtime's optimisations, the latest last.
     pub settings: Vec<Setting>,
+}
+
+impl Profile {
+    /// A site's innermost frame outside the framework.
+    pub fn place(&self, site: &SiteCost) -> Option<&Place> {
+        Some(&self.calls[site.call?].place)
+    }
 }
 
 /// A frame.
@@ -59,8 +85,11 @@ pub struct SiteCost {
     pub call: Option<usize>,
     /// The part of a step that it belongs to.
     pub phase: Phase,
-    /// What it cost.
+    /// What it cost over the whole run.
     pub cost: Cost,
+    /// What it cost in the [measured steps](crate::ProcessSummary::measured_steps). Percentiles,
+    /// repeats, device time and memory at the peak are only in `cost`.
+    pub measured: Cost,
 }
 
 /// One op on inputs of one type.
@@ -94,6 +123,8 @@ macro_rules! cost {
         #[non_exhaustive]
         pub struct Cost {
             $($(#[$doc])* pub $field: u64,)*
+            /// The maximum of the process's live bytes just after one of their allocations.
+            pub high_water_bytes: u64,
             /// How long each call took.
             pub durations: Durations,
         }
@@ -102,6 +133,7 @@ macro_rules! cost {
             /// Adds what other ops cost.
             pub fn add(&mut self, other: &Self) {
                 $(self.$field = self.$field.saturating_add(other.$field);)*
+                self.high_water_bytes = self.high_water_bytes.max(other.high_water_bytes);
                 self.durations.add(&other.durations);
             }
         }
@@ -123,11 +155,11 @@ cost! {
     repeats,
     /// The calls that the operation cache answered.
     cache_hits,
-    /// The blocks that they took from the system.
+    /// The blocks that they allocated from the system.
     allocations,
     /// The size of those blocks.
     allocated_bytes,
-    /// The blocks that they took from a pool.
+    /// The blocks that they allocated from a pool.
     reuses,
     /// The size of those blocks.
     reused_bytes,
@@ -136,10 +168,21 @@ cost! {
 }
 
 impl Cost {
-    fn count(&mut self, self_ns: u64, total_ns: u64) {
+    fn count_call(&mut self, self_ns: u64, total_ns: u64) {
         self.calls += 1;
         self.self_ns = self.self_ns.saturating_add(self_ns);
         self.total_ns = self.total_ns.saturating_add(total_ns);
-        self.durations.count(total_ns);
+    }
+
+    fn count_op(&mut self, op: &ResolvedOp) {
+        let memory = &op.memory;
+        self.count_call(op.self_ns, op.duration_ns);
+        self.result_bytes = self.result_bytes.saturating_add(op.result_bytes());
+        self.cache_hits += u64::from(op.flags.contains(OpFlags::CACHE_HIT));
+        self.allocations += memory.from_system.blocks;
+        self.allocated_bytes = self.allocated_bytes.saturating_add(memory.from_system.bytes);
+        self.reuses += memory.from_pool.blocks;
+        self.reused_bytes = self.reused_bytes.saturating_add(memory.from_pool.bytes);
+        self.high_water_bytes = self.high_water_bytes.max(memory.high_water_bytes);
     }
 }

@@ -1,297 +1,205 @@
-//! Folds a process's events into its [`Profile`].
+//! Folds a process's events into its totals and its [`Profile`].
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
-use std::hash::BuildHasher;
 use std::mem;
 use std::sync::Arc;
 
-use dltop_trace::{Heap, InnerOp, LoadCause, NameId, Op, OpFlags, OpId, Phase, Record, StackId};
+use dltop_trace::{Kernel, Load, LoadCause, NameId, OpId};
 use foldhash::HashMap;
-use foldhash::fast::FixedState;
 
 use super::holders::Holders;
-use super::{Call, Cost, LoadCost, Profile, ShapeCost, SiteCost, settings};
-use crate::definitions::Definitions;
-use crate::graph::SiteKey;
-use crate::op_totals::Counted;
-use crate::rules::repeats::Repeats;
+use super::redundant::{Redundant, RepeatCounts};
+use super::table::{RowKey, Table};
+use super::{Granularity, LoadCost, Profile, Setting, by_op, settings, spans};
+use crate::resolve::{BlockOwner, Context, Event, MemoryChange, MemoryEvent, ResolvedOp, SiteKey};
 use crate::timeline::Part;
-use crate::{Rule, StepFigures};
+use crate::{Definitions, OpTotal, Rule, SpanTotal, StepFigures};
 
-/// Past these, an op counts under its name alone.
-const MOST_SITES: usize = 1 << 16;
-const MOST_SHAPES: usize = 1 << 14;
-const MOST_LOADS: usize = 256;
-const MOST_WAITING: usize = 1 << 18;
-const MOST_INSIDE: usize = 256;
-const INPUTS_NAMED: usize = 4;
+const MAX_LOADS: usize = 256;
+/// A kernel whose op is further back than this counts for no row.
+const MAX_RECENT_OPS: usize = 1 << 18;
 
-type Site = (NameId, Option<NameId>, Option<StackId>, Phase);
-
-/// In each part of a run: the repeats within a step, and of the step before.
-type Tally = [[u64; 2]; 3];
-
-/// A change in memory that waits for the end of the op that it belongs to.
-enum Change {
-    Taken { block: u64, bytes: u64, from: Heap },
-    GivenBack { block: u64, bytes: u64 },
+/// Where an op is counted in the table.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Rows {
+    pub site: usize,
+    shape: usize,
 }
 
+/// All but the table is kept only at [`Granularity::Full`].
 #[derive(Default)]
 pub(crate) struct Profiler {
-    profile: Profile,
-    calls: HashMap<StackId, usize>,
-    sites: HashMap<Site, usize>,
-    keys: Vec<Site>,
-    shapes: HashMap<(NameId, Option<u64>), usize>,
-    inner: HashMap<NameId, Cost>,
-    loads: HashMap<NameId, LoadCost>,
-    /// The site and the shape of each of the latest ops. A kernel may come steps after its op.
-    recent: VecDeque<(OpId, [usize; 2])>,
-    /// For each site and shape.
-    repeats: HashMap<[usize; 2], Tally>,
-    /// The same for the ops inside those, by their names.
-    inner_repeats: HashMap<(usize, NameId), Tally>,
-    /// The ops inside the one that is about to end, and inside each repeat of this stretch.
-    inside: Vec<NameId>,
-    inside_repeats: HashMap<OpId, Vec<NameId>>,
-    changes: Vec<Change>,
+    granularity: Granularity,
+    table: Table,
+    /// In the order of their ids.
+    recent: VecDeque<(OpId, Rows)>,
+    redundant: Redundant,
     holders: Holders,
-    peaks_placed: u64,
+    loads: HashMap<NameId, LoadCost>,
+    settings: Vec<Setting>,
+    first_step_ns: Option<u64>,
+    peak_step: Option<u64>,
+    /// The count of peaks when the last interval ended.
+    peaks_before: u64,
 }
 
 impl Profiler {
-    /// Takes in a record that is no op.
-    pub fn note(&mut self, record: &Record) {
-        match *record {
-            Record::Alloc(alloc) if alloc.from != Heap::Unwatched => {
-                self.wait(Change::Taken {
-                    block: alloc.block,
-                    bytes: alloc.bytes,
-                    from: alloc.from,
-                });
-            }
-            Record::Free(free) if free.to != Heap::Unwatched => {
-                self.wait(Change::GivenBack { block: free.block, bytes: free.bytes });
-            }
-            Record::OuterOp(op) => {
-                self.inner.entry(op.name).or_default().count(op.self_ns, op.duration_ns);
-            }
-            Record::Kernel(kernel) => {
-                let rows = kernel.op.and_then(|op| self.rows_of(op));
-                for cost in rows.map(|rows| self.costs(rows)).into_iter().flatten() {
-                    cost.device_ns = cost.device_ns.saturating_add(kernel.duration_ns);
+    pub fn new(granularity: Granularity) -> Self {
+        Self { granularity, table: Table::new(granularity), ..Self::default() }
+    }
+
+    #[inline]
+    pub fn observe(&mut self, event: &Event, context: &Context) {
+        let is_full = self.granularity == Granularity::Full;
+        match event {
+            Event::Op(op) => {
+                let site = self.table.count_op(op, context);
+                if is_full {
+                    self.follow_op(op, site, context);
                 }
             }
-            Record::Gauges(gauges) => {
-                self.apply_changes(None);
-                self.holders.set_live(gauges.live_bytes);
+            Event::NestedOp(op) => {
+                if let Some(namesake_ns) = op.namesake_ns {
+                    self.table.uncount_namesake(op.name, namesake_ns);
+                }
+                self.table.count_inner(op.name, op.self_ns, op.duration_ns);
+                if is_full {
+                    self.redundant.note_nested(op);
+                }
             }
-            Record::Load(load)
-                if load.cause != LoadCause::Shared
-                    && (self.loads.len() < MOST_LOADS
-                        || self.loads.contains_key(&load.resource)) =>
-            {
-                let cost = self.loads.entry(load.resource).or_default();
-                cost.loads += 1;
-                cost.duration_ns = cost.duration_ns.saturating_add(load.duration_ns);
+            Event::OuterOp(op) => self.table.count_inner(op.name, op.self_ns, op.duration_ns),
+            Event::StepsWithdrawn => {
+                self.table.restart_measuring(Part::OutsideSteps);
+                self.redundant.withdraw_steps();
+                self.first_step_ns = None;
+                self.peak_step = None;
             }
+            _ if !is_full => {}
+            Event::Memory(MemoryEvent {
+                change: MemoryChange::Free(free, BlockOwner::Op(owner)),
+                live_bytes: Some(_),
+                ..
+            }) => self.holders.free(*owner, free.bytes, context),
+            Event::Gap => self.holders.forget(context),
+            Event::Kernel(kernel) => self.count_kernel(kernel),
+            Event::Load(load) if load.cause != LoadCause::Shared => self.count_load(load),
             _ => {}
         }
     }
 
-    pub fn inner_op(&mut self, op: &InnerOp, counted: Counted) {
-        self.uncount_namesake(op.name, counted);
-        self.inner.entry(op.name).or_default().count(counted.self_ns, op.duration_ns);
-        self.inside.extend((self.inside.len() < MOST_INSIDE).then_some(op.name));
-    }
-
-    pub fn op(&mut self, op: &Op, counted: Counted, result_bytes: u64, definitions: &Definitions) {
-        self.uncount_namesake(op.name, counted);
-        let rows = [self.site(op, definitions), self.shape(op, definitions)];
-        for cost in self.costs(rows) {
-            cost.count(counted.self_ns, op.duration_ns);
-            cost.result_bytes = cost.result_bytes.saturating_add(result_bytes);
-            cost.cache_hits += u64::from(op.flags.contains(OpFlags::CACHE_HIT));
-        }
-        self.apply_changes(Some(rows));
-        if op.repeats() && !op.flags.contains(OpFlags::VIEW) && !self.inside.is_empty() {
-            self.inside_repeats.insert(op.id, self.inside.clone());
-        }
-        self.inside.clear();
-        if self.recent.len() == MOST_WAITING {
-            self.recent.pop_front();
-        }
-        self.recent.push_back((op.id, rows));
-    }
-
-    /// Ends a stretch, whose redundant ops `repeats` has just found.
-    pub fn settle(&mut self, part: Part, step: Option<u64>, repeats: &Repeats) {
-        for &(op, is_across) in &repeats.latest {
-            let is_kept =
-                |rows: &_| self.repeats.len() < MOST_SITES || self.repeats.contains_key(rows);
-            if let Some(rows) = self.rows_of(op).filter(is_kept) {
-                let count = |tally: &mut Tally| tally[part as usize][usize::from(is_across)] += 1;
-                count(self.repeats.entry(rows).or_default());
-                for &name in self.inside_repeats.get(&op).into_iter().flatten() {
-                    count(self.inner_repeats.entry((rows[0], name)).or_default());
-                }
+    /// Counts the redundant ops of a graph, each with whether it repeats an op of the step before.
+    pub fn count_redundant(&mut self, part: Part, ops: &[(OpId, bool)]) {
+        for &(op, is_across) in ops {
+            if let Some(rows) = self.rows_of(op) {
+                self.redundant.count(op, rows, part, is_across);
             }
         }
-        self.inside_repeats.clear();
-        if mem::replace(&mut self.peaks_placed, self.holders.peaks) != self.holders.peaks {
-            self.profile.peak_step = step;
+        self.redundant.close_interval();
+    }
+
+    /// Ends a step with this index, or what lay between two.
+    pub fn close_interval(&mut self, part: Part, index: u64, context: &Context) {
+        self.table.close_interval(part);
+        if mem::replace(&mut self.peaks_before, context.peaks) != context.peaks {
+            self.peak_step = (part != Part::OutsideSteps).then_some(index);
         }
     }
 
-    pub fn step(&mut self, figures: &StepFigures, switches: &BTreeMap<Arc<str>, bool>) {
-        self.profile.first_step_ns.get_or_insert(figures.duration_ns);
-        settings::count(&mut self.profile.settings, switches, figures);
+    pub fn count_step(&mut self, figures: &StepFigures, switches: &BTreeMap<Arc<str>, bool>) {
+        if self.granularity == Granularity::Full {
+            self.first_step_ns.get_or_insert(figures.duration_ns);
+            settings::count(&mut self.settings, switches, figures);
+        }
     }
 
-    pub fn gap(&mut self) {
-        self.apply_changes(None);
-        self.holders.forget();
+    /// Each op's totals, given the redundant calls of each.
+    pub fn ops(&self, redundant: &HashMap<NameId, u64>, definitions: &Definitions) -> Vec<OpTotal> {
+        by_op::list(&self.table, redundant, definitions)
     }
 
-    pub fn discount_steps(&mut self) {
-        self.repeats.clear();
-        self.inner_repeats.clear();
-        (self.profile.first_step_ns, self.profile.peak_step) = (None, None);
+    /// The ops that count as part of their parent's call, and so in no total.
+    pub fn namesakes(&self) -> u64 {
+        self.table.namesakes
     }
 
-    pub fn profile(&self, measured: Part, repeats: &Repeats, definitions: &Definitions) -> Profile {
-        let mut profile = self.profile.clone();
-        let waste = |site: usize, tally: &Tally| -> u64 {
-            let (op, _, stack, _) = self.keys[site];
-            let rule = stack.and_then(|stack| repeats.rule_at(SiteKey { stack, op }, measured));
-            let parts = if measured == Part::OutsideSteps { &tally[..1] } else { &tally[1..] };
-            let count = |&[within, across]: &[u64; 2]| match rule {
-                Some(Rule::StepInvariant) => within + across,
-                Some(_) => within,
-                None => 0,
-            };
-            parts.iter().map(count).sum()
+    /// The totals of a program whose ops are its spans. Any other has none.
+    pub fn spans(&self, context: &Context) -> Vec<SpanTotal> {
+        spans::list(&self.table, context)
+    }
+
+    /// `rule_at` gives the rule under which a site's repeats are waste, if they are.
+    pub fn profile(
+        &self,
+        measured: Part,
+        rule_at: impl Fn(SiteKey) -> Option<Rule>,
+        context: &Context,
+    ) -> Profile {
+        let definitions = &context.definitions;
+        let mut profile = match self.granularity {
+            Granularity::Ops => return Profile::default(),
+            Granularity::Sites => return self.table.profile(definitions),
+            Granularity::Full => self.table.profile(definitions),
         };
-        for (&[site, shape], tally) in &self.repeats {
-            let count = waste(site, tally);
-            profile.sites[site].cost.repeats += count;
-            profile.shapes[shape].cost.repeats += count;
+        let wasted = |site: usize, counts: &RepeatCounts| {
+            let RowKey { op, stack, .. } = self.table.rows[site].key;
+            counts.wasted(stack.and_then(|stack| rule_at(SiteKey { stack, op })), measured)
+        };
+        for (rows, counts) in &self.redundant.by_rows {
+            let count = wasted(rows.site, counts);
+            profile.sites[rows.site].cost.repeats += count;
+            profile.shapes[rows.shape].cost.repeats += count;
         }
-        let mut inner = self.inner.clone();
-        for (&(site, name), tally) in &self.inner_repeats {
-            inner.entry(name).or_default().repeats += waste(site, tally);
+        let mut inner = self.table.inner.clone();
+        for (&(site, name), counts) in &self.redundant.inner {
+            inner.entry(name).or_default().repeats += wasted(site, counts);
         }
-        for (at, site) in profile.sites.iter_mut().enumerate() {
-            site.cost.peak_bytes = self.holders.at_peak(at);
+        for (row, site) in profile.sites.iter_mut().enumerate() {
+            site.cost.peak_bytes = self.holders.at_peak(row, context);
         }
-        profile.inner =
-            inner.into_iter().map(|(name, cost)| (definitions.name(name), cost)).collect();
         let load = |(&name, cost): (&NameId, &LoadCost)| LoadCost {
             resource: definitions.name(name),
             ..*cost
         };
-        profile.loads = self.loads.iter().map(load).collect();
-        profile.loads.sort_by_key(|load| (Reverse(load.duration_ns), load.resource.clone()));
-        profile
-    }
-
-    /// The inner op that ended last has proved to be part of its parent's call.
-    fn uncount_namesake(&mut self, name: NameId, counted: Counted) {
-        if let Some(namesake_ns) = counted.namesake_ns
-            && let Some(cost) = self.inner.get_mut(&name)
-        {
-            cost.calls = cost.calls.saturating_sub(1);
-            cost.total_ns = cost.total_ns.saturating_sub(namesake_ns);
-            cost.durations.uncount(namesake_ns);
-            self.inside.pop_if(|last| *last == name);
+        let mut loads: Vec<_> = self.loads.iter().map(load).collect();
+        loads.sort_by_key(|load| (Reverse(load.duration_ns), load.resource.clone()));
+        Profile {
+            inner: inner.into_iter().map(|(name, cost)| (definitions.name(name), cost)).collect(),
+            peak_step: self.peak_step,
+            first_step_ns: self.first_step_ns,
+            loads,
+            settings: self.settings.clone(),
+            ..profile
         }
     }
 
-    fn wait(&mut self, change: Change) {
-        self.changes.push(change);
-        if self.changes.len() >= MOST_WAITING {
-            self.apply_changes(None);
+    fn follow_op(&mut self, op: &ResolvedOp, site: usize, context: &Context) {
+        let shape = self.table.count_shape(op, &context.definitions);
+        self.holders.add(op, site, context);
+        self.redundant.note_op(op);
+        if self.recent.len() == MAX_RECENT_OPS {
+            self.recent.pop_front();
+        }
+        self.recent.push_back((op.id, Rows { site, shape }));
+    }
+
+    fn count_kernel(&mut self, kernel: &Kernel) {
+        let Some(rows) = kernel.op.and_then(|op| self.rows_of(op)) else { return };
+        let table = &mut self.table;
+        for cost in [&mut table.rows[rows.site].closed, &mut table.shapes[rows.shape].cost] {
+            cost.device_ns = cost.device_ns.saturating_add(kernel.duration_ns);
         }
     }
 
-    fn apply_changes(&mut self, owner: Option<[usize; 2]>) {
-        let mut changes = mem::take(&mut self.changes);
-        for change in changes.drain(..) {
-            match change {
-                Change::GivenBack { block, bytes } => self.holders.give_back(block, bytes),
-                Change::Taken { block, bytes, from } => {
-                    self.holders.take(block, bytes, owner.map(|[site, _]| site));
-                    for cost in owner.map(|rows| self.costs(rows)).into_iter().flatten() {
-                        let (blocks, size) = match from {
-                            Heap::Borrowed => break,
-                            Heap::Pool => (&mut cost.reuses, &mut cost.reused_bytes),
-                            _ => (&mut cost.allocations, &mut cost.allocated_bytes),
-                        };
-                        (*blocks, *size) = (*blocks + 1, size.saturating_add(bytes));
-                    }
-                }
-            }
+    fn count_load(&mut self, load: &Load) {
+        if self.loads.len() < MAX_LOADS || self.loads.contains_key(&load.resource) {
+            let cost = self.loads.entry(load.resource).or_default();
+            cost.loads += 1;
+            cost.duration_ns = cost.duration_ns.saturating_add(load.duration_ns);
         }
-        self.changes = changes;
     }
 
-    fn costs(&mut self, [site, shape]: [usize; 2]) -> [&mut Cost; 2] {
-        [&mut self.profile.sites[site].cost, &mut self.profile.shapes[shape].cost]
-    }
-
-    fn rows_of(&self, op: OpId) -> Option<[usize; 2]> {
+    fn rows_of(&self, op: OpId) -> Option<Rows> {
         self.recent.binary_search_by_key(&op, |(id, _)| *id).ok().map(|at| self.recent[at].1)
-    }
-
-    fn site(&mut self, op: &Op, definitions: &Definitions) -> usize {
-        let of_forward = || self.keys[self.rows_of(op.forward?)?[0]].1;
-        let mut key = (op.name, op.scope.or_else(of_forward), op.stack, op.phase);
-        if self.sites.len() >= MOST_SITES && !self.sites.contains_key(&key) {
-            key = (op.name, None, None, op.phase);
-        }
-        if let Some(&row) = self.sites.get(&key) {
-            return row;
-        }
-        let (_, scope, stack, phase) = key;
-        let (op, scope) = (definitions.name(op.name), scope.map(|scope| definitions.name(scope)));
-        let call = self.call(stack, definitions);
-        self.profile.sites.push(SiteCost { op, scope, call, phase, cost: Cost::default() });
-        self.sites.insert(key, self.keys.len());
-        self.keys.push(key);
-        self.keys.len() - 1
-    }
-
-    fn call(&mut self, stack: Option<StackId>, definitions: &Definitions) -> Option<usize> {
-        let frames: Vec<_> = definitions.own_frames(stack).collect();
-        frames.into_iter().rev().fold(None, |caller: Option<usize>, frame| {
-            Some(*self.calls.entry(frame.id).or_insert_with(|| {
-                let calls = &mut self.profile.calls;
-                let wrapper = caller.map(|at| &calls[at]).filter(|call| call.place.only_forwards());
-                let caller = wrapper.map_or(caller, |wrapper| wrapper.caller);
-                calls.push(Call { caller, place: definitions.place(&frame.location) });
-                calls.len() - 1
-            }))
-        })
-    }
-
-    fn shape(&mut self, op: &Op, definitions: &Definitions) -> usize {
-        let inputs = || op.inputs.iter().take(INPUTS_NAMED).map(|input| input.layout);
-        let signature = inputs()
-            .fold(0, |all, id| FixedState::default().hash_one((all, definitions.type_key(id))));
-        let mut key = (op.name, Some(signature));
-        if self.shapes.len() >= MOST_SHAPES && !self.shapes.contains_key(&key) {
-            key.1 = None;
-        }
-        *self.shapes.entry(key).or_insert_with(|| {
-            let mut types: Vec<_> =
-                inputs().map(|id| definitions.tensor(id).text.clone()).collect();
-            types.extend((op.inputs.len() > INPUTS_NAMED).then(|| "…".into()));
-            let inputs = key.1.map_or("(other shapes)".into(), |_| types.join(" ").into());
-            let op = definitions.name(op.name);
-            self.profile.shapes.push(ShapeCost { op, inputs, cost: Cost::default() });
-            self.profile.shapes.len() - 1
-        })
     }
 }

@@ -23,7 +23,7 @@ impl Detector for FrozenCasts {
         graph.stretch.is_step()
     }
 
-    fn review(&mut self, graph: &Graph, _: &mut Definitions) {
+    fn review(&mut self, graph: &Graph, _: &Definitions) {
         let trains = graph.nodes.iter().any(|node| node.phase == Phase::Backward);
         let mut this_step = HashMap::default();
         if !graph.nodes.iter().flat_map(|node| &node.inputs).any(|edge| edge.cast_ns > 0) {

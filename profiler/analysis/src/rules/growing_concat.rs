@@ -76,7 +76,7 @@ pub(super) struct GrowingConcats {
 }
 
 impl Detector for GrowingConcats {
-    fn review(&mut self, graph: &Graph, definitions: &mut Definitions) {
+    fn review(&mut self, graph: &Graph, definitions: &Definitions) {
         let is_concat =
             |node: &Node| node.flags.contains(OpFlags::CONCAT) && node.phase != Phase::Backward;
         for (position, node) in graph.nodes.iter().enumerate().filter(|(_, node)| is_concat(node)) {
@@ -116,13 +116,7 @@ impl Detector for GrowingConcats {
 
 impl GrowingConcats {
     /// Counts a concatenation if it takes up one of its own results, and gives its chain's length.
-    fn extend(
-        &mut self,
-        graph: &Graph,
-        node: &Node,
-        line: Line,
-        definitions: &mut Definitions,
-    ) -> u64 {
+    fn extend(&mut self, graph: &Graph, node: &Node, line: Line, definitions: &Definitions) -> u64 {
         let own = node.inputs.iter().find_map(|edge| {
             let link = self.links.get(&edge.producer)?;
             (link.line == line && link.scope == node.scope).then_some((edge, link))

@@ -58,7 +58,7 @@ impl Detector for HostSyncs {
         graph.stretch.is_step()
     }
 
-    fn review(&mut self, graph: &Graph, definitions: &mut Definitions) {
+    fn review(&mut self, graph: &Graph, definitions: &Definitions) {
         let mut by_site = BTreeMap::<_, Vec<usize>>::new();
         for (position, node) in graph.nodes.iter().enumerate() {
             self.has_a_device |= !node.is_on_host();
@@ -108,7 +108,7 @@ impl HostSyncs {
         graph: &Graph,
         stack: StackId,
         reads: &[usize],
-        definitions: &mut Definitions,
+        definitions: &Definitions,
     ) {
         let (first, last) = (&graph.nodes[reads[0]], &graph.nodes[reads[reads.len() - 1]]);
         let levels = definitions.levels(stack);

@@ -45,7 +45,7 @@ impl Detector for InputWaits {
         graph.follows_a_step
     }
 
-    fn review(&mut self, graph: &Graph, _: &mut Definitions) {
+    fn review(&mut self, graph: &Graph, _: &Definitions) {
         let (wait, stretch) = (graph.wait, &graph.stretch);
         let Some(stack) = wait.stack.or(stretch.stack).filter(|_| wait.duration_ns > 0) else {
             return;

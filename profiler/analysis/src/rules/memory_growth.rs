@@ -91,7 +91,7 @@ impl Detector for MemoryGrowth {
         self.release(graph);
     }
 
-    fn review(&mut self, graph: &Graph, _: &mut Definitions) {
+    fn review(&mut self, graph: &Graph, _: &Definitions) {
         self.glance(graph);
         let (step_loop, released) =
             (graph.stretch.step_loop, std::mem::take(&mut self.released_bytes));
@@ -144,7 +144,7 @@ impl Detector for MemoryGrowth {
         }
         if added > 0 {
             let largest = left.max_by_key(|node| node.held_bytes);
-            growth.keeper = carrier.and_then(Node::site);
+            growth.keeper = carrier.and_then(|node| node.site());
             growth.detached_at = largest.and_then(|node| node.detached_at);
         }
     }

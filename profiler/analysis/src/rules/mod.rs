@@ -121,7 +121,7 @@ trait Detector: Send {
         true
     }
 
-    fn review(&mut self, graph: &Graph, definitions: &mut Definitions);
+    fn review(&mut self, graph: &Graph, definitions: &Definitions);
 
     /// Sees a graph that it does not judge: one between its steps, or one that it has declined.
     fn glance(&mut self, _graph: &Graph) {}
@@ -155,7 +155,7 @@ impl Default for Detectors {
 }
 
 impl Detectors {
-    pub fn review(&mut self, graph: &Graph, definitions: &mut Definitions) {
+    pub fn review(&mut self, graph: &Graph, definitions: &Definitions) {
         for (detector, basis) in &mut self.0 {
             if detector.can_judge(graph) {
                 basis.add(&graph.stretch);

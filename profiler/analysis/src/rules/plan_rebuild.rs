@@ -39,7 +39,7 @@ pub(super) struct PlanRebuilds {
 }
 
 impl Detector for PlanRebuilds {
-    fn review(&mut self, graph: &Graph, definitions: &mut Definitions) {
+    fn review(&mut self, graph: &Graph, definitions: &Definitions) {
         let (mut seen, mut by_line) = (HashSet::default(), BTreeMap::<_, Vec<_>>::new());
         for node in &graph.nodes {
             if let Some(plan) = node.plan.filter(|plan| !seen.insert(plan.signature))

@@ -6,10 +6,12 @@ mod streams;
 use std::sync::Arc;
 
 use dltop_trace::format::Item;
-use dltop_trace::{Outcome, Process, Record, Role, Sees, SessionEnd, StreamId};
+use dltop_trace::{Outcome, Record, SessionEnd, StreamId};
 
+use crate::profile::{Granularity, by_op, spans};
+use crate::resolve::{Context, Event, RunEvent};
 use crate::rules::{input_wait, nan_origin};
-use crate::{ProcessSummary, Rule, Summary, device, op_totals, ranks, spans, text};
+use crate::{ProcessSummary, Rule, Summary, device, ranks, text};
 use streams::{Streams, Unended};
 
 const MOST_BLIND_SPOTS: usize = 64;
@@ -27,17 +29,20 @@ const LATE_START: &str = "The start of the run is not in the trace: what happene
 pub struct Options {
     /// The first steps of each process, which figures per step leave out. 1 by default.
     pub warm_up_steps: u64,
-    /// Whether to keep [`ProcessSummary::usage`](crate::ProcessSummary::usage). Not by default.
-    pub usage: bool,
-    /// Whether to keep [`ProcessSummary::profile`]. Not by default.
-    pub profile: bool,
+    /// How much of [`ProcessSummary::profile`] to keep. None of it by default.
+    pub profile: Granularity,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { warm_up_steps: 1, usage: false, profile: false }
+        Self { warm_up_steps: 1, profile: Granularity::Ops }
     }
 }
+
+/// Is shown each event, with its stream and the state of that stream's process.
+pub trait Observer: FnMut(StreamId, &Event, &Context) {}
+
+impl<F: FnMut(StreamId, &Event, &Context)> Observer for F {}
 
 /// Reads a run's records in order, and can sum them up at any moment.
 #[derive(Default)]
@@ -63,11 +68,20 @@ impl Analysis {
     }
 
     /// Takes in the next thing read from a trace.
+    #[inline]
     pub fn feed(&mut self, item: Item) {
+        self.feed_and_observe(item, &mut |_, _, _| {});
+    }
+
+    /// The same, and shows `observer` each event, so that it sees the run as the analysis does.
+    #[inline]
+    pub fn feed_and_observe(&mut self, item: Item, observer: &mut impl Observer) {
         match item {
-            Item::Record(stream, record) => self.record(stream, record),
+            Item::Record(stream, record) => self.record(stream, record, observer),
             Item::LateStart(stream, events) => {
-                self.streams.hear(stream).into_iter().for_each(|process| process.start_late());
+                if let Some(open) = self.streams.get(stream) {
+                    open.start_late(observer);
+                }
                 // A viewer that joins another starts in the middle of the stream, and loses nothing.
                 if !self.attached {
                     self.lose(events);
@@ -77,7 +91,9 @@ impl Analysis {
             }
             Item::Gap(stream, events) => {
                 self.lose(events);
-                self.streams.hear(stream).into_iter().for_each(|process| process.gap());
+                if let Some(open) = self.streams.get(stream) {
+                    open.gap(observer);
+                }
             }
             Item::Damage(bytes) => self.damaged_bytes = self.damaged_bytes.saturating_add(bytes),
         }
@@ -138,7 +154,7 @@ impl Analysis {
             killed_helper: self.killed_helper,
             ..Summary::default()
         };
-        summary.ops = op_totals::merge(digests.iter().flat_map(|digest| &digest.ops));
+        summary.ops = by_op::merge(digests.iter().flat_map(|digest| &digest.ops));
         let spots = digests.iter().flat_map(|digest| digest.blind_spots.iter().copied());
         spots
             .chain(self.streams.blind_spot())
@@ -172,60 +188,65 @@ impl Analysis {
         flaws
     }
 
-    fn record(&mut self, id: StreamId, record: Record) {
-        match record {
-            Record::SessionBegin(begin) => {
-                self.set_command(&begin.command);
-                self.attached |= begin.attached;
-                self.open_sessions += 1;
-            }
-            Record::SessionEnd(end) => {
-                self.open_sessions = self.open_sessions.saturating_sub(1);
-                self.set_end(end);
-            }
-            Record::Flaw(flaw) => {
-                self.lose(flaw.lost_events);
-                self.add_flaw(text::harmless(&flaw.text));
-            }
-            Record::BlindSpot(spot) => add_once(&mut self.blind_spots, &text::harmless(&spot.text)),
-            Record::Process(process) => {
-                self.set_command(&process.command);
-                self.streams.begin(id, process, self.options);
-            }
-            record => {
-                let Some(process) = self.streams.hear(id) else {
-                    return self.record_of_no_open_stream(id, record);
-                };
-                let Record::End(end) = record else { return process.feed(record) };
-                process.end(end.time);
-                let pid = process.pid();
-                self.streams.close(id);
-                if let Some(failure) = end.failure.as_deref().map(text::harmless) {
-                    self.add_flaw(format!("process {pid} stopped recording: {failure}"));
-                }
-            }
+    #[inline]
+    fn record(&mut self, id: StreamId, record: Record, observer: &mut impl Observer) {
+        if RunEvent::of(&record).is_none()
+            && let Some(open) = self.streams.get(id)
+        {
+            return open.feed(record, observer);
         }
+        self.rare_record(id, record, observer);
     }
 
-    /// It was taken to have ended, or the chunk that introduced it was lost. Then its ops and steps
-    /// still count, but as nothing says what its recorder could see, no rule judges them.
     #[cold]
-    fn record_of_no_open_stream(&mut self, id: StreamId, record: Record) {
-        if id == StreamId::SESSION || self.streams.holds(id) {
-            return self.lose(u64::from(!self.streams.has_ended(id)));
+    fn rare_record(&mut self, id: StreamId, record: Record, observer: &mut impl Observer) {
+        let mut end = None;
+        match RunEvent::of(&record) {
+            Some(RunEvent::SessionBegan(begin)) => {
+                self.set_command(&begin.command);
+                self.attached |= begin.attached;
+                return self.open_sessions += 1;
+            }
+            Some(RunEvent::SessionEnded(end)) => {
+                self.open_sessions = self.open_sessions.saturating_sub(1);
+                return self.set_end(end);
+            }
+            Some(RunEvent::Flaw(flaw)) => {
+                self.lose(flaw.lost_events);
+                return self.add_flaw(text::harmless(&flaw.text));
+            }
+            Some(RunEvent::BlindSpot(sentence)) => {
+                return add_once(&mut self.blind_spots, &text::harmless(sentence));
+            }
+            Some(RunEvent::Process(process)) => {
+                self.set_command(&process.command);
+                if let Some(open) = self.streams.open(id, self.options) {
+                    open.feed(record, observer);
+                }
+                return self.streams.close_a_silent_worker();
+            }
+            Some(RunEvent::ProcessEnded(ended)) => end = Some(ended.clone()),
+            None => {}
         }
-        self.add_flaw("the description of a process is lost, with the names of its ops".to_owned());
-        let process = Process {
-            pid: 0,
-            rank: None,
-            role: Role::Main,
-            command: Vec::new(),
-            framework: "unknown".to_owned(),
-            started_unix_ns: 0,
-            sees: Sees::empty(),
+
+        if id != StreamId::SESSION && !self.streams.holds(id) {
+            // The chunk that described it was lost. Its ops and steps still count, but as nothing
+            // says what its recorder could see, no rule judges them.
+            let flaw = "the description of a process is lost, with the names of its ops";
+            self.add_flaw(flaw.to_owned());
+            self.streams.open(id, self.options);
+        }
+        let Some(open) = self.streams.get(id) else {
+            return self.lose(u64::from(!self.streams.has_ended(id)));
         };
-        self.streams.begin(id, process, self.options);
-        self.record(id, record);
+        open.feed(record, observer);
+        if let Some(end) = end {
+            let pid = open.process().pid;
+            self.streams.close(id);
+            if let Some(failure) = end.failure.as_deref().map(text::harmless) {
+                self.add_flaw(format!("process {pid} stopped recording: {failure}"));
+            }
+        }
     }
 
     fn lose(&mut self, events: u64) {

@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use dltop_trace::{Process, Role, StreamId};
+use dltop_trace::{Process, Record, Role, StreamId};
 use foldhash::HashMap;
 
+use super::Observer;
 use crate::Options;
 use crate::process::{Digest, ProcessAnalysis};
+use crate::resolve::{Context, Event, Resolver, Sink};
 
 /// Of the workers that have ended, the first this many and the latest this many are kept apart.
 const KEPT_WORKERS: usize = 64;
@@ -16,10 +18,43 @@ const MOST_OPEN_WORKERS: usize = 512;
 const FOLDED: &str = "Of the workers that have ended, only the first 64 and the latest 64 are \
                       listed: the others count in the totals of ops and loads alone.";
 
-struct Open {
-    analysis: Box<ProcessAnalysis>,
-    /// How many processes had begun when it was last heard.
-    heard: usize,
+/// A stream that has not ended.
+pub(super) struct Open {
+    id: StreamId,
+    resolver: Resolver,
+    analysis: ProcessAnalysis,
+    /// How many processes had begun when its last record came.
+    last_active: usize,
+}
+
+impl Open {
+    pub fn process(&self) -> &Process {
+        &self.resolver.context().process
+    }
+
+    #[inline]
+    pub fn feed(&mut self, record: Record, observer: &mut impl Observer) {
+        self.resolver.feed(record, &mut sink(self.id, &mut self.analysis, observer));
+    }
+
+    pub fn gap(&mut self, observer: &mut impl Observer) {
+        self.resolver.gap(&mut sink(self.id, &mut self.analysis, observer));
+    }
+
+    pub fn start_late(&mut self, observer: &mut impl Observer) {
+        self.resolver.start_late(&mut sink(self.id, &mut self.analysis, observer));
+    }
+
+    fn digest(&self) -> Digest {
+        self.analysis.digest(self.resolver.context())
+    }
+}
+
+fn sink(id: StreamId, analysis: &mut ProcessAnalysis, observer: &mut impl Observer) -> impl Sink {
+    move |event: Event, context: &Context| {
+        observer(id, &event, context);
+        analysis.feed(event, context);
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -39,7 +74,7 @@ pub(super) enum Unended {
 
 #[derive(Default)]
 pub(super) struct Streams {
-    open: BTreeMap<StreamId, Open>,
+    open: BTreeMap<StreamId, Box<Open>>,
     /// In the order in which they began.
     ended: Vec<Digest>,
     /// Every stream that is no longer open, whether or not it is kept apart.
@@ -52,31 +87,34 @@ impl Streams {
         self.open.is_empty() && self.closed.is_empty()
     }
 
-    /// Opens a stream, unless it is known: each of its segments introduces it again.
-    pub fn begin(&mut self, id: StreamId, process: Process, options: Options) {
-        if let Some(known) = self.open.get_mut(&id) {
-            return known.analysis.revise(process);
+    /// Opens a stream, unless it is known. Returns `None` if it has been closed.
+    pub fn open(&mut self, id: StreamId, options: Options) -> Option<&mut Open> {
+        if !self.holds(id) {
+            self.begun += 1;
+            let analysis = ProcessAnalysis::new(id, options);
+            let open = Open { id, resolver: Resolver::default(), analysis, last_active: 0 };
+            self.open.insert(id, Box::new(open));
         }
-        if self.holds(id) {
-            return;
-        }
-        self.begun += 1;
-        let analysis = Box::new(ProcessAnalysis::new(id, process, options));
-        self.open.insert(id, Open { analysis, heard: self.begun });
-        let workers = self.open.iter().filter(|(_, open)| open.analysis.role().is_worker());
+        self.get(id)
+    }
+
+    /// An open stream, which this marks as active.
+    #[inline]
+    pub fn get(&mut self, id: StreamId) -> Option<&mut Open> {
+        let open = self.open.get_mut(&id)?;
+        open.last_active = self.begun;
+        Some(open)
+    }
+
+    /// Closes the worker that has been silent longest, if too many are open.
+    pub fn close_a_silent_worker(&mut self) {
+        let workers = self.open.values().filter(|open| open.process().role.is_worker());
         if workers.clone().count() > MOST_OPEN_WORKERS
-            && let Some((&silent, _)) = workers.min_by_key(|(_, open)| open.heard)
+            && let Some(silent) = workers.min_by_key(|open| open.last_active).map(|open| open.id)
         {
             self.close(silent);
             self.closed.insert(silent, Closing::FellSilent);
         }
-    }
-
-    /// The analysis of an open stream.
-    pub fn hear(&mut self, id: StreamId) -> Option<&mut ProcessAnalysis> {
-        let open = self.open.get_mut(&id)?;
-        open.heard = self.begun;
-        Some(&mut open.analysis)
     }
 
     /// Whether a stream has been read to its end, so that more of it can only be a second copy.
@@ -86,9 +124,9 @@ impl Streams {
 
     /// Keeps only the results of a stream.
     pub fn close(&mut self, id: StreamId) {
-        let Some(Open { mut analysis, .. }) = self.open.remove(&id) else { return };
-        analysis.gap();
-        let digest = analysis.digest();
+        let Some(mut open) = self.open.remove(&id) else { return };
+        open.gap(&mut |_, _, _| {});
+        let digest = open.digest();
         let at = self.ended.partition_point(|other| other.life.0 <= digest.life.0);
         self.ended.insert(at, digest);
         self.closed.insert(id, Closing::Ended);
@@ -98,14 +136,13 @@ impl Streams {
     /// Closes every stream, and returns the processes whose streams had no end.
     pub fn close_all(&mut self) -> Vec<(u32, Unended)> {
         let some_ended = self.ended.iter().any(|digest| digest.process.steps > 0);
-        let kind = |process: &ProcessAnalysis| match process.role() {
+        let kind = |open: &Open| match open.process().role {
             Role::Worker => Unended::LoaderWorker,
-            Role::Main if !process.has_steps() && some_ended => Unended::Helper,
+            Role::Main if !open.analysis.has_steps() && some_ended => Unended::Helper,
             _ => Unended::Other,
         };
-        let open = self.open.values().map(|open| &*open.analysis);
-        let open = open.filter(|process| !process.is_between_tasks());
-        let missed = open.map(|process| (process.pid(), kind(process))).collect();
+        let open = self.open.values().filter(|open| !open.analysis.is_between_tasks());
+        let missed = open.map(|open| (open.process().pid, kind(open))).collect();
         while let Some(&id) = self.open.keys().next() {
             self.close(id);
         }
@@ -126,7 +163,7 @@ impl Streams {
 
     /// Every process that is kept apart, those that run the model first.
     pub fn digests(&self) -> Vec<Digest> {
-        let open = self.open.values().map(|open| open.analysis.digest());
+        let open = self.open.values().map(|open| open.digest());
         let mut digests: Vec<_> = open.chain(self.ended.iter().cloned()).collect();
         digests.sort_by_key(|Digest { process, .. }| {
             (process.role != Role::Main, process.rank, process.pid, process.stream)
@@ -173,7 +210,7 @@ impl Streams {
     /// The ended workers of its rank that began after one, and before that rank's next main process.
     fn later_siblings(&self, worker: usize) -> Vec<usize> {
         let Digest { process, life: (began, _), .. } = &self.ended[worker];
-        let open = self.open.values().map(|open| open.analysis.introduction());
+        let open = self.open.values().map(|open| open.process());
         let open = open.map(|it| (it.role, it.rank, it.started_unix_ns));
         let ended = self.ended.iter().map(|it| (it.process.role, it.process.rank, it.life.0));
         let next_main = (open.chain(ended))

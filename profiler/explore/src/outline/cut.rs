@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use dltop_analysis::Detail;
+use dltop_analysis::StepTrace;
 use dltop_trace::Phase;
 use foldhash::HashMap;
 
@@ -10,9 +10,9 @@ use super::{Kind, Outline, ROOT};
 
 /// About as many nodes as can be taken in at once.
 const A_DOZEN: usize = 12;
-const MOST_OUTSIDERS: usize = 3;
-const MOST_EARLIER: usize = 4;
-const MOST_BOUNDS: usize = 12;
+const MAX_OUTSIDERS: usize = 3;
+const MAX_EARLIER: usize = 4;
+const MAX_BOUNDS: usize = 12;
 
 /// Nodes of which none holds another, with what they read.
 #[derive(Debug, Default)]
@@ -82,7 +82,7 @@ impl Outline {
     }
 
     /// What lies under `focus`, with the nodes that are unfolded replaced by their children.
-    pub fn cut(&self, detail: &Detail, focus: usize, is_unfolded: impl Fn(usize) -> bool) -> Cut {
+    pub fn cut(&self, trace: &StepTrace, focus: usize, is_unfolded: impl Fn(usize) -> bool) -> Cut {
         let (mut shown, mut pending) = (Vec::new(), self.nodes[focus].children.clone());
         while let Some(node) = pending.pop() {
             match &self.nodes[node].children[..] {
@@ -97,24 +97,24 @@ impl Outline {
                 let parent = self.nodes[node].parent;
                 around.contains(&parent) || self.nodes[parent].kind == Kind::Phase
             };
-            let is_alike = focus != ROOT && self.phase(site, detail) == self.phase(focus, detail);
+            let is_alike = focus != ROOT && self.phase(site, trace) == self.phase(focus, trace);
             self.ancestry(site).find(is_outermost).filter(|_| is_alike).map(Item::Outsider)
         };
-        self.connect(detail, shown, outsider, Vec::new(), MOST_OUTSIDERS)
+        self.connect(trace, shown, outsider, Vec::new(), MAX_OUTSIDERS)
     }
 
     /// The sites of some ops, and every input that comes from no other of them.
-    pub fn cut_around(&self, detail: &Detail, ops: &[usize]) -> Cut {
+    pub fn cut_around(&self, trace: &StepTrace, ops: &[usize]) -> Cut {
         let mut sites: Vec<_> = ops.iter().filter_map(|&op| self.site_of(op)).collect();
         sites.sort_unstable();
         sites.dedup();
         let (mut earlier, mut known) = (Vec::new(), HashMap::default());
         for &site in &sites {
             let op = self.nodes[site].calls[0];
-            for (input, operand) in detail.ops[op].inputs.iter().enumerate() {
-                if operand.from.is_none_or(|from| from < detail.first) {
+            for (input, operand) in trace.ops[op].inputs.iter().enumerate() {
+                if operand.from.is_none_or(|from| from < trace.first) {
                     earlier.push((
-                        *known.entry(operand.value).or_insert(Item::Earlier {
+                        *known.entry(operand.identity()).or_insert(Item::Earlier {
                             op,
                             input,
                             others: 0,
@@ -125,19 +125,19 @@ impl Outline {
             }
         }
         // A box for each weight of a large model would hide its ops.
-        if known.len() > MOST_EARLIER
+        if known.len() > MAX_EARLIER
             && let Some(&(Item::Earlier { op, input, .. }, site)) = earlier.first()
         {
             earlier = vec![(Item::Earlier { op, input, others: known.len() - 1 }, site)];
         }
-        self.connect(detail, sites, |site| Some(Item::Outsider(site)), earlier, MOST_BOUNDS)
+        self.connect(trace, sites, |site| Some(Item::Outsider(site)), earlier, MAX_BOUNDS)
     }
 
     /// `outsider` gives the box for a site that is under none of `shown`. `earlier` holds further
     /// boxes, each with a site that reads it.
     fn connect(
         &self,
-        detail: &Detail,
+        trace: &StepTrace,
         mut shown: Vec<usize>,
         outsider: impl Fn(usize) -> Option<Item>,
         earlier: Vec<(Item, usize)>,
@@ -153,9 +153,9 @@ impl Outline {
         for &(from, to) in &self.edges {
             let Some(reader) = holders[to] else { continue };
             let producer = holders[from].map(Item::Node).or_else(|| outsider(from));
-            let (Some(producer), phase) = (producer, self.phase(from, detail)) else { continue };
+            let (Some(producer), phase) = (producer, self.phase(from, trace)) else { continue };
             // The backward pass reads nearly all of the forward one. Only the last of it is drawn.
-            if phase == Phase::Forward && self.phase(to, detail) == Phase::Backward {
+            if phase == Phase::Forward && self.phase(to, trace) == Phase::Backward {
                 let latest = crossings.entry(reader).or_insert((from, producer));
                 if self.nodes[from].last > self.nodes[latest.0].last {
                     *latest = (from, producer);

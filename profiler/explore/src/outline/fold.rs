@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use dltop_analysis::{Detail, Place};
+use dltop_analysis::{Place, StepTrace};
 use dltop_trace::Phase;
 
 use super::groups::{Folder, Group, parts, unroll};
@@ -11,7 +11,7 @@ use super::{Kind, Node, ROOT};
 use crate::{Mark, key};
 
 /// More children than this are put into runs.
-const MOST_CHILDREN: usize = 40;
+const MAX_CHILDREN: usize = 40;
 const RUNS: usize = 12;
 
 /// A node with its children, before it has a position.
@@ -22,14 +22,14 @@ struct Draft {
     passes: usize,
 }
 
-pub(super) fn fold(detail: &Detail, marks: &[Option<Mark>]) -> Vec<Node> {
-    let ops: Vec<_> = detail.own().filter(|&at| !detail.ops[at].is_view()).collect();
-    let folder = Folder { detail, paths: Paths::new(detail, &ops) };
+pub(super) fn fold(trace: &StepTrace, marks: &[Option<Mark>]) -> Vec<Node> {
+    let ops: Vec<_> = trace.own().filter(|&at| !trace.ops[at].is_view()).collect();
+    let folder = Folder { trace, paths: Paths::new(trace, &ops) };
     let phases = parts(&ops, |op| (folder.paths.of(op).code[0], (1, 0)));
     let mut children = Vec::new();
     for phase in unroll(phases, &ops) {
         // The forward pass is what people came for, so it starts unfolded.
-        if detail.ops[phase.ops[0]].phase == Phase::Forward {
+        if trace.ops[phase.ops[0]].phase == Phase::Forward {
             let (entry, is_repeated) = (phase.turn.key, phase.entries > 1);
             for mut child in folder.children(phase, is_repeated) {
                 child.node.key = key(entry, child.node.key);
@@ -44,7 +44,7 @@ pub(super) fn fold(detail: &Detail, marks: &[Option<Mark>]) -> Vec<Node> {
     let node = Node { title: "step".to_owned(), kind: Kind::Phase, times: 1, ..Node::default() };
     let mut nodes = Vec::new();
     place(Draft { node, children: in_runs(children), passes: 1 }, ROOT, &mut nodes);
-    sum_up(&mut nodes, detail, marks);
+    sum_up(&mut nodes, trace, marks);
     nodes
 }
 
@@ -56,9 +56,9 @@ impl<'a> Folder<'a> {
         let rolls = chain.iter().any(|(turn, last)| turn.kind == Kind::Loop || last.is_some());
         let (kind, mut title, place) = name(&chain);
         let mut node = Node { key, kind, first, place: place.cloned(), ..Node::default() };
-        let (mut children, phase) = (Vec::new(), self.detail.ops[first].phase);
+        let (mut children, phase) = (Vec::new(), self.trace.ops[first].phase);
         let passes = if kind == Kind::Site {
-            let op = &self.detail.ops[first];
+            let op = &self.trace.ops[first];
             let modules = &self.paths.of(first).modules[inside.depth.1..];
             title = [title.as_str(), &modules.join(".")].join(".").trim_matches('.').to_owned();
             title = [&title, op.short_name()].join(if title.is_empty() { "" } else { ": " });
@@ -66,7 +66,7 @@ impl<'a> Folder<'a> {
             node.calls = mem::take(&mut inside.ops);
             // One forward op may have several backward ones at a site.
             let mut forward: Vec<_> =
-                node.calls.iter().filter_map(|&at| self.detail.ops[at].forward).collect();
+                node.calls.iter().filter_map(|&at| self.trace.ops[at].forward_position).collect();
             forward.dedup();
             if phase == Phase::Backward { forward.len() } else { node.times }
         } else {
@@ -136,7 +136,7 @@ fn times(children: &[Draft]) -> usize {
 }
 
 fn in_runs(children: Vec<Draft>) -> Vec<Draft> {
-    if children.len() <= MOST_CHILDREN {
+    if children.len() <= MAX_CHILDREN {
         return children;
     }
     let (length, mut rest) = (children.len().div_ceil(RUNS).max(RUNS), children.into_iter());
@@ -165,19 +165,19 @@ fn place(draft: Draft, parent: usize, nodes: &mut Vec<Node>) {
     draft.children.into_iter().for_each(|child| place(child, position, nodes));
 }
 
-fn sum_up(nodes: &mut [Node], detail: &Detail, marks: &[Option<Mark>]) {
+fn sum_up(nodes: &mut [Node], trace: &StepTrace, marks: &[Option<Mark>]) {
     nodes[ROOT].first = nodes.get(1).map_or(0, |first| first.first);
     for position in (1..nodes.len()).rev() {
         let (before, [node, ..]) = nodes.split_at_mut(position) else { continue };
         for &at in &node.calls {
-            let op = &detail.ops[at];
+            let op = &trace.ops[at];
             (node.ops, node.last) = (node.ops + 1, at);
             node.duration_ns =
                 node.duration_ns.saturating_add(op.duration_ns.saturating_sub(op.nested_ns));
             node.bytes = node.bytes.saturating_add(op.bytes());
             marks[at].into_iter().for_each(|mark| node.marked[mark as usize] += 1);
         }
-        node.place = node.place.take().or_else(|| detail.ops[node.first].place().cloned());
+        node.place = node.place.take().or_else(|| trace.ops[node.first].place().cloned());
         let parent = &mut before[node.parent];
         (parent.ops, parent.last) = (parent.ops + node.ops, parent.last.max(node.last));
         parent.duration_ns = parent.duration_ns.saturating_add(node.duration_ns);

@@ -5,7 +5,7 @@
 
 use std::collections::hash_map::Entry;
 
-use dltop_analysis::Detail;
+use dltop_analysis::StepTrace;
 use dltop_trace::Phase;
 use foldhash::HashMap;
 
@@ -14,7 +14,7 @@ use super::paths::{Paths, Turn};
 use crate::key;
 
 /// Outside a loop, what runs again up to this often is drawn each time, so that edges lead onwards.
-const MOST_UNROLLED: usize = 4;
+const MAX_UNROLLED: usize = 4;
 
 /// Some ops that have come the same way.
 pub(super) struct Group<'a> {
@@ -29,7 +29,7 @@ pub(super) struct Group<'a> {
 }
 
 pub(super) struct Folder<'a> {
-    pub detail: &'a Detail,
+    pub trace: &'a StepTrace,
     pub paths: Paths<'a>,
 }
 
@@ -42,7 +42,7 @@ impl<'a> Folder<'a> {
         };
         // For each call of a module, the turn that all its ops take. The backward pass leaves and
         // enters a module as it pleases, so there all calls count as one.
-        let is_backward = self.detail.ops[group.ops[0]].phase == Phase::Backward;
+        let is_backward = self.trace.ops[group.ops[0]].phase == Phase::Backward;
         let (mut shared, mut calls) = (HashMap::default(), Vec::new());
         // For each module, the one op that it consists of.
         let mut only = HashMap::default();
@@ -53,7 +53,7 @@ impl<'a> Folder<'a> {
                 let (turn, Some(module)) = ways(at) else { break };
                 let is_innermost = self.paths.of(at).modules.len() == modules + 1;
                 agree(shared.entry((module, call)), turn.map(|turn| turn.key));
-                agree(only.entry(module), is_innermost.then(|| &self.detail.ops[at].name));
+                agree(only.entry(module), is_innermost.then(|| &self.trace.ops[at].full_name));
             }
         }
         let mut calls = calls.into_iter();
@@ -67,11 +67,12 @@ impl<'a> Folder<'a> {
                     (turn, (turns, modules + 1))
                 }
                 (_, module) => {
-                    let op = &self.detail.ops[at];
+                    let op = &self.trace.ops[at];
                     // With no stack, nothing says that two calls are passes of a loop.
-                    let is_in_the_model = op.phase == Phase::Forward || op.forward.is_some();
+                    let is_in_the_model =
+                        op.phase == Phase::Forward || op.forward_position.is_some();
                     let alone =
-                        (op.stack.is_none() && is_in_the_model).then(|| at - self.detail.first);
+                        (op.stack.is_none() && is_in_the_model).then(|| at - self.trace.first);
                     let key = key(2, (self.site(at), module.map(|(name, _)| name), alone));
                     (Turn { key, kind: Kind::Site, name: "", place: None }, group.depth)
                 }
@@ -106,8 +107,8 @@ impl<'a> Folder<'a> {
     }
 
     fn site(&self, op: usize) -> u64 {
-        let op = &self.detail.ops[op];
-        key(0, (op.stack.as_ref().map(|stack| stack.id), &op.name))
+        let op = &self.trace.ops[op];
+        key(0, (op.stack, &op.full_name))
     }
 }
 
@@ -140,7 +141,7 @@ fn entries<'a>(some: &'a [usize], all: &[usize]) -> Vec<&'a [usize]> {
 }
 
 pub(super) fn unroll<'a>(parts: Vec<Group<'a>>, ops: &[usize]) -> Vec<Group<'a>> {
-    let few = |part: &Group<'_>| (2..=MOST_UNROLLED).contains(&part.entries);
+    let few = |part: &Group<'_>| (2..=MAX_UNROLLED).contains(&part.entries);
     let mut unrolled = Vec::new();
     for part in parts {
         if !few(&part) || matches!(part.turn.kind, Kind::Loop | Kind::Site) {

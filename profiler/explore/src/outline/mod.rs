@@ -5,7 +5,7 @@ mod fold;
 mod groups;
 mod paths;
 
-use dltop_analysis::{Detail, Place};
+use dltop_analysis::{Place, StepTrace};
 use dltop_trace::Phase;
 
 pub use cut::{Cut, Item};
@@ -44,7 +44,7 @@ pub enum Kind {
     Site,
 }
 
-/// Some ops of a step, which it names by their positions in [`Detail::ops`].
+/// Some ops of a step, which it names by their positions in [`StepTrace::ops`].
 #[derive(Debug, Default)]
 #[non_exhaustive]
 pub struct Node {
@@ -86,14 +86,14 @@ impl Node {
 }
 
 impl Outline {
-    pub(crate) fn new(detail: &Detail, marks: &[Option<Mark>]) -> Self {
-        let nodes = fold::fold(detail, marks);
-        let mut sites = vec![None; detail.ops.len()];
+    pub(crate) fn new(trace: &StepTrace, marks: &[Option<Mark>]) -> Self {
+        let nodes = fold::fold(trace, marks);
+        let mut sites = vec![None; trace.ops.len()];
         for (site, node) in nodes.iter().enumerate() {
             node.calls.iter().for_each(|&op| sites[op] = Some(site));
         }
         let mut edges = Vec::new();
-        for (op, reader) in detail.ops.iter().zip(&sites) {
+        for (op, reader) in trace.ops.iter().zip(&sites) {
             let producers = op.inputs.iter().filter_map(|input| sites[input.from?]);
             edges.extend(producers.filter_map(|producer| Some((producer, (*reader)?))));
         }
@@ -117,7 +117,7 @@ impl Outline {
         self.nodes.iter().position(|node| node.key == key)
     }
 
-    fn phase(&self, node: usize, detail: &Detail) -> Phase {
-        detail.ops[self.nodes[node].first].phase
+    fn phase(&self, node: usize, trace: &StepTrace) -> Phase {
+        trace.ops[self.nodes[node].first].phase
     }
 }

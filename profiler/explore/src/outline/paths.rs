@@ -1,8 +1,6 @@
 //! The two ways to each op: through functions and loops, and through modules.
 
-use std::sync::Arc;
-
-use dltop_analysis::{Detail, Place, Stack, Traced};
+use dltop_analysis::{Place, StackFrame, StepTrace, TracedOp};
 use dltop_trace::{Phase, Sees};
 use foldhash::HashMap;
 
@@ -11,7 +9,7 @@ use crate::flame::phase_name;
 use crate::key;
 
 /// Deeper frames and modules are passed over.
-const DEEPEST: usize = 96;
+const MAX_DEPTH: usize = 96;
 
 /// One turn on the way to an op through the code.
 #[derive(Clone, Copy)]
@@ -35,19 +33,21 @@ pub(super) struct Paths<'a> {
 }
 
 impl<'a> Paths<'a> {
-    pub fn new(detail: &'a Detail, ops: &[usize]) -> Self {
-        let mut paths = Self { distinct: Vec::new(), of_op: vec![0; detail.ops.len()] };
+    pub fn new(trace: &'a StepTrace, ops: &[usize]) -> Self {
+        let mut paths = Self { distinct: Vec::new(), of_op: vec![0; trace.ops.len()] };
         let mut known = HashMap::default();
         let mut last_formula = None;
-        for (at, op) in ops.iter().map(|&at| (at, &detail.ops[at])) {
+        for (at, op) in ops.iter().map(|&at| (at, &trace.ops[at])) {
             // The adding up of gradients would otherwise cut every module of the backward pass apart.
-            last_formula =
-                op.forward.map(|_| op).or(last_formula).filter(|_| op.phase == Phase::Backward);
+            last_formula = op
+                .forward_position
+                .map(|_| op)
+                .or(last_formula)
+                .filter(|_| op.phase == Phase::Backward);
             let op = last_formula.unwrap_or(op);
-            let scope = op.scope.as_ref().map(|scope| Arc::as_ptr(scope).addr());
-            let identity = (op.stack.as_ref().map(|stack| stack.id), scope, op.phase);
+            let identity = (op.stack, op.scope, op.phase);
             paths.of_op[at] = *known.entry(identity).or_insert_with(|| {
-                paths.distinct.push(path(op, detail));
+                paths.distinct.push(path(op, trace));
                 paths.distinct.len() - 1
             });
         }
@@ -59,26 +59,26 @@ impl<'a> Paths<'a> {
     }
 }
 
-fn path<'a>(op: &'a Traced, detail: &Detail) -> Path<'a> {
+fn path<'a>(op: &'a TracedOp, trace: &StepTrace) -> Path<'a> {
     let name = phase_name(op.phase);
     let mut code = vec![Turn { key: key(0, name), kind: Kind::Phase, name, place: None }];
-    if let Some(stack) = op.stack.as_deref().filter(|_| op.phase != Phase::Optimizer) {
-        code.extend(turns(stack, detail).take(DEEPEST));
+    if op.phase != Phase::Optimizer {
+        code.extend(turns(&op.frames, trace).take(MAX_DEPTH));
     }
-    let modules = op.scope.iter().flat_map(|scope| scope.split('.')).take(DEEPEST).collect();
+    let modules = op.module.iter().flat_map(|scope| scope.split('.')).take(MAX_DEPTH).collect();
     Path { code, modules }
 }
 
-fn turns<'a>(stack: &'a Stack, detail: &Detail) -> impl Iterator<Item = Turn<'a>> {
+fn turns<'a>(frames: &'a [StackFrame], trace: &StepTrace) -> impl Iterator<Item = Turn<'a>> {
     // Where only some stacks are whole, callers would part ops that belong together.
-    let is_whole = detail.sees.contains(Sees::WHOLE_STACKS);
-    let outermost = if is_whole { 0 } else { stack.frames.len().saturating_sub(1) };
-    stack.frames[outermost..].iter().flat_map(move |frame| {
+    let is_whole = trace.sees.contains(Sees::WHOLE_STACKS);
+    let outermost = if is_whole { 0 } else { frames.len().saturating_sub(1) };
+    frames[outermost..].iter().flat_map(move |frame| {
         let (place, caller) = (&frame.place, frame.caller.filter(|_| is_whole));
         let name = place.function.as_deref().unwrap_or(place.file_name());
         let function = key(0, (caller, &place.file, name));
         let call = Turn { key: function, kind: Kind::Function, name, place: Some(place) };
-        let loops = frame.loops.iter().filter(|(id, _)| !detail.step_loops.contains(id));
+        let loops = frame.loops.iter().filter(|(id, _)| !trace.step_loops.contains(id));
         let runs_the_steps = loops.clone().count() < frame.loops.len();
         let loops = loops.map(move |(id, place)| Turn {
             key: key(function, id),

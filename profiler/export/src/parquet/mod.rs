@@ -5,8 +5,9 @@ mod table;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use dltop_analysis::{Finding, Summary, text};
-use dltop_trace::{Heap, InnerOp, Op, OpFlags, Record, StreamId, ThreadId, Timestamp};
+use dltop_analysis::resolve::{Event, MemoryChange, MemoryEvent, NestedOp, ResolvedOp};
+use dltop_analysis::{Definitions, Finding, Summary, text};
+use dltop_trace::{Heap, StreamId, Timestamp};
 use foldhash::HashMap;
 
 use crate::stream::{self, Stream};
@@ -18,8 +19,8 @@ pub(crate) const TABLES: [&str; 4] = ["ops", "allocations", "kernels", "findings
 const OPS: &str = "step:int64 thread:int64 name:text depth:int64 start_ns:int64 duration_ns:int64 \
                    id:int64 phase:text scope:text file:text line:int64 function:text inputs:text \
                    outputs:text result_bytes:int64 is_view:boolean repeats:int64 forward:int64";
-const ALLOCATIONS: &str =
-    "step:int64 thread:int64 time_ns:int64 is_free:boolean block:int64 bytes:int64 heap:text";
+const ALLOCATIONS: &str = "step:int64 thread:int64 time_ns:int64 is_free:boolean block:int64 \
+                           bytes:int64 heap:text live_bytes:int64";
 const KERNELS: &str =
     "op:int64 name:text kind:text device:int64 stream:int64 start_ns:int64 duration_ns:int64";
 const FINDINGS: &str = "rule:text title:text suggestion:text file:text line:int64 function:text \
@@ -57,35 +58,24 @@ impl Tables {
 }
 
 impl Format for Tables {
-    fn record(&mut self, stream: &Stream, record: &Record) -> io::Result<()> {
-        if let Record::Process(_) = record {
-            let tables =
-                [self.create(stream, 0)?, self.create(stream, 1)?, self.create(stream, 2)?];
-            self.open.insert(stream.number, tables);
-        }
+    fn begin(&mut self, stream: &Stream) -> io::Result<()> {
+        let tables = [self.create(stream, 0)?, self.create(stream, 1)?, self.create(stream, 2)?];
+        self.open.insert(stream.number, tables);
+        Ok(())
+    }
+
+    fn event(
+        &mut self,
+        stream: &Stream,
+        event: &Event,
+        definitions: &Definitions,
+    ) -> io::Result<()> {
         let Some([ops, allocations, kernels]) = self.open.get_mut(&stream.number) else {
             return Ok(());
         };
-        let mut block = |thread: ThreadId, time, is_free: bool, block: u64, bytes: u64, heap| {
-            let heap = match heap {
-                Heap::System => "system",
-                Heap::Pool => "pool",
-                _ => "unwatched",
-            };
-            allocations.push(row![
-                stream,
-                stream.step,
-                thread.0,
-                when(stream, time),
-                is_free,
-                block,
-                bytes,
-                heap
-            ])
-        };
-        match *record {
-            Record::Op(ref op) => push_op(ops, stream, op),
-            Record::InnerOp(InnerOp { name, thread, depth, start, duration_ns }) => {
+        match *event {
+            Event::Op(ref op) => push_op(ops, stream, op, definitions),
+            Event::NestedOp(NestedOp { name, thread, depth, start, duration_ns, .. }) => {
                 let (name, start) = (stream.name(name), when(stream, start));
                 let known = row![
                     stream,
@@ -98,9 +88,8 @@ impl Format for Tables {
                 ];
                 ops.push(known.into_iter().chain(std::iter::repeat_with(|| Cell::Null)))
             }
-            Record::Alloc(it) => block(it.thread, it.time, false, it.block, it.bytes, it.from),
-            Record::Free(it) => block(it.thread, it.time, true, it.block, it.bytes, it.to),
-            Record::Kernel(it) => {
+            Event::Memory(ref memory) => push_block(allocations, stream, memory),
+            Event::Kernel(it) => {
                 let (op, name, kind) =
                     (it.op.map(|op| op.0), stream.name(it.name), text::kernel_kind(it.kind));
                 kernels.push(row![
@@ -114,7 +103,7 @@ impl Format for Tables {
                     it.duration_ns
                 ])
             }
-            Record::End(_) => self.close(stream),
+            Event::Ended(_) => self.close(stream),
             _ => Ok(()),
         }
     }
@@ -143,10 +132,29 @@ fn when(stream: &Stream, time: Timestamp) -> Option<u64> {
     stream.is_timed.then(|| time.0.saturating_add(stream.offset_ns))
 }
 
-fn push_op(table: &mut Table, stream: &Stream, op: &Op) -> io::Result<()> {
-    let (at, start) = (stream.own_frames(op.stack).next(), when(stream, op.start));
-    let inputs = stream.types(op.inputs.iter().map(|input| input.layout));
-    let outputs = stream.types(op.outputs.iter().map(|output| output.layout));
+fn push_block(table: &mut Table, stream: &Stream, memory: &MemoryEvent) -> io::Result<()> {
+    let (thread, is_free, block, bytes, heap) = match memory.change {
+        MemoryChange::Alloc(it) => (it.thread, false, it.block, it.bytes, it.from),
+        MemoryChange::Free(it, _) => (it.thread, true, it.block, it.bytes, it.to),
+        MemoryChange::Gauges(_) => return Ok(()),
+    };
+    let heap = match heap {
+        Heap::System => "system",
+        Heap::Pool => "pool",
+        Heap::Borrowed => "borrowed",
+        _ => "unwatched",
+    };
+    let (step, time) = (stream.step, when(stream, memory.time));
+    table.push(row![stream, step, thread.0, time, is_free, block, bytes, heap, memory.live_bytes])
+}
+
+fn push_op(
+    table: &mut Table,
+    stream: &Stream,
+    op: &ResolvedOp,
+    definitions: &Definitions,
+) -> io::Result<()> {
+    let (at, start) = (definitions.own_location(op.stack), when(stream, op.start));
     table.push(row![
         stream,
         stream.step,
@@ -161,11 +169,11 @@ fn push_op(table: &mut Table, stream: &Stream, op: &Op) -> io::Result<()> {
         at.map(|at| stream.name(at.file)),
         at.map(|at| at.line),
         at.and_then(|at| at.function).map(|function| stream.name(function)),
-        inputs.as_str(),
-        outputs.as_str(),
-        stream.result_bytes(op),
-        op.flags.contains(OpFlags::VIEW),
-        stream::repeated(op).map(|first| first.0),
+        stream::input_types(op).as_str(),
+        stream::output_types(op).as_str(),
+        op.result_bytes(),
+        op.is_view(),
+        op.repeated_op().map(|first| first.0),
         op.forward.map(|forward| forward.0),
     ])
 }

@@ -4,7 +4,8 @@ mod render;
 
 use std::collections::BTreeMap;
 
-use dltop_analysis::{Amounts, Place, ProcessSummary, Summary, Usage};
+use dltop_analysis::profile::{Cost, SiteCost};
+use dltop_analysis::{Place, ProcessSummary, Summary};
 use dltop_gate::{Entry, LineKey, Project, Review};
 use dltop_trace::{Outcome, Role, Sees};
 
@@ -36,7 +37,7 @@ struct Spread {
     high: f64,
 }
 
-/// [`Amounts`] per step.
+/// A [`Cost`] per step.
 #[derive(Clone, Copy, Default, PartialEq)]
 struct Figures {
     calls: f64,
@@ -51,24 +52,25 @@ struct Figures {
 struct Change<'a>([Option<&'a Entry<'a>>; 2]);
 
 impl<'a> Diff<'a> {
-    /// Compares the leading process of each run. Both analyses must have kept their usage.
+    /// Compares the leading process of each run. Both analyses must have kept their sites.
     pub fn new(old: &'a Review<'a>, new: &'a Review<'a>) -> Self {
         let reviews = [old, new];
         let leads = reviews.map(|review| review.summary.lead());
         let is_mixed = has_source(old.summary) != has_source(new.summary);
         let key: Key = if is_mixed { Project::key_by_number } else { Project::key };
-        let by_line =
-            group(leads, |side, usage| Some(key(reviews[side].project, usage.place.as_ref()?)));
+        let by_line = group(leads, |side, site| {
+            Some(key(reviews[side].project, leads[side]?.profile.place(site)?))
+        });
         let mut diff = Self {
             reviews,
             times: leads.map(|lead| Spread::of(lead?)),
             totals: leads.map(|lead| lead.map(Figures::of_whole).unwrap_or_default()),
             warnings: warnings([old.summary, new.summary], &by_line),
             groups: [
-                ("op", changed(group(leads, |_, usage| Some(usage.op.to_string())))),
+                ("op", changed(group(leads, |_, site| Some(site.op.to_string())))),
                 (
                     "module",
-                    changed(group(leads, |_, usage| usage.scope.as_deref().map(str::to_owned))),
+                    changed(group(leads, |_, site| site.scope.as_deref().map(str::to_owned))),
                 ),
                 (
                     "line",
@@ -114,24 +116,24 @@ impl Spread {
 }
 
 impl Figures {
-    fn new(amounts: Amounts, process: &ProcessSummary) -> Self {
+    fn new(cost: &Cost, process: &ProcessSummary) -> Self {
         Self {
-            calls: process.per_step(amounts.calls),
-            duration_ns: process.per_step(amounts.duration_ns),
-            result_bytes: process.per_step(amounts.result_bytes),
-            allocations: process.per_step(amounts.allocations),
-            allocated_bytes: process.per_step(amounts.allocated_bytes),
-            peak_bytes: amounts.peak_bytes as f64,
+            calls: process.per_step(cost.calls),
+            duration_ns: process.per_step(cost.total_ns),
+            result_bytes: process.per_step(cost.result_bytes),
+            allocations: process.per_step(cost.allocations),
+            allocated_bytes: process.per_step(cost.allocated_bytes),
+            peak_bytes: cost.high_water_bytes as f64,
         }
     }
 
     fn of_whole(process: &ProcessSummary) -> Self {
-        let mut amounts = Amounts::default();
-        process.usage.iter().for_each(|usage| amounts.add(&usage.amounts));
-        (amounts.allocations, amounts.allocated_bytes) =
-            (process.measured.allocations, process.measured.allocated_bytes);
-        amounts.peak_bytes = process.measured_peak_bytes;
-        Self::new(amounts, process)
+        let mut cost = Cost::default();
+        measured_sites(process).for_each(|site| cost.add(&site.measured));
+        cost.allocations = process.measured.allocations;
+        cost.allocated_bytes = process.measured.allocated_bytes;
+        cost.high_water_bytes = process.measured_peak_bytes;
+        Self::new(&cost, process)
     }
 
     fn counts(&self) -> [f64; 4] {
@@ -152,25 +154,29 @@ impl Change<'_> {
 }
 
 fn has_source(run: &Summary) -> bool {
-    let usage = run.lead().into_iter().flat_map(|lead| &lead.usage);
-    usage.filter_map(|each| each.place.as_ref()).any(|place| place.source.is_some())
+    let mut calls = run.lead().into_iter().flat_map(|lead| &lead.profile.calls);
+    calls.any(|call| call.place.source.is_some())
+}
+
+fn measured_sites(process: &ProcessSummary) -> impl Iterator<Item = &SiteCost> {
+    process.profile.sites.iter().filter(|site| site.measured.calls > 0)
 }
 
 fn group<K: Ord>(
     leads: [Option<&ProcessSummary>; 2],
-    key: impl Fn(usize, &Usage) -> Option<K>,
+    key: impl Fn(usize, &SiteCost) -> Option<K>,
 ) -> BTreeMap<K, [Figures; 2]> {
-    let mut sums = BTreeMap::<K, [Amounts; 2]>::new();
-    for (side, lead) in leads.iter().enumerate() {
-        for usage in lead.iter().flat_map(|lead| &lead.usage) {
-            key(side, usage)
-                .into_iter()
-                .for_each(|key| sums.entry(key).or_default()[side].add(&usage.amounts));
+    let mut sums = BTreeMap::<K, [Cost; 2]>::new();
+    for (side, lead) in leads.into_iter().enumerate() {
+        for site in lead.into_iter().flat_map(measured_sites) {
+            if let Some(key) = key(side, site) {
+                sums.entry(key).or_default()[side].add(&site.measured);
+            }
         }
     }
-    let per_step = |sums: [Amounts; 2]| {
+    let per_step = |sums: [Cost; 2]| {
         [0, 1]
-            .map(|side| leads[side].map(|lead| Figures::new(sums[side], lead)).unwrap_or_default())
+            .map(|side| leads[side].map(|lead| Figures::new(&sums[side], lead)).unwrap_or_default())
     };
     sums.into_iter().map(|(key, sums)| (key, per_step(sums))).collect()
 }

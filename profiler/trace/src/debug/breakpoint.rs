@@ -65,11 +65,8 @@ pub struct OpFacts<'a> {
 impl OpFacts<'_> {
     /// Fills in the facts that these two records hold. The caller fills in the rest.
     pub fn of(op: &Op, measured: Option<&Measured>) -> Self {
-        let unproven =
-            op.flags.contains(OpFlags::DOUBTFUL) && !op.flags.contains(OpFlags::CONFIRMED);
-        let exempt = OpFlags::VIEW | OpFlags::DELIBERATE | OpFlags::REFUTED;
         Self {
-            is_redundant: op.repeats() && !unproven && !op.flags.intersects(exempt),
+            is_redundant: op.repeats() && op.flags.trusts_repeat(),
             forward: op.forward,
             is_view: op.flags.contains(OpFlags::VIEW),
             begins_nan: measured.is_some_and(Measured::begins_nan),

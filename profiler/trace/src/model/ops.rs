@@ -98,6 +98,16 @@ bitflags::bitflags! {
     }
 }
 
+impl OpFlags {
+    /// Whether an op that repeats another by lineage surely does work again that it need not.
+    /// Breakpoints and exports go by this. A finding also needs the first result to be reusable.
+    pub fn trusts_repeat(self) -> bool {
+        let is_unproven = self.contains(Self::DOUBTFUL) && !self.contains(Self::CONFIRMED);
+        !is_unproven
+            && !self.intersects(Self::VIEW | Self::IMPURE | Self::DELIBERATE | Self::REFUTED)
+    }
+}
+
 /// A tensor that an op was given.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Input {

@@ -131,13 +131,13 @@ pub fn over_the_run(canvas: &mut Canvas<'_>, area: Rect, process: &ProcessSummar
 fn within_step(canvas: &mut Canvas<'_>, area: Rect, model: &Model) {
     let step = model.step();
     let title = match &step {
-        Ok((stretch, _)) if stretch.step.is_some() => format!("Within {}", stretch.name()),
+        Ok((interval, _)) if interval.step.is_some() => format!("Within {}", interval.name()),
         Ok(_) => "Outside steps".to_owned(),
         Err(_) => "Within a step".to_owned(),
     };
     let inner = canvas.panel(theme::panel(title), area);
     let changes = match &step {
-        Ok((_, step)) => &step.detail.memory[..],
+        Ok((_, step)) => &step.trace.memory[..],
         Err(why) => return canvas.message(why, inner),
     };
     let (Some((start, _)), Some((end, _))) = (changes.first(), changes.last()) else {

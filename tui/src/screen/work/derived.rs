@@ -44,7 +44,7 @@ impl<K: PartialEq, T: Send + Sync + 'static> Derived<K, T> {
     }
 }
 
-/// Work may hold the tape, whose files go only with its last holder, or be writing a file.
+/// Work may hold the store, whose files go only with its last holder, or be writing a file.
 impl<K, T> Drop for Derived<K, T> {
     fn drop(&mut self) {
         self.coming.take().into_iter().for_each(|(_, thread)| _ = thread.join());

@@ -6,8 +6,9 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use dltop_analysis::profile::Granularity;
 use dltop_analysis::{Options, Summary};
-use dltop_explore::{Player, Tape};
+use dltop_explore::{Player, TraceStore};
 use dltop_gate::{Settings, drop_suppressed};
 use dltop_trace::StreamId;
 
@@ -16,7 +17,7 @@ use crate::session::Session;
 
 const REFRESH: Duration = Duration::from_millis(200);
 
-/// A stream and the number of one of its stretches, or `None` for the end of the run.
+/// A stream and the number of one of its intervals, or `None` for the end of the run.
 type Goal = Option<(StreamId, usize)>;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -49,12 +50,12 @@ pub struct Reader {
 }
 
 impl Reader {
-    pub fn start(session: Session, tape: Option<Tape>, settings: Settings) -> Self {
+    pub fn start(session: Session, store: Option<TraceStore>, settings: Settings) -> Self {
         let ((goals, wanted), mailbox) = (mpsc::channel(), Mailbox::default());
         let out = Outbox { mailbox: mailbox.clone(), settings };
         let thread = thread::spawn(move || {
             let (whole, outcome) = read(session.analysed(Some(out.options())), &wanted, &out);
-            tape.into_iter().for_each(|tape| replay(tape, &whole, &wanted, &out));
+            store.into_iter().for_each(|store| replay(store, &whole, &wanted, &out));
             outcome.map(|()| whole)
         });
         Self { goals, mailbox, thread }
@@ -99,7 +100,7 @@ impl Outbox {
 
     fn options(&self) -> Options {
         let mut options = configuration::options(&self.settings);
-        options.profile = true;
+        options.profile = Granularity::Full;
         options
     }
 }
@@ -129,16 +130,16 @@ fn read(mut session: Session, goals: &Receiver<Goal>, out: &Outbox) -> (Arc<Summ
     (summary, outcome)
 }
 
-fn replay(tape: Tape, whole: &Arc<Summary>, goals: &Receiver<Goal>, out: &Outbox) {
-    let mut player = Player::new(tape, out.options());
+fn replay(store: TraceStore, whole: &Arc<Summary>, goals: &Receiver<Goal>, out: &Outbox) {
+    let mut player = Player::new(store, out.options());
     let mut next = goals.recv().ok();
     while let Some(goal) = next.take() {
-        let Some((stream, stretch)) = goals.try_iter().last().unwrap_or(goal) else {
+        let Some((stream, interval)) = goals.try_iter().last().unwrap_or(goal) else {
             out.post(State::Over, Some(whole.clone()));
             next = goals.recv().ok();
             continue;
         };
-        player.aim(stream, stretch);
+        player.aim(stream, interval);
         let mut due = Instant::now() + REFRESH;
         next = loop {
             let advanced = player.advance();

@@ -1,23 +1,27 @@
-//! Saves what a tape holds as a trace.
+//! Saves what a store holds as a trace.
 
 use std::path::Path;
 
 use anyhow::Result;
-use dltop_explore::Tape;
+use dltop_analysis::resolve::RunEvent;
+use dltop_explore::TraceStore;
 use dltop_trace::format::{Decoder, Item, Piece};
-use dltop_trace::{Outcome, Record, SessionEnd, StreamId};
+use dltop_trace::{Outcome, SessionEnd, StreamId};
 
 use crate::saving::Saved;
 use crate::source::session_chunk;
 
-pub fn save(tape: &Tape, path: &Path) -> Result<()> {
+pub fn save(store: &TraceStore, path: &Path) -> Result<()> {
     let (mut saved, mut open_sessions) = (Saved::create(path)?, 0_i64);
-    tape.copy(|piece| {
+    store.copy(|piece| {
         if matches!(piece, Piece::Chunk(chunk) if chunk.header.stream == StreamId::SESSION) {
-            Decoder::default().decode(piece, |item| match item {
-                Item::Record(_, Record::SessionBegin(_)) => open_sessions += 1,
-                Item::Record(_, Record::SessionEnd(_)) => open_sessions -= 1,
-                _ => {}
+            Decoder::default().decode(piece, |item| {
+                let Item::Record(_, record) = item else { return };
+                match RunEvent::of(&record) {
+                    Some(RunEvent::SessionBegan(_)) => open_sessions += 1,
+                    Some(RunEvent::SessionEnded(_)) => open_sessions -= 1,
+                    _ => {}
+                }
             });
         }
         saved.write(piece)

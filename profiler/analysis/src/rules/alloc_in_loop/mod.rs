@@ -103,7 +103,7 @@ impl Detector for AllocsInLoops {
         }
     }
 
-    fn review(&mut self, graph: &Graph, definitions: &mut Definitions) {
+    fn review(&mut self, graph: &Graph, definitions: &Definitions) {
         let (mut buffers, mut calls) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
         for (position, node) in graph.nodes.iter().enumerate() {
             let Some(site) = node.site().filter(|_| node.phase != Phase::Backward) else {
@@ -215,12 +215,7 @@ impl AllocsInLoops {
         );
     }
 
-    fn review_buffers(
-        &mut self,
-        graph: &Graph,
-        positions: &[usize],
-        definitions: &mut Definitions,
-    ) {
+    fn review_buffers(&mut self, graph: &Graph, positions: &[usize], definitions: &Definitions) {
         for (index, &position) in positions.iter().enumerate() {
             let node = &graph.nodes[position];
             let Some(site) = node.site() else { continue };

@@ -100,7 +100,7 @@ impl Detector for DeadResults {
         self.uses.count(graph, &needs::of(graph, definitions), false);
     }
 
-    fn review(&mut self, graph: &Graph, definitions: &mut Definitions) {
+    fn review(&mut self, graph: &Graph, definitions: &Definitions) {
         self.follow_piles(graph);
         if has_unseen_kernels(graph) {
             self.saw_unseen_reads = true;

@@ -10,14 +10,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use dltop_trace::{
-    Cause, MarkKind, Measured, NameId, Op, OpFlags, OpId, Phase, Recent, Record, Role, Slot,
-    StackId, Statistics, TensorFlags,
+    Cause, NameId, OpFlags, OpId, Phase, Recent, Role, Slot, Statistics, TensorFlags,
 };
 
 pub use origin::{FlawedOp, NanOrigin};
 
 use super::Page;
 use crate::definitions::Definitions;
+use crate::resolve::{Context, Event, ResolvedOp};
 use crate::{Finding, ProcessSummary};
 
 pub(super) const PAGE: Page = Page {
@@ -74,11 +74,7 @@ struct Tainted {
 
 pub(crate) struct NanOrigins {
     pub is_watched: bool,
-    /// That of the next op.
-    measured: Option<Measured>,
     forward_names: Recent<OpId, NameId>,
-    /// Some backward ops have no forward op, and so no stack.
-    backward_call: Option<StackId>,
     nans: Recent<OpId, Tainted>,
     infs: Recent<OpId, Trail>,
     /// By a source's op: one of its live results, and how many there are.
@@ -89,9 +85,7 @@ impl Default for NanOrigins {
     fn default() -> Self {
         Self {
             is_watched: false,
-            measured: None,
             forward_names: Recent::new(REMEMBERED),
-            backward_call: None,
             nans: Recent::new(REMEMBERED),
             infs: Recent::new(REMEMBERED),
             live: BTreeMap::new(),
@@ -101,17 +95,15 @@ impl Default for NanOrigins {
 
 impl NanOrigins {
     #[inline]
-    pub fn feed(&mut self, record: &Record, step: Option<u64>, definitions: &Definitions) {
-        match record {
-            Record::Measured(measured) => {
-                (self.is_watched, self.measured) = (true, Some(measured.clone()));
+    pub fn observe(&mut self, event: &Event, context: &Context) {
+        match event {
+            Event::Op(op) => {
+                self.is_watched |= op.measured.is_some();
+                if self.is_watched && !op.is_view() {
+                    self.op(op, context.step, &context.definitions);
+                }
             }
-            _ if !self.is_watched => {}
-            Record::Op(op) if !op.flags.contains(OpFlags::VIEW) => self.op(op, step, definitions),
-            Record::Mark(mark) if mark.kind == MarkKind::Backward => {
-                self.backward_call = mark.stack;
-            }
-            Record::StepBegin(_) => self.forward_names.age(),
+            Event::StepBegan(_) if self.is_watched => self.forward_names.age(),
             _ => {}
         }
     }
@@ -125,11 +117,11 @@ impl NanOrigins {
         advice::finding(origin, spread_at.as_deref(), pid)
     }
 
-    fn op(&mut self, op: &Op, step: Option<u64>, definitions: &Definitions) {
+    fn op(&mut self, op: &ResolvedOp, step: Option<u64>, definitions: &Definitions) {
         if op.phase != Phase::Backward {
             self.forward_names.insert(op.id, op.name);
         }
-        let measured = self.measured.take().filter(|measured| measured.op == op.id);
+        let measured = op.measured.as_deref();
         let has_nan = measured.as_ref().is_some_and(|it| it.nan != Cause::Absent);
         let name = definitions.op(op.name).trim_end_matches('_');
         self.follow_inputs(op, name, has_nan);
@@ -138,8 +130,9 @@ impl NanOrigins {
         };
 
         let forward = op.forward.and_then(|id| self.forward_names.get(id).copied());
-        let stack = op.stack.or(self.backward_call);
-        let at = Arc::new(FlawedOp::new(op, &measured, step, (stack, forward), definitions));
+        // Some backward ops have no forward op, and so no stack.
+        let stack = op.stack.or(op.backward_call);
+        let at = Arc::new(FlawedOp::new(op, measured, step, (stack, forward), definitions));
         let with = |count: fn(&Statistics) -> u64| -> Vec<OpId> {
             let has = |at| measured.of(Slot::Input(at)).is_some_and(|input| count(input) > 0);
             op.inputs
@@ -177,7 +170,7 @@ impl NanOrigins {
     }
 
     /// Follows what is in an op's inputs and need not be in its results: a write may be to a part.
-    fn follow_inputs(&mut self, op: &Op, name: &str, has_nan: bool) {
+    fn follow_inputs(&mut self, op: &ResolvedOp, name: &str, has_nan: bool) {
         for input in &op.inputs {
             let is_written = input.flags.contains(TensorFlags::WRITTEN);
             if let Some(trail) = self.infs.get(input.producer).filter(|_| is_written).cloned() {

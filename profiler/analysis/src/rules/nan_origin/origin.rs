@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use dltop_trace::{Cause, Measured, NameId, Op, OpId, Phase, Slot, StackId, Statistics};
+use dltop_trace::{Cause, Measured, NameId, OpId, Phase, Slot, StackId, Statistics};
 
 use crate::Place;
 use crate::definitions::Definitions;
+use crate::resolve::ResolvedOp;
 
 /// An optimiser's op may list thousands of tensors.
 const MOST_INPUTS: usize = 6;
@@ -52,18 +53,18 @@ pub struct FlawedOp {
 
 impl FlawedOp {
     pub(super) fn new(
-        op: &Op,
+        op: &ResolvedOp,
         measured: &Measured,
         step: Option<u64>,
         (stack, forward): (Option<StackId>, Option<NameId>),
         definitions: &Definitions,
     ) -> Self {
         let typed = |&(slot, statistics): &(Slot, Statistics)| {
-            let layout = match slot {
-                Slot::Output(at) => op.outputs.get(at as usize)?.layout,
-                Slot::Input(at) | Slot::Written(at) => op.inputs.get(at as usize)?.layout,
+            let tensor = match slot {
+                Slot::Output(at) => &op.outputs.get(at as usize)?.0,
+                Slot::Input(at) | Slot::Written(at) => &op.inputs.get(at as usize)?.tensor,
             };
-            Some((definitions.tensor(layout).text.clone(), statistics))
+            Some((tensor.text.clone(), statistics))
         };
         let (mut inputs, results): (Vec<_>, Vec<_>) =
             measured.tensors.iter().partition(|(slot, _)| matches!(slot, Slot::Input(_)));

@@ -87,7 +87,7 @@ impl Loaded {
 }
 
 impl Loads {
-    pub fn add(&mut self, load: &Load, part: Part, definitions: &mut Definitions) {
+    pub fn add(&mut self, load: &Load, part: Part, definitions: &Definitions) {
         let Some((stack, at)) =
             load.stack.and_then(|stack| Some((stack, tally::entry(&mut self.0, stack)?)))
         else {

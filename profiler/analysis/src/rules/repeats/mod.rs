@@ -93,7 +93,7 @@ impl Repeats {
             .filter_map(move |site| Some((site, verdict::of(site, part, &self.sites)?)))
     }
 
-    fn site(&mut self, node: &Node, definitions: &mut Definitions) -> Option<SiteIndex> {
+    fn site(&mut self, node: &Node, definitions: &Definitions) -> Option<SiteIndex> {
         let deliberate = node.flags.contains(OpFlags::DELIBERATE);
         let in_model = matches!(node.phase, Phase::Forward | Phase::Input) || deliberate;
         let key = node.site().filter(|_| in_model)?;

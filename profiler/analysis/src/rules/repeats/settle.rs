@@ -54,7 +54,7 @@ enum Repeat<'a> {
 
 impl Repeats {
     /// Counts a graph's ops towards their sites, and adds the waste among them to its figures.
-    pub fn settle(&mut self, graph: &mut Graph, definitions: &mut Definitions) {
+    pub fn settle(&mut self, graph: &mut Graph, definitions: &Definitions) {
         let sites: Vec<_> = graph.nodes.iter().map(|node| self.site(node, definitions)).collect();
         let inputs = graph.nodes.iter().flat_map(|node| &node.inputs);
         for edge in inputs.filter(|edge| edge.is_written() && edge.from.is_none()) {

@@ -95,7 +95,7 @@ impl Detector for Temporaries {
         }
     }
 
-    fn review(&mut self, graph: &Graph, definitions: &mut Definitions) {
+    fn review(&mut self, graph: &Graph, definitions: &Definitions) {
         self.note_callers(graph, definitions);
         let recomputed = graph.nodes.iter().filter(|node| node.flags.contains(OpFlags::DELIBERATE));
         self.recomputed.extend(recomputed.filter_map(|node| Line::of(node.stack, definitions)));

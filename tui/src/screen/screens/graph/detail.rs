@@ -27,7 +27,7 @@ pub fn draw(
         return canvas.message("No op of this step made it.", inner);
     };
     let node = &step.outline.nodes[node];
-    let call = op.map(|op| &step.detail.ops[op]);
+    let call = op.map(|op| &step.trace.ops[op]);
     let place = call.and_then(|call| call.place()).or(node.place.as_ref());
     let mut lines: Vec<_> =
         place.map(|place| Line::from(place.to_string()).fg(theme::ACCENT)).into_iter().collect();
@@ -49,15 +49,15 @@ pub fn draw(
     );
     canvas
         .select(place, lines.iter().fold(node.title.clone(), |all, line| format!("{all}\n{line}")));
-    canvas.drawn.op = Some(call.unwrap_or(&step.detail.ops[node.first]).id);
+    canvas.drawn.op = Some(call.unwrap_or(&step.trace.ops[node.first]).id);
     canvas.lines(lines, inner);
 }
 
 /// An op and where it ran: `linear at model.py:12`.
 pub fn name(step: &StepView, op: usize) -> String {
-    let call = &step.detail.ops[op];
-    let when = if op < step.detail.first { ", a step earlier" } else { "" };
-    let place = call.place().map(ToString::to_string).or(call.scope.as_deref().map(str::to_owned));
+    let call = &step.trace.ops[op];
+    let when = if op < step.trace.first { ", a step earlier" } else { "" };
+    let place = call.place().map(ToString::to_string).or(call.module.as_deref().map(str::to_owned));
     format!(
         "{}{}{when}",
         call.short_name(),
@@ -90,7 +90,7 @@ fn describe_group(step: &StepView, node: &Node) -> Vec<Line<'static>> {
 
 /// Describes the call `op`. `node` is its call site, unless it is a view, which has no node.
 fn describe_call(step: &StepView, node: &Node, op: usize) -> Vec<Line<'static>> {
-    let call = &step.detail.ops[op];
+    let call = &step.trace.ops[op];
     let mut figures = format!(
         "{}, {}",
         text::duration(call.duration_ns as f64),
@@ -133,8 +133,8 @@ fn describe_call(step: &StepView, node: &Node, op: usize) -> Vec<Line<'static>> 
             lines.push(row);
         }
     };
-    let input = |input: &dltop_analysis::Operand| {
-        let from = input.from.map_or("outside", |from| step.detail.ops[from].short_name());
+    let input = |input: &dltop_analysis::resolve::Operand| {
+        let from = input.from.map_or("outside", |from| step.trace.ops[from].short_name());
         Line::from(vec![input.tensor.text.to_string().into(), format!(" ← {from}").dim()])
     };
     let others = |ops: &[usize]| ops.iter().map(|&op| Line::from(name(step, op))).collect();
@@ -143,11 +143,14 @@ fn describe_call(step: &StepView, node: &Node, op: usize) -> Vec<Line<'static>> 
         "with",
         call.scalars.first().map(|_| compare::arguments(call).into()).into_iter().collect(),
     );
-    list("gives", call.outputs.iter().map(|tensor| tensor.text.to_string().into()).collect());
+    list("gives", call.outputs.iter().map(|(tensor, _)| tensor.text.to_string().into()).collect());
     list("read by", others(step.readers(op)));
-    list(if call.forward.is_some() { "forward" } else { "grad" }, others(step.counterparts(op)));
-    list("module", call.scope.iter().map(|scope| scope.to_string().into()).collect());
-    let frames = call.stack.iter().flat_map(|stack| stack.frames.iter().rev());
+    list(
+        if call.forward_position.is_some() { "forward" } else { "grad" },
+        others(step.counterparts(op)),
+    );
+    list("module", call.module.iter().map(|scope| scope.to_string().into()).collect());
+    let frames = call.frames.iter().rev();
     let frames = frames.filter(|frame| !frame.place.only_forwards());
     list("stack", frames.map(|frame| frame.place.to_string().into()).collect());
     lines

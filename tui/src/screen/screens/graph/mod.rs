@@ -95,7 +95,7 @@ impl Graph {
         if let Some(finding) = &self.location.finding {
             let own = model.process().into_iter().flat_map(|process| &process.findings);
             let ops = own.filter(|own| own.is_like(finding)).flat_map(|own| step.ops_of(own));
-            return outline.cut_around(&step.detail, &ops.collect::<Vec<_>>());
+            return outline.cut_around(&step.trace, &ops.collect::<Vec<_>>());
         }
         let unfolded_by_default = outline.worth_unfolding(self.inside(step));
         let is_unfolded = |node: usize| {
@@ -104,18 +104,18 @@ impl Graph {
                 .copied()
                 .unwrap_or(unfolded_by_default.contains(&node))
         };
-        outline.cut(&step.detail, self.inside(step), is_unfolded)
+        outline.cut(&step.trace, self.inside(step), is_unfolded)
     }
 
     /// Selects an op or a node, first moving to a view in which it is visible.
     fn reveal(&mut self, target: RevealTarget, step: &StepView, model: &Model) -> Option<()> {
-        let (outline, detail) = (&step.outline, &step.detail);
+        let (outline, trace) = (&step.outline, &step.trace);
         let node = match target {
             RevealTarget::Node(key) => outline.find(key)?,
             // A view has no box, so the op that follows it stands in.
             RevealTarget::Op(op) => {
-                let at = detail.position(op)?;
-                (at..detail.ops.len()).chain((0..at).rev()).find_map(|op| outline.site_of(op))?
+                let at = trace.position(op)?;
+                (at..trace.ops.len()).chain((0..at).rev()).find_map(|op| outline.site_of(op))?
             }
         };
         if !self.cut(step, model).items.contains(&Item::Node(node)) {
@@ -137,8 +137,8 @@ impl Graph {
         else {
             return (None, None);
         };
-        let is_here = |op: &usize| calls.contains(op) || step.detail.ops[*op].is_view();
-        let chosen = self.location.op.and_then(|op| step.detail.position(op)).filter(is_here);
+        let is_here = |op: &usize| calls.contains(op) || step.trace.ops[*op].is_view();
+        let chosen = self.location.op.and_then(|op| step.trace.position(op)).filter(is_here);
         let marked =
             calls.iter().find(|&&op| step.marks[op].is_some_and(|mark| mark != Mark::Fused));
         if calls.is_empty() {
@@ -154,10 +154,10 @@ impl Graph {
         self.location.op = None;
     }
 
-    fn title(&self, step: &StepView, stretch: String) -> String {
+    fn title(&self, step: &StepView, interval: String) -> String {
         if let Some(finding) = &self.location.finding {
             return format!(
-                "{stretch} › {} at {}, and what bounds it",
+                "{interval} › {} at {}, and what bounds it",
                 finding.rule.name(),
                 finding.site().place
             );
@@ -167,13 +167,13 @@ impl Graph {
         if names.len() > 3 {
             names.splice(2..names.len() - 1, ["…"]);
         }
-        names.into_iter().rev().fold(stretch, |title, name| title + " › " + name)
+        names.into_iter().rev().fold(interval, |title, name| title + " › " + name)
     }
 }
 
 impl Screen for Graph {
     fn draw(&mut self, canvas: &mut Canvas<'_>, area: Rect, model: &mut Model) {
-        let (stretch, step) = match model.step() {
+        let (interval, step) = match model.step() {
             Ok(step) => step,
             Err(why) => {
                 let inner = canvas.panel(theme::panel("Graph"), area);
@@ -195,13 +195,13 @@ impl Screen for Graph {
                 format!(" {} ", mark.name()).into(),
             ]
         };
-        let legend = match step.detail.sees.contains(Sees::IDENTITY) {
+        let legend = match step.trace.sees.contains(Sees::IDENTITY) {
             true => step.outline.nodes[ROOT].marks().flat_map(key).collect(),
             false => Line::from(
                 " this trace does not say which op made a tensor, so there are no edges ",
             ),
         };
-        let panel = theme::panel(self.title(step, stretch.name())).title_bottom(legend.not_dim());
+        let panel = theme::panel(self.title(step, interval.name())).title_bottom(legend.not_dim());
         let inner = canvas.panel(panel, graph);
         if self.cut.items.is_empty() {
             let why = if self.location.finding.is_some() {
@@ -298,7 +298,7 @@ impl Screen for Graph {
                     Command::Next => node.calls.partition_point(|&call| call <= op),
                     _ => node.calls.partition_point(|&call| call < op) + node.calls.len() - 1,
                 };
-                self.location.op = Some(step.detail.ops[node.calls[at % node.calls.len()]].id);
+                self.location.op = Some(step.trace.ops[node.calls[at % node.calls.len()]].id);
             }
             _ => match (self.drawing.neighbour(self.selected, command), op) {
                 (Some(position), _) => self.select(position, step),

@@ -104,8 +104,8 @@ fn label(step: &StepView, cut: &Cut, at: usize) -> Label {
     let node = match cut.items[at] {
         Item::Node(node) | Item::Outsider(node) => &step.outline.nodes[node],
         Item::Earlier { op, input, others } => {
-            let input = &step.detail.ops[op].inputs[input];
-            let title = match input.from.map(|from| step.detail.ops[from].phase) {
+            let input = &step.trace.ops[op].inputs[input];
+            let title = match input.from.map(|from| step.trace.ops[from].phase) {
                 Some(Phase::Optimizer) => " from the optimiser ",
                 Some(_) => " from the step before ",
                 None => " from earlier ",
@@ -123,7 +123,8 @@ fn label(step: &StepView, cut: &Cut, at: usize) -> Label {
     let mut title = Line::from(if node.kind == Kind::Site { " " } else { " ▸ " });
     title.push_span(Span::from(format!("{} ", node.title)).bold());
     title.extend((node.times > 1).then(|| format!("×{} ", node.times).fg(theme::ACCENT)));
-    let result = step.detail.ops[node.last].outputs.first().map(|tensor| tensor.text.to_string());
+    let result =
+        step.trace.ops[node.last].outputs.first().map(|(tensor, _)| tensor.text.to_string());
     let result = match (node.kind, result) {
         (Kind::Site, result) => result.unwrap_or_default(),
         (Kind::Phase | Kind::Run, _) | (_, None) => text::plural(node.ops as u64, "op"),
@@ -150,7 +151,7 @@ fn render_box(label: Label, step: &StepView, item: Item, is_selected: bool, widt
     let area = Rect::new(0, 0, width, BOX_HEIGHT as u16);
     let mut buffer = Buffer::empty(area);
     let mut canvas = Canvas { buffer: &mut buffer, drawn: Default::default() };
-    let phase = item.node().map(|node| step.detail.ops[step.outline.nodes[node].first].phase);
+    let phase = item.node().map(|node| step.trace.ops[step.outline.nodes[node].first].phase);
     let (kind, style) = match (item, phase) {
         _ if is_selected => (BorderType::Thick, Style::new().fg(theme::ACCENT)),
         (Item::Node(_), Some(phase)) => (BorderType::Rounded, Style::new().fg(theme::phase(phase))),

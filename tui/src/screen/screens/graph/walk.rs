@@ -13,8 +13,8 @@ const MAX_MATCHES: usize = 500;
 
 /// Navigates from one call.
 pub fn from_call(command: Command, step: &StepView, op: usize) -> Outcome {
-    let call = &step.detail.ops[op];
-    let target = |op: usize| Target::Op(step.detail.ops[op].id);
+    let call = &step.trace.ops[op];
+    let target = |op: usize| Target::Op(step.trace.ops[op].id);
     let among = |title, ops: Vec<usize>, otherwise| {
         let mut seen = HashSet::new();
         let ops = ops.into_iter().filter(|&op| seen.insert(op));
@@ -46,7 +46,7 @@ pub fn from_call(command: Command, step: &StepView, op: usize) -> Outcome {
             Outcome::go(step.original(op).map(target), otherwise)
         }
         Command::Why => {
-            let reasons = compare::why_not_a_repeat(&step.detail, op).into_iter();
+            let reasons = compare::why_not_a_repeat(&step.trace, op).into_iter();
             let title = format!("Is this {} a repeat, or why not?", call.short_name());
             Outcome::Choose(
                 title,
@@ -87,22 +87,26 @@ pub fn search(step: &StepView, model: &Model) -> Outcome {
     let normalise = |text: &str| text.replace(' ', "").to_lowercase();
     let wanted = normalise(&model.filter);
     let choice = |node: &dltop_explore::Node| {
-        let mut calls = node.calls.iter().map(|&op| (op, &step.detail.ops[op]));
+        let mut calls = node.calls.iter().map(|&op| (op, &step.trace.ops[op]));
         let Some((op, call)) = calls.find(|(_, call)| {
-            let tensors = call.inputs.iter().map(|input| &input.tensor).chain(&call.outputs);
+            let tensors = call
+                .inputs
+                .iter()
+                .map(|input| &input.tensor)
+                .chain(call.outputs.iter().map(|(tensor, _)| tensor));
             let mut texts =
-                tensors.map(|tensor| &tensor.text).chain([&call.name]).chain(&call.scope);
+                tensors.map(|tensor| &tensor.text).chain([&call.full_name]).chain(&call.module);
             texts.any(|text| normalise(text).contains(&wanted))
         }) else {
             let is_match = node.kind != Kind::Site && normalise(&node.title).contains(&wanted);
             return is_match.then(|| (format!("▸ {}", node.title), Some(Target::Node(node.key))));
         };
-        let result = call.outputs.first().map_or("", |tensor| &tensor.text);
+        let result = call.outputs.first().map_or("", |(tensor, _)| &tensor.text);
         let label = format!(
             "{} ×{}  {result}  {}",
             detail::name(step, op),
             node.times,
-            call.scope.as_deref().unwrap_or_default()
+            call.module.as_deref().unwrap_or_default()
         );
         Some((label, Some(Target::Op(call.id))))
     };

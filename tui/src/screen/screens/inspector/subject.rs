@@ -1,6 +1,6 @@
 //! The op to inspect, in one form whether it comes from a paused program or from a trace.
 
-use dltop_analysis::{Place, Tensor, Traced, text};
+use dltop_analysis::{Place, Tensor, TracedOp, text};
 use dltop_explore::compare::arguments;
 use dltop_trace::debug::{Paused, Reason, TensorReport};
 use dltop_trace::{Cause, OpId, Owner, Phase, Slot};
@@ -27,7 +27,7 @@ impl InspectedOp {
     pub fn of(model: &Model) -> Option<Self> {
         let step = model.step().ok();
         let traced =
-            step.and_then(|(_, step)| Some(&step.detail.ops[step.detail.position(model.op?)?]));
+            step.and_then(|(_, step)| Some(&step.trace.ops[step.trace.position(model.op?)?]));
         match model.paused().filter(|(_, paused)| traced.is_none() || model.op == Some(paused.op)) {
             Some((pid, paused)) => {
                 let mut subject = Self::paused(pid, paused, traced);
@@ -43,7 +43,7 @@ impl InspectedOp {
         }
     }
 
-    fn paused(pid: u32, paused: &Paused, traced: Option<&Traced>) -> Self {
+    fn paused(pid: u32, paused: &Paused, traced: Option<&TracedOp>) -> Self {
         let name = text::harmless(paused.name.strip_prefix("aten::").unwrap_or(&paused.name));
         let why = match &paused.reason {
             Reason::Breakpoint(breakpoint) => format!(", at the breakpoint {breakpoint}"),
@@ -64,10 +64,10 @@ impl InspectedOp {
             context: text::harmless(&context(
                 paused.step,
                 paused.phase,
-                traced.and_then(|op| op.scope.as_deref()).or(paused.module.as_deref()),
+                traced.and_then(|op| op.module.as_deref()).or(paused.module.as_deref()),
                 scalars,
             )),
-            place: traced.and_then(Traced::place).cloned(),
+            place: traced.and_then(TracedOp::place).cloned(),
             warnings: causes.chain(paused.warning.as_deref().map(text::harmless)).collect(),
             tensors: paused.inputs.iter().chain(&paused.outputs).cloned().collect(),
             stack: paused
@@ -80,7 +80,7 @@ impl InspectedOp {
         }
     }
 
-    fn recorded(op: &Traced, step: Option<u64>) -> Self {
+    fn recorded(op: &TracedOp, step: Option<u64>) -> Self {
         let why = match op.measured {
             Some(_) => {
                 "A trace holds statistics, and no values. Those can be read while a program is paused."
@@ -103,19 +103,18 @@ impl InspectedOp {
         let mut tensors: Vec<_> =
             inputs().map(|(at, tensor)| report(Slot::Input(at), tensor)).collect();
         tensors.extend(
-            op.outputs.iter().zip(0..).map(|(tensor, at)| report(Slot::Output(at), tensor)),
+            op.outputs.iter().zip(0..).map(|((tensor, _), at)| report(Slot::Output(at), tensor)),
         );
         let written = inputs().map(|(at, tensor)| report(Slot::Written(at), tensor));
         tensors.extend(written.filter(|report| report.statistics.is_some()));
-        let frames =
-            op.stack.iter().flat_map(|stack| stack.frames.iter().rev()).map(|frame| &frame.place);
+        let frames = op.frames.iter().rev().map(|frame| &frame.place);
         let scalars = arguments(op);
         let (nan, inf) = op.measured.as_ref().map(|measured| (measured.nan, measured.inf)).unzip();
         Self {
             op: op.id,
             name: op.short_name().to_owned(),
             title: format!("{}, as recorded", op.short_name()),
-            context: context(step, op.phase, op.scope.as_deref(), scalars),
+            context: context(step, op.phase, op.module.as_deref(), scalars),
             place: op.place().cloned(),
             warnings: causes(nan, inf).collect(),
             tensors,

@@ -174,10 +174,10 @@ fn has_failed(model: &Model) -> bool {
 }
 
 fn caveats(model: &Model, width: u16) -> Vec<Line<'static>> {
-    let tape = model.tape.as_ref().ok().and_then(|tape| tape.failure());
-    let flaws = model.summary.flaws.iter().chain(&tape).map(|flaw| ("incomplete", flaw.as_str()));
-    let of_the_tape = model.tape.as_ref().ok().and_then(|tape| tape.blind_spot());
-    let spots = model.summary.blind_spots.iter().map(|spot| &**spot).chain(of_the_tape);
+    let store = model.store.as_ref().ok().and_then(|store| store.failure());
+    let flaws = model.summary.flaws.iter().chain(&store).map(|flaw| ("incomplete", flaw.as_str()));
+    let of_the_store = model.store.as_ref().ok().and_then(|store| store.blind_spot());
+    let spots = model.summary.blind_spots.iter().map(|spot| &**spot).chain(of_the_store);
     let spots = spots.map(|spot| ("blind spot", spot));
     let lines = flaws.chain(spots).flat_map(|(kind, sentence)| {
         let lines = dltop_report::wrap(&text::harmless(sentence), usize::from(width) - 14);

@@ -83,7 +83,7 @@ impl Timeline {
         match self.view {
             0 => model
                 .step()
-                .map(|(stretch, step)| (format!("Timeline: {}", stretch.name()), &step.flame)),
+                .map(|(interval, step)| (format!("Timeline: {}", interval.name()), &step.flame)),
             view => Ok(("Flame graph".to_owned(), &model.breakdown()?.flames[view - 1])),
         }
     }
@@ -102,12 +102,12 @@ impl Timeline {
             ));
         }
         let (_, step) = model.step().ok()?;
-        let op = &step.detail.ops[bar.item?];
+        let op = &step.trace.ops[bar.item?];
         let types =
             op.inputs.iter().take(4).map(|input| &*input.tensor.text).collect::<Vec<_>>().join(" ");
         let mark =
             step.marks[bar.item?].map(|mark| format!("{}  ", mark.name())).unwrap_or_default();
-        Some((if bar.label == op.name { mark + &types } else { String::new() }, op.place()))
+        Some((if bar.label == op.full_name { mark + &types } else { String::new() }, op.place()))
     }
 }
 
@@ -155,7 +155,7 @@ impl Screen for Timeline {
         canvas.lines([first].into_iter().chain(source), detail);
         within::draw(canvas, rest, flame, position.row, bar);
         let op = if self.shows_one_step() { bar.item.zip(model.step().ok()) } else { None };
-        canvas.drawn.op = op.map(|(op, (_, step))| step.detail.ops[op].id);
+        canvas.drawn.op = op.map(|(op, (_, step))| step.trace.ops[op].id);
     }
 
     fn act(&mut self, command: Command, model: &mut Model) -> Outcome {

@@ -1,15 +1,15 @@
-//! Finds on a tape the ops at which a live run would have stopped.
+//! Finds in a store the ops at which a live run would have stopped.
 
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use dltop_analysis::{Detail, SpanKind, Traced};
+use dltop_analysis::{SpanKind, StepTrace, TracedOp};
 use dltop_trace::debug::{Breakpoint, Hits, OpFacts};
 use dltop_trace::{OpId, Phase, StreamId};
 
-use super::{Stretch, Tape};
+use super::{StoredInterval, TraceStore};
 
-/// Short stretches are read together, up to about this many ops.
+/// Short intervals are read together, up to about this many ops.
 const BATCH_OPS: u64 = 1 << 15;
 
 /// What to look for, and from where.
@@ -19,9 +19,9 @@ pub struct Search {
     pub stream: StreamId,
     /// Any of these.
     pub breakpoints: Vec<Breakpoint>,
-    /// The number of the stretch to start in.
-    pub stretch: usize,
-    /// The op to go on from. With none, all of that stretch is searched.
+    /// The number of the interval to start in.
+    pub interval: usize,
+    /// The op to go on from. With none, all of that interval is searched.
     pub op: Option<OpId>,
     /// Whether to go towards the start.
     pub is_backward: bool,
@@ -31,23 +31,23 @@ pub struct Search {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Hit {
-    /// The number of its stretch.
-    pub stretch: usize,
+    /// The number of its interval.
+    pub interval: usize,
     /// The op.
     pub op: OpId,
     /// The breakpoint.
     pub breakpoint: Breakpoint,
 }
 
-impl Tape {
+impl TraceStore {
     /// The nearest hit. It gives up, with none, once `is_cancelled` is set.
     pub fn search(&self, search: &Search, is_cancelled: &AtomicBool) -> io::Result<Option<Hit>> {
-        let mut next = Some(search.stretch);
+        let mut next = Some(search.interval);
         while let Some(from) = next.filter(|_| !is_cancelled.load(Relaxed)) {
             let batch = self.batch(search, from);
             let Some((first, last)) = batch.first().zip(batch.last()) else { break };
-            let detail = self.read_as_one(search.stream, first.number, last.number)?;
-            let mut hits = hits(&detail, &batch, &search.breakpoints).into_iter();
+            let trace = self.read_as_one(search.stream, first.number, last.number)?;
+            let mut hits = hits(&trace, &batch, &search.breakpoints).into_iter();
             let hit = match search.is_backward {
                 true => hits.rfind(|hit| search.op.is_none_or(|op| hit.op < op)),
                 false => hits.find(|hit| Some(hit.op) > search.op),
@@ -64,49 +64,49 @@ impl Tape {
         Ok(None)
     }
 
-    /// The next stretches in the direction of a search, in their own order.
-    fn batch(&self, search: &Search, from: usize) -> Vec<Stretch> {
+    /// The next intervals in the direction of a search, in their own order.
+    fn batch(&self, search: &Search, from: usize) -> Vec<StoredInterval> {
         let index = self.index();
-        let Some(track) = index.tracks.get(&search.stream) else { return Vec::new() };
+        let Some(indexed) = index.streams.get(&search.stream) else { return Vec::new() };
         let stride = if search.is_backward { -1 } else { 1 };
         let numbers = std::iter::successors(Some(from), |number| number.checked_add_signed(stride));
         let mut ops = 0;
-        let has_room = |stretch: &&Stretch| {
-            ops += stretch.ops;
-            ops - stretch.ops < BATCH_OPS
+        let has_room = |interval: &&StoredInterval| {
+            ops += interval.ops;
+            ops - interval.ops < BATCH_OPS
         };
         let mut batch: Vec<_> = numbers
-            .map_while(|number| track.stretch(number))
+            .map_while(|number| indexed.interval(number))
             .take_while(has_room)
             .copied()
             .collect();
-        batch.sort_by_key(|stretch| stretch.number);
+        batch.sort_by_key(|interval| interval.number);
         batch
     }
 }
 
-fn hits(detail: &Detail, batch: &[Stretch], breakpoints: &[Breakpoint]) -> Vec<Hit> {
-    let stretches = batch.iter().flat_map(|each| std::iter::repeat_n(each, each.ops as usize));
+fn hits(trace: &StepTrace, batch: &[StoredInterval], breakpoints: &[Breakpoint]) -> Vec<Hit> {
+    let intervals = batch.iter().flat_map(|each| std::iter::repeat_n(each, each.ops as usize));
     let mut stops = Hits::new(breakpoints);
-    let stop = |(op, stretch): (&Traced, &Stretch)| {
-        let spans = detail.spans[op.spans.clone()].iter();
+    let stop = |(op, interval): (&TracedOp, &StoredInterval)| {
+        let spans = trace.spans[op.spans.clone()].iter();
         let inner = spans.filter(|span| matches!(span.kind, SpanKind::Inner(_)));
-        let frames = op.stack.iter().flat_map(|stack| &stack.frames);
+        let frames = op.frames.iter();
         let facts = OpFacts {
-            name: &op.name,
+            name: &op.full_name,
             inner: &inner.map(|span| &*span.name).collect::<Vec<_>>(),
             frames: &frames.map(|at| (&*at.place.file, at.place.line)).collect::<Vec<_>>(),
-            module: op.scope.as_deref().filter(|_| op.phase != Phase::Backward),
-            forward: op.forward.map(|forward| detail.ops[forward].id),
+            module: op.module.as_deref().filter(|_| op.phase != Phase::Backward),
+            forward: op.forward,
             is_view: op.is_view(),
-            step: stretch.step,
-            is_redundant: op.is_redundant,
-            allocated_bytes: op.taken_bytes,
+            step: interval.step,
+            is_redundant: op.repeated_op().is_some(),
+            allocated_bytes: op.memory.requested_bytes(),
             begins_nan: op.measured.as_ref().is_some_and(|measured| measured.begins_nan()),
             begins_inf: op.measured.as_ref().is_some_and(|measured| measured.begins_inf()),
         };
         let breakpoint = stops.next_op(&facts)?.clone();
-        Some(Hit { stretch: stretch.number, op: op.id, breakpoint })
+        Some(Hit { interval: interval.number, op: op.id, breakpoint })
     };
-    detail.ops[detail.first..].iter().zip(stretches).filter_map(stop).collect()
+    trace.ops[trace.first..].iter().zip(intervals).filter_map(stop).collect()
 }

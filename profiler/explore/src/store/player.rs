@@ -1,4 +1,4 @@
-//! Analyses a tape again, up to any step.
+//! Analyses a store again, up to any step.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -7,11 +7,11 @@ use dltop_analysis::{Analysis, Options, Summary};
 use dltop_trace::StreamId;
 use dltop_trace::format::{Decoder, Item};
 
-use super::{END, Position, Tape, Track};
+use super::{END, Position, StreamIndex, TraceStore};
 
-/// The analysis as it stood at some point of a tape. Going back starts it again.
+/// The analysis as it stood at some point of a store. Going back starts it again.
 pub struct Player {
-    tape: Tape,
+    store: TraceStore,
     options: Options,
     analysis: Analysis,
     decoder: Decoder,
@@ -20,22 +20,22 @@ pub struct Player {
 }
 
 impl Player {
-    /// A player at the start of a tape.
-    pub fn new(tape: Tape, options: Options) -> Self {
+    /// A player at the start of a store.
+    pub fn new(store: TraceStore, options: Options) -> Self {
         let (decoder, streams) = Default::default();
-        Self { tape, options, analysis: Analysis::new(options), decoder, streams }
+        Self { store, options, analysis: Analysis::new(options), decoder, streams }
     }
 
-    /// Heads for the end of a stretch. Other streams go to the same step, or as far as it came.
+    /// Heads for the end of an interval. Other streams go to the same step, or as far as it came.
     pub fn aim(&mut self, stream: StreamId, number: usize) {
         let goals: Vec<_> = {
-            let index = self.tape.index();
-            let Some(lead) = index.tracks.get(&stream) else { return };
-            let so_far = lead.stretches.iter().rev().skip_while(|each| each.number > number);
+            let index = self.store.index();
+            let Some(lead) = index.streams.get(&stream) else { return };
+            let so_far = lead.intervals.iter().rev().skip_while(|each| each.number > number);
             let (step, end) = (so_far.filter_map(|each| each.step).next(), lead.end_of(number));
-            let goal = |(&id, track): (&StreamId, &Track)| {
-                let later = track.stretches.iter().find(|each| each.step > step);
-                let has_steps = track.stretches.iter().any(|each| each.step.is_some());
+            let goal = |(&id, indexed): (&StreamId, &StreamIndex)| {
+                let later = indexed.intervals.iter().find(|each| each.step > step);
+                let has_steps = indexed.intervals.iter().any(|each| each.step.is_some());
                 match later {
                     _ if id == stream => (id, end),
                     Some(later) => (id, later.start),
@@ -44,13 +44,13 @@ impl Player {
                     None => (id, Position { chunk: end.chunk.max(1), records: 0 }),
                 }
             };
-            index.tracks.iter().map(goal).collect()
+            index.streams.iter().map(goal).collect()
         };
         let is_past = |(id, goal): &(StreamId, Position)| {
             self.streams.get(id).is_some_and(|(reached, _)| reached > goal)
         };
         if goals.iter().any(is_past) {
-            *self = Self::new(self.tape.clone(), self.options);
+            *self = Self::new(self.store.clone(), self.options);
         }
         goals.into_iter().for_each(|(id, goal)| self.streams.entry(id).or_default().1 = goal);
     }
@@ -63,11 +63,11 @@ impl Player {
             return Ok(false);
         };
         let next = self
-            .tape
+            .store
             .index()
-            .tracks
+            .streams
             .get(&stream)
-            .and_then(|track| track.chunks_from(reached.chunk).next().copied());
+            .and_then(|indexed| indexed.chunks_from(reached.chunk).next().copied());
         let start = |chunk| Position { chunk, records: 0 };
         let Some(stored) = next.filter(|stored| start(stored.number) < *goal) else {
             *reached = *goal;
@@ -77,7 +77,7 @@ impl Player {
         let (is_begun, mut fresh) = (*reached > start(stored.number), Decoder::default());
         let decoder = if is_begun { &mut fresh } else { &mut self.decoder };
         let mut here = start(stored.number);
-        decoder.decode(&self.tape.load(&stored)?, |item| {
+        decoder.decode(&self.store.load(&stored)?, |item| {
             let is_record = matches!(item, Item::Record(..));
             if (*reached..*goal).contains(&here) && (is_record || !is_begun) {
                 self.analysis.feed(item);
@@ -90,10 +90,11 @@ impl Player {
 
     /// How far it has come, from 0 to 1.
     pub fn progress(&self) -> f64 {
-        let index = self.tape.index();
+        let index = self.store.index();
         let chunks = |stream: &StreamId, to: &Position| {
-            let track = index.tracks.get(stream);
-            track.map_or(0, |track| track.chunks.partition_point(|each| each.number < to.chunk))
+            let indexed = index.streams.get(stream);
+            indexed
+                .map_or(0, |indexed| indexed.chunks.partition_point(|each| each.number < to.chunk))
         };
         let done: usize = self.streams.iter().map(|(id, (reached, _))| chunks(id, reached)).sum();
         let all: usize = self.streams.iter().map(|(id, (_, goal))| chunks(id, goal)).sum();

@@ -1,19 +1,18 @@
-//! Calls and time for each span of a program that has only spans, by nesting and by line.
+//! The table of totals for a program that has only spans, by nesting and by line.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use dltop_trace::{NameId, Op, StackId};
+use dltop_trace::Sees;
 use foldhash::HashMap;
 
-use crate::definitions::Definitions;
+use super::table::{Row, Table};
+use crate::resolve::Context;
 use crate::{OpTotal, Place};
 
 pub(crate) const BLIND_SPOT: &str = "The program has `tracing` spans and ran no op on dltop's \
                                      runtime: its spans are timed, but no rule can see its tensors.";
-
-const MOST_PATHS: usize = 1 << 16;
 
 /// One span within one chain of others, over a whole run.
 #[derive(Clone, Debug)]
@@ -27,34 +26,19 @@ pub struct SpanTotal {
     pub total: OpTotal,
 }
 
-#[derive(Default)]
-pub(crate) struct SpanTotals(HashMap<(NameId, NameId, StackId), OpTotal>);
-
-impl SpanTotals {
-    pub fn count(&mut self, op: &Op, self_ns: u64) {
-        let Some((path, stack)) = op.scope.zip(op.stack) else { return };
-        let key = (op.name, path, stack);
-        if self.0.len() < MOST_PATHS || self.0.contains_key(&key) {
-            let call =
-                OpTotal { calls: 1, inclusive_ns: op.duration_ns, self_ns, ..OpTotal::default() };
-            self.0.entry(key).or_default().add(&call);
-        }
+pub(super) fn list(table: &Table, context: &Context) -> Vec<SpanTotal> {
+    if !context.process.sees.contains(Sees::SPANS) {
+        return Vec::new();
     }
-
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    pub fn list(&self, definitions: &Definitions) -> Vec<SpanTotal> {
-        let named = |(&(name, path, stack), total): (&(_, _, _), &OpTotal)| {
-            Some(SpanTotal {
-                path: definitions.name(path),
-                place: definitions.place(&definitions.frames(Some(stack)).next()?.location),
-                total: OpTotal { name: definitions.name(name), ..*total },
-            })
-        };
-        self.0.iter().filter_map(named).collect()
-    }
+    let definitions = &context.definitions;
+    let span = |row: &Row| {
+        Some(SpanTotal {
+            path: definitions.name(row.key.scope?),
+            place: definitions.place(&definitions.frames(row.key.stack).next()?.location),
+            total: OpTotal::new(definitions.name(row.key.op), &row.total()),
+        })
+    };
+    table.rows.iter().filter_map(span).collect()
 }
 
 /// Joins the spans of one path and line. Each then follows the span around it, the longest first.

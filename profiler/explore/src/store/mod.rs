@@ -1,12 +1,13 @@
 //! A copy of a run on disk, with an index of its steps.
 //!
-//! A [`Winder`] adds to it as the run is read. Other threads read steps from it, save it, or
+//! A [`StoreWriter`] adds to it as the run is read. Other threads read steps from it, save it, or
 //! [play](Player) it again.
 
+mod cursor;
 mod player;
 mod read;
 mod search;
-mod winder;
+mod writer;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fs::File;
@@ -19,11 +20,16 @@ use dltop_trace::spool::{PartName, Spool};
 
 pub use player::Player;
 pub use search::{Hit, Search};
-pub use winder::Winder;
+pub use writer::StoreWriter;
 
-/// A handle to a tape. Its files go when the last handle does.
+use cursor::IndexChange;
+
+/// A stream keeps this many intervals in the index, the latest. Only a store with no cap gets so far.
+const MAX_INTERVALS: usize = 1 << 18;
+
+/// A handle to a store. Its files go when the last handle does.
 #[derive(Clone)]
-pub struct Tape(Arc<Shared>);
+pub struct TraceStore(Arc<Shared>);
 
 struct Shared {
     folder: Spool,
@@ -33,22 +39,22 @@ struct Shared {
 
 #[derive(Default)]
 struct Index {
-    tracks: BTreeMap<StreamId, Track>,
-    /// Why the tape ends early, if it does.
+    streams: BTreeMap<StreamId, StreamIndex>,
+    /// Why the store ends early, if it does.
     failure: Option<String>,
 }
 
-/// One stream's part of a tape. Chunks and stretches keep their numbers when older ones go.
+/// One stream's part of a store. Chunks and intervals keep their numbers when older ones go.
 #[derive(Default)]
-struct Track {
-    chunks: VecDeque<Stored>,
-    stretches: VecDeque<Stretch>,
-    /// Whether its earliest stretches have left the index, though their chunks may be kept.
+struct StreamIndex {
+    chunks: VecDeque<StoredChunk>,
+    intervals: VecDeque<StoredInterval>,
+    /// Whether its earliest intervals have left the index, though their chunks may be kept.
     has_too_many_steps: bool,
 }
 
 #[derive(Clone, Copy)]
-struct Stored {
+struct StoredChunk {
     /// Counts the chunks of all streams.
     number: u64,
     name: PartName,
@@ -70,8 +76,8 @@ const END: Position = Position { chunk: u64::MAX, records: 0 };
 /// A step, a part of a very long one, or the ops between two.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Stretch {
-    /// Counts the stretches of its stream.
+pub struct StoredInterval {
+    /// Counts the intervals of its stream.
     pub number: usize,
     /// The number of steps that were finished before it, if it is in one.
     pub step: Option<u64>,
@@ -88,55 +94,60 @@ pub struct Stretch {
     live_bytes: u64,
 }
 
-impl Stretch {
+impl StoredInterval {
     /// What to call it: `step 3`.
     pub fn name(&self) -> String {
         self.step.map_or("outside steps".to_owned(), |step| format!("step {step}"))
     }
 }
 
-impl Tape {
-    /// The stretches of a stream that are on the tape. They are numbered without a break.
-    pub fn with_stretches<T>(
+impl TraceStore {
+    /// The intervals of a stream that are in the store. They are numbered without a break.
+    pub fn with_intervals<T>(
         &self,
         stream: StreamId,
-        look: impl FnOnce(&VecDeque<Stretch>) -> T,
+        look: impl FnOnce(&VecDeque<StoredInterval>) -> T,
     ) -> T {
-        look(self.index().tracks.get(&stream).map_or(&VecDeque::new(), |track| &track.stretches))
+        look(
+            self.index()
+                .streams
+                .get(&stream)
+                .map_or(&VecDeque::new(), |indexed| &indexed.intervals),
+        )
     }
 
-    /// The stretch with this number, or the nearest that is on the tape.
-    pub fn stretch(&self, stream: StreamId, number: usize) -> Option<Stretch> {
-        self.with_stretches(stream, |all| {
+    /// The interval with this number, or the nearest that is in the store.
+    pub fn interval(&self, stream: StreamId, number: usize) -> Option<StoredInterval> {
+        self.with_intervals(stream, |all| {
             all.get(number.saturating_sub(all.front()?.number)).or(all.back()).copied()
         })
     }
 
-    /// The last whole step, or failing that, the last stretch.
-    pub fn latest(&self, stream: StreamId) -> Option<Stretch> {
-        self.with_stretches(stream, |all| {
+    /// The last whole step, or failing that, the last interval.
+    pub fn latest(&self, stream: StreamId) -> Option<StoredInterval> {
+        self.with_intervals(stream, |all| {
             all.iter().rfind(|each| each.is_closed && each.step.is_some()).or(all.back()).copied()
         })
     }
 
     /// The recorded step nearest to the one that `step` others preceded.
-    pub fn step(&self, stream: StreamId, step: u64) -> Option<Stretch> {
-        self.with_stretches(stream, |all| {
+    pub fn step(&self, stream: StreamId, step: u64) -> Option<StoredInterval> {
+        self.with_intervals(stream, |all| {
             let steps = all.iter().rev().filter_map(|each| Some((each.step?.abs_diff(step), each)));
             steps.min_by_key(|(distance, _)| *distance).map(|(_, each)| *each)
         })
     }
 
-    /// Why the tape stops short of the run, if it does.
+    /// Why the store stops short of the run, if it does.
     pub fn failure(&self) -> Option<String> {
         self.index().failure.clone()
     }
 
-    /// What cannot be looked at, though the tape holds it.
+    /// What cannot be looked at, though the store holds it.
     pub fn blind_spot(&self) -> Option<&'static str> {
         let sentence = "The run has too many steps: the earliest count in every figure, but cannot \
                         be opened or searched.";
-        self.index().tracks.values().any(|track| track.has_too_many_steps).then_some(sentence)
+        self.index().streams.values().any(|indexed| indexed.has_too_many_steps).then_some(sentence)
     }
 
     /// Hands over every chunk, in the order in which they came.
@@ -145,12 +156,12 @@ impl Tape {
         mut each: impl FnMut(&Piece) -> Result<(), E>,
     ) -> Result<(), E> {
         let mut chunks: Vec<_> =
-            self.index().tracks.values().flat_map(|track| &track.chunks).copied().collect();
+            self.index().streams.values().flat_map(|indexed| &indexed.chunks).copied().collect();
         chunks.sort_unstable_by_key(|stored| stored.number);
         chunks.iter().try_for_each(|stored| each(&self.load(stored)?))
     }
 
-    fn load(&self, stored: &Stored) -> io::Result<Piece> {
+    fn load(&self, stored: &StoredChunk) -> io::Result<Piece> {
         let mut file = File::open(stored.name.path_in(self.0.folder.path()))?;
         file.seek(io::SeekFrom::Start(stored.offset))?;
         let piece = Scanner::new(file.take(stored.size)).next_piece()?;
@@ -162,17 +173,38 @@ impl Tape {
     }
 }
 
-impl Track {
-    fn stretch(&self, number: usize) -> Option<&Stretch> {
-        self.stretches.get(number.checked_sub(self.stretches.front()?.number)?)
+impl StreamIndex {
+    fn apply(&mut self, change: IndexChange) {
+        match change {
+            IndexChange::Put(interval) => {
+                self.intervals.pop_back_if(|last| last.number == interval.number);
+                if self.intervals.len() == MAX_INTERVALS {
+                    self.intervals.pop_front();
+                    self.has_too_many_steps = true;
+                }
+                self.intervals.push_back(interval);
+            }
+            IndexChange::Relabel(numbers, step) => {
+                let newest_first = self.intervals.iter_mut().rev();
+                for interval in newest_first.take_while(|each| each.number >= numbers.start) {
+                    if numbers.contains(&interval.number) {
+                        interval.step = step;
+                    }
+                }
+            }
+        }
+    }
+
+    fn interval(&self, number: usize) -> Option<&StoredInterval> {
+        self.intervals.get(number.checked_sub(self.intervals.front()?.number)?)
     }
 
     fn end_of(&self, number: usize) -> Position {
-        self.stretch(number + 1).map_or(END, |next| next.start)
+        self.interval(number + 1).map_or(END, |next| next.start)
     }
 
     /// The chunks from the one with this number on.
-    fn chunks_from(&self, number: u64) -> impl Iterator<Item = &Stored> {
+    fn chunks_from(&self, number: u64) -> impl Iterator<Item = &StoredChunk> {
         self.chunks.range(self.chunks.partition_point(|stored| stored.number < number)..)
     }
 }

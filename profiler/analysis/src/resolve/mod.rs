@@ -1,0 +1,261 @@
+//! Interprets records. No other code that reads a trace matches on [`Record`].
+//!
+//! A [`Resolver`] turns one process's records into [`Event`]s. It alone decides which step an op is
+//! in, which module a backward op belongs to, what an op's self time is, how much memory is live,
+//! and which op owns a block. The report, the screens and the exports agree because of that.
+
+mod call_tree;
+mod event;
+mod memory;
+mod op;
+mod pending;
+mod run;
+mod scopes;
+mod steps;
+
+use dltop_trace::{MarkKind, Op, Phase, Process, Record, Role, Sees, ThreadId};
+
+pub use event::{Event, FinishedStep, MemoryChange, MemoryEvent, NestedOp, SkippedSteps};
+pub(crate) use memory::PeakLevel;
+pub use memory::{Allocated, BlockOwner, OpMemory, Workspace};
+pub use op::{Operand, ResolvedOp, SiteKey};
+pub use run::RunEvent;
+
+use crate::Definitions;
+use call_tree::CallTree;
+use memory::Memory;
+use pending::Pending;
+use scopes::Scopes;
+use steps::Steps;
+
+/// The state of idle threads is dropped after every so many ops, as well as after each step.
+const THREAD_SWEEP_OPS: u64 = 1 << 17;
+
+/// What is known of a process at the moment of an [`Event`].
+#[non_exhaustive]
+pub struct Context {
+    /// The process. Until it is described, it has pid 0 and no capabilities.
+    pub process: Process,
+    /// The names, stacks and tensor types that its events refer to.
+    pub definitions: Definitions,
+    /// The index of the step under way. That step may yet be abandoned or withdrawn.
+    pub step: Option<u64>,
+    /// The bytes in live tensors.
+    pub live_bytes: u64,
+    /// The maximum of `live_bytes` so far.
+    pub peak_bytes: u64,
+    /// How many times `peak_bytes` has risen.
+    pub(crate) peaks: u64,
+}
+
+impl Default for Context {
+    fn default() -> Self {
+        let process = Process {
+            pid: 0,
+            rank: None,
+            role: Role::Main,
+            command: Vec::new(),
+            framework: "unknown".to_owned(),
+            started_unix_ns: 0,
+            sees: Sees::empty(),
+        };
+        let definitions = Definitions::default();
+        Self { process, definitions, step: None, live_bytes: 0, peak_bytes: 0, peaks: 0 }
+    }
+}
+
+/// Receives events, each with the state of its process.
+pub trait Sink: FnMut(Event, &Context) {}
+
+impl<F: FnMut(Event, &Context)> Sink for F {}
+
+/// Turns the records of one process into events, in bounded memory.
+#[derive(Default)]
+pub struct Resolver {
+    context: Context,
+    steps: Steps,
+    memory: Memory,
+    call_tree: CallTree,
+    scopes: Scopes,
+    pending: Pending,
+    ops: u64,
+    /// The threads of the latest op and of the latest forward op, which are never taken for idle.
+    last_thread: ThreadId,
+    model_thread: ThreadId,
+}
+
+impl Resolver {
+    /// What is known of the process now.
+    pub fn context(&self) -> &Context {
+        &self.context
+    }
+
+    /// Reads the next record, and gives `sink` the events that it completes.
+    pub fn feed(&mut self, record: Record, sink: &mut impl Sink) {
+        let context = &mut self.context;
+        let event = match record {
+            Record::Op(op) => Event::Op(self.resolve_op(op)),
+            Record::InnerOp(op) => {
+                let children = self.call_tree.end_op(op.name, op.thread, op.depth, op.duration_ns);
+                Event::NestedOp(NestedOp::new(op, children))
+            }
+            Record::Alloc(alloc) => Event::Memory(self.memory.allocate(alloc, context)),
+            Record::Free(free) => Event::Memory(self.memory.free(free, context)),
+            Record::Gauges(gauges) => Event::Memory(memory::measure(gauges, context)),
+
+            Record::StepBegin(begin) => return self.steps.begin(begin, context, sink),
+            Record::StepEnd(end) => {
+                self.steps.end(end, context, sink);
+                return self.forget_idle_threads();
+            }
+            Record::Skipped(skipped) => {
+                self.gap(sink);
+                Event::Skipped(self.steps.count_skipped(skipped))
+            }
+            Record::End(end) => {
+                self.gap(sink);
+                Event::Ended(end)
+            }
+            Record::Mark(mark) => {
+                match mark.kind {
+                    MarkKind::Backward => self.pending.backward_call = mark.stack,
+                    MarkKind::PeerPaused => self.steps.note_paused_peer(),
+                    _ => {}
+                }
+                Event::Mark(mark)
+            }
+
+            Record::OuterOp(op) => Event::OuterOp(op),
+            Record::Range(range) => Event::Range(range),
+            Record::Kernel(kernel) => Event::Kernel(kernel),
+            Record::DeviceWait(wait) => Event::DeviceWait(wait),
+            Record::Escape(escape) => Event::Escape(escape),
+            Record::LoopEntry(entry) => Event::LoopEntry(entry),
+            Record::Load(load) => Event::Load(load),
+            Record::FirstUse(used) => Event::FirstUse(used),
+            Record::Metric(metric) => Event::Metric(metric),
+            Record::Switch(switch) => Event::Switch(switch),
+
+            Record::Scalars(scalars) => return self.pending.scalars = Some(scalars),
+            Record::Measured(measured) => return self.pending.measured = Some(Box::new(measured)),
+            Record::Nested(nested) => return self.pending.nested_ns = nested.duration_ns,
+            Record::Cast(cast) => return self.pending.add_cast(cast),
+            Record::Plan(plan) => return self.pending.add_plan(plan),
+
+            Record::Process(process) => return self.describe(process, sink),
+            Record::Author(author) => Event::Author(author),
+            Record::Name(name) => {
+                context.definitions.add_name(&name);
+                Event::Name(name)
+            }
+            Record::Frame(frame) => return context.definitions.add_frame(frame),
+            Record::Layout(layout) => return context.definitions.add_layout(&layout),
+            Record::Source(source) => return context.definitions.add_source(&source),
+            Record::Skeleton(skeleton) => return context.definitions.add_skeleton(skeleton),
+            // The rest are about the whole run: see `RunEvent`.
+            _ => return,
+        };
+        sink(event, &self.context);
+    }
+
+    /// Says that records are missing here, or that no more will come.
+    pub fn gap(&mut self, sink: &mut impl Sink) {
+        self.steps.abandon(&mut self.context, sink);
+        self.call_tree = CallTree::default();
+        self.pending.nested_ns = 0;
+        sink(Event::Gap, &self.context);
+    }
+
+    /// Says that the trace lacks the first records of the process.
+    pub fn start_late(&mut self, sink: &mut impl Sink) {
+        self.memory.start_late();
+        sink(Event::LateStart, &self.context);
+    }
+
+    /// Prepares to read from another place in the same stream. Only the definitions are kept.
+    pub(crate) fn seek(&mut self) {
+        let context = Context { step: None, ..std::mem::take(&mut self.context) };
+        *self = Self { context, ..Self::default() };
+    }
+
+    pub(crate) fn set_live_bytes(&mut self, bytes: u64) {
+        self.context.live_bytes = bytes;
+    }
+
+    /// Each segment describes its process again. Only the end of a program's spans changes anything.
+    fn describe(&mut self, process: Process, sink: &mut impl Sink) {
+        let had_only_spans = self.context.process.sees.contains(Sees::SPANS);
+        if had_only_spans && !process.sees.contains(Sees::SPANS) {
+            self.steps.abandon(&mut self.context, sink);
+            self.steps.withdraw(&mut self.context, sink);
+            *self = Self::default();
+            sink(Event::Restarted, &self.context);
+        }
+        self.context.process = process;
+    }
+
+    fn resolve_op(&mut self, op: Op) -> ResolvedOp {
+        self.ops += 1;
+        if self.ops.is_multiple_of(THREAD_SWEEP_OPS) {
+            self.forget_idle_threads();
+        }
+        self.last_thread = op.thread;
+        if op.phase == Phase::Forward {
+            self.model_thread = op.thread;
+        }
+
+        let Self { context, pending, .. } = self;
+        let nested_ns = std::mem::take(&mut pending.nested_ns);
+        let own_ns = op.duration_ns.saturating_sub(nested_ns);
+        let children = self.call_tree.end_op(op.name, op.thread, 0, own_ns);
+        let (memory, workspaces) = self.memory.claim(op.thread, op.id, context);
+        let tensor = |layout| context.definitions.tensor(layout);
+        let inputs = op.inputs.iter().zip(0..).map(|(input, position)| Operand {
+            producer: input.producer,
+            from: None,
+            output: input.output,
+            value: input.value,
+            offset: input.offset,
+            tensor: tensor(input.layout),
+            flags: input.flags,
+            cast_ns: pending.cast_ns(position),
+        });
+        let resolved = ResolvedOp {
+            id: op.id,
+            name: op.name,
+            thread: op.thread,
+            stack: op.stack,
+            scope: self.scopes.of(&op),
+            phase: op.phase,
+            flags: op.flags,
+            value: op.value,
+            forward: op.forward,
+            backward_call: pending.backward_call.filter(|_| op.phase == Phase::Backward),
+            inputs: inputs.collect(),
+            outputs: op.outputs.iter().map(|it| (tensor(it.layout), it.flags)).collect(),
+            scalars: pending.take_scalars(op.thread),
+            start: op.start,
+            duration_ns: op.duration_ns,
+            nested_ns,
+            self_ns: own_ns.saturating_sub(children.duration_ns),
+            namesake_ns: children.namesake_ns,
+            memory,
+            workspaces,
+            plan: pending.take_plan(op.thread),
+            measured: pending.measured.take().filter(|measured| measured.op == op.id),
+        };
+        pending.clear_casts();
+        if resolved.is_work() {
+            self.steps.note_work();
+        }
+        resolved
+    }
+
+    /// Threads come and go, and no record says when one has gone.
+    fn forget_idle_threads(&mut self) {
+        let active = [self.last_thread, self.model_thread];
+        self.memory.forget_threads_except(&active);
+        self.pending.forget_threads_except(&active);
+        self.call_tree.forget_idle_threads();
+    }
+}

@@ -1,0 +1,58 @@
+//! The records that describe an op and come before it.
+
+use dltop_trace::{Cast, Measured, Plan, Scalar, Scalars, StackId, ThreadId};
+use foldhash::HashMap;
+use smallvec::SmallVec;
+
+use crate::nesting::{MOST_THREADS, keep_threads};
+
+const MAX_CASTS: usize = 64;
+
+#[derive(Default)]
+pub(super) struct Pending {
+    pub scalars: Option<Scalars>,
+    pub measured: Option<Box<Measured>>,
+    pub nested_ns: u64,
+    /// The call that started the latest backward pass.
+    pub backward_call: Option<StackId>,
+    casts: Vec<Cast>,
+    plans: HashMap<ThreadId, Plan>,
+}
+
+impl Pending {
+    pub fn add_cast(&mut self, cast: Cast) {
+        if self.casts.len() < MAX_CASTS {
+            self.casts.push(cast);
+        }
+    }
+
+    pub fn cast_ns(&self, input: u32) -> u64 {
+        self.casts.iter().find(|cast| cast.input == input).map_or(0, |cast| cast.duration_ns)
+    }
+
+    pub fn clear_casts(&mut self) {
+        self.casts.clear();
+    }
+
+    pub fn add_plan(&mut self, plan: Plan) {
+        self.plans.insert(plan.thread, plan);
+    }
+
+    pub fn take_plan(&mut self, thread: ThreadId) -> Option<Plan> {
+        // Most programs have no plans, and this spares each of their ops a hash.
+        if self.plans.is_empty() { None } else { self.plans.remove(&thread) }
+    }
+
+    pub fn take_scalars(&mut self, thread: ThreadId) -> SmallVec<[(u8, Scalar); 2]> {
+        match self.scalars.take() {
+            Some(scalars) if scalars.thread == thread => SmallVec::from_slice(&scalars.values),
+            _ => SmallVec::new(),
+        }
+    }
+
+    pub fn forget_threads_except(&mut self, active: &[ThreadId]) {
+        if self.plans.len() > MOST_THREADS {
+            keep_threads(&mut self.plans, |thread, _| active.contains(&thread));
+        }
+    }
+}

@@ -1,0 +1,193 @@
+//! What the resolver makes of records.
+
+use std::fs;
+use std::path::Path;
+
+use dltop_analysis::resolve::{BlockOwner, Context, Event, MemoryChange, ResolvedOp, Resolver};
+use dltop_trace::{
+    Alloc, Free, Heap, InnerOp, Mark, MarkKind, NameId, Op, OpFlags, OpId, Phase, Record, Skipped,
+    StepBegin, StepCause, StepEnd, ThreadId, Timestamp,
+};
+
+const TIME: Timestamp = Timestamp(0);
+
+fn op(id: u64, thread: u32) -> Op {
+    Op {
+        id: OpId(id),
+        name: NameId(0),
+        thread: ThreadId(thread),
+        stack: None,
+        scope: None,
+        phase: Phase::Forward,
+        flags: OpFlags::empty(),
+        value: OpId(id).as_value(),
+        forward: None,
+        inputs: Default::default(),
+        outputs: Default::default(),
+        start: TIME,
+        duration_ns: 100,
+    }
+}
+
+fn resolve(records: impl IntoIterator<Item = Record>) -> Vec<Event> {
+    let (mut resolver, mut events) = (Resolver::default(), Vec::new());
+    for record in records {
+        resolver.feed(record, &mut |event, _: &Context| events.push(event));
+    }
+    events
+}
+
+fn ops(events: Vec<Event>) -> Vec<ResolvedOp> {
+    let op = |event| if let Event::Op(op) = event { Some(op) } else { None };
+    events.into_iter().filter_map(op).collect()
+}
+
+/// A number begins that step, and a word is any other record.
+fn step_record(word: &str) -> Record {
+    let end = |cause| StepEnd { cause, stack: None, loop_line: None, overhead_ns: 0, time: TIME };
+    match word {
+        "op" => op(1, 0).into(),
+        "trained" => end(StepCause::Optimizer).into(),
+        "bare" => end(StepCause::BareLoop).into(),
+        "abandoned" => end(StepCause::Abandoned).into(),
+        "skipped" => Skipped { steps: 5, duration_ns: 50, time: TIME }.into(),
+        "paused" => Mark { thread: ThreadId(0), stack: None, kind: MarkKind::PeerPaused }.into(),
+        index => StepBegin { index: index.parse().unwrap(), time: TIME }.into(),
+    }
+}
+
+#[test]
+fn only_whole_steps_of_the_main_loop_count() {
+    let cases = [
+        ("0 trained 1 trained", "0 1"),
+        ("0 bare 1 bare", "0 1"),
+        ("0 bare 1 bare 2 trained 1 trained", "0 1 withdrawn 0 1"),
+        ("0 trained 1 bare", "0 1"),
+        ("0 abandoned 0 trained", "abandoned 0"),
+        ("0 1 trained", "abandoned 1"),
+        ("trained 7 trained", "abandoned 7"),
+        ("0 paused trained 1 trained", "abandoned 1"),
+        ("0 op skipped trained", "abandoned skipped:5 abandoned"),
+        ("skipped 5 op trained", "5"),
+        ("op paused skipped", "skipped:0"),
+    ];
+    for (records, expected) in cases {
+        let word = |event| match event {
+            Event::StepEnded(step) => Some(step.index.to_string()),
+            Event::StepAbandoned => Some("abandoned".to_owned()),
+            Event::StepsWithdrawn => Some("withdrawn".to_owned()),
+            Event::Skipped(skipped) => Some(format!("skipped:{}", skipped.counted?.steps)),
+            _ => None,
+        };
+        let events = resolve(records.split(' ').map(step_record));
+        let words: Vec<_> = events.into_iter().filter_map(word).collect();
+        assert_eq!(words.join(" "), expected, "{records}");
+    }
+}
+
+#[test]
+fn a_backward_op_has_the_module_of_its_forward_op() {
+    let forward = |id, module: Option<u32>| Op { scope: module.map(NameId), ..op(id, 0) };
+    let backward = |id, forward: Option<u64>| Op {
+        phase: Phase::Backward,
+        forward: forward.map(OpId),
+        ..op(id, 0)
+    };
+    // The layers are called from one line, so their stacks cannot tell them apart.
+    let cases = [
+        (forward(1, Some(10)), Some(10)),
+        (forward(2, Some(10)), Some(10)),
+        (forward(3, Some(20)), Some(20)),
+        (forward(4, None), None),
+        (backward(5, None), None),
+        (backward(6, Some(4)), None),
+        (backward(7, Some(3)), Some(20)),
+        (backward(8, None), Some(20)),
+        (backward(9, Some(2)), Some(10)),
+        (forward(10, None), None),
+    ];
+    let resolved = ops(resolve(cases.iter().map(|(op, _)| op.clone().into())));
+    let modules: Vec<_> = resolved.iter().map(|op| op.scope.map(|scope| scope.0)).collect();
+    assert_eq!(modules, cases.map(|(_, module)| module));
+}
+
+#[test]
+fn self_time_leaves_out_the_children_on_the_same_thread() {
+    let inner = |name, thread, depth, duration_ns| InnerOp {
+        name: NameId(name),
+        thread: ThreadId(thread),
+        depth,
+        start: TIME,
+        duration_ns,
+    };
+    let children = [inner(1, 0, 2, 10), inner(2, 0, 1, 30), inner(0, 1, 1, 90), inner(3, 0, 1, 20)];
+    let records = children.map(Record::from).into_iter().chain([op(1, 0).into(), op(2, 1).into()]);
+    let times: Vec<_> =
+        ops(resolve(records)).iter().map(|op| (op.self_ns, op.namesake_ns)).collect();
+    assert_eq!(times, [(50, None), (10, Some(90))]);
+}
+
+#[test]
+fn a_block_belongs_to_the_next_op_of_its_thread() {
+    let alloc = |thread, block, bytes, from| {
+        Record::from(Alloc { thread: ThreadId(thread), block, bytes, from, time: TIME })
+    };
+    let free = |block, bytes| {
+        Record::from(Free { thread: ThreadId(0), block, bytes, to: Heap::System, time: TIME })
+    };
+    let events = resolve([
+        op(1, 0).into(),
+        op(2, 1).into(),
+        alloc(0, 1, 100, Heap::System),
+        alloc(1, 2, 20, Heap::Pool),
+        // A thread that runs no op of its own works for the op that ends next.
+        alloc(7, 3, 1000, Heap::System),
+        free(3, 1000),
+        alloc(1, 4, 5000, Heap::Unwatched),
+        op(3, 1).into(),
+        op(4, 0).into(),
+        free(1, 100),
+    ]);
+    let memory =
+        events.iter().filter_map(|it| if let Event::Memory(it) = it { Some(it) } else { None });
+    let levels: Vec<_> = memory.clone().map(|event| event.live_bytes).collect();
+    assert_eq!(levels, [Some(100), Some(120), Some(1120), Some(120), None, Some(20)]);
+    let last = memory.last().unwrap().change;
+    assert!(matches!(last, MemoryChange::Free(_, BlockOwner::Op(OpId(4)))));
+
+    let figures = |op: &ResolvedOp| {
+        let memory = &op.memory;
+        let workspace = op.workspaces.iter().map(|each| each.bytes).sum();
+        [memory.from_system.bytes, memory.held_bytes, memory.bytes_at_peak, workspace]
+    };
+    let figures: Vec<_> = ops(events)[2..].iter().map(figures).collect();
+    assert_eq!(figures, [[1000, 5020, 1020, 1000], [100, 100, 100, 0]]);
+}
+
+#[test]
+fn no_other_reader_matches_on_records() {
+    fn search(folder: &Path, found: &mut Vec<String>) {
+        for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
+            if path.is_dir() {
+                search(&path, found);
+            } else if path.extension() == Some("rs".as_ref()) {
+                let text = fs::read_to_string(&path).unwrap();
+                let code = text.split("#[cfg(test)]").next().unwrap();
+                let mut uses = code.split("Record::").skip(1);
+                if uses.any(|rest| rest.starts_with(char::is_uppercase)) {
+                    found.push(path.to_str().unwrap().rsplit("../").next().unwrap().to_owned());
+                }
+            }
+        }
+    }
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
+    let mut found = Vec::new();
+    for reader in ["analysis", "explore", "export", "gate", "report"] {
+        search(&root.join("profiler").join(reader).join("src"), &mut found);
+    }
+    search(&root.join("tui/src"), &mut found);
+    found.sort();
+    // Redaction rewrites records, and takes no meaning from them.
+    let resolver = ["profiler/analysis/src/resolve/mod.rs", "profiler/analysis/src/resolve/run.rs"];
+    assert_eq!(found, [&resolver[..], &["tui/src/source/redaction.rs"]].concat());
+}
