@@ -17,7 +17,7 @@ use crate::nesting::Level;
 use crate::{Place, text};
 
 /// Frames and loops further out than this are left out.
-const DEEPEST: usize = 1024;
+const MAX_DEPTH: usize = 1024;
 
 /// A tensor's type.
 #[derive(Debug, Default)]
@@ -121,7 +121,7 @@ impl Definitions {
     /// The frames of a stack, innermost first.
     pub(crate) fn frames(&self, stack: Option<StackId>) -> impl Iterator<Item = &Frame> {
         let frame = |stack: Option<StackId>| self.frames.get(&stack?);
-        std::iter::successors(frame(stack), move |inner| frame(inner.caller)).take(DEEPEST)
+        std::iter::successors(frame(stack), move |inner| frame(inner.caller)).take(MAX_DEPTH)
     }
 
     /// The frames of a stack that are outside the framework, innermost first.
@@ -185,7 +185,7 @@ impl Definitions {
                 levels.push(Level::new(frame, found));
             }
         }
-        let levels: Arc<[Level]> = levels.into_iter().take(DEEPEST).rev().collect();
+        let levels: Arc<[Level]> = levels.into_iter().take(MAX_DEPTH).rev().collect();
         self.levels.borrow_mut().insert(stack, levels.clone());
         levels
     }

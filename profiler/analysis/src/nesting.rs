@@ -1,4 +1,4 @@
-//! Tells one entry into a loop from the next.
+//! Numbers the entries into loops, so that two runs of one loop can be told apart.
 //!
 //! Events do not say when a loop starts or ends. But an op outside a loop shows that it has ended,
 //! so the next op inside it belongs to a new entry.
@@ -12,8 +12,8 @@ use foldhash::HashMap;
 use crate::definitions::Definitions;
 use crate::resolve::Context;
 
-/// Past this many threads, where the idle ones stood is forgotten as a stretch ends.
-pub(crate) const MOST_THREADS: usize = 1024;
+/// Past this many threads, the state of the idle ones is dropped.
+pub(crate) const MAX_THREADS: usize = 1024;
 
 /// Forgets the threads that do not stay. `retain` would leave marks that make the table grow once
 /// more, at a moment that depends on its random seed.
@@ -58,7 +58,7 @@ pub(crate) struct Threads {
 }
 
 impl Threads {
-    /// Notes where a thread stands, and gives the entries of the loops around it.
+    /// Notes where a thread stands, and returns the entries of the loops around it.
     pub fn follow(&mut self, thread: ThreadId, stack: StackId, context: &Context) -> Entries {
         let definitions = &context.definitions;
         let nesting = self.nesting.entry(thread).or_default();
@@ -66,7 +66,7 @@ impl Threads {
             && let Some(frame) = definitions.frames(Some(stack)).next()
             && frame.caller.is_none()
         {
-            // With its innermost frame alone, it speaks only of the loops in its own function.
+            // A stack of one frame only shows which loops of its own function have ended.
             nesting.leave(|level| definitions.is_beside(&frame.location, level));
             return Entries::default();
         }
@@ -83,7 +83,7 @@ impl Threads {
 
     /// Threads come and go, and no record says when one has gone.
     pub fn forget_all_except(&mut self, active: &[Option<ThreadId>]) {
-        if self.nesting.len() > MOST_THREADS {
+        if self.nesting.len() > MAX_THREADS {
             keep_threads(&mut self.nesting, |thread, _| active.contains(&Some(thread)));
         }
     }

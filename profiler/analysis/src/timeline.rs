@@ -47,19 +47,19 @@ step_figures! {
     absorbed_ns,
     /// Top-level ops that are neither views nor deliberate recomputation.
     working_ops,
-    /// Those of them that are redundant.
+    /// The working ops that are redundant.
     redundant_ops,
     /// The size of the working ops' results.
     result_bytes,
     /// Results that the operation cache returned.
     cache_hits,
-    /// Results that it did not have.
+    /// Results that the operation cache did not have.
     cache_misses,
-    /// Blocks taken from the system.
+    /// Blocks allocated from the system.
     allocations,
-    /// Blocks taken from a pool.
+    /// Blocks allocated from a pool.
     reuses,
-    /// The size of the blocks taken from the system.
+    /// The size of the blocks allocated from the system.
     allocated_bytes,
 }
 
@@ -71,13 +71,13 @@ pub struct Step {
     pub index: u64,
     /// What happened in it.
     pub figures: StepFigures,
-    /// The most memory that tensors held at once during it.
+    /// The maximum of the bytes in live tensors during it.
     pub peak_bytes: u64,
-    /// What they held at its end.
+    /// The bytes in live tensors at its end.
     pub live_bytes: u64,
-    /// What the pool held idle at its end.
+    /// The bytes that the pool held idle at its end.
     pub pool_bytes: u64,
-    /// What the operation cache held at its end.
+    /// The bytes that the operation cache held at its end.
     pub cache_bytes: u64,
     /// Whether it went by between two windows of a sampled recording, so that only its time and
     /// the memory at its end are known.
@@ -92,7 +92,7 @@ pub(crate) fn append<T>(series: &mut VecDeque<T>, entry: T) {
     series.push_back(entry);
 }
 
-/// Which part of a run a stretch of it counts towards.
+/// Which part of a run an interval counts towards.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Part {
     #[default]
@@ -130,7 +130,7 @@ impl StepLoop {
 }
 
 /// Further loops count as the last of these.
-const MOST_STEP_LOOPS: usize = 256;
+const MAX_STEP_LOOPS: usize = 256;
 
 #[derive(Default)]
 pub(crate) struct StepLoops {
@@ -144,7 +144,7 @@ impl StepLoops {
     pub fn number(&mut self, levels: &[Level]) -> usize {
         let level = levels.last().copied();
         let known = self.levels.iter().position(|known| *known == level);
-        if known.is_none() && self.levels.len() < MOST_STEP_LOOPS {
+        if known.is_none() && self.levels.len() < MAX_STEP_LOOPS {
             self.levels.push(level);
         }
         self.latest = known.unwrap_or(self.levels.len() - 1);

@@ -39,7 +39,9 @@ impl Breakdown {
             let kind =
                 if process.sees.contains(Sees::SPANS) { &mut of_spans } else { &mut profiles };
             kind.push(&*process.profile);
-            process.device.iter().for_each(|device| all.add_device(device));
+            if let Some(device) = &process.device {
+                all.add_device(device);
+            }
         }
         let mut longest = HashMap::default();
         profiles.iter().for_each(|profile| all.add(profile, &mut longest));
@@ -82,13 +84,14 @@ impl Breakdown {
             };
             let branch = self.by_kernel.child(0, (name, is_wait), describe);
             let mut cost = Cost::default();
-            (cost.calls, cost.total_ns, cost.self_ns) =
-                (calls, duration_ns, if is_wait { 0 } else { duration_ns });
+            cost.calls = calls;
+            cost.total_ns = duration_ns;
+            cost.self_ns = if is_wait { 0 } else { duration_ns };
             self.by_kernel.branches[branch].cost.add(&cost);
         }
     }
 
-    /// `longest` holds the time of the site whose line each op of a module has been given.
+    /// An op of a module shows the line of its costliest site. `longest` holds that site's time.
     fn add(&mut self, profile: &Profile, longest: &mut HashMap<usize, u64>) {
         let mut stacks = HashMap::default();
         for site in &profile.sites {
@@ -102,7 +105,8 @@ impl Breakdown {
             let time = longest.entry(self.by_module.op(module, &site.op)).or_default();
             let leaf = add_op(&mut self.by_module, module, site);
             if site.cost.total_ns >= *time {
-                (*time, leaf.place) = (site.cost.total_ns, place.cloned());
+                *time = site.cost.total_ns;
+                leaf.place = place.cloned();
             }
 
             let frame = stack(&mut self.by_stack, profile, site.phase, site.call, &mut stacks);
@@ -151,7 +155,7 @@ fn add_op<'a>(tree: &'a mut Tree, parent: usize, site: &SiteCost) -> &'a mut Bra
     &mut tree.branches[leaf]
 }
 
-/// The branch for a call stack in a phase. `known` holds those of this profile that were found.
+/// The branch for a call stack in a phase. `known` caches the branches of this profile.
 fn stack(
     tree: &mut Tree,
     profile: &Profile,

@@ -11,8 +11,8 @@ pub fn dot(step: &StepView) -> String {
     let mut out =
         "digraph step {\n  node [shape=box, style=rounded, fontname=monospace];\n".to_owned();
     children(step, ROOT, 1, &mut out);
-    let nodes = &step.outline.nodes;
-    for &(from, to) in &step.outline.edges {
+    let nodes = &step.graph.nodes;
+    for &(from, to) in &step.graph.edges {
         let is_carried = nodes[from].first >= nodes[to].first;
         let style = if is_carried { " [style=dashed, constraint=false]" } else { "" };
         let _ = writeln!(out, "  n{from} -> n{to}{style};");
@@ -22,8 +22,8 @@ pub fn dot(step: &StepView) -> String {
 
 fn children(step: &StepView, parent: usize, depth: usize, out: &mut String) {
     let indent = "  ".repeat(depth);
-    for &at in &step.outline.nodes[parent].children {
-        let node = &step.outline.nodes[at];
+    for &at in &step.graph.nodes[parent].children {
+        let node = &step.graph.nodes[at];
         let label = label(step, node);
         if node.kind == Kind::Site {
             let mark = node.marks().next();

@@ -51,7 +51,7 @@ pub enum Tint {
     Work(Phase),
     /// An op that stands out.
     Marked(Mark),
-    /// An op inside one that does.
+    /// An op inside a marked op.
     Within(Mark),
     /// A wait, or an exchange with other ranks.
     Waiting,

@@ -7,10 +7,10 @@ mod breakdown;
 pub mod compare;
 mod dot;
 mod flame;
+mod graph;
 mod lanes;
 mod lines;
 mod marks;
-mod outline;
 mod spans;
 mod step;
 mod store;
@@ -19,16 +19,16 @@ mod tree;
 pub use breakdown::Breakdown;
 pub use dot::dot;
 pub use flame::{Bar, Flame, Row, Tint, phase_name};
+pub use graph::{Cut, FoldedGraph, Item, Kind, Node, ROOT};
 pub use lines::{File, Line};
 pub use marks::Mark;
-pub use outline::{Cut, Item, Kind, Node, Outline, ROOT};
 pub use step::StepView;
 pub use store::{Hit, Player, Search, StoreWriter, StoredInterval, TraceStore};
 pub use tree::{Branch, Tree};
 
 use std::hash::{BuildHasher, Hash};
 
-/// Names a thing by the way to it, so that it is found again in the next picture of the run.
+/// Identifies a node by its path, so that it is found again in the next summary of the run.
 fn key(parent: u64, name: impl Hash) -> u64 {
     foldhash::quality::FixedState::default().hash_one((parent, name))
 }

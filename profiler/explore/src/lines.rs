@@ -18,7 +18,7 @@ pub struct File {
     pub place: Place,
     /// The time of the ops that it led to.
     pub total_ns: u64,
-    /// Its lines that did, by their numbers.
+    /// Its lines that led to ops, by their numbers.
     pub lines: BTreeMap<u32, Line>,
 }
 
@@ -51,7 +51,7 @@ pub(crate) fn files(by_stack: &Tree) -> Vec<File> {
             let (through, ops, callees) = Default::default();
             Line { place: place.clone(), through, ops, callees }
         });
-        // What a line reaches through itself has been counted at its outer call.
+        // A recursive call has been counted at its outermost frame.
         if !callers().any(|caller| caller.file == place.file) {
             file.total_ns = file.total_ns.saturating_add(branch.cost.total_ns);
         }

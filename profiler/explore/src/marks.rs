@@ -25,7 +25,8 @@ impl Mark {
         ["repeat", "cache hit", "dead result", "fused"][self as usize]
     }
 
-    /// Lineage alone calls much a repeat that no one could remove, so waste needs a finding.
+    /// Lineage alone calls much a repeat that no one could remove, so only ops with a finding
+    /// are marked.
     pub(crate) fn of(op: &TracedOp, findings: &[Finding]) -> Option<Self> {
         let is_under = |is_rule: fn(Rule) -> bool| {
             let mut real = findings.iter().filter(|finding| !finding.is_deliberate());

@@ -4,7 +4,7 @@ use dltop_analysis::{Finding, StepTrace};
 use dltop_trace::OpFlags;
 use foldhash::HashMap;
 
-use crate::{Flame, Mark, Outline, lanes};
+use crate::{Flame, FoldedGraph, Mark, lanes};
 
 /// One step, or an interval between steps. It names ops by their positions in [`StepTrace::ops`].
 #[derive(Debug)]
@@ -17,7 +17,7 @@ pub struct StepView {
     /// Its ops in time.
     pub flame: Flame,
     /// Its dataflow.
-    pub outline: Outline,
+    pub graph: FoldedGraph,
     readers: Vec<Vec<usize>>,
     backward: HashMap<usize, Vec<usize>>,
 }
@@ -38,8 +38,8 @@ impl StepView {
                 backward.entry(forward).or_default().push(at);
             }
         }
-        let (flame, outline) = (lanes::flame(&trace, &marks), Outline::new(&trace, &marks));
-        Self { trace, marks, flame, outline, readers, backward }
+        let (flame, graph) = (lanes::flame(&trace, &marks), FoldedGraph::new(&trace, &marks));
+        Self { trace, marks, flame, graph, readers, backward }
     }
 
     /// The ops that read an op's results.

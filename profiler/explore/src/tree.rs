@@ -20,11 +20,11 @@ pub struct Tree {
 #[derive(Debug, Default)]
 #[non_exhaustive]
 pub struct Branch {
-    /// Tells it from the others, here and in a later tree of the same run.
+    /// Identifies the branch, here and in a later tree of the same run.
     pub key: u64,
     /// Its name.
     pub label: Arc<str>,
-    /// What else to say of it.
+    /// A second line of text, such as the source of its line.
     pub note: Arc<str>,
     /// The line that it stands for, or its costliest.
     pub place: Option<Place>,
@@ -36,7 +36,7 @@ pub struct Branch {
     pub cost: Cost,
     /// The position of its parent.
     pub parent: usize,
-    /// Those of its children, the longest first.
+    /// The positions of its children, the longest first.
     pub children: Vec<usize>,
 }
 

@@ -93,7 +93,7 @@ fn playing_to_a_step_gives_what_the_analysis_knew_then() {
     }
     let mut player = Player::new(store.clone(), Options::default());
     for step in [3, 4, 9, 2, 2, 10, 0] {
-        player.aim(stream, store.step(stream, step).unwrap().number);
+        player.seek(stream, store.step(stream, step).unwrap().number);
         while player.advance().unwrap() {}
         assert_eq!(format!("{:?}", player.summary().totals), known[step as usize], "{step}");
     }

@@ -16,7 +16,7 @@ pub(crate) const START: &str =
     r#"{"otherData":{"producer":"dltop"},"displayTimeUnit":"ns","traceEvents":["#;
 /// An arrow starts no more than about this many ops back.
 const REMEMBERED_OPS: usize = 1 << 17;
-/// What each op is given in a trace that has no clock.
+/// The duration that each op is given in a trace that has no clock.
 const NOMINAL_NS: u64 = 1000;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -55,7 +55,8 @@ impl fmt::Display for Microseconds {
     }
 }
 
-/// JSON with nothing in it that a terminal would obey. JSON itself escapes only the first 32.
+/// JSON with nothing in it that a terminal would obey. JSON itself escapes only the first 32
+/// control characters.
 struct Plain(Value);
 
 impl fmt::Display for Plain {

@@ -9,7 +9,7 @@ use foldhash::HashMap;
 
 use crate::steps::FinalSteps;
 
-/// What stands before a user's name in a path.
+/// The folders that stand before a user's name in a path.
 const HOMES: [&str; 6] =
     ["/home/", "/Users/", "/users/", "/scratch/", "\\Users\\", "/torchinductor_"];
 const MAX_NAMES: usize = 1024;
@@ -46,14 +46,14 @@ impl Survey {
         }
     }
 
-    /// Adds a name that the trace may not give away, such as that of the user who exports it.
+    /// Adds a name that the export must not reveal, such as that of the user who exports it.
     pub fn hide(&mut self, name: &str) {
         if !name.is_empty() && self.private.len() < MAX_NAMES {
             self.private.insert(name.to_owned());
         }
     }
 
-    /// Leaves every name in, after all.
+    /// Keeps every name, the private ones too.
     pub fn keep_names(&mut self) {
         self.keeps_names = true;
     }

@@ -14,7 +14,7 @@ use dltop_trace::format::{self, Chunk, ChunkHeader, ChunkKind, FILE_HEADER, Piec
 use dltop_trace::{Flaw, StreamId};
 
 use super::dropped::Dropped;
-use super::shelf::Shelf;
+use super::parked::ParkedChunks;
 use crate::say;
 use crate::source::session_chunk;
 
@@ -24,14 +24,14 @@ const NO_ROOM: &str = "its names and source leave no room for events; try --no-s
 type Segment = (StreamId, u32);
 
 pub struct Cap {
-    most_bytes: u64,
-    /// The size that sets off a trim: above `most_bytes` only if the definitions leave no room.
+    max_bytes: u64,
+    /// The size that sets off a trim: above `max_bytes` only if the definitions leave no room.
     trim_past: u64,
-    shelf: Shelf,
-    given: Vec<Notice>,
+    parked: ParkedChunks,
+    notices_given: Vec<Notice>,
 }
 
-/// What is said once at most.
+/// A message that is printed once at most.
 #[derive(PartialEq)]
 enum Notice {
     Capped,
@@ -41,27 +41,32 @@ enum Notice {
 }
 
 /// What one trim has cost, beyond the oldest events.
-struct Loss {
+struct TrimLoss {
     has_no_whole_step: bool,
     first_nan: Option<u64>,
 }
 
-/// What a file holds of one segment.
+/// The space that one segment takes in a file.
 #[derive(Default)]
-struct Extent {
+struct SegmentSize {
     definition_bytes: u64,
     /// The number of its last chunk in the file.
     last: u64,
 }
 
 impl Cap {
-    pub fn new(most_bytes: u64) -> Self {
-        Self { most_bytes, trim_past: most_bytes, shelf: Shelf::default(), given: Vec::new() }
+    pub fn new(max_bytes: u64) -> Self {
+        Self {
+            max_bytes,
+            trim_past: max_bytes,
+            parked: ParkedChunks::default(),
+            notices_given: Vec::new(),
+        }
     }
 
     /// Appends to `file`, which is at `path`. If that makes it too large, a shorter one replaces it.
     pub fn append(&mut self, chunk: &Chunk, file: &mut File, path: &Path) -> Result<()> {
-        self.shelf.recall(&chunk.header).iter().try_for_each(|it| it.write_to(file))?;
+        self.parked.unpark(&chunk.header).iter().try_for_each(|it| it.write_to(file))?;
         chunk.write_to(file)?;
         if file.stream_position()? <= self.trim_past {
             return Ok(());
@@ -69,23 +74,23 @@ impl Cap {
         *file = super::TRACE.write(path, |draft| {
             let mut out = BufWriter::new(draft);
             let loss = self.copy_the_newest(path, &mut out)?;
-            self.admit(&loss, &mut out)?;
+            self.report_loss(&loss, &mut out)?;
             Ok(out.into_inner()?)
         })?;
         let size = file.stream_position()?;
-        if size > self.most_bytes && self.is_news(Notice::Exceeded) {
+        if size > self.max_bytes && self.is_first(Notice::Exceeded) {
             let size = text::bytes(size as f64);
             say(format_args!("the trace takes {size}, past --max-size: {NO_ROOM}"));
         }
-        self.trim_past = match size > self.most_bytes {
+        self.trim_past = match size > self.max_bytes {
             true => size + size / 4,
-            false => self.most_bytes,
+            false => self.max_bytes,
         };
         Ok(())
     }
 
-    fn copy_the_newest(&mut self, path: &Path, mut out: impl Write) -> Result<Loss> {
-        let (extents, first_kept) = self.choose(path)?;
+    fn copy_the_newest(&mut self, path: &Path, mut out: impl Write) -> Result<TrimLoss> {
+        let (segments, first_kept) = self.choose(path)?;
         out.write_all(&FILE_HEADER)?;
         // For each process, the steps that had begun before its first kept chunk, and by its last.
         let (mut dropped, mut steps_kept) = (Dropped::default(), HashMap::<_, (u64, u64)>::new());
@@ -93,79 +98,83 @@ impl Cap {
             let (number, chunk) = numbered?;
             let ChunkHeader { stream, segment: index, steps_begun, .. } = chunk.header;
             let is_in_use =
-                || extents.get(&(stream, index)).is_some_and(|it| it.last >= first_kept);
+                || segments.get(&(stream, index)).is_some_and(|it| it.last >= first_kept);
             if bytes_of_events(&chunk) == 0 {
                 if stream == StreamId::SESSION || is_in_use() {
                     chunk.write_to(&mut out)?;
-                } else if !extents.contains_key(&(stream, index.wrapping_add(1))) {
-                    self.shelf.put(chunk);
+                } else if !segments.contains_key(&(stream, index.wrapping_add(1))) {
+                    self.parked.park(chunk);
                 }
             } else if number < first_kept {
                 steps_kept.insert(stream, (steps_begun, steps_begun));
-                dropped.take(chunk);
+                dropped.add(chunk);
             } else {
-                dropped.stand_in(stream)?.iter().try_for_each(|it| it.write_to(&mut out))?;
+                dropped.placeholder(stream)?.iter().try_for_each(|it| it.write_to(&mut out))?;
                 chunk.write_to(&mut out)?;
                 steps_kept.entry(stream).or_default().1 = steps_begun;
             }
         }
         for stream in dropped.streams() {
-            dropped.stand_in(stream)?.into_iter().for_each(|it| self.shelf.put(it));
+            dropped.placeholder(stream)?.into_iter().for_each(|it| self.parked.park(it));
         }
-        self.shelf.bound();
+        self.parked.trim();
         let has_no_whole_step = steps_kept.values().any(|&(_, last)| last > 1)
             && steps_kept.values().all(|&(before, last)| last <= before + 1);
-        Ok(Loss { has_no_whole_step, first_nan: dropped.first_nan })
+        Ok(TrimLoss { has_no_whole_step, first_nan: dropped.first_nan })
     }
 
     /// Tells the user and the trace what a trim has cost.
-    fn admit(&mut self, loss: &Loss, mut out: impl Write) -> Result<()> {
-        if loss.has_no_whole_step && self.is_news(Notice::NoWholeStep) {
+    fn report_loss(&mut self, loss: &TrimLoss, mut out: impl Write) -> Result<()> {
+        if loss.has_no_whole_step && self.is_first(Notice::NoWholeStep) {
             say("--max-size has room for one step at most: raise it");
         }
         let mut flaw = |text| -> Result<()> {
             Ok(session_chunk(Flaw { text, lost_events: 0 })?.write_to(&mut out)?)
         };
-        if self.is_news(Notice::Capped) {
+        if self.is_first(Notice::Capped) {
             flaw(CAPPED.to_owned())?;
         }
-        if let Some(step) = loss.first_nan.filter(|_| self.is_news(Notice::Nan)) {
+        if let Some(step) = loss.first_nan
+            && self.is_first(Notice::Nan)
+        {
             flaw(format!("a NaN first showed in step {step}, which was dropped with its origin"))?;
         }
         Ok(())
     }
 
     /// The file's segments, and the number of the first chunk whose events stay.
-    fn choose(&self, path: &Path) -> Result<(HashMap<Segment, Extent>, u64)> {
-        let (mut extents, mut event_bytes) = (HashMap::<Segment, Extent>::new(), 0);
+    fn choose(&self, path: &Path) -> Result<(HashMap<Segment, SegmentSize>, u64)> {
+        let (mut segments, mut event_bytes) = (HashMap::<Segment, SegmentSize>::new(), 0);
         for numbered in chunks(path)? {
             let (number, chunk) = numbered?;
-            let extent = extents.entry(segment(&chunk.header)).or_default();
-            extent.last = number;
+            let size = segments.entry(segment(&chunk.header)).or_default();
+            size.last = number;
             event_bytes += bytes_of_events(&chunk);
-            extent.definition_bytes += chunk.size() as u64 - bytes_of_events(&chunk);
+            size.definition_bytes += chunk.size() as u64 - bytes_of_events(&chunk);
         }
         // Keeping three quarters means that each byte is copied about three times. An eighth of the
         // events stays whatever the definitions take, or nothing would be left to read.
-        let (wanted, least_events) =
-            (self.most_bytes / 4 * 3, event_bytes.min(self.most_bytes) / 8);
-        let mut definition_bytes: u64 = extents.values().map(|it| it.definition_bytes).sum();
+        let (wanted, min_event_bytes) =
+            (self.max_bytes / 4 * 3, event_bytes.min(self.max_bytes) / 8);
+        let mut definition_bytes: u64 = segments.values().map(|it| it.definition_bytes).sum();
         for numbered in chunks(path)? {
             let (number, chunk) = numbered?;
             let left = event_bytes.saturating_sub(bytes_of_events(&chunk));
-            if event_bytes + definition_bytes <= wanted || left <= least_events {
-                return Ok((extents, number));
+            if event_bytes + definition_bytes <= wanted || left <= min_event_bytes {
+                return Ok((segments, number));
             }
             event_bytes = left;
-            let ended = extents.get(&segment(&chunk.header)).filter(|it| it.last == number);
+            let ended = segments.get(&segment(&chunk.header)).filter(|it| it.last == number);
             definition_bytes -= ended.map_or(0, |it| it.definition_bytes);
         }
-        Ok((extents, 0))
+        Ok((segments, 0))
     }
 
-    fn is_news(&mut self, notice: Notice) -> bool {
-        let is_new = !self.given.contains(&notice);
-        self.given.extend(is_new.then_some(notice));
+    fn is_first(&mut self, notice: Notice) -> bool {
+        let is_new = !self.notices_given.contains(&notice);
+        if is_new {
+            self.notices_given.push(notice);
+        }
         is_new
     }
 }
@@ -222,7 +231,7 @@ mod tests {
             {
                 cap.append(&chunk, &mut file, &path).unwrap();
             }
-            assert!(cap.given.contains(&Notice::Capped));
+            assert!(cap.notices_given.contains(&Notice::Capped));
             let (mut decoder, mut levels) = (Decoder::default(), Vec::new());
             for (_, chunk) in chunks(&path).unwrap().map(Result::unwrap) {
                 decoder.decode(&Piece::Chunk(chunk), |item| {

@@ -1,4 +1,4 @@
-//! What must outlast the events that a cap drops.
+//! The facts that must outlast the events that a cap drops.
 
 use std::collections::HashMap;
 
@@ -11,32 +11,32 @@ use dltop_trace::{Gauges, StreamId, Timestamp};
 #[derive(Default)]
 pub struct Dropped {
     decoder: Decoder,
-    streams: HashMap<StreamId, Rest>,
+    streams: HashMap<StreamId, LastState>,
     /// The step of the first NaN among them.
     pub first_nan: Option<u64>,
 }
 
 /// Where a process stood after its last dropped event.
-struct Rest {
+struct LastState {
     header: ChunkHeader,
     resolver: Resolver,
     time: Timestamp,
 }
 
 impl Dropped {
-    pub fn take(&mut self, chunk: Chunk) {
+    pub fn add(&mut self, chunk: Chunk) {
         let header = chunk.header;
-        let new = || Rest { header, resolver: Resolver::default(), time: Timestamp(0) };
-        let rest = self.streams.entry(header.stream).or_insert_with(new);
-        rest.header = header;
-        // A chunk may start in mid-step, so a NaN's step is told by the next to begin.
+        let new = || LastState { header, resolver: Resolver::default(), time: Timestamp(0) };
+        let state = self.streams.entry(header.stream).or_insert_with(new);
+        state.header = header;
+        // A chunk may start in mid-step, so a NaN's step is worked out from the next step to begin.
         let (mut has_nan, mut next_step) = (false, None);
         self.decoder.decode(&Piece::Chunk(chunk), |item| {
             let Item::Record(_, record) = item else { return };
-            rest.header.events_before += 1;
-            rest.resolver.feed(record, &mut |event, context: &Context| match event {
+            state.header.events_before += 1;
+            state.resolver.feed(record, &mut |event, context: &Context| match event {
                 Event::Op(op) => {
-                    rest.time = op.start;
+                    state.time = op.start;
                     has_nan |= op.measured.is_some_and(|measured| measured.begins_nan());
                 }
                 Event::StepBegan(_) if has_nan => next_step = next_step.or(context.step),
@@ -49,8 +49,8 @@ impl Dropped {
 
     /// A chunk that takes the place of a stream's last dropped event, and gives its live memory.
     /// Without it, frees of earlier blocks would be taken off later ones.
-    pub fn stand_in(&mut self, stream: StreamId) -> Result<Option<Chunk>> {
-        let Some(Rest { mut header, resolver, time }) = self.streams.remove(&stream) else {
+    pub fn placeholder(&mut self, stream: StreamId) -> Result<Option<Chunk>> {
+        let Some(LastState { mut header, resolver, time }) = self.streams.remove(&stream) else {
             return Ok(None);
         };
         header.events_before = header.events_before.saturating_sub(1);
@@ -60,7 +60,7 @@ impl Dropped {
         Ok(Some(Packer::default().pack(header, &batch)?))
     }
 
-    /// The streams that have had no stand-in yet.
+    /// The streams that have had no placeholder yet.
     pub fn streams(&self) -> Vec<StreamId> {
         self.streams.keys().copied().collect()
     }

@@ -2,7 +2,7 @@
 
 mod cap;
 mod dropped;
-mod shelf;
+mod parked;
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -114,7 +114,8 @@ impl Saved {
 impl Drop for Saved {
     /// A run that never began leaves a file only to show that an earlier trace is out of date.
     fn drop(&mut self) {
-        if let Some(partial) = self.partial.clone().filter(|_| !self.has_chunks)
+        if !self.has_chunks
+            && let Some(partial) = self.partial.clone()
             && (!holds_something(&self.path) || self.move_to(&failed(&self.path)).is_err())
         {
             let _ = fs::remove_file(partial);
@@ -145,7 +146,7 @@ fn failed(path: &Path) -> PathBuf {
     path.with_added_extension("failed")
 }
 
-/// One that exists is another dltop's, or all that is left of a run whose dltop was killed.
+/// An existing partial file is another dltop's, or all that is left of a run whose dltop was killed.
 fn create_partial(path: &Path) -> io::Result<(File, PathBuf)> {
     let mut partial = path.with_added_extension("partial");
     for number in 2_u32.. {

@@ -1,4 +1,4 @@
-//! Carries out commands, and keeps what no one screen owns.
+//! Carries out commands, and keeps the state that no single screen owns.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -18,11 +18,11 @@ use super::model::Model;
 use super::output::Output;
 use super::replay::Replay;
 use super::screens::{Outcome, Screens, Target};
-use super::work::{self, Control, Derived, Reach, Reader};
+use super::work::{self, Control, Derived, Reader, Targets};
 use super::{Exit, Subject, frame};
 use crate::source::Program;
 
-/// What only the event loop can do.
+/// An action that only the event loop can carry out.
 pub enum Action {
     Quit(Exit),
     Suspend,
@@ -57,13 +57,13 @@ impl App {
         breakpoints: &[Breakpoint],
         reader: Reader,
     ) -> Self {
-        let (output, reach, program) = match subject {
-            Subject::Demo { output, program } => (Some(output), Reach::Job(program), None),
+        let (output, targets, program) = match subject {
+            Subject::Demo { output, program } => (Some(output), Targets::Job(program), None),
             Subject::Program { output, program } => {
-                (Some(output), Reach::Job(program.clone()), Some(program))
+                (Some(output), Targets::Job(program.clone()), Some(program))
             }
-            Subject::Process(pid) => (None, Reach::Process(pid), None),
-            Subject::Trace => (None, Reach::Nothing, None),
+            Subject::Process(pid) => (None, Targets::Process(pid), None),
+            Subject::Trace => (None, Targets::Nothing, None),
         };
         model.output = output.map(Output::new);
         let mut app = Self {
@@ -75,7 +75,7 @@ impl App {
             notice: None,
             replay: Replay::default(),
             debugging: Debugging::default(),
-            control: Control::start(reach),
+            control: Control::start(targets),
             reader,
             came_from: None,
             program,
@@ -108,31 +108,38 @@ impl App {
         self.model.is_busy() || self.saving.is_busy() || self.debugging.is_busy()
     }
 
-    /// Takes in what other threads have done. Says whether there is anything new to draw.
+    /// Takes in what other threads have done. Returns whether there is anything new to draw.
     pub fn catch_up(&mut self) -> bool {
         let has_died = self.reader.has_panicked(self.model.state);
-        let update = self.reader.news();
+        let update = self.reader.take_update();
         assert!(update.is_some() || !has_died, "the analysis has failed");
         let was_over = self.model.is_over();
-        let mut has_news = update.map(|update| self.model.update(update)).is_some();
+        let mut has_changed = update.map(|update| self.model.update(update)).is_some();
         // A step that was picked while the trace was being read can now be replayed to.
         if self.model.is_over() && !was_over && self.model.pinned.is_some() {
             self.pin(self.model.pinned);
         }
         if self.saving.poll() {
-            (self.notice, has_news) = (self.saving.get().map(|(_, said)| said.to_string()), true);
+            self.notice = self.saving.get().map(|(_, message)| message.to_string());
+            has_changed = true;
         }
-        has_news |= self.play_on() | self.follow_processes();
-        has_news |= self.model.catch_up(self.screen);
-        has_news | self.reach_aim()
+        has_changed |= self.play_on() | self.follow_processes();
+        has_changed |= self.model.catch_up(self.screen);
+        has_changed | self.reach_aim()
     }
 
     pub fn draw(&mut self, buffer: &mut Buffer) {
         let mut canvas = Canvas { buffer, drawn: Drawn::default() };
         frame::draw(&mut canvas, self);
         self.drawn = canvas.drawn;
+    }
+
+    /// Acts on what the last frame showed: its selected op, and the values that it lacked.
+    pub fn follow_frame(&mut self) {
         self.model.op = self.drawn.op.or(self.model.op);
-        self.screens.inspector.take_order().into_iter().for_each(|order| self.control.order(order));
+        if let Some(request) = self.screens.inspector.take_request() {
+            self.control.send(request);
+        }
     }
 
     pub fn press(&mut self, key: &str) -> Option<Action> {
@@ -144,16 +151,17 @@ impl App {
             self.type_into(prompt, key);
             return None;
         }
-        self.obey(command?)
+        self.execute(command?)
     }
 
     pub fn point(&mut self, mouse: MouseEvent) -> Option<Action> {
         let command = self.drawn.command(mouse)?;
-        (self.notice, self.prompt) = (None, None);
-        self.obey(command)
+        self.notice = None;
+        self.prompt = None;
+        self.execute(command)
     }
 
-    fn obey(&mut self, command: Command) -> Option<Action> {
+    fn execute(&mut self, command: Command) -> Option<Action> {
         let tab = TABS.iter().position(|&tab| tab == self.screen).unwrap_or(0);
         match command {
             Command::Interrupt => return Some(Action::Quit(Exit::Interrupt)),
@@ -246,7 +254,8 @@ impl App {
 
     fn show(&mut self, screen: Focus) {
         self.model.filter.clear();
-        (self.screen, self.came_from) = (screen, None);
+        self.screen = screen;
+        self.came_from = None;
     }
 
     /// Opens a screen so that Esc leads back.

@@ -12,7 +12,7 @@ use dltop_trace::debug::{Breakpoint, Paused, Reason, Until};
 use super::app::App;
 use super::dialogs::Question;
 use super::keys::{Command, Focus};
-use super::work::{Derived, News, Order};
+use super::work::{Derived, Reply, Request};
 
 #[derive(Default)]
 pub struct Debugging {
@@ -58,7 +58,7 @@ impl App {
     }
 
     pub fn set_breakpoints(&mut self, breakpoints: Vec<Breakpoint>) {
-        self.control.order(Order::Break(breakpoints.clone()));
+        self.control.send(Request::Break(breakpoints.clone()));
         self.model.breakpoints = breakpoints;
     }
 
@@ -67,14 +67,14 @@ impl App {
         match (command, self.model.paused().map(|(pid, _)| pid)) {
             (Command::Pause, _) => match self.model.process() {
                 Some(process) => {
-                    self.control.order(Order::Pause(process.pid));
+                    self.control.send(Request::Pause(process.pid));
                     self.say("pausing after the next op…");
                 }
                 None => self.say("no op has run yet"),
             },
             (Command::Continue, _) if self.model.is_paused() => {
                 for pid in self.model.pauses.keys().copied().chain(self.model.stepping.take()) {
-                    self.control.order(Order::Run(pid, Until::Breakpoint));
+                    self.control.send(Request::Run(pid, Until::Breakpoint));
                 }
                 self.debugging.pending_op = None;
                 if std::mem::take(&mut self.debugging.narrowed_by_pause) {
@@ -107,12 +107,12 @@ impl App {
     /// Handles updates from the processes and from a search. Returns whether there were any.
     pub fn follow_processes(&mut self) -> bool {
         let mut has_news = false;
-        while let Some(news) = self.control.news() {
+        while let Some(reply) = self.control.next_reply() {
             has_news = true;
-            match news {
-                News::Notice(notice) => self.say(notice),
-                News::Values(slot, window, rows) => self.model.values = Some((slot, window, rows)),
-                News::Pauses(pauses) => self.note_pauses(pauses),
+            match reply {
+                Reply::Notice(notice) => self.say(notice),
+                Reply::Values(slot, window, rows) => self.model.values = Some((slot, window, rows)),
+                Reply::Pauses(pauses) => self.note_pauses(pauses),
             }
         }
         if !self.model.is_replay
@@ -176,7 +176,7 @@ impl App {
 
     fn step(&mut self, pid: u32, until: Until) {
         self.model.stepping = Some(pid);
-        self.control.order(Order::Run(pid, until));
+        self.control.send(Request::Run(pid, until));
     }
 
     /// Shows a new pause, unless the user is busy with another process.

@@ -116,6 +116,7 @@ fn event_loop(app: &mut App, palette: Palette, signals: &mut Signals) -> Result<
         }
         if app.catch_up() || has_changed {
             terminal.draw(|buffer| app.draw(buffer))?;
+            app.follow_frame();
         }
         let input =
             terminal.input(if app.is_busy() { BUSY_POLL_INTERVAL } else { IDLE_POLL_INTERVAL })?;

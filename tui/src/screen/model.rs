@@ -88,24 +88,25 @@ impl Model {
 
     pub fn freeze(&mut self, is_frozen: bool) {
         self.is_frozen = is_frozen;
-        if let Some(summary) = self.held.take_if(|_| !is_frozen) {
+        if !is_frozen && let Some(summary) = self.held.take() {
             // Of the workers that have ended, only some stay listed.
             let lists = |summary: &Summary, stream| in_view(summary, Some(stream)).next().is_some();
             self.narrowed.take_if(|&mut only| {
                 !self.is_replay && lists(&self.summary, only) && !lists(&summary, only)
             });
-            (self.summary, self.version) = (summary, self.version + 1);
+            self.summary = summary;
+            self.version += 1;
         }
     }
 
-    /// Starts on what a screen needs, and says whether anything has become ready.
+    /// Starts the work that a screen needs, and returns whether any result has arrived.
     pub fn catch_up(&mut self, screen: Focus) -> bool {
         let has_step = self.step.poll();
         if has_step {
             self.step_came = Instant::now();
         }
         let has_output = !self.is_frozen && self.output.as_mut().is_some_and(Output::read_more);
-        let has_news = has_step | has_output | self.breakdown.poll() | self.listings.poll();
+        let has_changed = has_step | has_output | self.breakdown.poll() | self.listings.poll();
         if !matches!(screen, Focus::Findings | Focus::Graph | Focus::Processes | Focus::Inspector) {
             let (summary, narrowed) = (&self.summary, self.narrowed);
             self.breakdown.want((self.version, narrowed), || {
@@ -116,7 +117,7 @@ impl Model {
         if matches!(screen, Focus::Memory | Focus::Timeline | Focus::Graph | Focus::Inspector) {
             self.want_step();
         }
-        has_news
+        has_changed
     }
 
     fn want_step(&mut self) {
@@ -171,7 +172,7 @@ impl Model {
         findings
     }
 
-    /// Those that the filter and the size limit let through.
+    /// The findings that the filter and the size limit let through.
     pub fn findings(&self) -> Vec<&Finding> {
         let mut findings = self.all_findings();
         findings.retain(|finding| {
@@ -236,7 +237,7 @@ impl Model {
             .filter(|(shown, _)| self.pinned.is_none() || Some(*shown) == self.interval())
     }
 
-    /// The pause of the process on show.
+    /// The pause of the process that is shown.
     pub fn paused(&self) -> Option<(u32, &Paused)> {
         let stream = self.process().map(|process| process.stream);
         let own = self.pauses.iter().find(|(_, paused)| Some(paused.stream) == stream);

@@ -15,21 +15,21 @@ use super::keys::Command;
 use super::theme;
 
 /// A run that would flash by is at first slowed to take about this long, in nanoseconds.
-const SHORTEST_PLAY: f64 = 8e9;
-/// The most that playing dwells on what lies between steps.
-const LONGEST_INTERLUDE: Duration = Duration::from_millis(500);
+const MIN_PLAY_NS: f64 = 8e9;
+/// The maximum time for which playing shows an interval between steps.
+const MAX_TIME_BETWEEN_STEPS: Duration = Duration::from_millis(500);
 const SPEEDS: std::ops::RangeInclusive<i32> = -16..=12;
 
 #[derive(Default)]
 pub struct Replay {
-    /// While it plays, when the interval on show came up.
+    /// While it plays, when the interval on the screen appeared.
     playing: Option<Instant>,
     /// The power of two by which it is faster than the run was.
     speed: Option<i32>,
 }
 
 impl App {
-    /// Whether the command was one of these.
+    /// Returns whether the command was about moving between steps.
     pub fn move_in_time(&mut self, command: Command) -> bool {
         let here = self.model.interval().map(|interval| interval.number);
         match command {
@@ -94,7 +94,7 @@ impl App {
         self.pin((share < 1.0).then(|| first + ((last - first) as f64 * share).round() as usize));
     }
 
-    /// Moves on by the intervals whose time has come. Says whether there were any.
+    /// Moves on by the intervals whose time has come. Returns whether there were any.
     pub fn play_on(&mut self) -> bool {
         let (Some(mut since), Some(here)) = (self.replay.playing, self.model.interval()) else {
             return false;
@@ -108,7 +108,7 @@ impl App {
             let is_on = |each: &&StoredInterval| {
                 let length = Duration::from_nanos((each.duration_ns as f64 * pace) as u64);
                 let length =
-                    if each.step.is_some() { length } else { length.min(LONGEST_INTERLUDE) };
+                    if each.step.is_some() { length } else { length.min(MAX_TIME_BETWEEN_STEPS) };
                 let is_over = since.elapsed() >= length;
                 since += if is_over { length } else { Duration::ZERO };
                 !is_over
@@ -139,7 +139,7 @@ impl App {
                     .map(|each| each.duration_ns as f64)
                     .sum()
             };
-            let share = store.with_intervals(process.stream, length) / SHORTEST_PLAY;
+            let share = store.with_intervals(process.stream, length) / MIN_PLAY_NS;
             (share.log2().round() as i32).clamp(*SPEEDS.start(), 0)
         })
     }

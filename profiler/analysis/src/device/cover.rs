@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 /// Past this many spans the older ones are joined in pairs. Sums stay exact, but a moment inside
 /// a joined span is then taken to be as busy as the whole of it.
-const MOST_SPANS: usize = 1 << 16;
+const MAX_SPANS: usize = 1 << 16;
 
 #[derive(Clone, Copy)]
 struct Span {
@@ -31,7 +31,7 @@ pub(super) struct Cover {
 }
 
 impl Cover {
-    /// Intervals may come in any order, though in that of time they are fastest.
+    /// Intervals may come in any order, though time order is fastest.
     pub fn add(&mut self, start: u64, end: u64) {
         if start >= end {
             return;
@@ -48,8 +48,8 @@ impl Cover {
             }
             self.spans.insert(first, new);
         }
-        if self.spans.len() > MOST_SPANS {
-            let older: Vec<_> = self.spans.drain(..MOST_SPANS / 2).collect();
+        if self.spans.len() > MAX_SPANS {
+            let older: Vec<_> = self.spans.drain(..MAX_SPANS / 2).collect();
             for [a, b] in older.as_chunks().0.iter().rev() {
                 let covered = a.covered + b.covered;
                 self.spans.push_front(Span { start: a.start, end: b.end, covered });
@@ -67,7 +67,7 @@ impl Cover {
         self.forgotten.saturating_add(self.within(0, u64::MAX))
     }
 
-    /// Keeps only the sum of what ended by `time`.
+    /// Keeps only the total of the intervals that ended by `time`.
     pub fn forget_until(&mut self, time: u64) {
         while let Some(span) = self.spans.pop_front_if(|span| span.end <= time) {
             self.forgotten = self.forgotten.saturating_add(span.covered);
@@ -95,6 +95,6 @@ mod tests {
         let mut cover = Cover::default();
         (0..200_000).for_each(|index| cover.add(index * 10, index * 10 + 3));
         assert_eq!(cover.total(), 600_000);
-        assert!(cover.spans.len() <= MOST_SPANS);
+        assert!(cover.spans.len() <= MAX_SPANS);
     }
 }

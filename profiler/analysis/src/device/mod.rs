@@ -54,13 +54,13 @@ pub struct DeviceTime {
     pub duration_ns: u64,
     /// The time in which anything ran.
     pub busy_ns: u64,
-    /// The part of that in which it communicated.
+    /// The part of the busy time in which it communicated.
     pub communication_ns: u64,
-    /// The part of that again in which nothing else ran.
+    /// The part of the communication time in which nothing else ran.
     pub exposed_communication_ns: u64,
     /// How often the host waited for it.
     pub waits: u64,
-    /// How long.
+    /// How long the host waited.
     pub wait_ns: u64,
 }
 
@@ -70,7 +70,7 @@ impl DeviceTime {
         self.duration_ns.saturating_sub(self.busy_ns)
     }
 
-    /// The time in which it did not only communicate, which may be waiting for other ranks.
+    /// The time less the exposed communication, which may be spent waiting for other ranks.
     pub fn own_ns(&self) -> u64 {
         self.duration_ns.saturating_sub(self.exposed_communication_ns)
     }

@@ -11,9 +11,9 @@ use crate::definitions::Definitions;
 use crate::resolve::Event;
 use crate::timeline::{self, Part};
 
-/// The steps that stay open to late kernels: a host runs that far ahead only of tiny steps.
+/// The steps that stay open to late kernels: the host gets this far ahead only if steps are tiny.
 const OPEN_STEPS: usize = 256;
-const MOST_DEVICES: usize = 64;
+const MAX_DEVICES: usize = 64;
 
 #[derive(Default)]
 struct Device {
@@ -29,9 +29,10 @@ struct Window {
     part: Part,
     start: u64,
     end: u64,
-    /// It launched the kernels of the ops after the first of these, up to the second.
-    ops: (OpId, OpId),
-    /// Its waits alone.
+    /// Its ops are those after `previous_op`, up to `last_op`.
+    previous_op: OpId,
+    last_op: OpId,
+    /// Only the waits are filled in.
     waited: DeviceTime,
 }
 
@@ -42,8 +43,8 @@ pub(crate) struct Tracker {
     devices: BTreeMap<u32, Device>,
     current: Window,
     open: VecDeque<Window>,
-    settled_until: u64,
-    settled: VecDeque<(u64, DeviceTime)>,
+    closed_until: u64,
+    closed: VecDeque<(u64, DeviceTime)>,
     parts: [DeviceTime; 3],
     /// From the start of the first op or kernel to the end of the last.
     extent: Option<(u64, u64)>,
@@ -54,7 +55,7 @@ impl Tracker {
     pub fn observe(&mut self, event: &Event) {
         match event {
             Event::Op(op) => {
-                self.current.ops.1 = op.id;
+                self.current.last_op = op.id;
                 self.extend(op.start, op.duration_ns);
             }
             Event::Kernel(kernel) => self.kernel(kernel),
@@ -64,8 +65,14 @@ impl Tracker {
                 self.current.waited.add(&one);
             }
             &Event::StepBegan(Timestamp(start)) => {
-                let ops = (self.current.ops.1, self.current.ops.1);
-                self.current = Window { start, end: start, ops, ..Window::default() };
+                let last_op = self.current.last_op;
+                self.current = Window {
+                    start,
+                    end: start,
+                    previous_op: last_op,
+                    last_op,
+                    ..Window::default()
+                };
             }
             _ => {}
         }
@@ -79,13 +86,13 @@ impl Tracker {
             end: self.current.end.max(end.0),
             ..self.current
         });
-        if let Some(window) =
-            (self.open.len() > OPEN_STEPS).then(|| self.open.pop_front()).flatten()
+        if self.open.len() > OPEN_STEPS
+            && let Some(window) = self.open.pop_front()
         {
-            let time = self.measure(&window, self.settled_until);
-            self.settled_until = self.settled_until.max(window.end);
+            let time = self.measure(&window, self.closed_until);
+            self.closed_until = self.closed_until.max(window.end);
             self.parts[window.part as usize].add(&time);
-            timeline::append(&mut self.settled, (window.index, time));
+            timeline::append(&mut self.closed, (window.index, time));
             for Device { busy, communicating, working } in self.devices.values_mut() {
                 [busy, communicating, working]
                     .into_iter()
@@ -95,7 +102,9 @@ impl Tracker {
     }
 
     pub fn discount_steps(&mut self) {
-        (self.open, self.settled, self.parts) = Default::default();
+        self.open.clear();
+        self.closed.clear();
+        self.parts = Default::default();
     }
 
     pub fn summary(&self, part: Part, definitions: &Definitions) -> DeviceSummary {
@@ -107,8 +116,8 @@ impl Tracker {
             calls,
             duration_ns,
         };
-        let (mut steps, mut measured) = (self.settled.clone(), self.parts[part as usize]);
-        let mut from = self.settled_until;
+        let (mut steps, mut measured) = (self.closed.clone(), self.parts[part as usize]);
+        let mut from = self.closed_until;
         for window in &self.open {
             let time = self.measure(window, from);
             from = from.max(window.end);
@@ -129,13 +138,13 @@ impl Tracker {
         count(self.kernels.entry((kernel.name, kernel.kind)).or_default(), kernel.duration_ns);
         let end = self.extend(kernel.start, kernel.duration_ns);
         if let Some(op) = kernel.op {
-            let later = self.open.partition_point(|window| window.ops.1 < op);
+            let later = self.open.partition_point(|window| window.last_op < op);
             let window = self.open.get_mut(later).unwrap_or(&mut self.current);
-            if op > window.ops.0 {
+            if op > window.previous_op {
                 window.end = window.end.max(end);
             }
         }
-        if self.devices.len() < MOST_DEVICES || self.devices.contains_key(&kernel.device) {
+        if self.devices.len() < MAX_DEVICES || self.devices.contains_key(&kernel.device) {
             let device = self.devices.entry(kernel.device).or_default();
             let communicates = kernel.kind == KernelKind::Communication;
             let of_kind =
@@ -155,8 +164,8 @@ impl Tracker {
         end
     }
 
-    fn measure(&self, window: &Window, no_sooner: u64) -> DeviceTime {
-        let from = window.start.max(no_sooner);
+    fn measure(&self, window: &Window, earliest_start: u64) -> DeviceTime {
+        let from = window.start.max(earliest_start);
         let time = DeviceTime { duration_ns: window.end.saturating_sub(from), ..window.waited };
         self.busiest(time, |cover| cover.within(from, window.end))
     }
@@ -183,5 +192,6 @@ impl Tracker {
 }
 
 fn count((calls, total_ns): &mut (u64, u64), duration_ns: u64) {
-    (*calls, *total_ns) = (*calls + 1, total_ns.saturating_add(duration_ns));
+    *calls += 1;
+    *total_ns = total_ns.saturating_add(duration_ns);
 }

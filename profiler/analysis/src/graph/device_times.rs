@@ -1,8 +1,8 @@
 //! What ops cost on a GPU, where the time of the call says nothing.
 //!
-//! A device runs behind its program, so an op's kernels may be heard of only after its step has been
-//! judged. Until they are, the op counts as long as its latest twin did: the same op, on the same
-//! call stack and sizes.
+//! A device runs behind its program, so an op's kernels may be recorded only after its step has been
+//! checked. Until they are, the op counts as long as the latest call with its signature: the same
+//! op, call stack and sizes.
 
 use std::collections::VecDeque;
 use std::hash::BuildHasher;
@@ -13,27 +13,27 @@ use foldhash::fast::FixedState;
 
 use super::Node;
 
-/// Far more ops than a device is ever behind by, and than one step has kinds of.
-const MOST: usize = 1 << 16;
+/// Far more ops than a device is ever behind by, and than one step has signatures.
+const MAX_ENTRIES: usize = 1 << 16;
 
 #[derive(Default)]
 pub(super) struct DeviceTimes {
     /// In the order of their ids.
     recent: VecDeque<Launcher>,
-    by_twin: HashMap<u64, u64>,
+    by_signature: HashMap<u64, u64>,
 }
 
 struct Launcher {
     op: OpId,
-    twin: u64,
+    signature: u64,
     duration_ns: u64,
 }
 
 impl DeviceTimes {
-    /// Notes an op, and gives the device time to expect of it.
+    /// Notes an op, and returns the device time to expect of it.
     #[inline]
     pub fn expect(&mut self, node: &Node) -> Option<u64> {
-        // The cost of a read is the wait for the device, which its own time has.
+        // The cost of a read is the wait for the device, which its own duration includes.
         if node.is_on_host() || node.flags.contains(OpFlags::HOST_READ) {
             return None;
         }
@@ -42,30 +42,30 @@ impl DeviceTimes {
             .iter()
             .fold(node.bytes(), |sizes, edge| sizes.rotate_left(17) ^ edge.tensor.bytes);
         let launches_nothing = node.flags.intersects(OpFlags::CACHE_HIT | OpFlags::FUSED);
-        let twin = FixedState::default().hash_one((
+        let signature = FixedState::default().hash_one((
             node.stack,
             node.name,
             node.phase,
             sizes,
             launches_nothing,
         ));
-        if self.recent.len() == MOST {
+        if self.recent.len() == MAX_ENTRIES {
             self.recent.pop_front();
         }
-        self.recent.push_back(Launcher { op: node.id, twin, duration_ns: 0 });
-        self.by_twin.get(&twin).copied()
+        self.recent.push_back(Launcher { op: node.id, signature, duration_ns: 0 });
+        self.by_signature.get(&signature).copied()
     }
 
-    /// Takes in a kernel. Gives its op, and the time of all that op's kernels so far.
+    /// Takes in a kernel. Returns its op, and the time of all that op's kernels so far.
     pub fn learn(&mut self, kernel: &Kernel) -> Option<(OpId, u64)> {
         let position =
             self.recent.binary_search_by_key(&kernel.op?, |launcher| launcher.op).ok()?;
-        let Launcher { op, twin, duration_ns } = &mut self.recent[position];
+        let Launcher { op, signature, duration_ns } = &mut self.recent[position];
         *duration_ns = duration_ns.saturating_add(kernel.duration_ns);
-        if self.by_twin.len() == MOST {
-            self.by_twin.clear();
+        if self.by_signature.len() == MAX_ENTRIES {
+            self.by_signature.clear();
         }
-        self.by_twin.insert(*twin, *duration_ns);
+        self.by_signature.insert(*signature, *duration_ns);
         Some((*op, *duration_ns))
     }
 }

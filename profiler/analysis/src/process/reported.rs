@@ -1,4 +1,4 @@
-//! What a program says of itself: its metrics, and which of its optimisations are on.
+//! What a program reports: its metrics, and which of its optimisations are on.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::timeline;
 
 /// Further metrics, and further switches, are left out.
-const MOST_NAMES: usize = 32;
+const MAX_NAMES: usize = 32;
 
 #[derive(Default)]
 pub(super) struct Reported {
@@ -34,5 +34,5 @@ impl Reported {
 }
 
 fn has_room<V>(known: &BTreeMap<Arc<str>, V>, name: &str) -> bool {
-    known.len() < MOST_NAMES || known.contains_key(name)
+    known.len() < MAX_NAMES || known.contains_key(name)
 }

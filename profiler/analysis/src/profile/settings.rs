@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use crate::{StepFigures, StepLoop};
 
-const MOST_SETTINGS: usize = 16;
+const MAX_SETTINGS: usize = 16;
 
-/// A stretch of a run in which no optimisation was switched.
+/// A part of a run in which no optimisation was switched.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Setting {
@@ -31,7 +31,7 @@ pub(super) fn count(
         _ if switches.is_empty() => {}
         _ => {
             settings.pop_if(|latest| latest.steps.steps == 0);
-            settings.drain(..(settings.len() + 1).saturating_sub(MOST_SETTINGS));
+            settings.drain(..(settings.len() + 1).saturating_sub(MAX_SETTINGS));
             settings.push(Setting { switches: switches.clone(), steps: StepLoop::default() });
         }
     }

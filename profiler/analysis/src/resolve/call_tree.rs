@@ -3,7 +3,7 @@
 use dltop_trace::{NameId, ThreadId};
 use foldhash::HashMap;
 
-use crate::nesting::{MOST_THREADS, keep_threads};
+use crate::nesting::{MAX_THREADS, keep_threads};
 
 /// The ops directly inside another.
 #[derive(Clone, Copy, Default)]
@@ -48,7 +48,7 @@ impl CallTree {
     }
 
     pub fn forget_idle_threads(&mut self) {
-        if self.0.len() > MOST_THREADS {
+        if self.0.len() > MAX_THREADS {
             keep_threads(&mut self.0, |_, open| !open.is_empty());
         }
     }

@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use super::{Context, MemoryChange, MemoryEvent};
-use crate::nesting::{MOST_THREADS, keep_threads};
+use crate::nesting::{MAX_THREADS, keep_threads};
 
 /// Blocks past this many are tied to no op.
 const MAX_BLOCKS: usize = 1 << 20;
@@ -146,7 +146,7 @@ impl Memory {
 
     /// The other threads count again as having run no op.
     pub fn forget_threads_except(&mut self, active: &[ThreadId]) {
-        if self.by_thread.len() > MOST_THREADS {
+        if self.by_thread.len() > MAX_THREADS {
             keep_threads(&mut self.by_thread, |thread, _| active.contains(&thread));
         }
     }

@@ -4,7 +4,7 @@ use dltop_trace::{Cast, Measured, Plan, Scalar, Scalars, StackId, ThreadId};
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
-use crate::nesting::{MOST_THREADS, keep_threads};
+use crate::nesting::{MAX_THREADS, keep_threads};
 
 const MAX_CASTS: usize = 64;
 
@@ -51,7 +51,7 @@ impl Pending {
     }
 
     pub fn forget_threads_except(&mut self, active: &[ThreadId]) {
-        if self.plans.len() > MOST_THREADS {
+        if self.plans.len() > MAX_THREADS {
             keep_threads(&mut self.plans, |thread, _| active.contains(&thread));
         }
     }

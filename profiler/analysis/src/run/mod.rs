@@ -14,14 +14,14 @@ use crate::rules::{input_wait, nan_origin};
 use crate::{ProcessSummary, Rule, Summary, device, ranks, text};
 use streams::{Streams, Unended};
 
-const MOST_BLIND_SPOTS: usize = 64;
-const MOST_FLAWS: usize = 1024;
+const MAX_BLIND_SPOTS: usize = 64;
+const MAX_FLAWS: usize = 1024;
 
 const KILLED_HELPERS: &str =
     "Some workers were killed, or outlived the command: their last ops are missing.";
 const LATE_START: &str = "The start of the run is not in the trace: what happened only then is not \
                           found, and no leak is looked for, as the steps that are gone may show the \
-                          memory being given back.";
+                          memory being freed.";
 
 /// How to analyse.
 #[derive(Clone, Copy, Debug)]
@@ -106,7 +106,11 @@ impl Analysis {
         }
         let left = self.end.as_ref().is_some_and(|end| end.outcome == Outcome::Detached);
         let should_have_ended = !left && self.open_sessions == 0;
-        for (pid, kind) in self.streams.close_all().into_iter().filter(|_| should_have_ended) {
+        let mut unended = self.streams.close_all();
+        if !should_have_ended {
+            unended.clear();
+        }
+        for (pid, kind) in unended {
             if kind == Unended::Other {
                 self.add_flaw(format!("the recording of process {pid} has no end"));
             } else {
@@ -119,7 +123,7 @@ impl Analysis {
     }
 
     /// Takes in the finished analysis of other processes, so that files can be read side by side.
-    /// Gives `false`, and changes nothing, if both hold one stream: its parts must be read in turn.
+    /// Returns `false`, and changes nothing, if both hold one stream: its parts must be read in turn.
     pub fn merge(&mut self, other: Self) -> bool {
         if !self.streams.merge(other.streams) {
             return false;
@@ -127,7 +131,9 @@ impl Analysis {
         if self.command.is_empty() {
             self.command = other.command;
         }
-        other.end.into_iter().for_each(|end| self.set_end(end));
+        if let Some(end) = other.end {
+            self.set_end(end);
+        }
         other.blind_spots.iter().for_each(|sentence| add_once(&mut self.blind_spots, sentence));
         other.flaws.into_iter().for_each(|flaw| self.add_flaw(flaw));
         self.killed_helper = self.killed_helper.or(other.killed_helper);
@@ -261,7 +267,7 @@ impl Analysis {
     }
 
     fn add_flaw(&mut self, flaw: String) {
-        if self.flaws.len() < MOST_FLAWS && !self.flaws.contains(&flaw) {
+        if self.flaws.len() < MAX_FLAWS && !self.flaws.contains(&flaw) {
             self.flaws.push(flaw);
         }
     }
@@ -274,7 +280,7 @@ impl Analysis {
 }
 
 fn add_once(sentences: &mut Vec<Arc<str>>, sentence: &str) {
-    if sentences.len() < MOST_BLIND_SPOTS && !sentences.iter().any(|known| **known == *sentence) {
+    if sentences.len() < MAX_BLIND_SPOTS && !sentences.iter().any(|known| **known == *sentence) {
         sentences.push(sentence.into());
     }
 }

@@ -13,7 +13,7 @@ use crate::resolve::{Context, Event, Resolver, Sink};
 /// Of the workers that have ended, the first this many and the latest this many are kept apart.
 const KEPT_WORKERS: usize = 64;
 /// A worker that is killed writes no end. Past this many, the longest silent is taken to have ended.
-const MOST_OPEN_WORKERS: usize = 512;
+const MAX_OPEN_WORKERS: usize = 512;
 
 const FOLDED: &str = "Of the workers that have ended, only the first 64 and the latest 64 are \
                       listed: the others count in the totals of ops and loads alone.";
@@ -109,7 +109,7 @@ impl Streams {
     /// Closes the worker that has been silent longest, if too many are open.
     pub fn close_a_silent_worker(&mut self) {
         let workers = self.open.values().filter(|open| open.process().role.is_worker());
-        if workers.clone().count() > MOST_OPEN_WORKERS
+        if workers.clone().count() > MAX_OPEN_WORKERS
             && let Some(silent) = workers.min_by_key(|open| open.last_active).map(|open| open.id)
         {
             self.close(silent);
@@ -149,7 +149,7 @@ impl Streams {
         missed
     }
 
-    /// Gives `false`, and changes nothing, if both hold one stream.
+    /// Returns `false`, and changes nothing, if both hold one stream.
     pub fn merge(&mut self, other: Self) -> bool {
         if other.open.keys().chain(other.closed.keys()).any(|&id| self.holds(id)) {
             return false;
@@ -179,26 +179,26 @@ impl Streams {
         self.open.contains_key(&id) || self.closed.contains_key(&id)
     }
 
-    /// Adds one worker too many to a later one of the same parent. One that has a finding which no
-    /// later one has stays, so no finding is lost.
+    /// Merges a surplus worker into a later worker of the same parent. A worker stays if no later one
+    /// has all its findings, so no finding is lost.
     fn fold_a_worker(&mut self) {
         let is_worker = |&at: &usize| self.ended[at].process.role.is_worker();
         let workers: Vec<_> = (0..self.ended.len()).filter(is_worker).collect();
         let middle = workers.get(KEPT_WORKERS..workers.len().saturating_sub(KEPT_WORKERS));
-        let with_its_heir = |&at: &usize| {
+        let with_successor = |&at: &usize| {
             let siblings = self.later_siblings(at);
             let has_its_findings =
-                |&&heir: &&usize| self.ended[heir].has_findings_of(&self.ended[at]);
+                |&&successor: &&usize| self.ended[successor].has_findings_of(&self.ended[at]);
             Some((at, *siblings.iter().find(has_its_findings)?, siblings))
         };
-        // The earlier ones have been tried, and had to stay.
+        // The earlier workers were tried before, and had to stay.
         let mut latest = middle.unwrap_or_default().iter().rev().take(KEPT_WORKERS);
-        let Some((at, heir, siblings)) = latest.find_map(with_its_heir) else {
+        let Some((at, successor, siblings)) = latest.find_map(with_successor) else {
             return;
         };
         let worker = self.ended.remove(at);
         // The removal has moved each later one down.
-        self.ended[heir - 1].add_counts(&worker);
+        self.ended[successor - 1].add_counts(&worker);
         for loaded in &worker.loaded {
             let mut takes_it = |sibling: usize| {
                 self.ended[sibling - 1].loaded.iter_mut().any(|own| own.absorb(loaded))

@@ -44,7 +44,7 @@ struct Index {
     failure: Option<String>,
 }
 
-/// One stream's part of a store. Chunks and intervals keep their numbers when older ones go.
+/// One stream's part of the index. Chunks and intervals keep their numbers when older ones go.
 #[derive(Default)]
 struct StreamIndex {
     chunks: VecDeque<StoredChunk>,
@@ -90,19 +90,19 @@ pub struct StoredInterval {
     /// Whether nothing is missing between it and the one before.
     adjoins: bool,
     start: Position,
-    /// What tensors held at its start.
+    /// The bytes in live tensors at its start.
     live_bytes: u64,
 }
 
 impl StoredInterval {
-    /// What to call it: `step 3`.
+    /// Its name: `step 3`.
     pub fn name(&self) -> String {
         self.step.map_or("outside steps".to_owned(), |step| format!("step {step}"))
     }
 }
 
 impl TraceStore {
-    /// The intervals of a stream that are in the store. They are numbered without a break.
+    /// The intervals of a stream that are in the store. Their numbers are consecutive.
     pub fn with_intervals<T>(
         &self,
         stream: StreamId,
@@ -130,7 +130,7 @@ impl TraceStore {
         })
     }
 
-    /// The recorded step nearest to the one that `step` others preceded.
+    /// The recorded step nearest to the one with this index.
     pub fn step(&self, stream: StreamId, step: u64) -> Option<StoredInterval> {
         self.with_intervals(stream, |all| {
             let steps = all.iter().rev().filter_map(|each| Some((each.step?.abs_diff(step), each)));
@@ -143,14 +143,14 @@ impl TraceStore {
         self.index().failure.clone()
     }
 
-    /// What cannot be looked at, though the store holds it.
+    /// A sentence for the user, if the store holds steps that its index has dropped.
     pub fn blind_spot(&self) -> Option<&'static str> {
         let sentence = "The run has too many steps: the earliest count in every figure, but cannot \
                         be opened or searched.";
         self.index().streams.values().any(|indexed| indexed.has_too_many_steps).then_some(sentence)
     }
 
-    /// Hands over every chunk, in the order in which they came.
+    /// Calls `each` with every chunk, in the order of arrival.
     pub fn copy<E: From<io::Error>>(
         &self,
         mut each: impl FnMut(&Piece) -> Result<(), E>,

@@ -26,8 +26,9 @@ impl Player {
         Self { store, options, analysis: Analysis::new(options), decoder, streams }
     }
 
-    /// Heads for the end of an interval. Other streams go to the same step, or as far as it came.
-    pub fn aim(&mut self, stream: StreamId, number: usize) {
+    /// Sets the goal to the end of an interval. Other streams go to the same step, or to the same
+    /// time if they have no steps.
+    pub fn seek(&mut self, stream: StreamId, number: usize) {
         let goals: Vec<_> = {
             let index = self.store.index();
             let Some(lead) = index.streams.get(&stream) else { return };
@@ -55,7 +56,7 @@ impl Player {
         goals.into_iter().for_each(|(id, goal)| self.streams.entry(id).or_default().1 = goal);
     }
 
-    /// Analyses one more chunk. Gives `false` once it is where it was heading.
+    /// Analyses one more chunk. Returns `false` once the goal is reached.
     pub fn advance(&mut self) -> io::Result<bool> {
         let Some((&stream, (reached, goal))) =
             self.streams.iter_mut().find(|(_, (reached, goal))| reached < goal)
@@ -73,7 +74,7 @@ impl Player {
             *reached = *goal;
             return Ok(true);
         };
-        // A decoder passes over a chunk that it has seen.
+        // A decoder skips a chunk that it has seen.
         let (is_begun, mut fresh) = (*reached > start(stored.number), Decoder::default());
         let decoder = if is_begun { &mut fresh } else { &mut self.decoder };
         let mut here = start(stored.number);
@@ -88,7 +89,7 @@ impl Player {
         Ok(true)
     }
 
-    /// How far it has come, from 0 to 1.
+    /// The progress towards the goal, from 0 to 1.
     pub fn progress(&self) -> f64 {
         let index = self.store.index();
         let chunks = |stream: &StreamId, to: &Position| {

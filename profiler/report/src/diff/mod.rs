@@ -84,7 +84,9 @@ impl<'a> Diff<'a> {
             findings: changes(old, new, key),
         };
         let mixed = "only one run has source, so lines are matched by their numbers";
-        diff.warnings.extend(is_mixed.then(|| mixed.to_owned()));
+        if is_mixed {
+            diff.warnings.push(mixed.to_owned());
+        }
         diff.findings.retain(|change| change.kind() != "unchanged");
         diff
     }
@@ -252,8 +254,9 @@ fn warnings(summaries: [&Summary; 2], by_line: &BTreeMap<LineKey, [Figures; 2]>)
     }
     let mut differ = |what: &str, describe: &dyn Fn(&Summary) -> String| {
         let [old, new] = summaries.map(describe);
-        warnings
-            .extend((old != new).then(|| format!("the runs differ in {what}: {old}, then {new}")));
+        if old != new {
+            warnings.push(format!("the runs differ in {what}: {old}, then {new}"));
+        }
     };
     differ("their framework", &|run| {
         run.lead().map_or("none".to_owned(), |lead| lead.framework.to_string())

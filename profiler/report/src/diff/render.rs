@@ -8,7 +8,7 @@ use crate::table::Table;
 use crate::{log, markdown, phrases};
 
 const TOP_ROWS: usize = 10;
-const LONGEST_NAME: usize = 56;
+const MAX_NAME_CHARS: usize = 56;
 
 impl Diff<'_> {
     /// The comparison for a terminal, with the greatest changes or with `all`.
@@ -73,8 +73,9 @@ impl Diff<'_> {
             vec![list(commands.chain(warnings).collect()), table(&self.totals_table())];
         let mut findings: Vec<_> =
             self.findings.iter().map(|change| self.describe(change)).collect();
-        findings
-            .extend(findings.is_empty().then(|| "no finding is new, gone or changed".to_owned()));
+        if findings.is_empty() {
+            findings.push("no finding is new, gone or changed".to_owned());
+        }
         blocks.push(list(findings));
         let groups = self.groups.iter().filter(|(_, rows)| !rows.is_empty());
         blocks.extend(groups.map(|(kind, rows)| table(&group_table(kind, rows, all))));
@@ -155,12 +156,12 @@ fn group_table(kind: &str, rows: &[Row], all: bool) -> Table {
             [old, new] if old == new => old,
             [old, new] => format!("{old} → {new}"),
         };
-        let surplus = if all { 0 } else { name.chars().count().saturating_sub(LONGEST_NAME) };
-        // A module is told by the end of its path, and a line by its start.
+        let surplus = if all { 0 } else { name.chars().count().saturating_sub(MAX_NAME_CHARS) };
+        // A module is recognised by the end of its path, and a line by its start.
         let name = match (surplus, kind) {
             (0, _) => name.clone(),
             (_, "module") => ['…'].into_iter().chain(name.chars().skip(surplus + 1)).collect(),
-            _ => name.chars().take(LONGEST_NAME - 1).chain(['…']).collect(),
+            _ => name.chars().take(MAX_NAME_CHARS - 1).chain(['…']).collect(),
         };
         table.0.push(vec![
             name,

@@ -16,7 +16,7 @@ use super::model::Model;
 use super::screens::Target;
 use super::theme;
 use super::widgets::Cursor;
-use super::work::Order;
+use super::work::Request;
 pub use prompt::{Prompt, Question};
 
 const MAX_WIDTH: u16 = 110;
@@ -164,7 +164,7 @@ impl App {
                 let only = (command == Command::Open).then_some(row);
                 for process in self.model.processes().filter(|each| !each.switches.is_empty()) {
                     self.control
-                        .order(Order::Optimize(process.pid, switches::setting(process, only)));
+                        .send(Request::Optimize(process.pid, switches::setting(process, only)));
                 }
             }
             (Focus::Breaks, Command::Add) => self.ask(Question::Breakpoint, String::new()),

@@ -12,7 +12,7 @@ use crate::screen::app::App;
 use crate::screen::canvas::Canvas;
 use crate::screen::keys::Command;
 use crate::screen::theme;
-use crate::screen::work::Order;
+use crate::screen::work::Request;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Question {
@@ -96,7 +96,7 @@ impl App {
             Question::Trace => self.save(expand_home(&answer)),
             Question::Tensor => match self.model.paused().zip(self.screens.inspector.tensor()) {
                 Some(((pid, _), (_, tensor))) => {
-                    self.control.order(Order::Save(
+                    self.control.send(Request::Save(
                         pid,
                         Box::new(tensor.clone()),
                         expand_home(&answer),

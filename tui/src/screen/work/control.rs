@@ -14,18 +14,18 @@ use dltop_trace::debug::{Breakpoint, Number, Paused, TensorReport, Until, Window
 use crate::source::{self, Debugger, Program};
 
 const POLL: Duration = Duration::from_millis(100);
-/// The poll for a while after an order, when a pause is likely to follow at once.
+/// The poll interval for a while after a request, when a pause is likely to follow at once.
 const EAGER_POLL: Duration = Duration::from_millis(10);
 const EAGER_FOR: Duration = Duration::from_secs(1);
 
-/// The processes that orders can reach.
-pub enum Reach {
+/// The processes that requests can reach.
+pub enum Targets {
     Job(Program),
     Process(u32),
     Nothing,
 }
 
-pub enum Order {
+pub enum Request {
     Break(Vec<Breakpoint>),
     Pause(u32),
     Run(u32, Until),
@@ -34,7 +34,7 @@ pub enum Order {
     Optimize(u32, String),
 }
 
-pub enum News {
+pub enum Reply {
     /// Every process that is paused, by its id.
     Pauses(BTreeMap<u32, Paused>),
     Values(Slot, Window, Vec<Vec<Number>>),
@@ -43,105 +43,107 @@ pub enum News {
 
 /// Dropping it lets every process run on.
 pub struct Control {
-    orders: Sender<Order>,
-    news: Receiver<News>,
+    requests: Sender<Request>,
+    replies: Receiver<Reply>,
 }
 
 impl Control {
-    pub fn start(reach: Reach) -> Self {
-        let ((orders, given), (out, news)) = (mpsc::channel(), mpsc::channel());
+    pub fn start(targets: Targets) -> Self {
+        let ((requests, received), (out, replies)) = (mpsc::channel(), mpsc::channel());
         let (breakpoints, debuggers, pauses, refused) = Default::default();
         thread::spawn(move || {
-            Worker { reach, out, breakpoints, debuggers, pauses, refused }.run(&given);
+            Worker { targets, out, breakpoints, debuggers, pauses, refused }.run(&received);
         });
-        Self { orders, news }
+        Self { requests, replies }
     }
 
-    pub fn order(&self, order: Order) {
-        let _ = self.orders.send(order);
+    pub fn send(&self, request: Request) {
+        let _ = self.requests.send(request);
     }
 
-    pub fn news(&self) -> Option<News> {
-        self.news.try_recv().ok()
+    pub fn next_reply(&self) -> Option<Reply> {
+        self.replies.try_recv().ok()
     }
 }
 
 struct Worker {
-    reach: Reach,
-    out: Sender<News>,
+    targets: Targets,
+    out: Sender<Reply>,
     breakpoints: Vec<Breakpoint>,
     /// A process has one debugger, so none is connected before it is needed.
     debuggers: BTreeMap<u32, Debugger>,
     pauses: BTreeMap<u32, Paused>,
-    /// The processes whose refusal has been told.
+    /// The processes whose refusal the user has been told of.
     refused: Vec<u32>,
 }
 
 impl Worker {
-    fn run(&mut self, orders: &Receiver<Order>) {
-        let mut last_order = Instant::now();
+    fn run(&mut self, requests: &Receiver<Request>) {
+        let mut last_request = Instant::now();
         loop {
-            match orders.recv_timeout(if last_order.elapsed() < EAGER_FOR {
+            match requests.recv_timeout(if last_request.elapsed() < EAGER_FOR {
                 EAGER_POLL
             } else {
                 POLL
             }) {
-                Ok(order) => {
-                    last_order = Instant::now();
-                    self.obey(order).unwrap_or_else(|failure| self.say(format!("{failure:#}")));
+                Ok(request) => {
+                    last_request = Instant::now();
+                    self.execute(request)
+                        .unwrap_or_else(|failure| self.say(format!("{failure:#}")));
                 }
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
             }
             // Listing a job's processes reads all their ancestors, so it is done once at most.
             let pids = OnceCell::new();
-            self.arm_newcomers(&pids);
-            self.look(&pids);
+            self.connect_to_new_processes(&pids);
+            self.poll_pauses(&pids);
         }
     }
 
-    fn obey(&mut self, order: Order) -> Result<()> {
-        match order {
-            Order::Break(breakpoints) => {
+    fn execute(&mut self, request: Request) -> Result<()> {
+        match request {
+            Request::Break(breakpoints) => {
                 self.breakpoints = breakpoints;
                 for debugger in self.debuggers.values_mut() {
                     let _ = debugger.set_breakpoints(&self.breakpoints);
                 }
-                // Connecting sends them. One that was started with some must hear that they have gone.
+                // Connecting sends the breakpoints. A process that was started with some must learn
+                // that they are gone.
                 self.pids().into_iter().for_each(|pid| _ = self.debugger(pid));
             }
-            Order::Pause(pid) => _ = self.debugger(pid)?.pause()?,
-            Order::Run(pid, until) => _ = self.debugger(pid)?.run(until)?,
-            Order::Window(pid, slot, window) => {
+            Request::Pause(pid) => _ = self.debugger(pid)?.pause()?,
+            Request::Run(pid, until) => _ = self.debugger(pid)?.run(until)?,
+            Request::Window(pid, slot, window) => {
                 // The program may have moved on, and the screen will then ask anew.
                 let rows = self.debugger(pid)?.window(slot, window.clone()).unwrap_or_default();
-                let _ = self.out.send(News::Values(slot, window, rows));
+                let _ = self.out.send(Reply::Values(slot, window, rows));
             }
-            Order::Save(pid, tensor, path) => {
+            Request::Save(pid, tensor, path) => {
                 self.debugger(pid)?.save(&tensor, &path)?;
                 self.say(format!("saved {}", path.display()));
             }
-            Order::Optimize(pid, setting) => _ = source::optimize(pid, Some(&setting))?,
+            Request::Optimize(pid, setting) => _ = source::optimize(pid, Some(&setting))?,
         }
         Ok(())
     }
 
     fn pids(&self) -> Vec<u32> {
-        match &self.reach {
-            Reach::Job(program) => program.debuggable(),
-            Reach::Process(pid) => vec![*pid],
-            Reach::Nothing => Vec::new(),
+        match &self.targets {
+            Targets::Job(program) => program.debuggable(),
+            Targets::Process(pid) => vec![*pid],
+            Targets::Nothing => Vec::new(),
         }
     }
 
-    fn arm_newcomers(&mut self, pids: &OnceCell<Vec<u32>>) {
+    fn connect_to_new_processes(&mut self, pids: &OnceCell<Vec<u32>>) {
         if self.breakpoints.is_empty() {
             return;
         }
         for &pid in pids.get_or_init(|| self.pids()) {
-            // A worker of a job may end at any moment, which is no news.
+            // A worker of a job may end at any moment, which is not worth a notice.
             if let Err(failure) = self.debugger(pid)
-                && matches!(self.reach, Reach::Process(_))
+                && matches!(self.targets, Targets::Process(_))
                 && !self.refused.contains(&pid)
             {
                 self.refused.push(pid);
@@ -159,7 +161,7 @@ impl Worker {
         self.debuggers.get_mut(&pid).context("it has gone")
     }
 
-    fn look(&mut self, pids: &OnceCell<Vec<u32>>) {
+    fn poll_pauses(&mut self, pids: &OnceCell<Vec<u32>>) {
         let pause =
             |debugger: &mut Debugger| Some((debugger.pid(), *debugger.status().ok()?.paused?));
         let pauses: BTreeMap<_, _> = self.debuggers.values_mut().filter_map(pause).collect();
@@ -179,11 +181,11 @@ impl Worker {
         };
         if numbers(&pauses) != numbers(&self.pauses) {
             self.pauses = pauses.clone();
-            let _ = self.out.send(News::Pauses(pauses));
+            let _ = self.out.send(Reply::Pauses(pauses));
         }
     }
 
     fn say(&self, notice: String) {
-        let _ = self.out.send(News::Notice(notice));
+        let _ = self.out.send(Reply::Notice(notice));
     }
 }

@@ -5,7 +5,7 @@ mod derived;
 mod reader;
 mod save;
 
-pub use control::{Control, News, Order, Reach};
+pub use control::{Control, Reply, Request, Targets};
 pub use derived::Derived;
 pub use reader::{Reader, State, Update};
 pub use save::save;

@@ -55,27 +55,29 @@ impl Reader {
         let out = Outbox { mailbox: mailbox.clone(), settings };
         let thread = thread::spawn(move || {
             let (whole, outcome) = read(session.analysed(Some(out.options())), &wanted, &out);
-            store.into_iter().for_each(|store| replay(store, &whole, &wanted, &out));
+            if let Some(store) = store {
+                replay(store, &whole, &wanted, &out);
+            }
             outcome.map(|()| whole)
         });
         Self { goals, mailbox, thread }
     }
 
-    pub fn news(&self) -> Option<Update> {
+    pub fn take_update(&self) -> Option<Update> {
         self.mailbox.take()
     }
 
-    /// Whether it has failed so that it will say no more.
+    /// Whether the thread has died before the end of the run.
     pub fn has_panicked(&self, state: State) -> bool {
         self.thread.is_finished() && state != State::Over
     }
 
-    /// Asks for the run as it stood at some step. All must have been read.
+    /// Asks for the run as it stood at some step. The whole run must have been read.
     pub fn seek(&self, goal: Goal) {
         let _ = self.goals.send(goal);
     }
 
-    /// Stops watching, and gives all that was seen.
+    /// Stops watching, and returns the final summary.
     pub fn close(self) -> Result<Arc<Summary>> {
         drop(self.goals);
         super::join(self.thread)
@@ -120,7 +122,8 @@ fn read(mut session: Session, goals: &Receiver<Goal>, out: &Outbox) -> (Arc<Summ
         if started >= due && (has_more || progress.is_some()) {
             out.post(State::Reading(progress), has_more.then(|| session.summary().into()));
             // Summing up a large run must not crowd out reading it, or the program.
-            (due, shown) = (Instant::now() + REFRESH.max(started.elapsed() * 20), session.pieces());
+            due = Instant::now() + REFRESH.max(started.elapsed() * 20);
+            shown = session.pieces();
         }
     };
     let mut summary = session.summary();
@@ -139,7 +142,7 @@ fn replay(store: TraceStore, whole: &Arc<Summary>, goals: &Receiver<Goal>, out: 
             next = goals.recv().ok();
             continue;
         };
-        player.aim(stream, interval);
+        player.seek(stream, interval);
         let mut due = Instant::now() + REFRESH;
         next = loop {
             let advanced = player.advance();

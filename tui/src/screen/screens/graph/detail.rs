@@ -26,7 +26,7 @@ pub fn draw(
         let inner = canvas.panel(theme::panel("An input"), area);
         return canvas.message("No op of this step made it.", inner);
     };
-    let node = &step.outline.nodes[node];
+    let node = &step.graph.nodes[node];
     let call = op.map(|op| &step.trace.ops[op]);
     let place = call.and_then(|call| call.place()).or(node.place.as_ref());
     let mut lines: Vec<_> =
@@ -67,7 +67,7 @@ pub fn name(step: &StepView, op: usize) -> String {
 
 /// Describes a module, a function or a loop.
 fn describe_group(step: &StepView, node: &Node) -> Vec<Line<'static>> {
-    let whole_ns = step.outline.nodes[ROOT].duration_ns;
+    let whole_ns = step.graph.nodes[ROOT].duration_ns;
     let share = |node: &Node| text::percent(theme::share(node.duration_ns, whole_ns));
     let time = text::duration(node.duration_ns as f64);
     let bytes = text::bytes(node.bytes as f64);
@@ -77,7 +77,7 @@ fn describe_group(step: &StepView, node: &Node) -> Vec<Line<'static>> {
     ];
     lines.extend(marks(node));
     lines.extend([Line::default(), "holds".bold().into()]);
-    let mut children: Vec<_> = node.children.iter().map(|&at| &step.outline.nodes[at]).collect();
+    let mut children: Vec<_> = node.children.iter().map(|&at| &step.graph.nodes[at]).collect();
     children.sort_by_key(|child| !child.duration_ns);
     lines.extend(
         children

@@ -85,46 +85,46 @@ impl Graph {
     }
 
     fn inside(&self, step: &StepView) -> usize {
-        let node = self.location.inside.and_then(|key| step.outline.find(key));
+        let node = self.location.inside.and_then(|key| step.graph.find(key));
         // In another step, a function may be a single site, with nothing to go into.
-        node.filter(|&node| !step.outline.nodes[node].children.is_empty()).unwrap_or(ROOT)
+        node.filter(|&node| !step.graph.nodes[node].children.is_empty()).unwrap_or(ROOT)
     }
 
     fn cut(&self, step: &StepView, model: &Model) -> Cut {
-        let outline = &step.outline;
+        let graph = &step.graph;
         if let Some(finding) = &self.location.finding {
             let own = model.process().into_iter().flat_map(|process| &process.findings);
             let ops = own.filter(|own| own.is_like(finding)).flat_map(|own| step.ops_of(own));
-            return outline.cut_around(&step.trace, &ops.collect::<Vec<_>>());
+            return graph.cut_around(&step.trace, &ops.collect::<Vec<_>>());
         }
-        let unfolded_by_default = outline.worth_unfolding(self.inside(step));
+        let unfolded_by_default = graph.worth_unfolding(self.inside(step));
         let is_unfolded = |node: usize| {
             self.unfolded
-                .get(&outline.nodes[node].key)
+                .get(&graph.nodes[node].key)
                 .copied()
                 .unwrap_or(unfolded_by_default.contains(&node))
         };
-        outline.cut(&step.trace, self.inside(step), is_unfolded)
+        graph.cut(&step.trace, self.inside(step), is_unfolded)
     }
 
     /// Selects an op or a node, first moving to a view in which it is visible.
     fn reveal(&mut self, target: RevealTarget, step: &StepView, model: &Model) -> Option<()> {
-        let (outline, trace) = (&step.outline, &step.trace);
+        let (graph, trace) = (&step.graph, &step.trace);
         let node = match target {
-            RevealTarget::Node(key) => outline.find(key)?,
+            RevealTarget::Node(key) => graph.find(key)?,
             // A view has no box, so the op that follows it stands in.
             RevealTarget::Op(op) => {
                 let at = trace.position(op)?;
-                (at..trace.ops.len()).chain((0..at).rev()).find_map(|op| outline.site_of(op))?
+                (at..trace.ops.len()).chain((0..at).rev()).find_map(|op| graph.site_of(op))?
             }
         };
         if !self.cut(step, model).items.contains(&Item::Node(node)) {
-            let parent = outline.nodes[node].parent;
+            let parent = graph.nodes[node].parent;
             self.location =
-                Location { inside: Some(outline.nodes[parent].key), ..Location::default() };
-            self.unfolded.insert(outline.nodes[node].key, false);
+                Location { inside: Some(graph.nodes[parent].key), ..Location::default() };
+            self.unfolded.insert(graph.nodes[node].key, false);
         }
-        self.location.node = Some(outline.nodes[node].key);
+        self.location.node = Some(graph.nodes[node].key);
         self.location.op = if let RevealTarget::Op(op) = target { Some(op) } else { None };
         Some(())
     }
@@ -132,8 +132,7 @@ impl Graph {
     /// The selected node, and if that is a site, its selected call.
     fn selection(&self, step: &StepView) -> (Option<usize>, Option<usize>) {
         let node = self.cut.items.get(self.selected).and_then(|item| item.node());
-        let Some(calls) =
-            node.and_then(|node| step.outline.nodes.get(node)).map(|node| &node.calls)
+        let Some(calls) = node.and_then(|node| step.graph.nodes.get(node)).map(|node| &node.calls)
         else {
             return (None, None);
         };
@@ -149,7 +148,7 @@ impl Graph {
 
     fn select(&mut self, position: usize, step: &StepView) {
         let node = self.cut.items.get(position).and_then(|item| item.node());
-        self.location.node = node.map(|node| step.outline.nodes[node].key);
+        self.location.node = node.map(|node| step.graph.nodes[node].key);
         self.location.position = Some(position);
         self.location.op = None;
     }
@@ -162,8 +161,8 @@ impl Graph {
                 finding.site().place
             );
         }
-        let around = step.outline.ancestry(self.inside(step)).filter(|&node| node != ROOT);
-        let mut names: Vec<_> = around.map(|node| &*step.outline.nodes[node].title).collect();
+        let around = step.graph.ancestry(self.inside(step)).filter(|&node| node != ROOT);
+        let mut names: Vec<_> = around.map(|node| &*step.graph.nodes[node].title).collect();
         if names.len() > 3 {
             names.splice(2..names.len() - 1, ["…"]);
         }
@@ -184,7 +183,7 @@ impl Screen for Graph {
             self.reveal(target, step, model);
         }
         self.cut = self.cut(step, model);
-        let [graph, detail] = match area.width {
+        let [graph_area, detail] = match area.width {
             _ if self.cut.items.is_empty() => [area, Rect::default()],
             WIDE.. => Layout::horizontal([Fill(1), Length((area.width / 3).min(64))]).areas(area),
             _ => Layout::vertical([Fill(1), Length(area.height * 3 / 10)]).areas(area),
@@ -196,13 +195,13 @@ impl Screen for Graph {
             ]
         };
         let legend = match step.trace.sees.contains(Sees::IDENTITY) {
-            true => step.outline.nodes[ROOT].marks().flat_map(key).collect(),
+            true => step.graph.nodes[ROOT].marks().flat_map(key).collect(),
             false => Line::from(
                 " this trace does not say which op made a tensor, so there are no edges ",
             ),
         };
         let panel = theme::panel(self.title(step, interval.name())).title_bottom(legend.not_dim());
-        let inner = canvas.panel(panel, graph);
+        let inner = canvas.panel(panel, graph_area);
         if self.cut.items.is_empty() {
             let why = if self.location.finding.is_some() {
                 "This finding has no op in this step. Esc shows the whole."
@@ -213,26 +212,26 @@ impl Screen for Graph {
         }
 
         // If the selected node has no box here, select a box inside it or the box around it.
-        let (items, outline) = (&self.cut.items, &step.outline);
+        let (items, graph) = (&self.cut.items, &step.graph);
         let position = |node| items.iter().position(|item| item.node() == Some(node));
         let within = |node| {
             items.iter().position(|item| {
-                item.node().is_some_and(|it| outline.ancestry(it).any(|it| it == node))
+                item.node().is_some_and(|it| graph.ancestry(it).any(|it| it == node))
             })
         };
         let first = items.iter().position(|item| matches!(item, Item::Node(_))).unwrap_or(0);
-        self.selected = match self.location.node.map(|key| outline.find(key)) {
+        self.selected = match self.location.node.map(|key| graph.find(key)) {
             Some(node) => node
-                .and_then(|node| within(node).or_else(|| outline.ancestry(node).find_map(position)))
+                .and_then(|node| within(node).or_else(|| graph.ancestry(node).find_map(position)))
                 .unwrap_or(first),
             None => self.location.position.filter(|&at| at < items.len()).unwrap_or(first),
         };
         self.drawing = paint::draw(canvas, inner, step, &self.cut, self.selected, &mut self.scroll);
         if self.scroll.1 + i32::from(inner.height) < self.drawing.height {
-            let corner = Rect::new(graph.right() - 9, graph.bottom() - 1, 8, 1);
+            let corner = Rect::new(graph_area.right() - 9, graph_area.bottom() - 1, 8, 1);
             canvas.line(" ↓ more ".not_dim(), corner);
         }
-        let place = self.selection(step).0.and_then(|node| step.outline.nodes[node].place.clone());
+        let place = self.selection(step).0.and_then(|node| step.graph.nodes[node].place.clone());
         if let Some(place) = &place {
             model.listings.of(place);
         }
@@ -244,10 +243,10 @@ impl Screen for Graph {
     fn act(&mut self, command: Command, model: &mut Model) -> Outcome {
         let Ok((_, step)) = model.step() else { return Outcome::Ignored };
         // The step can change without a redraw, as it does while the terminal is too small.
-        if self.cut.items.iter().any(|item| item.node() >= Some(step.outline.nodes.len())) {
+        if self.cut.items.iter().any(|item| item.node() >= Some(step.graph.nodes.len())) {
             return Outcome::Done;
         }
-        let (nodes, (node, op)) = (&step.outline.nodes, self.selection(step));
+        let (nodes, (node, op)) = (&step.graph.nodes, self.selection(step));
         let command = if command == Command::Row(self.selected) { Command::Open } else { command };
         match (command, node.map(|node| &nodes[node]), op) {
             (Command::Filtered, ..) => {

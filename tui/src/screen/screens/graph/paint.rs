@@ -102,7 +102,7 @@ pub fn draw(
 
 fn label(step: &StepView, cut: &Cut, at: usize) -> Label {
     let node = match cut.items[at] {
-        Item::Node(node) | Item::Outsider(node) => &step.outline.nodes[node],
+        Item::Node(node) | Item::External(node) => &step.graph.nodes[node],
         Item::Earlier { op, input, others } => {
             let input = &step.trace.ops[op].inputs[input];
             let title = match input.from.map(|from| step.trace.ops[from].phase) {
@@ -127,7 +127,7 @@ fn label(step: &StepView, cut: &Cut, at: usize) -> Label {
         step.trace.ops[node.last].outputs.first().map(|(tensor, _)| tensor.text.to_string());
     let result = match (node.kind, result) {
         (Kind::Site, result) => result.unwrap_or_default(),
-        (Kind::Phase | Kind::Run, _) | (_, None) => text::plural(node.ops as u64, "op"),
+        (Kind::Phase | Kind::Batch, _) | (_, None) => text::plural(node.ops as u64, "op"),
         (_, Some(result)) => result,
     };
     let mut result = Line::from(result);
@@ -151,7 +151,7 @@ fn render_box(label: Label, step: &StepView, item: Item, is_selected: bool, widt
     let area = Rect::new(0, 0, width, BOX_HEIGHT as u16);
     let mut buffer = Buffer::empty(area);
     let mut canvas = Canvas { buffer: &mut buffer, drawn: Default::default() };
-    let phase = item.node().map(|node| step.trace.ops[step.outline.nodes[node].first].phase);
+    let phase = item.node().map(|node| step.trace.ops[step.graph.nodes[node].first].phase);
     let (kind, style) = match (item, phase) {
         _ if is_selected => (BorderType::Thick, Style::new().fg(theme::ACCENT)),
         (Item::Node(_), Some(phase)) => (BorderType::Rounded, Style::new().fg(theme::phase(phase))),

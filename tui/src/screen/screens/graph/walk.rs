@@ -62,7 +62,7 @@ pub fn from_group(command: Command, step: &StepView, cut: &Cut, at: usize) -> Ou
     let among = |title, others: Vec<usize>| {
         let nodes = others.into_iter().filter_map(|other| cut.items[other].node());
         let choice = |node: usize| {
-            let node = &step.outline.nodes[node];
+            let node = &step.graph.nodes[node];
             (node.title.clone(), Some(Target::Node(node.key)))
         };
         Outcome::among(title, nodes.map(choice).collect(), "no wire leads there from this box")
@@ -110,6 +110,6 @@ pub fn search(step: &StepView, model: &Model) -> Outcome {
         );
         Some((label, Some(Target::Op(call.id))))
     };
-    let choices = step.outline.nodes.iter().skip(1).filter_map(choice).take(MAX_MATCHES).collect();
+    let choices = step.graph.nodes.iter().skip(1).filter_map(choice).take(MAX_MATCHES).collect();
     Outcome::among("Matches", choices, "no op, module or shape matches")
 }

@@ -24,7 +24,7 @@ use crate::screen::keys::Command;
 use crate::screen::model::Model;
 use crate::screen::theme;
 use crate::screen::widgets::{Column, Columns, Cursor, Table};
-use crate::screen::work::Order;
+use crate::screen::work::Request;
 use subject::{InspectedOp, slot_name};
 use values::Values;
 
@@ -55,8 +55,8 @@ impl Inspector {
     }
 
     /// Takes the request for the values that the last frame needs from the paused program.
-    pub fn take_order(&mut self) -> Option<Order> {
-        self.values.order.take()
+    pub fn take_request(&mut self) -> Option<Request> {
+        self.values.request.take()
     }
 
     fn tensors(&mut self, canvas: &mut Canvas<'_>, area: Rect, tensors: &[TensorReport]) {

@@ -10,7 +10,7 @@ use crate::screen::canvas::Canvas;
 use crate::screen::keys::Command;
 use crate::screen::model::Model;
 use crate::screen::theme;
-use crate::screen::work::Order;
+use crate::screen::work::Request;
 
 const CELL_WIDTH: usize = 10;
 
@@ -22,7 +22,7 @@ pub struct Values {
     slice: u64,
     page: u64,
     requested: Option<Window>,
-    pub order: Option<Order>,
+    pub request: Option<Request>,
 }
 
 impl Values {
@@ -90,7 +90,7 @@ impl Values {
         };
         let window = Window { leading, rows, columns };
         if self.requested.replace(window.clone()).as_ref() != Some(&window) {
-            self.order = Some(Order::Window(pid, tensor.slot, window));
+            self.request = Some(Request::Window(pid, tensor.slot, window));
         }
 
         let Some((_, window, values)) =

@@ -1,7 +1,7 @@
-//! Parts a step's ops by the way that each has come.
+//! Groups a step's ops by their paths.
 //!
-//! Nothing says at which frame a module was entered. So at each level an op goes by its next turn
-//! in the code if all ops of that call of its next module do, and otherwise by the module.
+//! A trace does not say at which frame a module was entered. So at each level an op is grouped by its
+//! next function or loop if all ops of that module call share it, and otherwise by the module.
 
 use std::collections::hash_map::Entry;
 
@@ -10,61 +10,73 @@ use dltop_trace::Phase;
 use foldhash::HashMap;
 
 use super::Kind;
-use super::paths::{Paths, Turn};
+use super::paths::{Paths, Segment};
 use crate::key;
 
-/// Outside a loop, what runs again up to this often is drawn each time, so that edges lead onwards.
+/// Outside a loop, a group that is entered up to this often is drawn once for each entry, so that
+/// edges point forwards.
 const MAX_UNROLLED: usize = 4;
 
-/// Some ops that have come the same way.
+/// Some ops whose paths begin alike.
 pub(super) struct Group<'a> {
-    pub turn: Turn<'a>,
-    /// For modules that are alike, the name of the last.
+    pub segment: Segment<'a>,
+    /// For a row of modules that run the same ops, the name of the last.
     pub last_name: Option<&'a str>,
     pub ops: Vec<usize>,
     /// How many times it was entered.
     pub entries: usize,
-    /// How many turns in the code, and how many modules, lie behind it.
-    pub depth: (usize, usize),
+    pub depth: Depth,
 }
 
-pub(super) struct Folder<'a> {
+/// How much of its ops' paths a group has used up.
+#[derive(Clone, Copy)]
+pub(super) struct Depth {
+    pub code: usize,
+    pub modules: usize,
+}
+
+pub(super) struct Grouper<'a> {
     pub trace: &'a StepTrace,
     pub paths: Paths<'a>,
 }
 
-impl<'a> Folder<'a> {
+impl<'a> Grouper<'a> {
     pub fn split(&self, group: &Group<'a>) -> Vec<Group<'a>> {
-        let (turns, modules) = group.depth;
-        let ways = |op: usize| {
+        let Depth { code, modules } = group.depth;
+        let next_segments = |op: usize| {
             let path = self.paths.of(op);
-            (path.code.get(turns), path.modules.get(modules).copied())
+            (path.code.get(code), path.modules.get(modules).copied())
         };
-        // For each call of a module, the turn that all its ops take. The backward pass leaves and
-        // enters a module as it pleases, so there all calls count as one.
+        // For each call of a module, the segment that all its ops share. The backward pass leaves and
+        // enters a module at any time, so there all calls count as one.
         let is_backward = self.trace.ops[group.ops[0]].phase == Phase::Backward;
         let (mut shared, mut calls) = (HashMap::default(), Vec::new());
         // For each module, the one op that it consists of.
         let mut only = HashMap::default();
-        for (call, ops) in group.ops.chunk_by(|&a, &b| ways(a).1 == ways(b).1).enumerate() {
+        for (call, ops) in
+            group.ops.chunk_by(|&a, &b| next_segments(a).1 == next_segments(b).1).enumerate()
+        {
             let call = if is_backward { 0 } else { call };
             calls.extend(ops.iter().map(|_| call));
             for &at in ops {
-                let (turn, Some(module)) = ways(at) else { break };
+                let (segment, Some(module)) = next_segments(at) else { break };
                 let is_innermost = self.paths.of(at).modules.len() == modules + 1;
-                agree(shared.entry((module, call)), turn.map(|turn| turn.key));
+                agree(shared.entry((module, call)), segment.map(|segment| segment.key));
                 agree(only.entry(module), is_innermost.then(|| &self.trace.ops[at].full_name));
             }
         }
         let mut calls = calls.into_iter();
-        let parts = parts(&group.ops, |at| {
-            let ((turn, module), call) = (ways(at), calls.next().unwrap_or_default());
-            match (turn, module.map(|name| (name, (shared[&(name, call)], only[name])))) {
-                (Some(&turn), None | Some((_, (Some(_), _)))) => (turn, (turns + 1, modules)),
+        let parts = partition(&group.ops, |at| {
+            let ((segment, module), call) = (next_segments(at), calls.next().unwrap_or_default());
+            match (segment, module.map(|name| (name, (shared[&(name, call)], only[name])))) {
+                (Some(&segment), None | Some((_, (Some(_), _)))) => {
+                    (segment, Depth { code: code + 1, modules })
+                }
                 // A module of one op, such as a dropout, is often called from several lines.
                 (_, Some((name, (_, only)))) if only.is_none() || is_number(name) => {
-                    let turn = Turn { key: key(1, name), kind: Kind::Module, name, place: None };
-                    (turn, (turns, modules + 1))
+                    let segment =
+                        Segment { key: key(1, name), kind: Kind::Module, name, place: None };
+                    (segment, Depth { code, modules: modules + 1 })
                 }
                 (_, module) => {
                     let op = &self.trace.ops[at];
@@ -74,7 +86,7 @@ impl<'a> Folder<'a> {
                     let alone =
                         (op.stack.is_none() && is_in_the_model).then(|| at - self.trace.first);
                     let key = key(2, (self.site(at), module.map(|(name, _)| name), alone));
-                    (Turn { key, kind: Kind::Site, name: "", place: None }, group.depth)
+                    (Segment { key, kind: Kind::Site, name: "", place: None }, group.depth)
                 }
             }
         });
@@ -83,19 +95,19 @@ impl<'a> Folder<'a> {
 
     /// Joins numbered modules in a row that run the same ops, as a model's layers do.
     fn roll_up(&self, parts: Vec<Group<'a>>, ops: &[usize]) -> Vec<Group<'a>> {
-        let likeness = |part: &Group<'_>| {
+        let signature = |part: &Group<'_>| {
             let sum = || part.ops.iter().fold(0, |sum: u64, &op| sum.wrapping_add(self.site(op)));
-            (part.turn.kind == Kind::Module && is_number(part.turn.name)).then(sum)
+            (part.segment.kind == Kind::Module && is_number(part.segment.name)).then(sum)
         };
         let (mut rolled, mut last) = (Vec::<Group<'a>>::new(), None);
         for part in parts {
-            let own = likeness(&part);
-            match rolled.last_mut().filter(|_| own.is_some() && own == last) {
-                Some(alike) => {
-                    alike.last_name = Some(part.turn.name);
+            let own = signature(&part);
+            match rolled.last_mut() {
+                Some(alike) if own.is_some() && own == last => {
+                    alike.last_name = Some(part.segment.name);
                     alike.ops.extend(part.ops);
                 }
-                None => rolled.push(part),
+                _ => rolled.push(part),
             }
             last = own;
         }
@@ -112,21 +124,21 @@ impl<'a> Folder<'a> {
     }
 }
 
-/// Keeps what all have said, until one says otherwise.
-fn agree<K, T: Copy + PartialEq>(entry: Entry<'_, K, Option<T>>, said: Option<T>) {
-    entry.or_insert(said).take_if(|agreed| Some(*agreed) != said);
+/// Keeps the value while every call gives the same one, and `None` once two differ.
+fn agree<K, T: Copy + PartialEq>(entry: Entry<'_, K, Option<T>>, value: Option<T>) {
+    entry.or_insert(value).take_if(|agreed| Some(*agreed) != value);
 }
 
-/// Parts ops by the turn that each takes, in the order in which the turns are first taken.
-pub(super) fn parts<'a>(
+/// Groups ops by their next segment, in the order in which the segments first appear.
+pub(super) fn partition<'a>(
     ops: &[usize],
-    mut way: impl FnMut(usize) -> (Turn<'a>, (usize, usize)),
+    mut segment_of: impl FnMut(usize) -> (Segment<'a>, Depth),
 ) -> Vec<Group<'a>> {
     let (mut parts, mut positions, mut last) = (Vec::new(), HashMap::default(), None);
     for &op in ops {
-        let (turn, depth) = way(op);
-        let position = *positions.entry(turn.key).or_insert_with(|| {
-            parts.push(Group { turn, last_name: None, ops: Vec::new(), entries: 0, depth });
+        let (segment, depth) = segment_of(op);
+        let position = *positions.entry(segment.key).or_insert_with(|| {
+            parts.push(Group { segment, last_name: None, ops: Vec::new(), entries: 0, depth });
             parts.len() - 1
         });
         parts[position].ops.push(op);
@@ -144,13 +156,13 @@ pub(super) fn unroll<'a>(parts: Vec<Group<'a>>, ops: &[usize]) -> Vec<Group<'a>>
     let few = |part: &Group<'_>| (2..=MAX_UNROLLED).contains(&part.entries);
     let mut unrolled = Vec::new();
     for part in parts {
-        if !few(&part) || matches!(part.turn.kind, Kind::Loop | Kind::Site) {
+        if !few(&part) || matches!(part.segment.kind, Kind::Loop | Kind::Site) {
             unrolled.push(part);
             continue;
         }
         for (run, number) in entries(&part.ops, ops).into_iter().zip(0..) {
-            let turn = Turn { key: key(part.turn.key, number), ..part.turn };
-            unrolled.push(Group { turn, ops: run.to_vec(), entries: 1, ..part });
+            let segment = Segment { key: key(part.segment.key, number), ..part.segment };
+            unrolled.push(Group { segment, ops: run.to_vec(), entries: 1, ..part });
         }
     }
     unrolled.sort_by_key(|part| part.ops[0]);

@@ -18,10 +18,10 @@ pub const ROOT: usize = 0;
 /// A step's dataflow. Views are left out: edges pass through them.
 #[derive(Debug)]
 #[non_exhaustive]
-pub struct Outline {
+pub struct FoldedGraph {
     /// Its nodes, each after its parent.
     pub nodes: Vec<Node>,
-    /// Each pair of sites of which the second reads the first, in order.
+    /// Each pair of a producer site and a site that reads it, sorted.
     pub edges: Vec<(usize, usize)>,
     sites: Vec<Option<usize>>,
 }
@@ -29,14 +29,14 @@ pub struct Outline {
 /// What a [`Node`] stands for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
-    /// Neighbours that would be too many side by side.
+    /// A batch of sibling nodes that would be too many to draw side by side.
     #[default]
-    Run,
+    Batch,
     /// A call of a function.
     Function,
     /// The passes of a loop.
     Loop,
-    /// A module or a span, or several alike in a row.
+    /// A module or a span, or several in a row that run the same ops.
     Module,
     /// A part of a step.
     Phase,
@@ -48,7 +48,7 @@ pub enum Kind {
 #[derive(Debug, Default)]
 #[non_exhaustive]
 pub struct Node {
-    /// Tells it from the others, here and in other steps of the process.
+    /// Identifies the node, here and in other steps of the process.
     pub key: u64,
     /// What it stands for.
     pub kind: Kind,
@@ -58,7 +58,7 @@ pub struct Node {
     pub place: Option<Place>,
     /// The position of its parent.
     pub parent: usize,
-    /// Those of its children, in the order in which they first ran.
+    /// The positions of its children, in the order in which they first ran.
     pub children: Vec<usize>,
     /// A site's calls.
     pub calls: Vec<usize>,
@@ -79,13 +79,13 @@ pub struct Node {
 }
 
 impl Node {
-    /// The marks that any of its ops have, each with how many do.
+    /// The marks on its ops, each with the number of ops that have it.
     pub fn marks(&self) -> impl Iterator<Item = (Mark, usize)> + use<> {
         Mark::ALL.into_iter().zip(self.marked).filter(|(_, count)| *count > 0)
     }
 }
 
-impl Outline {
+impl FoldedGraph {
     pub(crate) fn new(trace: &StepTrace, marks: &[Option<Mark>]) -> Self {
         let nodes = fold::fold(trace, marks);
         let mut sites = vec![None; trace.ops.len()];
@@ -107,7 +107,7 @@ impl Outline {
         self.sites.get(op).copied().flatten()
     }
 
-    /// A node and those around it, up to the root.
+    /// A node and its ancestors, up to the root.
     pub fn ancestry(&self, node: usize) -> impl Iterator<Item = usize> {
         std::iter::successors(Some(node), |&at| (at != ROOT).then(|| self.nodes[at].parent))
     }

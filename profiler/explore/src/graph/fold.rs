@@ -1,68 +1,71 @@
-//! Makes the nodes of an outline from nested groups of ops: names them, counts and sums them.
+//! Makes the nodes of a folded graph from nested groups of ops: names them, counts and sums them.
 
 use std::mem;
 
 use dltop_analysis::{Place, StepTrace};
 use dltop_trace::Phase;
 
-use super::groups::{Folder, Group, parts, unroll};
-use super::paths::{Paths, Turn};
+use super::groups::{Depth, Group, Grouper, partition, unroll};
+use super::paths::{Paths, Segment};
 use super::{Kind, Node, ROOT};
 use crate::{Mark, key};
 
-/// More children than this are put into runs.
+/// More children than this are split into batches.
 const MAX_CHILDREN: usize = 40;
-const RUNS: usize = 12;
+const BATCHES: usize = 12;
 
 /// A node with its children, before it has a position.
 struct Draft {
     node: Node,
     children: Vec<Draft>,
-    /// How many passes of its parent it speaks for, or 0 if it says nothing of them.
+    /// How many passes of its parent its call count implies, or 0 if it implies none.
     passes: usize,
 }
 
 pub(super) fn fold(trace: &StepTrace, marks: &[Option<Mark>]) -> Vec<Node> {
     let ops: Vec<_> = trace.own().filter(|&at| !trace.ops[at].is_view()).collect();
-    let folder = Folder { trace, paths: Paths::new(trace, &ops) };
-    let phases = parts(&ops, |op| (folder.paths.of(op).code[0], (1, 0)));
+    let grouper = Grouper { trace, paths: Paths::new(trace, &ops) };
+    let phases =
+        partition(&ops, |op| (grouper.paths.of(op).code[0], Depth { code: 1, modules: 0 }));
     let mut children = Vec::new();
     for phase in unroll(phases, &ops) {
         // The forward pass is what people came for, so it starts unfolded.
         if trace.ops[phase.ops[0]].phase == Phase::Forward {
-            let (entry, is_repeated) = (phase.turn.key, phase.entries > 1);
-            for mut child in folder.children(phase, is_repeated) {
+            let (entry, is_repeated) = (phase.segment.key, phase.entries > 1);
+            for mut child in grouper.children(phase, is_repeated) {
                 child.node.key = key(entry, child.node.key);
                 children.push(child);
             }
         } else {
-            // Gradients do not come module by module, so what is entered again stays one box.
-            children.push(folder.draft(phase, true));
+            // The backward pass jumps between modules, so a module that it enters again stays one box.
+            children.push(grouper.draft(phase, true));
         }
     }
     children.sort_by_key(|child| child.node.first);
     let node = Node { title: "step".to_owned(), kind: Kind::Phase, times: 1, ..Node::default() };
     let mut nodes = Vec::new();
-    place(Draft { node, children: in_runs(children), passes: 1 }, ROOT, &mut nodes);
+    place(Draft { node, children: in_batches(children), passes: 1 }, ROOT, &mut nodes);
     sum_up(&mut nodes, trace, marks);
     nodes
 }
 
-impl<'a> Folder<'a> {
+impl<'a> Grouper<'a> {
     fn draft(&self, group: Group<'a>, is_repeated: bool) -> Draft {
-        let (key, entries, first) = (group.turn.key, group.entries, group.ops[0]);
-        let mut chain = vec![(group.turn, group.last_name)];
+        let (key, entries, first) = (group.segment.key, group.entries, group.ops[0]);
+        let mut chain = vec![(group.segment, group.last_name)];
         let mut inside = self.descend(group, &mut chain);
-        let rolls = chain.iter().any(|(turn, last)| turn.kind == Kind::Loop || last.is_some());
+        let is_rolled =
+            chain.iter().any(|(segment, last)| segment.kind == Kind::Loop || last.is_some());
         let (kind, mut title, place) = name(&chain);
         let mut node = Node { key, kind, first, place: place.cloned(), ..Node::default() };
         let (mut children, phase) = (Vec::new(), self.trace.ops[first].phase);
         let passes = if kind == Kind::Site {
             let op = &self.trace.ops[first];
-            let modules = &self.paths.of(first).modules[inside.depth.1..];
+            let modules = &self.paths.of(first).modules[inside.depth.modules..];
             title = [title.as_str(), &modules.join(".")].join(".").trim_matches('.').to_owned();
             title = [&title, op.short_name()].join(if title.is_empty() { "" } else { ": " });
-            (node.times, node.place) = (inside.ops.len(), op.place().cloned());
+            node.times = inside.ops.len();
+            node.place = op.place().cloned();
             node.calls = mem::take(&mut inside.ops);
             // One forward op may have several backward ones at a site.
             let mut forward: Vec<_> =
@@ -70,31 +73,31 @@ impl<'a> Folder<'a> {
             forward.dedup();
             if phase == Phase::Backward { forward.len() } else { node.times }
         } else {
-            children = self.children(inside, is_repeated || rolls || entries > 1);
+            children = self.children(inside, is_repeated || is_rolled || entries > 1);
             let entries = if phase == Phase::Forward { entries } else { 1 };
             node.times = times(&children).max(entries);
-            if rolls && node.times.is_multiple_of(entries) {
+            if is_rolled && node.times.is_multiple_of(entries) {
                 entries * usize::from(phase == Phase::Forward)
             } else {
                 node.times
             }
         };
-        Draft { node: Node { title, ..node }, children: in_runs(children), passes }
+        Draft { node: Node { title, ..node }, children: in_batches(children), passes }
     }
 
-    /// Follows a group for as long as its ops stay together, noting the turns in `chain`.
+    /// Follows a group for as long as its ops stay together, and adds the segments to `chain`.
     fn descend(
         &self,
         mut group: Group<'a>,
-        chain: &mut Vec<(Turn<'a>, Option<&'a str>)>,
+        chain: &mut Vec<(Segment<'a>, Option<&'a str>)>,
     ) -> Group<'a> {
-        while group.turn.kind != Kind::Site {
+        while group.segment.kind != Kind::Site {
             let Ok([only]) = <[_; 1]>::try_from(self.split(&group)) else { break };
-            // The only thing in a phase is not the phase.
-            if only.turn.kind == Kind::Site && chain[0].0.kind == Kind::Phase {
+            // A phase with a single site keeps a box of its own.
+            if only.segment.kind == Kind::Site && chain[0].0.kind == Kind::Phase {
                 break;
             }
-            chain.push((only.turn, only.last_name));
+            chain.push((only.segment, only.last_name));
             group = only;
         }
         group
@@ -107,24 +110,24 @@ impl<'a> Folder<'a> {
     }
 }
 
-/// What to call a node that stands for a chain of turns: by its modules, its loop or its function.
-fn name<'a>(chain: &[(Turn<'a>, Option<&'a str>)]) -> (Kind, String, Option<&'a Place>) {
-    let of = |kind| chain.iter().filter(move |(turn, _)| turn.kind == kind);
-    let module = |(turn, last): &(Turn<'_>, Option<&str>)| match last {
-        Some(last) => format!("{}-{last}", turn.name),
-        None => turn.name.to_owned(),
+/// What to call a node that stands for a chain of segments: by its modules, its loop or its function.
+fn name<'a>(chain: &[(Segment<'a>, Option<&'a str>)]) -> (Kind, String, Option<&'a Place>) {
+    let of = |kind| chain.iter().filter(move |(segment, _)| segment.kind == kind);
+    let module = |(segment, last): &(Segment<'_>, Option<&str>)| match last {
+        Some(last) => format!("{}-{last}", segment.name),
+        None => segment.name.to_owned(),
     };
     let modules = of(Kind::Module).map(module).collect::<Vec<_>>().join(".");
-    let kind = chain.iter().map(|(turn, _)| turn.kind).max().unwrap_or_default();
-    let named = of(kind).next_back().map(|(turn, _)| turn);
-    let place = named.and_then(|turn| turn.place);
+    let kind = chain.iter().map(|(segment, _)| segment.kind).max().unwrap_or_default();
+    let named = of(kind).next_back().map(|(segment, _)| segment);
+    let place = named.and_then(|segment| segment.place);
     let title = match (kind, named, place) {
         (Kind::Loop, _, Some(place)) => format!("loop at {place}"),
-        (Kind::Function, Some(turn), _) => format!("{}()", turn.name),
-        (Kind::Phase, Some(turn), _) => turn.name.to_owned(),
+        (Kind::Function, Some(segment), _) => format!("{}()", segment.name),
+        (Kind::Phase, Some(segment), _) => segment.name.to_owned(),
         _ => modules,
     };
-    (kind, title, place.or(chain.iter().rev().find_map(|(turn, _)| turn.place)))
+    (kind, title, place.or(chain.iter().rev().find_map(|(segment, _)| segment.place)))
 }
 
 /// How often a group ran: as often as most of its children did.
@@ -135,12 +138,12 @@ fn times(children: &[Draft]) -> usize {
     counts.chunk_by(usize::eq).max_by_key(|equal| equal.len()).map_or(1, |equal| equal[0])
 }
 
-fn in_runs(children: Vec<Draft>) -> Vec<Draft> {
+fn in_batches(children: Vec<Draft>) -> Vec<Draft> {
     if children.len() <= MAX_CHILDREN {
         return children;
     }
-    let (length, mut rest) = (children.len().div_ceil(RUNS).max(RUNS), children.into_iter());
-    let run = |number: usize| {
+    let (length, mut rest) = (children.len().div_ceil(BATCHES).max(BATCHES), children.into_iter());
+    let batch = |number: usize| {
         let members: Vec<_> = rest.by_ref().take(length).collect();
         let (first, last) = (&members.first()?.node, &members.last()?.node);
         let end = |node: &Node, is_first| match node.title.split_once(" … ") {
@@ -150,9 +153,9 @@ fn in_runs(children: Vec<Draft>) -> Vec<Draft> {
         let title = format!("{} … {}", end(first, true), end(last, false));
         let (key, times, first) = (key(3, number), times(&members), first.first);
         let node = Node { key, title, times, first, ..Node::default() };
-        Some(Draft { node, children: in_runs(members), passes: times })
+        Some(Draft { node, children: in_batches(members), passes: times })
     };
-    (0..).map_while(run).collect()
+    (0..).map_while(batch).collect()
 }
 
 fn place(draft: Draft, parent: usize, nodes: &mut Vec<Node>) {
@@ -171,15 +174,19 @@ fn sum_up(nodes: &mut [Node], trace: &StepTrace, marks: &[Option<Mark>]) {
         let (before, [node, ..]) = nodes.split_at_mut(position) else { continue };
         for &at in &node.calls {
             let op = &trace.ops[at];
-            (node.ops, node.last) = (node.ops + 1, at);
+            node.ops += 1;
+            node.last = at;
             node.duration_ns =
                 node.duration_ns.saturating_add(op.duration_ns.saturating_sub(op.nested_ns));
             node.bytes = node.bytes.saturating_add(op.bytes());
-            marks[at].into_iter().for_each(|mark| node.marked[mark as usize] += 1);
+            if let Some(mark) = marks[at] {
+                node.marked[mark as usize] += 1;
+            }
         }
         node.place = node.place.take().or_else(|| trace.ops[node.first].place().cloned());
         let parent = &mut before[node.parent];
-        (parent.ops, parent.last) = (parent.ops + node.ops, parent.last.max(node.last));
+        parent.ops += node.ops;
+        parent.last = parent.last.max(node.last);
         parent.duration_ns = parent.duration_ns.saturating_add(node.duration_ns);
         parent.bytes = parent.bytes.saturating_add(node.bytes);
         parent.marked.iter_mut().zip(node.marked).for_each(|(sum, marked)| *sum += marked);

@@ -1,4 +1,4 @@
-//! The part of an outline that is on show, and the edges between its nodes.
+//! The part of a folded graph that is drawn, and the edges between its nodes.
 
 use std::cmp::Reverse;
 
@@ -6,21 +6,21 @@ use dltop_analysis::StepTrace;
 use dltop_trace::Phase;
 use foldhash::HashMap;
 
-use super::{Kind, Outline, ROOT};
+use super::{FoldedGraph, Kind, ROOT};
 
-/// About as many nodes as can be taken in at once.
-const A_DOZEN: usize = 12;
-const MAX_OUTSIDERS: usize = 3;
-const MAX_EARLIER: usize = 4;
-const MAX_BOUNDS: usize = 12;
+/// About as many nodes as a reader can follow at once.
+const COMFORTABLE_NODES: usize = 12;
+const MAX_EXTERNAL: usize = 3;
+const MAX_EARLIER_INPUTS: usize = 4;
+const MAX_EXTERNAL_AROUND_OPS: usize = 12;
 
-/// Nodes of which none holds another, with what they read.
+/// A cut through the tree of nodes: no node in it holds another. It includes the nodes they read.
 #[derive(Debug, Default)]
 #[non_exhaustive]
 pub struct Cut {
-    /// What lies outside, and then the nodes in the order in which they first ran.
+    /// The external items, and then the nodes in the order in which they first ran.
     pub items: Vec<Item>,
-    /// Pairs of positions in `items`. The first is the lesser, and the second reads it.
+    /// Pairs of positions in `items`. The first is the lower position, and the second item reads it.
     pub edges: Vec<(usize, usize)>,
     /// The items that also read a later item or themselves, from an earlier pass.
     pub carried: Vec<usize>,
@@ -32,7 +32,7 @@ pub enum Item {
     /// A node.
     Node(usize),
     /// A node outside the cut, whose result is read inside.
-    Outsider(usize),
+    External(usize),
     /// An input of an op that no op of this step made.
     Earlier {
         /// The op.
@@ -48,28 +48,30 @@ impl Item {
     /// Its node, if it has one.
     pub fn node(self) -> Option<usize> {
         match self {
-            Self::Node(node) | Self::Outsider(node) => Some(node),
+            Self::Node(node) | Self::External(node) => Some(node),
             Self::Earlier { .. } => None,
         }
     }
 }
 
-impl Outline {
-    /// The nodes under `focus` to unfold at first: those that hold much, while a dozen boxes will do.
+impl FoldedGraph {
+    /// The nodes under `focus` to unfold at first: the largest, up to about a dozen boxes.
     pub fn worth_unfolding(&self, focus: usize) -> Vec<usize> {
         let (mut shown, mut unfolded) = (self.nodes[focus].children.clone(), Vec::new());
         loop {
             let plain = shown.iter().map(|&at| &self.nodes[at]).filter(|it| it.kind != Kind::Phase);
-            let in_sight: usize = plain.map(|node| node.ops).sum();
+            let visible_ops: usize = plain.map(|node| node.ops).sum();
             let fits = |&(_, &at): &(usize, &usize)| {
                 let node = &self.nodes[at];
                 let is_alone = shown.len() == 1;
                 let is_rolled = node.times > self.nodes[node.parent].times;
-                let is_plain = !matches!(node.kind, Kind::Phase | Kind::Run) && !is_rolled;
-                let is_large = node.ops * 3 > in_sight;
+                let is_plain = !matches!(node.kind, Kind::Phase | Kind::Batch) && !is_rolled;
+                let is_large = node.ops * 3 > visible_ops;
                 !node.children.is_empty()
                     && (is_alone
-                        || is_plain && is_large && shown.len() + node.children.len() <= A_DOZEN + 1)
+                        || is_plain
+                            && is_large
+                            && shown.len() + node.children.len() <= COMFORTABLE_NODES + 1)
             };
             let candidates = shown.iter().enumerate().filter(fits);
             let Some((position, &node)) = candidates.max_by_key(|&(_, &at)| self.nodes[at].ops)
@@ -81,7 +83,7 @@ impl Outline {
         }
     }
 
-    /// What lies under `focus`, with the nodes that are unfolded replaced by their children.
+    /// The children of `focus`, with each unfolded node replaced by its own children.
     pub fn cut(&self, trace: &StepTrace, focus: usize, is_unfolded: impl Fn(usize) -> bool) -> Cut {
         let (mut shown, mut pending) = (Vec::new(), self.nodes[focus].children.clone());
         while let Some(node) = pending.pop() {
@@ -91,19 +93,20 @@ impl Outline {
             }
         }
         let around: Vec<_> = self.ancestry(focus).collect();
-        let outsider = |site: usize| {
-            // A phase's box would say nothing of what is read from it.
+        let external = |site: usize| {
+            // A box for a whole phase would not show which result is read.
             let is_outermost = |&node: &usize| {
                 let parent = self.nodes[node].parent;
                 around.contains(&parent) || self.nodes[parent].kind == Kind::Phase
             };
-            let is_alike = focus != ROOT && self.phase(site, trace) == self.phase(focus, trace);
-            self.ancestry(site).find(is_outermost).filter(|_| is_alike).map(Item::Outsider)
+            let is_same_phase =
+                focus != ROOT && self.phase(site, trace) == self.phase(focus, trace);
+            self.ancestry(site).find(is_outermost).filter(|_| is_same_phase).map(Item::External)
         };
-        self.connect(trace, shown, outsider, Vec::new(), MAX_OUTSIDERS)
+        self.connect(trace, shown, external, Vec::new(), MAX_EXTERNAL)
     }
 
-    /// The sites of some ops, and every input that comes from no other of them.
+    /// The sites of some ops, and every input that none of those ops produced.
     pub fn cut_around(&self, trace: &StepTrace, ops: &[usize]) -> Cut {
         let mut sites: Vec<_> = ops.iter().filter_map(|&op| self.site_of(op)).collect();
         sites.sort_unstable();
@@ -125,23 +128,29 @@ impl Outline {
             }
         }
         // A box for each weight of a large model would hide its ops.
-        if known.len() > MAX_EARLIER
+        if known.len() > MAX_EARLIER_INPUTS
             && let Some(&(Item::Earlier { op, input, .. }, site)) = earlier.first()
         {
             earlier = vec![(Item::Earlier { op, input, others: known.len() - 1 }, site)];
         }
-        self.connect(trace, sites, |site| Some(Item::Outsider(site)), earlier, MAX_BOUNDS)
+        self.connect(
+            trace,
+            sites,
+            |site| Some(Item::External(site)),
+            earlier,
+            MAX_EXTERNAL_AROUND_OPS,
+        )
     }
 
-    /// `outsider` gives the box for a site that is under none of `shown`. `earlier` holds further
+    /// `external` returns the box for a site that is under none of `shown`. `earlier` holds further
     /// boxes, each with a site that reads it.
     fn connect(
         &self,
         trace: &StepTrace,
         mut shown: Vec<usize>,
-        outsider: impl Fn(usize) -> Option<Item>,
+        external: impl Fn(usize) -> Option<Item>,
         earlier: Vec<(Item, usize)>,
-        most_outside: usize,
+        max_external: usize,
     ) -> Cut {
         shown.sort_by_key(|&node| self.nodes[node].first);
         let mut holders = vec![None; self.nodes.len()];
@@ -152,9 +161,9 @@ impl Outline {
         let (mut links, mut crossings) = (Vec::new(), HashMap::default());
         for &(from, to) in &self.edges {
             let Some(reader) = holders[to] else { continue };
-            let producer = holders[from].map(Item::Node).or_else(|| outsider(from));
+            let producer = holders[from].map(Item::Node).or_else(|| external(from));
             let (Some(producer), phase) = (producer, self.phase(from, trace)) else { continue };
-            // The backward pass reads nearly all of the forward one. Only the last of it is drawn.
+            // The backward pass reads nearly all of the forward one. Only the latest read is drawn.
             if phase == Phase::Forward && self.phase(to, trace) == Phase::Backward {
                 let latest = crossings.entry(reader).or_insert((from, producer));
                 if self.nodes[from].last > self.nodes[latest.0].last {
@@ -176,7 +185,7 @@ impl Outline {
         });
         let mut items = Vec::new();
         for &(item, _) in outside {
-            if !items.contains(&item) && items.len() < most_outside {
+            if !items.contains(&item) && items.len() < max_external {
                 items.push(item);
             }
         }

@@ -1,4 +1,4 @@
-//! The two ways to each op: through functions and loops, and through modules.
+//! The two paths to each op: through functions and loops, and through modules.
 
 use dltop_analysis::{Place, StackFrame, StepTrace, TracedOp};
 use dltop_trace::{Phase, Sees};
@@ -8,12 +8,12 @@ use super::Kind;
 use crate::flame::phase_name;
 use crate::key;
 
-/// Deeper frames and modules are passed over.
+/// Deeper frames and modules are left out.
 const MAX_DEPTH: usize = 96;
 
-/// One turn on the way to an op through the code.
+/// A phase, function, loop or module on the path to an op.
 #[derive(Clone, Copy)]
-pub(super) struct Turn<'a> {
+pub(super) struct Segment<'a> {
     pub key: u64,
     pub kind: Kind,
     pub name: &'a str,
@@ -22,7 +22,7 @@ pub(super) struct Turn<'a> {
 
 #[derive(Default)]
 pub(super) struct Path<'a> {
-    pub code: Vec<Turn<'a>>,
+    pub code: Vec<Segment<'a>>,
     pub modules: Vec<&'a str>,
 }
 
@@ -38,7 +38,7 @@ impl<'a> Paths<'a> {
         let mut known = HashMap::default();
         let mut last_formula = None;
         for (at, op) in ops.iter().map(|&at| (at, &trace.ops[at])) {
-            // The adding up of gradients would otherwise cut every module of the backward pass apart.
+            // Gradient accumulation would otherwise cut every module of the backward pass apart.
             last_formula = op
                 .forward_position
                 .map(|_| op)
@@ -61,26 +61,26 @@ impl<'a> Paths<'a> {
 
 fn path<'a>(op: &'a TracedOp, trace: &StepTrace) -> Path<'a> {
     let name = phase_name(op.phase);
-    let mut code = vec![Turn { key: key(0, name), kind: Kind::Phase, name, place: None }];
+    let mut code = vec![Segment { key: key(0, name), kind: Kind::Phase, name, place: None }];
     if op.phase != Phase::Optimizer {
-        code.extend(turns(&op.frames, trace).take(MAX_DEPTH));
+        code.extend(segments(&op.frames, trace).take(MAX_DEPTH));
     }
     let modules = op.module.iter().flat_map(|scope| scope.split('.')).take(MAX_DEPTH).collect();
     Path { code, modules }
 }
 
-fn turns<'a>(frames: &'a [StackFrame], trace: &StepTrace) -> impl Iterator<Item = Turn<'a>> {
-    // Where only some stacks are whole, callers would part ops that belong together.
+fn segments<'a>(frames: &'a [StackFrame], trace: &StepTrace) -> impl Iterator<Item = Segment<'a>> {
+    // Where only some stacks are whole, callers would separate ops that belong together.
     let is_whole = trace.sees.contains(Sees::WHOLE_STACKS);
     let outermost = if is_whole { 0 } else { frames.len().saturating_sub(1) };
     frames[outermost..].iter().flat_map(move |frame| {
         let (place, caller) = (&frame.place, frame.caller.filter(|_| is_whole));
         let name = place.function.as_deref().unwrap_or(place.file_name());
         let function = key(0, (caller, &place.file, name));
-        let call = Turn { key: function, kind: Kind::Function, name, place: Some(place) };
+        let call = Segment { key: function, kind: Kind::Function, name, place: Some(place) };
         let loops = frame.loops.iter().filter(|(id, _)| !trace.step_loops.contains(id));
         let runs_the_steps = loops.clone().count() < frame.loops.len();
-        let loops = loops.map(move |(id, place)| Turn {
+        let loops = loops.map(move |(id, place)| Segment {
             key: key(function, id),
             kind: Kind::Loop,
             name,
