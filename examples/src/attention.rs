@@ -1,7 +1,7 @@
 //! An encoder-decoder with attention learns to sort.
 //!
 //! The decoder projects the encoder's states to keys for every token that it puts out, though
-//! those states do not change while it decodes. The mended form projects them once.
+//! those states do not change while it decodes. The fixed version projects them once.
 
 use dltop_runtime::{
     AdamW, Embedding, Generator, Linear, Module, Optimizer, Result, Tensor, module,
@@ -54,7 +54,7 @@ impl Sorter {
         Ok(contexts)
     }
 
-    fn decode_mended(&self, memory: &Tensor, previous: &Tensor) -> Result<Vec<Tensor>> {
+    fn decode_fixed(&self, memory: &Tensor, previous: &Tensor) -> Result<Vec<Tensor>> {
         let mut state = Tensor::zeros(&[BATCH, 1, WIDTH])?;
         let mut contexts = Vec::new();
         let keys = self.key.forward(memory)?;
@@ -70,10 +70,10 @@ impl Sorter {
         self.cell.forward(&joined)?.tanh()
     }
 
-    fn loss(&self, batch: &Batch, mended: bool) -> Result<Tensor> {
+    fn loss(&self, batch: &Batch, fixed: bool) -> Result<Tensor> {
         let memory = self.encode(&batch.numbers)?;
-        let contexts = if mended {
-            self.decode_mended(&memory, &batch.previous)?
+        let contexts = if fixed {
+            self.decode_fixed(&memory, &batch.previous)?
         } else {
             self.decode(&memory, &batch.previous)?
         };
@@ -120,7 +120,7 @@ pub fn train(options: &Options) -> Result<(), Failure> {
     let mut model = Sorter::new(&mut generator)?;
     let mut optimizer = AdamW::new(5e-4);
     let mut progress = Progress::new("loss", options);
-    while progress.goes_on() {
+    while progress.has_more_steps() {
         let loss = model.loss(&Batch::draw(&mut generator)?, options.fixed)?;
         progress.report(loss.item()?)?;
         optimizer.step(model.parameters(), &loss.backward()?)?;

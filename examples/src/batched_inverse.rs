@@ -1,7 +1,7 @@
 //! Inverts a batch of covariance matrices.
 //!
-//! It does so one matrix at a time, and each inversion takes a workspace and gives it back. The
-//! mended form passes the whole batch, which takes one. The pool hands the same one out again.
+//! It does so one matrix at a time, and each inversion allocates a workspace and frees it. The
+//! fixed version passes the whole batch, which allocates one. The pool reuses one instead.
 
 use dltop_runtime::{Generator, Result, Tensor, end_step};
 
@@ -25,7 +25,7 @@ pub fn train(options: &Options) -> Result<(), Failure> {
     let mut generator = Generator::new(3);
     let noise = Tensor::eye(SIZE)?;
     let mut progress = Progress::new("checksum", options);
-    while progress.goes_on() {
+    while progress.has_more_steps() {
         let factors = generator.uniform(&[BATCH, SIZE, 4], -1.0, 1.0)?;
         let covariances = (factors.matmul(&factors.transpose(1, 2)?) + &noise)?;
         let inverses =

@@ -1,7 +1,7 @@
 //! A beam search over a recurrent language model.
 //!
 //! To extend a hypothesis, it runs the model over all of its tokens again, though it ran all but
-//! the last a moment ago. The mended form carries the states along, as one batch. The operation
+//! the last a moment ago. The fixed version carries the states along, as one batch. The operation
 //! cache finds the shared prefixes by itself, because equal tokens are equal tensors.
 
 use dltop_runtime::{Embedding, Generator, Gru, Linear, Result, Tensor, end_step, no_grad};
@@ -46,18 +46,18 @@ impl Model {
         Tensor::concat(&states, 0)
     }
 
-    fn carry_on(&self, beam: &[Hypothesis]) -> Result<Tensor> {
+    fn extend(&self, beam: &[Hypothesis]) -> Result<Tensor> {
         let states: Vec<_> = beam.iter().map(|hypothesis| &hypothesis.state).collect();
         let tokens: Vec<_> = beam.iter().flat_map(|it| it.tokens.last().copied()).collect();
         self.advance(&Tensor::concat(&states, 0)?, &tokens)
     }
 
     /// The score of the best continuation of `prompt`.
-    fn search(&self, prompt: &Tensor, mended: bool) -> Result<f32> {
+    fn search(&self, prompt: &Tensor, fixed: bool) -> Result<f32> {
         let tokens = prompt.argmax()?.to_vec()?;
         let mut beam = vec![Hypothesis { tokens, score: 0.0, state: prompt.clone() }];
         for _ in 0..LENGTH {
-            let states = if mended { self.carry_on(&beam)? } else { self.replay(prompt, &beam)? };
+            let states = if fixed { self.extend(&beam)? } else { self.replay(prompt, &beam)? };
             let (gains, next) = self.output.forward(&states)?.log_softmax()?.top_k(BEAM, -1)?;
             let mut candidates = Vec::new();
             for (at, (gain, token)) in
@@ -83,7 +83,7 @@ pub fn train(options: &Options) -> Result<(), Failure> {
         output: Linear::new(WIDTH, TOKENS, &mut generator)?,
     };
     let mut progress = Progress::new("checksum", options);
-    while progress.goes_on() {
+    while progress.has_more_steps() {
         let prompt = generator.normal(&[1, WIDTH], 1.0)?;
         progress.report(no_grad(|| model.search(&prompt, options.fixed))?)?;
         end_step();

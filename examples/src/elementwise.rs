@@ -1,6 +1,6 @@
 //! A field relaxes towards a source: `a = a * b + c`, a hundred times.
 //!
-//! Each product and each sum is a new tensor, which is read once and dropped. The mended form
+//! Each product and each sum is a new tensor, which is read once and dropped. The fixed version
 //! writes in place. Fusion does better than either: it makes one pass for the whole loop.
 
 use dltop_runtime::{Generator, Result, Tensor, end_step};
@@ -20,7 +20,7 @@ fn relax(mut field: Tensor, decay: &Tensor, source: &Tensor) -> Result<Tensor> {
     Ok(field)
 }
 
-fn relax_mended(mut field: Tensor, decay: &Tensor, source: &Tensor) -> Result<Tensor> {
+fn relax_fixed(mut field: Tensor, decay: &Tensor, source: &Tensor) -> Result<Tensor> {
     for _ in 0..ROUNDS {
         field.mul_assign(decay)?;
         field.add_assign(source)?;
@@ -33,10 +33,10 @@ pub fn train(options: &Options) -> Result<(), Failure> {
     let decay = generator.uniform(&SHAPE, 0.9, 0.99)?;
     let mut field = generator.uniform(&SHAPE, 0.0, 1.0)?;
     let mut progress = Progress::new("checksum", options);
-    while progress.goes_on() {
+    while progress.has_more_steps() {
         let source = generator.uniform(&SHAPE, 0.0, 0.1)?;
         field = if options.fixed {
-            relax_mended(field, &decay, &source)?
+            relax_fixed(field, &decay, &source)?
         } else {
             relax(field, &decay, &source)?
         };

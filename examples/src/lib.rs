@@ -1,4 +1,4 @@
-//! Training programs on the dltop runtime, each in a wasteful and a mended form.
+//! Training programs on the dltop runtime, each in a wasteful and a fixed version.
 
 mod attention;
 mod batched_inverse;
@@ -19,7 +19,7 @@ use std::path::PathBuf;
 pub struct Options {
     /// How many steps to train for. With none, it trains until it is killed.
     pub steps: Option<u64>,
-    /// Runs the mended form, which does no redundant work.
+    /// Runs the fixed version, which does no redundant work.
     pub fixed: bool,
     /// The file that `transformer` learns from, in place of its own few lines.
     pub text: Option<PathBuf>,
@@ -70,7 +70,11 @@ pub static DEMOS: &[Demo] = &[
         batched_inverse,
         "Matrices are inverted one by one, each with a workspace of its own"
     ),
-    demo!("elementwise", elementwise, "`a = a * b + c` in a loop takes new memory for every op"),
+    demo!(
+        "elementwise",
+        elementwise,
+        "`a = a * b + c` in a loop allocates new memory for every op"
+    ),
     demo!("softmax", softmax, "Many small softmaxes of one shape are each planned anew"),
     demo!("warm-up", warm_up, "A data pipeline loads its vocabulary again in every epoch"),
     demo!(

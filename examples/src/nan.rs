@@ -1,7 +1,7 @@
 //! Learns to tell which of some patterns a noisy sample is, while its temperature falls.
 //!
 //! The softmax is written by hand. As the scores grow, `exp` overflows, and inf / inf is NaN. The
-//! mended form uses `log_softmax`, which subtracts the greatest score first.
+//! fixed version uses `log_softmax`, which subtracts the largest score first.
 
 use dltop_runtime::{AdamW, Generator, Linear, Optimizer, Result, Tensor};
 
@@ -14,7 +14,7 @@ const BATCH: usize = 256;
 const WIDTH: usize = 128;
 const CLASSES: usize = 32;
 const COOLING: f32 = 0.5;
-const LEAST_TEMPERATURE: f32 = 0.01;
+const MIN_TEMPERATURE: f32 = 0.01;
 
 fn loss_by_hand(scores: &Tensor, labels: &Tensor) -> Result<Tensor> {
     let weights = scores.exp()?;
@@ -35,14 +35,14 @@ pub fn train(options: &Options) -> Result<(), Failure> {
     let mut progress = Progress::new("loss", options);
     let mut temperature = 1.0_f32;
     let loss_of = if options.fixed { stable_loss } else { loss_by_hand };
-    while progress.goes_on() {
+    while progress.has_more_steps() {
         let labels = generator.indices(&[BATCH], CLASSES)?;
         let samples = (patterns.embedding(&labels)? + generator.normal(&[BATCH, WIDTH], 1.0)?)?;
         let scores = (model.forward(&samples)? / temperature)?;
         let loss = loss_of(&scores, &labels.unsqueeze(1)?)?;
         progress.report(loss.item()?)?;
         optimizer.step(model.parameters(), &loss.backward()?)?;
-        temperature = (temperature * COOLING).max(LEAST_TEMPERATURE);
+        temperature = (temperature * COOLING).max(MIN_TEMPERATURE);
     }
     progress.finish()
 }

@@ -19,7 +19,7 @@ impl Progress {
         Self { figure, latest: f32::NAN, done: 0, steps: options.steps }
     }
 
-    pub fn goes_on(&self) -> bool {
+    pub fn has_more_steps(&self) -> bool {
         self.steps.is_none_or(|steps| self.done < steps)
     }
 

@@ -1,7 +1,7 @@
 //! Turns the scores of many small requests into probabilities.
 //!
 //! Each call works out its result's layout, its loops and its share of threads, though all calls
-//! have one signature. The mended form makes one call for all requests. The plan cache keeps the
+//! have one signature. The fixed version makes one call for all requests. The plan cache keeps the
 //! plan instead.
 
 use dltop_runtime::{Generator, Result, Tensor, end_step};
@@ -26,7 +26,7 @@ fn answer_each(scores: &Tensor) -> Result<Tensor> {
 pub fn train(options: &Options) -> Result<(), Failure> {
     let mut generator = Generator::new(9);
     let mut progress = Progress::new("checksum", options);
-    while progress.goes_on() {
+    while progress.has_more_steps() {
         let scores = generator.uniform(&[REQUESTS, HEADS, CHOICES], -3.0, 3.0)?;
         let answers = if options.fixed { scores.softmax()? } else { answer_each(&scores)? };
         progress.report(answers.mul(&scores)?.mean()?.item()?)?;

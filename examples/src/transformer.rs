@@ -1,7 +1,7 @@
 //! A transformer learns to predict the next byte of a text, and then writes some of its own.
 //!
 //! It works out the encoding of every token's position in every step, though that never changes.
-//! The mended form does so once. The operation cache keeps it from step to step.
+//! The fixed version does so once. The operation cache keeps it from step to step.
 
 use std::io::{self, Write};
 
@@ -90,7 +90,7 @@ pub fn train(options: &Options) -> Result<(), Failure> {
     let mut optimizer = AdamW::new(2e-3);
     let mut progress = Progress::new("loss", options);
     let first_row = encode_positions(1)?;
-    while progress.goes_on() {
+    while progress.has_more_steps() {
         let starts = (0..BATCH).map(|_| generator.below(text.len() - LENGTH));
         let rows: Vec<_> = starts.flat_map(|start| tokens(&text[start..=start + LENGTH])).collect();
         let rows = Tensor::from_slice(&rows, &[BATCH, LENGTH + 1])?;

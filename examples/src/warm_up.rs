@@ -1,6 +1,6 @@
 //! A bag-of-words classifier, fed by workers that look words up in a large vocabulary.
 //!
-//! It builds its pipeline anew for each epoch, vocabulary included. The mended form builds it once.
+//! It builds its pipeline anew for each epoch, vocabulary included. The fix is to build it once.
 //! Warm-up loads an equal vocabulary only once in a process, and only where words are looked up:
 //! with `--processes`, never in the parent.
 
@@ -77,7 +77,7 @@ pub fn train(options: &Options) -> Result<(), Failure> {
     let mut optimizer = AdamW::new(0.02);
     let mut progress = Progress::new("loss", options);
     let mut kept = None;
-    while progress.goes_on() {
+    while progress.has_more_steps() {
         let mut loader = match kept.take() {
             Some(loader) => loader,
             None => pipeline(&reviews, options)?,
@@ -87,7 +87,7 @@ pub fn train(options: &Options) -> Result<(), Failure> {
             let loss = model.forward(&batch[0])?.mean_along(1)?.cross_entropy(&batch[1])?;
             progress.report(loss.item()?)?;
             optimizer.step(model.parameters(), &loss.backward()?)?;
-            if !progress.goes_on() {
+            if !progress.has_more_steps() {
                 break;
             }
         }

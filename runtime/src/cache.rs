@@ -1,7 +1,7 @@
 //! The operation cache.
 //!
-//! It notes every result's identity, but holds a result only once its source has been seen to
-//! repeat. Code that repeats nothing therefore keeps its memory.
+//! It records every result's identity, but holds a result only once its op site has been seen to
+//! repeat. Code that repeats nothing therefore uses no extra memory.
 
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
@@ -14,24 +14,24 @@ use crate::context::Site;
 use crate::statistics::COUNTERS;
 use crate::{Mechanism, Tensor};
 
-/// The notes after which the cache ages by itself, for a program that marks no steps.
+/// The cache ages by itself after this many results, for a program that marks no steps.
 const GENERATION_LIMIT: usize = 1 << 16;
 
-/// A source that has not repeated for this many generations is no longer held.
-const PATIENCE: u64 = 2;
+/// Results of an op site that has not repeated for this many generations are no longer held.
+const MAX_IDLE_GENERATIONS: u64 = 2;
 
 /// One op at one place in the program. A layer runs many ops for one line, of which few may repeat.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Source([usize; 2]);
+pub(crate) struct OpSite([usize; 2]);
 
-impl Source {
+impl OpSite {
     pub fn new(site: Site, op: &'static str) -> Self {
         Self([std::ptr::from_ref(site).addr(), op.as_ptr().addr()])
     }
 }
 
 struct Entry {
-    source: Source,
+    op_site: OpSite,
     used_in: u64,
     flops: usize,
     hits: u32,
@@ -40,7 +40,7 @@ struct Entry {
 
 impl Entry {
     /// The work that each held byte is expected to save, and then the result's age to break ties.
-    fn worth(&self) -> Option<(u64, u64)> {
+    fn retention_score(&self) -> Option<(u64, u64)> {
         let storage = &self.result.as_ref()?.storage;
         let saved = self.flops as f64 * f64::from(self.hits.saturating_add(1));
         // The bits of floats that are not negative order as the floats do.
@@ -50,13 +50,13 @@ impl Entry {
 
 pub(crate) struct Cache {
     entries: DashMap<Identity, Entry, RandomState>,
-    /// The generation in which each source last repeated.
-    repeating: DashMap<Source, u64, RandomState>,
+    /// The generation in which each op site last repeated.
+    repeating: DashMap<OpSite, u64, RandomState>,
     generation: AtomicU64,
-    notes: AtomicUsize,
+    records: AtomicUsize,
     held_bytes: AtomicUsize,
-    /// The least that all tensors have held since graphs were last looked over.
-    least_live_bytes: AtomicUsize,
+    /// The minimum of the live tensor bytes since graphs were last released.
+    min_live_bytes: AtomicUsize,
     budget: AtomicUsize,
 }
 
@@ -64,18 +64,18 @@ pub(crate) static CACHE: LazyLock<Cache> = LazyLock::new(|| Cache {
     entries: DashMap::default(),
     repeating: DashMap::default(),
     generation: AtomicU64::new(0),
-    notes: AtomicUsize::new(0),
+    records: AtomicUsize::new(0),
     held_bytes: AtomicUsize::new(0),
-    least_live_bytes: AtomicUsize::new(usize::MAX),
+    min_live_bytes: AtomicUsize::new(usize::MAX),
     budget: AtomicUsize::new(256 << 20),
 });
 
-/// Sets the most bytes of results that the operation cache holds: 256 MiB at first.
+/// Sets the maximum bytes of results that the operation cache holds. The default is 256 MiB.
 ///
-/// Past the budget it lets go of those that save the least work for their size.
+/// Past the budget it evicts the results that save the least work for their size.
 pub fn set_cache_budget(bytes: usize) {
     CACHE.budget.store(bytes, Relaxed);
-    CACHE.keep_to_budget();
+    CACHE.evict_to_budget();
 }
 
 /// What the cache knows of a computation.
@@ -87,7 +87,7 @@ pub(crate) enum Lookup {
 }
 
 impl Cache {
-    pub fn look_up(&self, identity: Identity, asking: Source) -> Lookup {
+    pub fn look_up(&self, identity: Identity, caller: OpSite) -> Lookup {
         let Some(mut entry) = self.entries.get_mut(&identity) else { return Lookup::New };
         let generation = self.generation.load(Relaxed);
         let found = match &entry.result {
@@ -96,50 +96,52 @@ impl Cache {
         };
         let is_held = matches!(found, Lookup::Held(_));
         if !is_held || entry.hits == 0 || entry.used_in != generation {
-            self.repeating.insert(entry.source, generation);
+            self.repeating.insert(entry.op_site, generation);
         }
         entry.used_in = generation;
         if is_held {
             entry.hits = entry.hits.saturating_add(1);
             COUNTERS.cache_hits.add(1);
             COUNTERS.cache_flops_saved.add(entry.flops);
-        } else if asking != entry.source {
-            self.repeating.insert(asking, generation);
+        } else if caller != entry.op_site {
+            self.repeating.insert(caller, generation);
         }
         found
     }
 
-    /// Notes a result, and holds it if its source repeats.
-    pub fn note(&self, source: Source, result: &Tensor, flops: usize) {
-        let (caching, bytes) = (Mechanism::Cache.is_on(), result.storage.bytes());
+    /// Records a result, and holds it if its op site repeats.
+    pub fn record(&self, op_site: OpSite, result: &Tensor, flops: usize) {
+        let caching = Mechanism::Cache.is_on();
+        let bytes = result.storage.bytes();
         let hold =
-            caching && bytes <= self.budget.load(Relaxed) && self.repeating.contains_key(&source);
+            caching && bytes <= self.budget.load(Relaxed) && self.repeating.contains_key(&op_site);
         COUNTERS.cache_misses.add(caching.into());
         if hold {
             result.keep();
             self.held_bytes.fetch_add(bytes, Relaxed);
         }
         let used_in = self.generation.load(Relaxed);
-        let entry = Entry { source, used_in, flops, hits: 0, result: hold.then(|| result.clone()) };
+        let entry =
+            Entry { op_site, used_in, flops, hits: 0, result: hold.then(|| result.clone()) };
         let replaced = self.entries.insert(result.identity, entry);
         self.release(replaced.and_then(|entry| entry.result));
         if hold {
-            self.keep_to_budget();
+            self.evict_to_budget();
         }
         if hold && result.requires_grad() {
-            self.release_lonely_graphs();
+            self.release_unreferenced_graphs();
         }
-        if self.notes.fetch_add(1, Relaxed) == GENERATION_LIMIT {
+        if self.records.fetch_add(1, Relaxed) == GENERATION_LIMIT {
             self.age();
         }
     }
 
-    /// Forgets what the step just ended did not use, and lets go of every graph: the weights in it
+    /// Forgets what the step just ended did not use, and releases every graph, as the weights in it
     /// are about to change.
     pub fn age(&self) {
         let ended = self.generation.fetch_add(1, Relaxed);
-        self.notes.store(0, Relaxed);
-        self.repeating.retain(|_, repeated_in| *repeated_in + PATIENCE > ended);
+        self.records.store(0, Relaxed);
+        self.repeating.retain(|_, repeated_in| *repeated_in + MAX_IDLE_GENERATIONS > ended);
         let mut released = Vec::new();
         self.entries.retain(|_, entry| {
             let recent = entry.used_in >= ended;
@@ -159,11 +161,11 @@ impl Cache {
     }
 
     /// A small result can keep a large graph alive. So whenever tensors have grown by the budget,
-    /// it lets go of the graphs that nothing else leads to.
-    fn release_lonely_graphs(&self) {
+    /// this releases the graphs that only the cache refers to.
+    fn release_unreferenced_graphs(&self) {
         let live_bytes = || crate::statistics().live_bytes as usize;
         let now = live_bytes();
-        if now.saturating_sub(self.least_live_bytes.fetch_min(now, Relaxed))
+        if now.saturating_sub(self.min_live_bytes.fetch_min(now, Relaxed))
             <= self.budget.load(Relaxed)
         {
             return;
@@ -176,29 +178,30 @@ impl Cache {
                 .map(|result| (result.storage.origin.serial, *entry.key()))
         });
         let mut with_graphs: Vec<_> = with_graphs.collect();
-        // The latest go first, which may leave those that they were computed from lonely too.
+        // Release the newest first, which may leave their inputs unreferenced too.
         with_graphs.sort_unstable();
-        let is_lonely = |result: &mut Tensor| {
+        let is_unreferenced = |result: &mut Tensor| {
             result.node.as_ref().is_some_and(|node| Arc::strong_count(node) == 1)
         };
         for (_, identity) in with_graphs.into_iter().rev() {
             let evicted = self
                 .entries
                 .get_mut(&identity)
-                .and_then(|mut entry| entry.result.take_if(is_lonely));
+                .and_then(|mut entry| entry.result.take_if(is_unreferenced));
             COUNTERS.cache_evictions.add(evicted.iter().len());
             self.release(evicted);
         }
-        self.least_live_bytes.store(live_bytes(), Relaxed);
+        self.min_live_bytes.store(live_bytes(), Relaxed);
     }
 
     /// Evicts a quarter of the budget at once, as finding what to evict means reading every entry.
-    fn keep_to_budget(&self) {
+    fn evict_to_budget(&self) {
         let budget = self.budget.load(Relaxed);
         if self.held_bytes() <= budget {
             return;
         }
-        let held = self.entries.iter().filter_map(|entry| Some((entry.worth()?, *entry.key())));
+        let held =
+            self.entries.iter().filter_map(|entry| Some((entry.retention_score()?, *entry.key())));
         let mut held: Vec<_> = held.collect();
         held.sort_unstable();
         for (_, identity) in held {

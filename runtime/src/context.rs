@@ -66,7 +66,7 @@ pub(crate) fn in_phase<T>(phase: Phase, site: Site, body: impl FnOnce() -> T) ->
     Context { records_gradients: false, phase, site: Some(site), forward: None }.run(body)
 }
 
-/// Runs `body` without recording gradients on this thread, as inference wants.
+/// Runs `body` without recording gradients on this thread, for inference.
 pub fn no_grad<T>(body: impl FnOnce() -> T) -> T {
     Context { records_gradients: false, ..Context::current() }.run(body)
 }

@@ -1,8 +1,8 @@
 //! Devices, and the boundary between ops and kernels.
 //!
-//! An op checks shapes, takes its result's memory and says how its gradient is found. Only then
-//! does it call a kernel, through [`kernel!`]. The cache, the pool, plans and fusion all lie on the
-//! op's side, so a new back end is a variant here and a module with the functions that `cpu` has.
+//! An op checks shapes, allocates its result and defines its gradient. Only then does it call a
+//! kernel, through [`kernel!`]. The cache, the pool, plans and fusion all lie on the op's side, so
+//! a new back end is a variant here and a module with the functions that `cpu` has.
 
 use std::cell::Cell;
 use std::sync::LazyLock;
@@ -11,7 +11,7 @@ use std::{env, fmt};
 
 use dltop_trace::events::WORKER_VARIABLE;
 
-use crate::error::{Error, Refusal, Result};
+use crate::error::{Error, OpError, Result};
 use crate::{cuda, settings};
 
 const VARIABLE: &str = "DLTOP_DEVICE";
@@ -34,7 +34,7 @@ static DEFAULT_IS_CUDA: LazyLock<AtomicBool> = LazyLock::new(|| {
 });
 
 thread_local! {
-    static CHOSEN: Cell<Option<Device>> = const { Cell::new(None) };
+    static THREAD_DEVICE: Cell<Option<Device>> = const { Cell::new(None) };
 }
 
 impl Device {
@@ -46,7 +46,7 @@ impl Device {
     #[inline]
     pub fn current() -> Self {
         let default = || if DEFAULT_IS_CUDA.load(Relaxed) { Self::Cuda } else { Self::Cpu };
-        CHOSEN.get().unwrap_or_else(default)
+        THREAD_DEVICE.get().unwrap_or_else(default)
     }
 
     /// Its name, which `parse` takes.
@@ -57,30 +57,31 @@ impl Device {
         }
     }
 
-    /// Says what it is, or why it cannot be used. The first call loads its libraries.
+    /// Returns the device's description, or why it cannot be used. The first call loads its
+    /// libraries.
     #[track_caller]
     pub fn open(self) -> Result<&'static str> {
         match self {
             Self::Cpu => Ok("the processor"),
-            Self::Cuda => self.blame(cuda::driver::gpu().map(|gpu| gpu.description.as_str())),
+            Self::Cuda => self.wrap_error(cuda::driver::gpu().map(|gpu| gpu.description.as_str())),
         }
     }
 
-    /// Waits for the work that it has been given, and gives the error of any that has failed. To
-    /// read a tensor's values does the same.
+    /// Waits for the device's queued work, and returns the error of any that has failed. Reading a
+    /// tensor's values does the same.
     #[track_caller]
     pub fn synchronize(self) -> Result<()> {
         match self {
             Self::Cpu => Ok(()),
-            Self::Cuda => self.blame(cuda::synchronize()),
+            Self::Cuda => self.wrap_error(cuda::synchronize()),
         }
     }
 
     #[track_caller]
-    fn blame<T>(self, outcome: Result<T, Refusal>) -> Result<T> {
+    fn wrap_error<T>(self, outcome: Result<T, OpError>) -> Result<T> {
         match outcome {
             Ok(value) => Ok(value),
-            Err(refusal) => Err(Error::new(self.name(), &[], refusal)),
+            Err(cause) => Err(Error::new(self.name(), &[], cause)),
         }
     }
 }
@@ -119,10 +120,10 @@ pub fn on_device<T>(device: Device, body: impl FnOnce() -> T) -> T {
     struct Restore(Option<Device>);
     impl Drop for Restore {
         fn drop(&mut self) {
-            CHOSEN.set(self.0);
+            THREAD_DEVICE.set(self.0);
         }
     }
-    let _restore = Restore(CHOSEN.replace(Some(device)));
+    let _restore = Restore(THREAD_DEVICE.replace(Some(device)));
     body()
 }
 
@@ -131,7 +132,7 @@ fn is_worker() -> bool {
 }
 
 #[cold]
-pub(crate) fn mixed() -> Refusal {
+pub(crate) fn mixed_devices_error() -> OpError {
     "its tensors are on different devices: `to_device` moves one".into()
 }
 

@@ -1,4 +1,4 @@
-//! What goes wrong in an op.
+//! The errors of ops.
 
 use std::panic::Location;
 
@@ -10,10 +10,10 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// An op was called wrongly. Its message names the op, the shapes and the caller's line.
 #[derive(Clone, thiserror::Error)]
 #[error("{}:{}: `{}`{}: {}", .0.caller.file(), .0.caller.line(), .0.op, list(&.0.shapes), .0.problem)]
-pub struct Error(Box<Facts>);
+pub struct Error(Box<Details>);
 
 #[derive(Clone)]
-struct Facts {
+struct Details {
     op: &'static str,
     shapes: Vec<Vec<usize>>,
     problem: String,
@@ -29,7 +29,7 @@ impl Error {
     #[cold]
     pub(crate) fn at(caller: Site, op: &'static str, shapes: &[&[usize]], problem: String) -> Self {
         let shapes = shapes.iter().map(|shape| shape.to_vec()).collect();
-        Self(Box::new(Facts { op, shapes, problem, caller }))
+        Self(Box::new(Details { op, shapes, problem, caller }))
     }
 
     /// The op that failed.
@@ -55,65 +55,68 @@ impl std::fmt::Debug for Error {
     }
 }
 
-/// Why an op refused its inputs. The call around it adds the op, the shapes and the line.
+/// Why an op failed. The call around it adds the op, the shapes and the line.
 #[derive(Clone, Debug)]
-pub(crate) struct Refusal(pub Box<str>);
+pub(crate) struct OpError(pub Box<str>);
 
-impl From<String> for Refusal {
+impl From<String> for OpError {
     fn from(problem: String) -> Self {
         Self(problem.into())
     }
 }
 
-impl From<&str> for Refusal {
+impl From<&str> for OpError {
     fn from(problem: &str) -> Self {
         Self(problem.into())
     }
 }
 
-/// The failure of an op inside another is the outer one's, which is the one that the program called.
-impl From<Error> for Refusal {
+/// An inner op's error is reported as the outer op's, which is the one that the program called.
+impl From<Error> for OpError {
     fn from(error: Error) -> Self {
         error.0.problem.into()
     }
 }
 
-impl From<Refusal> for String {
-    fn from(refusal: Refusal) -> Self {
-        refusal.0.into()
+impl From<OpError> for String {
+    fn from(cause: OpError) -> Self {
+        cause.0.into()
     }
 }
 
-/// Returns a [`Refusal`] with this message unless the condition holds.
+/// Returns an [`OpError`] with this message unless the condition holds.
 macro_rules! require {
     ($condition:expr, $($message:tt)+) => {
         let holds: bool = $condition;
         if !holds {
-            return Err($crate::error::Refusal::from(format!($($message)+)));
+            return Err($crate::error::OpError::from(format!($($message)+)));
         }
     };
 }
 pub(crate) use require;
 
 fn list(shapes: &[Vec<usize>]) -> String {
-    const MOST: usize = 8;
-    let mut shown: Vec<_> = shapes.iter().take(MOST).map(|shape| format!("{shape:?}")).collect();
-    shown.extend((shapes.len() > MOST).then(|| format!("{} more", shapes.len() - MOST)));
+    const MAX_SHOWN: usize = 8;
+    let mut shown: Vec<_> =
+        shapes.iter().take(MAX_SHOWN).map(|shape| format!("{shape:?}")).collect();
+    if shapes.len() > MAX_SHOWN {
+        shown.push(format!("{} more", shapes.len() - MAX_SHOWN));
+    }
     if shown.is_empty() { String::new() } else { format!(" of {}", shown.join(" and ")) }
 }
 
 /// Bad input that only a kernel can see.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Flaw {
+pub(crate) enum BadInput {
     Index,
     Divisor,
     Singular,
 }
 
-impl Flaw {
+impl BadInput {
     /// `value` is the index or the number of the matrix, and `limit` how many there are.
     #[cold]
-    pub fn refusal(self, value: i64, limit: usize) -> Refusal {
+    pub fn to_error(self, value: i64, limit: usize) -> OpError {
         match self {
             Self::Index => format!("index {value} is not in 0..{limit}").into(),
             Self::Divisor => "a divisor is 0".into(),

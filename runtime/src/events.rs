@@ -13,7 +13,7 @@ use tracing::{Level, debug, trace};
 use crate::Tensor;
 use crate::call::Call;
 use crate::context::{self, Context, Site};
-use crate::inspection::{self, Shown};
+use crate::inspection::{self, InspectedOp};
 use crate::layout::Layout;
 use crate::memory::{self, Origin};
 
@@ -30,26 +30,26 @@ pub(crate) struct Timing {
 }
 
 impl Timing {
-    /// The time now, if anybody listens to ops.
+    /// The time now, if a subscriber wants op events.
     #[inline]
     pub fn start() -> Option<Self> {
         tracing::event_enabled!(target: target::OP, Level::TRACE)
             .then(|| Self { started: Instant::now(), in_passes: IN_PASSES.get() })
     }
 
-    /// The time since, without the passes that ran in it.
+    /// The elapsed time, without the fused passes that ran meanwhile.
     fn own_ns(self) -> u64 {
         self.started.elapsed().saturating_sub(IN_PASSES.get() - self.in_passes).as_nanos() as u64
     }
 }
 
-/// Whether anybody wants to hear of repeats, which then must be found even with the cache off.
+/// Whether a subscriber wants repeats, which then must be found even with the cache off.
 #[inline]
 pub(crate) fn wants_redundant() -> bool {
     tracing::event_enabled!(target: target::REDUNDANT, Level::DEBUG)
 }
 
-/// Tells of a call that has ended, with its serial number and identity.
+/// Emits the event of a call that has ended, with its serial number and identity.
 pub(crate) fn op(
     call: &Call<'_>,
     flags: OpFlags,
@@ -68,7 +68,7 @@ pub(crate) fn op(
     let shape = results.first().map_or(&[][..], Tensor::shape);
     let (inputs, outputs) = operands.split_at(input_bytes);
     let ended = Ended { duration_ns, deferred, shape, inputs, outputs };
-    emit_op(Shown { call, results, written: None }, flags, numbers, ended);
+    emit_op(InspectedOp { call, results, written: None }, flags, numbers, ended);
 }
 
 /// An op that writes into a tensor, which is its first input and its result.
@@ -96,17 +96,23 @@ impl Write {
     }
 
     pub fn finish(self, target: &Tensor, call: &Call<'_>) {
-        let (duration_ns, mut operands) = (self.timing.own_ns(), Operands::new());
+        let duration_ns = self.timing.own_ns();
+        let mut operands = Operands::new();
         let Operand { origin, output, value, offset, flags, kind: () } = self.target;
         Operand { origin, output, value, offset, flags, kind: kind(target, &self.layout) }
             .encode(&mut operands);
         call.inputs.iter().for_each(|input| encode(input, TensorFlags::empty(), &mut operands));
         let input_bytes = operands.len();
         encode(target, TensorFlags::WRITTEN, &mut operands);
-        let (shape, (inputs, outputs)) = (target.shape(), operands.split_at(input_bytes));
+        let shape = target.shape();
+        let (inputs, outputs) = operands.split_at(input_bytes);
         let numbers = (target.storage.origin.serial, target.identity);
         emit_op(
-            Shown { call, results: std::slice::from_ref(target), written: Some(self.statistics) },
+            InspectedOp {
+                call,
+                results: std::slice::from_ref(target),
+                written: Some(self.statistics),
+            },
             call.flags,
             numbers,
             Ended { duration_ns, deferred: false, shape, inputs, outputs },
@@ -122,10 +128,18 @@ struct Ended<'a> {
     outputs: &'a [u8],
 }
 
-fn emit_op(op: Shown<'_>, flags: OpFlags, (serial, identity): (u64, Identity), ended: Ended<'_>) {
+fn emit_op(
+    op: InspectedOp<'_>,
+    flags: OpFlags,
+    (serial, identity): (u64, Identity),
+    ended: Ended<'_>,
+) {
     let (call, context) = (op.call, Context::current());
     // A result that was deferred just before the debugger came has no values to show.
-    let inspector = inspector().filter(|_| !ended.deferred).inspect(|_| op.compute());
+    let inspector = if ended.deferred { None } else { inspector() };
+    if inspector.is_some() {
+        op.compute();
+    }
     trace!(
         target: target::OP,
         op = call.name,
@@ -144,7 +158,9 @@ fn emit_op(op: Shown<'_>, flags: OpFlags, (serial, identity): (u64, Identity), e
         outputs = ended.outputs,
         inspected = inspector.map(|_| true),
     );
-    inspector.inspect(|inspector| inspector.op_ended(&op));
+    if let Some(inspector) = inspector {
+        inspector.op_ended(&op);
+    }
 }
 
 fn encode(tensor: &Tensor, flags: TensorFlags, field: &mut Operands) {
@@ -153,8 +169,8 @@ fn encode(tensor: &Tensor, flags: TensorFlags, field: &mut Operands) {
 
 fn describe<K>(tensor: &Tensor, mut flags: TensorFlags, kind: K) -> Operand<K> {
     flags.set(TensorFlags::REQUIRES_GRAD, tensor.requires_grad());
-    let (Origin { serial, output, value }, offset) =
-        (tensor.storage.origin, tensor.layout.offset());
+    let Origin { serial, output, value } = tensor.storage.origin;
+    let offset = tensor.layout.offset();
     Operand { origin: serial, output, value: value.to_bits(), offset: offset as u64, flags, kind }
 }
 
@@ -168,7 +184,7 @@ fn kind<'a>(tensor: &Tensor, layout: &'a Layout) -> Kind<'static, &'a [usize]> {
     }
 }
 
-/// Tells of a pass that has computed deferred ops, of which the last took the result.
+/// Emits the event of a pass that has computed deferred ops. The result is the last op's.
 pub(crate) fn pass(timing: Timing, shares: impl Iterator<Item = Share>) {
     let duration_ns = timing.own_ns();
     let mut ops = Vec::new();
@@ -177,14 +193,14 @@ pub(crate) fn pass(timing: Timing, shares: impl Iterator<Item = Share>) {
     IN_PASSES.set(timing.in_passes + timing.started.elapsed());
 }
 
-/// Tells how the cache answered for an op. `answer` is empty when the cache is off.
+/// Emits the events of a cache lookup. `cache_flags` is empty when the cache is off.
 #[inline]
-pub(crate) fn looked_up(op: &'static str, site: Site, answer: OpFlags, redundant: bool) {
+pub(crate) fn looked_up(op: &'static str, site: Site, cache_flags: OpFlags, redundant: bool) {
     let (file, line) = (site.file(), site.line());
-    let absorbed = answer.contains(OpFlags::CACHE_HIT);
+    let absorbed = cache_flags.contains(OpFlags::CACHE_HIT);
     if absorbed {
         debug!(target: target::HIT, op, file, line);
-    } else if answer.contains(OpFlags::CACHE_MISS) {
+    } else if cache_flags.contains(OpFlags::CACHE_MISS) {
         trace!(target: target::MISS, op, file, line);
     }
     if redundant {
@@ -204,7 +220,7 @@ pub(crate) fn planned(op: &'static str, signature: &[usize], origin: PlanOrigin,
 }
 
 #[inline]
-pub(crate) fn memory_taken(block: u64, bytes: u64, reused: bool, owner: Option<u64>) {
+pub(crate) fn memory_allocated(block: u64, bytes: u64, reused: bool, owner: Option<u64>) {
     let site = context::site;
     if reused {
         trace!(target: target::REUSE, block, bytes, owner, file = site().file(), line = site().line());
@@ -218,18 +234,18 @@ pub(crate) fn memory_freed(block: u64, bytes: u64, pooled: bool) {
     trace!(target: target::FREE, block, bytes, pooled);
 }
 
-/// Whether anybody wants the times of a GPU's work, which cost two of its events each.
+/// Whether a subscriber wants kernel times, which cost two CUDA events each.
 #[inline]
 pub(crate) fn wants_kernels() -> bool {
     tracing::event_enabled!(target: target::KERNEL, Level::TRACE)
 }
 
-/// Tells of work that the op or the pass which ends next on this thread has given a GPU.
+/// Emits a GPU launch, which belongs to the next op or pass to end on this thread.
 pub(crate) fn launched(launch: u64) {
     trace!(target: target::LAUNCH, launch);
 }
 
-/// Tells that a GPU has run a launch, which it started `age_ns` ago.
+/// Reports that a GPU has run a launch, which it started `age_ns` ago.
 pub(crate) fn kernel(launch: u64, kernel: &str, kind: KernelKind, age_ns: u64, duration_ns: u64) {
     trace!(target: target::KERNEL, launch, kernel, origin = u8::from(kind), age_ns, duration_ns);
 }
@@ -238,7 +254,7 @@ pub(crate) fn waited_for_device(duration: Duration) {
     debug!(target: target::SYNC, duration_ns = duration.as_nanos() as u64);
 }
 
-/// Tells that the program has read a tensor's values.
+/// Reports that the program has read a tensor's values.
 pub(crate) fn read(tensor: &Tensor) {
     trace!(target: target::READ, serial = tensor.storage.origin.serial);
 }

@@ -11,7 +11,7 @@ use dltop_trace::{LoadCause, Recipe};
 use crate::events::{self, Loaded};
 use crate::{Error, Result};
 
-/// The bytes of a file. dltop hears of the load, and so can tell when it repeats.
+/// The bytes of a file. dltop records the load, and so can tell when it repeats.
 #[track_caller]
 pub fn read_file(path: impl AsRef<Path>) -> Result<Vec<u8>> {
     read_for("read_file", path.as_ref())
@@ -27,7 +27,8 @@ pub(crate) fn read_for(op: &'static str, path: &Path) -> Result<Vec<u8>> {
         }
     };
     let whole = path::absolute(path).unwrap_or_else(|_| path.into());
-    let (resource, duration) = (&whole.to_string_lossy(), started.elapsed());
+    let resource = &whole.to_string_lossy();
+    let duration = started.elapsed();
     events::loaded(&Loaded {
         resource,
         version,
@@ -38,11 +39,12 @@ pub(crate) fn read_for(op: &'static str, path: &Path) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// With a number that changes when the file does.
+/// Returns the file's bytes, and a version number that changes when the file does.
 fn read(path: &Path) -> io::Result<(Vec<u8>, u64)> {
     let (mut file, mut bytes) = (File::open(path)?, Vec::new());
-    let about = file.metadata()?;
+    let metadata = file.metadata()?;
     file.read_to_end(&mut bytes)?;
-    let facts = [about.len() as i64, about.ino() as i64, about.mtime(), about.mtime_nsec()];
+    let facts =
+        [metadata.len() as i64, metadata.ino() as i64, metadata.mtime(), metadata.mtime_nsec()];
     Ok((bytes, Recipe::new("file").text(bytemuck::cast_slice(&facts)).finish().to_bits() as u64))
 }

@@ -26,7 +26,8 @@ fn host_bytes(tensor: &Tensor) -> Result<Cow<'_, [u8]>, &'static str> {
     })
 }
 
-/// Runs whatever was deferred before the debugger came. A failure is the program's to meet.
+/// Runs whatever was deferred before the debugger came. A failure is left for the program's own
+/// read to report.
 fn compute(tensor: &Tensor) {
     let _ = tensor.storage.buffer();
 }
@@ -38,14 +39,14 @@ pub(crate) fn measure(inspector: &dyn Inspector, tensor: &Tensor) -> Option<Stat
 }
 
 /// An op that has ended.
-pub(crate) struct Shown<'a> {
+pub(crate) struct InspectedOp<'a> {
     pub call: &'a Call<'a>,
     pub results: &'a [Tensor],
     /// For a write, whose result is also its first input: what that held before.
     pub written: Option<Option<Statistics>>,
 }
 
-impl Shown<'_> {
+impl InspectedOp<'_> {
     pub fn compute(&self) {
         self.call.inputs.iter().copied().chain(self.results).for_each(compute);
     }
@@ -53,7 +54,7 @@ impl Shown<'_> {
     fn tensor(&self, slot: Slot) -> Option<&Tensor> {
         match slot {
             Slot::Input(at) => {
-                let target = self.results.first().filter(|_| self.written.is_some());
+                let target = if self.written.is_some() { self.results.first() } else { None };
                 target.into_iter().chain(self.call.inputs.iter().copied()).nth(at as usize)
             }
             Slot::Output(at) => self.results.get(at as usize),
@@ -62,7 +63,7 @@ impl Shown<'_> {
     }
 }
 
-impl Operands for Shown<'_> {
+impl Operands for InspectedOp<'_> {
     fn view(&self, slot: Slot) -> Option<View<'_>> {
         self.tensor(slot).map(view)
     }
@@ -76,7 +77,7 @@ impl Operands for Shown<'_> {
     }
 
     fn before(&self, input: u32) -> Option<Statistics> {
-        self.written.flatten().filter(|_| input == 0)
+        if input == 0 { self.written.flatten() } else { None }
     }
 
     fn scalars(&self) -> Vec<Number> {

@@ -2,7 +2,7 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use crate::error::{Refusal, require};
+use crate::error::{OpError, require};
 
 pub(crate) type Axes = SmallVec<[usize; 5]>;
 
@@ -37,7 +37,7 @@ impl Layout {
     }
 
     /// Row-major, from the start of the memory.
-    pub fn dense(shape: &[usize]) -> Result<Self, Refusal> {
+    pub fn dense(shape: &[usize]) -> Result<Self, OpError> {
         Self::ordered(shape, 0..shape.len())
     }
 
@@ -45,7 +45,7 @@ impl Layout {
     pub fn ordered(
         shape: &[usize],
         order: impl DoubleEndedIterator<Item = usize>,
-    ) -> Result<Self, Refusal> {
+    ) -> Result<Self, OpError> {
         count(shape)?;
         let (mut strides, mut stride) = (Axes::from_slice(shape), 1);
         for axis in order.rev() {
@@ -55,10 +55,11 @@ impl Layout {
         Ok(Self::new(Axes::from_slice(shape), strides, 0))
     }
 
-    /// The layout for a result of `shape`, of the same rank, whose axes lie in memory as these do.
-    pub fn alike(&self, shape: &[usize]) -> Result<Self, Refusal> {
-        let stretched = self.axes().any(|(length, stride)| length > 1 && stride == 0);
-        if self.dense || stretched {
+    /// The layout for a result of `shape`, of the same rank, whose axes have the same memory order
+    /// as these.
+    pub fn with_same_axis_order(&self, shape: &[usize]) -> Result<Self, OpError> {
+        let is_broadcast = self.axes().any(|(length, stride)| length > 1 && stride == 0);
+        if self.dense || is_broadcast {
             return Self::dense(shape);
         }
         Self::ordered(shape, self.memory_order().into_iter())
@@ -90,9 +91,9 @@ impl Layout {
         self.dense
     }
 
-    /// Whether both have one shape, and put its elements equally far from their first.
+    /// Whether both have the same shape and equivalent strides. Their offsets may differ.
     #[inline]
-    pub fn lies_like(&self, other: &Self) -> bool {
+    pub fn same_layout_as(&self, other: &Self) -> bool {
         let agree = |((length, own), (_, other))| length == 1 || own == other;
         std::ptr::eq(self, other)
             || self.shape.iter().eq(other.shape())
@@ -106,7 +107,7 @@ impl Layout {
         order
     }
 
-    /// How a layout without gaps lies around `axis`.
+    /// Splits a layout without gaps around `axis`.
     pub fn split(&self, axis: usize) -> Split {
         let length = self.shape[axis];
         let inner = if length > 1 { self.strides[axis] } else { 1 };
@@ -114,21 +115,21 @@ impl Layout {
     }
 
     /// The axis that `axis` names, counting from the end when it is negative.
-    pub fn axis(&self, axis: isize) -> Result<usize, Refusal> {
+    pub fn axis(&self, axis: isize) -> Result<usize, OpError> {
         resolve(axis, self.shape.len())
     }
 
     /// The same memory seen as `shape`, with a stride of zero on each stretched axis.
-    pub fn broadcast(&self, shape: &[usize]) -> Result<Self, Refusal> {
-        let refusal = || format!("{:?} cannot be stretched to {shape:?}", self.shape);
-        let added = shape.len().checked_sub(self.shape.len()).ok_or_else(refusal)?;
+    pub fn broadcast(&self, shape: &[usize]) -> Result<Self, OpError> {
+        let mismatch = || format!("{:?} cannot be stretched to {shape:?}", self.shape);
+        let added = shape.len().checked_sub(self.shape.len()).ok_or_else(mismatch)?;
         count(shape)?;
         let mut strides: Axes = smallvec![0; shape.len()];
         for (axis, &length) in self.shape.iter().enumerate() {
             if length == shape[added + axis] {
                 strides[added + axis] = self.strides[axis];
             } else if length != 1 {
-                return Err(refusal().into());
+                return Err(mismatch().into());
             }
         }
         Ok(Self::new(Axes::from_slice(shape), strides, self.offset))
@@ -141,19 +142,20 @@ impl Layout {
         Self::new(shape, strides, self.offset)
     }
 
-    /// The same from the start of the memory.
+    /// This layout with an offset of zero.
     pub fn rebased(self) -> Self {
         Self { offset: 0, ..self }
     }
 
-    /// The same from another place in the memory.
+    /// This layout with another offset.
     pub fn starting_at(self, offset: usize) -> Self {
         Self { offset, ..self }
     }
 
     /// Every `step`th position of one axis, from `start` on. The caller has checked the bounds.
     pub fn slice(&self, axis: usize, start: usize, length: usize, step: usize) -> Self {
-        let (mut shape, mut strides) = (self.shape.clone(), self.strides.clone());
+        let mut shape = self.shape.clone();
+        let mut strides = self.strides.clone();
         shape[axis] = length;
         strides[axis] *= if length > 1 { step } else { 1 };
         Self::new(shape, strides, self.offset + start * self.strides[axis])
@@ -165,7 +167,10 @@ impl Layout {
         let mut own = self.axes().rev().filter(|&(length, _)| length != 1);
         // The evenly spaced run of elements that the next axes are cut from.
         let (mut left, mut stride) = (1, 1);
-        for (axis, &length) in shape.iter().enumerate().rev().filter(|_| self.elements > 0) {
+        for (axis, &length) in shape.iter().enumerate().rev() {
+            if self.elements == 0 {
+                break;
+            }
             while left % length != 0 {
                 let (next_length, next_stride) = own.next()?;
                 if left == 1 {
@@ -176,14 +181,18 @@ impl Layout {
                 left *= next_length;
             }
             strides[axis] = stride;
-            (left, stride) = (left / length, stride * length);
+            left /= length;
+            stride *= length;
         }
         Some(Self::new(Axes::from_slice(shape), strides, self.offset))
     }
 
     /// A batch of left factors as one tall matrix, if they share `right` and their strides allow.
     pub fn as_one_left_factor(&self, right: &Self) -> Option<Self> {
-        let (&depth, rows) = self.shape.split_last().filter(|_| right.shape.len() == 2)?;
+        if right.shape.len() != 2 {
+            return None;
+        }
+        let (&depth, rows) = self.shape.split_last()?;
         self.reshape(&[rows.iter().product(), depth])
     }
 
@@ -193,7 +202,7 @@ impl Layout {
 }
 
 /// Which of `rank` axes `axis` names, counting from the end when it is negative.
-pub(crate) fn resolve(axis: isize, rank: usize) -> Result<usize, Refusal> {
+pub(crate) fn resolve(axis: isize, rank: usize) -> Result<usize, OpError> {
     let found = if axis < 0 { rank.checked_add_signed(axis) } else { Some(axis as usize) };
     found.filter(|&found| found < rank).ok_or_else(|| format!("there is no axis {axis}").into())
 }
@@ -205,8 +214,8 @@ pub(crate) fn with_length(shape: &[usize], axis: usize, length: usize) -> Axes {
     shape
 }
 
-/// The number of elements in `shape`, unless it is past counting.
-pub(crate) fn count(shape: &[usize]) -> Result<usize, Refusal> {
+/// The number of elements in `shape`, or an error if that is too large.
+pub(crate) fn count(shape: &[usize]) -> Result<usize, OpError> {
     let nonempty =
         shape.iter().try_fold(1_usize, |count, &length| count.checked_mul(length.max(1)));
     match nonempty {
@@ -215,8 +224,8 @@ pub(crate) fn count(shape: &[usize]) -> Result<usize, Refusal> {
     }
 }
 
-/// The shape that two shapes both stretch to.
-pub(crate) fn broadcast_shapes(left: &[usize], right: &[usize]) -> Result<Axes, Refusal> {
+/// The shape that two shapes both broadcast to.
+pub(crate) fn broadcast_shapes(left: &[usize], right: &[usize]) -> Result<Axes, OpError> {
     let (long, short) = if left.len() >= right.len() { (left, right) } else { (right, left) };
     let mut shape = Axes::from_slice(long);
     for (joint, &length) in shape.iter_mut().rev().zip(short.iter().rev()) {

@@ -67,7 +67,7 @@ pub use step::{end_step, metric};
 pub use tensor::Tensor;
 pub use weights::{load_tensors, save_tensors};
 
-/// Locks whatever a panic on another thread left behind: nothing here is half-changed by one.
+/// Locks a mutex, ignoring poisoning: no panic leaves any state here half-changed.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

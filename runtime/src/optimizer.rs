@@ -23,7 +23,7 @@ pub trait Optimizer {
 pub struct Sgd {
     /// The size of a step.
     pub learning_rate: f32,
-    /// How much of the last step's direction is kept. 0 at first.
+    /// The momentum factor. The default is 0.
     pub momentum: f32,
     velocities: HashMap<u64, Tensor>,
 }
@@ -67,11 +67,12 @@ impl Optimizer for Sgd {
 pub struct AdamW {
     /// The size of a step.
     pub learning_rate: f32,
-    /// How slowly the mean of the gradient and of its square forget. 0.9 and 0.999 at first.
+    /// The decay rates of the running means of the gradient and of its square. The defaults are 0.9
+    /// and 0.999.
     pub betas: (f32, f32),
-    /// Keeps the divisor from zero. 1e-8 at first.
+    /// Added to the divisor to keep it from zero. The default is 1e-8.
     pub epsilon: f32,
-    /// The pull towards zero. 0.01 at first.
+    /// The decoupled weight decay. The default is 0.01.
     pub weight_decay: f32,
     /// For each parameter, its number of updates, and both means end to end.
     moments: HashMap<u64, (i32, Tensor)>,

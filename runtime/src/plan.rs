@@ -11,16 +11,16 @@ use lru::LruCache;
 use smallvec::SmallVec;
 
 use crate::cuda::driver::Module;
-use crate::error::Refusal;
+use crate::error::OpError;
 use crate::statistics::COUNTERS;
 use crate::{Mechanism, Tensor, events, lock, threads};
 
 const CAPACITY: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 
 /// An index table grows with its image, so plans for images of many sizes are bounded in bytes too.
-const MOST_TABLE_BYTES: usize = 256 << 20;
+const MAX_TABLE_BYTES: usize = 256 << 20;
 
-/// Kernels have places of their own, so that many shapes cannot push one out.
+/// Kernels have a cache of their own, so that plans for many shapes cannot evict one.
 const KERNEL_CAPACITY: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 
 /// A first build that is shorter than this is mostly cache misses, which a hit does not save. It is
@@ -29,7 +29,7 @@ const COLD_NS: u64 = 50_000;
 
 type Signature = SmallVec<[usize; 32]>;
 
-type Shelf<T> = LruCache<Box<[usize]>, T, RandomState>;
+type BySignature<T> = LruCache<Box<[usize]>, T, RandomState>;
 
 struct Entry {
     plan: Arc<dyn Any + Send + Sync>,
@@ -37,15 +37,16 @@ struct Entry {
     table_bytes: usize,
 }
 
-static KERNELS: LazyLock<Mutex<Shelf<Arc<Module>>>> =
+static KERNELS: LazyLock<Mutex<BySignature<Arc<Module>>>> =
     LazyLock::new(|| Mutex::new(LruCache::with_hasher(KERNEL_CAPACITY, RandomState::default())));
 
-static PLANS: LazyLock<Mutex<Shelf<Entry>>> =
+static PLANS: LazyLock<Mutex<BySignature<Entry>>> =
     LazyLock::new(|| Mutex::new(LruCache::with_hasher(CAPACITY, RandomState::default())));
 
-/// Sets the most plans that the plan cache holds: 256 at first. The least recently used go first.
+/// Sets the maximum number of plans in the plan cache. The default is 256. The least recently used
+/// are evicted first.
 ///
-/// They also go when the index tables of convolutions and poolings pass 256 MiB in all.
+/// Plans are also evicted when the index tables of convolutions and poolings pass 256 MiB in all.
 pub fn set_plan_capacity(plans: NonZeroUsize) {
     lock(&PLANS).resize(plans);
 }
@@ -56,19 +57,19 @@ pub(crate) fn planned<P: Any + Send + Sync>(
     op: &'static str,
     parameters: &[usize],
     inputs: &[&Tensor],
-    build: impl Fn() -> Result<P, Refusal>,
-) -> Result<Arc<P>, Refusal> {
+    build: impl Fn() -> Result<P, OpError>,
+) -> Result<Arc<P>, OpError> {
     planned_with_table(op, parameters, inputs, |_| 0, build)
 }
 
-/// The same for a plan that holds a table, whose size `table_bytes` gives.
+/// As [`planned`], for a plan that holds a table, whose size `table_bytes` gives.
 pub(crate) fn planned_with_table<P: Any + Send + Sync>(
     op: &'static str,
     parameters: &[usize],
     inputs: &[&Tensor],
     table_bytes: impl FnOnce(&P) -> usize,
-    build: impl Fn() -> Result<P, Refusal>,
-) -> Result<Arc<P>, Refusal> {
+    build: impl Fn() -> Result<P, OpError>,
+) -> Result<Arc<P>, OpError> {
     let mut signature = Signature::new();
     describe(op, parameters, inputs, &mut signature);
     let caching = Mechanism::Plans.is_on();
@@ -98,18 +99,18 @@ pub(crate) fn planned_with_table<P: Any + Send + Sync>(
     Ok(plan)
 }
 
-/// The GPU kernels that `signature` names. These are kept with the mechanism off too: to compile
-/// takes thousands of times as long as to launch.
+/// The GPU kernels that `signature` names. These are kept with the mechanism off too: compiling
+/// takes thousands of times as long as launching.
 pub(crate) fn compiled(
     signature: &[usize],
-    compile: impl FnOnce() -> Result<Module, Refusal>,
-) -> Result<Arc<Module>, Refusal> {
+    compile: impl FnOnce() -> Result<Module, OpError>,
+) -> Result<Arc<Module>, OpError> {
     if let Some(module) = lock(&KERNELS).get(signature) {
         return Ok(module.clone());
     }
     let module = Arc::new(compile()?);
     COUNTERS.kernels_compiled.add(1);
-    // To unload a module waits for the device, so it is dropped after the lock.
+    // Unloading a module waits for the device, so it is dropped after the lock.
     let _evicted = lock(&KERNELS).push(signature.into(), module.clone());
     Ok(module)
 }
@@ -122,7 +123,7 @@ fn keep(signature: &[usize], entry: Entry) {
     }
     // The sum costs less than the table did. The newest plan stays, however large.
     let mut held: usize = plans.iter().map(|(_, entry)| entry.table_bytes).sum();
-    while held > MOST_TABLE_BYTES && plans.len() > 1 {
+    while held > MAX_TABLE_BYTES && plans.len() > 1 {
         held -= plans.pop_lru().map_or(0, |(_, entry)| entry.table_bytes);
     }
 }

@@ -4,7 +4,7 @@ use std::f32::consts::TAU;
 
 use dltop_trace::OpFlags;
 
-use crate::call::{Call, Made};
+use crate::call::{Call, KernelOutput};
 use crate::memory::Stored;
 use crate::{Device, Error, Result, Tensor};
 
@@ -20,7 +20,7 @@ impl Generator {
         Self { state: seed }
     }
 
-    /// A whole number from 0 up to `limit`, which is left out.
+    /// A whole number from 0 up to, but not including, `limit`.
     pub fn below(&mut self, limit: usize) -> usize {
         ((u128::from(self.bits()) * limit as u128) >> 64) as usize
     }
@@ -58,7 +58,7 @@ impl Generator {
         draw("bernoulli", shape, || u8::from(self.fraction() < probability))
     }
 
-    /// A tensor of indices from 0 up to `limit`, which is left out.
+    /// A tensor of indices from 0 up to, but not including, `limit`.
     #[track_caller]
     pub fn indices(&mut self, shape: &[usize], limit: usize) -> Result<Tensor> {
         if limit == 0 || i64::try_from(limit).is_err() {
@@ -85,5 +85,5 @@ impl Generator {
 fn draw<T: Stored>(name: &'static str, shape: &[usize], next: impl FnMut() -> T) -> Result<Tensor> {
     Call::new(name, &[])
         .flags(OpFlags::IMPURE)
-        .run_constant(|| Made::listed(Device::current(), shape, next))
+        .run_constant(|| KernelOutput::listed(Device::current(), shape, next))
 }

@@ -23,11 +23,11 @@ macro_rules! counters {
         #[non_exhaustive]
         pub struct Statistics {
             $($(#[$doc])* pub $name: u64,)*
-            /// Blocks of memory taken from the system.
+            /// Blocks of memory allocated from the system.
             pub allocations: u64,
-            /// Blocks taken from the pool instead.
+            /// Blocks reused from the pool instead.
             pub pool_reuses: u64,
-            /// The bytes of those.
+            /// The bytes of the reused blocks.
             pub pool_bytes_saved: u64,
             /// Bytes in live tensors now, those that the cache holds included.
             pub live_bytes: u64,
@@ -64,7 +64,7 @@ counters! {
     cache_hits,
     /// Results that it was asked for and did not have.
     cache_misses,
-    /// Results that it let go of to stay within its budget.
+    /// Results that it evicted to stay within its budget.
     cache_evictions,
     /// The estimated floating-point operations of its hits, forward only.
     cache_flops_saved,
@@ -72,7 +72,7 @@ counters! {
     fused_ops,
     /// Passes that wrote over an input which nobody else held.
     passes_in_place,
-    /// The memory that those ops and passes did not take.
+    /// The memory that those ops and passes did not allocate.
     fusion_bytes_saved,
     /// Plans that the plan cache had.
     plan_hits,
@@ -86,6 +86,6 @@ counters! {
     loads,
     /// Resources that were shared in place of another load.
     loads_shared,
-    /// How long those had taken to load.
+    /// How long the shared resources had taken to load.
     load_ns_saved,
 }

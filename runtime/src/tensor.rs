@@ -6,7 +6,7 @@ use std::sync::Arc;
 use dltop_trace::{Identity, Recipe};
 
 use crate::autograd::Node;
-use crate::error::Refusal;
+use crate::error::OpError;
 use crate::layout::Layout;
 use crate::memory::{Storage, Stored};
 use crate::{DType, Device};
@@ -70,7 +70,10 @@ impl Tensor {
         if self.node.is_none() {
             return self.clone();
         }
-        Self { identity: Recipe::new("detach").input(self.identity).finish(), ..self.unlinked() }
+        Self {
+            identity: Recipe::new("detach").input(self.identity).finish(),
+            ..self.without_graph()
+        }
     }
 
     /// The result of an op that has nothing to do. Like any other, it has no graph under `no_grad`.
@@ -82,11 +85,11 @@ impl Tensor {
         }
     }
 
-    /// What a gradient's formula keeps of a tensor. Fusion will not optimise its memory away.
+    /// The copy that a backward function saves. Fusion will not optimise its memory away.
     #[inline]
     pub(crate) fn saved(&self) -> Self {
         self.keep();
-        self.unlinked()
+        self.without_graph()
     }
 
     /// Tells fusion that the values will be read again.
@@ -99,14 +102,14 @@ impl Tensor {
 
     /// A handle without the graph, for use where identities do not count.
     #[inline]
-    pub(crate) fn unlinked(&self) -> Self {
+    pub(crate) fn without_graph(&self) -> Self {
         let (storage, layout) = (self.storage.clone(), self.layout.clone());
         Self { storage, layout, identity: self.identity, node: None }
     }
 
     /// All of its memory, to be indexed through its layout by a kernel of the CPU.
     #[inline]
-    pub(crate) fn host<T: Stored>(&self) -> Result<&[T], Refusal> {
+    pub(crate) fn host<T: Stored>(&self) -> Result<&[T], OpError> {
         self.storage.buffer()?.host()
     }
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use safetensors::tensor::{Dtype, SafeTensors, TensorView};
 
 use crate::call::composite;
-use crate::error::{Refusal, Result, require};
+use crate::error::{OpError, Result, require};
 use crate::{DType, Tensor, files};
 
 const _: () = assert!(cfg!(target_endian = "little"), "safetensors files are little-endian");
@@ -18,7 +18,7 @@ pub fn save_tensors<'a>(
     tensors: impl IntoIterator<Item = (impl Into<String>, &'a Tensor)>,
 ) -> Result<()> {
     let path = path.as_ref();
-    let failed = |error| Refusal::from(format!("cannot write {}: {error}", path.display()));
+    let failed = |error| OpError::from(format!("cannot write {}: {error}", path.display()));
     composite("save_tensors", &[], || {
         let mut all = BTreeMap::new();
         for (name, tensor) in tensors {
@@ -57,7 +57,7 @@ pub fn load_tensors(path: impl AsRef<Path>) -> Result<BTreeMap<String, Tensor>> 
     })
 }
 
-fn convert(name: &str, view: &TensorView<'_>) -> Result<Tensor, Refusal> {
+fn convert(name: &str, view: &TensorView<'_>) -> Result<Tensor, OpError> {
     fn each<T, const N: usize>(bytes: &[u8], read: impl Fn([u8; N]) -> T) -> Vec<T> {
         bytes.as_chunks().0.iter().copied().map(read).collect()
     }

@@ -1,4 +1,4 @@
-//! What a backward pass gives.
+//! The result of a backward pass.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -20,7 +20,7 @@ impl Gradients {
         self.by_parameter.get(&parameter.parameter_id()?)
     }
 
-    /// Adds the gradients of another loss, as when a batch is taken in parts.
+    /// Adds the gradients of another loss, as when a batch is processed in parts.
     #[track_caller]
     pub fn accumulate(&mut self, more: Self) -> Result<()> {
         context::in_phase(Phase::Backward, context::site(), || {
@@ -34,8 +34,8 @@ impl Gradients {
         })
     }
 
-    /// Scales all gradients so that their joint Euclidean norm is at most `limit`. Gives the norm
-    /// that they had.
+    /// Scales all gradients so that their joint Euclidean norm is at most `limit`. Returns their
+    /// norm before scaling.
     #[track_caller]
     pub fn clip_norm(&mut self, limit: f32) -> Result<f32> {
         if limit.is_nan() || limit < 0.0 {
@@ -54,7 +54,7 @@ impl Gradients {
             let norm = total.item()?.sqrt();
             let factor = limit / (norm + 1e-6);
             if factor < 1.0 {
-                self.by_parameter.values_mut().try_for_each(|slope| slope.mul_assign(factor))?;
+                self.by_parameter.values_mut().try_for_each(|grad| grad.mul_assign(factor))?;
             }
             Ok(norm)
         })

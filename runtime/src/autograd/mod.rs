@@ -9,7 +9,7 @@ use dltop_trace::Phase;
 use smallvec::SmallVec;
 
 pub use gradients::Gradients;
-use sums::Sums;
+use sums::PendingGrads;
 
 use crate::call::next_serial;
 use crate::context::{self, Context, Site};
@@ -17,36 +17,40 @@ use crate::error::{Error, Result};
 use crate::{DType, Tensor};
 
 /// The gradient of each of an op's inputs.
-pub(crate) type Slopes = SmallVec<[Tensor; 3]>;
+pub(crate) type InputGrads = SmallVec<[Tensor; 3]>;
 
 type Inputs = SmallVec<[Option<Arc<Node>>; 2]>;
 
-/// How an op passes the gradient of its result on.
-pub(crate) trait Formula: Send + Sync + 'static {
-    /// Adds to the sum of each of `inputs` that is there.
-    fn pass_on<'a>(&self, gradient: &Tensor, inputs: &'a Inputs, sums: &mut Sums<'a>)
-    -> Result<()>;
-}
-
-/// A function from the result's gradient and an input's position to that input's gradient.
-pub(crate) struct Separately<F>(pub F);
-
-/// A function from the result's gradient to those of all inputs.
-pub(crate) struct Jointly<F>(pub F);
-
-/// A function that adds to an input's gradient so far, if there is one, and gives the sum. It
-/// spares an op whose gradient is mostly zeros from writing them.
-pub(crate) struct Cumulatively<F>(pub F);
-
-/// A parameter, which passes nothing on.
-struct Leaf;
-
-impl<F: Fn(&Tensor, usize) -> Result<Tensor> + Send + Sync + 'static> Formula for Separately<F> {
-    fn pass_on<'a>(
+/// An op's backward function, which propagates its result's gradient to its inputs.
+pub(crate) trait BackwardFn: Send + Sync + 'static {
+    /// Adds to the pending gradient of each input that requires one.
+    fn propagate<'a>(
         &self,
         gradient: &Tensor,
         inputs: &'a Inputs,
-        sums: &mut Sums<'a>,
+        sums: &mut PendingGrads<'a>,
+    ) -> Result<()>;
+}
+
+/// A function from the result's gradient and an input's position to that input's gradient.
+pub(crate) struct PerInput<F>(pub F);
+
+/// A function from the result's gradient to those of all inputs.
+pub(crate) struct AllInputs<F>(pub F);
+
+/// A function that adds to an input's gradient so far, if there is one, and returns the sum. It
+/// spares an op whose gradient is mostly zeros from writing them.
+pub(crate) struct Accumulating<F>(pub F);
+
+/// A parameter, which has no inputs to propagate to.
+struct Leaf;
+
+impl<F: Fn(&Tensor, usize) -> Result<Tensor> + Send + Sync + 'static> BackwardFn for PerInput<F> {
+    fn propagate<'a>(
+        &self,
+        gradient: &Tensor,
+        inputs: &'a Inputs,
+        sums: &mut PendingGrads<'a>,
     ) -> Result<()> {
         for (position, input) in inputs.iter().enumerate() {
             if let Some(input) = input {
@@ -57,29 +61,29 @@ impl<F: Fn(&Tensor, usize) -> Result<Tensor> + Send + Sync + 'static> Formula fo
     }
 }
 
-impl<F: Fn(&Tensor) -> Result<Slopes> + Send + Sync + 'static> Formula for Jointly<F> {
-    fn pass_on<'a>(
+impl<F: Fn(&Tensor) -> Result<InputGrads> + Send + Sync + 'static> BackwardFn for AllInputs<F> {
+    fn propagate<'a>(
         &self,
         gradient: &Tensor,
         inputs: &'a Inputs,
-        sums: &mut Sums<'a>,
+        sums: &mut PendingGrads<'a>,
     ) -> Result<()> {
-        let slopes = inputs.iter().zip(self.0(gradient)?);
-        slopes
-            .filter_map(|(input, slope)| Some((input.as_ref()?, slope)))
-            .try_for_each(|(input, slope)| sums.add(input, slope))
+        let grads = inputs.iter().zip(self.0(gradient)?);
+        grads
+            .filter_map(|(input, grad)| Some((input.as_ref()?, grad)))
+            .try_for_each(|(input, grad)| sums.add(input, grad))
     }
 }
 
-impl<F> Formula for Cumulatively<F>
+impl<F> BackwardFn for Accumulating<F>
 where
     F: Fn(&Tensor, usize, Option<Tensor>) -> Result<Tensor> + Send + Sync + 'static,
 {
-    fn pass_on<'a>(
+    fn propagate<'a>(
         &self,
         gradient: &Tensor,
         inputs: &'a Inputs,
-        sums: &mut Sums<'a>,
+        sums: &mut PendingGrads<'a>,
     ) -> Result<()> {
         for (position, input) in inputs.iter().enumerate() {
             if let Some(input) = input {
@@ -91,41 +95,52 @@ where
     }
 }
 
-impl Formula for Leaf {
-    fn pass_on<'a>(&self, _: &Tensor, _: &'a Inputs, _: &mut Sums<'a>) -> Result<()> {
+impl BackwardFn for Leaf {
+    fn propagate<'a>(&self, _: &Tensor, _: &'a Inputs, _: &mut PendingGrads<'a>) -> Result<()> {
         Ok(())
     }
 }
 
-/// A parameter, or an op on the way from one. It lives as long as a tensor leads to it.
-pub(crate) struct Node<F: ?Sized = dyn Formula> {
+/// A node of the autograd graph: a parameter, or an op computed from one. It lives as long as a
+/// tensor refers to it, directly or through other nodes.
+pub(crate) struct Node<F: ?Sized = dyn BackwardFn> {
     /// Greater than that of every node that it was computed from.
     serial: u64,
     inputs: Inputs,
     /// Where its op was called. A parameter has none.
     site: Option<Site>,
-    formula: F,
+    backward_fn: F,
 }
 
 impl Node {
     pub fn leaf() -> Arc<Self> {
-        Arc::new(Node { serial: next_serial(), inputs: Inputs::new(), site: None, formula: Leaf })
+        Arc::new(Node {
+            serial: next_serial(),
+            inputs: Inputs::new(),
+            site: None,
+            backward_fn: Leaf,
+        })
     }
 
-    /// `formula` must hold its tensors without their graphs, or a long one overflows the stack
-    /// when it is dropped.
+    /// `backward_fn` must hold its tensors without their graphs, or a long graph overflows the
+    /// stack when it is dropped.
     #[inline]
-    pub fn op(serial: u64, site: Site, inputs: &[&Tensor], formula: impl Formula) -> Arc<Self> {
+    pub fn op(
+        serial: u64,
+        site: Site,
+        inputs: &[&Tensor],
+        backward_fn: impl BackwardFn,
+    ) -> Arc<Self> {
         let inputs = match inputs {
             [left, right] => Inputs::from_buf([left.node.clone(), right.node.clone()]),
             _ => inputs.iter().map(|input| input.node.clone()).collect(),
         };
-        Arc::new(Node { serial, inputs, site: Some(site), formula })
+        Arc::new(Node { serial, inputs, site: Some(site), backward_fn })
     }
 }
 
 impl<F: ?Sized> Drop for Node<F> {
-    /// Takes the graph apart in a loop: it may be deeper than the stack.
+    /// Frees the graph in a loop, because recursion could overflow the stack.
     fn drop(&mut self) {
         // Unless a handle is its node's last, dropping it drops nothing else.
         let is_last = |input: &Arc<Node>| Arc::strong_count(input) == 1;
@@ -144,8 +159,8 @@ impl Tensor {
     /// gradient of. It equals no other tensor, whatever it holds.
     #[track_caller]
     pub fn trainable(&self) -> Result<Self> {
-        if let Err(refusal) = self.dtype().expect(DType::F32) {
-            return Err(Error::new("trainable", &[self.shape()], refusal));
+        if let Err(cause) = self.dtype().expect(DType::F32) {
+            return Err(Error::new("trainable", &[self.shape()], cause));
         }
         Ok(Self { node: Some(Node::leaf()), ..self.distinct_copy("trainable")? })
     }
@@ -164,7 +179,7 @@ impl Tensor {
         Err(Error::new("backward", &[self.shape()], problem))
     }
 
-    /// What tells this parameter from others, through all its updates.
+    /// An id that identifies this parameter across its updates.
     pub(crate) fn parameter_id(&self) -> Option<u64> {
         self.node.as_ref().filter(|node| node.site.is_none()).map(|node| node.serial)
     }
@@ -173,8 +188,8 @@ impl Tensor {
 fn differentiate(root: &Node, seed: Tensor) -> Result<Gradients> {
     let backward = Context::current();
     let mut gradients = Gradients::default();
-    let mut sums = Sums::new(root, seed);
-    // Newest first, so a node's gradient is whole when its turn comes.
+    let mut sums = PendingGrads::new(root, seed);
+    // Newest first, so a node's gradient is complete when it is visited.
     while let Some((node, gradient)) = sums.take_newest() {
         let serial = node.serial;
         if node.site.is_none() {
@@ -182,7 +197,7 @@ fn differentiate(root: &Node, seed: Tensor) -> Result<Gradients> {
             continue;
         }
         Context { site: node.site, forward: Some(serial), ..backward }
-            .run(|| node.formula.pass_on(&gradient, &node.inputs, &mut sums))?;
+            .run(|| node.backward_fn.propagate(&gradient, &node.inputs, &mut sums))?;
     }
     Ok(gradients)
 }

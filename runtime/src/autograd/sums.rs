@@ -1,4 +1,4 @@
-//! The gradients that a backward pass has yet to pass on.
+//! The gradients that a backward pass has yet to propagate.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -6,33 +6,33 @@ use std::collections::btree_map::Entry;
 use super::Node;
 use crate::{Result, Tensor};
 
-/// The gradients gathered so far, in the order of their nodes' serial numbers.
+/// The gradients accumulated so far, in the order of their nodes' serial numbers.
 ///
 /// Nearly all the work is on the newest few, for which a list is faster than a tree.
-pub(crate) struct Sums<'a> {
+pub(crate) struct PendingGrads<'a> {
     newest: Vec<(&'a Node, Tensor)>,
     older: BTreeMap<u64, (&'a Node, Tensor)>,
 }
 
-impl<'a> Sums<'a> {
-    const MOST_NEWEST: usize = 64;
+impl<'a> PendingGrads<'a> {
+    const MAX_NEWEST: usize = 64;
 
     pub(super) fn new(root: &'a Node, seed: Tensor) -> Self {
         Self { newest: vec![(root, seed)], older: BTreeMap::new() }
     }
 
     #[inline(always)]
-    pub(super) fn add(&mut self, node: &'a Node, slope: Tensor) -> Result<()> {
+    pub(super) fn add(&mut self, node: &'a Node, grad: Tensor) -> Result<()> {
         match self.position(node) {
-            Some(Ok(position)) => self.newest[position].1.accumulate(slope)?,
-            Some(Err(position)) => self.newest.insert(position, (node, slope)),
+            Some(Ok(position)) => self.newest[position].1.accumulate(grad)?,
+            Some(Err(position)) => self.newest.insert(position, (node, grad)),
             None => match self.older.entry(node.serial) {
-                Entry::Vacant(entry) => _ = entry.insert((node, slope)),
-                Entry::Occupied(entry) => entry.into_mut().1.accumulate(slope)?,
+                Entry::Vacant(entry) => _ = entry.insert((node, grad)),
+                Entry::Occupied(entry) => entry.into_mut().1.accumulate(grad)?,
             },
         }
-        if self.newest.len() > Self::MOST_NEWEST {
-            let oldest = self.newest.drain(..Self::MOST_NEWEST / 2);
+        if self.newest.len() > Self::MAX_NEWEST {
+            let oldest = self.newest.drain(..Self::MAX_NEWEST / 2);
             self.older.extend(oldest.map(|sum| (sum.0.serial, sum)));
         }
         Ok(())

@@ -5,8 +5,8 @@ use super::matmul::PRODUCTS_PER_NS;
 use super::matrix::{Base, Matrix, Target, multiply};
 use super::simd::{Source, each_vector, vectorized};
 use super::{rows, scratch, threads};
-use crate::call::Made;
-use crate::error::Refusal;
+use crate::call::KernelOutput;
+use crate::error::OpError;
 use crate::layout::Layout;
 use crate::memory::Buffer;
 use crate::{DType, Device, Tensor};
@@ -15,8 +15,12 @@ use crate::{DType, Device, Tensor};
 const BAND: usize = 32;
 
 /// `parts` are the queries, the keys and the values.
-pub(crate) fn forward(parts: [&Tensor; 3], causal: bool, layout: Layout) -> Result<Made, Refusal> {
-    Made::new(Device::Cpu, DType::F32, layout, |output, layout| {
+pub(crate) fn forward(
+    parts: [&Tensor; 3],
+    causal: bool,
+    layout: Layout,
+) -> Result<KernelOutput, OpError> {
+    KernelOutput::new(Device::Cpu, DType::F32, layout, |output, layout| {
         let job = Job::new(&parts, causal)?;
         let mut workspace = scratch(job.parts() * job.band_values())?;
         let outputs = job
@@ -36,47 +40,47 @@ pub(crate) fn forward(parts: [&Tensor; 3], causal: bool, layout: Layout) -> Resu
 pub(crate) fn backward(
     inputs: [&Tensor; 4],
     causal: bool,
-    slopes: [&mut Buffer; 3],
+    grads: [&mut Buffer; 3],
     layouts: &[Layout; 3],
-) -> Result<(), Refusal> {
-    let [for_queries, for_keys, for_values] = slopes;
-    for sums in [&mut *for_keys, &mut *for_values] {
+) -> Result<(), OpError> {
+    let [query_grads, key_grads, value_grads] = grads;
+    for sums in [&mut *key_grads, &mut *value_grads] {
         sums.host_mut::<f32>()?.fill(0.0);
     }
     if inputs[3].elements() == 0 {
-        return for_queries.host_mut::<f32>().map(|slopes| slopes.fill(0.0));
+        return query_grads.host_mut::<f32>().map(|grads| grads.fill(0.0));
     }
     let job = Job::new(&inputs, causal)?;
     let mut workspace = scratch(job.parts() * 2 * job.band_values())?;
     let outputs = job
-        .divide(for_queries, &layouts[0])?
-        .zip(job.divide(for_keys, &layouts[1])?)
-        .zip(job.divide(for_values, &layouts[2])?);
+        .divide(query_grads, &layouts[0])?
+        .zip(job.divide(key_grads, &layouts[1])?)
+        .zip(job.divide(value_grads, &layouts[2])?);
     let outputs = outputs.zip(workspace.host_mut::<f32>()?.chunks_mut(2 * job.band_values()));
     threads::for_each(
         outputs.enumerate(),
-        |(part, (((for_queries, for_keys), for_values), workspace))| {
-            let (weights, slopes) = workspace.split_at_mut(job.band_values());
+        |(part, (((query_grads, key_grads), value_grads), workspace))| {
+            let (weights, grads) = workspace.split_at_mut(job.band_values());
             job.for_each_band(part, |band| {
                 let weights = band.weights(weights);
                 let gradient = job.matrix(3, band.head).rows(band.start, weights.size[0]);
                 multiply(
-                    band.target(for_values, &layouts[2], 0),
+                    band.target(value_grads, &layouts[2], 0),
                     Base::Target,
                     weights.transposed(),
                     gradient,
                 );
-                let slopes = band.score_slopes(weights, gradient, slopes);
+                let grads = band.score_grads(weights, gradient, grads);
                 multiply(
-                    band.target(for_queries, &layouts[0], band.start),
+                    band.target(query_grads, &layouts[0], band.start),
                     Base::Zero,
-                    slopes,
+                    grads,
                     band.keys,
                 );
                 multiply(
-                    band.target(for_keys, &layouts[1], 0),
+                    band.target(key_grads, &layouts[1], 0),
                     Base::Target,
-                    slopes.transposed(),
+                    grads.transposed(),
                     band.queries,
                 );
             });
@@ -90,7 +94,7 @@ struct Job<'a> {
     causal: bool,
     groups: usize,
     /// The groups that each thread takes.
-    share: usize,
+    per_thread: usize,
 }
 
 /// Some queries of one head, with the keys and values that any of them sees.
@@ -107,23 +111,23 @@ struct Band<'a> {
 }
 
 impl<'a> Job<'a> {
-    fn new(tensors: &[&'a Tensor], causal: bool) -> Result<Self, Refusal> {
+    fn new(tensors: &[&'a Tensor], causal: bool) -> Result<Self, OpError> {
         let inputs = tensors
             .iter()
             .map(|it| Ok((it.host()?, &*it.layout)))
-            .collect::<Result<_, Refusal>>()?;
+            .collect::<Result<_, OpError>>()?;
         let groups = tensors[0].shape()[0];
         let products = (tensors[0].elements() / groups).saturating_mul(2 * tensors[1].shape()[2]);
         Ok(Self {
             inputs,
             causal,
             groups,
-            share: threads::share(groups, products / PRODUCTS_PER_NS),
+            per_thread: threads::items_per_thread(groups, products / PRODUCTS_PER_NS),
         })
     }
 
     fn parts(&self) -> usize {
-        self.groups.div_ceil(self.share)
+        self.groups.div_ceil(self.per_thread)
     }
 
     fn band_values(&self) -> usize {
@@ -134,8 +138,8 @@ impl<'a> Job<'a> {
         &self,
         output: &'b mut Buffer,
         layout: &Layout,
-    ) -> Result<std::slice::ChunksMut<'b, f32>, Refusal> {
-        Ok(output.host_mut()?.chunks_mut(self.share * layout.strides()[0]))
+    ) -> Result<std::slice::ChunksMut<'b, f32>, OpError> {
+        Ok(output.host_mut()?.chunks_mut(self.per_thread * layout.strides()[0]))
     }
 
     fn matrix(&self, input: usize, [group, head]: [usize; 2]) -> Matrix<'a> {
@@ -146,16 +150,18 @@ impl<'a> Job<'a> {
     }
 
     fn for_each_band(&self, part: usize, mut visit: impl FnMut(&Band<'a>)) {
-        let (first, heads) = (part * self.share, self.inputs[0].1.shape()[1]);
-        for head in (first..self.groups.min(first + self.share))
+        let first = part * self.per_thread;
+        let heads = self.inputs[0].1.shape()[1];
+        for head in (first..self.groups.min(first + self.per_thread))
             .flat_map(|group| (0..heads).map(move |head| [group, head]))
         {
             let [queries, keys, values] = [0, 1, 2].map(|input| self.matrix(input, head));
             for start in (0..queries.size[0]).step_by(BAND) {
                 let count = BAND.min(queries.size[0] - start);
                 let seen = if self.causal { keys.size[0].min(start + count) } else { keys.size[0] };
-                let (queries, keys, values) =
-                    (queries.rows(start, count), keys.rows(0, seen), values.rows(0, seen));
+                let queries = queries.rows(start, count);
+                let keys = keys.rows(0, seen);
+                let values = values.rows(0, seen);
                 visit(&Band {
                     head,
                     own_group: head[0] - first,
@@ -183,7 +189,8 @@ impl Band<'_> {
     }
 
     fn weights<'b>(&self, workspace: &'b mut [f32]) -> Matrix<'b> {
-        let ([count, seen], scale) = ([self.queries.size[0], self.keys.size[0]], self.scale());
+        let [count, seen] = [self.queries.size[0], self.keys.size[0]];
+        let scale = self.scale();
         let weights = &mut workspace[..count * seen];
         multiply(
             Target { values: weights, stride: seen },
@@ -193,17 +200,19 @@ impl Band<'_> {
         );
         vectorized!(|simd| {
             // One step for all rows before the next, so that the processor overlaps the rows.
-            let mut figures = [0.0; BAND];
-            for (query, row) in weights.chunks_exact_mut(seen).enumerate().filter(|_| self.causal) {
-                row[seen.min(self.start + query + 1)..].fill(f32::NEG_INFINITY);
+            let mut row_values = [0.0; BAND];
+            if self.causal {
+                for (query, row) in weights.chunks_exact_mut(seen).enumerate() {
+                    row[seen.min(self.start + query + 1)..].fill(f32::NEG_INFINITY);
+                }
             }
-            for (top, row) in figures.iter_mut().zip(weights.chunks_exact(seen)) {
-                *top = rows::greatest(simd, row);
+            for (max, row) in row_values.iter_mut().zip(weights.chunks_exact(seen)) {
+                *max = rows::max(simd, row);
             }
-            for (figure, row) in figures.iter_mut().zip(weights.chunks_exact_mut(seen)) {
-                *figure = rows::exponentials(simd, Source::Target, *figure, scale, row).recip();
+            for (value, row) in row_values.iter_mut().zip(weights.chunks_exact_mut(seen)) {
+                *value = rows::exponentials(simd, Source::Target, *value, scale, row).recip();
             }
-            for (&factor, row) in figures.iter().zip(weights.chunks_exact_mut(seen)) {
+            for (&factor, row) in row_values.iter().zip(weights.chunks_exact_mut(seen)) {
                 rows::scale(simd, row, factor);
             }
         });
@@ -211,29 +220,29 @@ impl Band<'_> {
     }
 
     /// The gradient for the products of queries and keys.
-    fn score_slopes<'b>(
+    fn score_grads<'b>(
         &self,
         weights: Matrix<'_>,
         gradient: Matrix<'_>,
         workspace: &'b mut [f32],
     ) -> Matrix<'b> {
         let ([count, seen], scale) = (weights.size, self.scale());
-        let slopes = &mut workspace[..count * seen];
+        let grads = &mut workspace[..count * seen];
         multiply(
-            Target { values: slopes, stride: seen },
+            Target { values: grads, stride: seen },
             Base::Zero,
             gradient,
             self.values.transposed(),
         );
-        vectorized!(|simd| for (slopes, weights) in
-            slopes.chunks_exact_mut(seen).zip(weights.values.chunks_exact(seen))
+        vectorized!(|simd| for (grads, weights) in
+            grads.chunks_exact_mut(seen).zip(weights.values.chunks_exact(seen))
         {
-            let mean = rows::dot(simd, slopes, weights);
+            let mean = rows::dot(simd, grads, weights);
             each_vector!(simd, seen, |at| {
-                let slope = (at.load(slopes) - mean) * at.load(weights) * scale;
-                at.store(slopes, slope);
+                let grad = (at.load(grads) - mean) * at.load(weights) * scale;
+                at.store(grads, grad);
             });
         });
-        Matrix::dense(slopes, weights.size)
+        Matrix::dense(grads, weights.size)
     }
 }

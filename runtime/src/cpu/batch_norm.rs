@@ -5,19 +5,19 @@ use std::sync::Arc;
 use super::blocks::Blocks;
 use super::simd::{each_vector, vectorized};
 use super::{copy, rows, scratch, threads};
-use crate::call::Made;
-use crate::error::Refusal;
+use crate::call::KernelOutput;
+use crate::error::OpError;
 use crate::layout::Split;
 use crate::plan::planned;
 use crate::{DType, Device, Tensor};
 
-/// The most values that are summed in single precision, and read twice while in the cache.
+/// The maximum number of values that are summed in single precision, and read twice while cached.
 const RUN: usize = 2048;
 
-/// The same in rows, when the channels lie last.
+/// That maximum in rows, for a channels-last layout.
 const ROWS: usize = 32;
 
-fn plan(input: &Tensor, training: bool) -> Result<Arc<Blocks>, Refusal> {
+fn plan(input: &Tensor, training: bool) -> Result<Arc<Blocks>, OpError> {
     planned("batch_norm", &[1, training.into()], &[input], || Blocks::new(&input.layout, 1, 4))
 }
 
@@ -30,7 +30,7 @@ struct Moments {
 }
 
 impl Moments {
-    /// Takes in `count` more values, by their own mean and squared distances from it.
+    /// Merges in `count` more values, given their mean and their sum of squared deviations.
     #[inline(always)]
     fn merge(&mut self, count: usize, (mean, squares): (f32, f32)) {
         let (count, distance) = (count as f64, f64::from(mean) - self.mean);
@@ -42,10 +42,10 @@ impl Moments {
 }
 
 /// Two rows: each channel's mean, and its variance.
-pub(crate) fn moments(input: &Tensor) -> Result<Made, Refusal> {
+pub(crate) fn moments(input: &Tensor) -> Result<KernelOutput, OpError> {
     let plan = plan(input, true)?;
     let Split { length: channels, inner, .. } = plan.split;
-    Made::dense(input, &[2, channels], |output, _| {
+    KernelOutput::dense(input, &[2, channels], |output, _| {
         let input = copy::arranged::<f32>(input, &plan.layout)?;
         let (means, variances) = output.host_mut::<f32>()?.split_at_mut(channels);
         let mut all = vec![Moments::default(); channels];
@@ -54,7 +54,7 @@ pub(crate) fn moments(input: &Tensor) -> Result<Made, Refusal> {
                 .chunks(ROWS * channels)
                 .for_each(|rows| merge_rows(rows, &mut all, means, variances));
         } else {
-            let share = threads::share(channels, input.len() / channels / 6);
+            let share = threads::items_per_thread(channels, input.len() / channels / 6);
             threads::for_each(all.chunks_mut(share).enumerate(), |(part, own)| {
                 vectorized!(|simd| for block in input.chunks_exact(channels * inner) {
                     for (moments, values) in
@@ -68,13 +68,14 @@ pub(crate) fn moments(input: &Tensor) -> Result<Made, Refusal> {
             });
         }
         for (moments, (mean, variance)) in all.iter().zip(means.iter_mut().zip(variances)) {
-            (*mean, *variance) = (moments.mean as f32, (moments.squares / moments.count) as f32);
+            *mean = moments.mean as f32;
+            *variance = (moments.squares / moments.count) as f32;
         }
         Ok(())
     })
 }
 
-/// Takes in rows of one value for each channel. `means` and `squares` are workspace.
+/// Merges in rows of one value for each channel. `means` and `squares` are workspace.
 fn merge_rows(values: &[f32], all: &mut [Moments], means: &mut [f32], squares: &mut [f32]) {
     let (channels, count) = (all.len(), values.len() / all.len());
     means.fill(0.0);
@@ -102,13 +103,16 @@ pub(crate) fn standardize(
     inputs: [&Tensor; 5],
     epsilon: f32,
     training: bool,
-) -> Result<Made, Refusal> {
+) -> Result<KernelOutput, OpError> {
     let plan = plan(inputs[0], training)?;
     let Split { length: channels, inner, .. } = plan.split;
-    Made::new(Device::Cpu, DType::F32, plan.layout.clone(), |output, layout| {
+    KernelOutput::new(Device::Cpu, DType::F32, plan.layout.clone(), |output, layout| {
         let input = copy::arranged::<f32>(inputs[0], layout)?;
         let vector = |position: usize| copy::dense::<f32>(inputs[position]);
-        let (weights, biases, means, variances) = (vector(1)?, vector(2)?, vector(3)?, vector(4)?);
+        let weights = vector(1)?;
+        let biases = vector(2)?;
+        let means = vector(3)?;
+        let variances = vector(4)?;
         let mut factors = scratch(channels)?;
         let factors = factors.host_mut::<f32>()?;
         for (channel, factor) in factors.iter_mut().enumerate() {
@@ -120,7 +124,9 @@ pub(crate) fn standardize(
             let width = if inner == 1 { channels } else { inner };
             let runs = output.chunks_exact_mut(width).zip(input.chunks_exact(width));
             vectorized!(|simd| for ((output, run), channel) in runs.zip((0..channels).cycle()) {
-                let (mean, factor, bias) = (means[channel], factors[channel], biases[channel]);
+                let mean = means[channel];
+                let factor = factors[channel];
+                let bias = biases[channel];
                 if inner == 1 {
                     each_vector!(simd, width, |at| {
                         let centred = at.load(run) - at.load(means);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::threads;
-use crate::error::Refusal;
+use crate::error::OpError;
 use crate::layout::{Layout, Split};
 
 pub(super) struct Blocks {
@@ -14,10 +14,14 @@ pub(super) struct Blocks {
 }
 
 impl Blocks {
-    pub fn new(input: &Layout, axis: usize, values_per_ns: usize) -> Result<Self, Refusal> {
-        let layout = Arc::new(input.alike(input.shape())?);
+    pub fn new(input: &Layout, axis: usize, values_per_ns: usize) -> Result<Self, OpError> {
+        let layout = Arc::new(input.with_same_axis_order(input.shape())?);
         let split = layout.split(axis);
         let block = split.length * split.inner;
-        Ok(Self { layout, split, part: threads::share(split.outer, block / values_per_ns) * block })
+        Ok(Self {
+            layout,
+            split,
+            part: threads::items_per_thread(split.outer, block / values_per_ns) * block,
+        })
     }
 }

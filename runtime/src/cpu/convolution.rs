@@ -6,36 +6,38 @@ use super::matmul::{PRODUCTS_PER_NS, multiply_shared};
 use super::matrix::{Base, Matrix};
 use super::taps::{self, Taps};
 use super::{copy, scratch, threads};
-use crate::call::Made;
-use crate::error::Refusal;
+use crate::call::KernelOutput;
+use crate::error::OpError;
 use crate::layout::{self, Layout};
-use crate::ops::Sweep;
+use crate::ops::WindowSpec;
 use crate::plan::planned_with_table;
 use crate::{DType, Device, Tensor};
 
 struct Plan {
     taps: Taps,
     layout: Arc<Layout>,
-    /// Of the filters as a matrix.
+    /// The size of the filters as a matrix.
     filters: [usize; 2],
-    /// Of an image's patches: a row for each value of a filter, and a column for each position.
+    /// The size of an image's patches: a row for each value of a filter, and a column for each
+    /// position.
     patches: [usize; 2],
     /// The images that each thread takes.
-    share: usize,
+    per_thread: usize,
 }
 
-/// `images` is how they lie in the memory that the plan's taps are used on.
+/// `images` is the layout of the memory that the plan's taps will index.
 fn plan(
     name: &'static str,
     inputs: [&Tensor; 2],
     images: &Layout,
-    sweep: Sweep,
-) -> Result<Arc<Plan>, Refusal> {
+    spec: WindowSpec,
+) -> Result<Arc<Plan>, OpError> {
     let table_bytes = |plan: &Plan| plan.taps.bytes();
-    planned_with_table(name, &sweep.arguments(), &inputs, table_bytes, || {
-        let (taps, batch) = (Taps::new(images, sweep)?, images.shape()[0]);
-        let (outputs, depth) = (inputs[1].shape()[0], inputs[1].shape()[1..].iter().product());
-        let layout = sweep.result_layout(images, outputs)?.into();
+    planned_with_table(name, &spec.arguments(), &inputs, table_bytes, || {
+        let (taps, batch) = (Taps::new(images, spec)?, images.shape()[0]);
+        let outputs = inputs[1].shape()[0];
+        let depth = inputs[1].shape()[1..].iter().product();
+        let layout = spec.result_layout(images, outputs)?.into();
         let patches = [depth, taps.positions()];
         let image_ns =
             layout::count(&patches)?.saturating_mul(outputs + PRODUCTS_PER_NS) / PRODUCTS_PER_NS;
@@ -44,7 +46,7 @@ fn plan(
             layout,
             filters: [outputs, depth],
             patches,
-            share: threads::share(batch, image_ns),
+            per_thread: threads::items_per_thread(batch, image_ns),
         })
     })
 }
@@ -78,17 +80,16 @@ impl Plan {
         &self,
         output: &mut [f32],
         work: impl Fn(usize, &mut [f32], &mut [f32]) + Sync,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), OpError> {
         let batch = self.layout.shape()[0];
-        let (each, mut workspace) = (
-            output.len() / batch,
-            scratch(batch.div_ceil(self.share).saturating_mul(self.patch_values()))?,
-        );
+        let each = output.len() / batch;
+        let mut workspace =
+            scratch(batch.div_ceil(self.per_thread).saturating_mul(self.patch_values()))?;
         let parts = output
-            .chunks_mut(self.share * each)
+            .chunks_mut(self.per_thread * each)
             .zip(workspace.host_mut::<f32>()?.chunks_mut(self.patch_values()));
         threads::for_each(parts.enumerate(), |(part, (output, patches))| {
-            for (image, output) in (part * self.share..).zip(output.chunks_exact_mut(each)) {
+            for (image, output) in (part * self.per_thread..).zip(output.chunks_exact_mut(each)) {
                 work(image, output, patches);
             }
         });
@@ -106,13 +107,14 @@ pub(crate) fn forward(
     images: &Tensor,
     filters: &Tensor,
     bias: Option<&Tensor>,
-    sweep: Sweep,
-) -> Result<Made, Refusal> {
-    let plan = plan("conv2d", [images, filters], &images.layout, sweep)?;
-    Made::new(Device::Cpu, DType::F32, plan.layout.clone(), |output, layout| {
-        let (pixels, filters) = (images.host::<f32>()?, copy::dense::<f32>(filters)?);
-        let (filters, bias) =
-            (Matrix::dense(&filters, plan.filters), bias.map(copy::dense::<f32>).transpose()?);
+    spec: WindowSpec,
+) -> Result<KernelOutput, OpError> {
+    let plan = plan("conv2d", [images, filters], &images.layout, spec)?;
+    KernelOutput::new(Device::Cpu, DType::F32, plan.layout.clone(), |output, layout| {
+        let pixels = images.host::<f32>()?;
+        let filters = copy::dense::<f32>(filters)?;
+        let filters = Matrix::dense(&filters, plan.filters);
+        let bias = bias.map(copy::dense::<f32>).transpose()?;
         plan.for_each_image(output.host_mut()?, |image, output, patches| {
             let patches = plan.unfold(pixels, &images.layout, image, patches);
             match bias.as_deref() {
@@ -137,26 +139,27 @@ pub(crate) fn forward(
     })
 }
 
-pub(crate) fn for_images(
+pub(crate) fn backward_images(
     gradient: &Tensor,
     images: &Tensor,
     filters: &Tensor,
-    sweep: Sweep,
-) -> Result<Made, Refusal> {
-    Made::dense(images, images.shape(), |output, layout| {
-        let plan = plan("conv2d_backward_images", [images, filters], layout, sweep)?;
-        let (gradient, filters) = (copy::dense::<f32>(gradient)?, copy::dense::<f32>(filters)?);
+    spec: WindowSpec,
+) -> Result<KernelOutput, OpError> {
+    KernelOutput::dense(images, images.shape(), |output, layout| {
+        let plan = plan("conv2d_backward_images", [images, filters], layout, spec)?;
+        let gradient = copy::dense::<f32>(gradient)?;
+        let filters = copy::dense::<f32>(filters)?;
         let filters = Matrix::dense(&filters, plan.filters).transposed();
-        plan.for_each_image(output.host_mut()?, |image, slopes, patches| {
+        plan.for_each_image(output.host_mut()?, |image, grads, patches| {
             multiply_shared(patches, Base::Zero, filters, plan.gradient_of(&gradient, image));
-            slopes.fill(0.0);
-            for (slopes, patches) in slopes
+            grads.fill(0.0);
+            for (grads, patches) in grads
                 .chunks_exact_mut(layout.strides()[1])
                 .zip(patches.chunks_exact(plan.taps.all().len()))
             {
                 for (&term, &offset) in patches.iter().zip(plan.taps.all()) {
-                    if let Some(slope) = slopes.get_mut(offset) {
-                        *slope += term;
+                    if let Some(grad) = grads.get_mut(offset) {
+                        *grad += term;
                     }
                 }
             }
@@ -164,22 +167,22 @@ pub(crate) fn for_images(
     })
 }
 
-pub(crate) fn for_filters(
+pub(crate) fn backward_filters(
     gradient: &Tensor,
     images: &Tensor,
     filters: &Tensor,
-    sweep: Sweep,
-) -> Result<Made, Refusal> {
-    Made::dense(filters, filters.shape(), |output, _| {
-        let plan = plan("conv2d", [images, filters], &images.layout, sweep)?;
-        let (gradient, mut workspace) =
-            (copy::dense::<f32>(gradient)?, scratch(plan.patch_values())?);
-        let slopes = output.host_mut::<f32>()?;
-        slopes.fill(0.0);
+    spec: WindowSpec,
+) -> Result<KernelOutput, OpError> {
+    KernelOutput::dense(filters, filters.shape(), |output, _| {
+        let plan = plan("conv2d", [images, filters], &images.layout, spec)?;
+        let gradient = copy::dense::<f32>(gradient)?;
+        let mut workspace = scratch(plan.patch_values())?;
+        let grads = output.host_mut::<f32>()?;
+        grads.fill(0.0);
         for image in 0..images.shape()[0] {
             let patches = plan.unfold(images.host()?, &images.layout, image, workspace.host_mut()?);
             multiply_shared(
-                slopes,
+                grads,
                 Base::Target,
                 plan.gradient_of(&gradient, image),
                 patches.transposed(),

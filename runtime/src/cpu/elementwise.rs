@@ -8,7 +8,7 @@ use super::simd::{Source, vectorized};
 use super::stages::{self, Place, Stage, TILE, Work};
 use super::walk::Walk;
 use super::{formulas, threads};
-use crate::error::Refusal;
+use crate::error::OpError;
 use crate::fusion::{Argument, Formula, Input, Program};
 use crate::layout::Layout;
 use crate::memory::Buffer;
@@ -32,7 +32,7 @@ pub(crate) fn apply(
     in_place: bool,
     output: &mut Buffer,
     layout: &Layout,
-) -> Result<(), Refusal> {
+) -> Result<(), OpError> {
     if layout.elements() > TILE {
         return apply_in_tiles(formula, arguments, in_place, output, layout);
     }
@@ -40,7 +40,9 @@ pub(crate) fn apply(
     for position in usize::from(in_place)..3 {
         sources[position] = match arguments[position] {
             Argument::Constant(value) => Source::Constant(value),
-            Argument::Tensor(it) if it.dtype() == DType::F32 && it.layout.lies_like(layout) => {
+            Argument::Tensor(it)
+                if it.dtype() == DType::F32 && it.layout.same_layout_as(layout) =>
+            {
                 Source::Slice(&it.host()?[it.layout.offset()..])
             }
             _ => return apply_in_tiles(formula, arguments, in_place, output, layout),
@@ -56,16 +58,16 @@ fn apply_in_tiles(
     in_place: bool,
     output: &mut Buffer,
     layout: &Layout,
-) -> Result<(), Refusal> {
+) -> Result<(), OpError> {
     Program::of_one(formula, arguments, in_place, |program| run(program, output, layout))
 }
 
-/// Runs a pass into `output`, which lies as `layout`.
+/// Runs a pass into `output`, which has `layout`.
 pub(crate) fn run(
     program: &Program<'_>,
     output: &mut Buffer,
     layout: &Layout,
-) -> Result<(), Refusal> {
+) -> Result<(), OpError> {
     let mut readers = SmallVec::<[Reader<'_>; 4]>::new();
     for input in &program.inputs {
         readers.push(Reader::new(input, layout)?);
@@ -74,7 +76,7 @@ pub(crate) fn run(
     let cost: usize = program.instructions.iter().map(|it| usize::from(it.formula.cost())).sum();
     let output = output.host_mut::<f32>()?;
     let tile_ns = (cost + 4 * readers.len()) * TILE / 40;
-    let part = threads::share(output.len().div_ceil(TILE), tile_ns) * TILE;
+    let part = threads::items_per_thread(output.len().div_ceil(TILE), tile_ns) * TILE;
     threads::for_each(output.chunks_mut(part).enumerate(), |(index, output)| {
         TILES.with_borrow_mut(|own| {
             if own.len() < tiles {
@@ -94,7 +96,7 @@ pub(crate) fn run(
     Ok(())
 }
 
-/// How an input's elements are had in the order of the result's.
+/// How to read an input's elements in the result's order.
 enum Reader<'a> {
     InOrder(&'a [f32]),
     Strided(&'a [f32], Walk<1>),
@@ -103,9 +105,9 @@ enum Reader<'a> {
 }
 
 impl<'a> Reader<'a> {
-    fn new(input: &Input<'a>, result: &Layout) -> Result<Self, Refusal> {
+    fn new(input: &Input<'a>, result: &Layout) -> Result<Self, OpError> {
         let Input::Buffer(buffer, layout) = *input else { return Ok(Self::Output) };
-        if buffer.dtype() == DType::F32 && layout.lies_like(result) {
+        if buffer.dtype() == DType::F32 && layout.same_layout_as(result) {
             return Ok(Self::InOrder(&buffer.host()?[layout.offset()..]));
         }
         let walk = Walk::in_order([&layout.broadcast(result.shape())?], &result.memory_order());
@@ -115,7 +117,7 @@ impl<'a> Reader<'a> {
         })
     }
 
-    /// The tile from `start` on, if it can be read where it lies.
+    /// The tile from `start` on, if it can be read in place.
     fn direct(&self, start: usize) -> Option<&'a [f32; TILE]> {
         match self {
             Self::InOrder(values) => values[start..].first_chunk(),
@@ -147,15 +149,17 @@ fn run_tile(
 ) {
     let length = output.len();
     // A lone formula reads each element of the output just before it writes it.
-    let is_lone = matches!(stages, [Stage { work: Work::Formula(..), .. }]);
-    let reads_target = |slot: usize| is_lone && matches!(readers.get(slot), Some(Reader::Output));
+    let is_single_formula = matches!(stages, [Stage { work: Work::Formula(..), .. }]);
+    let reads_target =
+        |slot: usize| is_single_formula && matches!(readers.get(slot), Some(Reader::Output));
     for (slot, (reader, tile)) in readers.iter().zip(&mut *tiles).enumerate() {
         if reader.direct(start).is_none() && !reads_target(slot) {
             reader.copy(start, output, &mut tile.0[..length]);
         }
     }
     for (index, stage) in stages.iter().enumerate() {
-        let (mut readable, mut own) = (SmallVec::<[&[f32; TILE]; 12]>::new(), None);
+        let mut readable = SmallVec::<[&[f32; TILE]; 12]>::new();
+        let mut own = None;
         for (slot, tile) in tiles.iter_mut().enumerate() {
             if slot == usize::from(stage.target) {
                 own = Some(&mut tile.0);
@@ -178,9 +182,11 @@ fn run_tile(
                     if is_last { output } else { &mut own[..length] },
                 );
             }
-            Work::Chain(first, steps) => match output.first_chunk_mut().filter(|_| is_last) {
-                Some(output) => stages::run_chain(*first, steps, &readable, output, length),
-                None => {
+            Work::Chain(first, steps) => match output.first_chunk_mut() {
+                Some(output) if is_last => {
+                    stages::run_chain(*first, steps, &readable, output, length);
+                }
+                _ => {
                     stages::run_chain(*first, steps, &readable, own, length);
                     if is_last {
                         output.copy_from_slice(&own[..length]);

@@ -4,13 +4,13 @@ use super::simd::{Source, each_vector, splat, vectorized};
 use crate::fusion::Formula;
 
 /// A partial vector costs more than a few sums or products, whose bits are the same either way.
-const LEAST_FOR_VECTORS: usize = 8;
+const MIN_LENGTH_FOR_VECTORS: usize = 8;
 
 /// Fills `target` from the elements at the same places of `sources`.
 #[inline]
 pub(super) fn evaluate(formula: Formula, sources: &[Source<'_>; 3], target: &mut [f32]) {
     match formula {
-        _ if target.len() >= LEAST_FOR_VECTORS => by_vectors(formula, sources, target),
+        _ if target.len() >= MIN_LENGTH_FOR_VECTORS => by_vectors(formula, sources, target),
         Formula::Add => one_by_one(sources, target, |x, y| x + y),
         Formula::Sub => one_by_one(sources, target, |x, y| x - y),
         Formula::Mul => one_by_one(sources, target, |x, y| x * y),

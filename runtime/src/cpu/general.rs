@@ -4,24 +4,29 @@ use std::sync::Arc;
 
 use ndarray::{ArrayViewD, ArrayViewMutD, IxDyn, ShapeBuilder, StrideShape, Zip};
 
-use crate::call::Made;
-use crate::error::{Flaw, Refusal};
+use crate::call::KernelOutput;
+use crate::error::{BadInput, OpError};
 use crate::fusion::Formula;
 use crate::layout::Layout;
 use crate::memory::{Buffer, Stored, with_stored};
 use crate::ops::Relation;
 use crate::{DType, Device, Tensor};
 
-pub(crate) fn convert(input: &Tensor, dtype: DType) -> Result<Made, Refusal> {
+pub(crate) fn convert(input: &Tensor, dtype: DType) -> Result<KernelOutput, OpError> {
     fn map<T: Stored, U: Stored>(
         input: &Tensor,
         function: impl Fn(T) -> U,
-    ) -> Result<Made, Refusal> {
-        Made::new(Device::Cpu, U::DTYPE, input.layout.alike(input.shape())?, |output, layout| {
-            let input = view(input, layout.shape())?;
-            view_mut(output, layout)?.zip_mut_with(&input, |place, &it| *place = function(it));
-            Ok(())
-        })
+    ) -> Result<KernelOutput, OpError> {
+        KernelOutput::new(
+            Device::Cpu,
+            U::DTYPE,
+            input.layout.with_same_axis_order(input.shape())?,
+            |output, layout| {
+                let input = view(input, layout.shape())?;
+                view_mut(output, layout)?.zip_mut_with(&input, |place, &it| *place = function(it));
+                Ok(())
+            },
+        )
     }
     match (input.dtype(), dtype) {
         (DType::F32, DType::I64) => map(input, |value: f32| value as i64),
@@ -38,7 +43,7 @@ pub(crate) fn relate(
     left: &Tensor,
     right: &Tensor,
     layout: Arc<Layout>,
-) -> Result<Made, Refusal> {
+) -> Result<KernelOutput, OpError> {
     with_stored!(left.dtype(), T => pairwise(left, right, layout, |a: T, b: T| {
         u8::from(match relation {
             Relation::Equal => a == b,
@@ -59,12 +64,12 @@ pub(crate) fn on_indices(
     left: &Tensor,
     right: &Tensor,
     layout: Arc<Layout>,
-) -> Result<Made, Refusal> {
+) -> Result<KernelOutput, OpError> {
     left.dtype().expect(DType::I64)?;
     right.dtype().expect(DType::I64)?;
     let divides = formula == Formula::Div && layout.elements() > 0;
     if divides && view::<i64>(right, right.shape())?.iter().any(|&it| it == 0) {
-        return Err(Flaw::Divisor.refusal(0, 0));
+        return Err(BadInput::Divisor.to_error(0, 0));
     }
     pairwise(left, right, layout, |a: i64, b: i64| match formula {
         Formula::Add => a.wrapping_add(b),
@@ -79,9 +84,10 @@ fn pairwise<T: Stored, U: Stored>(
     right: &Tensor,
     layout: Arc<Layout>,
     function: impl Fn(T, T) -> U,
-) -> Result<Made, Refusal> {
-    Made::new(Device::Cpu, U::DTYPE, layout, |output, layout| {
-        let (left, right) = (view(left, layout.shape())?, view(right, layout.shape())?);
+) -> Result<KernelOutput, OpError> {
+    KernelOutput::new(Device::Cpu, U::DTYPE, layout, |output, layout| {
+        let left = view(left, layout.shape())?;
+        let right = view(right, layout.shape())?;
         let all = Zip::from(view_mut(output, layout)?).and(left).and(right);
         all.for_each(|place, &a, &b| *place = function(a, b));
         Ok(())
@@ -92,7 +98,7 @@ fn pairwise<T: Stored, U: Stored>(
 pub(super) fn view<'a, T: Stored>(
     tensor: &'a Tensor,
     shape: &[usize],
-) -> Result<ArrayViewD<'a, T>, Refusal> {
+) -> Result<ArrayViewD<'a, T>, OpError> {
     let layout = tensor.layout.broadcast(shape)?;
     let values = &tensor.host()?[layout.offset()..];
     ArrayViewD::from_shape(strided(&layout), values).map_err(|error| error.to_string().into())
@@ -101,7 +107,7 @@ pub(super) fn view<'a, T: Stored>(
 pub(super) fn view_mut<'a, T: Stored>(
     buffer: &'a mut Buffer,
     layout: &Layout,
-) -> Result<ArrayViewMutD<'a, T>, Refusal> {
+) -> Result<ArrayViewMutD<'a, T>, OpError> {
     ArrayViewMutD::from_shape(strided(layout), buffer.host_mut()?)
         .map_err(|error| error.to_string().into())
 }

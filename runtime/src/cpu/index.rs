@@ -5,16 +5,16 @@ use super::rows;
 use super::simd::vectorized;
 use super::walk::Walk;
 use crate::Tensor;
-use crate::call::Made;
-use crate::error::{Flaw, Refusal};
+use crate::call::KernelOutput;
+use crate::error::{BadInput, OpError};
 use crate::layout::Layout;
 use crate::memory::{Buffer, with_stored};
 
 /// The elements of `indices` in row-major order, if all are in `0..limit`.
-pub(super) fn checked(indices: &Tensor, limit: usize) -> Result<Arranged<'_, i64>, Refusal> {
+pub(super) fn checked(indices: &Tensor, limit: usize) -> Result<Arranged<'_, i64>, OpError> {
     let indices = copy::dense::<i64>(indices)?;
     if let Some(&index) = indices.iter().find(|&&index| index as u64 >= limit as u64) {
-        return Err(Flaw::Index.refusal(index, limit));
+        return Err(BadInput::Index.to_error(index, limit));
     }
     Ok(indices)
 }
@@ -25,10 +25,10 @@ pub(crate) fn take(
     axis: usize,
     indices: &Tensor,
     shape: &[usize],
-) -> Result<Made, Refusal> {
+) -> Result<KernelOutput, OpError> {
     let (length, inner) = lengths(table.shape(), axis);
     let indices = checked(indices, length)?;
-    Made::dense(table, shape, |output, _| {
+    KernelOutput::dense(table, shape, |output, _| {
         with_stored!(table.dtype(), T => {
             let table = copy::dense::<T>(table)?;
             let mut slices = output.host_mut::<T>()?.chunks_exact_mut(inner);
@@ -42,21 +42,22 @@ pub(crate) fn take(
     })
 }
 
-/// Adds what [`take`] would give back to where it came from, in `sums`, which is row-major.
+/// The backward of [`take`]: adds each slice to `sums`, which is row-major, at its index.
 pub(crate) fn add_at(
     slices: &Tensor,
     axis: usize,
     indices: &Tensor,
     sums: &mut Buffer,
     layout: &Layout,
-) -> Result<(), Refusal> {
+) -> Result<(), OpError> {
     let (length, inner) = lengths(layout.shape(), axis);
-    let (indices, slices) = (checked(indices, length)?, copy::dense::<f32>(slices)?);
+    let indices = checked(indices, length)?;
+    let slices = copy::dense::<f32>(slices)?;
     if slices.is_empty() {
         return Ok(());
     }
-    let (blocks, mut slices) =
-        (sums.host_mut::<f32>()?.chunks_exact_mut(length * inner), slices.chunks_exact(inner));
+    let blocks = sums.host_mut::<f32>()?.chunks_exact_mut(length * inner);
+    let mut slices = slices.chunks_exact(inner);
     vectorized!(|simd| for block in blocks {
         for (&index, slice) in indices.iter().zip(&mut slices) {
             rows::add_to(simd, &mut block[index as usize * inner..][..inner], slice);
@@ -65,8 +66,12 @@ pub(crate) fn add_at(
     Ok(())
 }
 
-pub(crate) fn gather(input: &Tensor, axis: usize, indices: &Tensor) -> Result<Made, Refusal> {
-    Made::dense(input, indices.shape(), |output, _| {
+pub(crate) fn gather(
+    input: &Tensor,
+    axis: usize,
+    indices: &Tensor,
+) -> Result<KernelOutput, OpError> {
+    KernelOutput::dense(input, indices.shape(), |output, _| {
         with_stored!(input.dtype(), T => {
             let (output, values) = (output.host_mut::<T>()?, input.host::<T>()?);
             for_each_named(&input.layout, axis, indices, |at, place| output[at] = values[place])
@@ -74,15 +79,16 @@ pub(crate) fn gather(input: &Tensor, axis: usize, indices: &Tensor) -> Result<Ma
     })
 }
 
-/// Adds what [`gather`] would give back to where it came from.
+/// The backward of [`gather`]: adds each term to `sums` at its index.
 pub(crate) fn scatter_add(
     terms: &Tensor,
     axis: usize,
     indices: &Tensor,
     sums: &mut Buffer,
     layout: &Layout,
-) -> Result<(), Refusal> {
-    let (terms, sums) = (copy::dense::<f32>(terms)?, sums.host_mut::<f32>()?);
+) -> Result<(), OpError> {
+    let terms = copy::dense::<f32>(terms)?;
+    let sums = sums.host_mut::<f32>()?;
     for_each_named(layout, axis, indices, |position, place| sums[place] += terms[position])
 }
 
@@ -92,7 +98,7 @@ fn for_each_named(
     axis: usize,
     indices: &Tensor,
     mut visit: impl FnMut(usize, usize),
-) -> Result<(), Refusal> {
+) -> Result<(), OpError> {
     let named = checked(indices, layout.shape()[axis])?;
     let mut firsts = layout.clone();
     for (other, &length) in indices.shape().iter().enumerate() {

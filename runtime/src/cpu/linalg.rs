@@ -1,22 +1,22 @@
 //! Gauss-Jordan elimination with partial pivoting.
 //!
-//! Small matrices are eliminated side by side, one in each lane of a vector. A large or lonely one
-//! is eliminated alone, with vectors along its rows. Both ways do the same arithmetic.
+//! Small matrices are eliminated side by side, one in each lane of a vector. A large or single
+//! matrix is eliminated alone, with vectors along its rows. Both ways do the same arithmetic.
 
 use super::simd::{Simd, each_vector, prefetch, splat, vectorized};
 use super::{copy, scratch, threads};
-use crate::call::Made;
-use crate::error::{Flaw, Refusal};
+use crate::call::KernelOutput;
+use crate::error::{BadInput, OpError};
 use crate::layout::{self, Layout};
 use crate::{Tensor, lock};
 
 const GROUP: usize = 8;
 
-/// Past this size, a group's workspace would leave the nearest caches.
-const LARGEST_GROUPED: usize = 48;
-const _: () = assert!(LARGEST_GROUPED <= u64::BITS as usize, "sets of rows are kept as bits");
+/// Past this size, a group's workspace would no longer fit the fastest caches.
+const MAX_GROUPED_SIZE: usize = 48;
+const _: () = assert!(MAX_GROUPED_SIZE <= u64::BITS as usize, "sets of rows are kept as bits");
 
-/// A pivot this small beside both its row and its column is only what rounding left of a zero.
+/// A pivot this small relative to both its row and its column is a zero with rounding error.
 const NEGLIGIBLE: f32 = 2.0 * f32::EPSILON;
 
 /// The systems of one call. Without right-hand sides, the matrices are inverted in place.
@@ -32,8 +32,8 @@ pub(crate) fn eliminate(
     matrices: &Tensor,
     right: Option<&Tensor>,
     shape: &[usize],
-) -> Result<Made, Refusal> {
-    Made::dense(matrices, shape, |output, layout| {
+) -> Result<KernelOutput, OpError> {
+    KernelOutput::dense(matrices, shape, |output, layout| {
         let (size, columns) = (shape[shape.len() - 2], shape[shape.len() - 1]);
         let square = Layout::dense(&layout::with_length(shape, shape.len() - 1, size))?;
         let matrices = copy::arranged::<f32>(matrices, &square)?;
@@ -42,19 +42,20 @@ pub(crate) fn eliminate(
             Systems { size, matrices: &matrices, right: right.as_deref().map(|it| (it, columns)) };
 
         let count = layout.elements() / (size * columns);
-        let lanes = if count > 1 && size <= LARGEST_GROUPED { GROUP } else { 1 };
-        let share =
-            threads::share(count.div_ceil(lanes), size * size * (size + 8) * lanes / 16) * lanes;
-        // The workspace is sized and taken once for the batch, with a part for each thread.
+        let lanes = if count > 1 && size <= MAX_GROUPED_SIZE { GROUP } else { 1 };
+        let per_thread =
+            threads::items_per_thread(count.div_ceil(lanes), size * size * (size + 8) * lanes / 16)
+                * lanes;
+        // The workspace is sized and allocated once for the batch, with a part for each thread.
         let each = (systems.workspace_cells() * lanes).next_multiple_of(16);
-        let mut workspace = scratch(count.div_ceil(share) * each)?;
+        let mut workspace = scratch(count.div_ceil(per_thread) * each)?;
         let parts = output
             .host_mut::<f32>()?
-            .chunks_mut(share * size * columns)
+            .chunks_mut(per_thread * size * columns)
             .zip(workspace.host_mut::<f32>()?.chunks_mut(each));
         let singular = std::sync::Mutex::new(Vec::new());
         threads::for_each(parts.enumerate(), |(part, (output, workspace))| {
-            let first = part * share;
+            let first = part * per_thread;
             let found =
                 match (lanes, size, systems.right) {
                     (1, ..) => {
@@ -74,21 +75,21 @@ pub(crate) fn eliminate(
             lock(&singular).extend(found);
         });
         match lock(&singular).iter().min() {
-            Some(&index) => Err(Flaw::Singular.refusal(index as i64, count)),
+            Some(&index) => Err(BadInput::Singular.to_error(index as i64, count)),
             None => Ok(()),
         }
     })
 }
 
 impl Systems<'_> {
-    /// The cells in a row of the workspace: the matrix's, the right-hand sides', and last the
-    /// row's greatest magnitude.
+    /// The cells in a row of the workspace: the matrix's, the right-hand sides', and last the row's
+    /// largest magnitude.
     #[inline(always)]
     fn width(&self) -> usize {
         self.size + self.right.map_or(0, |(_, columns)| columns) + 1
     }
 
-    /// The rows, then each column's greatest magnitude, then the row that each step swapped in.
+    /// The rows, then each column's largest magnitude, then the row that each step swapped in.
     #[inline(always)]
     fn workspace_cells(&self) -> usize {
         self.size * (self.width() + 2)
@@ -110,12 +111,14 @@ impl Systems<'_> {
         let (rows, rest) = cells.split_at_mut(size * width);
         let (scales, swaps) = rest.split_at_mut(size);
         for (group, output) in output.chunks_mut(L * size * columns).enumerate() {
-            let (first, count) = (first + group * L, output.len() / (size * columns));
+            let first = first + group * L;
+            let count = output.len() / (size * columns);
             self.load(first, count, rows);
             self.measure(simd, rows, scales);
             let mut margins = [1.0; L];
             for step in 0..size {
-                // The next group's matrices and this one's results arrive during the arithmetic.
+                // The next group's matrices and this one's results are prefetched during the
+                // arithmetic.
                 prefetch(self.matrices, ((first + L) * size + step * L) * size, L * size);
                 prefetch(output, step * L * columns, L * columns);
                 swaps[step] = self.swap_in_pivot(simd, step, rows);
@@ -173,7 +176,8 @@ impl Systems<'_> {
         let values = &rows.as_flattened()[lane..];
         for column in 0..columns {
             let (from, to) = (&values[place(column) * L..], &mut result[column..]);
-            let (from, to) = (&from[..=(size - 1) * width * L], &mut to[..=(size - 1) * columns]);
+            let from = &from[..=(size - 1) * width * L];
+            let to = &mut to[..=(size - 1) * columns];
             for row in 0..size {
                 to[row * columns] = from[row * width * L];
             }
@@ -190,19 +194,19 @@ impl Systems<'_> {
         scales.fill([0.0; L]);
         for row in rows.chunks_exact_mut(self.width()) {
             each_vector!(simd, L, |at| {
-                let mut greatest = splat(simd, 0.0);
+                let mut row_max = splat(simd, 0.0);
                 for (cell, scale) in row.iter().zip(&mut *scales) {
                     let magnitude = at.load(cell).abs();
                     let in_column = at.load(scale).at_least(magnitude);
                     at.store(scale, in_column);
-                    greatest = greatest.at_least(magnitude);
+                    row_max = row_max.at_least(magnitude);
                 }
-                at.store(&mut row[self.width() - 1], greatest);
+                at.store(&mut row[self.width() - 1], row_max);
             });
         }
     }
 
-    /// Brings the row with the greatest magnitude in this step's column up. Gives its number.
+    /// Swaps in the row with the largest magnitude in this step's column. Returns its index.
     #[inline(always)]
     fn swap_in_pivot<S: Simd, const L: usize>(
         &self,
@@ -212,8 +216,8 @@ impl Systems<'_> {
     ) -> [f32; L] {
         let (width, mut chosen) = (self.width(), [0.0; L]);
         each_vector!(simd, L, |at| {
-            let (mut best, mut best_row) =
-                (at.load(&rows[step * width + step]).abs(), splat(simd, step as f32));
+            let mut best = at.load(&rows[step * width + step]).abs();
+            let mut best_row = splat(simd, step as f32);
             for row in step + 1..self.size {
                 let magnitude = at.load(&rows[row * width + step]).abs();
                 best_row = magnitude.greater(best).select(row as f32, best_row);
@@ -226,7 +230,7 @@ impl Systems<'_> {
     }
 
     /// An inverse is built in the columns that elimination frees, so swapped rows swap its columns.
-    /// Finds where each of them has come to lie.
+    /// Finds where each column has ended up.
     #[inline(always)]
     fn find_columns<S: Simd, const L: usize>(
         &self,
@@ -285,7 +289,8 @@ impl Systems<'_> {
         }
     }
 
-    /// Scales the pivot's row and takes it from every other. A singular lane's margin becomes 0.
+    /// Scales the pivot's row and subtracts it from every other row. A singular lane's margin
+    /// becomes 0.
     #[inline(always)]
     fn clear_column<S: Simd, const L: usize>(
         &self,
@@ -301,9 +306,10 @@ impl Systems<'_> {
         let mut factors = [0.0; L];
         each_vector!(simd, L, |at| {
             let pivot = at.load(&pivot_row[step]);
-            let least = at.load(scale).at_most(at.load(&pivot_row[width - 1])).at_most(f32::MAX)
-                * NEGLIGIBLE;
-            let margin = least.greater_equal(pivot.abs()).select(0.0, at.load(margins));
+            let threshold =
+                at.load(scale).at_most(at.load(&pivot_row[width - 1])).at_most(f32::MAX)
+                    * NEGLIGIBLE;
+            let margin = threshold.greater_equal(pivot.abs()).select(0.0, at.load(margins));
             at.store(margins, margin);
             at.store(&mut factors, pivot.recip());
         });
@@ -330,7 +336,8 @@ fn subtract_multiple<S: Simd, const L: usize>(
     factors: &[f32; L],
 ) {
     if L == 1 {
-        let (row, pivot_row) = (row.as_flattened_mut(), pivot_row.as_flattened());
+        let row = row.as_flattened_mut();
+        let pivot_row = pivot_row.as_flattened();
         each_vector!(simd, row.len(), |at| {
             let rest = at.load(pivot_row).mul_add(-factors[0], at.load(row));
             at.store(row, rest);
@@ -347,7 +354,8 @@ fn subtract_multiple<S: Simd, const L: usize>(
                 };
             }
             // A row is short, so its loop would cost as much as its arithmetic.
-            let ((eights, rest), pivots) = (row.as_chunks_mut::<8>(), pivot_row.as_chunks::<8>());
+            let (eights, rest) = row.as_chunks_mut::<8>();
+            let pivots = pivot_row.as_chunks::<8>();
             for (cells, pivots) in eights.iter_mut().zip(pivots.0) {
                 subtract!(cells, pivots);
             }

@@ -31,7 +31,7 @@ impl<S: Simd> Vector<S> {
         fraction * first.power_of_two() * second.power_of_two()
     }
 
-    /// The same in fewer steps for what is not positive. Results below about 8e-39 become 0.
+    /// A faster `exp` for arguments that are not positive. Results below about 8e-39 become 0.
     #[inline(always)]
     pub fn exp_of_negative(self) -> Self {
         let (fraction, rounded) = self.at_least(-88.0).exp_parts();

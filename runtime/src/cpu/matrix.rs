@@ -97,7 +97,12 @@ pub(super) fn multiply(
 ) {
     let ([m, k], n) = (left.size, right.size[1]);
     if m == 0 || n == 0 || k == 0 {
-        return (0..m).filter(|_| n > 0).for_each(|row| _ = target.begin_row(row, n, base));
+        if n > 0 {
+            for row in 0..m {
+                target.begin_row(row, n, base);
+            }
+        }
+        return;
     }
     if n == 1 && m > 1 && target.stride == 1 && !matches!(base, Base::Row(_)) {
         // A column is also a row.
@@ -152,7 +157,9 @@ fn add_scaled_rows<S: Simd>(simd: S, sums: &mut [f32], factors: Matrix<'_>, righ
 /// For processors without AVX2.
 fn multiply_portably(mut target: Target<'_>, base: Base<'_>, left: Matrix<'_>, right: Matrix<'_>) {
     let ([m, k], [inner, n]) = (left.size, right.size);
-    (0..m).for_each(|row| _ = target.begin_row(row, n, base));
+    for row in 0..m {
+        target.begin_row(row, n, base);
+    }
     assert!(
         k == inner && (m == 1 || target.stride >= n) && left.is_in_bounds() && right.is_in_bounds()
     );

@@ -28,11 +28,11 @@ pub(crate) mod threads;
 pub(crate) mod update;
 mod walk;
 
-use crate::error::Refusal;
+use crate::error::OpError;
 use crate::memory::Buffer;
 use crate::{DType, Device};
 
 /// A kernel's workspace, from the pool.
-fn scratch(values: usize) -> Result<Buffer, Refusal> {
-    Buffer::dirty(Device::Cpu, DType::F32, values)
+fn scratch(values: usize) -> Result<Buffer, OpError> {
+    Buffer::uninit(Device::Cpu, DType::F32, values)
 }

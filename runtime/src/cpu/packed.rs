@@ -1,5 +1,5 @@
-//! The matrix product for AVX2: a block of the right factor is packed to stay in the second cache,
-//! and tiles of 6 by 16 sums stay in registers.
+//! The matrix product for AVX2: a block of the right factor is packed to stay in the L2 cache, and
+//! tiles of 6 by 16 sums stay in registers.
 
 use std::arch::x86_64::*;
 use std::cell::RefCell;
@@ -14,8 +14,8 @@ const DEPTH: usize = 256;
 const BAND: usize = 12;
 /// The values in a packed block: half of a 512 KiB cache.
 const BLOCK: usize = 64 << 10;
-/// A factor that spans no more values than this is read where it lies.
-const SMALL: usize = 4 << 10;
+/// A factor that spans no more values than this is read in place, without packing.
+const MAX_UNPACKED_VALUES: usize = 4 << 10;
 
 #[repr(C, align(64))]
 struct Packs {
@@ -27,7 +27,7 @@ struct Packs {
 unsafe impl bytemuck::Zeroable for Packs {}
 
 thread_local! {
-    /// They stand for the caches: their size does not depend on that of any tensor.
+    /// Their size follows the caches, and does not depend on that of any tensor.
     static PACKS: RefCell<Box<Packs>> = RefCell::new(bytemuck::zeroed_box());
 }
 
@@ -70,8 +70,9 @@ fn in_blocks(
             while row < m {
                 // A tile of one or two rows would leave the multipliers waiting.
                 let rows = if matches!(m - row, 13 | 14) { 6 } else { BAND.min(m - row) };
-                let band = near(left.rows(row, rows).columns(level, depth), width, &mut packs.left);
-                let mut ahead = Ahead::of(left.columns(level, depth), row + rows);
+                let band =
+                    pack_left(left.rows(row, rows).columns(level, depth), width, &mut packs.left);
+                let mut prefetcher = Prefetcher::of(left.columns(level, depth), row + rows);
                 let first = if rows > 8 {
                     6
                 } else if rows > 6 {
@@ -87,7 +88,7 @@ fn in_blocks(
                             base,
                             band.rows(start, count),
                             &block,
-                            &mut ahead,
+                            &mut prefetcher,
                         );
                     }
                 }
@@ -109,7 +110,7 @@ impl<'a> Panels<'a> {
     #[target_feature(enable = "avx2,fma")]
     fn of(block: Matrix<'a>, pack: &'a mut [f32; BLOCK]) -> Self {
         let Matrix { values, size: size @ [depth, width], strides } = block;
-        if strides[1] == 1 && width % WIDTH == 0 && depth * strides[0] <= SMALL {
+        if strides[1] == 1 && width % WIDTH == 0 && depth * strides[0] <= MAX_UNPACKED_VALUES {
             return Self { values, size, row_stride: strides[0], panel_stride: WIDTH };
         }
         let lines = pack.as_chunks_mut::<WIDTH>().0;
@@ -175,9 +176,9 @@ fn transpose(rows: Matrix<'_>, lines: &mut [[f32; WIDTH]], half: usize) {
     }
 }
 
-/// A band of the left factor that stays in the first cache while `width` columns pass it.
+/// A band of the left factor that stays in the L1 cache while `width` columns pass it.
 #[target_feature(enable = "avx2,fma")]
-fn near<'a>(band: Matrix<'a>, width: usize, pack: &'a mut [f32]) -> Matrix<'a> {
+fn pack_left<'a>(band: Matrix<'a>, width: usize, pack: &'a mut [f32]) -> Matrix<'a> {
     let Matrix { size: size @ [rows, depth], strides, .. } = band;
     if width <= 2 * WIDTH {
         band
@@ -187,7 +188,7 @@ fn near<'a>(band: Matrix<'a>, width: usize, pack: &'a mut [f32]) -> Matrix<'a> {
             copy[..depth].copy_from_slice(band.row(row));
         }
         Matrix { values: pack, size, strides: [DEPTH + WIDTH, 1] }
-    } else if strides[0] == 1 && depth * strides[1] > SMALL {
+    } else if strides[0] == 1 && depth * strides[1] > MAX_UNPACKED_VALUES {
         for (level, copy) in pack.as_chunks_mut::<BAND>().0[..depth].iter_mut().enumerate() {
             let column = &band.values[level * strides[1]..];
             match column.first_chunk() {
@@ -202,7 +203,7 @@ fn near<'a>(band: Matrix<'a>, width: usize, pack: &'a mut [f32]) -> Matrix<'a> {
 }
 
 /// The lines of the next band, which are fetched a few at a time while this one is multiplied.
-struct Ahead {
+struct Prefetcher {
     next: *const f32,
     stride: usize,
     /// The runs of lines that are left, the lines in each, and those done in the first.
@@ -211,15 +212,15 @@ struct Ahead {
     done: usize,
 }
 
-impl Ahead {
+impl Prefetcher {
     fn of(left: Matrix<'_>, row: usize) -> Self {
         let Matrix { size: [rows, depth], strides, values } = left;
         let (runs, lines, stride) = match strides {
-            _ if row >= rows || rows * depth <= SMALL => (0, 0, 0),
+            _ if row >= rows || rows * depth <= MAX_UNPACKED_VALUES => (0, 0, 0),
             [stride, 1] => (BAND, depth.div_ceil(WIDTH), stride),
             [_, stride] => (depth, 1, stride),
         };
-        // The last value of a column's band lies in the line that the bands before have not met.
+        // The last value of a column's band lies in the line that earlier bands have not touched.
         let first = if strides[1] != 1 { row + BAND - 1 } else { row };
         Self {
             next: values.as_ptr().wrapping_add(first * strides[0]),
@@ -240,8 +241,9 @@ impl Ahead {
             _mm_prefetch::<_MM_HINT_T1>(self.next.wrapping_add(self.done * WIDTH).cast());
             self.done += 1;
             if self.done == self.lines {
-                (self.next, self.runs, self.done) =
-                    (self.next.wrapping_add(self.stride), self.runs - 1, 0);
+                self.next = self.next.wrapping_add(self.stride);
+                self.runs -= 1;
+                self.done = 0;
             }
         }
     }
@@ -254,15 +256,15 @@ fn strip(
     base: Base<'_>,
     left: Matrix<'_>,
     right: &Panels<'_>,
-    ahead: &mut Ahead,
+    prefetcher: &mut Prefetcher,
 ) {
     match left.size[0] {
-        1 => tiles::<1>(target, base, left, right, ahead),
-        2 => tiles::<2>(target, base, left, right, ahead),
-        3 => tiles::<3>(target, base, left, right, ahead),
-        4 => tiles::<4>(target, base, left, right, ahead),
-        5 => tiles::<5>(target, base, left, right, ahead),
-        _ => tiles::<6>(target, base, left, right, ahead),
+        1 => tiles::<1>(target, base, left, right, prefetcher),
+        2 => tiles::<2>(target, base, left, right, prefetcher),
+        3 => tiles::<3>(target, base, left, right, prefetcher),
+        4 => tiles::<4>(target, base, left, right, prefetcher),
+        5 => tiles::<5>(target, base, left, right, prefetcher),
+        _ => tiles::<6>(target, base, left, right, prefetcher),
     }
 }
 
@@ -272,7 +274,7 @@ fn tiles<const ROWS: usize>(
     base: Base<'_>,
     left: Matrix<'_>,
     right: &Panels<'_>,
-    ahead: &mut Ahead,
+    prefetcher: &mut Prefetcher,
 ) {
     let (Target { values, stride }, [depth, width]) = (target, right.size);
     let last_line = (width - 1) / WIDTH * right.panel_stride + (depth - 1) * right.row_stride;
@@ -299,7 +301,7 @@ fn tiles<const ROWS: usize>(
             for row in 0..ROWS {
                 _mm_prefetch::<_MM_HINT_T0>(corner.add(row * stride + column).cast());
             }
-            ahead.fetch();
+            prefetcher.fetch();
             let panel = right.values.as_ptr().add(column / WIDTH * right.panel_stride);
             let sums = sum_products::<ROWS>(left, panel, right.row_stride);
             for (row, halves) in sums.into_iter().enumerate() {

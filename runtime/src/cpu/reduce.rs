@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::rows;
 use super::simd::vectorized;
 use super::walk::{Run, Walk};
-use crate::error::Refusal;
+use crate::error::OpError;
 use crate::layout::Layout;
 use crate::memory::Buffer;
 use crate::{DType, Tensor};
@@ -16,7 +16,7 @@ const PART: usize = 4096;
 const ROWS: usize = 1024;
 
 /// Sums `input` into `sums`. `spread` gives each element's place there.
-pub(crate) fn sum(input: &Tensor, sums: &mut Buffer, spread: &Layout) -> Result<(), Refusal> {
+pub(crate) fn sum(input: &Tensor, sums: &mut Buffer, spread: &Layout) -> Result<(), OpError> {
     if input.dtype() != DType::I64 {
         sums.host_mut()?.fill(0.0_f32);
         return add_into(input, sums, spread);
@@ -29,20 +29,25 @@ pub(crate) fn sum(input: &Tensor, sums: &mut Buffer, spread: &Layout) -> Result<
 }
 
 /// Adds each element of `input` to the place of `sums` that `places` gives it.
-pub(crate) fn add_into(input: &Tensor, sums: &mut Buffer, places: &Layout) -> Result<(), Refusal> {
+pub(crate) fn add_into(input: &Tensor, sums: &mut Buffer, places: &Layout) -> Result<(), OpError> {
     let (sums, terms) = (sums.host_mut::<f32>()?, input.host::<f32>()?);
     let walk = Walk::new([&input.layout, places]);
     // The sums that have grown since the last carry, and how often in all.
-    let (mut first, mut end, mut added, mut totals) = (usize::MAX, 0_usize, 0, Vec::new());
+    let mut first = usize::MAX;
+    let mut end = 0_usize;
+    let mut added = 0;
+    let mut totals = Vec::new();
     vectorized!(|simd| walk.runs(
         #[inline(always)]
         |Run { starts, strides, length }| {
             if added / ROWS > end.saturating_sub(first) {
                 carry(sums, first..end, &mut totals);
-                (first, end, added) = (usize::MAX, 0, 0);
+                first = usize::MAX;
+                end = 0;
+                added = 0;
             }
-            (first, end) =
-                (first.min(starts[1]), end.max(starts[1] + (length - 1) * strides[1] + 1));
+            first = first.min(starts[1]);
+            end = end.max(starts[1] + (length - 1) * strides[1] + 1);
             added += if strides[1] == 0 { 1 } else { length };
             let (terms, sums) = (&terms[starts[0]..], &mut sums[starts[1]..]);
             match strides {

@@ -2,32 +2,33 @@
 
 use super::simd::{Lanes, Simd, Source, Vector, each_vector, splat};
 
-/// Folds `$length` elements into one vector, in four strands so that no step waits for the last.
+/// Folds `$length` elements into one vector, with four accumulators so that no step waits for the
+/// last.
 macro_rules! fold {
     (
         $simd:expr, $length:expr, $start:expr,
         |$at:ident| $term:expr, |$a:ident, $b:ident| $join:expr
     ) => {{
         let (simd, length, neutral): (_, usize, f32) = ($simd, $length, $start);
-        let (mut strands, mut done) = ([splat(simd, neutral); 4], 0);
+        let (mut accumulators, mut done) = ([splat(simd, neutral); 4], 0);
         while done + 4 * S::F32_LANES <= length {
-            for strand in &mut strands {
+            for accumulator in &mut accumulators {
                 let $at = Lanes::whole(simd, done);
-                let ($a, $b) = (*strand, $term);
-                *strand = $join;
+                let ($a, $b) = (*accumulator, $term);
+                *accumulator = $join;
                 done += S::F32_LANES;
             }
         }
         each_vector!(simd, length - done, |at| {
             let $at = Lanes { start: at.start + done, ..at };
-            let ($a, $b) = (strands[0], $at.padded($term, neutral));
-            strands[0] = $join;
+            let ($a, $b) = (accumulators[0], $at.padded($term, neutral));
+            accumulators[0] = $join;
         });
         for (into, from) in [(0, 1), (2, 3), (0, 2)] {
-            let ($a, $b) = (strands[into], strands[from]);
-            strands[into] = $join;
+            let ($a, $b) = (accumulators[into], accumulators[from]);
+            accumulators[into] = $join;
         }
-        strands[0]
+        accumulators[0]
     }};
 }
 
@@ -42,10 +43,10 @@ pub(super) fn dot<S: Simd>(simd: S, left: &[f32], right: &[f32]) -> f32 {
     fold!(simd, left.len(), 0.0, |at| at.load(left) * at.load(right), |a, b| a + b).sum()
 }
 
-/// It passes over NaN.
+/// The maximum of a row, ignoring NaN.
 #[inline(always)]
-pub(super) fn greatest<S: Simd>(simd: S, row: &[f32]) -> f32 {
-    fold!(simd, row.len(), f32::NEG_INFINITY, |at| at.load(row), |a, b| a.at_least(b)).greatest()
+pub(super) fn max<S: Simd>(simd: S, row: &[f32]) -> f32 {
+    fold!(simd, row.len(), f32::NEG_INFINITY, |at| at.load(row), |a, b| a.at_least(b)).max_lane()
 }
 
 /// The mean, and the sum of the squared distances from it.
@@ -61,7 +62,7 @@ fn square<S: Simd>(vector: Vector<S>) -> Vector<S> {
     vector * vector
 }
 
-/// Writes the exponential of each score's distance below `top`, times `scale`. Gives their sum.
+/// Writes the exponential of each score's distance below `top`, times `scale`. Returns their sum.
 #[inline(always)]
 pub(super) fn exponentials<S: Simd>(
     simd: S,

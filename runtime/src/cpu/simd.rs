@@ -69,7 +69,7 @@ pub(super) fn lanes<S: Simd>(_: S) -> usize {
     S::F32_LANES
 }
 
-/// Asks for `count` values from `start` on to be brought near, whether or not they exist.
+/// Prefetches `count` values from `start` on, whether or not they exist.
 #[inline(always)]
 pub(super) fn prefetch(values: &[f32], start: usize, count: usize) {
     for line in 0..count.div_ceil(16) {
@@ -167,7 +167,7 @@ impl<S: Simd> Vector<S> {
         self.with(simd.mul_add_e_f32s(self.lanes, factor.lanes(simd), term.lanes(simd)))
     }
 
-    /// NaN stays NaN here, and is passed over in `low`.
+    /// The maximum of `self` and `low`. A NaN in `self` is kept, and one in `low` is ignored.
     #[inline(always)]
     pub fn at_least(self, low: impl Splat<S>) -> Self {
         if Self::HAS_ORDERED_EXTREMES {
@@ -205,7 +205,7 @@ impl<S: Simd> Vector<S> {
     }
 
     #[inline(always)]
-    pub fn greatest(self) -> f32 {
+    pub fn max_lane(self) -> f32 {
         self.simd.reduce_max_f32s(self.lanes)
     }
 

@@ -3,8 +3,8 @@
 use super::blocks::Blocks;
 use super::simd::{Simd, Source, each_vector, splat, vectorized};
 use super::{copy, index, rows, scratch, threads};
-use crate::call::Made;
-use crate::error::Refusal;
+use crate::call::KernelOutput;
+use crate::error::OpError;
 use crate::layout::Split;
 use crate::plan::planned;
 use crate::{DType, Device, Tensor};
@@ -14,12 +14,12 @@ pub(crate) fn softmax(
     scores: &Tensor,
     axis: usize,
     logarithmic: bool,
-) -> Result<Made, Refusal> {
+) -> Result<KernelOutput, OpError> {
     scores.dtype().expect(DType::F32)?;
     let plan = planned(name, &[axis], &[scores], || Blocks::new(&scores.layout, axis, 2))?;
-    Made::new(Device::Cpu, DType::F32, plan.layout.clone(), |output, layout| {
-        let (scores, Split { length, inner, .. }) =
-            (copy::arranged::<f32>(scores, layout)?, plan.split);
+    KernelOutput::new(Device::Cpu, DType::F32, plan.layout.clone(), |output, layout| {
+        let scores = copy::arranged::<f32>(scores, layout)?;
+        let Split { length, inner, .. } = plan.split;
         let parts = output.host_mut::<f32>()?.chunks_mut(plan.part).zip(scores.chunks(plan.part));
         threads::for_each(parts, |(output, scores)| {
             let blocks =
@@ -37,7 +37,7 @@ pub(crate) fn softmax(
 
 #[inline(always)]
 fn along_row<S: Simd>(simd: S, scores: &[f32], logarithmic: bool, output: &mut [f32]) {
-    let top = rows::greatest(simd, scores);
+    let top = rows::max(simd, scores);
     let total = rows::exponentials(simd, Source::Slice(scores), top, 1.0, output);
     if logarithmic {
         let shift = splat(simd, total).log();
@@ -57,7 +57,8 @@ fn down_columns<S: Simd>(
     output: &mut [f32],
 ) {
     each_vector!(simd, width, |at| {
-        let (mut top, mut total) = (splat(simd, f32::NEG_INFINITY), splat(simd, 0.0));
+        let mut top = splat(simd, f32::NEG_INFINITY);
+        let mut total = splat(simd, 0.0);
         for row in scores.chunks_exact(width) {
             top = top.at_least(at.load(row));
         }
@@ -75,48 +76,47 @@ fn down_columns<S: Simd>(
     });
 }
 
-pub(crate) fn cross_entropy(scores: &Tensor, targets: &Tensor) -> Result<Made, Refusal> {
+pub(crate) fn cross_entropy(scores: &Tensor, targets: &Tensor) -> Result<KernelOutput, OpError> {
     let classes = scores.shape()[scores.rank() - 1];
-    let (values, targets) = (copy::dense::<f32>(scores)?, index::checked(targets, classes)?);
+    let values = copy::dense::<f32>(scores)?;
+    let targets = index::checked(targets, classes)?;
     let mut weights = scratch(classes)?;
     let (weights, mut total) = (weights.host_mut::<f32>()?, 0.0);
     vectorized!(
         |simd| for (row, &target) in values.chunks_exact(classes.max(1)).zip(targets.iter()) {
-            let top = rows::greatest(simd, row);
+            let top = rows::max(simd, row);
             let sum = rows::exponentials(simd, Source::Slice(row), top, 1.0, weights);
             total += f64::from(sum.ln() + (top - row[target as usize]));
         }
     );
-    Made::dense(scores, &[], |output, _| copy::fill(output, (total / targets.len() as f64) as f32))
+    KernelOutput::dense(scores, &[], |output, _| {
+        copy::fill(output, (total / targets.len() as f64) as f32)
+    })
 }
 
 pub(crate) fn cross_entropy_backward(
     gradient: &Tensor,
     scores: &Tensor,
     targets: &Tensor,
-) -> Result<Made, Refusal> {
+) -> Result<KernelOutput, OpError> {
     let classes = scores.shape()[scores.rank() - 1];
-    let (values, targets) = (copy::dense::<f32>(scores)?, index::checked(targets, classes)?);
+    let values = copy::dense::<f32>(scores)?;
+    let targets = index::checked(targets, classes)?;
     let factor = copy::dense::<f32>(gradient)?[0] / targets.len() as f32;
-    Made::dense(scores, scores.shape(), |output, _| {
-        let (output, count) =
-            (output.host_mut::<f32>()?, threads::share(targets.len(), classes / 2));
+    KernelOutput::dense(scores, scores.shape(), |output, _| {
+        let output = output.host_mut::<f32>()?;
+        let count = threads::items_per_thread(targets.len(), classes / 2);
         let parts = output
             .chunks_mut(count * classes)
             .zip(values.chunks(count * classes))
             .zip(targets.chunks(count));
         threads::for_each(parts, |((output, values), targets)| {
             let pairs = output.chunks_exact_mut(classes).zip(values.chunks_exact(classes));
-            vectorized!(|simd| for ((slopes, row), &target) in pairs.zip(targets) {
-                let total = rows::exponentials(
-                    simd,
-                    Source::Slice(row),
-                    rows::greatest(simd, row),
-                    1.0,
-                    slopes,
-                );
-                rows::scale(simd, slopes, factor / total);
-                slopes[target as usize] -= factor;
+            vectorized!(|simd| for ((grads, row), &target) in pairs.zip(targets) {
+                let total =
+                    rows::exponentials(simd, Source::Slice(row), rows::max(simd, row), 1.0, grads);
+                rows::scale(simd, grads, factor / total);
+                grads[target as usize] -= factor;
             });
         });
         Ok(())

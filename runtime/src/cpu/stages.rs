@@ -1,7 +1,7 @@
 //! A program as stages, each of which goes over one tile of elements.
 //!
 //! Sums and products that follow each other form one stage, whose running values stay in registers.
-//! Any other formula is a stage of its own, and leaves its results in a tile in the nearest cache.
+//! Any other formula is a stage of its own, and leaves its results in a tile in the L1 cache.
 
 use smallvec::SmallVec;
 
@@ -58,7 +58,8 @@ pub(super) fn lower(instructions: &[Instruction], inputs: usize) -> (SmallVec<[S
     }
     let (mut stages, mut tiles) = (SmallVec::<[Stage; 4]>::new(), inputs);
     // A tile that a stage reads for the last time is free from the next stage on.
-    let (mut free, mut freed) = (SmallVec::<[Slot; 8]>::new(), SmallVec::<[Slot; 8]>::new());
+    let mut free = SmallVec::<[Slot; 8]>::new();
+    let mut freed = SmallVec::<[Slot; 8]>::new();
     for (position, instruction) in instructions.iter().enumerate() {
         let places = instruction.arguments.map(|value| match value {
             Value::Input(input) => Place::Tile(input),

@@ -1,8 +1,8 @@
 //! Which pixels a window reads at each of its positions.
 
-use crate::error::Refusal;
+use crate::error::OpError;
 use crate::layout::Layout;
-use crate::ops::Sweep;
+use crate::ops::WindowSpec;
 
 /// Stands for a pixel of the padding. No slice reaches it.
 const PADDING: usize = usize::MAX;
@@ -15,25 +15,26 @@ pub(super) struct Taps {
 }
 
 impl Taps {
-    pub fn new(images: &Layout, sweep: Sweep) -> Result<Self, Refusal> {
-        let size = sweep.positions(images.shape())?;
+    pub fn new(images: &Layout, spec: WindowSpec) -> Result<Self, OpError> {
+        let size = spec.positions(images.shape())?;
         let along = |axis: usize, tap: usize, position: usize| {
-            let padded = position * sweep.stride[axis] + tap * sweep.dilation[axis];
+            let padded = position * spec.stride[axis] + tap * spec.dilation[axis];
             let pixel = padded
-                .checked_sub(sweep.padding[axis])
+                .checked_sub(spec.padding[axis])
                 .filter(|&it| it < images.shape()[axis + 2])?;
             Some(pixel * images.strides()[axis + 2])
         };
-        let (taps, positions) = (sweep.size[0] * sweep.size[1], size[0] * size[1]);
+        let taps = spec.size[0] * spec.size[1];
+        let positions = size[0] * size[1];
         let mut offsets = Vec::new();
         offsets
             .try_reserve_exact(taps * positions)
             .map_err(|_| "the window takes too many positions")?;
         for tap in 0..taps {
             for down in 0..size[0] {
-                let row = along(0, tap / sweep.size[1], down);
+                let row = along(0, tap / spec.size[1], down);
                 let pixels =
-                    (0..size[1]).map(|across| Some(row? + along(1, tap % sweep.size[1], across)?));
+                    (0..size[1]).map(|across| Some(row? + along(1, tap % spec.size[1], across)?));
                 offsets.extend(pixels.map(|pixel| pixel.unwrap_or(PADDING)));
             }
         }

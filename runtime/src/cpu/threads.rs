@@ -15,9 +15,9 @@ use rayon::{ThreadPool, ThreadPoolBuilder, Yield};
 
 use crate::lock;
 
-/// The least work that pays for handing it to another thread and for moving its data there.
-/// The benchmarks' training steps are equally fast with 5 to 20 us, and slower with 40 or more.
-const LEAST_SHARE_NS: usize = 20_000;
+/// The minimum work that pays for handing it to another thread and for moving its data there. The
+/// benchmarks' training steps are equally fast with 5 to 20 us, and slower with 40 or more.
+const MIN_NS_PER_THREAD: usize = 20_000;
 
 /// How long a helper stays awake for the next op.
 const LINGER: Duration = Duration::from_micros(500);
@@ -34,7 +34,7 @@ thread_local! {
     static IS_LINGERING: Cell<bool> = const { Cell::new(false) };
 }
 
-/// How many threads a kernel may use: at first `RAYON_NUM_THREADS`, or else one for each core.
+/// How many threads a kernel may use: by default `RAYON_NUM_THREADS`, or else one for each core.
 pub fn threads() -> usize {
     THREADS.load(Ordering::Relaxed)
 }
@@ -49,8 +49,8 @@ pub fn set_threads(count: NonZeroUsize) {
 
 /// How many of `items` each thread should take, when one takes about `item_ns`. At least one.
 #[inline]
-pub(super) fn share(items: usize, item_ns: usize) -> usize {
-    let parts = items.saturating_mul(item_ns) / LEAST_SHARE_NS;
+pub(super) fn items_per_thread(items: usize, item_ns: usize) -> usize {
+    let parts = items.saturating_mul(item_ns) / MIN_NS_PER_THREAD;
     if parts < 2 { items.max(1) } else { items.div_ceil(parts.min(threads())) }
 }
 
@@ -63,7 +63,7 @@ pub(super) fn for_each<I: ExactSizeIterator + Send>(parts: I, work: impl Fn(I::I
     }
     let parts = Mutex::new(parts);
     let next = || lock(&parts).next();
-    together(helpers, &|| std::iter::from_fn(next).for_each(&work));
+    run_with_helpers(helpers, &|| std::iter::from_fn(next).for_each(&work));
 }
 
 /// Lets helpers into a task until its caller has finished it.
@@ -82,7 +82,7 @@ unsafe impl Send for Gate {}
 unsafe impl Sync for Gate {}
 
 /// Runs `task` here, and on up to `helpers` other threads if they come before it has returned.
-fn together(helpers: usize, task: &(dyn Fn() + Sync)) {
+fn run_with_helpers(helpers: usize, task: &(dyn Fn() + Sync)) {
     // SAFETY: only the lifetime changes. `Gate::help` says why the pointer is not used after it.
     let erased = unsafe { mem::transmute::<&(dyn Fn() + Sync), *const (dyn Fn() + Sync)>(task) };
     let gate = Arc::new(Gate { task: erased, state: 0.into(), panicked: false.into() });
@@ -98,7 +98,7 @@ fn together(helpers: usize, task: &(dyn Fn() + Sync)) {
     assert!(!gate.panicked.load(Ordering::Relaxed), "a kernel panicked");
 }
 
-/// Closes a gate and waits for those inside, even during a panic.
+/// Closes a gate and waits for the helpers inside, even during a panic.
 struct Closer<'a>(&'a Gate);
 
 impl Drop for Closer<'_> {
@@ -116,8 +116,8 @@ impl Gate {
     fn help(&self) {
         let enter = |state| (state & CLOSED == 0).then_some(state + 1);
         if self.state.fetch_update(Ordering::Acquire, Ordering::Relaxed, enter).is_ok() {
-            // SAFETY: this thread came in before the gate was closed, and `together` neither
-            // returns nor unwinds until it has left, so the task is still borrowed there.
+            // SAFETY: this thread entered before the gate was closed, and `run_with_helpers`
+            // neither returns nor unwinds until it has left, so the task is still borrowed there.
             self.run(unsafe { &*self.task });
             self.state.fetch_sub(1, Ordering::Release);
         }
@@ -146,7 +146,7 @@ fn linger() {
     }
 }
 
-/// With no threads to be had, the caller does everything.
+/// `None` if there are no helper threads. The caller then does all the work.
 fn pool() -> Option<Arc<ThreadPool>> {
     let mut helpers = lock(&HELPERS);
     if helpers.is_none() && threads() > 1 {

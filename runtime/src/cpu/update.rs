@@ -4,7 +4,7 @@
 use super::simd::{Source, each_vector, vectorized};
 use super::{copy, threads};
 use crate::Tensor;
-use crate::error::Refusal;
+use crate::error::OpError;
 use crate::memory::Buffer;
 use crate::optimizer::AdamStep;
 
@@ -13,12 +13,13 @@ pub(crate) fn descend(
     values: &mut Buffer,
     direction: &Tensor,
     rate: f32,
-) -> Result<(), Refusal> {
-    let (old, direction) =
-        (old.map(copy::dense::<f32>).transpose()?, copy::dense::<f32>(direction)?);
-    let part = share(direction.len(), 12);
+) -> Result<(), OpError> {
+    let old = old.map(copy::dense::<f32>).transpose()?;
+    let direction = copy::dense::<f32>(direction)?;
+    let part = values_per_thread(direction.len(), 12);
     threads::for_each(values.host_mut::<f32>()?.chunks_mut(part).enumerate(), |(index, values)| {
-        let (old, direction) = (source(old.as_deref(), index * part), &direction[index * part..]);
+        let old = source(old.as_deref(), index * part);
+        let direction = &direction[index * part..];
         vectorized!(|simd| each_vector!(simd, values.len(), |at| {
             let moved = at.load(direction).mul_add(-rate, at.read(old, values));
             at.store(values, moved);
@@ -34,21 +35,23 @@ pub(crate) fn adam(
     gradient: &Tensor,
     moments: &mut Buffer,
     step: AdamStep,
-) -> Result<(), Refusal> {
-    let (old, gradient) = (old.map(copy::dense::<f32>).transpose()?, copy::dense::<f32>(gradient)?);
+) -> Result<(), OpError> {
+    let old = old.map(copy::dense::<f32>).transpose()?;
+    let gradient = copy::dense::<f32>(gradient)?;
     let AdamStep { betas: (beta1, beta2), epsilon, rate, deviation_scale, kept } = step;
     let (means, squares) = moments.host_mut::<f32>()?.split_at_mut(gradient.len());
-    let part = share(gradient.len(), 40);
+    let part = values_per_thread(gradient.len(), 40);
     let parts = values
         .host_mut::<f32>()?
         .chunks_mut(part)
         .zip(means.chunks_mut(part).zip(squares.chunks_mut(part)));
     threads::for_each(parts.enumerate(), |(index, (values, (means, squares)))| {
-        let (old, gradient) = (source(old.as_deref(), index * part), &gradient[index * part..]);
+        let old = source(old.as_deref(), index * part);
+        let gradient = &gradient[index * part..];
         vectorized!(|simd| each_vector!(simd, values.len(), |at| {
-            let slope = at.load(gradient);
-            let mean = at.load(means).mul_add(beta1, slope * (1.0 - beta1));
-            let square = at.load(squares).mul_add(beta2, slope * slope * (1.0 - beta2));
+            let grad = at.load(gradient);
+            let mean = at.load(means).mul_add(beta1, grad * (1.0 - beta1));
+            let square = at.load(squares).mul_add(beta2, grad * grad * (1.0 - beta2));
             let direction = mean / square.sqrt().mul_add(deviation_scale, epsilon);
             let moved = direction.mul_add(-rate, at.read(old, values) * kept);
             at.store(means, mean);
@@ -60,8 +63,8 @@ pub(crate) fn adam(
 }
 
 /// The values that each thread takes, when 64 of them take `block_ns`.
-fn share(values: usize, block_ns: usize) -> usize {
-    threads::share(values.div_ceil(64), block_ns) * 64
+fn values_per_thread(values: usize, block_ns: usize) -> usize {
+    threads::items_per_thread(values.div_ceil(64), block_ns) * 64
 }
 
 fn source(old: Option<&[f32]>, start: usize) -> Source<'_> {

@@ -21,7 +21,7 @@ pub(crate) struct Walk<const N: usize> {
 }
 
 impl<const N: usize> Walk<N> {
-    /// In the order in which the first layout lies in memory.
+    /// In the memory order of the first layout.
     pub fn new(layouts: [&Layout; N]) -> Self {
         Self::in_order(layouts, &layouts[0].memory_order())
     }
@@ -62,14 +62,16 @@ impl<const N: usize> Walk<N> {
         let mut index: Axes = smallvec![0; self.outer.len()];
         let (index, outer) = (&mut index[..], &self.outer[..]);
         for (position, (length, strides)) in index.iter_mut().zip(outer).rev() {
-            (*position, before) = (before % length, before / length);
+            *position = before % length;
+            before /= length;
             (0..N).for_each(|each| starts[each] += *position * strides[each]);
         }
         loop {
             let mut run = Run { starts, strides, length: count.min(length - skipped) };
             (0..N).for_each(|each| run.starts[each] += skipped * strides[each]);
             visit(run);
-            (count, skipped) = (count - run.length, 0);
+            count -= run.length;
+            skipped = 0;
             if count == 0 {
                 return;
             }

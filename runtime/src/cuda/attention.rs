@@ -6,16 +6,21 @@ use super::launch::Grid;
 use super::matmul::multiply;
 use super::softmax::SOFTMAX;
 use super::view::View;
-use crate::call::Made;
-use crate::error::Refusal;
+use crate::call::KernelOutput;
+use crate::error::OpError;
 use crate::layout::{self, Layout};
 use crate::memory::Buffer;
 use crate::{DType, Device, Tensor};
 
 /// `parts` are the queries, the keys and the values.
-pub(crate) fn forward(parts: [&Tensor; 3], causal: bool, layout: Layout) -> Result<Made, Refusal> {
-    Made::new(Device::Cuda, DType::F32, layout, |output, layout| {
-        let (job, output) = (Job::new(parts, causal)?, Staged::new(output, layout)?);
+pub(crate) fn forward(
+    parts: [&Tensor; 3],
+    causal: bool,
+    layout: Layout,
+) -> Result<KernelOutput, OpError> {
+    KernelOutput::new(Device::Cuda, DType::F32, layout, |output, layout| {
+        let job = Job::new(parts, causal)?;
+        let output = Staged::new(output, layout)?;
         for (start, count) in job.bands() {
             let band = output.dense.narrow(2, start, count);
             multiply(&band, false, 1.0, &job.weights(start, count)?, &job.values)?;
@@ -28,27 +33,32 @@ pub(crate) fn forward(parts: [&Tensor; 3], causal: bool, layout: Layout) -> Resu
 pub(crate) fn backward(
     inputs: [&Tensor; 4],
     causal: bool,
-    slopes: [&mut Buffer; 3],
+    grads: [&mut Buffer; 3],
     layouts: &[Layout; 3],
-) -> Result<(), Refusal> {
+) -> Result<(), OpError> {
     let [queries, keys, values, gradient] = inputs;
     if gradient.elements() == 0 {
-        return slopes.into_iter().try_for_each(|slopes| copy::fill(slopes, 0.0));
+        return grads.into_iter().try_for_each(|grads| copy::fill(grads, 0.0));
     }
-    let (job, gradient) = (Job::new([queries, keys, values], causal)?, View::values(gradient)?);
-    let staged = |at: usize| Staged::new(slopes[at], &layouts[at]);
-    let (for_queries, for_keys, for_values) = (staged(0)?, staged(1)?, staged(2)?);
+    let job = Job::new([queries, keys, values], causal)?;
+    let gradient = View::values(gradient)?;
+    let staged = |at: usize| Staged::new(grads[at], &layouts[at]);
+    let query_grads = staged(0)?;
+    let key_grads = staged(1)?;
+    let value_grads = staged(2)?;
     for (start, count) in job.bands() {
-        let (weights, gradient) = (job.weights(start, count)?, gradient.narrow(2, start, count));
-        multiply(&for_values.dense, start > 0, 1.0, &weights.transposed(), &gradient)?;
-        let (slopes, (grid, length)) = (View::scratch(weights.shape())?, rows(&weights));
-        multiply(&slopes, false, 1.0, &gradient, &job.values.transposed())?;
-        SOFTMAX.launch("attention_slopes", grid, &[&slopes, &weights, &grid.blocks, &length])?;
-        multiply(&for_queries.dense.narrow(2, start, count), false, job.scale, &slopes, &job.keys)?;
+        let weights = job.weights(start, count)?;
+        let gradient = gradient.narrow(2, start, count);
+        multiply(&value_grads.dense, start > 0, 1.0, &weights.transposed(), &gradient)?;
+        let grads = View::scratch(weights.shape())?;
+        let (grid, length) = rows(&weights);
+        multiply(&grads, false, 1.0, &gradient, &job.values.transposed())?;
+        SOFTMAX.launch("attention_slopes", grid, &[&grads, &weights, &grid.blocks, &length])?;
+        multiply(&query_grads.dense.narrow(2, start, count), false, job.scale, &grads, &job.keys)?;
         let queries = job.queries.narrow(2, start, count);
-        multiply(&for_keys.dense, start > 0, job.scale, &slopes.transposed(), &queries)?;
+        multiply(&key_grads.dense, start > 0, job.scale, &grads.transposed(), &queries)?;
     }
-    [for_queries, for_keys, for_values].into_iter().try_for_each(Staged::finish)
+    [query_grads, key_grads, value_grads].into_iter().try_for_each(Staged::finish)
 }
 
 /// Its tensors are row-major, so that one call of cuBLAS serves all heads.
@@ -61,7 +71,7 @@ struct Job<'a> {
 }
 
 impl<'a> Job<'a> {
-    fn new(parts: [&'a Tensor; 3], causal: bool) -> Result<Self, Refusal> {
+    fn new(parts: [&'a Tensor; 3], causal: bool) -> Result<Self, OpError> {
         let [queries, keys, values] = parts.map(View::values);
         let scale = (parts[0].shape()[3] as f32).sqrt().recip();
         Ok(Self { queries: queries?, keys: keys?, values: values?, causal, scale })
@@ -73,7 +83,7 @@ impl<'a> Job<'a> {
         super::parts(self.queries.shape()[2], weights_per_query)
     }
 
-    fn weights(&self, start: usize, count: usize) -> Result<View<'a>, Refusal> {
+    fn weights(&self, start: usize, count: usize) -> Result<View<'a>, OpError> {
         let queries = self.queries.narrow(2, start, count);
         let weights =
             View::scratch(&layout::with_length(queries.shape(), 3, self.keys.shape()[2]))?;
@@ -91,14 +101,14 @@ fn rows(weights: &View<'_>) -> (Grid, usize) {
     (Grid::rows(weights.layout.elements() / length, length), length)
 }
 
-/// A result that is made in row-major order, and then copied if it is to lie otherwise.
+/// A result that is made in row-major order, and then copied if it needs another layout.
 struct Staged<'a> {
     dense: View<'a>,
     result: Option<View<'a>>,
 }
 
 impl<'a> Staged<'a> {
-    fn new(buffer: &'a Buffer, layout: &Layout) -> Result<Self, Refusal> {
+    fn new(buffer: &'a Buffer, layout: &Layout) -> Result<Self, OpError> {
         let result = View::new(buffer, layout)?;
         Ok(match layout.is_dense() {
             true => Self { dense: result, result: None },
@@ -106,7 +116,7 @@ impl<'a> Staged<'a> {
         })
     }
 
-    fn finish(self) -> Result<(), Refusal> {
+    fn finish(self) -> Result<(), OpError> {
         self.result.map_or(Ok(()), |result| copy::between(&self.dense, &result))
     }
 }

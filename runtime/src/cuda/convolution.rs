@@ -5,10 +5,10 @@ use super::launch::Grid;
 use super::map::Map;
 use super::matmul::multiply;
 use super::view::View;
-use super::window::{IMAGES, Swept};
-use crate::call::Made;
-use crate::error::Refusal;
-use crate::ops::Sweep;
+use super::window::{IMAGES, WindowArgument};
+use crate::call::KernelOutput;
+use crate::error::OpError;
+use crate::ops::WindowSpec;
 use crate::plan::planned;
 use crate::{DType, Device, Tensor, layout};
 
@@ -16,15 +16,15 @@ pub(crate) fn forward(
     images: &Tensor,
     filters: &Tensor,
     bias: Option<&Tensor>,
-    sweep: Sweep,
-) -> Result<Made, Refusal> {
-    let layout = planned("conv2d", &sweep.arguments(), &[images, filters], || {
-        sweep.result_layout(&images.layout, filters.shape()[0])
+    spec: WindowSpec,
+) -> Result<KernelOutput, OpError> {
+    let layout = planned("conv2d", &spec.arguments(), &[images, filters], || {
+        spec.result_layout(&images.layout, filters.shape()[0])
     })?;
-    Made::new(Device::Cuda, DType::F32, layout, |output, layout| {
-        let job = Job::new(images, filters, sweep)?;
-        let (output, filters) =
-            (View::new(output, layout)?, View::of(filters)?.reshape(&job.filters)?);
+    KernelOutput::new(Device::Cuda, DType::F32, layout, |output, layout| {
+        let job = Job::new(images, filters, spec)?;
+        let output = View::new(output, layout)?;
+        let filters = View::of(filters)?.reshape(&job.filters)?;
         let bias =
             bias.map(|bias| View::of(bias)?.reshape(&[job.filters[0], 1, 1, 1])).transpose()?;
         for (start, count) in job.parts() {
@@ -44,38 +44,37 @@ pub(crate) fn forward(
     })
 }
 
-pub(crate) fn for_images(
+pub(crate) fn backward_images(
     gradient: &Tensor,
     images: &Tensor,
     filters: &Tensor,
-    sweep: Sweep,
-) -> Result<Made, Refusal> {
-    Made::dense(images, images.shape(), |output, layout| {
-        let job = Job::new(images, filters, sweep)?;
+    spec: WindowSpec,
+) -> Result<KernelOutput, OpError> {
+    KernelOutput::dense(images, images.shape(), |output, layout| {
+        let job = Job::new(images, filters, spec)?;
         let filters = View::of(filters)?.reshape(&job.filters)?.transposed();
         for (start, count) in job.parts() {
             let gradient = job.as_matrix(gradient, start, count)?;
             let patches = View::scratch(&[job.filters[1], gradient.shape()[1]])?;
             multiply(&patches, false, 1.0, &filters, &gradient)?;
-            let slopes = View::new(output, layout)?.narrow(0, start, count);
-            let (grid, swept) = (
-                Grid::elements(slopes.layout.elements()),
-                Swept(sweep, &slopes.layout, job.positions),
-            );
-            IMAGES.launch("fold", grid, &[&slopes, &patches, &swept])?;
+            let grads = View::new(output, layout)?.narrow(0, start, count);
+            let grid = Grid::elements(grads.layout.elements());
+            let window_argument =
+                WindowArgument { spec, images: &grads.layout, positions: job.positions };
+            IMAGES.launch("fold", grid, &[&grads, &patches, &window_argument])?;
         }
         Ok(())
     })
 }
 
-pub(crate) fn for_filters(
+pub(crate) fn backward_filters(
     gradient: &Tensor,
     images: &Tensor,
     filters: &Tensor,
-    sweep: Sweep,
-) -> Result<Made, Refusal> {
-    Made::dense(filters, filters.shape(), |output, _| {
-        let job = Job::new(images, filters, sweep)?;
+    spec: WindowSpec,
+) -> Result<KernelOutput, OpError> {
+    KernelOutput::dense(filters, filters.shape(), |output, _| {
+        let job = Job::new(images, filters, spec)?;
         copy::fill(output, 0.0)?;
         let sums = View::whole(output, &job.filters)?;
         for (start, count) in job.parts() {
@@ -93,36 +92,36 @@ pub(crate) fn for_filters(
 }
 
 struct Job {
-    sweep: Sweep,
+    spec: WindowSpec,
     batch: usize,
     positions: [usize; 2],
-    /// Of the filters as a matrix.
+    /// The size of the filters as a matrix.
     filters: [usize; 2],
     /// The workspace that one image needs.
-    each: usize,
+    workspace_per_image: usize,
 }
 
 impl Job {
-    fn new(images: &Tensor, filters: &Tensor, sweep: Sweep) -> Result<Self, Refusal> {
-        let positions = sweep.positions(images.shape())?;
+    fn new(images: &Tensor, filters: &Tensor, spec: WindowSpec) -> Result<Self, OpError> {
+        let positions = spec.positions(images.shape())?;
         let filters = [filters.shape()[0], filters.shape()[1..].iter().product()];
-        let each = layout::count(&[filters[0] + filters[1], positions[0], positions[1]])?;
-        Ok(Self { sweep, batch: images.shape()[0], positions, filters, each })
+        let workspace_per_image =
+            layout::count(&[filters[0] + filters[1], positions[0], positions[1]])?;
+        Ok(Self { spec, batch: images.shape()[0], positions, filters, workspace_per_image })
     }
 
     /// The first image of each part, and how many it has.
     fn parts(&self) -> impl Iterator<Item = (usize, usize)> {
-        super::parts(self.batch, self.each)
+        super::parts(self.batch, self.workspace_per_image)
     }
 
     /// A row for each value of a filter, and a column for each position in each image.
-    fn unfold(&self, images: &View<'_>) -> Result<View<'static>, Refusal> {
+    fn unfold(&self, images: &View<'_>) -> Result<View<'static>, OpError> {
         let patches = View::scratch(&[self.filters[1], self.columns(images.shape()[0])])?;
-        let (grid, swept) = (
-            Grid::elements(patches.layout.elements()),
-            Swept(self.sweep, &images.layout, self.positions),
-        );
-        IMAGES.launch("unfold", grid, &[&patches, images, &swept]).map(|()| patches)
+        let grid = Grid::elements(patches.layout.elements());
+        let window_argument =
+            WindowArgument { spec: self.spec, images: &images.layout, positions: self.positions };
+        IMAGES.launch("unfold", grid, &[&patches, images, &window_argument]).map(|()| patches)
     }
 
     /// Part of a gradient, with a row for each filter and the columns that patches have.
@@ -131,7 +130,7 @@ impl Job {
         gradient: &'a Tensor,
         start: usize,
         count: usize,
-    ) -> Result<View<'a>, Refusal> {
+    ) -> Result<View<'a>, OpError> {
         by_channel(&View::of(gradient)?, start, count)
             .reshape(&[self.filters[0], self.columns(count)])
     }

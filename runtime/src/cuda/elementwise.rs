@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::map::Map;
 use super::view::View;
-use crate::error::Refusal;
+use crate::error::OpError;
 use crate::fusion::{Argument, Formula, Input, Instruction, Program, Value};
 use crate::layout::Layout;
 use crate::memory::Buffer;
@@ -19,7 +19,7 @@ pub(crate) fn apply(
     in_place: bool,
     output: &mut Buffer,
     layout: &Layout,
-) -> Result<(), Refusal> {
+) -> Result<(), OpError> {
     Program::of_one(formula, arguments, in_place, |program| run(program, output, layout))
 }
 
@@ -27,14 +27,14 @@ pub(crate) fn run(
     program: &Program<'_>,
     output: &mut Buffer,
     layout: &Layout,
-) -> Result<(), Refusal> {
+) -> Result<(), OpError> {
     let output = View::new(output, layout)?;
     let inputs = program.inputs.iter().map(|input| match *input {
         Input::Buffer(buffer, layout) => View::new(buffer, layout),
         Input::Output => Ok(output.clone()),
     });
     let inputs = inputs.collect::<Result<Vec<_>, _>>()?;
-    if Map::takes(1 + inputs.len(), constants(program.instructions).count()) {
+    if Map::can_launch(1 + inputs.len(), constants(program.instructions).count()) {
         return fuse(program.instructions, &inputs, &output);
     }
     one_by_one(program.instructions, &inputs, &output)
@@ -44,7 +44,7 @@ fn fuse(
     instructions: &[Instruction],
     inputs: &[View<'_>],
     output: &View<'_>,
-) -> Result<(), Refusal> {
+) -> Result<(), OpError> {
     let operands: SmallVec<[_; 8]> = [output].into_iter().chain(inputs).collect();
     let constants: SmallVec<[_; 8]> = constants(instructions).collect();
     let key: SmallVec<[_; 32]> = instructions.iter().map(form).collect();
@@ -57,7 +57,7 @@ fn one_by_one(
     instructions: &[Instruction],
     inputs: &[View<'_>],
     output: &View<'_>,
-) -> Result<(), Refusal> {
+) -> Result<(), OpError> {
     let mut results: Vec<Option<View<'_>>> = Vec::new();
     for (position, instruction) in instructions.iter().enumerate() {
         let (mut alone, mut operands) = (*instruction, Vec::new());
@@ -86,7 +86,7 @@ fn one_by_one(
 
 /// The arguments that an instruction's formula has.
 fn used(instruction: &Instruction) -> &[Value] {
-    &instruction.arguments[..spelling(instruction.formula).1]
+    &instruction.arguments[..cuda_function(instruction.formula).1]
 }
 
 fn constants(instructions: &[Instruction]) -> impl Iterator<Item = f32> {
@@ -96,7 +96,7 @@ fn constants(instructions: &[Instruction]) -> impl Iterator<Item = f32> {
     })
 }
 
-/// All of an instruction but the values of its constants, as one number.
+/// Encodes an instruction as one number, leaving out the values of its constants.
 fn form(instruction: &Instruction) -> usize {
     let arguments = used(instruction).iter().fold(0, |form, value| {
         form << 18
@@ -118,15 +118,15 @@ fn body(instructions: &[Instruction]) -> String {
             Value::Input(at) => format!("v{}", at + 1),
             Value::Result(at) => format!("r{at}"),
         });
-        let (function, arguments) =
-            (spelling(instruction.formula).0, arguments.collect::<Vec<_>>());
+        let function = cuda_function(instruction.formula).0;
+        let arguments = arguments.collect::<Vec<_>>();
         let _ = writeln!(body, "const float r{position} = {function}({});", arguments.join(", "));
     }
     format!("{body}v0 = r{};", instructions.len() - 1)
 }
 
 /// A formula's function, which is CUDA's or in `kernels/formulas.cuh`, and its number of arguments.
-fn spelling(formula: Formula) -> (&'static str, usize) {
+fn cuda_function(formula: Formula) -> (&'static str, usize) {
     match formula {
         Formula::Add => ("plus", 2),
         Formula::Sub => ("minus", 2),

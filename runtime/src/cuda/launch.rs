@@ -4,21 +4,21 @@ use smallvec::SmallVec;
 
 use super::driver::gpu;
 use super::view::View;
-use crate::error::Refusal;
+use crate::error::OpError;
 use crate::plan;
 
 /// What every kernel's source starts with.
 pub(super) const COMMON: &str = include_str!("kernels/common.cuh");
 
-/// The most threads in a block, as in `kernels/common.cuh`.
+/// The maximum number of threads in a block, as in `kernels/common.cuh`.
 pub(super) const THREADS: usize = 256;
 pub(super) const WARP: usize = 32;
 
 /// Enough to fill a multiprocessor with blocks of any size. Kernels loop over whatever is left.
 const BLOCKS_PER_MULTIPROCESSOR: usize = 32;
 
-/// The most bytes of arguments that every GPU takes.
-pub(super) const MOST_ARGUMENT_BYTES: usize = 4096;
+/// The maximum size of a kernel's arguments that every GPU accepts.
+pub(super) const MAX_ARGUMENT_BYTES: usize = 4096;
 
 /// One file of `kernels/`, which is compiled when one of its kernels is first launched.
 pub(super) struct Source(pub &'static str);
@@ -48,7 +48,7 @@ impl Source {
         name: &'static str,
         grid: Grid,
         arguments: &[&dyn Argument],
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), OpError> {
         let key = [std::ptr::from_ref(self).addr()];
         launch(name, &key, || [COMMON, self.0].concat(), grid, arguments)
     }
@@ -61,7 +61,7 @@ pub(super) fn launch(
     source: impl FnOnce() -> String,
     grid: Grid,
     arguments: &[&dyn Argument],
-) -> Result<(), Refusal> {
+) -> Result<(), OpError> {
     if grid.blocks == 0 {
         return Ok(());
     }

@@ -4,8 +4,8 @@ use super::faults::Check;
 use super::launch::{Grid, Source};
 use super::view::View;
 use crate::Tensor;
-use crate::call::Made;
-use crate::error::{Flaw, Refusal};
+use crate::call::KernelOutput;
+use crate::error::{BadInput, OpError};
 use crate::layout::{self, Layout};
 
 static ELIMINATE: Source = Source(include_str!("kernels/eliminate.cu"));
@@ -15,17 +15,19 @@ pub(crate) fn eliminate(
     matrices: &Tensor,
     right: Option<&Tensor>,
     shape: &[usize],
-) -> Result<Made, Refusal> {
-    Made::dense(matrices, shape, |output, layout| {
+) -> Result<KernelOutput, OpError> {
+    KernelOutput::dense(matrices, shape, |output, layout| {
         let (size, columns) = (shape[shape.len() - 2], shape[shape.len() - 1]);
         let square = Layout::dense(&layout::with_length(shape, shape.len() - 1, size))?;
-        let (output, matrices) =
-            (View::new(output, layout)?, View::of(matrices)?.arranged(&square)?);
+        let output = View::new(output, layout)?;
+        let matrices = View::of(matrices)?.arranged(&square)?;
         let given = right.map(|right| View::of(right)?.arranged(layout)).transpose()?;
         let count = layout.elements() / (size * columns);
-        // The workspace is sized and taken once for the batch. `eliminate.cu` says what it holds.
+        // The workspace is sized and allocated once for the batch. `eliminate.cu` says what it
+        // holds.
         let workspace = View::scratch(&[count, size, size + columns + 3])?;
-        let (right, check) = (given.as_ref().unwrap_or(&matrices), Check::new(Flaw::Singular)?);
+        let right = given.as_ref().unwrap_or(&matrices);
+        let check = Check::new(BadInput::Singular)?;
         ELIMINATE.launch(
             "eliminate",
             Grid::rows(count, size * (size + columns)),

@@ -8,16 +8,16 @@ use std::fmt::Write;
 use smallvec::SmallVec;
 
 use super::faults::Check;
-use super::launch::{self, COMMON, Grid, MOST_ARGUMENT_BYTES};
+use super::launch::{self, COMMON, Grid, MAX_ARGUMENT_BYTES};
 use super::view::View;
 use super::walk::Walk;
 use crate::DType;
-use crate::error::{Flaw, Refusal};
+use crate::error::{BadInput, OpError};
 
 const FORMULAS: &str = include_str!("kernels/formulas.cuh");
 
 /// A body names its operands' elements `v0`, `v1` and so on, its numbers `n0`, its constants `c0`,
-/// and its place in the walk `i`. With a flaw to look for, it has `fault` and `check`.
+/// and its place in the walk `i`. With a `bad_input` to check for, it has `fault` and `check`.
 #[derive(Default)]
 pub(super) struct Map<'a> {
     pub name: &'static str,
@@ -25,8 +25,8 @@ pub(super) struct Map<'a> {
     pub operands: &'a [&'a View<'a>],
     pub numbers: &'a [usize],
     pub constants: &'a [f32],
-    pub flaw: Option<Flaw>,
-    /// Whether `i` counts in row-major order, and not as the first operand lies.
+    pub bad_input: Option<BadInput>,
+    /// Whether `i` counts in row-major order, and not in the first operand's memory order.
     pub by_rows: bool,
 }
 
@@ -36,22 +36,22 @@ impl<'a> Map<'a> {
     }
 
     /// Whether a launch can take this many operands and constants, and nothing else.
-    pub fn takes(operands: usize, constants: usize) -> bool {
+    pub fn can_launch(operands: usize, constants: usize) -> bool {
         Walk::bytes(operands) + operands * size_of::<u64>() + constants * size_of::<f32>()
-            <= MOST_ARGUMENT_BYTES
+            <= MAX_ARGUMENT_BYTES
     }
 
-    pub fn run(&self, body: &'static str) -> Result<(), Refusal> {
+    pub fn run(&self, body: &'static str) -> Result<(), OpError> {
         self.generate(&[body.as_ptr().addr(), body.len()], || body.to_owned())
     }
 
     /// Runs a body that depends on `key` and on nothing else.
-    pub fn generate(&self, key: &[usize], body: impl FnOnce() -> String) -> Result<(), Refusal> {
-        let stretch = |operand: &&View<'a>| operand.broadcast(self.operands[0].shape());
-        let operands = self.operands.iter().map(stretch).collect::<Result<Vec<_>, _>>()?;
+    pub fn generate(&self, key: &[usize], body: impl FnOnce() -> String) -> Result<(), OpError> {
+        let broadcast = |operand: &&View<'a>| operand.broadcast(self.operands[0].shape());
+        let operands = self.operands.iter().map(broadcast).collect::<Result<Vec<_>, _>>()?;
         let layouts = operands.iter().map(|operand| &operand.layout);
         let walk = if self.by_rows { Walk::by_rows(layouts) } else { Walk::new(layouts) }?;
-        let check = self.flaw.map(Check::new).transpose()?;
+        let check = self.bad_input.map(Check::new).transpose()?;
 
         let counts = [operands.len(), self.numbers.len(), self.constants.len(), check.iter().len()];
         let mut signature = SmallVec::<[usize; 32]>::from_slice(&counts);
@@ -69,7 +69,8 @@ impl<'a> Map<'a> {
 
     fn source(&self, body: &str) -> String {
         let (name, count) = (self.name, self.operands.len());
-        let (mut parameters, mut elements) = (format!("Walk<{count}> walk"), String::new());
+        let mut parameters = format!("Walk<{count}> walk");
+        let mut elements = String::new();
         for (at, operand) in self.operands.iter().enumerate() {
             let element = match operand.dtype {
                 DType::F32 => "float",
@@ -80,7 +81,7 @@ impl<'a> Map<'a> {
             let _ = writeln!(elements, "{element}& v{at} = p{at}[at[{at}]];");
         }
         parameters.extend((0..self.numbers.len()).map(|at| format!(", i64 n{at}")));
-        parameters.extend(self.flaw.map(|_| ", Fault* fault, i64 check"));
+        parameters.extend(self.bad_input.map(|_| ", Fault* fault, i64 check"));
         parameters.extend((0..self.constants.len()).map(|at| format!(", float c{at}")));
         format!(
             "{COMMON}{FORMULAS}\nKERNEL dltop_{name}({parameters}) {{\n\

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::copy;
 use super::driver::{Factor, Gemm, gpu};
 use super::view::View;
-use crate::call::Made;
-use crate::error::Refusal;
+use crate::call::KernelOutput;
+use crate::error::OpError;
 use crate::layout::{self, Layout};
 use crate::memory::Buffer;
 use crate::plan::planned;
@@ -18,13 +18,13 @@ struct Plan {
     tall: Option<Layout>,
 }
 
-/// `result` checks the factors and gives the layout of their product, if there is no plan yet.
+/// `result` checks the factors and returns the layout of their product, if there is no plan yet.
 pub(crate) fn product(
     left: &Tensor,
     right: &Tensor,
     bias: Option<&Tensor>,
-    result: impl Fn() -> Result<Layout, Refusal>,
-) -> Result<Made, Refusal> {
+    result: impl Fn() -> Result<Layout, OpError>,
+) -> Result<KernelOutput, OpError> {
     let plan = planned("matmul", &[], &[left, right], || {
         let layout = result()?.into();
         Ok(Plan {
@@ -32,8 +32,9 @@ pub(crate) fn product(
             tall: left.layout.as_one_left_factor(&right.layout).map(Layout::rebased),
         })
     })?;
-    Made::new(Device::Cuda, DType::F32, plan.layout.clone(), |output, layout| {
-        let (mut target, mut left) = (View::new(output, layout)?, View::of(left)?);
+    KernelOutput::new(Device::Cuda, DType::F32, plan.layout.clone(), |output, layout| {
+        let mut target = View::new(output, layout)?;
+        let mut left = View::of(left)?;
         if let Some(tall) = &plan.tall {
             target = View::whole(output, &[tall.shape()[0], right.shape()[1]])?;
             left = left.with(tall.clone().starting_at(left.layout.offset()));
@@ -46,7 +47,7 @@ pub(crate) fn product(
 }
 
 /// Adds the product of two matrices to `sums`, which is row-major.
-pub(crate) fn add_product(left: &Tensor, right: &Tensor, sums: &mut Buffer) -> Result<(), Refusal> {
+pub(crate) fn add_product(left: &Tensor, right: &Tensor, sums: &mut Buffer) -> Result<(), OpError> {
     let sums = View::whole(sums, &[left.shape()[0], right.shape()[1]])?;
     multiply(&sums, true, 1.0, &View::of(left)?, &View::of(right)?)
 }
@@ -59,8 +60,9 @@ pub(super) fn multiply(
     scale: f32,
     left: &View<'_>,
     right: &View<'_>,
-) -> Result<(), Refusal> {
-    let (shape, depth) = (target.shape(), left.shape()[left.shape().len() - 1]);
+) -> Result<(), OpError> {
+    let shape = target.shape();
+    let depth = left.shape()[left.shape().len() - 1];
     let rank = shape.len();
     if target.layout.elements() == 0 || depth == 0 {
         return if adds { Ok(()) } else { copy::fill_view(target, 0.0) };
@@ -68,8 +70,8 @@ pub(super) fn multiply(
     let (_left, b) = readable(&left.broadcast(&layout::with_length(shape, rank - 1, depth))?)?;
     let (_right, a) = readable(&right.broadcast(&layout::with_length(shape, rank - 2, depth))?)?;
     let c = factor(&target.layout, target.address()).filter(|it| !it.transposed);
-    // To cuBLAS, a row-major matrix is its own transpose. So it is asked for that of the product:
-    // the right factor's times the left one's.
+    // To cuBLAS, a row-major matrix is its own transpose. So ask it for the transposed product: the
+    // right factor's transpose times the left factor's.
     gpu()?.multiply(&Gemm {
         m: shape[rank - 1],
         n: shape[rank - 2],
@@ -83,8 +85,9 @@ pub(super) fn multiply(
     })
 }
 
-/// `matrices` where they lie, or else a copy, which must be kept until the product is queued.
-fn readable<'a>(matrices: &View<'a>) -> Result<(View<'a>, Factor), Refusal> {
+/// `matrices` itself if cuBLAS can read it, or else a copy, which must be kept until the product is
+/// queued.
+fn readable<'a>(matrices: &View<'a>) -> Result<(View<'a>, Factor), OpError> {
     if let Some(factor) = factor(&matrices.layout, matrices.address()) {
         return Ok((matrices.clone(), factor));
     }
@@ -95,7 +98,9 @@ fn readable<'a>(matrices: &View<'a>) -> Result<(View<'a>, Factor), Refusal> {
 
 /// How cuBLAS finds the transposes of these matrices, if it can. They are not empty.
 fn factor(matrices: &Layout, address: u64) -> Option<Factor> {
-    let (shape, strides, rank) = (matrices.shape(), matrices.strides(), matrices.shape().len());
+    let shape = matrices.shape();
+    let strides = matrices.strides();
+    let rank = matrices.shape().len();
     let batch = matrices.select(0..rank - 2);
     let stride = batch.reshape(&[batch.elements()])?.strides()[0];
     // The stride of an axis of length one means nothing, but cuBLAS checks it all the same.

@@ -28,22 +28,22 @@ mod view;
 mod walk;
 mod window;
 
-use crate::error::Refusal;
+use crate::error::OpError;
 
 /// An op that can do its work in parts takes this many values of workspace for each multiprocessor.
 const WORKSPACE: usize = 1 << 18;
 
-/// Waits for all the work that the device has been given, and tells of a fault in any.
-pub(crate) fn synchronize() -> Result<(), Refusal> {
+/// Waits for all the work that the device has been given, and returns the first fault in it.
+pub(crate) fn synchronize() -> Result<(), OpError> {
     let Some(gpu) = driver::opened() else { return Ok(()) };
     gpu.synchronize()?;
     faults::check(gpu)
 }
 
-/// Tells of the kernels that have run by now.
+/// Emits the events of the kernels that have finished by now.
 pub(crate) fn end_step() {
     if let Some(gpu) = driver::opened() {
-        // A device that has failed will say so to the next op.
+        // A device that has failed will report that at the next op.
         let _ = gpu.report_times();
     }
 }
@@ -52,6 +52,6 @@ pub(crate) fn end_step() {
 /// long it is.
 fn parts(length: usize, each: usize) -> impl Iterator<Item = (usize, usize)> {
     let room = WORKSPACE * driver::opened().map_or(1, |gpu| gpu.multiprocessors);
-    let most = (room / each.max(1)).max(1);
-    (0..length).step_by(most).map(move |start| (start, most.min(length - start)))
+    let max_items = (room / each.max(1)).max(1);
+    (0..length).step_by(max_items).map(move |start| (start, max_items.min(length - start)))
 }

@@ -1,23 +1,23 @@
-//! The greatest and least elements along an axis.
+//! The largest and smallest elements along an axis.
 
 use super::launch::{Grid, Source};
 use super::view::View;
-use crate::call::Made;
-use crate::error::Refusal;
+use crate::call::KernelOutput;
+use crate::error::OpError;
 use crate::layout::{self, Layout};
 use crate::{DType, Device, Tensor};
 
 static RANK: Source = Source(include_str!("kernels/rank.cu"));
 
-/// The positions of the `count` greatest or least elements along `axis`, in order.
+/// The positions of the `count` largest or smallest elements along `axis`, in order.
 pub(crate) fn rank(
     input: &Tensor,
     axis: usize,
     count: usize,
-    greatest: bool,
-) -> Result<Made, Refusal> {
+    largest: bool,
+) -> Result<KernelOutput, OpError> {
     let layout = Layout::dense(&layout::with_length(input.shape(), axis, count))?;
-    Made::new(Device::Cuda, DType::I64, layout, |output, layout| {
+    KernelOutput::new(Device::Cuda, DType::I64, layout, |output, layout| {
         let (length, inner) = (input.shape()[axis], layout.strides()[axis]);
         let rows = layout.elements() / count;
         let name = match input.dtype() {
@@ -25,8 +25,9 @@ pub(crate) fn rank(
             DType::I64 => "rank_indices",
             DType::Bool => "rank_flags",
         };
-        let (output, input) = (View::new(output, layout)?, View::of(input)?.dense()?);
+        let output = View::new(output, layout)?;
+        let input = View::of(input)?.dense()?;
         let grid = Grid::rows(rows, length);
-        RANK.launch(name, grid, &[&output, &input, &rows, &length, &inner, &count, &greatest])
+        RANK.launch(name, grid, &[&output, &input, &rows, &length, &inner, &count, &largest])
     })
 }

@@ -4,7 +4,7 @@ use super::launch::{Grid, Source, THREADS, WARP};
 use super::map::Map;
 use super::view::View;
 use super::walk::Walk;
-use crate::error::Refusal;
+use crate::error::OpError;
 use crate::layout::Layout;
 use crate::memory::Buffer;
 use crate::{DType, Tensor};
@@ -16,7 +16,7 @@ static SUM: Source = Source(include_str!("kernels/sum.cu"));
 const TERMS_PER_THREAD: usize = 128;
 
 /// Sums `input` into `sums`. `spread` gives each element's place there.
-pub(crate) fn sum(input: &Tensor, sums: &mut Buffer, spread: &Layout) -> Result<(), Refusal> {
+pub(crate) fn sum(input: &Tensor, sums: &mut Buffer, spread: &Layout) -> Result<(), OpError> {
     if input.elements() == 0 {
         return super::copy::fill(sums, 0.0);
     }
@@ -24,21 +24,23 @@ pub(crate) fn sum(input: &Tensor, sums: &mut Buffer, spread: &Layout) -> Result<
 }
 
 /// Adds each element of `input` to the place of `sums` that `places` gives it, and it alone.
-pub(crate) fn add_into(input: &Tensor, sums: &mut Buffer, places: &Layout) -> Result<(), Refusal> {
+pub(crate) fn add_into(input: &Tensor, sums: &mut Buffer, places: &Layout) -> Result<(), OpError> {
     Map::new("add_into", &[&View::new(sums, places)?, &View::of(input)?]).run("v0 += v1;")
 }
 
 /// Sums `terms` over the axes along which `sums` is broadcast. Sums of values are then divided.
-pub(super) fn divided_sum(terms: &View<'_>, sums: &View<'_>, divisor: f32) -> Result<(), Refusal> {
+pub(super) fn divided_sum(terms: &View<'_>, sums: &View<'_>, divisor: f32) -> Result<(), OpError> {
     if sums.layout.elements() == 0 {
         return Ok(());
     }
     let sums = sums.broadcast(terms.shape())?;
     let is_summed = |axis: &usize| sums.layout.strides()[*axis] == 0;
     let (summed, kept): (Vec<_>, Vec<_>) = (0..terms.shape().len()).partition(is_summed);
-    let (firsts, sums) = (terms.select(kept.iter().copied()), sums.select(kept));
+    let firsts = terms.select(kept.iter().copied());
+    let sums = sums.select(kept);
     let along = terms.layout.select(summed);
-    let (across, along) = (Walk::new([&firsts.layout, &sums.layout])?, Walk::new([&along])?);
+    let across = Walk::new([&firsts.layout, &sums.layout])?;
+    let along = Walk::new([&along])?;
 
     // Neighbouring threads should read neighbouring elements: of one sum, or of sums side by side.
     let side_by_side = across.first_step().is_some_and(|step| Some(step) < along.first_step());

@@ -6,8 +6,8 @@ use super::faults::Check;
 use super::launch::{Grid, Source};
 use super::reduce;
 use super::view::View;
-use crate::call::Made;
-use crate::error::{Flaw, Refusal};
+use crate::call::KernelOutput;
+use crate::error::{BadInput, OpError};
 use crate::layout::{Layout, Split};
 use crate::plan::planned;
 use crate::{DType, Device, Tensor};
@@ -25,15 +25,16 @@ pub(crate) fn softmax(
     scores: &Tensor,
     axis: usize,
     logarithmic: bool,
-) -> Result<Made, Refusal> {
+) -> Result<KernelOutput, OpError> {
     let values = View::typed(scores, DType::F32)?;
     let plan = planned(name, &[axis], &[scores], || {
-        let layout = Arc::new(scores.layout.alike(scores.shape())?);
+        let layout = Arc::new(scores.layout.with_same_axis_order(scores.shape())?);
         let split = layout.split(axis);
         Ok(Plan { layout, split, grid: Grid::rows(split.outer * split.inner, split.length) })
     })?;
-    Made::new(Device::Cuda, DType::F32, plan.layout.clone(), |output, layout| {
-        let (output, values) = (View::new(output, layout)?, values.arranged(layout)?);
+    KernelOutput::new(Device::Cuda, DType::F32, plan.layout.clone(), |output, layout| {
+        let output = View::new(output, layout)?;
+        let values = values.arranged(layout)?;
         let Plan { split: Split { length, inner, .. }, grid, .. } = *plan;
         SOFTMAX.launch(
             "softmax",
@@ -43,8 +44,8 @@ pub(crate) fn softmax(
     })
 }
 
-pub(crate) fn cross_entropy(scores: &Tensor, targets: &Tensor) -> Result<Made, Refusal> {
-    Made::dense(scores, &[], |output, layout| {
+pub(crate) fn cross_entropy(scores: &Tensor, targets: &Tensor) -> Result<KernelOutput, OpError> {
+    KernelOutput::dense(scores, &[], |output, layout| {
         let losses = View::scratch(&[targets.elements()])?;
         each_row("cross_entropy", &losses, scores, targets, None)?;
         reduce::divided_sum(&losses, &View::new(output, layout)?, targets.elements() as f32)
@@ -55,9 +56,10 @@ pub(crate) fn cross_entropy_backward(
     gradient: &Tensor,
     scores: &Tensor,
     targets: &Tensor,
-) -> Result<Made, Refusal> {
-    Made::dense(scores, scores.shape(), |output, layout| {
-        let (output, gradient) = (View::new(output, layout)?, View::of(gradient)?);
+) -> Result<KernelOutput, OpError> {
+    KernelOutput::dense(scores, scores.shape(), |output, layout| {
+        let output = View::new(output, layout)?;
+        let gradient = View::of(gradient)?;
         each_row("cross_entropy_backward", &output, scores, targets, Some(gradient))
     })
 }
@@ -68,11 +70,13 @@ fn each_row(
     scores: &Tensor,
     targets: &Tensor,
     gradient: Option<View<'_>>,
-) -> Result<(), Refusal> {
-    let (rows, classes) = (targets.elements(), scores.shape()[scores.rank() - 1]);
-    let (scores, targets) = (View::values(scores)?, View::typed(targets, DType::I64)?.dense()?);
+) -> Result<(), OpError> {
+    let rows = targets.elements();
+    let classes = scores.shape()[scores.rank() - 1];
+    let scores = View::values(scores)?;
+    let targets = View::typed(targets, DType::I64)?.dense()?;
     // In a backward pass, the targets have been checked already.
-    let check = gradient.is_none().then(|| Check::new(Flaw::Index)).transpose()?;
+    let check = gradient.is_none().then(|| Check::new(BadInput::Index)).transpose()?;
     SOFTMAX.launch(
         name,
         Grid::rows(rows, classes),

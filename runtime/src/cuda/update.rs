@@ -4,7 +4,7 @@
 use super::map::Map;
 use super::view::View;
 use crate::Tensor;
-use crate::error::Refusal;
+use crate::error::OpError;
 use crate::memory::Buffer;
 use crate::optimizer::AdamStep;
 
@@ -13,7 +13,7 @@ pub(crate) fn descend(
     values: &mut Buffer,
     direction: &Tensor,
     rate: f32,
-) -> Result<(), Refusal> {
+) -> Result<(), OpError> {
     let values = View::whole(values, direction.shape())?;
     let old = old.map_or_else(|| Ok(values.clone()), View::of)?;
     Map { constants: &[rate], ..Map::new("sgd", &[&values, &old, &View::of(direction)?]) }
@@ -27,13 +27,13 @@ pub(crate) fn adam(
     gradient: &Tensor,
     moments: &mut Buffer,
     step: AdamStep,
-) -> Result<(), Refusal> {
+) -> Result<(), OpError> {
     let AdamStep { betas: (beta1, beta2), epsilon, rate, deviation_scale, kept } = step;
-    let (values, means) =
-        (View::whole(values, gradient.shape())?, View::whole(moments, gradient.shape())?);
+    let values = View::whole(values, gradient.shape())?;
+    let means = View::whole(moments, gradient.shape())?;
     let old = old.map_or_else(|| Ok(values.clone()), View::of)?;
-    let (numbers, constants) =
-        (&[gradient.elements()], &[beta1, beta2, deviation_scale, epsilon, rate, kept]);
+    let numbers = &[gradient.elements()];
+    let constants = &[beta1, beta2, deviation_scale, epsilon, rate, kept];
     Map { numbers, constants, ..Map::new("adamw", &[&values, &old, &View::of(gradient)?, &means]) }
         .run("v0 = fmaf(adam_direction(v2, v3, (&v3)[n0], c0, c1, c2, c3), -c4, v1 * c5);")
 }

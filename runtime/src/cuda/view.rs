@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::rc::Rc;
 
 use super::copy;
-use crate::error::Refusal;
+use crate::error::OpError;
 use crate::layout::Layout;
 use crate::memory::Buffer;
 use crate::{DType, Device, Tensor};
@@ -12,7 +12,7 @@ use crate::{DType, Device, Tensor};
 /// Part of a tensor's memory, or of a workspace that lives as long as its views.
 ///
 /// A workspace goes back to the pool while its kernels are still queued. That is sound because
-/// whatever takes it next is queued behind them.
+/// whatever reuses it is queued behind them.
 #[derive(Clone)]
 pub(super) struct View<'a> {
     base: u64,
@@ -23,43 +23,45 @@ pub(super) struct View<'a> {
 }
 
 impl<'a> View<'a> {
-    pub fn new(buffer: &'a Buffer, layout: &Layout) -> Result<Self, Refusal> {
-        let (base, dtype, layout) = (buffer.address()?, buffer.dtype(), layout.clone());
+    pub fn new(buffer: &'a Buffer, layout: &Layout) -> Result<Self, OpError> {
+        let base = buffer.address()?;
+        let dtype = buffer.dtype();
+        let layout = layout.clone();
         Ok(Self { base, dtype, layout, workspace: None, borrowed: PhantomData })
     }
 
     /// All of `buffer`, as `shape`.
-    pub fn whole(buffer: &'a Buffer, shape: &[usize]) -> Result<Self, Refusal> {
+    pub fn whole(buffer: &'a Buffer, shape: &[usize]) -> Result<Self, OpError> {
         Self::new(buffer, &Layout::dense(shape)?)
     }
 
-    pub fn of(tensor: &'a Tensor) -> Result<Self, Refusal> {
+    pub fn of(tensor: &'a Tensor) -> Result<Self, OpError> {
         Self::new(tensor.storage.buffer()?, &tensor.layout)
     }
 
-    /// The same, for a tensor that must hold `dtype`.
-    pub fn typed(tensor: &'a Tensor, dtype: DType) -> Result<Self, Refusal> {
+    /// As [`View::of`], for a tensor that must hold `dtype`.
+    pub fn typed(tensor: &'a Tensor, dtype: DType) -> Result<Self, OpError> {
         tensor.dtype().expect(dtype)?;
         Self::of(tensor)
     }
 
     /// The values of `tensor` in row-major order.
-    pub fn values(tensor: &'a Tensor) -> Result<Self, Refusal> {
+    pub fn values(tensor: &'a Tensor) -> Result<Self, OpError> {
         Self::typed(tensor, DType::F32)?.dense()
     }
 
     /// A workspace of values in row-major order.
-    pub fn scratch(shape: &[usize]) -> Result<Self, Refusal> {
+    pub fn scratch(shape: &[usize]) -> Result<Self, OpError> {
         Self::workspace(DType::F32, Layout::dense(shape)?)
     }
 
-    pub fn workspace(dtype: DType, layout: Layout) -> Result<Self, Refusal> {
-        let buffer = Buffer::dirty(Device::Cuda, dtype, layout.elements())?;
+    pub fn workspace(dtype: DType, layout: Layout) -> Result<Self, OpError> {
+        let buffer = Buffer::uninit(Device::Cuda, dtype, layout.elements())?;
         let (base, workspace) = (buffer.address()?, Some(Rc::new(buffer)));
         Ok(Self { base, dtype, layout, workspace, borrowed: PhantomData })
     }
 
-    /// Of its first element.
+    /// The address of its first element.
     pub fn address(&self) -> u64 {
         self.base + (self.layout.offset() * self.dtype.bytes()) as u64
     }
@@ -73,7 +75,7 @@ impl<'a> View<'a> {
         Self { layout, workspace: self.workspace.clone(), ..*self }
     }
 
-    pub fn broadcast(&self, shape: &[usize]) -> Result<Self, Refusal> {
+    pub fn broadcast(&self, shape: &[usize]) -> Result<Self, OpError> {
         Ok(self.with(self.layout.broadcast(shape)?))
     }
 
@@ -93,26 +95,26 @@ impl<'a> View<'a> {
     }
 
     /// Its elements as `shape`, which has as many. It copies only if strides cannot express that.
-    pub fn reshape(&self, shape: &[usize]) -> Result<Self, Refusal> {
+    pub fn reshape(&self, shape: &[usize]) -> Result<Self, OpError> {
         match self.layout.reshape(shape) {
             Some(layout) => Ok(self.with(layout)),
             None => Ok(self.copied(Layout::dense(self.shape())?)?.with(Layout::dense(shape)?)),
         }
     }
 
-    /// Its elements, broadcast and lying as `layout`, which has no gaps: itself, or else a copy.
-    pub fn arranged(&self, layout: &Layout) -> Result<Self, Refusal> {
-        match self.layout.lies_like(layout) {
+    /// Its elements, broadcast and arranged in `layout`, which has no gaps: itself, or else a copy.
+    pub fn arranged(&self, layout: &Layout) -> Result<Self, OpError> {
+        match self.layout.same_layout_as(layout) {
             true => Ok(self.clone()),
             false => self.copied(layout.clone()),
         }
     }
 
-    pub fn dense(&self) -> Result<Self, Refusal> {
+    pub fn dense(&self) -> Result<Self, OpError> {
         self.arranged(&Layout::dense(self.shape())?)
     }
 
-    pub fn copied(&self, layout: Layout) -> Result<Self, Refusal> {
+    pub fn copied(&self, layout: Layout) -> Result<Self, OpError> {
         let copy = Self::workspace(self.dtype, layout)?;
         copy::between(self, &copy).map(|()| copy)
     }

@@ -3,11 +3,11 @@
 use smallvec::SmallVec;
 
 use super::launch::{Argument, Arguments};
-use crate::error::{Refusal, require};
+use crate::error::{OpError, require};
 use crate::layout::{Axes, Layout};
 
 /// As in `kernels/common.cuh`.
-const MOST_AXES: usize = 8;
+const MAX_AXES: usize = 8;
 
 /// Layouts of one shape, with as few axes as they allow. Dense ones have one, and then a kernel
 /// finds its elements without dividing.
@@ -15,24 +15,24 @@ pub(super) struct Walk<'a> {
     pub elements: usize,
     layouts: SmallVec<[&'a Layout; 8]>,
     /// Innermost first: a length, and the axis of the layouts that has its strides.
-    axes: SmallVec<[(usize, usize); MOST_AXES]>,
+    axes: SmallVec<[(usize, usize); MAX_AXES]>,
 }
 
 impl<'a> Walk<'a> {
-    /// In the order in which the first layout lies in memory.
-    pub fn new(layouts: impl IntoIterator<Item = &'a Layout>) -> Result<Self, Refusal> {
+    /// In the memory order of the first layout.
+    pub fn new(layouts: impl IntoIterator<Item = &'a Layout>) -> Result<Self, OpError> {
         let layouts: SmallVec<[_; 8]> = layouts.into_iter().collect();
         Self::ordered(layouts[0].memory_order(), layouts)
     }
 
     /// In row-major order.
-    pub fn by_rows(layouts: impl IntoIterator<Item = &'a Layout>) -> Result<Self, Refusal> {
+    pub fn by_rows(layouts: impl IntoIterator<Item = &'a Layout>) -> Result<Self, OpError> {
         let layouts: SmallVec<[_; 8]> = layouts.into_iter().collect();
         Self::ordered((0..layouts[0].shape().len()).collect(), layouts)
     }
 
-    fn ordered(order: Axes, layouts: SmallVec<[&'a Layout; 8]>) -> Result<Self, Refusal> {
-        let mut axes = SmallVec::<[(usize, usize); MOST_AXES]>::new();
+    fn ordered(order: Axes, layouts: SmallVec<[&'a Layout; 8]>) -> Result<Self, OpError> {
+        let mut axes = SmallVec::<[(usize, usize); MAX_AXES]>::new();
         for axis in order.into_iter().rev() {
             let continues = |&(length, inner): &(usize, usize)| {
                 layouts.iter().all(|it| it.strides()[axis] == it.strides()[inner] * length)
@@ -43,7 +43,7 @@ impl<'a> Walk<'a> {
                 (length, _) => axes.push((length, axis)),
             }
         }
-        require!(axes.len() <= MOST_AXES, "a GPU walks up to {MOST_AXES} axes that do not merge");
+        require!(axes.len() <= MAX_AXES, "a GPU walks up to {MAX_AXES} axes that do not merge");
         Ok(Self { elements: layouts[0].elements(), layouts, axes })
     }
 
@@ -54,7 +54,7 @@ impl<'a> Walk<'a> {
 
     /// The size of the argument for this many layouts.
     pub const fn bytes(layouts: usize) -> usize {
-        (2 + MOST_AXES * (1 + layouts)) * size_of::<u64>()
+        (2 + MAX_AXES * (1 + layouts)) * size_of::<u64>()
     }
 }
 
@@ -63,7 +63,7 @@ impl Argument for Walk<'_> {
         arguments.words(&[self.elements, self.axes.len().max(1)]);
         let mut each_axis = |of: &dyn Fn(usize, usize) -> usize| {
             let number = |at| self.axes.get(at).map_or(0, |&(length, axis)| of(length, axis));
-            arguments.words(&std::array::from_fn::<_, MOST_AXES, _>(number));
+            arguments.words(&std::array::from_fn::<_, MAX_AXES, _>(number));
         };
         each_axis(&|length, _| length);
         self.layouts.iter().for_each(|layout| each_axis(&|_, axis| layout.strides()[axis]));

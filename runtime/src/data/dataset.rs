@@ -36,7 +36,7 @@ pub trait Transform<Item>: Send + Sync + 'static {
     fn apply(&self, item: Item, generator: &mut Generator) -> Result<Self::Output, Failure>;
 }
 
-/// What [`Dataset::map`] gives.
+/// The dataset that [`Dataset::map`] returns.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Mapped<D, T> {
     source: D,

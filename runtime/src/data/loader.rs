@@ -8,13 +8,13 @@ use dltop_trace::Phase;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::worker::{Order, Worker};
+use super::worker::{BatchRequest, Worker};
 use super::{Dataset, process};
 use crate::context::{self, Site};
 use crate::{Device, Error, Generator, Result, Tensor, events};
 
 /// The batches that each worker makes ahead.
-const AHEAD: usize = 2;
+const PREFETCH_BATCHES: usize = 2;
 
 /// Stacks the samples of a dataset into batches. Its workers last from epoch to epoch, and do not
 /// change the batches or their order. Samples are made on the CPU, and each batch is then moved to
@@ -62,8 +62,9 @@ impl<D: Dataset<Item = Vec<Tensor>>> Loader<D> {
     where
         D: Serialize + DeserializeOwned,
     {
-        process::refuse_if_worker();
-        let (recipe, site) = (postcard::to_stdvec(&*self.dataset), context::site());
+        process::exit_if_worker();
+        let recipe = postcard::to_stdvec(&*self.dataset);
+        let site = context::site();
         self.with_workers(count, || {
             process::spawn::<D>(recipe.clone().map_err(io::Error::other)?, site)
         })
@@ -78,10 +79,19 @@ impl<D: Dataset<Item = Vec<Tensor>>> Loader<D> {
         }
         // An epoch that was left early has batches that nobody wants.
         for worker in &mut self.workers {
-            (0..worker.owed).for_each(|_| drop(worker.take()));
+            for _ in 0..worker.pending {
+                drop(worker.receive());
+            }
         }
         let generator = self.generator.fork();
-        Epoch { loader: self, positions, generator, ordered: 0, taken: 0, site: context::site() }
+        Epoch {
+            loader: self,
+            positions,
+            generator,
+            requested: 0,
+            received: 0,
+            site: context::site(),
+        }
     }
 
     #[track_caller]
@@ -98,17 +108,19 @@ pub struct Epoch<'a, D> {
     loader: &'a mut Loader<D>,
     positions: Vec<usize>,
     generator: Generator,
-    /// Both count batches.
-    ordered: usize,
-    taken: usize,
+    /// How many batches have been requested, and how many received.
+    requested: usize,
+    received: usize,
     site: Site,
 }
 
 impl<D> Epoch<'_, D> {
-    fn next_order(&mut self) -> Option<Order> {
-        let positions = self.positions.chunks(self.loader.batch_size).nth(self.ordered)?;
-        self.ordered += 1;
-        Some(Order(positions.iter().map(|&position| (position, self.generator.fork())).collect()))
+    fn next_request(&mut self) -> Option<BatchRequest> {
+        let positions = self.positions.chunks(self.loader.batch_size).nth(self.requested)?;
+        self.requested += 1;
+        Some(BatchRequest(
+            positions.iter().map(|&position| (position, self.generator.fork())).collect(),
+        ))
     }
 }
 
@@ -118,16 +130,17 @@ impl<D: Dataset<Item = Vec<Tensor>>> Iterator for Epoch<'_, D> {
     fn next(&mut self) -> Option<Self::Item> {
         let (started, workers) = (Instant::now(), self.loader.workers.len());
         let outcome = if workers == 0 {
-            self.next_order()?.fill(&*self.loader.dataset, self.site)
+            self.next_request()?.fill(&*self.loader.dataset, self.site)
         } else {
-            while self.ordered <= self.taken + AHEAD * workers
-                && let Some(order) = self.next_order()
+            while self.requested <= self.received + PREFETCH_BATCHES * workers
+                && let Some(request) = self.next_request()
             {
-                self.loader.workers[(self.ordered - 1) % workers].give(order);
+                self.loader.workers[(self.requested - 1) % workers].send(request);
             }
-            (self.taken < self.ordered).then(|| self.loader.workers[self.taken % workers].take())?
+            (self.received < self.requested)
+                .then(|| self.loader.workers[self.received % workers].receive())?
         };
-        self.taken += 1;
+        self.received += 1;
         events::waited_for_batch(self.site, workers, started.elapsed());
         let batch = outcome.map_err(|problem| Error::at(self.site, "loader", &[], problem));
         let moved = |tensor: Tensor| match Device::current() {
@@ -138,7 +151,7 @@ impl<D: Dataset<Item = Vec<Tensor>>> Iterator for Epoch<'_, D> {
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {
-        let left = self.positions.len().div_ceil(self.loader.batch_size) - self.taken;
+        let left = self.positions.len().div_ceil(self.loader.batch_size) - self.received;
         (left, Some(left))
     }
 }

@@ -25,11 +25,11 @@ pub use loader::{Epoch, Loader};
 pub use process::serve;
 pub use resource::{Recipe, Resource};
 
-/// Why a sample or a resource could not be had.
+/// Why a sample or a resource could not be loaded.
 pub type Failure = Box<dyn std::error::Error + Send + Sync>;
 
-/// Runs the program's own code, and gives its failure or its panic as text.
-fn guarded<T>(body: impl FnOnce() -> Result<T, Failure>) -> Result<T, String> {
+/// Runs the program's own code, and returns its error or its panic as text.
+fn catch_panic<T>(body: impl FnOnce() -> Result<T, Failure>) -> Result<T, String> {
     match std::panic::catch_unwind(std::panic::AssertUnwindSafe(body)) {
         Ok(result) => result.map_err(|failure| failure.to_string()),
         Err(panic) => {

@@ -14,7 +14,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Dataset;
-use super::worker::{Order, Outcome, Worker};
+use super::worker::{BatchRequest, Outcome, Worker};
 use crate::context::{self, Site};
 use crate::{DType, Device, Tensor, on_device};
 
@@ -35,7 +35,7 @@ pub fn serve<D: Dataset<Item = Vec<Tensor>> + DeserializeOwned>() {
     let ended = parent().and_then(|mut parent| {
         let dataset: D = context::in_phase(Phase::Input, site, || receive(&mut parent))?;
         loop {
-            let outcome = receive::<Order>(&mut parent)?.fill(&dataset, site);
+            let outcome = receive::<BatchRequest>(&mut parent)?.fill(&dataset, site);
             let packed: Packed = outcome.and_then(|batch| batch.iter().map(pack).collect());
             send(&mut parent, &packed)?;
         }
@@ -43,8 +43,8 @@ pub fn serve<D: Dataset<Item = Vec<Tensor>> + DeserializeOwned>() {
     exit(ended)
 }
 
-/// Ends a worker that has run on past the place for [`serve`], before it starts workers of its own.
-pub(super) fn refuse_if_worker() {
+/// Ends a worker process that never called [`serve`], before it starts workers of its own.
+pub(super) fn exit_if_worker() {
     if let Some(wanted) = env::var_os(WORKER_VARIABLE) {
         let problem = format!("the program must call data::serve::<{}>() first", wanted.display());
         exit(parent().and_then(|mut parent| {
@@ -77,8 +77,8 @@ pub(super) fn spawn<D>(recipe: Vec<u8>, site: Site) -> io::Result<Worker> {
     let mut link =
         Link { child: command.stdin(OwnedFd::from(theirs)).spawn()?, socket, failure: None };
     let mut recipe = Some(recipe);
-    Worker::spawn(move |order| {
-        context::in_phase(Phase::Input, site, || link.fill(recipe.take(), &order))
+    Worker::spawn(move |request| {
+        context::in_phase(Phase::Input, site, || link.fill(recipe.take(), &request))
     })
 }
 
@@ -89,13 +89,13 @@ struct Link {
 }
 
 impl Link {
-    fn fill(&mut self, recipe: Option<Vec<u8>>, order: &Order) -> Outcome {
+    fn fill(&mut self, recipe: Option<Vec<u8>>, request: &BatchRequest) -> Outcome {
         if let Some(failure) = &self.failure {
             return Err(failure.clone());
         }
         let sent = recipe.map_or(Ok(()), |recipe| send_bytes(&mut self.socket, &recipe));
         let reply = sent
-            .and_then(|()| send(&mut self.socket, order))
+            .and_then(|()| send(&mut self.socket, request))
             .and_then(|()| receive::<Packed>(&mut self.socket));
         let packed = reply.map_err(|error| {
             let ending =

@@ -1,4 +1,4 @@
-//! Heavy things that load lazily, and once in a process.
+//! Expensive resources that load lazily, and once per process.
 
 use std::any::{Any, type_name};
 use std::cell::RefCell;
@@ -10,14 +10,14 @@ use std::time::{Duration, Instant};
 use dltop_trace::{Identity, LoadCause};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::{Failure, guarded};
+use super::{Failure, catch_panic};
 use crate::context::{self, Site};
 use crate::events::{self, Loaded};
 use crate::statistics::COUNTERS;
 use crate::{Error, Mechanism, Result, lock};
 
 /// How to load something heavy, such as a vocabulary. Recipes of one type that serialise to the
-/// same bytes are taken to load the same thing.
+/// same bytes are assumed to load the same thing.
 pub trait Recipe: Serialize + Send + Sync + 'static {
     /// What it loads.
     type Loaded: Send + Sync + 'static;
@@ -43,7 +43,7 @@ struct Handle<R: Recipe> {
     slot: Arc<Slot<R::Loaded>>,
     site: Site,
     /// Whether it was loaded before anybody asked for it.
-    is_early: bool,
+    is_eager: bool,
     is_used: AtomicBool,
 }
 
@@ -64,8 +64,8 @@ impl<R: Recipe> Resource<R> {
             Ok(bytes) => dltop_trace::Recipe::new(type_name::<R>()).text(&bytes).finish(),
             Err(_) => Identity::fresh(),
         };
-        let is_early = !Mechanism::WarmUp.is_on();
-        let shared = (!is_early).then(|| {
+        let is_eager = !Mechanism::WarmUp.is_on();
+        let shared = (!is_eager).then(|| {
             lock(&SLOTS)
                 .entry(identity)
                 .or_insert_with(|| Arc::new(Slot::<R::Loaded>::new()))
@@ -77,10 +77,10 @@ impl<R: Recipe> Resource<R> {
             identity,
             slot,
             site: context::site(),
-            is_early,
+            is_eager,
             is_used: false.into(),
         };
-        if is_early && !LOADING.with_borrow(|loading| loading.contains(&identity)) {
+        if is_eager && !LOADING.with_borrow(|loading| loading.contains(&identity)) {
             handle.slot.get_or_init(|| handle.load(LoadCause::WarmUp));
         }
         Self(Arc::new(handle))
@@ -94,7 +94,7 @@ impl<R: Recipe> Resource<R> {
         let outcome = match handle.slot.get() {
             Some(outcome) => outcome,
             None => {
-                let Some(_need) = Need::of(handle.identity) else {
+                let Some(_dependency) = Dependency::of(handle.identity) else {
                     return Err(self.error("its load needs the resource itself"));
                 };
                 handle.slot.get_or_init(|| {
@@ -126,35 +126,35 @@ impl<R: Recipe> Resource<R> {
 }
 
 /// For each load under way, on any thread, the resource that it is waiting for.
-static NEEDS: Mutex<Vec<(Identity, Identity)>> = Mutex::new(Vec::new());
+static DEPENDENCIES: Mutex<Vec<(Identity, Identity)>> = Mutex::new(Vec::new());
 
-/// While it lasts, the load that this thread is in, if any, needs a resource.
-struct Need(Option<(Identity, Identity)>);
+/// Records, until it is dropped, that this thread's current load is waiting for a resource.
+struct Dependency(Option<(Identity, Identity)>);
 
-impl Need {
-    /// `None` if that resource's load in turn needs one of this thread's, so that neither could end.
+impl Dependency {
+    /// `None` if that resource's load in turn needs one of this thread's, which would deadlock.
     fn of(wanted: Identity) -> Option<Self> {
         LOADING.with_borrow(|loading| {
-            let mut needs = lock(&NEEDS);
+            let mut dependencies = lock(&DEPENDENCIES);
             let next = |resource: &Identity| {
-                needs.iter().find(|(by, _)| by == resource).map(|(_, needed)| *needed)
+                dependencies.iter().find(|(by, _)| by == resource).map(|(_, needed)| *needed)
             };
             if std::iter::successors(Some(wanted), next)
-                .take(needs.len() + 1)
+                .take(dependencies.len() + 1)
                 .any(|each| loading.contains(&each))
             {
                 return None;
             }
-            let need = loading.last().map(|&own| (own, wanted));
-            needs.extend(need);
-            Some(Self(need))
+            let dependency = loading.last().map(|&own| (own, wanted));
+            dependencies.extend(dependency);
+            Some(Self(dependency))
         })
     }
 }
 
-impl Drop for Need {
+impl Drop for Dependency {
     fn drop(&mut self) {
-        lock(&NEEDS).retain(|need| Some(*need) != self.0);
+        lock(&DEPENDENCIES).retain(|dependency| Some(*dependency) != self.0);
     }
 }
 
@@ -162,7 +162,7 @@ impl<R: Recipe> Handle<R> {
     fn load(&self, cause: LoadCause) -> Result<(R::Loaded, Duration), String> {
         let started = Instant::now();
         LOADING.with_borrow_mut(|loading| loading.push(self.identity));
-        let loaded = guarded(|| self.recipe.load());
+        let loaded = catch_panic(|| self.recipe.load());
         LOADING.with_borrow_mut(Vec::pop);
         let loaded = loaded.inspect_err(|_| drop(lock(&SLOTS).remove(&self.identity)))?;
         let duration = started.elapsed();
@@ -173,7 +173,7 @@ impl<R: Recipe> Handle<R> {
 
     /// For a resource that was loaded before this handle's first use.
     fn report_first_use(&self, duration: Duration) {
-        if self.is_early {
+        if self.is_eager {
             return events::first_use(&self.recipe.name());
         }
         COUNTERS.loads_shared.add(1);
@@ -183,7 +183,8 @@ impl<R: Recipe> Handle<R> {
 
     /// A load belongs to the line that made the resource, which is the one to move.
     fn report(&self, cause: LoadCause, duration: Duration) {
-        let (resource, version) = (&self.recipe.name(), self.identity.to_bits() as u64);
+        let resource = &self.recipe.name();
+        let version = self.identity.to_bits() as u64;
         context::at(self.site, || {
             events::loaded(&Loaded { resource, version, bytes: 0, cause, duration });
         });

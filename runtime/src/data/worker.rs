@@ -7,7 +7,7 @@ use std::{io, thread};
 use dltop_trace::Phase;
 use serde::{Deserialize, Serialize};
 
-use super::{Dataset, guarded};
+use super::{Dataset, catch_panic};
 use crate::context::{self, Context, Site};
 use crate::{Device, Generator, Tensor, on_device};
 
@@ -16,9 +16,9 @@ pub(super) type Outcome = Result<Vec<Tensor>, String>;
 
 /// What one batch is made of: each sample's position, and the generator for its transforms.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Order(pub Vec<(usize, Generator)>);
+pub(super) struct BatchRequest(pub Vec<(usize, Generator)>);
 
-impl Order {
+impl BatchRequest {
     pub fn fill(self, dataset: &impl Dataset<Item = Vec<Tensor>>, site: Site) -> Outcome {
         // The transforms' ops keep their own lines.
         let context =
@@ -27,7 +27,7 @@ impl Order {
         for (index, mut generator) in self.0 {
             // One copy of a whole batch is far quicker than one for each sample.
             let fetch = || on_device(Device::Cpu, || dataset.fetch(index, &mut generator));
-            let sample = context.run(|| guarded(fetch));
+            let sample = context.run(|| catch_panic(fetch));
             samples.push(sample.map_err(|problem| format!("sample {index}: {problem}"))?);
         }
         let width = samples.first().map_or(0, Vec::len);
@@ -43,46 +43,50 @@ impl Order {
     }
 }
 
-/// A thread that fills orders in turn, until it is dropped.
+/// A thread that makes the requested batches in order, until it is dropped.
 pub(super) struct Worker {
-    orders: Option<Sender<Order>>,
+    requests: Option<Sender<BatchRequest>>,
     outcomes: Receiver<Outcome>,
     thread: Option<thread::JoinHandle<()>>,
-    /// The orders whose outcome has not been taken.
-    pub owed: usize,
+    /// The number of requests whose outcome has not been received.
+    pub pending: usize,
 }
 
 impl Worker {
-    pub fn spawn(mut fill: impl FnMut(Order) -> Outcome + Send + 'static) -> io::Result<Self> {
-        let ((orders, inbox), (outbox, outcomes)) = (mpsc::channel(), mpsc::channel());
-        let work = move || _ = inbox.into_iter().try_for_each(|order| outbox.send(fill(order)));
+    pub fn spawn(
+        mut fill: impl FnMut(BatchRequest) -> Outcome + Send + 'static,
+    ) -> io::Result<Self> {
+        let (requests, inbox) = mpsc::channel();
+        let (outbox, outcomes) = mpsc::channel();
+        let work = move || _ = inbox.into_iter().try_for_each(|request| outbox.send(fill(request)));
         let thread = thread::Builder::new().name("loader".to_owned()).spawn(work)?;
-        Ok(Self { orders: Some(orders), outcomes, thread: Some(thread), owed: 0 })
+        Ok(Self { requests: Some(requests), outcomes, thread: Some(thread), pending: 0 })
     }
 
     pub fn on_thread(
         dataset: Arc<impl Dataset<Item = Vec<Tensor>>>,
         site: Site,
     ) -> io::Result<Self> {
-        Self::spawn(move |order| order.fill(&*dataset, site))
+        Self::spawn(move |request| request.fill(&*dataset, site))
     }
 
-    /// If the thread is gone, [`Worker::take`] says so.
-    pub fn give(&mut self, order: Order) {
-        self.owed += 1;
-        let _ = self.orders.as_ref().map(|orders| orders.send(order));
+    /// If the thread is gone, [`Worker::receive`] says so.
+    pub fn send(&mut self, request: BatchRequest) {
+        self.pending += 1;
+        let _ = self.requests.as_ref().map(|requests| requests.send(request));
     }
 
-    pub fn take(&mut self) -> Outcome {
-        self.owed -= 1;
+    pub fn receive(&mut self) -> Outcome {
+        self.pending -= 1;
         self.outcomes.recv().unwrap_or_else(|_| Err("a worker has stopped".to_owned()))
     }
 }
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        // With nobody to hear of it, the thread stops after the order that it is filling.
-        (self.orders, self.outcomes) = (None, mpsc::channel().1);
+        // With both channels closed, the thread stops after its current batch.
+        self.requests = None;
+        self.outcomes = mpsc::channel().1;
         let _ = self.thread.take().map(thread::JoinHandle::join);
     }
 }

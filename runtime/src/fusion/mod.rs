@@ -15,18 +15,18 @@ use smallvec::SmallVec;
 
 pub(crate) use program::{Formula, Input, Instruction, Program, Value};
 
-use crate::call::Made;
+use crate::call::KernelOutput;
 use crate::device::{self, kernel};
-use crate::error::Refusal;
+use crate::error::OpError;
 use crate::layout::Layout;
 use crate::memory::{Buffer, Storage};
 use crate::{DType, Device, Mechanism, Tensor, lock};
 
-const MOST_OPS: usize = 256;
-const MOST_INPUTS: usize = 6;
+const MAX_CHAIN_OPS: usize = 256;
+const MAX_CHAIN_INPUTS: usize = 6;
 
 /// Below this many elements, running an op takes less time than deferring it.
-const LEAST_ELEMENTS: usize = 1024;
+const MIN_DEFERRED_ELEMENTS: usize = 1024;
 
 /// What an elementwise op is given.
 #[derive(Clone, Copy)]
@@ -50,43 +50,43 @@ pub(crate) struct Deferred {
     pub layout: Arc<Layout>,
     /// A pass takes this, which frees whatever only the chain still held.
     expression: Mutex<Option<Expression>>,
-    result: OnceLock<Result<Buffer, Refusal>>,
+    result: OnceLock<Result<Buffer, OpError>>,
     /// Whether its values are, or may be, wanted outside a later op's pass.
     kept: AtomicBool,
     chain: Chain,
 }
 
-/// An op on a smaller part of a tensor than one in this many runs at once.
-const MOST_KEPT_PER_ELEMENT: usize = 8;
+/// An op is not deferred if that would keep alive an input over this many times its result's size.
+const MAX_KEPT_PER_ELEMENT: usize = 8;
 
-/// Upper bounds on what a result waits for.
+/// Upper bounds on the deferred work behind a result.
 #[derive(Clone, Default)]
 struct Chain {
     ops: usize,
     /// The addresses of the computed tensors that it reads.
-    inputs: SmallVec<[usize; MOST_INPUTS]>,
+    inputs: SmallVec<[usize; MAX_CHAIN_INPUTS]>,
 }
 
-/// The result of `formula`, which lies as `layout`. It is computed now or deferred.
+/// The result of `formula`, with `layout`. It is computed now or deferred.
 #[inline(always)]
 pub(crate) fn elementwise(
     device: Device,
     formula: Formula,
     arguments: &[Argument<&Tensor>; 3],
     layout: Arc<Layout>,
-) -> Result<Made, Refusal> {
+) -> Result<KernelOutput, OpError> {
     // A deferred result keeps its inputs, and a slice keeps all of its tensor.
-    let keeps_much =
-        |tensor: &Tensor| tensor.storage.length() / MOST_KEPT_PER_ELEMENT > layout.elements();
-    if layout.elements() >= LEAST_ELEMENTS
+    let pins_large_storage =
+        |tensor: &Tensor| tensor.storage.length() / MAX_KEPT_PER_ELEMENT > layout.elements();
+    if layout.elements() >= MIN_DEFERRED_ELEMENTS
         && Mechanism::Fusion.is_on()
         // A debugger looks at each op's result, and the bits are the same.
         && inspector().is_none()
-        && !arguments.iter().filter_map(Argument::tensor).any(keeps_much)
+        && !arguments.iter().filter_map(Argument::tensor).any(pins_large_storage)
     {
         return defer(device, formula, arguments, layout);
     }
-    Made::new(device, DType::F32, layout, |output, layout| {
+    KernelOutput::new(device, DType::F32, layout, |output, layout| {
         kernel!(device, elementwise::apply(formula, arguments, false, output, layout))
     })
 }
@@ -96,18 +96,18 @@ fn defer(
     formula: Formula,
     arguments: &[Argument<&Tensor>; 3],
     layout: Arc<Layout>,
-) -> Result<Made, Refusal> {
+) -> Result<KernelOutput, OpError> {
     let tensors = || arguments.iter().filter_map(Argument::tensor);
     for tensor in tensors() {
         if tensor.device() != device {
-            return Err(device::mixed());
+            return Err(device::mixed_devices_error());
         }
         if tensor.storage.pending().is_some_and(|inner| !inner.fits(&tensor.layout, &layout)) {
             tensor.storage.buffer()?;
         }
     }
     let mut chain = Chain::after(tensors());
-    if chain.ops > MOST_OPS || chain.inputs.len() > MOST_INPUTS {
+    if chain.ops > MAX_CHAIN_OPS || chain.inputs.len() > MAX_CHAIN_INPUTS {
         tensors().try_for_each(|tensor| tensor.storage.buffer().map(drop))?;
         chain = Chain::after(tensors());
     }
@@ -117,11 +117,19 @@ fn defer(
     });
     let expression = Mutex::new(Some(Expression { formula, arguments }));
     let (result, kept) = (OnceLock::new(), AtomicBool::new(false));
-    Ok(Made::Deferred(Box::new(Deferred { device, layout, expression, result, kept, chain })))
+    Ok(KernelOutput::Deferred(Box::new(Deferred {
+        device,
+        layout,
+        expression,
+        result,
+        kept,
+        chain,
+    })))
 }
 
 impl<'a> Argument<&'a Tensor> {
-    /// What stands for it among a call's arguments.
+    /// Encodes it as one of a call's arguments: 0 for a tensor, and else the constant's bits plus
+    /// 1.
     #[inline]
     pub fn as_number(&self) -> usize {
         match self {
@@ -130,7 +138,7 @@ impl<'a> Argument<&'a Tensor> {
         }
     }
 
-    /// The constant that such a number stands for.
+    /// The inverse of [`Argument::as_number`], for a constant.
     pub fn constant_in(number: usize) -> Option<f32> {
         Some(f32::from_bits(number.checked_sub(1)? as u32))
     }
@@ -172,11 +180,11 @@ impl Chain {
 impl Deferred {
     /// Its elements. `serial` is that of its op.
     #[inline]
-    pub fn force(&self, serial: u64) -> Result<&Buffer, Refusal> {
-        self.result.get_or_init(|| pass::run(self, serial)).as_ref().map_err(Refusal::clone)
+    pub fn force(&self, serial: u64) -> Result<&Buffer, OpError> {
+        self.result.get_or_init(|| pass::run(self, serial)).as_ref().map_err(OpError::clone)
     }
 
-    pub fn force_mut(&mut self, serial: u64) -> Result<&mut Buffer, Refusal> {
+    pub fn force_mut(&mut self, serial: u64) -> Result<&mut Buffer, OpError> {
         self.force(serial)?;
         let buffer = self.result.get_mut().and_then(|result| result.as_mut().ok());
         buffer.ok_or_else(|| "the result was not computed".into())
@@ -195,9 +203,9 @@ impl Deferred {
         self.kept.store(true, Relaxed);
     }
 
-    /// Whether, seen as `view`, it can be computed in a pass whose result lies as `pass`.
+    /// Whether, seen as `view`, it can be computed in a pass whose result has the layout `pass`.
     fn fits(&self, view: &Layout, pass: &Layout) -> bool {
-        view.offset() == 0 && view.lies_like(&self.layout) && view.lies_like(pass)
+        view.offset() == 0 && view.same_layout_as(&self.layout) && view.same_layout_as(pass)
     }
 
     fn take_expression(&self) -> Option<Expression> {

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::{Argument, Deferred, Expression, Input, Instruction, Program, Value};
 use crate::device::kernel;
-use crate::error::Refusal;
+use crate::error::OpError;
 use crate::events::{self, Timing};
 use crate::layout::Layout;
 use crate::memory::{Buffer, Storage};
@@ -16,7 +16,7 @@ use crate::statistics::COUNTERS;
 use crate::{DType, lock};
 
 /// Computes `result`, whose op has the number `serial`.
-pub(super) fn run(result: &Deferred, serial: u64) -> Result<Buffer, Refusal> {
+pub(super) fn run(result: &Deferred, serial: u64) -> Result<Buffer, OpError> {
     let timing = Timing::start();
     let expression = result.take_expression().ok_or("an earlier pass for this result panicked")?;
     let mut pass = Pass::new(&result.layout, result.chain.ops);
@@ -25,11 +25,13 @@ pub(super) fn run(result: &Deferred, serial: u64) -> Result<Buffer, Refusal> {
     drop(expression);
     pass.inputs.iter().flatten().try_for_each(|(storage, _)| storage.buffer().map(drop))?;
 
-    let (length, own_input) = (result.layout.elements(), pass.take_over_input());
-    let (fused, in_place) = (pass.instructions.len() - 1, usize::from(own_input.is_some()));
+    let length = result.layout.elements();
+    let own_input = pass.take_over_input();
+    let fused = pass.instructions.len() - 1;
+    let in_place = usize::from(own_input.is_some());
     let mut output = match own_input {
         Some(buffer) => buffer,
-        None => Buffer::dirty_for(Some(serial), result.device, DType::F32, length)?,
+        None => Buffer::uninit_for_deferred(Some(serial), result.device, DType::F32, length)?,
     };
     let mut program = Program { inputs: SmallVec::new(), instructions: &pass.instructions };
     for input in &pass.inputs {
@@ -54,16 +56,17 @@ type Operand = (Arc<Storage>, Arc<Layout>);
 
 struct Pass<'a> {
     layout: &'a Layout,
-    /// The one whose memory the result takes over becomes `None`.
+    /// An input whose memory the result takes over becomes `None`.
     inputs: SmallVec<[Option<Operand>; 8]>,
     instructions: Vec<Instruction>,
-    /// Of each instruction's op.
+    /// The serial number of each instruction's op.
     serials: Vec<u64>,
 }
 
 impl<'a> Pass<'a> {
     fn new(layout: &'a Layout, ops: usize) -> Self {
-        let (instructions, serials) = (Vec::with_capacity(ops), Vec::with_capacity(ops));
+        let instructions = Vec::with_capacity(ops);
+        let serials = Vec::with_capacity(ops);
         Self { layout, inputs: SmallVec::new(), instructions, serials }
     }
 
@@ -84,8 +87,9 @@ impl<'a> Pass<'a> {
 
     /// Makes a deferred operand part of this pass, if it can be.
     ///
-    /// That somebody else holds it is no reason not to: Rust keeps a temporary to the end of its
-    /// statement. It is marked as kept, so that a second pass which needs it gives it memory.
+    /// Another reference to it does not prevent that, since Rust keeps a temporary to the end of
+    /// its statement. It is marked as kept, so that a second pass which needs it allocates memory
+    /// for it.
     fn inline(&mut self, (storage, view): &Operand) -> Option<Value> {
         let inner = storage.pending().filter(|inner| inner.fits(view, self.layout))?;
         let serial = storage.origin.serial;
@@ -98,25 +102,25 @@ impl<'a> Pass<'a> {
     }
 
     fn read(&mut self, operand: &Operand) -> Value {
-        let is_it = |input: &Option<Operand>| {
+        let is_same_operand = |input: &Option<Operand>| {
             input.as_ref().is_some_and(|(storage, layout)| {
                 Arc::ptr_eq(storage, &operand.0) && *layout == operand.1
             })
         };
-        let position = self.inputs.iter().position(is_it).unwrap_or_else(|| {
+        let position = self.inputs.iter().position(is_same_operand).unwrap_or_else(|| {
             self.inputs.push(Some(operand.clone()));
             self.inputs.len() - 1
         });
         Value::Input(position as u16)
     }
 
-    /// The memory of an input that nobody else holds and that lies as the result will.
+    /// The memory of an input that nobody else holds and that has the result's layout.
     fn take_over_input(&mut self) -> Option<Buffer> {
         let is_free = |(storage, layout): &mut Operand| {
             Arc::strong_count(storage) == 1
                 && storage.dtype() == DType::F32
                 && storage.length() == self.layout.elements()
-                && layout.lies_like(self.layout)
+                && layout.same_layout_as(self.layout)
         };
         let (storage, _) = self.inputs.iter_mut().find_map(|input| input.take_if(is_free))?;
         Arc::into_inner(storage)?.into_buffer()

@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use super::Argument;
 use crate::Tensor;
-use crate::error::Refusal;
+use crate::error::OpError;
 use crate::layout::Layout;
 use crate::memory::Buffer;
 
@@ -94,15 +94,16 @@ pub(crate) struct Program<'a> {
 }
 
 impl Program<'_> {
-    /// Gives `run` the pass of one formula. With `in_place`, its first argument is the output.
+    /// Calls `run` with the pass of one formula. With `in_place`, its first argument is the output.
     #[inline]
     pub fn of_one(
         formula: Formula,
         arguments: &[Argument<&Tensor>; 3],
         in_place: bool,
-        run: impl FnOnce(&Program<'_>) -> Result<(), Refusal>,
-    ) -> Result<(), Refusal> {
-        let (mut inputs, mut values) = (SmallVec::new(), [Value::Constant(0.0); 3]);
+        run: impl FnOnce(&Program<'_>) -> Result<(), OpError>,
+    ) -> Result<(), OpError> {
+        let mut inputs = SmallVec::new();
+        let mut values = [Value::Constant(0.0); 3];
         for (position, argument) in arguments.iter().enumerate() {
             values[position] = Value::Input(inputs.len() as u16);
             match argument {

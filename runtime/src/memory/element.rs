@@ -1,6 +1,6 @@
 //! The types of elements.
 
-use crate::error::{Refusal, require};
+use crate::error::{OpError, require};
 
 /// The type of a tensor's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
@@ -29,7 +29,7 @@ impl DType {
     }
 
     #[inline]
-    pub(crate) fn expect(self, wanted: Self) -> Result<(), Refusal> {
+    pub(crate) fn expect(self, wanted: Self) -> Result<(), OpError> {
         require!(self == wanted, "it needs {} elements, not {}", wanted.name(), self.name());
         Ok(())
     }

@@ -4,23 +4,23 @@ use std::mem;
 use std::sync::Mutex;
 
 use super::region::{LINE, Region};
-use crate::error::Refusal;
+use crate::error::OpError;
 use crate::{Device, Mechanism, events, lock};
 
-/// What stays unused for this many steps goes back to the system.
+/// Blocks that stay unused for this many steps are freed to the system.
 const STEPS_PER_TRIM: u32 = 16;
 
-/// The same in blocks taken, for a program that marks no steps.
-const TAKES_PER_TRIM: u32 = 1 << 22;
+/// For a program that marks no steps, the pool is trimmed after this many allocation requests.
+const REQUESTS_PER_TRIM: u32 = 1 << 22;
 
 static POOL: Mutex<Pool> = Mutex::new(Pool::new());
 
 struct Pool {
     /// By size class and device.
-    shelves: Vec<Shelf>,
+    free_lists: Vec<FreeList>,
     limit: usize,
     steps_since_trim: u32,
-    takes_since_trim: u32,
+    requests_since_trim: u32,
     totals: Totals,
 }
 
@@ -35,30 +35,30 @@ pub(crate) struct Totals {
 
 /// The idle blocks of one size.
 #[derive(Default)]
-struct Shelf {
+struct FreeList {
     blocks: Vec<Region>,
     /// The fewest blocks that it held since the last trim: that many were never needed.
-    least: usize,
+    min_length: usize,
 }
 
-/// Memory for one buffer. Dropping it gives it back.
+/// Memory for one buffer. Dropping it returns it to the pool, or frees it.
 pub(super) struct Block {
     memory: Region,
     number: u64,
 }
 
 impl Block {
-    pub fn take(device: Device, bytes: usize, owner: Option<u64>) -> Result<Self, Refusal> {
-        let refusal = || format!("{bytes} bytes of memory could not be had");
-        let (class, size) = size_class(bytes).ok_or_else(refusal)?;
+    pub fn allocate(device: Device, bytes: usize, owner: Option<u64>) -> Result<Self, OpError> {
+        let out_of_memory = || format!("cannot allocate {bytes} bytes of memory");
+        let (class, size) = size_class(bytes).ok_or_else(out_of_memory)?;
         let mut pool = lock(&POOL);
-        let idle = pool.take(shelf_for(device, class), size);
+        let idle = pool.take(free_list_index(device, class), size);
         let reused = idle.is_some();
         let memory = match idle {
             Some(memory) => memory,
             None => {
                 drop(pool);
-                let memory = allocate(device, size)?.ok_or_else(refusal)?;
+                let memory = allocate(device, size)?.ok_or_else(out_of_memory)?;
                 pool = lock(&POOL);
                 pool.totals.allocations += 1;
                 memory
@@ -67,7 +67,7 @@ impl Block {
         pool.totals.live_bytes += size;
         let number = pool.totals.allocations + pool.totals.reuses;
         drop(pool);
-        events::memory_taken(number, size as u64, reused, owner);
+        events::memory_allocated(number, size as u64, reused, owner);
         Ok(Self { memory, number })
     }
 
@@ -98,63 +98,64 @@ impl Pool {
         let totals =
             Totals { live_bytes: 0, idle_bytes: 0, allocations: 0, reuses: 0, reused_bytes: 0 };
         Self {
-            shelves: Vec::new(),
+            free_lists: Vec::new(),
             limit: 1 << 30,
             steps_since_trim: 0,
-            takes_since_trim: 0,
+            requests_since_trim: 0,
             totals,
         }
     }
 
     #[inline]
-    fn take(&mut self, shelf: usize, size: usize) -> Option<Region> {
-        self.takes_since_trim += 1;
-        if self.takes_since_trim == TAKES_PER_TRIM {
+    fn take(&mut self, free_list: usize, size: usize) -> Option<Region> {
+        self.requests_since_trim += 1;
+        if self.requests_since_trim == REQUESTS_PER_TRIM {
             self.trim();
         }
-        let shelf = self.shelves.get_mut(shelf)?;
-        let memory = shelf.blocks.pop()?;
-        shelf.least = shelf.least.min(shelf.blocks.len());
+        let free_list = self.free_lists.get_mut(free_list)?;
+        let memory = free_list.blocks.pop()?;
+        free_list.min_length = free_list.min_length.min(free_list.blocks.len());
         self.totals.idle_bytes -= size;
         self.totals.reuses += 1;
         self.totals.reused_bytes += size as u64;
         Some(memory)
     }
 
-    /// Takes `memory`, unless that would pass the limit.
+    /// Takes `memory`, unless that would exceed the limit.
     #[inline]
     fn keep(&mut self, memory: &mut Region) -> bool {
         let Some((class, size)) = size_class(memory.size()) else { return false };
         if self.totals.idle_bytes + size > self.limit {
             return false;
         }
-        let shelf = shelf_for(memory.device(), class);
-        if shelf >= self.shelves.len() {
-            self.shelves.resize_with(shelf + 1, Shelf::default);
+        let free_list = free_list_index(memory.device(), class);
+        if free_list >= self.free_lists.len() {
+            self.free_lists.resize_with(free_list + 1, FreeList::default);
         }
         self.totals.idle_bytes += size;
-        self.shelves[shelf].blocks.push(mem::take(memory));
+        self.free_lists[free_list].blocks.push(mem::take(memory));
         true
     }
 
     /// Frees the blocks that nothing has needed since the last trim.
     #[cold]
     fn trim(&mut self) {
-        (self.steps_since_trim, self.takes_since_trim) = (0, 0);
-        for shelf in &mut self.shelves {
-            let unused = shelf.blocks.drain(..shelf.least);
+        self.steps_since_trim = 0;
+        self.requests_since_trim = 0;
+        for free_list in &mut self.free_lists {
+            let unused = free_list.blocks.drain(..free_list.min_length);
             self.totals.idle_bytes -= unused.map(|memory| memory.size()).sum::<usize>();
-            shelf.least = shelf.blocks.len();
+            free_list.min_length = free_list.blocks.len();
         }
     }
 
     fn clear(&mut self) {
-        self.shelves.clear();
+        self.free_lists.clear();
         self.totals.idle_bytes = 0;
     }
 }
 
-/// Sets the most bytes that the workspace pool holds idle: 1 GiB at first.
+/// Sets the maximum bytes that the workspace pool holds idle. The default is 1 GiB.
 ///
 /// Past the limit a freed block goes back to the system. The limit never makes an op fail.
 pub fn set_pool_limit(bytes: usize) {
@@ -167,7 +168,7 @@ pub fn set_pool_limit(bytes: usize) {
 
 pub(crate) fn end_step() {
     let mut pool = lock(&POOL);
-    pool.takes_since_trim = 0;
+    pool.requests_since_trim = 0;
     pool.steps_since_trim += 1;
     if pool.steps_since_trim == STEPS_PER_TRIM {
         pool.trim();
@@ -183,7 +184,7 @@ pub(crate) fn totals() -> Totals {
 }
 
 #[cold]
-fn allocate(device: Device, size: usize) -> Result<Option<Region>, Refusal> {
+fn allocate(device: Device, size: usize) -> Result<Option<Region>, OpError> {
     if let Some(memory) = Region::allocate(device, size)? {
         return Ok(Some(memory));
     }
@@ -192,7 +193,7 @@ fn allocate(device: Device, size: usize) -> Result<Option<Region>, Refusal> {
 }
 
 #[inline]
-fn shelf_for(device: Device, class: usize) -> usize {
+fn free_list_index(device: Device, class: usize) -> usize {
     class * Device::ALL.len() + device as usize
 }
 

@@ -1,8 +1,8 @@
-//! Memory as the system gives it, on any device.
+//! Memory allocated from the system, on any device.
 
 use crate::Device;
 use crate::cuda::driver::{DeviceMemory, gpu};
-use crate::error::Refusal;
+use crate::error::OpError;
 
 const WORD: usize = size_of::<u64>();
 
@@ -19,7 +19,7 @@ pub(super) enum Region {
 
 impl Region {
     /// `size` bytes, or `None` if the device has too few left.
-    pub fn allocate(device: Device, size: usize) -> Result<Option<Self>, Refusal> {
+    pub fn allocate(device: Device, size: usize) -> Result<Option<Self>, OpError> {
         Ok(match device {
             Device::Cpu => bytemuck::allocation::try_zeroed_slice_box((size + LINE) / WORD)
                 .ok()

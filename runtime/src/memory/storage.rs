@@ -4,7 +4,7 @@ use dltop_trace::Identity;
 
 use super::{Buffer, DType};
 use crate::Device;
-use crate::error::Refusal;
+use crate::error::OpError;
 use crate::fusion::Deferred;
 
 pub(crate) struct Storage {
@@ -33,14 +33,14 @@ pub(crate) struct Origin {
 impl Storage {
     /// Its elements, which are computed now if they were deferred.
     #[inline]
-    pub fn buffer(&self) -> Result<&Buffer, Refusal> {
+    pub fn buffer(&self) -> Result<&Buffer, OpError> {
         match &self.contents {
             Contents::Ready(buffer) => Ok(buffer),
             Contents::Deferred(deferred) => deferred.force(self.origin.serial),
         }
     }
 
-    pub fn buffer_mut(&mut self) -> Result<&mut Buffer, Refusal> {
+    pub fn buffer_mut(&mut self) -> Result<&mut Buffer, OpError> {
         match &mut self.contents {
             Contents::Ready(buffer) => Ok(buffer),
             Contents::Deferred(deferred) => deferred.force_mut(self.origin.serial),

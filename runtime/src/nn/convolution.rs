@@ -16,7 +16,7 @@ pub struct Conv2d {
 module!(Conv2d { weight, bias });
 
 impl Conv2d {
-    /// A layer that starts by keeping the variance of its input.
+    /// A layer initialised to preserve the variance of its input.
     #[track_caller]
     pub fn new(
         inputs: usize,

@@ -52,7 +52,8 @@ impl Gru {
     }
 
     fn advance(&self, from_input: &Tensor, state: &Tensor) -> Result<Tensor> {
-        let (from_state, width) = (self.state.forward(state)?, self.state.bias.elements() / 3);
+        let from_state = self.state.forward(state)?;
+        let width = self.state.bias.elements() / 3;
         let part = |of: &Tensor, which: usize| of.narrow(-1, which * width, width);
         let gate = |which| (part(from_input, which)? + part(&from_state, which))?.sigmoid();
         let candidate = (gate(0)? * part(&from_state, 2) + part(from_input, 2)?)?.tanh()?;

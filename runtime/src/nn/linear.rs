@@ -14,7 +14,7 @@ pub struct Linear {
 module!(Linear { weight, bias });
 
 impl Linear {
-    /// A layer that starts by keeping the variance of its input.
+    /// A layer initialised to preserve the variance of its input.
     #[track_caller]
     pub fn new(inputs: usize, outputs: usize, generator: &mut Generator) -> Result<Self> {
         let weight = generator.normal(&[inputs, outputs], (inputs as f32).sqrt().recip())?;

@@ -11,7 +11,7 @@ pub trait Module {
     /// Its parameters and its other state, with names such as `layers.0.weight`.
     fn tensors(&self) -> Vec<(String, &Tensor)>;
 
-    /// The same, to be written.
+    /// As [`Module::tensors`], but mutable.
     fn tensors_mut(&mut self) -> Vec<(String, &mut Tensor)>;
 
     /// What an optimiser updates.

@@ -11,18 +11,18 @@ pub struct LayerNorm {
     pub weight: Tensor,
     /// Of shape `[width]`.
     pub bias: Tensor,
-    /// Is added to the variance. 1e-5 at first.
+    /// Added to the variance. The default is 1e-5.
     pub epsilon: f32,
 }
 
 module!(LayerNorm { weight, bias });
 
 impl LayerNorm {
-    /// A layer that starts by neither scaling nor shifting.
+    /// A layer initialised to neither scale nor shift.
     #[track_caller]
     pub fn new(width: usize) -> Result<Self> {
-        let (weight, bias) =
-            (Tensor::ones(&[width])?.trainable()?, Tensor::zeros(&[width])?.trainable()?);
+        let weight = Tensor::ones(&[width])?.trainable()?;
+        let bias = Tensor::zeros(&[width])?.trainable()?;
         Ok(Self { weight, bias, epsilon: EPSILON })
     }
 
@@ -38,30 +38,32 @@ impl LayerNorm {
 pub struct BatchNorm {
     /// Of shape `[channels]`, as are the other three.
     pub weight: Tensor,
-    /// Is added last.
+    /// Added last.
     pub bias: Tensor,
     /// The means seen in training.
     pub running_mean: Tensor,
     /// The variances seen in training.
     pub running_var: Tensor,
-    /// How far each batch moves those two. 0.1 at first.
+    /// The weight of each batch in the running mean and variance. The default is 0.1.
     pub momentum: f32,
-    /// Is added to the variance. 1e-5 at first.
+    /// Added to the variance. The default is 1e-5.
     pub epsilon: f32,
 }
 
 module!(BatchNorm { weight, bias, running_mean, running_var });
 
 impl BatchNorm {
-    /// A layer that starts by neither scaling nor shifting.
+    /// A layer initialised to neither scale nor shift.
     #[track_caller]
     pub fn new(channels: usize) -> Result<Self> {
-        let (running_mean, running_var) = (Tensor::zeros(&[channels])?, Tensor::ones(&[channels])?);
-        let (weight, bias) = (running_var.trainable()?, running_mean.trainable()?);
+        let running_mean = Tensor::zeros(&[channels])?;
+        let running_var = Tensor::ones(&[channels])?;
+        let weight = running_var.trainable()?;
+        let bias = running_mean.trainable()?;
         Ok(Self { weight, bias, running_mean, running_var, momentum: 0.1, epsilon: EPSILON })
     }
 
-    /// Normalises by this batch's own moments, and learns from them.
+    /// Normalises by this batch's own moments, and updates the running ones.
     #[track_caller]
     pub fn train(&mut self, input: &Tensor) -> Result<Tensor> {
         let (output, moments) = input.batch_norm(&self.weight, &self.bias, self.epsilon)?;
@@ -75,7 +77,7 @@ impl BatchNorm {
         Ok(output)
     }
 
-    /// Normalises by the moments that it has learnt.
+    /// Normalises by the running moments.
     #[track_caller]
     pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
         input.batch_norm_by(

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Operand;
-use super::pointwise::{Given, joint_layout, pointwise, slope, unbroadcast};
+use super::pointwise::{OperandRef, backward_formula, joint_layout, pointwise, unbroadcast};
 use crate::call::Call;
 use crate::device::kernel;
 use crate::fusion::{Argument, Formula, UNUSED};
@@ -14,42 +14,45 @@ impl Tensor {
     /// The sum of each pair of values or of indices.
     #[track_caller]
     pub fn add(&self, other: impl Operand) -> Result<Self> {
-        self.sum_or_difference("add", Formula::Add, other.given())
+        self.sum_or_difference("add", Formula::Add, other.as_operand())
     }
 
     /// The difference of each pair of values or of indices.
     #[track_caller]
     pub fn sub(&self, other: impl Operand) -> Result<Self> {
-        self.sum_or_difference("sub", Formula::Sub, other.given())
+        self.sum_or_difference("sub", Formula::Sub, other.as_operand())
     }
 
     /// The product of each pair of values or of indices.
     #[track_caller]
     pub fn mul(&self, other: impl Operand) -> Result<Self> {
-        self.product("mul", other.given())
+        self.product("mul", other.as_operand())
     }
 
     /// Each element times `factor`.
     #[track_caller]
     pub fn scale(&self, factor: f32) -> Result<Self> {
-        self.product("scale", Given::Value(factor))
+        self.product("scale", OperandRef::Value(factor))
     }
 
-    /// The quotient of each pair of values. That of indices is rounded down.
+    /// The quotient of each pair of values. The quotient of indices is rounded down.
     #[track_caller]
     pub fn div(&self, other: impl Operand) -> Result<Self> {
         if self.dtype() == DType::I64 {
-            return self.on_indices("div", Formula::Div, other.given());
+            return self.on_indices("div", Formula::Div, other.as_operand());
         }
-        let other = other.given().argument();
+        let other = other.as_operand().argument();
         binary("div", Formula::Div, self, other, |quotient| {
             let (divisor, layouts) = (other.saved(), layouts(self, other));
-            let quotient = other.tensor().filter(|it| it.requires_grad()).map(|_| quotient.saved());
+            let quotient =
+                other.tensor().is_some_and(Self::requires_grad).then(|| quotient.saved());
             move |gradient: &Self, position| {
                 let scaled = gradient.div(&divisor)?;
-                match quotient.as_ref().filter(|_| position == 1) {
-                    Some(quotient) => restore(scaled.mul(quotient)?.neg()?, &layouts[1]),
-                    None => restore(scaled, &layouts[0]),
+                match &quotient {
+                    Some(quotient) if position == 1 => {
+                        unbroadcast_to(scaled.mul(quotient)?.neg()?, &layouts[1])
+                    }
+                    _ => unbroadcast_to(scaled, &layouts[0]),
                 }
             }
         })
@@ -58,24 +61,20 @@ impl Tensor {
     /// The greater of each pair. NaN wins, and equals share the gradient.
     #[track_caller]
     pub fn maximum(&self, other: impl Operand) -> Result<Self> {
-        self.choose("maximum", Formula::Maximum, Formula::Above, other.given())
+        self.choose("maximum", Formula::Maximum, Formula::Above, other.as_operand())
     }
 
     /// The lesser of each pair. NaN wins, and equals share the gradient.
     #[track_caller]
     pub fn minimum(&self, other: impl Operand) -> Result<Self> {
-        self.choose("minimum", Formula::Minimum, Formula::Above, other.given())
+        self.choose("minimum", Formula::Minimum, Formula::Above, other.as_operand())
     }
 
     /// Each element, held within `low` and `high`.
     #[track_caller]
     pub fn clamp(&self, low: f32, high: f32) -> Result<Self> {
-        self.choose("clamp_min", Formula::Maximum, Formula::AtLeast, Given::Value(low))?.choose(
-            "clamp_max",
-            Formula::Minimum,
-            Formula::AtLeast,
-            Given::Value(high),
-        )
+        self.choose("clamp_min", Formula::Maximum, Formula::AtLeast, OperandRef::Value(low))?
+            .choose("clamp_max", Formula::Minimum, Formula::AtLeast, OperandRef::Value(high))
     }
 
     /// `number` minus each element.
@@ -96,7 +95,7 @@ impl Tensor {
     }
 
     #[track_caller]
-    pub(super) fn product(&self, name: &'static str, other: Given<'_>) -> Result<Self> {
+    pub(super) fn product(&self, name: &'static str, other: OperandRef<'_>) -> Result<Self> {
         if self.dtype() == DType::I64 {
             return self.on_indices(name, Formula::Mul, other);
         }
@@ -121,7 +120,7 @@ impl Tensor {
         &self,
         name: &'static str,
         formula: Formula,
-        other: Given<'_>,
+        other: OperandRef<'_>,
     ) -> Result<Self> {
         if self.dtype() == DType::I64 {
             return self.on_indices(name, formula, other);
@@ -130,7 +129,7 @@ impl Tensor {
         binary(name, formula, self, other, |_| {
             let layouts = layouts(self, other);
             move |gradient: &Self, position: usize| {
-                let gradient = restore(gradient.clone(), &layouts[position])?;
+                let gradient = unbroadcast_to(gradient.clone(), &layouts[position])?;
                 if formula == Formula::Sub && position == 1 { gradient.neg() } else { Ok(gradient) }
             }
         })
@@ -143,23 +142,28 @@ impl Tensor {
         name: &'static str,
         formula: Formula,
         weight: Formula,
-        other: Given<'_>,
+        other: OperandRef<'_>,
     ) -> Result<Self> {
         let other = other.argument();
         binary(name, formula, self, other, |_| {
-            let (both, layouts) =
-                ([Argument::Tensor(self.saved()), other.saved()], layouts(self, other));
+            let both = [Argument::Tensor(self.saved()), other.saved()];
+            let layouts = layouts(self, other);
             move |gradient: &Self, position: usize| {
                 let first = if formula == Formula::Maximum { position } else { 1 - position };
-                let weights = slope("is_above", weight, &both[first], &both[1 - first])?;
-                restore(gradient.mul(weights)?, &layouts[position])
+                let weights = backward_formula("is_above", weight, &both[first], &both[1 - first])?;
+                unbroadcast_to(gradient.mul(weights)?, &layouts[position])
             }
         })
     }
 
     #[track_caller]
-    fn on_indices(&self, name: &'static str, formula: Formula, other: Given<'_>) -> Result<Self> {
-        let other = other.beside(self)?;
+    fn on_indices(
+        &self,
+        name: &'static str,
+        formula: Formula,
+        other: OperandRef<'_>,
+    ) -> Result<Self> {
+        let other = other.to_tensor_like(self)?;
         Call::new(name, &[self, &other]).commutative(formula.is_commutative()).run_constant(|| {
             let layout = joint_layout(&[self, &other])?;
             kernel!(self.device(), general::on_indices(formula, self, &other, layout))
@@ -182,7 +186,7 @@ where
     pointwise(name, formula, [Argument::Tensor(left), right, UNUSED], gradient)
 }
 
-/// How each operand lies, if it may have been broadcast.
+/// Each operand's layout, if one of them may have been broadcast.
 #[inline]
 fn layouts(left: &Tensor, right: Argument<&Tensor>) -> [Option<Arc<Layout>>; 2] {
     match right.tensor().filter(|right| !left.shape().iter().eq(right.shape())) {
@@ -192,7 +196,7 @@ fn layouts(left: &Tensor, right: Argument<&Tensor>) -> [Option<Arc<Layout>>; 2] 
 }
 
 #[inline]
-fn restore(gradient: Tensor, operand: &Option<Arc<Layout>>) -> Result<Tensor> {
+fn unbroadcast_to(gradient: Tensor, operand: &Option<Arc<Layout>>) -> Result<Tensor> {
     match operand {
         Some(layout) => unbroadcast(gradient, layout),
         None => Ok(gradient),

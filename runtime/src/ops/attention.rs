@@ -2,7 +2,7 @@
 
 use crate::call::{Call, composite};
 use crate::device::kernel;
-use crate::error::{Refusal, Result, require};
+use crate::error::{OpError, Result, require};
 use crate::layout::{self, Layout};
 use crate::{DType, Tensor};
 
@@ -29,8 +29,8 @@ impl Tensor {
         })
     }
 
-    /// The same, where each query sees the keys that `visible` marks. That mask is broadcast to
-    /// `[..., queries, keys]`. A query that sees none gives zeros.
+    /// As [`Tensor::attention`], where each query sees only the keys that `visible` marks. That
+    /// mask is broadcast to `[..., queries, keys]`. A query that sees none gives zeros.
     #[track_caller]
     pub fn masked_attention(&self, keys: &Self, values: &Self, visible: &Self) -> Result<Self> {
         composite("masked_attention", &[self, keys, values, visible], || {
@@ -44,7 +44,7 @@ impl Tensor {
 }
 
 /// The leading axes that all three broadcast to.
-fn check(queries: &Tensor, keys: &Tensor, values: &Tensor) -> Result<layout::Axes, Refusal> {
+fn check(queries: &Tensor, keys: &Tensor, values: &Tensor) -> Result<layout::Axes, OpError> {
     let ([first @ .., _, width], [second @ .., length, key_width], [third @ .., value_length, _]) =
         (queries.shape(), keys.shape(), values.shape())
     else {
@@ -73,16 +73,22 @@ fn attend(parts: [&Tensor; 3], causal: bool) -> Result<Tensor> {
                 let call = Call::new("attention_backward", &inputs);
                 let like =
                     |part: &Tensor| layout_for(part, part.shape()[3]).map_err(|it| call.error(it));
-                call.run_slopes([like(queries)?, like(keys)?, like(values)?], |slopes, layouts| {
-                    kernel!(gradient.device(), attention::backward(inputs, causal, slopes, layouts))
-                })
+                call.run_backward_kernel(
+                    [like(queries)?, like(keys)?, like(values)?],
+                    |grads, layouts| {
+                        kernel!(
+                            gradient.device(),
+                            attention::backward(inputs, causal, grads, layouts)
+                        )
+                    },
+                )
             }
         },
     )
 }
 
 /// Heads that were cut from rows stay side by side, so that joining them again copies nothing.
-fn layout_for(part: &Tensor, width: usize) -> Result<Layout, Refusal> {
+fn layout_for(part: &Tensor, width: usize) -> Result<Layout, OpError> {
     let order = if part.strides()[1] < part.strides()[2] { [0, 2, 1, 3] } else { [0, 1, 2, 3] };
     Layout::ordered(&layout::with_length(part.shape(), 3, width), order.into_iter())
 }

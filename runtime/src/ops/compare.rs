@@ -1,13 +1,13 @@
 //! Masks: making them, combining them and choosing by them.
 
 use super::Operand;
-use super::pointwise::{Given, joint_layout, pointwise, unbroadcast};
+use super::pointwise::{OperandRef, joint_layout, pointwise, unbroadcast};
 use crate::call::Call;
 use crate::device::kernel;
 use crate::fusion::{Argument, Formula};
 use crate::{DType, Result, Tensor};
 
-/// What a pair of elements is asked.
+/// A comparison or a logical op on a pair of elements.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Relation {
     Equal,
@@ -27,7 +27,7 @@ macro_rules! relations {
                 $(#[$doc])*
                 #[track_caller]
                 pub fn $name(&self, other: impl Operand) -> Result<Self> {
-                    self.relate(stringify!($name), Relation::$relation, other.given())
+                    self.relate(stringify!($name), Relation::$relation, other.as_operand())
                 }
             )*
         }
@@ -57,13 +57,17 @@ impl Tensor {
     /// Where this mask does not hold.
     #[track_caller]
     pub fn not(&self) -> Result<Self> {
-        self.relate("not", Relation::Equal, Given::Tensor(&self.number(false)?))
+        self.relate("not", Relation::Equal, OperandRef::Tensor(&self.number(false)?))
     }
 
     /// The values of `chosen` where this mask holds, and those of `otherwise` elsewhere.
     #[track_caller]
     pub fn choose_between(&self, chosen: impl Operand, otherwise: impl Operand) -> Result<Self> {
-        self.select_by("choose_between", chosen.given().argument(), otherwise.given().argument())
+        self.select_by(
+            "choose_between",
+            chosen.as_operand().argument(),
+            otherwise.as_operand().argument(),
+        )
     }
 
     /// Its values, with `value` where `mask` holds.
@@ -80,7 +84,8 @@ impl Tensor {
         otherwise: Argument<&Self>,
     ) -> Result<Self> {
         pointwise(name, Formula::Select, [Argument::Tensor(self), chosen, otherwise], |_| {
-            let (mask, chosen_is_tensor) = (self.saved(), chosen.tensor().is_some());
+            let mask = self.saved();
+            let chosen_is_tensor = chosen.tensor().is_some();
             let layouts = [chosen, otherwise].map(|it| it.tensor().unwrap_or(self).layout.clone());
             move |gradient: &Self, position| match (position, chosen_is_tensor) {
                 (1, true) => unbroadcast(mask.choose_between(gradient, 0.0)?, &layouts[0]),
@@ -90,8 +95,13 @@ impl Tensor {
     }
 
     #[track_caller]
-    fn relate(&self, name: &'static str, relation: Relation, other: Given<'_>) -> Result<Self> {
-        let other = other.beside(self)?;
+    fn relate(
+        &self,
+        name: &'static str,
+        relation: Relation,
+        other: OperandRef<'_>,
+    ) -> Result<Self> {
+        let other = other.to_tensor_like(self)?;
         let is_logical = matches!(relation, Relation::And | Relation::Or);
         let commutative = is_logical || matches!(relation, Relation::Equal | Relation::NotEqual);
         Call::new(name, &[self, &other]).commutative(commutative).run_constant(|| {

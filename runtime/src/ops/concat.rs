@@ -4,9 +4,9 @@ use std::borrow::Borrow;
 
 use dltop_trace::OpFlags;
 
-use crate::call::{Call, Made, composite};
+use crate::call::{Call, KernelOutput, composite};
 use crate::device::kernel;
-use crate::error::{Refusal, Result, require};
+use crate::error::{OpError, Result, require};
 use crate::{Tensor, layout};
 
 impl Tensor {
@@ -45,7 +45,7 @@ impl Tensor {
     }
 }
 
-fn join(parts: &[&Tensor], axis: isize) -> Result<Made, Refusal> {
+fn join(parts: &[&Tensor], axis: isize) -> Result<KernelOutput, OpError> {
     let first = parts.first().ok_or("there is nothing to join")?;
     let axis = first.layout.axis(axis)?;
     let mut shape = layout::with_length(first.shape(), axis, 0);
@@ -58,13 +58,13 @@ fn join(parts: &[&Tensor], axis: isize) -> Result<Made, Refusal> {
         );
         shape[axis] = shape[axis].saturating_add(part.shape()[axis]);
     }
-    Made::dense(first, &shape, |output, whole| {
+    KernelOutput::dense(first, &shape, |output, whole| {
         let mut start = 0;
         for part in parts {
             let length = part.shape()[axis];
             kernel!(
                 part.device(),
-                copy::place(part, output, &whole.slice(axis, start, length, 1))
+                copy::copy_into(part, output, &whole.slice(axis, start, length, 1))
             )?;
             start += length;
         }

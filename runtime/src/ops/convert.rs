@@ -1,11 +1,11 @@
-//! The ways into and out of a tensor, and between types of elements.
+//! Conversions to and from tensors, and between element types.
 
 use dltop_trace::{OpFlags, Recipe};
 use ndarray::{ArrayD, ArrayRef, Dimension};
 
-use crate::call::{Call, Made, next_serial};
+use crate::call::{Call, KernelOutput, next_serial};
 use crate::device::kernel;
-use crate::error::{Error, Refusal, Result, require};
+use crate::error::{Error, OpError, Result, require};
 use crate::events::{self, Timing};
 use crate::layout::Layout;
 use crate::{DType, Device, Element, Tensor, context, on_device};
@@ -61,12 +61,12 @@ impl Tensor {
     pub fn item_as<T: Element>(&self) -> Result<T> {
         let (inputs, timing) = ([self], Timing::start());
         let call = Call::new("item", &inputs).flags(OpFlags::HOST_READ | OpFlags::IMPURE);
-        let read = || -> Result<_, Refusal> {
+        let read = || -> Result<_, OpError> {
             require!(self.elements() == 1, "it needs exactly one element");
             let elements: Vec<T> = kernel!(self.device(), copy::download(self))?;
             Ok(elements[0])
         };
-        let item = read().map_err(|refusal| call.error(refusal))?;
+        let item = read().map_err(|cause| call.error(cause))?;
         if let Some(timing) = timing {
             let numbers = (next_serial(), dltop_trace::Identity::fresh());
             events::op(&call, call.flags, timing, numbers, &[]);
@@ -93,7 +93,7 @@ impl Tensor {
             return Ok(self.unchanged());
         }
         let copy = || {
-            Made::new(device, self.dtype(), Layout::dense(self.shape())?, |output, _| {
+            KernelOutput::new(device, self.dtype(), Layout::dense(self.shape())?, |output, _| {
                 kernel!(device, copy::upload(&self.host_bytes()?, output))
             })
         };
@@ -124,13 +124,14 @@ impl Tensor {
             recipe.text(&[device as u8]).text(bytemuck::cast_slice(shape)).text(bytes).finish()
         });
         let upload = || {
-            let (layout, given) = (Layout::dense(shape)?, bytes.len() / dtype.bytes());
+            let layout = Layout::dense(shape)?;
+            let given = bytes.len() / dtype.bytes();
             require!(
                 layout.elements() == given,
                 "it needs {} elements, not {given}",
                 layout.elements()
             );
-            Made::new(device, dtype, layout, |output, _| {
+            KernelOutput::new(device, dtype, layout, |output, _| {
                 kernel!(device, copy::upload(bytes, output))
             })
         };
@@ -146,9 +147,9 @@ impl Tensor {
         self.after_read(name, self.host_bytes())
     }
 
-    /// The same, with no event to say that the program has read them.
-    pub(crate) fn host_bytes(&self) -> Result<Vec<u8>, Refusal> {
-        fn bytes<T: Element>(tensor: &Tensor) -> Result<Vec<u8>, Refusal> {
+    /// As [`Tensor::to_bytes`], without the event that says that the program has read them.
+    pub(crate) fn host_bytes(&self) -> Result<Vec<u8>, OpError> {
+        fn bytes<T: Element>(tensor: &Tensor) -> Result<Vec<u8>, OpError> {
             let elements: Vec<T> = kernel!(tensor.device(), copy::download(tensor))?;
             Ok(bytemuck::cast_slice(&elements).to_vec())
         }
@@ -165,9 +166,9 @@ impl Tensor {
         Call::new(name, &[self]).flags(OpFlags::IMPURE).run_constant(|| self.dense_copy())
     }
 
-    pub(super) fn dense_copy(&self) -> Result<Made, Refusal> {
-        Made::dense(self, self.shape(), |output, layout| {
-            kernel!(self.device(), copy::place(self, output, layout))
+    pub(super) fn dense_copy(&self) -> Result<KernelOutput, OpError> {
+        KernelOutput::dense(self, self.shape(), |output, layout| {
+            kernel!(self.device(), copy::copy_into(self, output, layout))
         })
     }
 
@@ -177,11 +178,11 @@ impl Tensor {
     }
 
     #[track_caller]
-    fn after_read<T>(&self, name: &'static str, elements: Result<T, Refusal>) -> Result<T> {
+    fn after_read<T>(&self, name: &'static str, elements: Result<T, OpError>) -> Result<T> {
         events::read(self);
         match elements {
             Ok(elements) => Ok(elements),
-            Err(refusal) => Err(Error::new(name, &[self.shape()], refusal)),
+            Err(cause) => Err(Error::new(name, &[self.shape()], cause)),
         }
     }
 }

@@ -1,10 +1,10 @@
-//! Tensors from nothing.
+//! Ops that create tensors.
 
 use dltop_trace::OpFlags;
 
-use crate::call::{Call, Made, composite};
+use crate::call::{Call, KernelOutput, composite};
 use crate::device::kernel;
-use crate::error::{Refusal, Result};
+use crate::error::{OpError, Result};
 use crate::layout::{self, Layout};
 use crate::memory::{Stored, zeroed};
 use crate::{DType, Device, Tensor};
@@ -34,13 +34,13 @@ impl Tensor {
         filled("full_like", &[self], self.device(), self.shape(), value)
     }
 
-    /// The indices from 0 up to `length`, which is left out.
+    /// The indices from 0 up to, but not including, `length`.
     #[track_caller]
     pub fn arange(length: usize) -> Result<Self> {
         let (device, mut positions) = (Device::current(), 0_i64..);
-        Call::new("arange", &[])
-            .arguments(&[length, device as usize])
-            .run_constant(|| Made::listed(device, &[length], || positions.next().unwrap_or(0)))
+        Call::new("arange", &[]).arguments(&[length, device as usize]).run_constant(|| {
+            KernelOutput::listed(device, &[length], || positions.next().unwrap_or(0))
+        })
     }
 
     /// The identity matrix.
@@ -54,18 +54,18 @@ impl Tensor {
     }
 
     /// The gradient so far of an input of `shape`, which starts as zeros.
-    pub(super) fn or_zeros(&self, earlier: Option<Self>, shape: &[usize]) -> Result<Self> {
+    pub(super) fn grad_or_zeros(&self, earlier: Option<Self>, shape: &[usize]) -> Result<Self> {
         earlier.map_or_else(|| filled("zeros", &[], self.device(), shape, 0.0), Ok)
     }
 }
 
-impl Made {
+impl KernelOutput {
     /// A row-major result whose elements the host gives one by one.
     pub(crate) fn listed<T: Stored>(
         device: Device,
         shape: &[usize],
         next: impl FnMut() -> T,
-    ) -> Result<Self, Refusal> {
+    ) -> Result<Self, OpError> {
         Self::new(device, T::DTYPE, Layout::dense(shape)?, |output, _| {
             if device == Device::Cpu {
                 return output.host_mut().map(|values| values.fill_with(next));
@@ -87,8 +87,8 @@ fn filled(
 ) -> Result<Tensor> {
     let mut arguments = layout::Axes::from_slice(shape);
     arguments.push((device as usize) << 32 | value.to_bits() as usize);
-    let fill = || -> Result<_, Refusal> {
-        Made::new(device, DType::F32, Layout::dense(shape)?, |output, _| {
+    let fill = || -> Result<_, OpError> {
+        KernelOutput::new(device, DType::F32, Layout::dense(shape)?, |output, _| {
             kernel!(device, copy::fill(output, value))
         })
     };

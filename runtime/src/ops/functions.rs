@@ -1,12 +1,12 @@
 //! Elementwise functions of one tensor.
 
-use super::pointwise::{Given, pointwise, slope};
+use super::pointwise::{OperandRef, backward_formula, pointwise};
 use crate::fusion::{Argument, Formula, UNUSED};
 use crate::{Result, Tensor};
 
-/// What a function's gradient is found from.
+/// Which tensor a function saves to compute its gradient.
 #[derive(Clone, Copy)]
-enum From {
+enum Saved {
     Input,
     Output,
 }
@@ -15,13 +15,13 @@ impl Tensor {
     /// The negative of each value or index.
     #[track_caller]
     pub fn neg(&self) -> Result<Self> {
-        self.product("neg", Given::Index(-1))
+        self.product("neg", OperandRef::Index(-1))
     }
 
     /// The square of each element.
     #[track_caller]
     pub fn square(&self) -> Result<Self> {
-        self.product("square", Given::Tensor(self))
+        self.product("square", OperandRef::Tensor(self))
     }
 
     /// One over each element.
@@ -46,74 +46,76 @@ impl Tensor {
     /// The absolute value of each element.
     #[track_caller]
     pub fn abs(&self) -> Result<Self> {
-        self.function("abs", Formula::Abs, From::Input, |gradient, x| gradient.mul(x.sign()?))
+        self.function("abs", Formula::Abs, Saved::Input, |gradient, x| gradient.mul(x.sign()?))
     }
 
     /// -1, 0 or 1, as each element is negative, zero or positive.
     #[track_caller]
     pub fn sign(&self) -> Result<Self> {
-        self.function("sign", Formula::Sign, From::Output, |gradient, _| gradient.full_like(0.0))
+        self.function("sign", Formula::Sign, Saved::Output, |gradient, _| gradient.full_like(0.0))
     }
 
     /// The square root of each element.
     #[track_caller]
     pub fn sqrt(&self) -> Result<Self> {
-        self.function("sqrt", Formula::Sqrt, From::Output, |gradient, y| gradient.div(y.mul(2.0)?))
+        self.function("sqrt", Formula::Sqrt, Saved::Output, |gradient, y| gradient.div(y.mul(2.0)?))
     }
 
     /// The exponential of each element.
     #[track_caller]
     pub fn exp(&self) -> Result<Self> {
-        self.function("exp", Formula::Exp, From::Output, |gradient, y| gradient.mul(y))
+        self.function("exp", Formula::Exp, Saved::Output, |gradient, y| gradient.mul(y))
     }
 
     /// The natural logarithm of each element.
     #[track_caller]
     pub fn log(&self) -> Result<Self> {
-        self.function("log", Formula::Log, From::Input, |gradient, x| gradient.div(x))
+        self.function("log", Formula::Log, Saved::Input, |gradient, x| gradient.div(x))
     }
 
     /// The sine of each element.
     #[track_caller]
     pub fn sin(&self) -> Result<Self> {
-        self.function("sin", Formula::Sin, From::Input, |gradient, x| gradient.mul(x.cos()?))
+        self.function("sin", Formula::Sin, Saved::Input, |gradient, x| gradient.mul(x.cos()?))
     }
 
     /// The cosine of each element.
     #[track_caller]
     pub fn cos(&self) -> Result<Self> {
-        self.function("cos", Formula::Cos, From::Input, |gradient, x| gradient.mul(x.sin()?)?.neg())
+        self.function("cos", Formula::Cos, Saved::Input, |gradient, x| {
+            gradient.mul(x.sin()?)?.neg()
+        })
     }
 
     /// The hyperbolic tangent of each element.
     #[track_caller]
     pub fn tanh(&self) -> Result<Self> {
-        self.function("tanh", Formula::Tanh, From::Output, |gradient, y| {
-            slope("tanh_backward", Formula::TanhBackward, gradient, y)
+        self.function("tanh", Formula::Tanh, Saved::Output, |gradient, y| {
+            backward_formula("tanh_backward", Formula::TanhBackward, gradient, y)
         })
     }
 
     /// The logistic function of each element.
     #[track_caller]
     pub fn sigmoid(&self) -> Result<Self> {
-        self.function("sigmoid", Formula::Sigmoid, From::Output, |gradient, y| {
-            slope("sigmoid_backward", Formula::SigmoidBackward, gradient, y)
+        self.function("sigmoid", Formula::Sigmoid, Saved::Output, |gradient, y| {
+            backward_formula("sigmoid_backward", Formula::SigmoidBackward, gradient, y)
         })
     }
 
     /// Each element, or zero in place of a negative one.
     #[track_caller]
     pub fn relu(&self) -> Result<Self> {
-        self.function("relu", Formula::Relu, From::Output, |gradient, y| {
-            slope("relu_backward", Formula::ReluBackward, gradient, y)
+        self.function("relu", Formula::Relu, Saved::Output, |gradient, y| {
+            backward_formula("relu_backward", Formula::ReluBackward, gradient, y)
         })
     }
 
     /// Each element times its normal cumulative probability: the exact GELU, not the one by `tanh`.
     #[track_caller]
     pub fn gelu(&self) -> Result<Self> {
-        self.function("gelu", Formula::Gelu, From::Input, |gradient, x| {
-            slope("gelu_backward", Formula::GeluBackward, gradient, x)
+        self.function("gelu", Formula::Gelu, Saved::Input, |gradient, x| {
+            backward_formula("gelu_backward", Formula::GeluBackward, gradient, x)
         })
     }
 
@@ -128,13 +130,13 @@ impl Tensor {
         &self,
         name: &'static str,
         formula: Formula,
-        from: From,
+        saves: Saved,
         backward: fn(&Self, &Self) -> Result<Self>,
     ) -> Result<Self> {
         pointwise(name, formula, [Argument::Tensor(self), UNUSED, UNUSED], |output| {
-            let saved = match from {
-                From::Input => self.saved(),
-                From::Output => output.saved(),
+            let saved = match saves {
+                Saved::Input => self.saved(),
+                Saved::Output => output.saved(),
             };
             move |gradient: &Self, _| backward(gradient, &saved)
         })

@@ -1,9 +1,9 @@
 //! Picking elements by index.
 
 use crate::Tensor;
-use crate::call::{Call, Made};
+use crate::call::{Call, KernelOutput};
 use crate::device::kernel;
-use crate::error::{Refusal, Result, require};
+use crate::error::{OpError, Result, require};
 
 impl Tensor {
     /// The rows of this `[rows, width]` table that `indices` name, as `[..., width]`.
@@ -22,7 +22,7 @@ impl Tensor {
     /// along the others. The result has the shape of `indices`.
     #[track_caller]
     pub fn gather(&self, axis: isize, indices: &Self) -> Result<Self> {
-        let gather = || -> Result<Made, Refusal> {
+        let gather = || -> Result<KernelOutput, OpError> {
             let axis = self.layout.axis(axis)?;
             let fits =
                 |other: usize| other == axis || indices.shape()[other] <= self.shape()[other];
@@ -37,7 +37,7 @@ impl Tensor {
             |_| {
                 let (input, indices) = (self.layout.clone(), indices.saved());
                 move |gradient: &Self, _, earlier| {
-                    let mut sum = gradient.or_zeros(earlier, input.shape())?;
+                    let mut sum = gradient.grad_or_zeros(earlier, input.shape())?;
                     sum.modify(
                         &Call::new("scatter_add", &[gradient, &indices]),
                         |_| Ok(()),
@@ -68,7 +68,7 @@ impl Tensor {
         indices: &Self,
         has_rank: bool,
     ) -> Result<Self> {
-        let take = || -> Result<Made, Refusal> {
+        let take = || -> Result<KernelOutput, OpError> {
             require!(has_rank, "the table needs two axes");
             let (axis, own) = (self.layout.axis(axis)?, self.shape());
             let shape = [&own[..axis], indices.shape(), &own[axis + 1..]].concat();
@@ -78,7 +78,7 @@ impl Tensor {
             let (table, indices) = (self.layout.clone(), indices.saved());
             move |gradient: &Self, _, earlier| {
                 let inputs = [gradient, &indices];
-                let mut sum = gradient.or_zeros(earlier, table.shape())?;
+                let mut sum = gradient.grad_or_zeros(earlier, table.shape())?;
                 sum.modify(
                     &Call::new("index_add", &inputs),
                     |_| Ok(()),

@@ -3,11 +3,11 @@
 use super::pointwise::unbroadcast;
 use crate::call::{Call, composite};
 use crate::device::kernel;
-use crate::error::{Refusal, Result, require};
+use crate::error::{OpError, Result, require};
 use crate::{DType, Tensor, layout};
 
 impl Tensor {
-    /// The inverse of each matrix of `[..., n, n]`. A pivot of at most 2.4e-7 times the greatest
+    /// The inverse of each matrix of `[..., n, n]`. A pivot of at most 2.4e-7 times the largest
     /// magnitude in both its row and its column is an error, even if the matrix is regular.
     /// Rounding can also hide that a matrix is singular: its inverse is then huge.
     #[track_caller]
@@ -51,14 +51,16 @@ impl Tensor {
                     kernel!(self.device(), linalg::eliminate(self, Some(right), &shape))
                 },
                 |solution| {
-                    let (matrices, solution, right) =
-                        (self.saved(), solution.saved(), right.layout.clone());
+                    let matrices = self.saved();
+                    let solution = solution.saved();
+                    let right = right.layout.clone();
                     move |gradient: &Self| {
-                        let for_right = matrices.transpose(-1, -2)?.solve(gradient)?;
-                        let for_matrices = for_right.matmul(&solution.transpose(-1, -2)?)?.neg()?;
-                        [(for_matrices, &matrices.layout), (for_right, &right)]
+                        let right_grad = matrices.transpose(-1, -2)?.solve(gradient)?;
+                        let matrix_grads =
+                            right_grad.matmul(&solution.transpose(-1, -2)?)?.neg()?;
+                        [(matrix_grads, &matrices.layout), (right_grad, &right)]
                             .into_iter()
-                            .map(|(slope, input)| unbroadcast(slope, input))
+                            .map(|(grad, input)| unbroadcast(grad, input))
                             .collect()
                     }
                 },
@@ -67,7 +69,7 @@ impl Tensor {
 }
 
 /// The leading axes and the size of square matrices.
-fn square(matrices: &Tensor) -> Result<(&[usize], usize), Refusal> {
+fn square(matrices: &Tensor) -> Result<(&[usize], usize), OpError> {
     matrices.dtype().expect(DType::F32)?;
     match matrices.shape() {
         [batch @ .., rows, columns] if rows == columns => Ok((batch, *rows)),

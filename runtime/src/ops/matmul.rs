@@ -1,8 +1,8 @@
 //! Matrix products.
 
-use crate::call::{Call, Made, composite};
+use crate::call::{Call, KernelOutput, composite};
 use crate::device::kernel;
-use crate::error::{Refusal, Result, require};
+use crate::error::{OpError, Result, require};
 use crate::layout::{self, Layout};
 use crate::{DType, Tensor};
 
@@ -56,7 +56,7 @@ fn product(name: &'static str, inputs: &[&Tensor]) -> Result<Tensor> {
             let factors = [(right, left), (left, right)]
                 .map(|(kept, of)| of.requires_grad().then(|| kept.saved()));
             move |gradient: &Tensor, position: usize, earlier: Option<Tensor>| {
-                let slope = match (position, factors.get(position).and_then(Option::as_ref)) {
+                let grad = match (position, factors.get(position).and_then(Option::as_ref)) {
                     (0, Some(right)) => {
                         unbroadcast(gradient.matmul(&right.transpose(-1, -2)?)?, &layouts[0])?
                     }
@@ -72,14 +72,14 @@ fn product(name: &'static str, inputs: &[&Tensor]) -> Result<Tensor> {
                     }
                     (_, None) => gradient.sum_to(&layouts[1].shape()[1..])?,
                 };
-                let Some(mut sum) = earlier else { return Ok(slope) };
-                sum.accumulate(slope).map(|()| sum)
+                let Some(mut sum) = earlier else { return Ok(grad) };
+                sum.accumulate(grad).map(|()| sum)
             }
         },
     )
 }
 
-/// A weight that is used many times gathers its gradient in one buffer.
+/// A weight that is used many times accumulates its gradient in one buffer.
 fn add_product(earlier: Option<Tensor>, left: &Tensor, right: &Tensor) -> Result<Tensor> {
     let Some(mut sum) = earlier else { return left.matmul(right) };
     sum.modify(
@@ -90,7 +90,7 @@ fn add_product(earlier: Option<Tensor>, left: &Tensor, right: &Tensor) -> Result
     Ok(sum)
 }
 
-fn multiply(left: &Tensor, right: &Tensor, bias: Option<&Tensor>) -> Result<Made, Refusal> {
+fn multiply(left: &Tensor, right: &Tensor, bias: Option<&Tensor>) -> Result<KernelOutput, OpError> {
     if let Some(bias) = bias {
         let fits = left.rank() > 0 && right.rank() == 2 && bias.shape() == &right.shape()[1..];
         require!(fits, "it needs shapes [..., k], [k, n] and [n]");

@@ -26,5 +26,5 @@ mod write;
 pub(crate) use compare::Relation;
 pub use pointwise::Operand;
 pub(crate) use pooling::Pooling;
-pub(crate) use window::Sweep;
 pub use window::Window;
+pub(crate) use window::WindowSpec;

@@ -2,10 +2,10 @@
 
 use smallvec::smallvec;
 
-use crate::autograd::Slopes;
+use crate::autograd::InputGrads;
 use crate::call::{Call, composite};
 use crate::device::kernel;
-use crate::error::{Refusal, Result, require};
+use crate::error::{OpError, Result, require};
 use crate::layout::{Axes, Layout};
 use crate::{DType, Tensor};
 
@@ -28,10 +28,10 @@ impl Tensor {
                     let call = Call::new("layer_norm_backward", &inputs);
                     let dense =
                         |like: &Self| Layout::dense(like.shape()).map_err(|it| call.error(it));
-                    call.run_slopes(
+                    call.run_backward_kernel(
                         [dense(&input)?, dense(&weight)?, dense(&weight)?],
-                        |slopes, _| {
-                            kernel!(input.device(), layer_norm::backward(inputs, epsilon, slopes))
+                        |grads, _| {
+                            kernel!(input.device(), layer_norm::backward(inputs, epsilon, grads))
                         },
                     )
                 }
@@ -56,8 +56,8 @@ impl Tensor {
         })
     }
 
-    /// The same by a given mean and variance for each channel, as in inference. No gradient flows
-    /// to those.
+    /// As [`Tensor::batch_norm`], with a given mean and variance for each channel, as in inference.
+    /// No gradient flows to those.
     #[track_caller]
     pub fn batch_norm_by(
         &self,
@@ -71,7 +71,7 @@ impl Tensor {
     }
 
     /// The length of `axis`, if each of `vectors` has one value for each of its positions.
-    fn check_per_position(&self, axis: usize, vectors: &[&Self]) -> Result<usize, Refusal> {
+    fn check_per_position(&self, axis: usize, vectors: &[&Self]) -> Result<usize, OpError> {
         self.dtype().expect(DType::F32)?;
         let length = self.shape()[axis];
         for vector in vectors {
@@ -104,19 +104,24 @@ fn standardize_backward(
     [input, weight, mean, variance]: &[Tensor; 4],
     epsilon: f32,
     training: bool,
-) -> Result<Slopes> {
+) -> Result<InputGrads> {
     let mut per_channel: Axes = smallvec![1; input.rank() - 1];
     per_channel[0] = weight.elements();
     let spread = |vector: &Tensor| vector.reshape(&per_channel);
     let deviation = spread(variance)?.add(epsilon)?.sqrt()?;
     let standard = || input.sub(spread(mean)?)?.div(&deviation);
-    let for_weight = gradient.mul(standard()?)?.sum_to(&per_channel)?;
-    let for_bias = gradient.sum_to(&per_channel)?;
+    let weight_grad = gradient.mul(standard()?)?.sum_to(&per_channel)?;
+    let bias_grad = gradient.sum_to(&per_channel)?;
     let mut centred = gradient.clone();
     if training {
         let each = (input.elements() / weight.elements()) as f32;
-        centred = centred.sub(for_bias.div(each)?)?.sub(standard()?.mul(for_weight.div(each)?)?)?;
+        centred =
+            centred.sub(bias_grad.div(each)?)?.sub(standard()?.mul(weight_grad.div(each)?)?)?;
     }
-    let for_input = centred.mul(spread(weight)?.div(&deviation)?)?;
-    Ok(smallvec![for_input, for_weight.reshape(weight.shape())?, for_bias.reshape(weight.shape())?])
+    let input_grad = centred.mul(spread(weight)?.div(&deviation)?)?;
+    Ok(smallvec![
+        input_grad,
+        weight_grad.reshape(weight.shape())?,
+        bias_grad.reshape(weight.shape())?
+    ])
 }

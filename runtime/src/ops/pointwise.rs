@@ -6,52 +6,52 @@ use dltop_trace::OpFlags;
 use smallvec::SmallVec;
 
 use crate::call::Call;
-use crate::error::{Refusal, Result};
+use crate::error::{OpError, Result};
 use crate::fusion::{self, Argument, Formula, UNUSED};
 use crate::layout::{self, Axes, Layout};
 use crate::{DType, Tensor};
 
 mod sealed {
     #[derive(Clone, Copy)]
-    pub enum Given<'a> {
+    pub enum OperandRef<'a> {
         Tensor(&'a crate::Tensor),
         Value(f32),
         Index(i64),
     }
 }
-pub(super) use sealed::Given;
+pub(super) use sealed::OperandRef;
 
 /// A tensor, which is broadcast, or one number.
 pub trait Operand {
     #[doc(hidden)]
-    fn given(&self) -> Given<'_>;
+    fn as_operand(&self) -> OperandRef<'_>;
 }
 
 impl Operand for Tensor {
-    fn given(&self) -> Given<'_> {
-        Given::Tensor(self)
+    fn as_operand(&self) -> OperandRef<'_> {
+        OperandRef::Tensor(self)
     }
 }
 
 impl Operand for f32 {
-    fn given(&self) -> Given<'_> {
-        Given::Value(*self)
+    fn as_operand(&self) -> OperandRef<'_> {
+        OperandRef::Value(*self)
     }
 }
 
 impl Operand for i64 {
-    fn given(&self) -> Given<'_> {
-        Given::Index(*self)
+    fn as_operand(&self) -> OperandRef<'_> {
+        OperandRef::Index(*self)
     }
 }
 
 impl<T: Operand> Operand for &T {
-    fn given(&self) -> Given<'_> {
-        T::given(self)
+    fn as_operand(&self) -> OperandRef<'_> {
+        T::as_operand(self)
     }
 }
 
-impl<'a> Given<'a> {
+impl<'a> OperandRef<'a> {
     #[inline]
     pub(super) fn argument(self) -> Argument<&'a Tensor> {
         match self {
@@ -63,7 +63,7 @@ impl<'a> Given<'a> {
 
     /// As a tensor, for an op on `other`.
     #[track_caller]
-    pub(super) fn beside(self, other: &Tensor) -> Result<Tensor> {
+    pub(super) fn to_tensor_like(self, other: &Tensor) -> Result<Tensor> {
         match self {
             Self::Tensor(tensor) => Ok(tensor.clone()),
             Self::Index(index) if other.dtype() == DType::F32 => other.number(index as f32),
@@ -74,7 +74,7 @@ impl<'a> Given<'a> {
 }
 
 impl Argument<&Tensor> {
-    /// What a gradient's formula keeps of it.
+    /// The copy that a backward function saves.
     #[inline]
     pub(super) fn saved(self) -> Argument<Tensor> {
         match self {
@@ -85,10 +85,10 @@ impl Argument<&Tensor> {
 }
 
 impl Operand for Argument<Tensor> {
-    fn given(&self) -> Given<'_> {
+    fn as_operand(&self) -> OperandRef<'_> {
         match self {
-            Self::Tensor(tensor) => Given::Tensor(tensor),
-            Self::Constant(value) => Given::Value(*value),
+            Self::Tensor(tensor) => OperandRef::Tensor(tensor),
+            Self::Constant(value) => OperandRef::Value(*value),
         }
     }
 }
@@ -106,7 +106,8 @@ pub(super) fn pointwise<G>(
 where
     G: Fn(&Tensor, usize) -> Result<Tensor> + Send + Sync + 'static,
 {
-    let (mut inputs, mut constants) = (SmallVec::<[&Tensor; 3]>::new(), [0; 3]);
+    let mut inputs = SmallVec::<[&Tensor; 3]>::new();
+    let mut constants = [0; 3];
     for (argument, constant) in arguments.iter().zip(&mut constants) {
         match *argument {
             Argument::Tensor(tensor) => inputs.push(tensor),
@@ -121,17 +122,17 @@ where
 }
 
 /// Runs a formula of two arguments in the backward pass, where no gradient is recorded.
-pub(super) fn slope(
+pub(super) fn backward_formula(
     name: &'static str,
     formula: Formula,
     x: impl Operand,
     y: impl Operand,
 ) -> Result<Tensor> {
-    let arguments = [x.given().argument(), y.given().argument(), UNUSED];
+    let arguments = [x.as_operand().argument(), y.as_operand().argument(), UNUSED];
     pointwise(name, formula, arguments, |_| |gradient: &Tensor, _| gradient.full_like(0.0))
 }
 
-/// The gradient for an input that lay as `input`, from one in the shape that it was broadcast to.
+/// Sums a gradient over the axes along which `input` was broadcast.
 #[inline]
 pub(super) fn unbroadcast(gradient: Tensor, input: &Layout) -> Result<Tensor> {
     if gradient.shape().iter().eq(input.shape()) {
@@ -142,7 +143,7 @@ pub(super) fn unbroadcast(gradient: Tensor, input: &Layout) -> Result<Tensor> {
 }
 
 #[inline]
-fn check(formula: Formula, inputs: &[&Tensor]) -> Result<Arc<Layout>, Refusal> {
+fn check(formula: Formula, inputs: &[&Tensor]) -> Result<Arc<Layout>, OpError> {
     for (position, input) in inputs.iter().enumerate() {
         let is_mask = formula == Formula::Select && position == 0;
         input.dtype().expect(if is_mask { DType::Bool } else { DType::F32 })?;
@@ -150,24 +151,24 @@ fn check(formula: Formula, inputs: &[&Tensor]) -> Result<Arc<Layout>, Refusal> {
     joint_layout(inputs)
 }
 
-/// How an elementwise result lies: as the inputs of its own shape do, if they agree.
+/// The layout of an elementwise result: that of the inputs with its shape, if they agree.
 #[inline(always)]
-pub(super) fn joint_layout(inputs: &[&Tensor]) -> Result<Arc<Layout>, Refusal> {
+pub(super) fn joint_layout(inputs: &[&Tensor]) -> Result<Arc<Layout>, OpError> {
     let first = &inputs[0].layout;
     let is_plain = first.is_dense() && first.offset() == 0;
-    if is_plain && inputs[1..].iter().all(|input| input.layout.lies_like(first)) {
+    if is_plain && inputs[1..].iter().all(|input| input.layout.same_layout_as(first)) {
         return Ok(first.clone());
     }
     mixed_layout(inputs).map(Arc::new)
 }
 
-fn mixed_layout(inputs: &[&Tensor]) -> Result<Layout, Refusal> {
+fn mixed_layout(inputs: &[&Tensor]) -> Result<Layout, OpError> {
     let stretch = |shape: Axes, input: &&Tensor| layout::broadcast_shapes(&shape, input.shape());
     let shape = inputs.iter().try_fold(Axes::new(), stretch)?;
     let mut agreed: Option<Layout> = None;
     for input in inputs.iter().filter(|input| input.shape() == &shape[..]) {
-        let own = input.layout.alike(&shape)?;
-        if agreed.as_ref().is_some_and(|agreed| !agreed.lies_like(&own)) {
+        let own = input.layout.with_same_axis_order(&shape)?;
+        if agreed.as_ref().is_some_and(|agreed| !agreed.same_layout_as(&own)) {
             return Layout::dense(&shape);
         }
         agreed = Some(own);

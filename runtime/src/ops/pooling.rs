@@ -12,7 +12,7 @@ pub(crate) enum Pooling {
 }
 
 impl Tensor {
-    /// The greatest value in each window of `size`.
+    /// The largest value in each window of `size`.
     #[track_caller]
     pub fn max_pool2d(&self, size: [usize; 2], window: Window) -> Result<Self> {
         self.pool("max_pool2d", Pooling::Max, size, window)
@@ -32,17 +32,17 @@ impl Tensor {
         size: [usize; 2],
         window: Window,
     ) -> Result<Self> {
-        let sweep = window.sweep(size, size);
+        let spec = window.spec(size, size);
         Call::new(name, &[self])
-            .arguments(&sweep.arguments())
+            .arguments(&spec.arguments())
             .flops(size[0].saturating_mul(size[1]))
             .run(
                 || {
-                    sweep.positions(self.shape())?;
+                    spec.positions(self.shape())?;
                     self.dtype().expect(DType::F32)?;
-                    let reaches_image = (0..2).all(|axis| sweep.padding[axis] <= size[axis] / 2);
+                    let reaches_image = (0..2).all(|axis| spec.padding[axis] <= size[axis] / 2);
                     require!(reaches_image, "the padding may be half of the window's size at most");
-                    kernel!(self.device(), pooling::forward(self, pooling, sweep))
+                    kernel!(self.device(), pooling::forward(self, pooling, spec))
                 },
                 |_| {
                     let images = self.saved();
@@ -50,7 +50,7 @@ impl Tensor {
                         Call::new("pool2d_backward", &[gradient, &images]).run_constant(|| {
                             kernel!(
                                 images.device(),
-                                pooling::backward(gradient, &images, pooling, sweep)
+                                pooling::backward(gradient, &images, pooling, spec)
                             )
                         })
                     }

@@ -1,4 +1,4 @@
-//! The greatest and the least elements. NaN beats every number, and of equals the first wins.
+//! The largest and the smallest elements. NaN beats every number, and of equals the first wins.
 
 use crate::Tensor;
 use crate::call::{Call, composite};
@@ -6,56 +6,56 @@ use crate::device::kernel;
 use crate::error::{Result, require};
 
 #[derive(Clone, Copy, PartialEq)]
-enum End {
-    Greatest,
-    Least,
+enum Extreme {
+    Max,
+    Min,
 }
 
 impl Tensor {
-    /// The `count` greatest elements along `axis`, greatest first, and their positions.
+    /// The `count` largest elements along `axis`, largest first, and their positions.
     #[track_caller]
     pub fn top_k(&self, count: usize, axis: isize) -> Result<(Self, Self)> {
-        let positions = self.rank_positions("top_k", End::Greatest, count, axis)?;
+        let positions = self.rank_positions("top_k", Extreme::Max, count, axis)?;
         Ok((self.gather(axis, &positions)?, positions))
     }
 
-    /// The position of the greatest element along the last axis.
+    /// The position of the largest element along the last axis.
     #[track_caller]
     pub fn argmax(&self) -> Result<Self> {
         self.argmax_along(-1)
     }
 
-    /// The position of the greatest element along `axis`.
+    /// The position of the largest element along `axis`.
     #[track_caller]
     pub fn argmax_along(&self, axis: isize) -> Result<Self> {
-        self.rank_positions("argmax", End::Greatest, 1, axis)?.squeeze(axis)
+        self.rank_positions("argmax", Extreme::Max, 1, axis)?.squeeze(axis)
     }
 
-    /// The position of the least element along `axis`.
+    /// The position of the smallest element along `axis`.
     #[track_caller]
     pub fn argmin_along(&self, axis: isize) -> Result<Self> {
-        self.rank_positions("argmin", End::Least, 1, axis)?.squeeze(axis)
+        self.rank_positions("argmin", Extreme::Min, 1, axis)?.squeeze(axis)
     }
 
-    /// The greatest elements along `axis`.
+    /// The largest elements along `axis`.
     #[track_caller]
     pub fn max_along(&self, axis: isize) -> Result<Self> {
-        self.gather(axis, &self.rank_positions("max_along", End::Greatest, 1, axis)?)?.squeeze(axis)
+        self.gather(axis, &self.rank_positions("max_along", Extreme::Max, 1, axis)?)?.squeeze(axis)
     }
 
-    /// The least elements along `axis`.
+    /// The smallest elements along `axis`.
     #[track_caller]
     pub fn min_along(&self, axis: isize) -> Result<Self> {
-        self.gather(axis, &self.rank_positions("min_along", End::Least, 1, axis)?)?.squeeze(axis)
+        self.gather(axis, &self.rank_positions("min_along", Extreme::Min, 1, axis)?)?.squeeze(axis)
     }
 
-    /// The greatest of all elements.
+    /// The largest of all elements.
     #[track_caller]
     pub fn max(&self) -> Result<Self> {
         composite("max", &[self], || Ok(self.reshape(&[self.elements()])?.max_along(0)?))
     }
 
-    /// The least of all elements.
+    /// The smallest of all elements.
     #[track_caller]
     pub fn min(&self) -> Result<Self> {
         composite("min", &[self], || Ok(self.reshape(&[self.elements()])?.min_along(0)?))
@@ -65,7 +65,7 @@ impl Tensor {
     fn rank_positions(
         &self,
         name: &'static str,
-        end: End,
+        extreme: Extreme,
         count: usize,
         axis: isize,
     ) -> Result<Self> {
@@ -78,7 +78,7 @@ impl Tensor {
                     count <= length,
                     "axis {axis} has {length} elements, and it needs {count}"
                 );
-                kernel!(self.device(), ranking::rank(self, axis, count, end == End::Greatest))
+                kernel!(self.device(), ranking::rank(self, axis, count, extreme == Extreme::Max))
             },
         )
     }

@@ -1,6 +1,6 @@
 //! Sums and means. An op along an axis gives a result without that axis.
 
-use crate::call::{Call, Made, composite};
+use crate::call::{Call, KernelOutput, composite};
 use crate::device::kernel;
 use crate::error::Result;
 use crate::{DType, Tensor, layout};
@@ -65,7 +65,7 @@ impl Tensor {
             || {
                 let sums = layout::Layout::dense(shape)?;
                 let spread = sums.broadcast(self.shape())?;
-                Made::new(self.device(), self.dtype(), sums, |sums, _| {
+                KernelOutput::new(self.device(), self.dtype(), sums, |sums, _| {
                     kernel!(self.device(), reduce::sum(self, sums, &spread))
                 })
             },

@@ -80,8 +80,8 @@ impl Tensor {
         Call::new(name, &[self]).arguments(&[along]).flops(FLOPS).run(
             || kernel!(self.device(), softmax::softmax(name, self, found?, logarithmic)),
             |result| {
-                let (result, totals) =
-                    (result.saved(), layout::with_length(self.shape(), along, 1));
+                let result = result.saved();
+                let totals = layout::with_length(self.shape(), along, 1);
                 move |gradient: &Self, _| backward(gradient, &result, &totals)
             },
         )

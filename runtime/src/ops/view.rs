@@ -6,9 +6,9 @@ use dltop_trace::OpFlags;
 
 use super::pointwise::unbroadcast;
 use crate::Tensor;
-use crate::call::{Call, Made, composite};
+use crate::call::{Call, KernelOutput, composite};
 use crate::device::kernel;
-use crate::error::{Refusal, Result, require};
+use crate::error::{OpError, Result, require};
 use crate::layout::{self, Axes, Layout};
 
 impl Tensor {
@@ -25,7 +25,7 @@ impl Tensor {
         }
         Call::new("reshape", &[self]).arguments(shape).flags(OpFlags::VIEW).run(
             || match view {
-                Some(layout) => Ok(Made::View(layout.into())),
+                Some(layout) => Ok(KernelOutput::View(layout.into())),
                 None => Err(format!("{shape:?} has another number of elements").into()),
             },
             |_| {
@@ -73,7 +73,7 @@ impl Tensor {
             || {
                 let mut order: Axes = (0..self.rank()).collect();
                 order.swap(self.layout.axis(first)?, self.layout.axis(second)?);
-                Ok(Made::View(self.layout.select(order).into()))
+                Ok(KernelOutput::View(self.layout.select(order).into()))
             },
             |_| move |gradient: &Self, _| gradient.transpose(first, second),
         )
@@ -87,7 +87,7 @@ impl Tensor {
                 let is_whole = order.len() == self.rank()
                     && (0..self.rank()).all(|axis| order.contains(&axis));
                 require!(is_whole, "{order:?} does not name each axis once");
-                Ok(Made::View(self.layout.select(order.iter().copied()).into()))
+                Ok(KernelOutput::View(self.layout.select(order.iter().copied()).into()))
             },
             |_| {
                 let mut back: Axes = (0..order.len()).collect();
@@ -134,7 +134,7 @@ impl Tensor {
     #[track_caller]
     pub fn broadcast_to(&self, shape: &[usize]) -> Result<Self> {
         Call::new("broadcast_to", &[self]).arguments(shape).flags(OpFlags::VIEW).run(
-            || Ok(Made::View(self.layout.broadcast(shape)?.into())),
+            || Ok(KernelOutput::View(self.layout.broadcast(shape)?.into())),
             |_| {
                 let input = self.layout.clone();
                 move |gradient: &Self, _| unbroadcast(gradient.clone(), &input)
@@ -142,7 +142,7 @@ impl Tensor {
         )
     }
 
-    /// The same values in row-major order: itself, if they lie so already.
+    /// The same values in row-major order: itself, if they are contiguous already.
     #[track_caller]
     pub fn contiguous(&self) -> Result<Self> {
         if self.layout.is_dense() {
@@ -164,11 +164,11 @@ impl Tensor {
             .arguments(&[axis as usize, start, length, step])
             .flags(OpFlags::VIEW)
             .run_cumulative(
-                || Ok(Made::View(view(&self.layout)?.into())),
+                || Ok(KernelOutput::View(view(&self.layout)?.into())),
                 |_| {
                     let input = self.layout.clone();
                     move |gradient: &Self, _, earlier| {
-                        let mut sum = gradient.or_zeros(earlier, input.shape())?;
+                        let mut sum = gradient.grad_or_zeros(earlier, input.shape())?;
                         sum.modify(
                             &Call::new("slice_backward", &[gradient]),
                             |_| Ok(()),
@@ -193,7 +193,7 @@ pub(super) fn part(
     start: usize,
     length: usize,
     step: usize,
-) -> Result<Layout, Refusal> {
+) -> Result<Layout, OpError> {
     let limit = whole.shape()[axis];
     let end = start.saturating_add(length.saturating_sub(1) * step + length.min(1));
     require!(end <= limit, "{start}..{end} is not within 0..{limit}");

@@ -1,6 +1,6 @@
 //! How a window moves over an image.
 
-use crate::error::{Refusal, require};
+use crate::error::{OpError, require};
 use crate::layout::{self, Layout};
 
 /// How the window of a convolution or a pooling moves. Each pair is for height and width.
@@ -37,29 +37,29 @@ impl Window {
         Self { dilation: [dilation; 2], ..self }
     }
 
-    pub(super) fn sweep(self, size: [usize; 2], usual_stride: [usize; 2]) -> Sweep {
+    pub(super) fn spec(self, size: [usize; 2], usual_stride: [usize; 2]) -> WindowSpec {
         let Self { stride, padding, dilation } = self;
-        Sweep { size, stride: stride.unwrap_or(usual_stride), padding, dilation }
+        WindowSpec { size, stride: stride.unwrap_or(usual_stride), padding, dilation }
     }
 }
 
 /// A window with its size.
 #[derive(Clone, Copy)]
-pub(crate) struct Sweep {
+pub(crate) struct WindowSpec {
     pub size: [usize; 2],
     pub stride: [usize; 2],
     pub padding: [usize; 2],
     pub dilation: [usize; 2],
 }
 
-impl Sweep {
+impl WindowSpec {
     /// Its numbers, for an identity or a signature.
     pub fn arguments(&self) -> [usize; 8] {
         bytemuck::cast([self.size, self.stride, self.padding, self.dilation])
     }
 
     /// How many positions it takes down and across images of shape `[batch, channels, height, width]`.
-    pub fn positions(&self, images: &[usize]) -> Result<[usize; 2], Refusal> {
+    pub fn positions(&self, images: &[usize]) -> Result<[usize; 2], OpError> {
         require!(images.len() == 4, "the images need the shape [batch, channels, height, width]");
         let positive =
             [self.size, self.stride, self.dilation].as_flattened().iter().all(|&it| it > 0);
@@ -75,8 +75,8 @@ impl Sweep {
         Ok([down, across])
     }
 
-    /// A layout for results with `channels`, which lie last if the images have theirs so.
-    pub fn result_layout(&self, images: &Layout, channels: usize) -> Result<Layout, Refusal> {
+    /// The layout of a result with `channels`. It is channels-last if the images are.
+    pub fn result_layout(&self, images: &Layout, channels: usize) -> Result<Layout, OpError> {
         let [down, across] = self.positions(images.shape())?;
         let channels_last = images.strides()[1] == 1 && !images.is_dense();
         let order = if channels_last { [0, 2, 3, 1] } else { [0, 1, 2, 3] };

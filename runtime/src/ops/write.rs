@@ -1,4 +1,4 @@
-//! Writes. Each takes `&mut`, and has the memory to itself or takes new memory.
+//! Writes. Each takes `&mut`, and works in place only if the tensor has its memory to itself.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use super::Operand;
 use crate::call::{Call, next_serial, unique};
 use crate::context::{self, Context};
 use crate::device::kernel;
-use crate::error::{Error, Refusal, Result, require};
+use crate::error::{Error, OpError, Result, require};
 use crate::fusion::{Argument, Formula, UNUSED};
 use crate::layout::Layout;
 use crate::memory::{Buffer, Contents, Origin, Storage};
@@ -26,43 +26,44 @@ impl Tensor {
         self.write(
             &call,
             |this| this.check_source(values, this.shape()),
-            |_, output, layout| kernel!(values.device(), copy::place(values, output, layout)),
+            |_, output, layout| kernel!(values.device(), copy::copy_into(values, output, layout)),
         )
     }
 
     /// Overwrites as many positions of `axis`, from `start` on, as `values` has.
     #[track_caller]
     pub fn assign_at(&mut self, axis: isize, start: usize, values: &Self) -> Result<()> {
-        let part = |whole: &Layout| -> Result<Layout, Refusal> {
+        let part = |whole: &Layout| -> Result<Layout, OpError> {
             require!(values.rank() == whole.shape().len(), "both need as many axes");
             let axis = whole.axis(axis)?;
             super::view::part(whole, axis, start, values.shape()[axis], 1)
         };
         let check = |this: &Self| this.check_source(values, part(&this.layout)?.shape());
         self.modify(&Call::new("assign_at", &[values]), check, |output, layout| {
-            kernel!(values.device(), copy::place(values, output, &part(layout)?))
+            kernel!(values.device(), copy::copy_into(values, output, &part(layout)?))
         })
     }
 
     /// Adds `other` in place.
     #[track_caller]
     pub fn add_assign(&mut self, other: impl Operand) -> Result<()> {
-        self.combine("add_assign", Formula::Add, other.given().argument())
+        self.combine("add_assign", Formula::Add, other.as_operand().argument())
     }
 
     /// Subtracts `other` in place.
     #[track_caller]
     pub fn sub_assign(&mut self, other: impl Operand) -> Result<()> {
-        self.combine("sub_assign", Formula::Sub, other.given().argument())
+        self.combine("sub_assign", Formula::Sub, other.as_operand().argument())
     }
 
     /// Multiplies by `other` in place.
     #[track_caller]
     pub fn mul_assign(&mut self, other: impl Operand) -> Result<()> {
-        self.combine("mul_assign", Formula::Mul, other.given().argument())
+        self.combine("mul_assign", Formula::Mul, other.as_operand().argument())
     }
 
-    /// Adds one more part of a gradient. That is never left for later, which would keep every part.
+    /// Adds one more part of a gradient. The sum is never deferred, which would keep every part
+    /// alive.
     pub(crate) fn accumulate(&mut self, part: Self) -> Result<()> {
         let is_plain = |it: &Self| it.layout.is_dense() && it.storage.pending().is_none();
         if is_plain(self) && is_plain(&part) {
@@ -70,10 +71,7 @@ impl Tensor {
         }
         *self = self.add(&part)?;
         drop(part);
-        self.storage
-            .buffer()
-            .map(drop)
-            .map_err(|refusal| Error::new("add", &[self.shape()], refusal))
+        self.storage.buffer().map(drop).map_err(|cause| Error::new("add", &[self.shape()], cause))
     }
 
     /// Runs `call`, which writes every element, once `check` has passed. The kernel is given the
@@ -81,17 +79,16 @@ impl Tensor {
     pub(crate) fn write(
         &mut self,
         call: &Call<'_>,
-        check: impl FnOnce(&Self) -> Result<(), Refusal>,
-        kernel: impl FnOnce(Option<&Self>, &mut Buffer, &Layout) -> Result<(), Refusal>,
+        check: impl FnOnce(&Self) -> Result<(), OpError>,
+        kernel: impl FnOnce(Option<&Self>, &mut Buffer, &Layout) -> Result<(), OpError>,
     ) -> Result<()> {
         let event = events::Write::start(self);
         let checked = check(self).and_then(|()| call.force_inputs());
-        if let Err(refusal) =
-            checked.and_then(|()| context::at(call.site, || self.overwrite(kernel)))
+        if let Err(cause) = checked.and_then(|()| context::at(call.site, || self.overwrite(kernel)))
         {
             let tensors = [&*self].into_iter().chain(call.inputs.iter().copied());
             let shapes: Vec<_> = tensors.map(Self::shape).collect();
-            return Err(Error::at(call.site, call.name, &shapes, refusal.into()));
+            return Err(Error::at(call.site, call.name, &shapes, cause.into()));
         }
         if let Some(event) = event {
             event.finish(self, call);
@@ -99,16 +96,17 @@ impl Tensor {
         Ok(())
     }
 
-    /// The same for a kernel that changes some elements, and always finds the old ones in place.
+    /// As [`Tensor::write`], for a kernel that changes only some elements. It always finds the old
+    /// values in place.
     pub(super) fn modify(
         &mut self,
         call: &Call<'_>,
-        check: impl FnOnce(&Self) -> Result<(), Refusal>,
-        kernel: impl FnOnce(&mut Buffer, &Layout) -> Result<(), Refusal>,
+        check: impl FnOnce(&Self) -> Result<(), OpError>,
+        kernel: impl FnOnce(&mut Buffer, &Layout) -> Result<(), OpError>,
     ) -> Result<()> {
         self.write(call, check, |old, output, layout| {
             if let Some(old) = old {
-                kernel!(old.device(), copy::place(old, output, layout))?;
+                kernel!(old.device(), copy::copy_into(old, output, layout))?;
             }
             kernel(output, layout)
         })
@@ -120,22 +118,22 @@ impl Tensor {
             *self = self.distinct_copy("copy")?;
         }
         let storage = Arc::get_mut(&mut self.storage).ok_or_else(|| "its state is shared".into());
-        storage.and_then(Storage::buffer_mut).map_err(|refusal| Error::new(op, &[], refusal))
+        storage.and_then(Storage::buffer_mut).map_err(|cause| Error::new(op, &[], cause))
     }
 
     fn overwrite(
         &mut self,
-        kernel: impl FnOnce(Option<&Self>, &mut Buffer, &Layout) -> Result<(), Refusal>,
-    ) -> Result<(), Refusal> {
+        kernel: impl FnOnce(Option<&Self>, &mut Buffer, &Layout) -> Result<(), OpError>,
+    ) -> Result<(), OpError> {
         let serial = next_serial();
         let origin = Origin { serial, output: 0, value: unique(serial) };
         let is_whole = self.layout.is_dense() && self.elements() == self.storage.length();
-        if let Some(storage) = Arc::get_mut(&mut self.storage).filter(|_| is_whole) {
+        if is_whole && let Some(storage) = Arc::get_mut(&mut self.storage) {
             kernel(None, storage.buffer_mut()?, &self.layout)?;
             storage.origin = origin;
         } else {
             let layout = Layout::dense(self.shape())?;
-            let mut buffer = Buffer::dirty(self.device(), self.dtype(), self.elements())?;
+            let mut buffer = Buffer::uninit(self.device(), self.dtype(), self.elements())?;
             kernel(Some(self), &mut buffer, &layout)?;
             self.storage = Arc::new(Storage { contents: Contents::Ready(buffer), origin });
             self.layout = layout.into();
@@ -165,7 +163,7 @@ impl Tensor {
         })
     }
 
-    fn check_target(&self) -> Result<(), Refusal> {
+    fn check_target(&self) -> Result<(), OpError> {
         let is_free = !self.requires_grad() || self.parameter_id().is_some();
         require!(
             is_free,
@@ -174,7 +172,7 @@ impl Tensor {
         Ok(())
     }
 
-    fn check_source(&self, values: &Self, shape: &[usize]) -> Result<(), Refusal> {
+    fn check_source(&self, values: &Self, shape: &[usize]) -> Result<(), OpError> {
         self.check_target()?;
         values.dtype().expect(self.dtype())?;
         let loses_gradient = values.requires_grad() && Context::current().records_gradients;

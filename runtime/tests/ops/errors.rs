@@ -67,7 +67,7 @@ fn bad_indices_and_sizes() -> Result<()> {
     finds(x.gather(1, &picks.unsqueeze(0)?), "`gather` of [2, 3] and [1, 2]: index 3 is not in 0..3");
     finds(x.cross_entropy(&picks), "`cross_entropy` of [2, 3] and [2]: index 3 is not in 0..3");
     refuses(x.top_k(4, 1), "`top_k` of [2, 3]: axis 1 has 3 elements, and it needs 4");
-    refuses(Tensor::zeros(&[1 << 58]), "`zeros`: 1152921504606846976 bytes of memory could not be had");
+    refuses(Tensor::zeros(&[1 << 58]), "`zeros`: cannot allocate 1152921504606846976 bytes of memory");
     Ok(())
 }
 

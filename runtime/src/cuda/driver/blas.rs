@@ -9,14 +9,14 @@ use dltop_trace::KernelKind;
 
 use super::stream::Stream;
 use super::{During, Gpu, missing};
-use crate::error::Refusal;
+use crate::error::OpError;
 use crate::memory::Buffer;
 use crate::{DType, Device};
 
 pub(super) struct Blas {
     /// Never destroyed.
     handle: sys::cublasHandle_t,
-    /// From the pool, at the first product. One serves all, as they run one after another.
+    /// Allocated from the pool at the first product. One serves all products, as they run in order.
     workspace: OnceLock<Buffer>,
     workspace_bytes: usize,
 }
@@ -47,7 +47,7 @@ pub(crate) struct Gemm {
 
 impl Blas {
     /// `generation` is the major number of the GPU's compute capability.
-    pub fn open(stream: &Stream, generation: i32) -> Result<Self, Refusal> {
+    pub fn open(stream: &Stream, generation: i32) -> Result<Self, OpError> {
         // SAFETY: this loads NVIDIA's library, whose initialisers expect nothing of us. The
         // function is only looked for: it came with CUDA 11, after the others that are called here.
         let is_usable = unsafe {
@@ -67,22 +67,22 @@ impl Blas {
 
 impl Gpu {
     /// The addresses in `gemm` must be the device's, from `View`s.
-    pub(in crate::cuda) fn multiply(&self, gemm: &Gemm) -> Result<(), Refusal> {
+    pub(in crate::cuda) fn multiply(&self, gemm: &Gemm) -> Result<(), OpError> {
         let Blas { handle, ref workspace, workspace_bytes } = self.blas;
         let Gemm { ref alpha, ref beta, a, b, c, .. } = *gemm;
         let sizes = [gemm.m, gemm.n, gemm.k, gemm.batch, a.leading, b.leading, c.leading];
         if let Some(size) = sizes.iter().find(|&&size| i32::try_from(size).is_err()) {
-            return Err(format!("a length of {size} is too much for cuBLAS").into());
+            return Err(format!("a length of {size} is too large for cuBLAS").into());
         }
         let [m, n, k, batch, lda, ldb, ldc] = sizes.map(|size| size as i32);
         let [ta, tb] = [a, b].map(|it| if it.transposed { CUBLAS_OP_T } else { CUBLAS_OP_N });
         let [sa, sb, sc] = [a, b, c].map(|it| it.stride as i64);
         let [a, b, c] = [a, b, c].map(|it| without_provenance_mut::<f32>(it.address as usize));
-        // The pool tells subscribers of what it gives, which must not happen under the queue's lock.
-        let take = || Buffer::dirty(Device::Cuda, DType::Bool, workspace_bytes);
-        let mut taken = workspace.get().is_none().then(take).transpose()?;
+        // Allocating emits an event, which must not happen under the queue's lock.
+        let allocate = || Buffer::uninit(Device::Cuda, DType::Bool, workspace_bytes);
+        let mut allocated = workspace.get().is_none().then(allocate).transpose()?;
         self.enqueue("sgemm", KernelKind::Compute, || {
-            if let Some(buffer) = taken.take_if(|_| workspace.get().is_none()) {
+            if let Some(buffer) = allocated.take_if(|_| workspace.get().is_none()) {
                 let address = without_provenance_mut(buffer.address()? as usize);
                 // SAFETY: the memory is aligned to 256 bytes, and is kept for as long as the handle.
                 let set = unsafe { sys::cublasSetWorkspace_v2(handle, address, workspace_bytes) };

@@ -5,7 +5,7 @@ use std::ffi::CString;
 use cudarc::nvrtc::{result as nvrtc, sys as nvrtc_sys};
 
 use super::{During, Version, missing};
-use crate::error::{Refusal, require};
+use crate::error::{OpError, require};
 
 pub(super) struct Compiler {
     pub version: Version,
@@ -17,7 +17,7 @@ pub(super) struct Compiler {
 }
 
 impl Compiler {
-    pub fn open(driver: Version, capability: i32) -> Result<Self, Refusal> {
+    pub fn open(driver: Version, capability: i32) -> Result<Self, OpError> {
         // SAFETY: this loads NVIDIA's library, whose initialisers expect nothing of us.
         if !unsafe { nvrtc_sys::is_culib_present() } {
             return Err(missing("NVRTC (libnvrtc.so)", "nvidia-cuda-nvrtc"));
@@ -26,7 +26,7 @@ impl Compiler {
         // SAFETY: it writes two integers.
         let asked = unsafe { nvrtc_sys::nvrtcVersion(&mut version.0, &mut version.1) };
         asked.result().during("nvrtcVersion")?;
-        version.at_least_oldest("NVRTC")?;
+        version.require_supported("NVRTC")?;
         require!(
             version.0 <= driver.0,
             "NVRTC {version} is too new for a driver for CUDA {driver}"
@@ -44,7 +44,7 @@ impl Compiler {
         Ok(Self { version, target, knows_gpu: target == capability })
     }
 
-    pub fn compile(&self, source: &str) -> Result<Vec<u8>, Refusal> {
+    pub fn compile(&self, source: &str) -> Result<Vec<u8>, OpError> {
         let source = CString::new(source).map_err(|error| error.to_string())?;
         let program = nvrtc::create_program(&source, None).during("nvrtcCreateProgram")?;
         // SAFETY: the program was just made, and is not used after it is destroyed.
@@ -57,7 +57,7 @@ impl Compiler {
     /// # Safety
     ///
     /// `program` must be alive.
-    unsafe fn build(&self, program: nvrtc_sys::nvrtcProgram) -> Result<Vec<u8>, Refusal> {
+    unsafe fn build(&self, program: nvrtc_sys::nvrtcProgram) -> Result<Vec<u8>, OpError> {
         let kind = if self.knows_gpu { "sm" } else { "compute" };
         let architecture = format!("--gpu-architecture={kind}_{}", self.target);
         // Left to itself, NVRTC contracts `a * b + c`, and fusion would change bits.

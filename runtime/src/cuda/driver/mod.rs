@@ -18,10 +18,10 @@ pub(super) use blas::{Factor, Gemm};
 pub(crate) use memory::DeviceMemory;
 pub(crate) use module::Module;
 
-use crate::error::Refusal;
+use crate::error::OpError;
 
-/// Each function that is called here is in CUDA 12.0, and cudarc panics over one that is missing.
-const OLDEST: Version = Version(12, 0);
+/// Each function that is called here is in CUDA 12.0, and cudarc panics on one that is missing.
+const MIN_CUDA_VERSION: Version = Version(12, 0);
 
 /// The first GPU that the process can see.
 pub(crate) struct Gpu {
@@ -42,11 +42,11 @@ unsafe impl Send for Gpu {}
 // SAFETY: as above.
 unsafe impl Sync for Gpu {}
 
-static GPU: OnceLock<Result<Gpu, Refusal>> = OnceLock::new();
+static GPU: OnceLock<Result<Gpu, OpError>> = OnceLock::new();
 
 /// The GPU, which the first call opens.
-pub(crate) fn gpu() -> Result<&'static Gpu, Refusal> {
-    GPU.get_or_init(Gpu::open).as_ref().map_err(Refusal::clone)
+pub(crate) fn gpu() -> Result<&'static Gpu, OpError> {
+    GPU.get_or_init(Gpu::open).as_ref().map_err(OpError::clone)
 }
 
 /// The GPU, if the program has used it.
@@ -56,7 +56,7 @@ pub(crate) fn opened() -> Option<&'static Gpu> {
 }
 
 impl Gpu {
-    fn open() -> Result<Self, Refusal> {
+    fn open() -> Result<Self, OpError> {
         // SAFETY: this loads NVIDIA's library, whose initialisers expect nothing of us.
         if !unsafe { sys::is_culib_present() } {
             return Err("there is no NVIDIA driver: libcuda.so.1 was not found".into());
@@ -68,7 +68,7 @@ impl Gpu {
         let mut number = 0;
         // SAFETY: it writes one integer.
         unsafe { sys::cuDriverGetVersion(&mut number) }.result().during("cuDriverGetVersion")?;
-        let driver = Version(number / 1000, number % 1000 / 10).at_least_oldest("the driver")?;
+        let driver = Version(number / 1000, number % 1000 / 10).require_supported("the driver")?;
 
         let device = result::device::get(0).during("cuDeviceGet")?;
         let attribute = |which| {
@@ -97,8 +97,8 @@ impl Gpu {
         })
     }
 
-    /// Makes the driver's calls on this thread mean this GPU. Other code may have chosen another.
-    fn bind(&self) -> Result<(), Refusal> {
+    /// Makes this GPU's context current on this thread. Other code may have switched to another.
+    fn bind(&self) -> Result<(), OpError> {
         // SAFETY: the context is never released.
         unsafe { result::ctx::set_current(self.context) }.during("cuCtxSetCurrent")
     }
@@ -108,11 +108,12 @@ impl Gpu {
 struct Version(i32, i32);
 
 impl Version {
-    fn at_least_oldest(self, of: &str) -> Result<Self, Refusal> {
-        match self >= OLDEST {
+    fn require_supported(self, of: &str) -> Result<Self, OpError> {
+        match self >= MIN_CUDA_VERSION {
             true => Ok(self),
             false => {
-                Err(format!("{of} is for CUDA {self}, and {OLDEST} or later is needed").into())
+                Err(format!("{of} is for CUDA {self}, and {MIN_CUDA_VERSION} or later is needed")
+                    .into())
             }
         }
     }
@@ -124,7 +125,7 @@ impl std::fmt::Display for Version {
     }
 }
 
-fn missing(library: &str, package: &str) -> Refusal {
+fn missing(library: &str, package: &str) -> OpError {
     format!(
         "{library} was not found: install the CUDA toolkit or PyPI's {package}, and put its folder \
          on LD_LIBRARY_PATH. A file of just that name, as a toolkit has, wins over a wheel's \
@@ -133,15 +134,15 @@ fn missing(library: &str, package: &str) -> Refusal {
     .into()
 }
 
-/// Names the call that a library refused.
+/// Names the call that failed, in a library's error.
 trait During<T> {
-    fn during(self, call: &str) -> Result<T, Refusal>;
+    fn during(self, call: &str) -> Result<T, OpError>;
 }
 
 macro_rules! during {
     ($($error:ty),*) => {$(
         impl<T> During<T> for Result<T, $error> {
-            fn during(self, call: &str) -> Result<T, Refusal> {
+            fn during(self, call: &str) -> Result<T, OpError> {
                 self.map_err(|error| format!("{call} failed with {:?}", error.0).into())
             }
         }

@@ -8,7 +8,7 @@ use cudarc::driver::{result, sys};
 use dltop_trace::KernelKind;
 
 use super::{During, Gpu, opened};
-use crate::error::Refusal;
+use crate::error::OpError;
 use crate::lock;
 
 /// Compiled kernels, loaded on the GPU.
@@ -23,7 +23,7 @@ unsafe impl Send for Module {}
 unsafe impl Sync for Module {}
 
 impl Gpu {
-    pub fn compile(&self, source: &str) -> Result<Module, Refusal> {
+    pub fn compile(&self, source: &str) -> Result<Module, OpError> {
         let image = self.compiler.compile(source)?;
         self.bind()?;
         // SAFETY: the image is a whole cubin, or PTX with its final NUL. The driver copies it.
@@ -31,15 +31,15 @@ impl Gpu {
         Ok(Module { handle: handle.during("loading a kernel")?, functions: Mutex::default() })
     }
 
-    /// Queues the kernel `name` of `module`. `arguments` lie as the fields of a C struct would.
-    /// Every address among them must be the device's, from a `View` or a `Check`.
+    /// Queues the kernel `name` of `module`. `arguments` is laid out as a C struct. Every address
+    /// among them must be the device's, from a `View` or a `Check`.
     pub(in crate::cuda) fn launch(
         &self,
         module: &Module,
         name: &'static str,
         [blocks, threads]: [u32; 2],
         arguments: &[u8],
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), OpError> {
         let kind = match name {
             "fill" => KernelKind::Fill,
             "copy" => KernelKind::Copy,
@@ -80,7 +80,7 @@ impl Gpu {
 }
 
 impl Module {
-    fn function(&self, name: &'static str) -> Result<sys::CUfunction, Refusal> {
+    fn function(&self, name: &'static str) -> Result<sys::CUfunction, OpError> {
         let mut functions = lock(&self.functions);
         if let Some(&(_, function)) = functions.iter().find(|(known, _)| *known == name) {
             return Ok(function);

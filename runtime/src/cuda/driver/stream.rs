@@ -9,11 +9,11 @@ use dltop_trace::KernelKind;
 use dltop_trace::spans::{self, Spans};
 
 use super::{During, Gpu};
-use crate::error::Refusal;
+use crate::error::OpError;
 use crate::{events, lock};
 
 /// With this many kernels unread, a launch looks for those that have run.
-const UNREAD: usize = 64;
+const MAX_UNREAD_KERNELS: usize = 64;
 
 type Elapsed = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> sys::CUresult;
 
@@ -27,8 +27,9 @@ pub(super) struct Queue {
 }
 
 impl Stream {
-    pub fn create() -> Result<Self, Refusal> {
-        // cudarc names one version of this for good, and the second is only in CUDA 12.8 and later.
+    pub fn create() -> Result<Self, OpError> {
+        // cudarc hard-codes one version of this function, and the second is only in CUDA 12.8 and
+        // later.
         let elapsed = ["cuEventElapsedTime_v2", "cuEventElapsedTime"].iter().find_map(|name| {
             // SAFETY: the library is present and stays loaded, and both versions have this type.
             unsafe { sys::culib().get::<Elapsed>(name.as_bytes()) }.ok().map(|symbol| *symbol)
@@ -39,13 +40,13 @@ impl Stream {
 }
 
 impl Gpu {
-    /// Runs `queue_work`, which gives the stream one piece of work. If anybody listens, that is timed.
+    /// Runs `queue_work`, which submits one piece of work. That is timed if a subscriber wants it.
     pub(super) fn enqueue(
         &self,
         name: &'static str,
         kind: KernelKind,
-        queue_work: impl FnOnce() -> Result<(), Refusal>,
-    ) -> Result<(), Refusal> {
+        queue_work: impl FnOnce() -> Result<(), OpError>,
+    ) -> Result<(), OpError> {
         self.bind()?;
         let (timed, mut queue) = (events::wants_kernels(), lock(&self.queue));
         if !timed {
@@ -57,14 +58,14 @@ impl Gpu {
         let launch = queue.launches;
         let ended = queue.spans.end(&self.stream, begun)?;
         queue.spans.keep(ended, (launch, name, kind));
-        let has_many = queue.spans.pending() >= UNREAD;
+        let has_many = queue.spans.pending() >= MAX_UNREAD_KERNELS;
         drop(queue);
         events::launched(launch);
         if has_many { self.report_times() } else { Ok(()) }
     }
 
     /// Waits for all that is queued.
-    pub fn synchronize(&self) -> Result<(), Refusal> {
+    pub fn synchronize(&self) -> Result<(), OpError> {
         self.bind()?;
         let started = Instant::now();
         // SAFETY: the stream is never destroyed.
@@ -73,8 +74,8 @@ impl Gpu {
         self.report_times()
     }
 
-    /// Tells of the timed work that has run, and waits for none.
-    pub fn report_times(&self) -> Result<(), Refusal> {
+    /// Emits an event for each timed launch that has finished, without waiting for any.
+    pub fn report_times(&self) -> Result<(), OpError> {
         self.bind()?;
         loop {
             // A subscriber must not run under the lock.
@@ -91,18 +92,18 @@ impl Gpu {
 /// Every event comes from `create_event`, and none is ever destroyed.
 impl spans::Stream for Stream {
     type Event = sys::CUevent;
-    type Error = Refusal;
+    type Error = OpError;
 
-    fn create_event(&self) -> Result<sys::CUevent, Refusal> {
+    fn create_event(&self) -> Result<sys::CUevent, OpError> {
         result::event::create(sys::CUevent_flags::CU_EVENT_DEFAULT).during("cuEventCreate")
     }
 
-    fn record(&self, event: sys::CUevent) -> Result<(), Refusal> {
+    fn record(&self, event: sys::CUevent) -> Result<(), OpError> {
         // SAFETY: the event and the stream are alive.
         unsafe { result::event::record(event, self.0) }.during("cuEventRecord")
     }
 
-    fn has_reached(&self, event: sys::CUevent) -> Result<bool, Refusal> {
+    fn has_reached(&self, event: sys::CUevent) -> Result<bool, OpError> {
         // SAFETY: the event is alive.
         match unsafe { result::event::query(event) } {
             Err(error) if error.0 == sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
@@ -110,7 +111,7 @@ impl spans::Stream for Stream {
         }
     }
 
-    fn milliseconds(&self, from: sys::CUevent, to: sys::CUevent) -> Result<f32, Refusal> {
+    fn milliseconds(&self, from: sys::CUevent, to: sys::CUevent) -> Result<f32, OpError> {
         let mut milliseconds = 0.0;
         // SAFETY: both events are alive, and it writes one float.
         unsafe { self.1(&mut milliseconds, from, to) }.result().during("cuEventElapsedTime")?;

@@ -8,9 +8,9 @@ typedef unsigned char u8;
 #define HELPER static __device__ __forceinline__
 
 constexpr int WARP = 32;
-constexpr int THREADS = 256;  // The most in a block.
-constexpr int MOST_AXES = 8;
-constexpr i64 GREATEST_INDEX = 0x7fffffffffffffffLL;
+constexpr int THREADS = 256;  // The maximum in a block.
+constexpr int MAX_AXES = 8;
+constexpr i64 MAX_INDEX = 0x7fffffffffffffffLL;
 
 #define NEGATIVE_INFINITY __int_as_float(0xff800000)
 #define NOT_A_NUMBER __int_as_float(0x7fc00000)
@@ -24,8 +24,8 @@ constexpr i64 GREATEST_INDEX = 0x7fffffffffffffffLL;
 // N layouts of one shape, with the innermost axis first.
 template <int N> struct Walk {
     i64 elements, rank;
-    i64 lengths[MOST_AXES];
-    i64 strides[N][MOST_AXES];
+    i64 lengths[MAX_AXES];
+    i64 strides[N][MAX_AXES];
 };
 
 // Finds the i-th element of the walk in each layout.
@@ -65,15 +65,15 @@ HELPER bool is_within(i64 value, i64 limit, Fault* fault, i64 check) {
 struct Sum {
     template <class T> HELPER T of(T a, T b) { return a + b; }
 };
-struct Most {
+struct Max {
     template <class T> HELPER T of(T a, T b) { return b > a ? b : a; }
 };
-struct Least {
+struct Min {
     template <class T> HELPER T of(T a, T b) { return b < a ? b : a; }
 };
 
-// Combines one value from each thread of a block of whole warps, and gives the result to all. Every
-// thread must call it, and none may give Most or Least a NaN.
+// Combines one value from each thread of a block of whole warps, and returns the result to all.
+// Every thread must call it, and none may give Max or Min a NaN.
 template <class Way, class T> HELPER T over_block(T value) {
     __shared__ T of_warp[THREADS / WARP];
     for (int distance = WARP / 2; distance > 0; distance /= 2)

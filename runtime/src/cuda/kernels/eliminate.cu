@@ -1,11 +1,11 @@
 // Gauss-Jordan elimination with partial pivoting. A block takes a system.
 //
 // Its workspace has a row for each of the matrix's: that row, the right-hand sides', the row's
-// greatest magnitude, and two numbers that stay where they are when rows are swapped.
+// largest magnitude, and two numbers that stay where they are when rows are swapped.
 
 // A pivot this small beside both its row and its column is only what rounding left of a zero.
 constexpr float NEGLIGIBLE = 2.0f * 1.1920929e-7f;
-constexpr float GREATEST_FLOAT = 3.4028235e38f;
+constexpr float MAX_FLOAT = 3.4028235e38f;
 
 struct System {
     float* cells;
@@ -20,15 +20,15 @@ HELPER void measure(const System& system) {
     EACH_IN_ROW(own, system.size) {
         float in_row = 0.0f, in_column = 0.0f;
         for (i64 other = 0; other < system.size; ++other) {
-            in_row = Most::of(in_row, fabsf(system(own, other)));
-            in_column = Most::of(in_column, fabsf(system(other, own)));
+            in_row = Max::of(in_row, fabsf(system(own, other)));
+            in_column = Max::of(in_column, fabsf(system(other, own)));
         }
         system.row_scale(own) = in_row;
         system.column_scale(own) = in_column;
     }
 }
 
-// The first row from `step` on with the greatest magnitude in that column.
+// The first row from `step` on with the largest magnitude in that column.
 HELPER i64 pivot_row(const System& system, i64 step) {
     float best = -1.0f;
     i64 chosen = step;
@@ -39,15 +39,15 @@ HELPER i64 pivot_row(const System& system, i64 step) {
             chosen = step + below;
         }
     }
-    const float top = over_block<Most>(best);
-    return over_block<Least>(best == top ? chosen : GREATEST_INDEX);
+    const float top = over_block<Max>(best);
+    return over_block<Min>(best == top ? chosen : MAX_INDEX);
 }
 
-// Clears one column but for its pivot. Gives whether that was large enough.
+// Clears one column except for its pivot. Returns whether the pivot was large enough.
 HELPER bool eliminate_column(const System& system, i64 step) {
     const i64 chosen = pivot_row(system, step);
     const float pivot = system(chosen, step);
-    const float scale = Least::of(system.column_scale(step), system.row_scale(chosen));
+    const float scale = Min::of(system.column_scale(step), system.row_scale(chosen));
     __syncthreads();
     EACH_IN_ROW(column, system.width + 1) {
         const float moved = system(chosen, column);
@@ -63,7 +63,7 @@ HELPER bool eliminate_column(const System& system, i64 step) {
         if (row != step) system(row, column) = fmaf(system(step, column), -system.factor(row), system(row, column));
     }
     __syncthreads();
-    return !(Least::of(scale, GREATEST_FLOAT) * NEGLIGIBLE >= fabsf(pivot));
+    return !(Min::of(scale, MAX_FLOAT) * NEGLIGIBLE >= fabsf(pivot));
 }
 
 // With `inverts`, the right-hand sides are the identity, and `right` is not read.

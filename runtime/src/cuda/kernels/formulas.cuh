@@ -34,7 +34,7 @@ HELPER float gelu_backward(float x, float y) {
 // As Rust converts: towards zero, to the nearest index if there is none so large, and NaN to 0.
 HELPER i64 truncate_to_index(float x) {
     if (fabsf(x) < 9223372036854775808.0f) return (i64)x;
-    return x > 0.0f ? GREATEST_INDEX : x < 0.0f ? ~GREATEST_INDEX : 0;
+    return x > 0.0f ? MAX_INDEX : x < 0.0f ? ~MAX_INDEX : 0;
 }
 
 HELPER i64 floor_divide(i64 a, i64 b, Fault* fault, i64 check) {
@@ -59,10 +59,10 @@ HELPER void add_own_terms(Row<float> sums, Row<float> terms, Row<i64> indices, i
 }
 
 // Moves both of Adam's means on.
-HELPER float adam_direction(float slope, float& mean, float& square, float beta1, float beta2,
+HELPER float adam_direction(float grad, float& mean, float& square, float beta1, float beta2,
                             float deviation_scale, float epsilon) {
-    const float new_mean = fmaf(mean, beta1, slope * (1.0f - beta1));
-    const float new_square = fmaf(square, beta2, slope * slope * (1.0f - beta2));
+    const float new_mean = fmaf(mean, beta1, grad * (1.0f - beta1));
+    const float new_square = fmaf(square, beta2, grad * grad * (1.0f - beta2));
     mean = new_mean;
     square = new_square;
     return new_mean / fmaf(sqrtf(new_square), deviation_scale, epsilon);

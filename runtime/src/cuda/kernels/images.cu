@@ -1,7 +1,7 @@
 // Windows that move over images. A thread makes one element of a result, so that no two add to the
 // same place. Each pair is for height and width.
 
-struct Sweep {
+struct WindowSpec {
     i64 size[2], stride[2], padding[2], dilation[2], positions[2];
     i64 shape[4], strides[4];  // Of the images: [batch, channels, height, width].
 };
@@ -12,98 +12,98 @@ struct Place {
 };
 
 // The i-th place, in row-major order, of channels that are `extent` high and wide.
-HELPER Place place_of(const Sweep& sweep, i64 i, const i64* extent) {
+HELPER Place place_of(const WindowSpec& spec, i64 i, const i64* extent) {
     const i64 plane = i / (extent[0] * extent[1]);
-    return {plane / sweep.shape[1], plane % sweep.shape[1], {i / extent[1] % extent[0], i % extent[1]}};
+    return {plane / spec.shape[1], plane % spec.shape[1], {i / extent[1] % extent[0], i % extent[1]}};
 }
 
-HELPER i64 taps_of(const Sweep& sweep) { return sweep.size[0] * sweep.size[1]; }
-HELPER i64 positions_of(const Sweep& sweep) { return sweep.positions[0] * sweep.positions[1]; }
+HELPER i64 taps_of(const WindowSpec& spec) { return spec.size[0] * spec.size[1]; }
+HELPER i64 positions_of(const WindowSpec& spec) { return spec.positions[0] * spec.positions[1]; }
 
 // How far a tap of the window lies from the window's position times its stride.
-HELPER i64 reach(const Sweep& sweep, i64 tap, int axis) {
-    return (axis == 0 ? tap / sweep.size[1] : tap % sweep.size[1]) * sweep.dilation[axis] - sweep.padding[axis];
+HELPER i64 reach(const WindowSpec& spec, i64 tap, int axis) {
+    return (axis == 0 ? tap / spec.size[1] : tap % spec.size[1]) * spec.dilation[axis] - spec.padding[axis];
 }
 
 // Where in the images a tap of the window at `position` reads, or -1 in the padding.
-HELPER i64 pixel_under(const Sweep& sweep, const Place& position, i64 tap) {
-    i64 offset = position.image * sweep.strides[0] + position.channel * sweep.strides[1];
+HELPER i64 pixel_under(const WindowSpec& spec, const Place& position, i64 tap) {
+    i64 offset = position.image * spec.strides[0] + position.channel * spec.strides[1];
     for (int axis = 0; axis < 2; ++axis) {
-        const i64 pixel = position.at[axis] * sweep.stride[axis] + reach(sweep, tap, axis);
-        if (pixel < 0 || pixel >= sweep.shape[2 + axis]) return -1;
-        offset += pixel * sweep.strides[2 + axis];
+        const i64 pixel = position.at[axis] * spec.stride[axis] + reach(spec, tap, axis);
+        if (pixel < 0 || pixel >= spec.shape[2 + axis]) return -1;
+        offset += pixel * spec.strides[2 + axis];
     }
     return offset;
 }
 
 // Finds the position at which a tap of the window reads `pixel`, if there is one.
-HELPER bool position_over(const Sweep& sweep, const Place& pixel, i64 tap, Place& position) {
+HELPER bool position_over(const WindowSpec& spec, const Place& pixel, i64 tap, Place& position) {
     position = pixel;
     for (int axis = 0; axis < 2; ++axis) {
-        const i64 moved = pixel.at[axis] - reach(sweep, tap, axis);
-        position.at[axis] = moved / sweep.stride[axis];
-        if (moved < 0 || moved % sweep.stride[axis] != 0 || position.at[axis] >= sweep.positions[axis]) return false;
+        const i64 moved = pixel.at[axis] - reach(spec, tap, axis);
+        position.at[axis] = moved / spec.stride[axis];
+        if (moved < 0 || moved % spec.stride[axis] != 0 || position.at[axis] >= spec.positions[axis]) return false;
     }
     return true;
 }
 
-HELPER i64 number_of(const Sweep& sweep, const Place& position) {
-    return position.at[0] * sweep.positions[1] + position.at[1];
+HELPER i64 number_of(const WindowSpec& spec, const Place& position) {
+    return position.at[0] * spec.positions[1] + position.at[1];
 }
 
 // Patches have a row for each tap in each channel, and a column for each position in each image.
-KERNEL dltop_unfold(float* patches, const float* images, Sweep sweep) {
-    const i64 taps = taps_of(sweep), positions = positions_of(sweep), columns = sweep.shape[0] * positions;
-    EACH_ELEMENT(i, sweep.shape[1] * taps * columns) {
+KERNEL dltop_unfold(float* patches, const float* images, WindowSpec spec) {
+    const i64 taps = taps_of(spec), positions = positions_of(spec), columns = spec.shape[0] * positions;
+    EACH_ELEMENT(i, spec.shape[1] * taps * columns) {
         const i64 row = i / columns, number = i % positions;
-        const Place position = {i % columns / positions, row / taps, {number / sweep.positions[1], number % sweep.positions[1]}};
-        const i64 pixel = pixel_under(sweep, position, row % taps);
+        const Place position = {i % columns / positions, row / taps, {number / spec.positions[1], number % spec.positions[1]}};
+        const i64 pixel = pixel_under(spec, position, row % taps);
         patches[i] = pixel < 0 ? 0.0f : images[pixel];
     }
 }
 
 // Sums patches back into row-major images.
-KERNEL dltop_fold(float* images, const float* patches, Sweep sweep) {
-    const i64 taps = taps_of(sweep), positions = positions_of(sweep);
-    EACH_ELEMENT(i, sweep.shape[0] * sweep.shape[1] * sweep.shape[2] * sweep.shape[3]) {
-        const Place pixel = place_of(sweep, i, sweep.shape + 2);
+KERNEL dltop_fold(float* images, const float* patches, WindowSpec spec) {
+    const i64 taps = taps_of(spec), positions = positions_of(spec);
+    EACH_ELEMENT(i, spec.shape[0] * spec.shape[1] * spec.shape[2] * spec.shape[3]) {
+        const Place pixel = place_of(spec, i, spec.shape + 2);
         Place position;
         float total = 0.0f;
         for (i64 tap = 0; tap < taps; ++tap) {
             const i64 row = pixel.channel * taps + tap;
-            if (position_over(sweep, pixel, tap, position))
-                total += patches[(row * sweep.shape[0] + pixel.image) * positions + number_of(sweep, position)];
+            if (position_over(spec, pixel, tap, position))
+                total += patches[(row * spec.shape[0] + pixel.image) * positions + number_of(spec, position)];
         }
         images[i] = total;
     }
 }
 
-// The tap that reads the first greatest pixel, or a NaN. It is -1 if all read the padding.
-HELPER i64 greatest_tap(const Sweep& sweep, const Place& position, const float* images, float& greatest) {
+// The tap that reads the first maximal pixel, or a NaN. It is -1 if all read the padding.
+HELPER i64 largest_tap(const WindowSpec& spec, const Place& position, const float* images, float& largest) {
     i64 best = -1;
-    greatest = NEGATIVE_INFINITY;
-    for (i64 tap = 0; tap < taps_of(sweep); ++tap) {
-        const i64 pixel = pixel_under(sweep, position, tap);
-        if (pixel >= 0 && (best < 0 || images[pixel] > greatest || images[pixel] != images[pixel])) {
+    largest = NEGATIVE_INFINITY;
+    for (i64 tap = 0; tap < taps_of(spec); ++tap) {
+        const i64 pixel = pixel_under(spec, position, tap);
+        if (pixel >= 0 && (best < 0 || images[pixel] > largest || images[pixel] != images[pixel])) {
             best = tap;
-            greatest = images[pixel];
+            largest = images[pixel];
         }
     }
     return best;
 }
 
-KERNEL dltop_pool(float* output, Walk<1> places, const float* images, Sweep sweep, i64 takes_greatest) {
+KERNEL dltop_pool(float* output, Walk<1> places, const float* images, WindowSpec spec, i64 takes_max) {
     EACH_ELEMENT(i, places.elements) {
-        const Place position = place_of(sweep, i, sweep.positions);
+        const Place position = place_of(spec, i, spec.positions);
         float result = 0.0f;
-        if (takes_greatest) {
-            greatest_tap(sweep, position, images, result);
+        if (takes_max) {
+            largest_tap(spec, position, images, result);
         } else {
-            for (i64 tap = 0; tap < taps_of(sweep); ++tap) {
-                const i64 pixel = pixel_under(sweep, position, tap);
+            for (i64 tap = 0; tap < taps_of(spec); ++tap) {
+                const i64 pixel = pixel_under(spec, position, tap);
                 if (pixel >= 0) result += images[pixel];
             }
-            result /= (float)taps_of(sweep);
+            result /= (float)taps_of(spec);
         }
         i64 at[1];
         locate(places, i, at);
@@ -111,19 +111,19 @@ KERNEL dltop_pool(float* output, Walk<1> places, const float* images, Sweep swee
     }
 }
 
-// The slopes and the gradient are row-major.
-KERNEL dltop_pool_backward(float* slopes, const float* gradient, const float* images, Sweep sweep, i64 takes_greatest) {
-    const i64 pixels = sweep.shape[2] * sweep.shape[3];
-    EACH_ELEMENT(i, sweep.shape[0] * sweep.shape[1] * pixels) {
-        const Place pixel = place_of(sweep, i, sweep.shape + 2);
+// `grads` and `gradient` are row-major.
+KERNEL dltop_pool_backward(float* grads, const float* gradient, const float* images, WindowSpec spec, i64 takes_max) {
+    const i64 pixels = spec.shape[2] * spec.shape[3];
+    EACH_ELEMENT(i, spec.shape[0] * spec.shape[1] * pixels) {
+        const Place pixel = place_of(spec, i, spec.shape + 2);
         Place position;
-        float total = 0.0f, greatest;
-        for (i64 tap = 0; tap < taps_of(sweep); ++tap) {
-            if (!position_over(sweep, pixel, tap, position)) continue;
-            const float term = gradient[i / pixels * positions_of(sweep) + number_of(sweep, position)];
-            if (!takes_greatest) total += term / (float)taps_of(sweep);
-            else if (greatest_tap(sweep, position, images, greatest) == tap) total += term;
+        float total = 0.0f, largest;
+        for (i64 tap = 0; tap < taps_of(spec); ++tap) {
+            if (!position_over(spec, pixel, tap, position)) continue;
+            const float term = gradient[i / pixels * positions_of(spec) + number_of(spec, position)];
+            if (!takes_max) total += term / (float)taps_of(spec);
+            else if (largest_tap(spec, position, images, largest) == tap) total += term;
         }
-        slopes[i] = total;
+        grads[i] = total;
     }
 }

@@ -23,7 +23,7 @@ KERNEL dltop_layer_norm(float* output, const float* input, const float* weight, 
 }
 
 // `terms`, summed over the rows, give the gradient for the weight.
-KERNEL dltop_layer_norm_backward(float* slopes, float* terms, const float* gradient, const float* input,
+KERNEL dltop_layer_norm_backward(float* grads, float* terms, const float* gradient, const float* input,
                                  const float* weight, i64 rows, i64 width, float epsilon) {
     EACH_ROW(row, rows) {
         const i64 start = row * width;
@@ -39,7 +39,7 @@ KERNEL dltop_layer_norm_backward(float* slopes, float* terms, const float* gradi
         const float slant = over_block<Sum>(weighted) / (float)width;
         EACH_IN_ROW(at, width) {
             const float centred = fmaf(gradient[start + at], weight[at], -shift);
-            slopes[start + at] = fmaf(moments.standard(input[start + at]), -slant, centred) * moments.factor;
+            grads[start + at] = fmaf(moments.standard(input[start + at]), -slant, centred) * moments.factor;
         }
     }
 }

@@ -1,7 +1,7 @@
 // Softmax, cross-entropy and attention's weights. A block takes a row, and a thread always the same
 // elements of it.
 
-// A row's greatest score, and the sum of the exponentials of the distances from that.
+// A row's largest score, and the sum of the exponentials of the distances from that.
 struct Spread {
     float top, total;
     __device__ float probability(float score) const { return expf(score - top) / total; }
@@ -10,8 +10,8 @@ struct Spread {
 // A NaN among the scores makes the total NaN.
 HELPER Spread spread_of(const float* scores, i64 length, i64 stride) {
     float top = NEGATIVE_INFINITY, total = 0.0f;
-    EACH_IN_ROW(at, length) top = Most::of(top, scores[at * stride]);
-    top = over_block<Most>(top);
+    EACH_IN_ROW(at, length) top = Max::of(top, scores[at * stride]);
+    top = over_block<Max>(top);
     EACH_IN_ROW(at, length) total += expf(scores[at * stride] - top);
     return {top, over_block<Sum>(total)};
 }
@@ -40,14 +40,14 @@ KERNEL dltop_cross_entropy(float* losses, const float* scores, const i64* target
     }
 }
 
-KERNEL dltop_cross_entropy_backward(float* slopes, const float* scores, const i64* targets, i64 rows,
+KERNEL dltop_cross_entropy_backward(float* grads, const float* scores, const i64* targets, i64 rows,
                                     i64 classes, const float* gradient) {
     const float factor = *gradient / (float)rows;
     EACH_ROW(row, rows) {
         const float* own = scores + row * classes;
         const Spread spread = spread_of(own, classes, 1);
         EACH_IN_ROW(at, classes)
-            slopes[row * classes + at] = factor * (spread.probability(own[at]) - (at == targets[row] ? 1.0f : 0.0f));
+            grads[row * classes + at] = factor * (spread.probability(own[at]) - (at == targets[row] ? 1.0f : 0.0f));
     }
 }
 
@@ -55,19 +55,19 @@ KERNEL dltop_cross_entropy_backward(float* slopes, const float* scores, const i6
 KERNEL dltop_attention_weights(float* weights, i64 rows, i64 length, i64 queries, i64 seen_by_first) {
     EACH_ROW(row, rows) {
         float* own = weights + row * length;
-        const i64 seen = Least::of(length, seen_by_first + row % queries);
+        const i64 seen = Min::of(length, seen_by_first + row % queries);
         const Spread spread = spread_of(own, seen, 1);
         EACH_IN_ROW(at, length) own[at] = at < seen ? spread.probability(own[at]) : 0.0f;
     }
 }
 
 // In place, from the gradient for the weights to that for the scores.
-KERNEL dltop_attention_slopes(float* slopes, const float* weights, i64 rows, i64 length) {
+KERNEL dltop_attention_slopes(float* grads, const float* weights, i64 rows, i64 length) {
     EACH_ROW(row, rows) {
         const i64 start = row * length;
         float mean = 0.0f;
-        EACH_IN_ROW(at, length) mean = fmaf(slopes[start + at], weights[start + at], mean);
+        EACH_IN_ROW(at, length) mean = fmaf(grads[start + at], weights[start + at], mean);
         mean = over_block<Sum>(mean);
-        EACH_IN_ROW(at, length) slopes[start + at] = (slopes[start + at] - mean) * weights[start + at];
+        EACH_IN_ROW(at, length) grads[start + at] = (grads[start + at] - mean) * weights[start + at];
     }
 }

@@ -177,7 +177,10 @@ fn render_box(label: Label, step: &StepView, item: Item, is_selected: bool, widt
 /// Truncates a title at its start, because its end names the op and counts its calls.
 fn shorten(title: &mut Line<'_>, room: usize) {
     let mut excess = title.width().saturating_sub(room);
-    let Some(name) = title.spans.get_mut(1).filter(|_| excess > 0) else { return };
+    if excess == 0 {
+        return;
+    }
+    let Some(name) = title.spans.get_mut(1) else { return };
     excess += 1;
     let rest = name.content.trim_start_matches(|character: char| {
         let is_dropped = excess > 0;

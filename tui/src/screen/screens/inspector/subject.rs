@@ -33,7 +33,9 @@ impl InspectedOp {
                 let mut subject = Self::paused(pid, paused, traced);
                 let own =
                     model.summary.processes.iter().find(|process| process.stream == paused.stream);
-                if let Some(process) = own.filter(|_| model.summary.processes.len() > 1) {
+                if model.summary.processes.len() > 1
+                    && let Some(process) = own
+                {
                     subject.title += &format!(", in {}", process_name(process));
                 }
                 Some(subject)
