@@ -219,7 +219,7 @@ fn finds_the_marked_lines(allocator_hook: &str, unseen: Option<&str>) {
 
     let advice: String =
         list(&report["findings"]).iter().map(|each| each["suggestion"].to_string()).collect();
-    let above = format!("make it once, above line {}", line_of(&source, "def scratch") + 2);
+    let above = format!("allocate it once, above line {}", line_of(&source, "def scratch") + 2);
     for remedy in [
         "`lerp_`",
         "`addcmul`",

@@ -79,7 +79,7 @@ for step in range(19):
     model(torch.randn(8, 64)).sum().item()";
     sandbox.write("cleared.py", program);
     let ran = sandbox.run("dltop report -- python cleared.py").exits(0);
-    ran.prints("more in use, until it is all freed at once").omits("never given back");
+    ran.prints("more in use, until it is all freed at once").omits("never freed");
 }
 
 #[test]

@@ -105,7 +105,7 @@ impl Definitions {
 
     /// An op's name without its namespace.
     pub(crate) fn op(&self, id: NameId) -> &str {
-        self.names.get(&id).map_or("?", |name| name.strip_prefix("aten::").unwrap_or(name))
+        self.names.get(&id).map_or("?", |name| dltop_frameworks::ops::short_name(name))
     }
 
     pub(crate) fn tensor(&self, id: LayoutId) -> Arc<Tensor> {

@@ -14,7 +14,7 @@
 //! }
 //! analysis.finish();
 //! for finding in analysis.summary().findings {
-//!     println!("{}: {}", finding.site().place, finding.suggestion());
+//!     println!("{}: {}", finding.site().place, finding.advice().suggestion);
 //! }
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
@@ -38,12 +38,11 @@ mod timeline;
 
 pub use definitions::{Definitions, Tensor};
 pub use device::{DeviceSummary, DeviceTime, KernelTotal, WaitTotal};
-pub use finding::{Advice, Evidence, Finding, Origin, Place, Read, Remedy, Site};
+pub use finding::{Advice, Evidence, Finding, OpSpan, Origin, Period, Place, Read, Remedy, Site};
 pub use profile::by_op::OpTotal;
 pub use profile::spans::SpanTotal;
 pub use ranks::SlowestRank;
-pub use rules::nan_origin::{FlawedOp, NanOrigin};
-pub use rules::{Page, Rule};
+pub use rules::{FlawedOp, NanOrigin, Needs, Page, Rule, TensorStatistics};
 pub use run::{Analysis, Observer, Options};
 pub use step_reader::StepReader;
 pub use step_trace::{LoopId, Span, SpanKind, StackFrame, StepTrace, TracedOp};

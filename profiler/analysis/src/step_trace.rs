@@ -69,7 +69,7 @@ impl Deref for TracedOp {
 impl TracedOp {
     /// Its name without the namespace.
     pub fn short_name(&self) -> &str {
-        self.full_name.strip_prefix("aten::").unwrap_or(&self.full_name)
+        dltop_frameworks::ops::short_name(&self.full_name)
     }
 
     /// Its innermost frame outside the framework.

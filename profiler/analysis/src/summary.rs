@@ -6,7 +6,7 @@ use std::sync::Arc;
 use dltop_trace::{Role, Sees, SessionEnd, StreamId};
 
 use crate::profile::Profile;
-use crate::rules::repeats::LEAST_COMPARABLE_STEPS;
+use crate::rules::MIN_COMPARABLE_STEPS;
 use crate::{
     DeviceSummary, Finding, KernelTotal, OpTotal, Rule, SlowestRank, Step, StepFigures, StepLoop,
     WaitTotal,
@@ -144,7 +144,7 @@ pub struct ProcessSummary {
     /// Its own findings, in no order.
     pub findings: Vec<Finding>,
     /// The rules whose findings it may lack though the waste is there, each with the reason as a clause.
-    pub unjudged: Vec<(Rule, &'static str)>,
+    pub unchecked: Vec<(Rule, &'static str)>,
     /// Where its time and memory went.
     pub profile: Arc<Profile>,
     /// Its latest steps, the oldest first.
@@ -189,10 +189,9 @@ impl ProcessSummary {
         }
     }
 
-    /// Whether it has steps enough for [`Rule::StepInvariant`](crate::Rule) to find anything.
+    /// Whether it has steps enough for the rules that compare one step with the next.
     pub fn shows_invariants(&self) -> bool {
-        self.captured_steps() > LEAST_COMPARABLE_STEPS
-            && self.measured_steps >= LEAST_COMPARABLE_STEPS
+        self.captured_steps() > MIN_COMPARABLE_STEPS && self.measured_steps >= MIN_COMPARABLE_STEPS
     }
 
     /// The latest of the measured steps.

@@ -61,20 +61,18 @@ pub fn statistics(of: &Statistics) -> String {
         (of.negative_infs, "-inf"),
         (of.zeros, zeros),
     ];
-    let counts =
-        counts.iter().filter(|(count, _)| *count > 0).map(|(count, of)| format!("{count} {of}"));
-    let counts = counts
-        .reduce(|all, count| all + ", " + &count)
-        .map(|all| format!("{all} of {}", of.elements()));
-    let [minimum, maximum, mean, deviation] =
-        [of.minimum, of.maximum, of.mean, of.deviation].map(number);
-    let figures = (of.finite > 0)
-        .then(|| format!("min {minimum}, max {maximum}, mean {mean}, deviation {deviation}"));
-    figures
-        .into_iter()
-        .chain(counts)
-        .reduce(|all, more| all + "; " + &more)
-        .unwrap_or("empty".to_owned())
+    let present = counts.iter().filter(|(count, _)| *count > 0);
+    let counts: Vec<_> = present.map(|(count, kind)| format!("{count} {kind}")).collect();
+    let mut parts = Vec::new();
+    if of.finite > 0 {
+        let [minimum, maximum, mean, deviation] =
+            [of.minimum, of.maximum, of.mean, of.deviation].map(number);
+        parts.push(format!("min {minimum}, max {maximum}, mean {mean}, deviation {deviation}"));
+    }
+    if !counts.is_empty() {
+        parts.push(format!("{} of {}", counts.join(", "), of.elements()));
+    }
+    if parts.is_empty() { "empty".to_owned() } else { parts.join("; ") }
 }
 
 /// What a kernel does, in one word.
@@ -93,7 +91,7 @@ pub(crate) fn times(mean: f64) -> String {
     if count(mean) == "1" { "once".to_owned() } else { counted(mean, "time") }
 }
 
-/// A kernel's name without the parts of a C++ signature that tell nothing.
+/// A kernel's name without the parts of a C++ signature that only add noise.
 pub fn kernel(name: &str) -> String {
     let noise = ["void ", "at::native::", "(anonymous namespace)::"];
     noise.iter().fold(name.to_owned(), |name, part| name.replace(part, ""))
@@ -129,7 +127,8 @@ pub fn is_command(character: char) -> bool {
 fn scaled(mut amount: f64, base: f64, units: &[&str]) -> String {
     let mut unit = 0;
     while amount >= 999.5 && unit + 1 < units.len() {
-        (amount, unit) = (amount / base, unit + 1);
+        amount /= base;
+        unit += 1;
     }
     let decimals = usize::from(unit > 0 && amount < 99.95);
     format!("{amount:.decimals$} {}", units[unit])

@@ -38,7 +38,7 @@ impl Mark {
             Some(Self::CacheHit)
         } else if op.repeats() && is_under(Rule::finds_repeats) {
             Some(Self::Repeat)
-        } else if is_under(|rule| rule == Rule::DeadResult) {
+        } else if is_under(Rule::finds_dead_results) {
             Some(Self::Dead)
         } else {
             op.flags.contains(OpFlags::FUSED).then_some(Self::Fused)

@@ -19,7 +19,7 @@ const MEMORY_KEYS: [(&str, Measure); 3] = [
     ("peak-bytes", Measure::PeakBytes),
 ];
 
-/// The most redundant ops in a step, for each line and rule. Unlike a mean, that does not move with
+/// The maximum of redundant ops in a step, by line and rule. Unlike a mean, that does not move with
 /// the number of steps.
 pub(crate) type Lines = BTreeMap<(LineKey, Rule), f64>;
 
@@ -103,7 +103,9 @@ impl Baseline {
         let text = |name| {
             field(name).and_then(|(key, value)| document.string(key, value)).map(str::to_owned)
         };
-        let (file, function, code) = (text("file")?, text("function")?, text("code")?);
+        let file = text("file")?;
+        let function = text("function")?;
+        let code = text("code")?;
         // The code of a trace is masked, and that of an older baseline is not.
         let name = LineKey { file, function, code: secrets::mask_source(&code).unwrap_or(code) };
         let rule = field("rule").and_then(|(key, value)| {

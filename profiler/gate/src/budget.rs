@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use dltop_analysis::{Rule, text};
+use dltop_analysis::{Needs, Rule, text};
 use dltop_trace::quantity;
 
 use crate::rule_named;
@@ -19,11 +19,11 @@ pub enum Measure {
     RedundantBytesRatio,
     /// The share of a step's time that findings account for.
     WastedShare,
-    /// Blocks taken from the system per step.
+    /// Blocks allocated from the system per step.
     Allocations,
     /// The size of those blocks.
     AllocatedBytes,
-    /// The most memory that tensors hold at once.
+    /// The peak memory of tensors.
     PeakBytes,
     /// The number of findings, which `deny` limits to none.
     Findings,
@@ -93,7 +93,7 @@ impl Measure {
     }
 }
 
-/// The most that a run may have of a [`Measure`].
+/// The maximum of a [`Measure`] that a run may have.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Budget {
@@ -117,6 +117,11 @@ impl Budget {
         Self { measure, rule, limit }
     }
 
+    /// A budget that allows no finding of a rule.
+    pub const fn deny(rule: Rule) -> Self {
+        Self::new(Measure::Findings, Some(rule), 0.0)
+    }
+
     /// Whether findings of `rule` count against it.
     pub fn counts(&self, rule: Rule) -> bool {
         match self.rule {
@@ -126,12 +131,15 @@ impl Budget {
         }
     }
 
+    /// Whether it is for one rule, and that rule needs this of a run.
+    pub fn needs(&self, needs: Needs) -> bool {
+        self.rule.is_some_and(|rule| rule.needs(needs))
+    }
+
     /// Reads a flag's value: a limit, `RULE=LIMIT`, or for `deny` a rule.
     pub fn parse(measure: Measure, text: &str) -> Result<Self, String> {
         match text.split_once('=') {
-            _ if measure == Measure::Findings => {
-                Ok(Self::new(measure, Some(rule_named(text.trim())?), 0.0))
-            }
+            _ if measure == Measure::Findings => Ok(Self::deny(rule_named(text.trim())?)),
             Some((rule, limit)) if measure.is_of_findings() => {
                 Ok(Self::new(measure, Some(rule_named(rule.trim())?), measure.limit(limit)?))
             }
@@ -143,7 +151,8 @@ impl Budget {
 /// As the flag that sets it, without the dashes.
 impl fmt::Display for Budget {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (threshold, limit) = (self.measure.threshold(), self.limit);
+        let threshold = self.measure.threshold();
+        let limit = self.limit;
         match self.rule.map(Rule::name) {
             Some(rule) if self.measure == Measure::Findings => write!(out, "{threshold} {rule}"),
             Some(rule) => write!(out, "{threshold} {rule}={limit}"),

@@ -9,7 +9,7 @@ use toml::de::{DeString, DeTable, DeValue};
 
 use crate::spelling;
 
-const MOST_BYTES: u64 = 4 << 20;
+const MAX_BYTES: u64 = 4 << 20;
 
 pub(crate) type Key<'a> = Spanned<DeString<'a>>;
 pub(crate) type Value<'a> = Spanned<DeValue<'a>>;
@@ -33,12 +33,12 @@ pub(crate) struct Document {
 impl Document {
     pub fn read(path: &Path) -> Result<Self, Error> {
         let mut bytes = Vec::new();
-        match File::open(path).and_then(|file| file.take(MOST_BYTES + 1).read_to_end(&mut bytes)) {
+        match File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 Err(Error::about(path, "no such file"))
             }
             Err(error) => Err(Error::about(path, error)),
-            Ok(length) if length as u64 > MOST_BYTES => {
+            Ok(length) if length as u64 > MAX_BYTES => {
                 Err(Error::about(path, "it is larger than 4 MiB"))
             }
             Ok(_) => {

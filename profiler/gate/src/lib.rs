@@ -1,6 +1,6 @@
 //! The CI gate: which findings count, and whether a run keeps to its budgets.
 //!
-//! [`Settings`] come from a file and from flags. A [`Review`] sets a run's findings against its
+//! [`Settings`] come from a file and from flags. A [`Review`] compares a run's findings with its
 //! suppressions and its [`Baseline`], and [`judge`] turns that into a [`Verdict`].
 
 mod baseline;

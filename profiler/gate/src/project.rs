@@ -33,7 +33,7 @@ pub struct LineKey {
 }
 
 impl LineKey {
-    /// Whether it goes by its code, and not by its number for want of source.
+    /// Whether it holds the line's code. Without source it holds the line's number.
     pub(crate) fn has_code(&self) -> bool {
         self.code.strip_prefix("line ").is_none_or(|number| number.parse::<u32>().is_err())
     }
@@ -41,7 +41,7 @@ impl LineKey {
     /// Whether both name one line. One path may be the end of the other, for a trace or a baseline
     /// may have been made from another folder.
     pub fn matches(&self, other: &Self) -> bool {
-        let (a, b) = (Path::new(&self.file), Path::new(&other.file));
+        let [a, b] = [self, other].map(|key| Path::new(&key.file));
         let tokens = |key: &Self| key.code.replace(' ', "");
         self.function == other.function
             && (a.ends_with(b) || b.ends_with(a))
@@ -58,7 +58,7 @@ impl Project {
     }
 
     /// A file's path from the root of the repository, or from the folder that a library is
-    /// installed in. Any other file goes by its name alone.
+    /// installed in. For any other file, its name alone.
     pub fn path(&self, file: &str) -> String {
         let name = || file.rsplit('/').next().unwrap_or(file).to_owned();
         library_path(file).or_else(|| self.own_path(file)).unwrap_or_else(name)
@@ -80,7 +80,8 @@ impl Project {
             }
         }
         let whole = Path::new("/").join(parts.iter().collect::<PathBuf>());
-        let inside = whole.strip_prefix(&self.root).ok().filter(|_| self.root.parent().is_some());
+        // Every file is inside `/`, so that root says nothing.
+        let inside = self.root.parent().and(whole.strip_prefix(&self.root).ok());
         let mut ends = (0..parts.len()).map(|start| parts[start..].iter().collect::<PathBuf>());
         let found =
             inside.map(Path::to_owned).or_else(|| ends.find(|end| self.root.join(end).is_file()));
@@ -95,7 +96,7 @@ impl Project {
         Some(PathBuf::from("../".repeat(levels)).join(file.strip_prefix(shared).ok()?))
     }
 
-    /// The lasting name of a line.
+    /// The name of a line that stays the same when the line moves.
     pub fn key(&self, place: &Place) -> LineKey {
         let code = place.source.as_ref().zip(place.text()).map(|(source, line)| {
             let outline = self.outline(&place.file, source);
@@ -132,7 +133,8 @@ fn library_path(file: &str) -> Option<String> {
         return Some(inner.to_owned());
     }
     let mut parts = file.split_once("/registry/src/")?.1.splitn(3, '/').skip(1);
-    let (package, inner) = (parts.next()?, parts.next()?);
+    let package = parts.next()?;
+    let inner = parts.next()?;
     let (name, _) = package.split_once('.')?.0.rsplit_once('-')?;
     Some(format!("{name}/{inner}"))
 }

@@ -1,13 +1,13 @@
-//! Sets a run's findings against a project's suppressions and its baseline.
+//! Compares a run's findings with a project's suppressions and its baseline.
 
 use std::collections::HashMap;
 
-use dltop_analysis::{Finding, ProcessSummary, Rule, Summary};
+use dltop_analysis::{Finding, Needs, ProcessSummary, Rule, Summary};
 use twox_hash::XxHash3_64;
 
 use crate::baseline::{Lines, round_up};
 use crate::suppression::Suppressions;
-use crate::verdict::watches_nan;
+use crate::verdict::was_recorded_for;
 use crate::{Baseline, LineKey, Project, Settings, Warning};
 
 /// How a finding counts.
@@ -91,7 +91,7 @@ pub struct Review<'a> {
     /// The baseline.
     pub baseline: Option<&'a Baseline>,
     suppressions: Suppressions<'a>,
-    /// Each line's redundant ops, in the process that has most.
+    /// Each line's redundant ops: the maximum over the processes.
     worst: Lines,
 }
 
@@ -103,10 +103,16 @@ impl<'a> Review<'a> {
         project: &'a Project,
         baseline: Option<&'a Baseline>,
     ) -> Self {
-        let suppressions = Suppressions::collect(summary, settings, project);
-        let (entries, fixed, warnings, worst) = Default::default();
-        let mut review =
-            Self { summary, project, entries, fixed, warnings, baseline, suppressions, worst };
+        let mut review = Self {
+            summary,
+            project,
+            entries: Vec::new(),
+            fixed: Vec::new(),
+            warnings: Vec::new(),
+            baseline,
+            suppressions: Suppressions::collect(summary, settings, project),
+            worst: Lines::new(),
+        };
         for process in &summary.processes {
             for (line, ops) in review.lines(process) {
                 let worst = review.worst.entry(line).or_default();
@@ -114,11 +120,11 @@ impl<'a> Review<'a> {
             }
         }
         review.entries = summary.findings.iter().map(|finding| review.entry(finding)).collect();
-        tell_apart(&mut review.entries);
+        number_fingerprints(&mut review.entries);
         // A run that was not seen whole says nothing of what is absent.
         if crate::verdict::objections(summary).is_empty() {
             review.fixed = review.improvements();
-            review.warnings = review.suppressions.unused(watches_nan(summary));
+            review.warnings = review.suppressions.unused(summary);
         }
         review
     }
@@ -143,28 +149,29 @@ impl<'a> Review<'a> {
 
     fn lines(&self, process: &ProcessSummary) -> Lines {
         let mut lines = Lines::new();
-        let is_steady = |finding: &&Finding| !finding.rule.depends_on_time();
+        let is_steady = |finding: &&Finding| !finding.rule.needs(Needs::CLOCK);
         for finding in
             process.findings.iter().filter(is_steady).filter(|finding| self.is_open(finding))
         {
             for site in &finding.sites {
                 *lines.entry((self.project.key(&site.place), finding.rule)).or_default() +=
-                    site.most_redundant_ops as f64;
+                    site.max_redundant_ops as f64;
             }
         }
         lines
     }
 
-    /// The share of a finding's ops that is beyond the baseline, given what its lines have in all.
+    /// The share of a finding's ops that is beyond the baseline. `lines` has each line's total.
     fn excess(&self, finding: &Finding, lines: &Lines) -> f64 {
         let Some(baseline) = self.baseline else { return 1.0 };
-        let (mut beyond, mut all) = (0.0, 0.0);
+        let mut beyond = 0.0;
+        let mut all = 0.0;
         for site in &finding.sites {
             let line = (self.project.key(&site.place), finding.rule);
-            let now = lines.get(&line).copied().unwrap_or(site.most_redundant_ops as f64);
-            beyond += site.most_redundant_ops as f64
+            let now = lines.get(&line).copied().unwrap_or(site.max_redundant_ops as f64);
+            beyond += site.max_redundant_ops as f64
                 * ((now - look_up(&baseline.lines, &line)) / now).max(0.0);
-            all += site.most_redundant_ops as f64;
+            all += site.max_redundant_ops as f64;
         }
         if beyond > 0.0 { beyond / all } else { 0.0 }
     }
@@ -207,8 +214,8 @@ impl<'a> Review<'a> {
         };
         let shows_invariants = self.summary.lead().is_some_and(ProcessSummary::shows_invariants);
         known
-            .filter(|((_, rule), _)| shows_invariants || *rule != Rule::StepInvariant)
-            .filter(|((_, rule), _)| *rule != Rule::NanOrigin || watches_nan(self.summary))
+            .filter(|((_, rule), _)| shows_invariants || !rule.needs(Needs::CONSECUTIVE_STEPS))
+            .filter(|((_, rule), _)| was_recorded_for(*rule, self.summary))
             .filter_map(compare)
             .collect()
     }
@@ -221,7 +228,7 @@ fn look_up(lines: &Lines, wanted: &(LineKey, Rule)) -> f64 {
 }
 
 /// Numbers the findings that share a fingerprint, in the order of their lines and loops.
-fn tell_apart(entries: &mut [Entry<'_>]) {
+fn number_fingerprints(entries: &mut [Entry<'_>]) {
     let mut in_order: Vec<_> = entries.iter_mut().collect();
     in_order.sort_by_key(|Entry { finding, .. }| {
         let first_line = finding.sites.iter().map(|site| site.place.line).min();

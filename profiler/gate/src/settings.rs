@@ -89,7 +89,7 @@ impl Settings {
                 for item in document.items(value) {
                     let rule = rule_named(document.string(key, item)?)
                         .map_err(|why| document.error(item, why))?;
-                    self.set(Budget::new(Measure::Findings, Some(rule), 0.0));
+                    self.set(Budget::deny(rule));
                 }
             }
             "baseline" => {

@@ -4,11 +4,11 @@ use dltop_analysis::Rule;
 
 /// The rule called `name`, or a message with the nearest name that there is.
 pub fn rule_named(name: &str) -> Result<Rule, String> {
-    let found = Rule::ALL.iter().find(|rule| rule.name() == name);
-    found.copied().ok_or_else(|| unknown("rule", name, Rule::ALL.iter().map(|rule| rule.name())))
+    let found = Rule::all().find(|rule| rule.name() == name);
+    found.ok_or_else(|| unknown("rule", name, Rule::all().map(Rule::name)))
 }
 
-/// Says that `word` is no `kind` of thing, and what was probably meant.
+/// Says that `word` is an unknown `kind`, such as a rule or a key, and what was probably meant.
 pub(crate) fn unknown<'a>(
     kind: &str,
     word: &str,

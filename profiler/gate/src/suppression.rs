@@ -9,6 +9,7 @@ use std::sync::Arc;
 use dltop_analysis::{Finding, Place, Remedy, Rule, Summary};
 use globset::GlobMatcher;
 
+use crate::verdict::was_recorded_for;
 use crate::{Project, Settings, rule_named};
 
 /// A pattern from a configuration's `ignore`.
@@ -33,7 +34,7 @@ pub struct Warning {
 /// One rule of a `dltop: ignore[...]` comment.
 struct Comment {
     line: u32,
-    /// The statement that it speaks for: the one beside it, or the next if it stands alone.
+    /// The statement that it covers: the one beside it, or the next if it stands alone.
     target: RangeInclusive<u32>,
     /// `None` for a comment that names no rule, and so ignores all.
     rule: Result<Option<Rule>, String>,
@@ -77,8 +78,9 @@ impl<'a> Suppressions<'a> {
     }
 
     /// The suppressions that have covered nothing, of the rules that could have found something.
-    pub fn unused(&self, watches_nan: bool) -> Vec<Warning> {
-        let could_find = |rule| watches_nan || rule != Some(Rule::NanOrigin);
+    pub fn unused(&self, summary: &Summary) -> Vec<Warning> {
+        let could_find =
+            |rule: Option<Rule>| rule.is_none_or(|rule| was_recorded_for(rule, summary));
         let mut warnings = Vec::new();
         for (file, comments) in &self.comments {
             for comment in comments.iter().filter(|comment| !comment.used.get()) {
@@ -96,14 +98,14 @@ impl<'a> Suppressions<'a> {
                 });
             }
         }
-        warnings.extend(
-            self.paths.iter().filter(|(it, used)| !used.get() && could_find(it.rule)).map(
-                |(ignore, _)| Warning {
+        for (ignore, used) in &self.paths {
+            if !used.get() && could_find(ignore.rule) {
+                warnings.push(Warning {
                     position: ignore.position.clone(),
                     message: format!("unused suppression: no finding is in `{}`", ignore.pattern),
-                },
-            ),
-        );
+                });
+            }
+        }
         warnings
     }
 
@@ -132,7 +134,7 @@ impl<'a> Suppressions<'a> {
     }
 }
 
-/// Takes out of a run the findings that a [`Review`](crate::Review) would call suppressed.
+/// Removes from a run the findings that a [`Review`](crate::Review) would call suppressed.
 pub fn drop_suppressed(summary: &mut Arc<Summary>, settings: &Settings, project: &Project) {
     let suppressions = Suppressions::collect(summary, settings, project);
     let stands = |finding: &Finding| finding.is_deliberate() || !suppressions.cover(finding);
@@ -153,7 +155,8 @@ fn comments(project: &Project, file: &str, source: &Arc<str>) -> Vec<Comment> {
     let mut found = Vec::new();
     let outline = project.outline(file, source);
     for start in outline.comments() {
-        let (line, index) = (start.line, start.line as usize - 1);
+        let line = start.line;
+        let index = line as usize - 1;
         let Some((code, comment)) =
             lines.get(index).and_then(|text| text.split_at_checked(start.column as usize - 1))
         else {

@@ -1,14 +1,14 @@
-//! Holds a run to its budgets.
+//! Checks a run against its budgets.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use dltop_analysis::profile::Cost;
-use dltop_analysis::{Finding, Place, ProcessSummary, Rule, StepFigures, Summary};
+use dltop_analysis::{Finding, Needs, Place, ProcessSummary, Rule, StepFigures, Summary};
 use dltop_trace::{Outcome, Role, Sees};
 
 use crate::{Budget, Measure, Review};
 
-const MOST_BLAMED: usize = 5;
+const MAX_BLAMED: usize = 5;
 
 /// A line's part in a [`Reading`].
 #[derive(Clone, Debug)]
@@ -71,7 +71,7 @@ impl Verdict {
     }
 }
 
-/// Holds each rank of a run to each budget. The run's analysis must have kept its sites for the
+/// Checks each rank of a run against each budget. The run's analysis must have kept its sites for the
 /// budgets on memory to blame any line.
 pub fn judge(review: &Review<'_>, budgets: &[Budget]) -> Verdict {
     let mut verdict = Verdict {
@@ -81,21 +81,21 @@ pub fn judge(review: &Review<'_>, budgets: &[Budget]) -> Verdict {
     };
     if review.baseline.is_some() && !budgets.iter().any(|budget| budget.measure.is_of_findings()) {
         verdict.budgets.push(Budget::new(Measure::RedundantOps, None, 0.0));
-        let is_found =
-            |rule: &&Rule| review.entries.iter().any(|entry| entry.finding.rule == **rule);
-        let others =
-            Rule::ALL.iter().filter(|rule| !rule.finds_repeats() && !rule.depends_on_time());
-        verdict.budgets.extend(
-            others.filter(is_found).map(|&rule| Budget::new(Measure::Findings, Some(rule), 0.0)),
-        );
+        let is_found = |rule: &Rule| review.entries.iter().any(|entry| entry.finding.rule == *rule);
+        let others = Rule::all().filter(|rule| !rule.finds_repeats() && !rule.needs(Needs::CLOCK));
+        verdict.budgets.extend(others.filter(is_found).map(Budget::deny));
     } else if budgets.is_empty() {
-        (verdict.budgets, verdict.by_default) = (Budget::DEFAULTS.to_vec(), true);
-        let no_nan = Budget::new(Measure::Findings, Some(Rule::NanOrigin), 0.0);
-        verdict.budgets.extend(watches_nan(review.summary).then_some(no_nan));
+        verdict.budgets = Budget::DEFAULTS.to_vec();
+        verdict.by_default = true;
+        let faults = Rule::all().filter(|&it| {
+            it.is_fault() && !it.needs(Needs::CLOCK) && was_recorded_for(it, review.summary)
+        });
+        verdict.budgets.extend(faults.map(Budget::deny));
     }
     verdict.budgets.sort_by_key(|budget| (budget.measure, budget.rule));
     for budget in &verdict.budgets {
-        let objection = leading(review.summary).find_map(|process| blindness(process, budget));
+        let objection =
+            model_processes(review.summary).find_map(|process| missing_evidence(process, budget));
         if let Some(objection) = objection.filter(|new| !verdict.objections.contains(new)) {
             verdict.objections.push(objection);
         }
@@ -103,12 +103,13 @@ pub fn judge(review: &Review<'_>, budgets: &[Budget]) -> Verdict {
     let known =
         review.baseline.iter().flat_map(|baseline| baseline.lines.keys()).map(|(_, rule)| *rule);
     let mut rules = verdict.budgets.iter().filter_map(|budget| budget.rule).chain(known);
-    let of_invariants = rules.any(|rule| rule == Rule::StepInvariant);
-    if of_invariants && leading(review.summary).any(|process| !process.shows_invariants()) {
-        verdict.objections.push("step-invariant cannot be judged on so few steps".to_owned());
+    if let Some(rule) = rules.find(|rule| rule.needs(Needs::CONSECUTIVE_STEPS))
+        && model_processes(review.summary).any(|process| !process.shows_invariants())
+    {
+        verdict.objections.push(format!("{} cannot be judged on so few steps", rule.name()));
     }
-    let of_nans = verdict.budgets.iter().any(|budget| budget.rule == Some(Rule::NanOrigin));
-    if of_nans && judged(review.summary).any(|process| !process.watches_nan) {
+    let needs_statistics = verdict.budgets.iter().any(|budget| budget.needs(Needs::STATISTICS));
+    if needs_statistics && checked_processes(review.summary).any(|process| !process.watches_nan) {
         verdict.objections.push("no tensor was looked at; record with `--watch nan`".to_owned());
     }
     verdict.objections.extend(mismatch_of_source(review));
@@ -118,7 +119,7 @@ pub fn judge(review: &Review<'_>, budgets: &[Budget]) -> Verdict {
     verdict
 }
 
-/// A line goes by its code, or without source by its number. The two never match.
+/// A line is known by its code, or by its number if there is no source. The two never match.
 fn mismatch_of_source(review: &Review<'_>) -> Option<String> {
     let known = review.baseline.iter().flat_map(|baseline| baseline.lines.keys());
     let known: BTreeSet<_> = known.map(|(line, _)| line.has_code()).collect();
@@ -129,38 +130,46 @@ fn mismatch_of_source(review: &Review<'_>) -> Option<String> {
 }
 
 /// Why a process's trace cannot answer a budget, if it cannot.
-fn blindness(process: &ProcessSummary, budget: &Budget) -> Option<String> {
-    let lacks = |what, why: &str| (!process.sees.contains(what)).then(|| why.to_owned());
-    let no_memory = || lacks(Sees::ALLOCATIONS, "the trace does not show all tensor memory");
-    let no_identity = || lacks(Sees::IDENTITY, "the trace does not say which tensors are equal");
-    let needs_times =
-        budget.measure == Measure::WastedShare || budget.rule == Some(Rule::InputWait);
+fn missing_evidence(process: &ProcessSummary, budget: &Budget) -> Option<String> {
+    let lacks = |needed: Sees| {
+        let missing = needed.difference(process.sees);
+        if missing.contains(Sees::ALLOCATIONS) {
+            Some("the trace does not show all tensor memory".to_owned())
+        } else if missing.contains(Sees::IDENTITY) {
+            Some("the trace does not say which tensors are equal".to_owned())
+        } else {
+            (!missing.is_empty()).then(|| "the trace lacks events that the rule reads".to_owned())
+        }
+    };
+    let needs_times = budget.measure == Measure::WastedShare || budget.needs(Needs::CLOCK);
     if needs_times && process.sees.contains(Sees::UNTIMED) {
         return Some("the trace has no times".to_owned());
     }
     if !budget.measure.is_of_findings() {
-        return no_memory();
+        return lacks(Sees::ALLOCATIONS);
     }
-    let lacking = match budget.rule.filter(|_| process.sees.contains(Sees::IMPORTED)) {
-        None | Some(Rule::RepeatedOp | Rule::StepInvariant | Rule::GrowingConcat) => no_identity(),
-        Some(Rule::InputWait | Rule::NanOrigin) => None,
-        Some(Rule::MemoryGrowth) => no_memory(),
-        // Another tool's trace shows some cases of the other rules at most, so only a finding counts.
-        Some(rule) if process.findings.iter().any(|finding| finding.rule == rule) => None,
-        Some(rule) => Some(format!("another tool's trace cannot rule out {}", rule.name())),
+    let lacking = match budget.rule {
+        Some(rule) if process.sees.contains(Sees::IMPORTED) => match rule.needs_of_imports() {
+            Some(needed) => lacks(needed),
+            // Such a trace shows only some cases of this rule, so it can fail a check and not pass.
+            None if process.findings.iter().any(|finding| finding.rule == rule) => None,
+            None => Some(format!("another tool's trace cannot rule out {}", rule.name())),
+        },
+        _ => lacks(Sees::IDENTITY),
     };
-    let rule = budget.rule.unwrap_or(Rule::RepeatedOp);
     lacking.or_else(|| {
-        let (_, why) = process.unjudged.iter().find(|(unjudged, _)| *unjudged == rule)?;
+        let is_about = |rule: Rule| budget.rule.map_or(rule.finds_repeats(), |only| only == rule);
+        let (_, why) = process.unchecked.iter().find(|(rule, _)| is_about(*rule))?;
         Some(format!("{} cannot be judged: {why}", budget.rule.map_or("waste", Rule::name)))
     })
 }
 
-pub(crate) fn watches_nan(summary: &Summary) -> bool {
-    summary.processes.iter().any(|process| process.watches_nan)
+/// Whether a run was recorded with the options that a rule needs.
+pub(crate) fn was_recorded_for(rule: Rule, summary: &Summary) -> bool {
+    !rule.needs(Needs::STATISTICS) || summary.processes.iter().any(|process| process.watches_nan)
 }
 
-/// Why a run is no evidence, whatever is asked of it.
+/// Why a run allows no verdict, whatever the budgets are.
 pub(crate) fn objections(summary: &Summary) -> Vec<String> {
     let mut objections = Vec::new();
     match summary.end.as_ref().map(|end| (end.outcome, end.code)) {
@@ -180,7 +189,7 @@ pub(crate) fn objections(summary: &Summary) -> Vec<String> {
     if summary.processes.iter().any(|process| process.is_sampled) {
         objections.push("the trace was sampled; record with `--capture all`".to_owned());
     }
-    if judged(summary).next().is_none() {
+    if checked_processes(summary).next().is_none() {
         let is_busy_worker = |process: &ProcessSummary| {
             process.role == Role::Worker && process.measured.working_ops > 0
         };
@@ -196,7 +205,8 @@ pub(crate) fn objections(summary: &Summary) -> Vec<String> {
 
 /// The worst figure for each measure of memory.
 pub(crate) fn memory_figures(summary: &Summary) -> BTreeMap<Measure, f64> {
-    let seeing = || judged(summary).filter(|process| process.sees.contains(Sees::ALLOCATIONS));
+    let seeing =
+        || checked_processes(summary).filter(|process| process.sees.contains(Sees::ALLOCATIONS));
     let worst = |&measure: &Measure| {
         Some((measure, seeing().map(|each| memory(each, measure)).reduce(f64::max)?))
     };
@@ -205,7 +215,7 @@ pub(crate) fn memory_figures(summary: &Summary) -> BTreeMap<Measure, f64> {
 
 /// The processes that budgets apply to. A launcher with no steps, beside a process that has some,
 /// has nothing to be measured by.
-fn judged(summary: &Summary) -> impl Iterator<Item = &ProcessSummary> {
+fn checked_processes(summary: &Summary) -> impl Iterator<Item = &ProcessSummary> {
     let has_steps = summary.processes.iter().any(|it| it.role == Role::Main && it.steps > 0);
     summary.processes.iter().filter(move |process| {
         let counts = match process.role {
@@ -216,13 +226,13 @@ fn judged(summary: &Summary) -> impl Iterator<Item = &ProcessSummary> {
     })
 }
 
-/// Those of them that run the model, and so must show all that a budget needs. The others only
+/// The checked processes that run the model, and so must show all that a budget needs. The others only
 /// start a pool, or prepare data in one.
-fn leading(summary: &Summary) -> impl Iterator<Item = &ProcessSummary> {
+fn model_processes(summary: &Summary) -> impl Iterator<Item = &ProcessSummary> {
     let lead_is_a_worker = summary.lead().is_some_and(|lead| lead.role.is_worker());
-    let has_main = !lead_is_a_worker && judged(summary).any(|it| it.role == Role::Main);
+    let has_main = !lead_is_a_worker && checked_processes(summary).any(|it| it.role == Role::Main);
     let has_steps = summary.steps() > 0;
-    judged(summary).filter(move |process| {
+    checked_processes(summary).filter(move |process| {
         if has_main { process.role == Role::Main } else { process.steps > 0 || !has_steps }
     })
 }
@@ -230,16 +240,17 @@ fn leading(summary: &Summary) -> impl Iterator<Item = &ProcessSummary> {
 fn readings(review: &Review<'_>, budgets: &[Budget]) -> Vec<Reading> {
     let mut worst = BTreeMap::<_, Reading>::new();
     for process in &review.summary.processes {
-        let is_judged = judged(review.summary).any(|other| std::ptr::eq(other, process));
+        let is_checked =
+            checked_processes(review.summary).any(|other| std::ptr::eq(other, process));
         let counted = review.counted(process);
         // A denied rule is denied in a data loader's workers too.
         let applies = |budget: &Budget| match budget.measure {
-            Measure::Findings => is_judged || !counted.is_empty(),
+            Measure::Findings => is_checked || !counted.is_empty(),
             // A worker with no steps would have its whole life's allocations count as one step's.
             Measure::Allocations | Measure::AllocatedBytes if process.role.is_worker() => {
-                is_judged && (process.steps > 0 || review.summary.steps() == 0)
+                is_checked && (process.steps > 0 || review.summary.steps() == 0)
             }
-            _ => is_judged,
+            _ => is_checked,
         };
         for (position, &budget) in budgets.iter().enumerate().filter(|(_, budget)| applies(budget))
         {
@@ -251,7 +262,7 @@ fn readings(review: &Review<'_>, budgets: &[Budget]) -> Vec<Reading> {
             blame.sort_by(|a, b| {
                 b.value.total_cmp(&a.value).then_with(|| line(&a.place).cmp(&line(&b.place)))
             });
-            blame.truncate(MOST_BLAMED);
+            blame.truncate(MAX_BLAMED);
             let known =
                 review.baseline.and_then(|baseline| baseline.memory.get(&budget.measure)).copied();
             let known = known.filter(|known| *known > budget.limit);
@@ -288,20 +299,19 @@ fn of_findings(
         };
         // By count and not by time, so that every run blames the same line.
         let sites = finding.sites.iter();
-        let most = sites.max_by(|a, b| {
-            a.most_redundant_ops
-                .cmp(&b.most_redundant_ops)
-                .then(line(&b.place).cmp(&line(&a.place)))
+        let worst = sites.max_by(|a, b| {
+            a.max_redundant_ops.cmp(&b.max_redundant_ops).then(line(&b.place).cmp(&line(&a.place)))
         });
-        Blame { place: most.unwrap_or(finding.site()).place.clone(), value }
+        Blame { place: worst.unwrap_or(finding.site()).place.clone(), value }
     };
     let of_rule = counted.iter().filter(|(finding, _)| budget.counts(finding.rule));
-    // Each step loop is judged alone, or a long validation loop would water a training step down.
+    // Each step loop is checked alone, or a long validation loop would water a training step down.
     let is_per_step = !matches!(budget.measure, Measure::Findings | Measure::WastedShare);
     let mut by_loop = BTreeMap::<usize, Vec<Blame>>::new();
-    of_rule.for_each(|each| {
-        by_loop.entry(each.0.step_loop * usize::from(is_per_step)).or_default().push(blame(each));
-    });
+    for each in of_rule {
+        let step_loop = if is_per_step { each.0.step_loop } else { 0 };
+        by_loop.entry(step_loop).or_default().push(blame(each));
+    }
     let sums =
         by_loop.into_values().map(|all| (all.iter().map(|each| each.value).sum::<f64>(), all));
     sums.max_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or_default()

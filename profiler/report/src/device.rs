@@ -1,5 +1,7 @@
 //! A GPU's part in a report: kernels, waits, busy time and the slowest rank.
 
+use std::cmp::Reverse;
+
 use dltop_analysis::{
     DeviceSummary, DeviceTime, KernelTotal, ProcessSummary, SlowestRank, Summary, WaitTotal, text,
 };
@@ -7,14 +9,14 @@ use serde_json::{Value, json};
 
 use crate::table::Table;
 
-const MOST_ROWS: usize = 8;
-const LONGEST_NAME: usize = 72;
+const MAX_ROWS: usize = 8;
+const MAX_NAME_LENGTH: usize = 72;
 
 /// A kernel's name, cut to a table's width.
 pub fn short_name(name: &str) -> String {
     let name = text::kernel(name);
-    match name.char_indices().nth(LONGEST_NAME) {
-        Some(_) => name.chars().take(LONGEST_NAME - 1).chain(['…']).collect(),
+    match name.char_indices().nth(MAX_NAME_LENGTH) {
+        Some(_) => name.chars().take(MAX_NAME_LENGTH - 1).chain(['…']).collect(),
         None => name,
     }
 }
@@ -77,7 +79,7 @@ pub(crate) fn tables(summary: &Summary, all: bool) -> Vec<(&'static str, Table)>
         vec![("Kernels", kernels), ("Synchronisations", waits), ("Ranks", ranks(summary))];
     tables.retain(|(_, table)| table.0.len() > 1);
     let shorten = |(title, mut table): (_, Table)| {
-        let hidden = if all { 0 } else { table.0.len().saturating_sub(MOST_ROWS + 1) };
+        let hidden = if all { 0 } else { table.0.len().saturating_sub(MAX_ROWS + 1) };
         table.0.truncate(table.0.len() - hidden);
         (title, table.and_more(hidden))
     };
@@ -86,8 +88,12 @@ pub(crate) fn tables(summary: &Summary, all: bool) -> Vec<(&'static str, Table)>
 
 /// Each rank's mean step on its device, the longest outside communication first.
 fn ranks(summary: &Summary) -> Table {
+    let mut table = Table::new(&["rank", "step", "own", "busy", "idle", "communication"]);
+    if summary.slowest_rank.is_none() {
+        return table;
+    }
     let mut rows = Vec::new();
-    for process in summary.processes.iter().filter(|_| summary.slowest_rank.is_some()) {
+    for process in &summary.processes {
         let Some((rank, device)) = process.rank.zip(process.device.as_ref()) else { continue };
         let time = device.measured;
         let own_ns = time.own_ns();
@@ -96,8 +102,7 @@ fn ranks(summary: &Summary) -> Table {
         row.extend(parts.map(|part| text::duration(process.per_step(part))));
         rows.push((process.per_step(own_ns) as u64, row));
     }
-    rows.sort_by_key(|(own_ns, _)| !own_ns);
-    let mut table = Table::new(&["rank", "step", "own", "busy", "idle", "communication"]);
+    rows.sort_by_key(|(own_ns, _)| Reverse(*own_ns));
     table.0.extend(rows.into_iter().map(|(_, row)| row));
     table
 }

@@ -6,7 +6,8 @@ use crate::{Style, wrap};
 
 /// Every rule, a line each.
 pub fn list() -> String {
-    let lines = Rule::ALL.iter().map(|rule| format!("{:<16}{}\n", rule.name(), rule.about()));
+    let width = Rule::all().map(|rule| rule.name().len()).max().unwrap_or(0);
+    let lines = Rule::all().map(|rule| format!("{:<width$}  {}\n", rule.name(), rule.page().about));
     lines.collect::<String>() + "\n`dltop explain RULE` says more.\n"
 }
 

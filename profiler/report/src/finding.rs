@@ -4,15 +4,14 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
-use dltop_analysis::{Finding, Place, Rule, text};
-
+use dltop_analysis::{Advice, Finding, Period, Place, text};
 use dltop_gate::Entry;
 use unicode_width::UnicodeWidthStr;
 
 use crate::{Style, phrases, wrap};
 
 /// Lines past this many are counted, not shown.
-const MOST_LINES: usize = 8;
+const MAX_LINES: usize = 8;
 /// The columns that line numbers and margins take.
 const GUTTER: usize = 8;
 
@@ -38,15 +37,18 @@ pub(crate) fn entry(entry: &Entry<'_>, style: Style) -> String {
 }
 
 fn render(finding: &Finding, standing: Option<String>, style: Style) -> String {
-    let level = match finding.nan {
-        Some(_) => Level::ERROR,
-        None if finding.is_deliberate() => Level::INFO,
-        None => Level::WARNING,
+    let level = if finding.rule.is_fault() {
+        Level::ERROR
+    } else if finding.is_deliberate() {
+        Level::INFO
+    } else {
+        Level::WARNING
     };
-    let title = level.with_name(finding.rule.name()).primary_title(finding.title());
+    let advice = finding.advice();
+    let title = level.with_name(finding.rule.name()).primary_title(&advice.title);
     let mut group = Group::with_title(title);
 
-    let marks = marks(finding);
+    let marks = marks(finding, &advice);
     let mut files: Vec<&str> = Vec::new();
     for mark in &marks {
         if !files.contains(&&*mark.place.file) {
@@ -66,12 +68,11 @@ fn render(finding: &Finding, standing: Option<String>, style: Style) -> String {
             };
             let kind = if mark.primary { AnnotationKind::Primary } else { AnnotationKind::Context };
             let before = source[..span.end].rsplit('\n').next().unwrap_or_default();
-            let mut label = Some(mark.label.clone()).filter(|label| !label.is_empty());
-            let overflows =
-                |label: &mut String| GUTTER + before.width() + label.width() > style.width;
-            notes.extend(
-                label.take_if(overflows).map(|label| ("at", format!("{}: {label}", mark.place))),
-            );
+            let fits = GUTTER + before.width() + mark.label.width() <= style.width;
+            if !fits && !mark.label.is_empty() {
+                notes.push(("at", format!("{}: {}", mark.place, mark.label)));
+            }
+            let label = (fits && !mark.label.is_empty()).then_some(&*mark.label);
             let so_far = snippet.unwrap_or_else(|| Snippet::source(source).path(path(file, style)));
             snippet = Some(so_far.annotation(kind.span(span).label(label)));
         }
@@ -79,7 +80,7 @@ fn render(finding: &Finding, standing: Option<String>, style: Style) -> String {
     }
 
     notes.extend(standing.map(|standing| ("status", standing)));
-    notes.extend(facts(finding));
+    notes.extend(facts(finding, &advice));
     for (name, sentence) in notes {
         let lines = wrap(&sentence, style.width.saturating_sub(name.len() + 10).max(20));
         group = group.element(Level::NOTE.with_name(name).message(lines.join("\n")));
@@ -89,11 +90,11 @@ fn render(finding: &Finding, standing: Option<String>, style: Style) -> String {
 }
 
 /// The lines that a finding points at, its first site first.
-pub fn marks(finding: &Finding) -> Vec<Mark<'_>> {
-    let others = &finding.advice.marks;
+pub fn marks<'a>(finding: &'a Finding, advice: &'a Advice) -> Vec<Mark<'a>> {
+    let others = &advice.marks;
     let mut marks = Vec::new();
-    for (rank, site) in finding.sites.iter().take(MOST_LINES).enumerate() {
-        let label = if rank == 0 { finding.advice.label.clone() } else { String::new() };
+    for (rank, site) in finding.sites.iter().take(MAX_LINES).enumerate() {
+        let label = if rank == 0 { advice.label.clone() } else { String::new() };
         if rank == 0 || !others.iter().any(|(place, _)| place.same_line(&site.place)) {
             marks.push(Mark { place: &site.place, label, primary: rank == 0 });
         }
@@ -111,64 +112,61 @@ pub fn marks(finding: &Finding) -> Vec<Mark<'_>> {
 }
 
 /// What there is to say of a finding, each under a heading: its cost first, and the help last.
-pub fn facts(finding: &Finding) -> Vec<(&'static str, String)> {
-    let mut facts = Vec::from_iter(finding.nan.is_none().then(|| ("cost", cost(finding))));
-    if let Some(hidden @ 1..) = finding.sites.len().checked_sub(MOST_LINES) {
+pub fn facts(finding: &Finding, advice: &Advice) -> Vec<(&'static str, String)> {
+    let mut facts = Vec::from_iter(cost(finding).map(|cost| ("cost", cost)));
+    if let Some(hidden @ 1..) = finding.sites.len().checked_sub(MAX_LINES) {
         facts.push(("also", format!("{} more", text::plural(hidden as u64, "line"))));
     }
-    facts.extend(finding.advice.notes.iter().cloned());
+    facts.extend(advice.notes.iter().cloned());
     if finding.pids.len() > 1 {
         facts.push(("seen in", format!("{} processes", finding.pids.len())));
     }
-    facts.push(("help", finding.suggestion()));
+    facts.push(("help", advice.suggestion.clone()));
     facts
 }
 
-pub(crate) fn cost(finding: &Finding) -> String {
-    let (time, bytes) =
-        (finding.paid_ns + finding.absorbed_ns, text::bytes(finding.redundant_bytes));
-    if time == 0.0 && finding.memory_share > 0.0 {
-        let (share, period) = (text::percent(finding.memory_share), finding.period);
-        return format!("{share} of the memory: {bytes} a {period}");
+/// What a finding costs, in one clause. A fault has no cost.
+pub(crate) fn cost(finding: &Finding) -> Option<String> {
+    let &Finding { rule, period, absorbed_ns, .. } = finding;
+    if rule.is_fault() {
+        return None;
     }
-    let per = match finding.period {
-        "step" => String::new(),
-        period => format!("; per {period}"),
-    };
-    let (share, time) = (text::percent(finding.share), text::duration(time));
-    let mut cost = format!("{share} of a step{per}: {time}");
-    if finding.rule != Rule::InputWait {
-        cost += &format!(
-            ", {}",
-            text::counted(
-                finding.redundant_ops,
-                if finding.rule == Rule::RepeatedLoad { "load" } else { "op" }
-            )
-        );
+    let time_ns = finding.paid_ns + absorbed_ns;
+    let bytes = text::bytes(finding.redundant_bytes);
+    let memory_share = text::percent(finding.memory_share);
+    if time_ns == 0.0 && finding.memory_share > 0.0 {
+        return Some(format!("{memory_share} of the memory: {bytes} a {period}"));
+    }
+    let mut cost = format!("{} of a step", text::percent(finding.share));
+    if period != Period::Step {
+        cost += &format!("; per {period}");
+    }
+    cost += &format!(": {}", text::duration(time_ns));
+    if rule.counts_calls() {
+        cost += &format!(", {}", text::counted(finding.redundant_ops, rule.subject()));
     }
     if finding.redundant_bytes > 0.0 {
         cost += &format!(", {bytes}");
     }
     if finding.memory_share > 0.0 {
-        cost += &format!(" ({} of the memory that it takes)", text::percent(finding.memory_share));
+        cost += &format!(" ({memory_share} of the memory that it allocates)");
     }
-    if finding.absorbed_ns > 0.0 {
-        cost += &format!(
-            "; {} absorbs {} of that",
-            finding.advice.absorber,
-            text::duration(finding.absorbed_ns)
-        );
+    if let Some(absorber) = rule.absorber()
+        && absorbed_ns > 0.0
+    {
+        cost += &format!("; {} absorbs {} of that", absorber.name(), text::duration(absorbed_ns));
     }
-    cost
+    Some(cost)
 }
 
 /// The source of a place, and the bytes to underline: its expression, or else its whole line.
 pub fn span(place: &Place) -> Option<(&str, Range<usize>)> {
-    let (source, line) = (place.source.as_deref()?, place.text()?);
+    let source = place.source.as_deref()?;
+    let line = place.text()?;
     let start_of_line = line.as_ptr().addr() - source.as_ptr().addr();
     let whole = line.len() - line.trim_start().len()..line.trim_end().len();
     let column = |column: u32| (column as usize).checked_sub(1);
-    // An expression that goes on below has no end here. A Rust site points at a method's name.
+    // An expression that continues on the next line has no end column. A Rust site points at a method's name.
     let runs_on = (!place.file.ends_with(".rs")).then_some(whole.end);
     let exact = column(place.column)
         .zip(column(place.end_column).or(runs_on))
@@ -179,8 +177,9 @@ pub fn span(place: &Place) -> Option<(&str, Range<usize>)> {
 }
 
 fn path(file: &str, style: Style) -> Cow<'_, str> {
-    let in_library = file.rsplit_once("-packages/").filter(|_| style.short_paths);
-    if let Some((_, inner)) = in_library {
+    if style.short_paths
+        && let Some((_, inner)) = file.rsplit_once("-packages/")
+    {
         return inner.into();
     }
     let here = std::env::current_dir().ok().filter(|here| here.parent().is_some());

@@ -1,11 +1,8 @@
 //! The report for programs, which `docs/report.schema.json` describes. Fields may be added; none
 //! is ever removed or changed.
 
-use std::sync::Arc;
-
-use dltop_analysis::{FlawedOp, NanOrigin, OpTotal, Place, ProcessSummary};
+use dltop_analysis::{OpTotal, ProcessSummary};
 use dltop_gate::{Entry, Fixed, Reading, Standing, Verdict, Warning};
-use dltop_trace::{Cause, Phase, Statistics};
 use serde_json::{Value, json};
 
 use crate::{Report, device};
@@ -13,7 +10,8 @@ use crate::{Report, device};
 impl Report<'_> {
     /// The profile, with the verdict under `check` if there is one.
     pub fn json(&self) -> Value {
-        let (review, summary) = (self.review, self.review.summary);
+        let review = self.review;
+        let summary = review.summary;
         let entries = |suppressed: bool| -> Value {
             let of_kind = review
                 .entries
@@ -75,8 +73,7 @@ fn check(verdict: &Verdict, fixed: &[Fixed]) -> Value {
 }
 
 fn reading(reading: &Reading) -> Value {
-    let blame =
-        reading.blame.iter().map(|each| json!({ "site": place(&each.place), "value": each.value }));
+    let blame = reading.blame.iter().map(|each| json!({ "site": each.place, "value": each.value }));
     json!({
         "threshold": reading.budget.measure.threshold(),
         "rule": reading.budget.rule.map(|rule| rule.name()),
@@ -119,65 +116,36 @@ fn op(op: &OpTotal) -> Value {
 
 pub(crate) fn finding(entry: &Entry<'_>) -> Value {
     let finding = entry.finding;
+    let advice = finding.advice();
     json!({
         "rule": finding.rule.name(),
-        "title": finding.title(),
+        "title": advice.title,
         "fingerprint": entry.fingerprint,
         "standing": entry.standing.name(),
         "share": finding.share,
         "memory_share": finding.memory_share,
         "deliberate": finding.is_deliberate(),
-        "sites": finding.sites.iter().map(|site| place(&site.place)).collect::<Value>(),
-        "user_site": finding.user_site.as_ref().map(place),
-        "loop": finding.the_loop().map(place),
+        "sites": finding.sites,
+        "spans": finding.spans,
+        "user_site": finding.user_site,
+        "user_sites": finding.user_sites,
+        "callers": finding.stack,
+        "loop": finding.the_loop(),
         "scope": finding.scope,
-        "suggestion": finding.suggestion(),
+        "reads": finding.reads,
+        "remedy": finding.remedy,
+        "suggestion": advice.suggestion,
+        "period": finding.period,
         "per_step": {
             "redundant_ops": finding.redundant_ops,
             "redundant_bytes": finding.redundant_bytes as u64,
             "paid_ns": finding.paid_ns as u64,
             "absorbed_ns": finding.absorbed_ns as u64,
         },
+        "includes_backward": finding.includes_backward,
         "kept_bytes": finding.kept_bytes as u64,
-        "evidence": {
-            "steps": finding.evidence.steps,
-            "confirmed_steps": finding.evidence.confirmed_steps,
-        },
+        "evidence": finding.evidence,
         "pids": finding.pids,
-        "nan": finding.nan.as_deref().map(nan),
+        "nan": finding.nan_origin(),
     })
-}
-
-fn nan(origin: &NanOrigin) -> Value {
-    let tensor = |(kind, statistics): &(Arc<str>, Statistics)| {
-        let mut tensor = json!(statistics);
-        tensor["tensor"] = json!(kind);
-        tensor
-    };
-    let op = |op: &FlawedOp| {
-        json!({
-            "op": op.name,
-            "backward": op.phase == Phase::Backward,
-            "forward_op": op.forward,
-            "step": op.step,
-            "site": op.place().map(place),
-            "inputs": op.inputs.iter().map(tensor).collect::<Value>(),
-            "result": tensor(&op.result),
-        })
-    };
-    let cause = match origin.op.nan {
-        Cause::Data | Cause::Constant => "data",
-        Cause::Earlier | Cause::Unseen => "unseen",
-        _ => "computed",
-    };
-    json!({
-        "cause": cause,
-        "op": op(&origin.op),
-        "chain": origin.chain.iter().map(op).collect::<Value>(),
-        "chain_length": origin.chain_length,
-    })
-}
-
-pub(crate) fn place(place: &Place) -> Value {
-    json!({ "file": place.file, "line": place.line, "function": place.function })
 }

@@ -56,10 +56,9 @@ impl Report<'_> {
         };
         let summary = self.review.summary;
         let mut objections = self.objections().to_vec();
-        objections.extend(
-            (objections.is_empty() && summary.totals.ops == 0)
-                .then(|| "no ops were seen".to_owned()),
-        );
+        if objections.is_empty() && summary.totals.ops == 0 {
+            objections.push("no ops were seen".to_owned());
+        }
         let mut cases = vec![Case {
             class: "run",
             name: "the run was seen whole".to_owned(),
@@ -78,7 +77,8 @@ impl Report<'_> {
             return cases;
         };
         cases.extend(verdict.readings.iter().map(|reading| {
-            let (budget, message) = (reading.budget, phrases::reading(self.review, reading));
+            let budget = reading.budget;
+            let message = phrases::reading(self.review, reading);
             let is_cause = |entry: &&Entry<'_>| budget.counts(entry.finding.rule);
             let causes = self.shown().filter(is_cause).map(detail);
             Case {

@@ -57,7 +57,7 @@ impl<'a> Report<'a> {
         self.all || entry.finding.is_worth_showing()
     }
 
-    /// Why the run is no evidence, or for a profile, why it is not whole.
+    /// Why a check has no verdict, or why a profile is incomplete.
     fn objections(&self) -> &'a [String] {
         self.verdict.map_or(&self.review.summary.flaws, |verdict| &verdict.objections)
     }

@@ -7,7 +7,7 @@ use crate::table::Table;
 use crate::{Report, Style, device, log, phrases};
 
 /// GitHub takes a summary of 1 MiB, and a comment of 64 KiB.
-const MOST_FINDINGS: usize = 20;
+const MAX_FINDINGS: usize = 20;
 
 impl Report<'_> {
     /// The report as GitHub-flavoured Markdown.
@@ -16,20 +16,20 @@ impl Report<'_> {
         let title = self.verdict.map_or("profile".to_owned(), phrases::conclusion);
         let mut blocks =
             vec![format!("## dltop: {}", escape(&title)), bullets(phrases::heading(summary))];
-        blocks.extend(
-            self.verdict
-                .filter(|verdict| !verdict.readings.is_empty())
-                .map(|verdict| self.budgets(verdict)),
-        );
+        if let Some(verdict) = self.verdict
+            && !verdict.readings.is_empty()
+        {
+            blocks.push(self.budgets(verdict));
+        }
         let shown: Vec<_> = self.shown().collect();
-        blocks.extend(shown.iter().take(MOST_FINDINGS).map(|entry| self.section(entry)));
+        blocks.extend(shown.iter().take(MAX_FINDINGS).map(|entry| self.section(entry)));
         match shown.len() {
             0 if summary.totals.ops == 0 => blocks.push(escape(phrases::no_ops(summary))),
             0 if self.verdict.is_none() => {
                 blocks.push(format!("{}.", phrases::no_findings(summary)));
             }
-            count if count > MOST_FINDINGS => {
-                blocks.push(format!("And {} more.", count - MOST_FINDINGS));
+            count if count > MAX_FINDINGS => {
+                blocks.push(format!("And {} more.", count - MAX_FINDINGS));
             }
             _ => {}
         }
@@ -50,15 +50,17 @@ impl Report<'_> {
                 .chain(flaws)
                 .map(|(kind, note)| format!("{kind}: {note}")),
         );
-        blocks.extend((!notes.is_empty()).then(|| format!("### Notes\n\n{notes}")));
+        if !notes.is_empty() {
+            blocks.push(format!("### Notes\n\n{notes}"));
+        }
         log::inert(&blocks.join("\n\n")) + "\n"
     }
 
     fn budgets(&self, verdict: &Verdict) -> String {
         let mut table = Table::new(&["budget", "measured", "limit", "result", "lines to blame"]);
         for reading in &verdict.readings {
-            let ([value, limit], result) =
-                (phrases::figures(reading), if reading.passes() { "ok" } else { "FAIL" });
+            let [value, limit] = phrases::figures(reading);
+            let result = if reading.passes() { "ok" } else { "FAIL" };
             let blame = phrases::blame(self.review, reading).join(", ");
             table.0.push(vec![
                 phrases::subject(self.review, reading),
@@ -75,7 +77,7 @@ impl Report<'_> {
         let finding = entry.finding;
         let at = phrases::position(self.review, &finding.site().place);
         let mut heading = format!("{} at {at}", finding.rule.name());
-        if finding.nan.is_none() {
+        if !finding.rule.is_fault() {
             heading += &format!(": {} of a step", text::percent(finding.share));
         }
         let detail = crate::finding::entry(entry, Style { short_paths: true, ..Style::default() });
@@ -93,9 +95,11 @@ pub(crate) fn bullets(lines: impl IntoIterator<Item = String>) -> String {
 /// Makes text stay text: no markup, HTML, table cell, link, mention or formula.
 pub(crate) fn escape(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());
-    let (text, mut previous) = (text.trim_start(), ' ');
+    let text = text.trim_start();
+    let mut previous = ' ';
     for (at, character) in text.char_indices() {
-        let (before, after) = (&text[..at], &text[at + character.len_utf8()..]);
+        let before = &text[..at];
+        let after = &text[at + character.len_utf8()..];
         let next = after.chars().next().unwrap_or(' ');
         let is_markup = match character {
             '\\' | '`' | '*' | '[' | ']' | '<' | '>' | '|' | '~' | '&' | '$' | '#' | '!' => true,
@@ -104,13 +108,17 @@ pub(crate) fn escape(text: &str) -> String {
             '.' | ')' => at > 0 && next == ' ' && before.bytes().all(|byte| byte.is_ascii_digit()),
             _ => false,
         };
-        escaped.extend(is_markup.then_some('\\'));
+        if is_markup {
+            escaped.push('\\');
+        }
         escaped.push(character);
         // GitHub makes links and mentions after it has read escapes, so these need a word joiner.
         let would_link = character == '@'
             || character == ':' && after.starts_with("//")
             || character == '.' && before.ends_with("www");
-        escaped.extend(would_link.then_some('\u{2060}'));
+        if would_link {
+            escaped.push('\u{2060}');
+        }
         previous = character;
     }
     escaped

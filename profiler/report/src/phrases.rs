@@ -1,6 +1,6 @@
 //! The wording that several formats and the screens share.
 
-use dltop_analysis::{Place, ProcessSummary, StepFigures, Summary, text};
+use dltop_analysis::{Advice, Place, ProcessSummary, StepFigures, Summary, text};
 use dltop_gate::{Entry, Fixed, Reading, Review, Standing, Verdict};
 use dltop_trace::{Outcome, Sees, SessionEnd};
 
@@ -57,14 +57,19 @@ pub fn parts(figures: &StepFigures) -> [(&'static str, u64); 5] {
 pub(crate) fn heading(summary: &Summary) -> Vec<String> {
     let mut about = vec![summary.command.join(" ")];
     let is_own = summary.lead().is_none_or(|lead| !lead.sees.contains(Sees::IMPORTED));
-    about.extend(summary.end.as_ref().filter(|_| is_own).map(outcome));
+    if is_own {
+        about.extend(summary.end.as_ref().map(outcome));
+    }
     if summary.processes.len() > 1 {
         about.push(format!("{} processes", summary.processes.len()));
     }
     about.retain(|part| !part.is_empty());
-    let lead = summary.lead().filter(|_| summary.totals.ops > 0);
     let mut lines = vec![about.join(", ")];
-    lines.extend(lead.into_iter().flat_map(profile));
+    if let Some(lead) = summary.lead()
+        && summary.totals.ops > 0
+    {
+        lines.extend(profile(lead));
+    }
     lines.extend(summary.lead().and_then(device::activity));
     lines.extend(summary.slowest_rank.as_ref().map(device::slowest_rank));
     lines
@@ -149,10 +154,9 @@ pub(crate) fn message(review: &Review<'_>, entry: &Entry<'_>) -> String {
     let at = position(review, &finding.site().place);
     let standing =
         standing(entry).map(|standing| format!(" It is {standing}.")).unwrap_or_default();
-    let cost =
-        finding.nan.is_none().then(|| format!(" It costs {}.", crate::finding::cost(finding)));
-    let (title, cost) = (finding.title(), cost.unwrap_or_default());
-    format!("{title}, at {at}.{cost}{standing} Help: {}.", finding.suggestion())
+    let cost = crate::finding::cost(finding).map(|cost| format!(" It costs {cost}."));
+    let Advice { title, suggestion, .. } = finding.advice();
+    format!("{title}, at {at}.{}{standing} Help: {suggestion}.", cost.unwrap_or_default())
 }
 
 /// How a finding stands against the baseline.
@@ -178,7 +182,7 @@ pub(crate) fn subject(review: &Review<'_>, reading: &Reading) -> String {
     subject
 }
 
-/// What was measured, and the most that passes. Rounding never makes a failure look like a tie.
+/// What was measured, and the maximum that passes. Rounding never makes a failure look like a tie.
 pub(crate) fn figures(reading: &Reading) -> [String; 2] {
     let values = [reading.value, reading.known.unwrap_or(reading.budget.limit)];
     let [value, limit] = values.map(|value| reading.budget.measure.amount(value));
@@ -223,14 +227,16 @@ pub(crate) fn notes(review: &Review<'_>) -> Vec<(&'static str, String)> {
         [(Standing::Known, "in the baseline"), (Standing::Suppressed, "suppressed")]
     {
         let count = review.entries.iter().filter(|entry| entry.standing == standing).count() as u64;
-        notes.extend((count > 0).then(|| (label, text::plural(count, "finding"))));
+        if count > 0 {
+            notes.push((label, text::plural(count, "finding")));
+        }
     }
     let Summary { processes, findings, .. } = review.summary;
-    // A NaN that began among lost events is only passed on by those that are left.
+    // If a NaN began among lost events, the remaining ops only pass it on, so none is reported.
     let saw_all = review.summary.lost_events == 0;
     if saw_all
         && processes.iter().any(|it| it.watches_nan)
-        && findings.iter().all(|it| it.nan.is_none())
+        && findings.iter().all(|it| it.nan_origin().is_none())
     {
         notes.push(("watched", "no NaN was found that the program does not replace".to_owned()));
     }
@@ -242,7 +248,8 @@ pub(crate) fn notes(review: &Review<'_>) -> Vec<(&'static str, String)> {
 }
 
 fn fixed(fixed: &Fixed) -> (&'static str, String) {
-    let (line, [before, now]) = (&fixed.line, [fixed.before, fixed.now].map(text::count));
+    let line = &fixed.line;
+    let [before, now] = [fixed.before, fixed.now].map(text::count);
     let what = format!("{} in {}, `{}`", fixed.rule.name(), line.file, line.code);
     (
         if fixed.now == 0.0 { "fixed" } else { "improved" },

@@ -16,8 +16,7 @@ const MAX_RELATED: usize = 10;
 impl Report<'_> {
     /// The findings as results, at paths from the root of the repository.
     pub fn sarif(&self) -> Value {
-        let rules: Value =
-            Rule::ALL.iter().map(|&each| rule(each)).chain([memory_rule()]).collect();
+        let rules: Value = Rule::all().map(rule).chain([memory_rule()]).collect();
         // Known findings stay, or a service would close their alerts as fixed.
         let is_listed = |entry: &&Entry<'_>| {
             entry.standing != Standing::Suppressed && self.is_large_enough(entry)
@@ -47,14 +46,18 @@ impl Report<'_> {
     }
 
     fn result(&self, entry: &Entry<'_>) -> Value {
-        let (finding, (file, anchor)) = (entry.finding, phrases::anchor(self.review, entry));
-        let marks = finding.advice.marks.iter().map(|(place, label)| (place, label.as_str()));
+        let finding = entry.finding;
+        let advice = finding.advice();
+        let (file, anchor) = phrases::anchor(self.review, entry);
+        let marks = advice.marks.iter().map(|(place, label)| (place, label.as_str()));
         let sites = finding.sites.iter().map(|site| (&site.place, "redundant work"));
         let the_loop = finding.the_loop().map(|place| (place, "the loop to take it out of"));
         let mut places: Vec<(&Place, &str)> = Vec::new();
         for (place, label) in marks.chain(the_loop).chain(sites) {
             let is_new = !place.same_line(anchor) && !places.iter().any(|it| it.0.same_line(place));
-            places.extend((is_new && places.len() < MAX_RELATED).then_some((place, label)));
+            if is_new && places.len() < MAX_RELATED {
+                places.push((place, label));
+            }
         }
         // GitHub shows a related location only where the message links to it.
         let mut text = escaped(&phrases::message(self.review, entry));
@@ -63,12 +66,13 @@ impl Report<'_> {
             let position = escaped(&phrases::position(self.review, place));
             let _ = write!(text, " [{position}]({id}): {}.", escaped(label));
             let mut location = location(&self.review.project.path(&place.file), place);
-            (location["id"], location["message"]) = (id.into(), message(label));
+            location["id"] = id.into();
+            location["message"] = message(label);
             related.push(location);
         }
         let mut result = json!({
             "ruleId": finding.rule.name(),
-            "ruleIndex": Rule::ALL.iter().position(|rule| *rule == finding.rule),
+            "ruleIndex": Rule::all().position(|rule| rule == finding.rule),
             "level": if self.fails(entry) { "error" } else if entry.standing.counts() { "warning" } else { "note" },
             "message": { "text": text },
             "locations": [location(&file, anchor)],
@@ -85,15 +89,15 @@ impl Report<'_> {
     }
 
     fn memory_result(&self, reading: &Reading) -> Option<Value> {
-        let blamed = reading
-            .blame
-            .first()
-            .filter(|_| !reading.passes() && !reading.budget.measure.is_of_findings())?;
+        if reading.passes() || reading.budget.measure.is_of_findings() {
+            return None;
+        }
+        let blamed = reading.blame.first()?;
         let fingerprint =
             format!("{}:{}", reading.budget.measure.threshold(), reading.rank.unwrap_or(0));
         Some(json!({
             "ruleId": MEMORY_RULE,
-            "ruleIndex": Rule::ALL.len(),
+            "ruleIndex": Rule::all().count(),
             "level": "error",
             "message": message(&phrases::reading(self.review, reading)),
             "locations": [location(&self.review.project.path(&blamed.place.file), &blamed.place)],
@@ -104,7 +108,8 @@ impl Report<'_> {
 
 fn rule(rule: Rule) -> Value {
     let page = rule.page();
-    let (mut text, mut markdown) = (Vec::new(), Vec::new());
+    let mut text = Vec::new();
+    let mut markdown = Vec::new();
     let prose = [
         ("It fires when", page.fires),
         ("It stays quiet on", page.quiet),
@@ -120,7 +125,7 @@ fn rule(rule: Rule) -> Value {
     }
     let accept = format!("To accept one, end its line with `# dltop: ignore[{}]`.", page.name);
     let [text, markdown] = [text, markdown].map(|parts| parts.join("\n\n") + "\n\n" + &accept);
-    descriptor(page.name, page.about, &format!("{} {}", page.about, page.fires), [&text, &markdown])
+    descriptor(page.name, page.about, &format!("{} {}", page.about, page.fires), &text, &markdown)
 }
 
 fn memory_rule() -> Value {
@@ -129,10 +134,10 @@ fn memory_rule() -> Value {
                 to `dltop check`. The alert is at the line with the greatest part in that.";
     let help = "Use less memory at the lines named, or raise the limit. `dltop diff` shows which \
                 lines have changed since an earlier trace.";
-    descriptor(MEMORY_RULE, about, full, [help, help])
+    descriptor(MEMORY_RULE, about, full, help, help)
 }
 
-fn descriptor(id: &str, about: &str, full: &str, [text, markdown]: [&str; 2]) -> Value {
+fn descriptor(id: &str, about: &str, full: &str, text: &str, markdown: &str) -> Value {
     // Braces make placeholders in these too.
     let [about, full, text, markdown] = [about, full, text, markdown].map(doubled_braces);
     json!({
@@ -146,7 +151,7 @@ fn descriptor(id: &str, about: &str, full: &str, [text, markdown]: [&str; 2]) ->
     })
 }
 
-/// GitHub reads the first alone. Without source, our own stands in for it.
+/// GitHub reads only the line's hash. Without source, dltop's own fingerprint takes its place.
 fn fingerprints(own: &str, place: &Place) -> Value {
     let of_line = place.source.as_deref().and_then(|source| line_hash::of(source, place.line));
     json!({ "primaryLocationLineHash": of_line.as_deref().unwrap_or(own), "dltop/v1": own })

@@ -8,17 +8,18 @@ use serde_json::{Value, json};
 
 use crate::table::Table;
 
-const LISTED: usize = 24;
+const MAX_LISTED: usize = 24;
 
 /// The longest spans or `all`, each under the one around it.
 pub(crate) fn table(summary: &Summary, all: bool, indent: &str) -> Option<Table> {
     let mut times: Vec<_> = summary.spans.iter().map(|span| span.total.inclusive_ns).collect();
     times.sort_by_key(|&time| Reverse(time));
-    let least_ns = *times.get(LISTED - 1).filter(|_| !all).or(times.last())?;
-    let (mut table, mut listed) =
-        (Table::new(&["span", "calls", "self", "inclusive", "line"]), HashSet::new());
+    let listed_times = if all { &times[..] } else { &times[..times.len().min(MAX_LISTED)] };
+    let min_ns = *listed_times.last()?;
+    let mut table = Table::new(&["span", "calls", "self", "inclusive", "line"]);
+    let mut listed = HashSet::new();
     for SpanTotal { path, place, total, .. } in &summary.spans {
-        if total.inclusive_ns < least_ns {
+        if total.inclusive_ns < min_ns {
             continue;
         }
         // A span that never ended has no row, so those inside it give its name.
@@ -42,7 +43,7 @@ pub(crate) fn json(SpanTotal { path, place, total, .. }: &SpanTotal) -> Value {
     json!({
         "name": total.name,
         "path": path,
-        "site": crate::json::place(place),
+        "site": place,
         "calls": total.calls,
         "inclusive_ns": total.inclusive_ns,
         "self_ns": total.self_ns,

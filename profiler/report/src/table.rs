@@ -7,7 +7,7 @@ use unicode_width::UnicodeWidthStr;
 use crate::markdown::escape;
 
 /// A first column wider than this pushes only its own row out of line.
-const WIDEST: usize = 72;
+const MAX_WIDTH: usize = 72;
 
 /// A first column of names, and figures beside it. The first row is the header.
 pub(crate) struct Table(pub Vec<Vec<String>>);
@@ -34,7 +34,9 @@ impl Table {
         }));
         let all_see = |sees: Sees| summary.processes.iter().all(|each| each.sees.contains(sees));
         for row in &mut table.0 {
-            row.truncate(if all_see(Sees::UNTIMED) { 3 } else { usize::MAX });
+            if all_see(Sees::UNTIMED) {
+                row.truncate(3);
+            }
             if summary.totals.redundant_ops.is_none() {
                 row.remove(2);
             }
@@ -44,14 +46,16 @@ impl Table {
 
     /// Says how many rows were left out.
     pub fn and_more(mut self, rows: usize) -> Self {
-        self.0.extend((rows > 0).then(|| vec![format!("and {rows} more")]));
+        if rows > 0 {
+            self.0.push(vec![format!("and {rows} more")]);
+        }
         self
     }
 
     pub fn text(&self) -> String {
         let width = |column: usize| {
             let cells = self.0.iter().filter_map(|row| row.get(column));
-            cells.map(|cell| cell.width()).max().unwrap_or(0).min(WIDEST)
+            cells.map(|cell| cell.width()).max().unwrap_or(0).min(MAX_WIDTH)
         };
         let widths: Vec<_> = (0..self.0[0].len()).map(width).collect();
         let line = |row: &Vec<String>| {

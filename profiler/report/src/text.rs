@@ -13,8 +13,9 @@ impl Report<'_> {
         let mut sections = Vec::new();
         if self.verdict.is_none() {
             sections.push(phrases::heading(summary).join("\n"));
-            sections
-                .extend((summary.totals.ops > 0).then(|| Table::of_ops(summary, self.all).text()));
+            if summary.totals.ops > 0 {
+                sections.push(Table::of_ops(summary, self.all).text());
+            }
             sections.extend(crate::spans::table(summary, self.all, "  ").map(|table| table.text()));
             sections
                 .extend(device::tables(summary, self.all).iter().map(|(_, table)| table.text()));
@@ -56,8 +57,8 @@ impl Report<'_> {
         let origin = if verdict.by_default { "by default " } else { "" };
         let mut lines = Vec::new();
         for reading in &verdict.readings {
-            let (mark, [value, limit]) =
-                (if reading.passes() { "ok  " } else { "FAIL" }, phrases::figures(reading));
+            let mark = if reading.passes() { "ok  " } else { "FAIL" };
+            let [value, limit] = phrases::figures(reading);
             let subject = phrases::subject(self.review, reading);
             lines.push(format!(
                 "{mark}  {subject}: {value}, limit {limit}  ({origin}--{})",

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use dltop_analysis::profile::Granularity;
-use dltop_analysis::{Options, Rule, Summary, text};
+use dltop_analysis::{Needs, Options, Summary, text};
 use dltop_gate::{Baseline, Project, Review, Settings, judge};
 use dltop_report::Report;
 use dltop_report::diff::Diff;
@@ -46,7 +46,7 @@ pub fn check(arguments: &cli::Check) -> Result<ExitCode> {
         BASELINE.may_replace(path)?;
     }
     let mut recording = arguments.recording.clone();
-    let checks_nans = settings.budgets.iter().any(|budget| budget.rule == Some(Rule::NanOrigin));
+    let checks_nans = settings.budgets.iter().any(|budget| budget.needs(Needs::STATISTICS));
     if checks_nans && !arguments.input.command.is_empty() {
         recording.debugging.watch = Some(cli::Watch::Nan);
     }

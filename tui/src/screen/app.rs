@@ -237,7 +237,7 @@ impl App {
                     );
                 }
                 self.seek_finding(&finding);
-                if finding.nan.is_none() {
+                if finding.nan_origin().is_none() {
                     self.screens.graph.show_finding(finding);
                 }
                 self.visit(Focus::Graph);

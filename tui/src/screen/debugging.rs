@@ -149,7 +149,7 @@ impl App {
 
     /// For a NaN finding, goes to the step and the op where the NaN began.
     pub fn seek_finding(&mut self, finding: &Finding) {
-        let Some(op) = finding.nan.as_ref().map(|origin| &origin.op) else { return };
+        let Some(op) = finding.nan_origin().map(|origin| &origin.op) else { return };
         self.pin(Some(op.step.and_then(|step| self.interval_of(step)).map_or(0, |it| it.number)));
         self.debugging.pending_op = Some(PendingOp::Op(op.id));
     }

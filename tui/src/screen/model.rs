@@ -176,7 +176,10 @@ impl Model {
     pub fn findings(&self) -> Vec<&Finding> {
         let mut findings = self.all_findings();
         findings.retain(|finding| {
-            let texts = finding.sites.iter().flat_map(|site| [&*site.place.file, &*site.op]);
+            let texts = finding
+                .sites
+                .iter()
+                .flat_map(|site| [&*site.place.file, site.op.as_deref().unwrap_or(finding.op())]);
             (self.shows_small_findings || finding.is_worth_showing())
                 && self.matches(texts.chain([finding.rule.name()]).chain(finding.scope.as_deref()))
         });

@@ -9,11 +9,11 @@ use dltop_trace::{
 
 use super::device_times::DeviceTimes;
 use super::typical::TypicalTimes;
-use super::{Fate, Graph, Node, Release, Stretch};
+use super::{Graph, Node, Release, StepInterval, UseFlags};
 use crate::nesting::{Entries, Threads};
 use crate::resolve::{BlockOwner, Context, Event, MemoryChange, MemoryEvent, ResolvedOp};
 
-/// A stretch with more ops than this is closed in parts.
+/// An interval with more ops than this is closed in parts.
 const MOST_NODES: usize = 1 << 17;
 /// A view that takes longer than this has stalled.
 const VIEW_NS: u64 = 20_000;
@@ -49,7 +49,11 @@ impl Builder {
                 }
                 self.note(
                     producer,
-                    if kind == EscapeKind::Read { Fate::READ_OUTSIDE } else { Fate::ESCAPED },
+                    if kind == EscapeKind::Read {
+                        UseFlags::READ_OUTSIDE
+                    } else {
+                        UseFlags::ESCAPED
+                    },
                 );
             }
             Event::Kernel(kernel) => {
@@ -92,14 +96,14 @@ impl Builder {
     }
 
     /// Closes the graph under way. Gives it, and the one before it, which will learn no more.
-    pub fn close(&mut self, stretch: Stretch) -> (&mut Graph, Option<Graph>) {
+    pub fn close(&mut self, interval: StepInterval) -> (&mut Graph, Option<Graph>) {
         self.closed += 1;
         self.threads.forget_all_except(&[Some(self.last_thread), self.model_thread]);
-        let mut graph = Graph { stretch, number: self.closed, ..mem::take(&mut self.current) };
+        let mut graph = Graph { interval, number: self.closed, ..mem::take(&mut self.current) };
         graph.index_readers();
         let mut before = self.previous.take();
         if let Some(before) = &mut before {
-            let (old, new) = (&before.stretch, &graph.stretch);
+            let (old, new) = (&before.interval, &graph.interval);
             graph.follows_a_step = old.is_step() && new.is_step() && old.step_loop == new.step_loop;
             before.precedes_a_step = graph.follows_a_step;
             graph.follows_a_step &= !mem::take(&mut self.ended_an_epoch);
@@ -124,11 +128,12 @@ impl Builder {
     /// Takes the last graph that was closed for no step after all.
     pub fn discount_last(&mut self) {
         if let Some(previous) = &mut self.previous {
-            previous.stretch = Stretch { figures: previous.stretch.figures, ..Stretch::default() };
+            previous.interval =
+                StepInterval { figures: previous.interval.figures, ..StepInterval::default() };
         }
     }
 
-    /// Notes a stretch with no op, such as the fetch that finds a loader empty and ends an epoch.
+    /// Notes an interval with no op, such as the fetch that finds a loader empty and ends an epoch.
     pub fn skip_idle_stretch(&mut self) {
         self.ended_an_epoch |= mem::take(&mut self.current.wait).duration_ns > 0;
     }
@@ -144,8 +149,8 @@ impl Builder {
         };
         if let Some(node) = self.node(owner) {
             node.held_bytes = node.held_bytes.saturating_sub(free.bytes);
-            if node.held_bytes == 0 && node.fate.contains(Fate::GRADIENT) {
-                self.current.emptied.insert(owner);
+            if node.held_bytes == 0 && node.uses.contains(UseFlags::GRADIENT) {
+                self.current.freed_gradients.insert(owner);
             }
         } else if self.current.released.len() < MOST_NODES {
             let before = self.current.nodes.len();
@@ -162,9 +167,9 @@ impl Builder {
         graphs.find_map(|graph| graph.position(op).map(|position| &mut graph.nodes[position]))
     }
 
-    fn note(&mut self, op: OpId, fate: Fate) {
+    fn note(&mut self, op: OpId, uses: UseFlags) {
         if let Some(node) = self.node(op) {
-            node.fate |= fate;
+            node.uses |= uses;
         }
     }
 
@@ -192,23 +197,23 @@ impl Builder {
             _ => Entries::default(),
         };
         if let Some(forward) = self.differentiated_by(&op) {
-            forward.fate |= Fate::DIFFERENTIATED;
+            forward.uses |= UseFlags::DIFFERENTIATED;
         }
         if op.is_view() {
             return self.add_view(&op, context);
         }
         if self.current.nodes.last().is_some_and(|last| last.id >= op.id) {
-            return op.inputs.iter().for_each(|input| self.note(input.producer, Fate::ESCAPED));
+            return op.inputs.iter().for_each(|input| self.note(input.producer, UseFlags::ESCAPED));
         }
 
         for input in &mut op.inputs {
             input.from = self.current.position(input.producer);
         }
         let held_bytes = op.memory.held_bytes;
-        let mut fate = Fate::empty();
-        fate.set(Fate::GRADIENT, stores_gradient(&op));
-        fate.set(Fate::TOOK_MEMORY, held_bytes > 0);
-        let mut node = Node { op, entries, backward_ns: 0, held_bytes, fate, detached_at: None };
+        let mut uses = UseFlags::empty();
+        uses.set(UseFlags::GRADIENT, stores_gradient(&op));
+        uses.set(UseFlags::ALLOCATED, held_bytes > 0);
+        let mut node = Node { op, entries, backward_ns: 0, held_bytes, uses, detached_at: None };
         node.op.duration_ns = self.typical_times.of(&node);
         if let Some(forward) = self.differentiated_by(&node) {
             forward.backward_ns = forward.backward_ns.saturating_add(node.duration_ns);
@@ -232,16 +237,16 @@ impl Builder {
         if let Some(input) = view.inputs.first()
             && input.flags.contains(TensorFlags::REQUIRES_GRAD)
             && view.phase != Phase::Backward
-            && context.definitions.op(view.name) == "detach"
+            && context.definitions.op(view.name) == dltop_frameworks::ops::DETACH
             && let Some(node) = self.node(input.producer)
         {
             node.detached_at = view.stack;
         }
-        let mut fate = Fate::empty();
-        fate.set(Fate::GRADIENT, stores_gradient(view));
-        fate.set(Fate::READ_OUTSIDE, view.flags.contains(OpFlags::OPAQUE));
-        if !fate.is_empty() {
-            view.inputs.iter().for_each(|input| self.note(input.producer, fate));
+        let mut uses = UseFlags::empty();
+        uses.set(UseFlags::GRADIENT, stores_gradient(view));
+        uses.set(UseFlags::READ_OUTSIDE, view.flags.contains(OpFlags::OPAQUE));
+        if !uses.is_empty() {
+            view.inputs.iter().for_each(|input| self.note(input.producer, uses));
         }
     }
 
@@ -261,16 +266,16 @@ fn note_later_uses(earlier: &mut Graph, reader: &Node) {
         let Some(position) = earlier.position(edge.producer) else { continue };
         let producer = &mut earlier.nodes[position];
         let is_replaced = producer.is_replaced_by(edge);
-        producer.fate |= match reader.fate.contains(Fate::GRADIENT) && edge.is_written() {
-            _ if is_replaced => Fate::REPLACED_LATER,
-            true => Fate::ADDED_TO_LATER,
-            false => Fate::READ_LATER,
+        producer.uses |= match reader.uses.contains(UseFlags::GRADIENT) && edge.is_written() {
+            _ if is_replaced => UseFlags::REPLACED_LATER,
+            true => UseFlags::ACCUMULATED_LATER,
+            false => UseFlags::READ_LATER,
         };
         if edge.flags.contains(TensorFlags::REQUIRES_GRAD)
             && reader.needs_gradient()
             && producer.phase == Phase::Forward
         {
-            producer.fate |= Fate::CARRIES_A_GRAPH;
+            producer.uses |= UseFlags::CARRIES_A_GRAPH;
         }
     }
 }

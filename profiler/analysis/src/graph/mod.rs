@@ -1,13 +1,14 @@
-//! The dataflow of one stretch of a run: a step, or what lies between steps.
+//! The dataflow of one interval of a run: a step, or what lies between steps.
 //!
-//! A [`Builder`] adds ops as they come. A graph is closed when its stretch ends, and goes on
-//! learning what becomes of its results until the next one has ended too.
+//! A [`Builder`] adds ops as they come. A graph is closed when its interval ends. It still
+//! records the uses of its results until the next interval has ended too.
 
 mod builder;
 mod device_times;
 pub(crate) mod needs;
 pub(crate) mod typical;
 
+use std::cell::OnceCell;
 use std::ops::Deref;
 
 use dltop_trace::{OpId, StackId};
@@ -16,14 +17,15 @@ use foldhash::HashSet;
 pub(crate) use crate::resolve::{Operand as Edge, SiteKey, Workspace};
 pub(crate) use builder::Builder;
 
-use crate::StepFigures;
 use crate::nesting::{Entries, Level};
 use crate::resolve::ResolvedOp;
 use crate::timeline::Part;
+use crate::{Definitions, StepFigures};
+use needs::Need;
 
-/// A run of ops that is judged together.
+/// A step, or what lies between two steps. Its ops are checked together.
 #[derive(Clone, Default)]
-pub(crate) struct Stretch {
+pub(crate) struct StepInterval {
     pub part: Part,
     /// The loop of which it is a pass, and those around that.
     pub step_loops: Vec<Level>,
@@ -35,37 +37,37 @@ pub(crate) struct Stretch {
     pub peak_bytes: u64,
 }
 
-impl Stretch {
+impl StepInterval {
     pub fn is_step(&self) -> bool {
         self.part != Part::OutsideSteps
     }
 }
 
 bitflags::bitflags! {
-    /// What has become of a result, besides what the edges of its graph show.
+    /// How a result was used, besides what the edges of its graph show.
     #[derive(Clone, Copy, Default)]
-    pub(crate) struct Fate: u16 {
+    pub(crate) struct UseFlags: u16 {
         /// It was handed out, or changed, in a way that no op shows.
         const ESCAPED = 1;
         /// It was read outside the framework.
         const READ_OUTSIDE = 1 << 1;
-        /// An op of the next stretch read it.
+        /// An op of the next interval read it.
         const READ_LATER = 1 << 2;
         /// That op recorded a gradient for it.
         const CARRIES_A_GRAPH = 1 << 3;
-        /// An op of the next stretch wrote all of it anew.
+        /// An op of the next interval wrote all of it anew.
         const REPLACED_LATER = 1 << 4;
         /// A backward pass ran through it.
         const DIFFERENTIATED = 1 << 5;
         /// It was stored as the gradient of a leaf.
         const GRADIENT = 1 << 6;
-        /// It took memory of its own.
-        const TOOK_MEMORY = 1 << 7;
-        /// It is a gradient, and the next stretch added another to it.
-        const ADDED_TO_LATER = 1 << 8;
+        /// It allocated memory of its own.
+        const ALLOCATED = 1 << 7;
+        /// It is a gradient, and the next interval added another to it.
+        const ACCUMULATED_LATER = 1 << 8;
 
         const USED_ELSEWHERE =
-            Self::ESCAPED.bits() | Self::READ_OUTSIDE.bits() | Self::READ_LATER.bits() | Self::ADDED_TO_LATER.bits();
+            Self::ESCAPED.bits() | Self::READ_OUTSIDE.bits() | Self::READ_LATER.bits() | Self::ACCUMULATED_LATER.bits();
     }
 }
 
@@ -78,7 +80,7 @@ pub(crate) struct Node {
     pub backward_ns: u64,
     /// How much of the memory that it allocated is still in use.
     pub held_bytes: u64,
-    pub fate: Fate,
+    pub uses: UseFlags,
     /// Where its result was detached from its graph.
     pub detached_at: Option<StackId>,
 }
@@ -104,7 +106,7 @@ impl Node {
             && self.inputs.iter().filter(|own| own.is_written()).all(covers)
     }
 
-    /// Whether it works on single numbers only, which no one would move.
+    /// Whether it works on single numbers only, which is not worth hoisting.
     pub fn is_trivial(&self) -> bool {
         let elements = self.elements();
         elements == 0 || elements == 1 && self.inputs.iter().all(|each| each.tensor.elements <= 1)
@@ -112,7 +114,7 @@ impl Node {
 
     /// Whether something besides the ops of its graph has used its result, or still may.
     pub fn outlives(&self) -> bool {
-        self.held_bytes > 0 || self.fate.intersects(Fate::USED_ELSEWHERE)
+        self.held_bytes > 0 || self.uses.intersects(UseFlags::USED_ELSEWHERE)
     }
 }
 
@@ -125,7 +127,7 @@ pub(crate) struct Wait {
     pub has_workers: Option<bool>,
 }
 
-/// Memory that an op of an older graph had taken was given back.
+/// Memory that an op of an older graph had allocated was freed.
 pub(crate) struct Release {
     pub op: OpId,
     pub bytes: u64,
@@ -137,34 +139,43 @@ pub(crate) struct Release {
 pub(crate) struct Graph {
     /// In the order of their ids.
     pub nodes: Vec<Node>,
-    pub stretch: Stretch,
-    /// Counts the stretches, from 1.
+    pub interval: StepInterval,
+    /// Counts the intervals, from 1.
     pub number: u64,
-    /// Whether the stretch before it is a step of the same epoch.
+    /// Whether the interval before it is a step of the same epoch.
     pub follows_a_step: bool,
-    /// Whether the stretch after it is a step of the same loop.
+    /// Whether the interval after it is a step of the same loop.
     pub precedes_a_step: bool,
-    /// Whether code ran, here or in the next stretch, that may have read results unseen.
+    /// Whether code ran, here or in the next interval, that may have read results unseen.
     pub has_unseen_reads: bool,
     /// Whether compiled code or a CUDA graph ran in it.
     pub has_hidden_calls: bool,
     pub wait: Wait,
     pub released: Vec<Release>,
-    /// The bytes given back during it that were taken before a trace which starts late.
+    /// The bytes freed during it that were allocated before the start of the trace.
     pub released_from_before: u64,
-    /// The gradients, of this graph or the one before, that were given back during it.
-    pub emptied: HashSet<OpId>,
+    /// The gradients, of this graph or the one before, that were freed during it.
+    pub freed_gradients: HashSet<OpId>,
     /// The ops of older graphs whose results were read outside the framework during it.
     pub read_outside: Vec<OpId>,
     /// For each node, where its part of `reads` ends.
     read_ends: Vec<u32>,
-    /// Positions of a node and of one of its inputs.
-    reads: Vec<(u32, u32)>,
+    /// Every edge within the graph, sorted by the node that it reads.
+    reads: Vec<EdgeIndex>,
+    needs: OnceCell<Vec<Need>>,
+}
+
+/// One input of one node.
+#[derive(Clone, Copy, Default)]
+struct EdgeIndex {
+    reader: u32,
+    input: u32,
 }
 
 impl Graph {
     pub fn position(&self, op: OpId) -> Option<usize> {
-        let (first, last) = (self.nodes.first()?.id, self.nodes.last()?.id);
+        let first = self.nodes.first()?.id;
+        let last = self.nodes.last()?.id;
         if !(first..=last).contains(&op) {
             return None;
         }
@@ -180,16 +191,25 @@ impl Graph {
     ) -> impl ExactSizeIterator<Item = (usize, &Edge)> + Clone {
         let start = position.checked_sub(1).map_or(0, |before| self.read_ends[before]);
         let reads = self.reads[start as usize..self.read_ends[position] as usize].iter();
-        reads.map(|&(node, input)| {
-            (node as usize, &self.nodes[node as usize].inputs[input as usize])
+        reads.map(|&EdgeIndex { reader, input }| {
+            (reader as usize, &self.nodes[reader as usize].inputs[input as usize])
         })
     }
 
+    /// How much of each node's result is needed. It is computed once, so ask only when the next
+    /// interval has ended too.
+    pub fn needs(&self, definitions: &Definitions) -> &[Need] {
+        self.needs.get_or_init(|| needs::of(self, definitions))
+    }
+
+    /// Sorts the edges by their producers, with a counting sort.
     fn index_readers(&mut self) {
         let edges = || {
             self.nodes.iter().zip(0..).flat_map(|(node, reader)| {
                 let inputs = node.inputs.iter().zip(0..);
-                inputs.filter_map(move |(edge, input)| Some((edge.from?, (reader, input))))
+                inputs.filter_map(move |(edge, input)| {
+                    Some((edge.from?, EdgeIndex { reader, input }))
+                })
             })
         };
         let mut next = vec![0_u32; self.nodes.len()];
@@ -198,11 +218,12 @@ impl Graph {
         for count in &mut next {
             total += std::mem::replace(count, total);
         }
-        let mut reads = vec![(0, 0); total as usize];
+        let mut reads = vec![EdgeIndex::default(); total as usize];
         for (from, read) in edges() {
             reads[next[from] as usize] = read;
             next[from] += 1;
         }
-        (self.read_ends, self.reads) = (next, reads);
+        self.read_ends = next;
+        self.reads = reads;
     }
 }

@@ -1,6 +1,6 @@
 //! Keeps a stall out of the savings.
 //!
-//! A busy machine can take the core away in the middle of an op, for thousands of times the op's
+//! A busy machine can preempt a thread in the middle of an op, for thousands of times the op's
 //! own time. No change to the program saves that, so such a call counts as a typical one.
 
 use std::hash::BuildHasher;
@@ -50,7 +50,8 @@ impl Window {
     /// Returns what a call counts as. A stall enters the window too, so that a lasting change soon
     /// becomes typical.
     pub fn add(&mut self, duration_ns: u64) -> u64 {
-        let (mut earlier, calls) = (self.latest_ns, usize::from(self.calls));
+        let mut earlier = self.latest_ns;
+        let calls = usize::from(self.calls);
         self.latest_ns.copy_within(..WINDOW - 1, 1);
         self.latest_ns[0] = duration_ns;
         self.calls = (calls + 1).min(WINDOW) as u8;

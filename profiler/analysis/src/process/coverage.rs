@@ -1,5 +1,6 @@
 //! Whether the rules have seen enough of a part of the run to say that it has no waste.
 
+use dltop_frameworks::layers;
 use dltop_trace::{OpFlags, Phase, TensorFlags};
 
 use crate::definitions::Definitions;
@@ -7,10 +8,11 @@ use crate::graph::{Edge, Graph, Node};
 
 #[derive(Default)]
 pub(super) struct Coverage {
-    /// Whether a stretch had too many ops to be compared whole.
+    /// Whether an interval had too many ops to be compared whole.
     pub was_split: bool,
-    /// Whether some of the model ran where its ops cannot be compared, and some where they can.
+    /// Whether some of the model ran where its ops cannot be compared.
     has_hidden_work: bool,
+    /// Whether some of it ran where they can.
     has_compared_work: bool,
 }
 
@@ -38,9 +40,9 @@ impl Coverage {
 }
 
 /// Whether a node is an op of the model that can be compared. The model's ops read weights, which
-/// are older than the step. So may the loss, in its targets, and the fetch, in its dataset.
+/// are older than the step. A loss's targets and a loader's dataset may be as old, and are no weights.
 fn is_compared_layer(graph: &Graph, node: &Node, definitions: &Definitions) -> bool {
-    let is_in_a_layer = || node.scope.is_some_and(|it| !definitions.name(it).ends_with("Loss"));
+    let is_in_a_layer = || node.scope.is_some_and(|it| !layers::is_loss(&definitions.name(it)));
     let is_a_weight = |edge: &Edge| {
         edge.producer < graph.nodes[0].id
             && !edge.is_written()

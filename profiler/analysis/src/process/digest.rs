@@ -8,12 +8,11 @@ use super::ProcessAnalysis;
 use super::stretches::Steps;
 use crate::profile::{by_op, spans};
 use crate::resolve::Context;
-use crate::rules::imported;
-use crate::rules::judge::{Judge, Scale};
-use crate::rules::repeated_load::Loaded;
-use crate::rules::tally::Longest;
+use crate::rules::{FindingBuilder, Longest, Scale, Shared};
 use crate::timeline::Part;
-use crate::{OpTotal, ProcessSummary, Rule, SpanTotal, StepFigures, Totals, device, text};
+use crate::{
+    Needs, OpTotal, Period, ProcessSummary, Rule, SpanTotal, StepFigures, Totals, device, text,
+};
 
 /// All that is known of a process.
 #[derive(Clone)]
@@ -24,7 +23,8 @@ pub(crate) struct Digest {
     pub spans: Vec<SpanTotal>,
     pub sources: Vec<(Arc<str>, Arc<str>)>,
     pub blind_spots: Vec<&'static str>,
-    pub loaded: Vec<Loaded>,
+    /// What the rules that compare processes keep of it.
+    pub shared: Shared,
     /// When its recording began and ended, in nanoseconds since 1970.
     pub life: (u64, u64),
 }
@@ -35,7 +35,7 @@ impl Digest {
         other.process.findings.iter().all(has)
     }
 
-    /// Takes over what another process adds to the totals of the run.
+    /// Adds the counts of a process that is dropped from the list.
     pub fn add_counts(&mut self, other: &Self) {
         self.totals.add(other.totals);
         self.ops = by_op::merge(self.ops.iter().chain(&other.ops));
@@ -57,7 +57,8 @@ impl ProcessAnalysis {
         let Context { process, definitions, .. } = context;
         let (part, measured_steps) = Part::measured(self.steps.captured, self.steps.warming_up);
         let sees = process.sees;
-        let waste = self.repeats.waste(part);
+        let repeats = self.detectors.repeats();
+        let waste = repeats.waste(part);
         let measured = StepFigures {
             redundant_ops: waste.ops,
             avoidable_ns: waste.paid_ns,
@@ -71,19 +72,23 @@ impl ProcessAnalysis {
             pid: process.pid,
             sees,
             part,
-            period: if is_a_worker_without_steps { "worker" } else { "step" },
+            period: if is_a_worker_without_steps { Period::Worker } else { Period::Step },
             step_loops: step_loops.clone(),
             duration_ns,
             peak_bytes: context.peak_bytes,
         };
-        let mut judge = Judge::new(definitions, &scale);
-        let mut findings = self.repeats.findings(&mut judge);
-        findings.extend(self.parts[part as usize].detectors.findings(&mut judge));
-        findings.extend(self.nans.finding(process.pid));
-        imported::qualify(&mut findings, sees, measured.per(measured_steps));
+        let mut builder = FindingBuilder::new(definitions, &scale);
+        let mut findings = self.detectors.findings(&mut builder);
         let dilution = self.dilution(measured_steps, duration_ns);
-        findings.iter_mut().for_each(|finding| finding.dilution = dilution);
-        let unjudged = self.unjudged(part).chain(std::mem::take(&mut judge.unjudged)).collect();
+        let result_bytes = measured.per(measured_steps).result_bytes.max(1);
+        for finding in &mut findings {
+            finding.dilution = dilution;
+            // A trace with no times can only rank findings by their bytes.
+            if sees.contains(Sees::IMPORTED | Sees::UNTIMED) {
+                finding.memory_share = (finding.redundant_bytes / result_bytes as f64).min(1.0);
+            }
+        }
+        let unchecked = self.unchecked(part).chain(builder.unchecked).collect();
         let device = sees.contains(Sees::KERNELS).then(|| self.device.summary(part, definitions));
         let mut whole = self.current.figures;
         self.parts.iter().for_each(|part| whole.add(&part.figures));
@@ -91,9 +96,10 @@ impl ProcessAnalysis {
         let ops = self.profiler.ops(&waste.ops_by_name, definitions);
         let redundant_ops = waste.ops_by_name.values().sum();
         let spans = self.profiler.spans(context);
-        let rule_at = |site| self.repeats.rule_at(site, part);
-        let mut profile = self.profiler.profile(part, rule_at, context);
-        profile.first_step_ns.take_if(|_| self.starts_late);
+        let mut profile = self.profiler.profile(part, |site| repeats.waste_at(site, part), context);
+        if self.starts_late {
+            profile.first_step_ns = None;
+        }
         Digest {
             totals: Totals {
                 ops: ops.iter().map(|op| op.calls).sum::<u64>() + self.profiler.namesakes(),
@@ -103,9 +109,9 @@ impl ProcessAnalysis {
             },
             ops,
             sources: definitions.user_sources(),
-            blind_spots: self.blind_spots(!spans.is_empty()).chain(judge.blind_spots).collect(),
+            blind_spots: self.blind_spots(!spans.is_empty()).chain(builder.blind_spots).collect(),
             spans,
-            loaded: self.loads.list(definitions),
+            shared: self.detectors.share(part, definitions),
             life: (began, began.saturating_add(self.last_seen.0)),
             process: ProcessSummary {
                 stream: self.stream,
@@ -118,7 +124,7 @@ impl ProcessAnalysis {
                 steps: self.steps.captured + self.steps.skipped.steps,
                 skipped: self.steps.skipped,
                 is_sampled: self.is_sampled,
-                watches_nan: self.nans.is_watched,
+                watches_nan: self.watches_nan,
                 measured_steps,
                 measured,
                 step_loops,
@@ -126,7 +132,7 @@ impl ProcessAnalysis {
                 peak_bytes: sees.contains(Sees::ALLOCATIONS).then_some(context.peak_bytes),
                 measured_peak_bytes: self.parts[part as usize].peak_bytes,
                 findings,
-                unjudged,
+                unchecked,
                 device,
                 timeline: self.steps.timeline.iter().copied().collect(),
                 metrics: self.reported.metrics(),
@@ -144,12 +150,11 @@ impl ProcessAnalysis {
     }
 
     /// The rules that read the model's ops, if those could not all be compared.
-    fn unjudged(&self, part: Part) -> impl Iterator<Item = (Rule, &'static str)> {
-        let overflow = self.repeats.overflowed.then_some("the program has too many call stacks");
+    fn unchecked(&self, part: Part) -> impl Iterator<Item = (Rule, &'static str)> {
+        let overflowed = self.detectors.repeats().overflowed;
+        let overflow = overflowed.then_some("the program has too many call stacks");
         let gap = self.parts[part as usize].coverage.gap().or(overflow);
-        let needs_no_ops = [Rule::RepeatedLoad, Rule::InputWait, Rule::NanOrigin];
-        let rules = Rule::ALL.iter().filter(move |rule| !needs_no_ops.contains(rule));
-        rules.filter_map(move |&rule| Some((rule, gap?)))
+        Rule::all().filter(|rule| rule.needs(Needs::OPS)).filter_map(move |rule| Some((rule, gap?)))
     }
 
     fn blind_spots(&self, has_spans: bool) -> impl Iterator<Item = &'static str> {
@@ -161,7 +166,7 @@ impl ProcessAnalysis {
         let Steps { captured, warming_up, skipped, .. } = self.steps;
         let spots = [
             (skipped.steps > 0 && (1..=warming_up).contains(&captured), warm_up),
-            (self.repeats.overflowed, sites),
+            (self.detectors.repeats().overflowed, sites),
             (self.has_long_steps, steps),
             (has_spans, spans::BLIND_SPOT),
         ];

@@ -10,7 +10,7 @@ mod stretches;
 
 use std::mem;
 
-use dltop_trace::{EscapeKind, Heap, MarkKind, OpFlags, Phase, RangeKind, StreamId, Timestamp};
+use dltop_trace::{Heap, MarkKind, OpFlags, Phase, RangeKind, StreamId, Timestamp};
 
 pub(crate) use digest::Digest;
 
@@ -19,9 +19,6 @@ use crate::graph::Builder;
 use crate::profile::Profiler;
 use crate::resolve::{Context, Event, MemoryChange, MemoryEvent, ResolvedOp};
 use crate::rules::Detectors;
-use crate::rules::nan_origin::NanOrigins;
-use crate::rules::repeated_load::Loads;
-use crate::rules::repeats::Repeats;
 use crate::timeline::Part;
 use crate::{Options, Step, StepFigures};
 use coverage::Coverage;
@@ -33,7 +30,6 @@ use stretches::Steps;
 struct PartOfRun {
     figures: StepFigures,
     peak_bytes: u64,
-    detectors: Detectors,
     coverage: Coverage,
 }
 
@@ -44,9 +40,7 @@ pub(crate) struct ProcessAnalysis {
     profiler: Profiler,
     device: Tracker,
     graphs: Builder,
-    repeats: Repeats,
-    loads: Loads,
-    nans: NanOrigins,
+    detectors: Detectors,
     /// The figures of the interval under way, which may prove to be no step.
     current: Step,
     /// When the first op of that interval started, and when its last one ended.
@@ -56,6 +50,7 @@ pub(crate) struct ProcessAnalysis {
     parts: [PartOfRun; 3],
     reported: Reported,
     is_sampled: bool,
+    watches_nan: bool,
     starts_late: bool,
     has_long_steps: bool,
     /// Whether it is a pool's worker that has run no op since it finished a task.
@@ -80,7 +75,8 @@ impl ProcessAnalysis {
     pub fn feed(&mut self, event: Event, context: &Context) {
         self.profiler.observe(&event, context);
         self.graphs.observe(&event, context);
-        self.nans.observe(&event, context);
+        let part = context.step.map_or(Part::OutsideSteps, |_| self.step_part());
+        self.detectors.event(&event, part, context);
         self.device.observe(&event);
         let definitions = &context.definitions;
         match event {
@@ -90,15 +86,7 @@ impl ProcessAnalysis {
                 let input_ns = &mut self.current.figures.input_ns;
                 *input_ns = input_ns.saturating_add(range.duration_ns);
             }
-            Event::Escape(escape) if escape.kind != EscapeKind::Read => {
-                self.repeats.used_otherwise(escape.producer);
-            }
-            Event::Load(load) => {
-                self.last_seen = self.last_seen.max(load.start);
-                let part = context.step.map_or(Part::OutsideSteps, |_| self.step_part());
-                self.loads.add(&load, part, definitions);
-            }
-            Event::FirstUse(used) => self.loads.used(used.resource),
+            Event::Load(load) => self.last_seen = self.last_seen.max(load.start),
             Event::Mark(mark) if mark.kind == MarkKind::TaskDone => self.is_between_tasks = true,
             Event::Metric(it) => self.reported.metric(definitions.name(it.name), it.value),
             Event::Switch(it) => self.reported.switch(definitions.name(it.name), it.on),
@@ -124,6 +112,7 @@ impl ProcessAnalysis {
 
     fn add_op(&mut self, op: ResolvedOp, context: &Context) {
         self.is_between_tasks = false;
+        self.watches_nan |= op.measured.is_some();
         let figures = &mut self.current.figures;
         figures.working_ops += u64::from(op.is_work());
         figures.result_bytes = figures.result_bytes.saturating_add(op.result_bytes());

@@ -6,10 +6,10 @@ use std::mem;
 use dltop_trace::Skipped;
 
 use super::{PartOfRun, ProcessAnalysis};
-use crate::graph::{Graph, Stretch};
+use crate::graph::StepInterval;
 use crate::resolve::{Context, FinishedStep, SkippedSteps};
 use crate::timeline::{self, Part, StepLoops};
-use crate::{Definitions, Step, StepFigures, StepLoop};
+use crate::{Step, StepFigures, StepLoop};
 
 /// The steps so far.
 #[derive(Default)]
@@ -26,15 +26,15 @@ impl ProcessAnalysis {
     /// What came before a gap proves nothing about what comes after.
     pub(super) fn gap(&mut self, context: &Context) {
         self.end_outside(context);
-        self.repeats.forget();
+        self.detectors.gap();
         let (last, since) = self.graphs.forget();
         if let Some(graph) = last {
-            self.review(&graph, &context.definitions);
+            self.detectors.check(&graph, &context.definitions);
         }
-        self.parts[Part::LaterSteps as usize].detectors.glance(&since);
+        self.detectors.observe(&since);
     }
 
-    /// Settles a stretch that has more ops than a graph holds. A step goes on in another part.
+    /// Settles an interval that has more ops than a graph holds. A step goes on in another part.
     pub(super) fn end_long_stretch(&mut self, context: &Context) {
         if context.step.is_none() {
             self.parts[Part::OutsideSteps as usize].coverage.was_split = true;
@@ -43,13 +43,17 @@ impl ProcessAnalysis {
         self.has_long_steps = true;
         let (part, step_loop) = (self.step_part(), self.steps.loops.latest());
         self.parts[part as usize].coverage.was_split = true;
-        let stretch =
-            Stretch { part, step_loop, figures: self.current.figures, ..Stretch::default() };
-        let (graph, _) = self.graphs.close(stretch);
-        self.repeats.settle(graph, &context.definitions);
-        self.current.figures = graph.stretch.figures;
-        self.profiler.count_redundant(part, &self.repeats.latest);
-        self.repeats.forget();
+        let interval = StepInterval {
+            part,
+            step_loop,
+            figures: self.current.figures,
+            ..StepInterval::default()
+        };
+        let (graph, _) = self.graphs.close(interval);
+        self.detectors.interval_ended(graph, &context.definitions);
+        self.current.figures = graph.interval.figures;
+        self.profiler.count_redundant(part, &self.detectors.repeats().latest);
+        self.detectors.gap();
         self.graphs.forget();
     }
 
@@ -58,7 +62,7 @@ impl ProcessAnalysis {
         match self.span {
             Some((start, end)) => {
                 self.current.figures.duration_ns = end.ns_since(start);
-                self.settle(Stretch::default(), context);
+                self.settle(StepInterval::default(), context);
             }
             None => {
                 self.graphs.skip_idle_stretch();
@@ -114,16 +118,16 @@ impl ProcessAnalysis {
         }
         self.current.index = step.index;
         self.current.figures.duration_ns = step.duration_ns;
-        let stretch = Stretch {
+        let interval = StepInterval {
             part: self.step_part(),
             step_loop: self.steps.loops.number(&step.loops),
             step_loops: step.loops,
             stack: step.stack,
-            ..Stretch::default()
+            ..StepInterval::default()
         };
-        self.steps.warming_up += u64::from(stretch.part == Part::WarmUp);
-        self.device.step(step.index, stretch.part, step.end);
-        let step = self.settle(stretch, context);
+        self.steps.warming_up += u64::from(interval.part == Part::WarmUp);
+        self.device.step(step.index, interval.part, step.end);
+        let step = self.settle(interval, context);
         self.profiler.count_step(&step.figures, &self.reported.switches);
         timeline::append(&mut self.steps.timeline, step);
         self.steps.captured += 1;
@@ -137,7 +141,7 @@ impl ProcessAnalysis {
             self.parts[Part::OutsideSteps as usize].figures.add(&figures);
         }
         self.steps = Steps::default();
-        self.repeats.discount_steps();
+        self.detectors.withdraw_steps();
         self.device.discount_steps();
     }
 
@@ -149,40 +153,28 @@ impl ProcessAnalysis {
         }
     }
 
-    fn settle(&mut self, stretch: Stretch, context: &Context) -> Step {
+    fn settle(&mut self, interval: StepInterval, context: &Context) -> Step {
         self.span = None;
         let next = Step { peak_bytes: context.live_bytes, ..Step::default() };
         let mut step = mem::replace(&mut self.current, next);
-        let Stretch { part, step_loop, .. } = stretch;
-        let (graph, before) = self.graphs.close(Stretch {
+        let StepInterval { part, step_loop, .. } = interval;
+        let (graph, before) = self.graphs.close(StepInterval {
             figures: step.figures,
             peak_bytes: step.peak_bytes,
-            ..stretch
+            ..interval
         });
-        self.repeats.settle(graph, &context.definitions);
-        step.figures = graph.stretch.figures;
+        self.detectors.interval_ended(graph, &context.definitions);
+        step.figures = graph.interval.figures;
         self.parts[part as usize].coverage.note(graph, &context.definitions);
         if let Some(before) = before {
-            self.review(&before, &context.definitions);
+            self.detectors.check(&before, &context.definitions);
         }
         let of_run = &mut self.parts[part as usize];
         of_run.figures.add(&step.figures);
         of_run.peak_bytes = of_run.peak_bytes.max(step.peak_bytes);
         self.steps.loops.count(step_loop, part, &step.figures);
-        self.profiler.count_redundant(part, &self.repeats.latest);
+        self.profiler.count_redundant(part, &self.detectors.repeats().latest);
         self.profiler.close_interval(part, step.index, context);
         Step { live_bytes: context.live_bytes, ..step }
-    }
-
-    /// Shows the rules a graph that will learn no more.
-    fn review(&mut self, graph: &Graph, definitions: &Definitions) {
-        let later = &mut self.parts[Part::LaterSteps as usize].detectors;
-        if !graph.stretch.is_step() {
-            later.glance(graph);
-        }
-        if graph.stretch.part != Part::LaterSteps {
-            later.note_callers(graph, definitions);
-        }
-        self.parts[graph.stretch.part as usize].detectors.review(graph, definitions);
     }
 }

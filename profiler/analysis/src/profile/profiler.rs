@@ -13,8 +13,9 @@ use super::redundant::{Redundant, RepeatCounts};
 use super::table::{RowKey, Table};
 use super::{Granularity, LoadCost, Profile, Setting, by_op, settings, spans};
 use crate::resolve::{BlockOwner, Context, Event, MemoryChange, MemoryEvent, ResolvedOp, SiteKey};
+use crate::rules::Repeat;
 use crate::timeline::Part;
-use crate::{Definitions, OpTotal, Rule, SpanTotal, StepFigures};
+use crate::{Definitions, OpTotal, SpanTotal, StepFigures};
 
 const MAX_LOADS: usize = 256;
 /// A kernel whose op is further back than this counts for no row.
@@ -89,10 +90,10 @@ impl Profiler {
     }
 
     /// Counts the redundant ops of a graph, each with whether it repeats an op of the step before.
-    pub fn count_redundant(&mut self, part: Part, ops: &[(OpId, bool)]) {
-        for &(op, is_across) in ops {
+    pub fn count_redundant(&mut self, part: Part, ops: &[(OpId, Repeat)]) {
+        for &(op, repeat) in ops {
             if let Some(rows) = self.rows_of(op) {
-                self.redundant.count(op, rows, part, is_across);
+                self.redundant.count(op, rows, part, repeat);
             }
         }
         self.redundant.close_interval();
@@ -128,11 +129,11 @@ impl Profiler {
         spans::list(&self.table, context)
     }
 
-    /// `rule_at` gives the rule under which a site's repeats are waste, if they are.
+    /// `waste_at` says which of a site's repeats are waste, if any are.
     pub fn profile(
         &self,
         measured: Part,
-        rule_at: impl Fn(SiteKey) -> Option<Rule>,
+        waste_at: impl Fn(SiteKey) -> Option<Repeat>,
         context: &Context,
     ) -> Profile {
         let definitions = &context.definitions;
@@ -143,7 +144,7 @@ impl Profiler {
         };
         let wasted = |site: usize, counts: &RepeatCounts| {
             let RowKey { op, stack, .. } = self.table.rows[site].key;
-            counts.wasted(stack.and_then(|stack| rule_at(SiteKey { stack, op })), measured)
+            counts.wasted(stack.and_then(|stack| waste_at(SiteKey { stack, op })), measured)
         };
         for (rows, counts) in &self.redundant.by_rows {
             let count = wasted(rows.site, counts);

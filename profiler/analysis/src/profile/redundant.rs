@@ -4,8 +4,8 @@ use dltop_trace::{NameId, OpId};
 use foldhash::HashMap;
 
 use super::profiler::Rows;
-use crate::Rule;
 use crate::resolve::{NestedOp, ResolvedOp};
+use crate::rules::Repeat;
 use crate::timeline::Part;
 
 const MAX_ROWS: usize = 1 << 16;
@@ -19,21 +19,24 @@ pub(super) struct RepeatCounts {
 }
 
 impl RepeatCounts {
-    /// The repeats that are waste, if the site has a finding of this rule.
-    pub fn wasted(&self, rule: Option<Rule>, measured: Part) -> u64 {
+    /// The repeats that are waste, if the site has a finding of this kind.
+    pub fn wasted(&self, waste: Option<Repeat>, measured: Part) -> u64 {
         let sum = |&[outside, warm_up, later]: &[u64; 3]| match measured {
             Part::OutsideSteps => outside,
             _ => warm_up + later,
         };
-        match rule {
-            Some(Rule::StepInvariant) => sum(&self.within_a_step) + sum(&self.across_steps),
-            Some(_) => sum(&self.within_a_step),
+        match waste {
+            Some(Repeat::AcrossSteps) => sum(&self.within_a_step) + sum(&self.across_steps),
+            Some(Repeat::WithinStep) => sum(&self.within_a_step),
             None => 0,
         }
     }
 
-    fn count(&mut self, part: Part, is_across: bool) {
-        let counts = if is_across { &mut self.across_steps } else { &mut self.within_a_step };
+    fn count(&mut self, part: Part, repeat: Repeat) {
+        let counts = match repeat {
+            Repeat::WithinStep => &mut self.within_a_step,
+            Repeat::AcrossSteps => &mut self.across_steps,
+        };
         counts[part as usize] += 1;
     }
 }
@@ -70,13 +73,13 @@ impl Redundant {
     }
 
     /// Counts a redundant op of the interval that is ending.
-    pub fn count(&mut self, op: OpId, rows: Rows, part: Part, is_across: bool) {
+    pub fn count(&mut self, op: OpId, rows: Rows, part: Part, repeat: Repeat) {
         if self.by_rows.len() == MAX_ROWS && !self.by_rows.contains_key(&rows) {
             return;
         }
-        self.by_rows.entry(rows).or_default().count(part, is_across);
+        self.by_rows.entry(rows).or_default().count(part, repeat);
         for &name in self.inside_repeats.get(&op).into_iter().flatten() {
-            self.inner.entry((rows.site, name)).or_default().count(part, is_across);
+            self.inner.entry((rows.site, name)).or_default().count(part, repeat);
         }
     }
 

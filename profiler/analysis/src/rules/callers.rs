@@ -11,12 +11,12 @@ use foldhash::fast::FixedState;
 
 use crate::definitions::Definitions;
 
-/// The paths of calls that a change to a line would break.
+/// The call paths that a change to a line would break.
 #[derive(Default)]
 pub(super) struct Callers {
-    /// By the hash of a path's innermost frames, that of the whole path, or `None` if several
-    /// paths end so.
-    endings: HashMap<u64, Option<u64>>,
+    /// Maps the hash of a path's innermost frames to the hash of the whole path, or to `None` if
+    /// several paths end in those frames.
+    suffixes: HashMap<u64, Option<u64>>,
 }
 
 impl Callers {
@@ -27,31 +27,33 @@ impl Callers {
     ) -> Self {
         let mut callers = Self::default();
         for stack in stacks.filter(|&stack| is_comparable(stack, definitions, sees)) {
-            let whole = endings(stack, definitions).last().map(|(hash, _)| hash);
-            for (ending, _) in endings(stack, definitions) {
-                let known = callers.endings.entry(ending).or_insert(whole);
-                known.take_if(|other| Some(*other) != whole);
+            let whole = suffixes(stack, definitions).last().map(|(hash, _)| hash);
+            for (suffix, _) in suffixes(stack, definitions) {
+                let known = callers.suffixes.entry(suffix).or_insert(whole);
+                if *known != whole {
+                    *known = None;
+                }
             }
         }
         callers
     }
 
-    /// The innermost frame of `stack` that none of the other paths reaches the line through. It is
-    /// `None` if that is the line itself, or if no frame tells them apart.
+    /// The innermost frame of `stack` through which none of the other paths reaches the line.
+    /// `None` if that frame is the line itself, or if no frame tells the paths apart.
     pub fn parting_frame(&self, stack: StackId, definitions: &Definitions) -> Option<Frame> {
-        if self.endings.is_empty() {
+        if self.suffixes.is_empty() {
             return None;
         }
-        let whole = endings(stack, definitions).last().map(|(hash, _)| hash);
-        let is_shared = |ending| self.endings.get(&ending).is_some_and(|other| *other != whole);
-        let mut frames = endings(stack, definitions).enumerate();
-        let (depth, (_, frame)) = frames.find(|(_, (ending, _))| !is_shared(*ending))?;
+        let whole = suffixes(stack, definitions).last().map(|(hash, _)| hash);
+        let is_shared = |suffix| self.suffixes.get(&suffix).is_some_and(|other| *other != whole);
+        let mut frames = suffixes(stack, definitions).enumerate();
+        let (depth, (_, frame)) = frames.find(|(_, (suffix, _))| !is_shared(*suffix))?;
         (depth > 0).then_some(*frame)
     }
 }
 
-/// Another tool's line may stand for a whole function, and the runtime gives some stacks by their
-/// innermost frame alone.
+/// Whether a stack shows its callers. In another tool's trace a line may stand for a whole function,
+/// and the runtime records only the innermost frame of some stacks.
 fn is_comparable(stack: StackId, definitions: &Definitions, sees: Sees) -> bool {
     !sees.contains(Sees::IMPORTED)
         && (sees.contains(Sees::WHOLE_STACKS) || definitions.frames(Some(stack)).nth(1).is_some())
@@ -59,7 +61,7 @@ fn is_comparable(stack: StackId, definitions: &Definitions, sees: Sees) -> bool 
 
 /// Each frame outside the framework, innermost first, with a hash of the path from it to the line.
 /// The line's own column is left out, as all of its ops have the same callers.
-fn endings(stack: StackId, definitions: &Definitions) -> impl Iterator<Item = (u64, &Frame)> {
+fn suffixes(stack: StackId, definitions: &Definitions) -> impl Iterator<Item = (u64, &Frame)> {
     definitions.own_frames(Some(stack)).scan(None, |inner: &mut Option<u64>, frame| {
         let at = frame.location;
         let hash = FixedState::default().hash_one((at.file, at.line, inner.zip(Some(at.column))));

@@ -2,14 +2,15 @@
 
 use dltop_trace::{OpFlags, Phase, TensorFlags, ValueId};
 use foldhash::{HashMap, HashSet};
+use serde::Serialize;
 
-use super::Detector;
-use super::judge::Judge;
-use super::repeats::LEAST_COMPARABLE_STEPS;
+use super::repeats::{MIN_COMPARABLE_STEPS, STEP_INVARIANT};
 use super::tally::{Cause, Cost};
+use super::{Detector, FindingBuilder, Rule};
 use crate::definitions::{Definitions, Tensor};
-use crate::graph::Graph;
-use crate::{Advice, Finding, Remedy, Rule, text};
+use crate::finding::Details;
+use crate::graph::{Edge, Graph};
+use crate::{Advice, Finding, Remedy, text};
 
 #[derive(Default)]
 pub(super) struct FrozenCasts {
@@ -19,44 +20,40 @@ pub(super) struct FrozenCasts {
 }
 
 impl Detector for FrozenCasts {
-    fn can_judge(&self, graph: &Graph) -> bool {
-        graph.stretch.is_step()
+    /// The detector of repeats registers `step-invariant`.
+    const RULES: &[Rule] = &[];
+    type Shared = ();
+
+    fn can_check(&self, graph: &Graph) -> bool {
+        graph.interval.is_step()
     }
 
-    fn review(&mut self, graph: &Graph, _: &Definitions) {
-        let trains = graph.nodes.iter().any(|node| node.phase == Phase::Backward);
-        let mut this_step = HashMap::default();
+    fn check(&mut self, graph: &Graph, _: &Definitions) {
         if !graph.nodes.iter().flat_map(|node| &node.inputs).any(|edge| edge.cast_ns > 0) {
             return;
         }
-        // A weight that is also used in its own type has to keep that.
-        let width = |tensor: &Tensor| tensor.bytes / tensor.elements.max(1);
-        let uses =
-            graph.nodes.iter().flat_map(|node| node.inputs.iter().map(move |edge| (node, edge)));
-        let uncast = uses.filter(|(node, edge)| {
-            edge.cast_ns == 0
-                && node.outputs.iter().all(|(result, _)| width(result) >= width(&edge.tensor))
-        });
-        let needed_as_they_are: HashSet<_> = uncast.map(|(_, edge)| edge.value).collect();
-        for node in
-            graph.nodes.iter().filter(|node| node.scope.is_some() && node.phase == Phase::Forward)
-        {
-            // A module's weights follow its input, and no op of the step has made them.
-            let weights = node.inputs.iter().skip(1).filter(|edge| {
-                edge.cast_ns > 0 && edge.from.is_none() && !needed_as_they_are.contains(&edge.value)
-            });
-            for weight in
-                weights.filter(|edge| !(trains && edge.flags.contains(TensorFlags::REQUIRES_GRAD)))
-            {
+        let trains = graph.nodes.iter().any(|node| node.phase == Phase::Backward);
+        let used_uncast = values_used_uncast(graph);
+        let is_frozen_and_cast = |edge: &&Edge| {
+            let is_trained = trains && edge.flags.contains(TensorFlags::REQUIRES_GRAD);
+            edge.cast_ns > 0
+                && edge.from.is_none()
+                && !is_trained
+                && !used_uncast.contains(&edge.value)
+        };
+        let mut this_step = HashMap::default();
+        for node in &graph.nodes {
+            if node.scope.is_none() || node.phase != Phase::Forward {
+                continue;
+            }
+            // A module's op takes its input first and its weights after that.
+            for weight in node.inputs.iter().skip(1).filter(is_frozen_and_cast) {
                 this_step.insert(weight.value, weight.tensor.bytes);
                 if self.last_step.contains_key(&weight.value)
                     && !node.flags.contains(OpFlags::REFUTED)
                 {
-                    self.cause.charge(
-                        graph,
-                        node,
-                        Cost::paid(weight.cast_ns.min(node.duration_ns), weight.tensor.bytes / 2),
-                    );
+                    let cast_ns = weight.cast_ns.min(node.duration_ns);
+                    self.cause.charge(graph, node, Cost::paid(cast_ns, weight.tensor.bytes / 2));
                 }
             }
         }
@@ -65,46 +62,62 @@ impl Detector for FrozenCasts {
         }
     }
 
-    fn findings(&self, judge: &mut Judge<'_>) -> Vec<Finding> {
-        let (repeated, steps) = (self.cause.steps.count, judge.basis.steps(self.cause.step_loop));
-        if repeated < LEAST_COMPARABLE_STEPS || repeated + 1 < steps {
+    fn findings(&self, builder: &mut FindingBuilder<'_>) -> Vec<Finding> {
+        let repeated = self.cause.steps.count;
+        let checked_steps = builder.basis.steps(self.cause.step_loop);
+        if repeated < MIN_COMPARABLE_STEPS || repeated + 1 < checked_steps {
             return Vec::new();
         }
-        let Some(mut finding) = judge.finding(Rule::StepInvariant, &self.cause) else {
+        let weight_bytes = self.last_step.values().copied().fold(0, u64::saturating_add);
+        let details = Casts { weight_bytes, checked_steps };
+        let Some(mut finding) = builder.finding(STEP_INVARIANT, &self.cause, details) else {
             return Vec::new();
         };
         // The first step's casts could not be compared, and were waste as well.
-        let all = steps as f64 / repeated as f64;
-        for figure in [
-            &mut finding.share,
-            &mut finding.paid_ns,
-            &mut finding.redundant_ops,
-            &mut finding.redundant_bytes,
-        ] {
-            *figure *= all;
+        let factor = checked_steps as f64 / repeated as f64;
+        finding.share *= factor;
+        finding.paid_ns *= factor;
+        finding.redundant_ops *= factor;
+        finding.redundant_bytes *= factor;
+        vec![Finding { remedy: Remedy::CastWeights, ..finding }]
+    }
+}
+
+/// The values that some op uses at their full precision, which they must therefore keep.
+fn values_used_uncast(graph: &Graph) -> HashSet<ValueId> {
+    let element_bytes = |tensor: &Tensor| tensor.bytes / tensor.elements.max(1);
+    let mut values = HashSet::default();
+    for node in &graph.nodes {
+        for edge in node.inputs.iter().filter(|edge| edge.cast_ns == 0) {
+            let width = element_bytes(&edge.tensor);
+            if node.outputs.iter().all(|(result, _)| element_bytes(result) >= width) {
+                values.insert(edge.value);
+            }
         }
-        let size = text::bytes(
-            self.last_step.values().fold(0, |sum, bytes| bytes.saturating_add(sum)) as f64,
+    }
+    values
+}
+
+#[derive(Debug, Serialize)]
+struct Casts {
+    /// The size of the weights that are cast in each step.
+    weight_bytes: u64,
+    checked_steps: u64,
+}
+
+impl Details for Casts {
+    fn advice(&self, finding: &Finding) -> Advice {
+        let size = text::bytes(self.weight_bytes as f64);
+        let steps = text::plural(self.checked_steps, "step");
+        let title = format!("autocast converts {size} of unchanged weights in every step");
+        let suggestion = format!(
+            "cast these layers' frozen weights to autocast's type once, as in `{}`, and leave \
+             normalisation layers as they are",
+            finding.framework().idioms().cast_layer
         );
-        let advice = Advice {
-            title: format!("autocast converts {size} of unchanged weights in every step"),
-            label: "its weights are cast again on each call".to_owned(),
-            suggestion: "cast these layers' frozen weights to autocast's type once, as in \
-                         `layer.to(torch.bfloat16)`, and leave normalisation layers as they are"
-                .to_owned(),
-            hint: "cast the frozen weights once".to_owned(),
-            notes: vec![
-                (
-                    "evidence",
-                    format!(
-                        "no op wrote them in {}; bytes were not compared",
-                        text::plural(steps, "step")
-                    ),
-                ),
-                ("assumes", "they are not trained later, nor used outside autocast".to_owned()),
-            ],
-            ..Advice::default()
-        };
-        vec![Finding { remedy: Remedy::Keep, advice, ..finding }]
+        Advice::new(title, "its weights are cast again on each call")
+            .help("cast the frozen weights once", suggestion)
+            .note("evidence", format!("no op wrote them in {steps}; bytes were not compared"))
+            .note("assumes", "they are not trained later, nor used outside autocast")
     }
 }

@@ -4,18 +4,22 @@ use std::collections::BTreeMap;
 
 use dltop_trace::{OpFlags, Phase, StackId};
 use foldhash::HashSet;
+use serde::Serialize;
 
-use super::judge::Judge;
 use super::tally::{self, Cause, Cost, Line};
-use super::{Detector, Page};
+use super::{Detector, FindingBuilder, Page, Rule, Spec};
 use crate::definitions::Definitions;
+use crate::finding::Details;
 use crate::graph::{Graph, Node};
 use crate::nesting::{self, Level};
-use crate::{Advice, Finding, Remedy, Rule, text};
+use crate::{Advice, Finding, Remedy, text};
 
-pub(super) const PAGE: Page = Page {
+const RULE: Rule = Rule(&Spec::new(PAGE));
+
+const PAGE: Page = Page {
     name: "host-sync",
     about: "Many numbers are read from the device one by one.",
+    needs: "One step",
     fires: "A loop inside the step, or a run of lines, reads six numbers or more by `item`, `float` \
             or a test, and none needs an earlier one. On a GPU each read waits for all the \
             work queued before it.",
@@ -28,10 +32,10 @@ pub(super) const PAGE: Page = Page {
     after: "squared = torch.stack([g.norm() for g in grads]).square().sum().item()",
 };
 
-const LEAST_READS: usize = 6;
+const MIN_READS: usize = 6;
 
 #[derive(Default)]
-struct Detail {
+struct State {
     the_loop: Option<Level>,
     is_on_host: bool,
 }
@@ -43,49 +47,48 @@ struct Sources {
     earlier_pass: bool,
     /// Some pass takes a new tensor from the program, which may hold a number that it has read.
     program: bool,
-    /// They sum up data, and are not counters or random draws.
+    /// The numbers are computed from data, and are not counters or random draws.
     data: bool,
 }
 
 #[derive(Default)]
 pub(super) struct HostSyncs {
-    causes: BTreeMap<Line, Cause<Detail>>,
+    causes: BTreeMap<Line, Cause<State>>,
     has_a_device: bool,
 }
 
 impl Detector for HostSyncs {
-    fn can_judge(&self, graph: &Graph) -> bool {
-        graph.stretch.is_step()
+    const RULES: &[Rule] = &[RULE];
+    type Shared = ();
+
+    fn can_check(&self, graph: &Graph) -> bool {
+        graph.interval.is_step()
     }
 
-    fn review(&mut self, graph: &Graph, definitions: &Definitions) {
+    fn check(&mut self, graph: &Graph, definitions: &Definitions) {
         let mut by_site = BTreeMap::<_, Vec<usize>>::new();
         for (position, node) in graph.nodes.iter().enumerate() {
             self.has_a_device |= !node.is_on_host();
-            let is_own = || {
-                node.phase == Phase::Forward
-                    || node.phase == Phase::Optimizer
-                        && !definitions.is_inside_framework(node.stack)
-            };
-            if let Some(site) =
-                node.site().filter(|_| node.flags.contains(OpFlags::HOST_READ) && is_own())
+            if node.flags.contains(OpFlags::HOST_READ)
+                && is_the_programs_own(node, definitions)
+                && let Some(site) = node.site()
             {
                 by_site.entry(site).or_default().push(position);
             }
         }
-        // The reads that a function makes a few to a line.
-        let mut in_a_row = BTreeMap::<_, Vec<usize>>::new();
+        // A function may also make many reads with no loop, a few on each line.
+        let mut by_function = BTreeMap::<_, Vec<usize>>::new();
         for (site, reads) in by_site {
-            let frame = definitions.own_frames(Some(site.stack)).next().copied();
-            if reads.len() >= LEAST_READS {
-                self.review_loop(graph, site.stack, &reads, definitions);
-            } else if let Some(frame) =
-                frame.filter(|_| !is_a_test(&graph.nodes[reads[0]], definitions))
+            if reads.len() >= MIN_READS {
+                self.check_loop(graph, site.stack, &reads, definitions);
+            } else if let Some(frame) = definitions.own_frames(Some(site.stack)).next()
+                && !is_a_test(&graph.nodes[reads[0]], definitions)
             {
-                in_a_row.entry((frame.caller, frame.location.function)).or_default().extend(reads);
+                let function = (frame.caller, frame.location.function);
+                by_function.entry(function).or_default().extend(reads);
             }
         }
-        for mut reads in in_a_row.into_values().filter(|reads| reads.len() >= LEAST_READS) {
+        for mut reads in by_function.into_values().filter(|reads| reads.len() >= MIN_READS) {
             reads.sort_unstable();
             if let Sources { data: true, program: false, earlier_pass: false } =
                 sources(graph, &reads)
@@ -95,25 +98,26 @@ impl Detector for HostSyncs {
         }
     }
 
-    fn findings(&self, judge: &mut Judge<'_>) -> Vec<Finding> {
+    fn findings(&self, builder: &mut FindingBuilder<'_>) -> Vec<Finding> {
         let causes =
-            self.causes.values().filter(|cause| !(self.has_a_device && cause.detail.is_on_host));
-        causes.filter_map(|cause| finding(cause, judge)).collect()
+            self.causes.values().filter(|cause| !(self.has_a_device && cause.state.is_on_host));
+        causes.filter_map(|cause| finding(cause, builder)).collect()
     }
 }
 
 impl HostSyncs {
-    fn review_loop(
+    fn check_loop(
         &mut self,
         graph: &Graph,
         stack: StackId,
         reads: &[usize],
         definitions: &Definitions,
     ) {
-        let (first, last) = (&graph.nodes[reads[0]], &graph.nodes[reads[reads.len() - 1]]);
+        let first = &graph.nodes[reads[0]];
+        let last = &graph.nodes[reads[reads.len() - 1]];
         let levels = definitions.levels(stack);
         let is_inner =
-            |level: &&Level| !graph.stretch.step_loops.iter().any(|outer| outer.is(level));
+            |level: &&Level| !graph.interval.step_loops.iter().any(|outer| outer.is(level));
         let outermost = nesting::innermost_shared(&first.entries, &last.entries).unwrap_or(0);
         let loops: Vec<_> = levels.iter().skip(outermost).filter(is_inner).collect();
         // With no loop in sight, a built-in such as `map` makes the reads.
@@ -143,7 +147,7 @@ impl HostSyncs {
         let Some(cause) = line.and_then(|line| tally::entry(&mut self.causes, line)) else {
             return;
         };
-        cause.detail = Detail { the_loop, is_on_host: first.is_on_host() };
+        cause.state = State { the_loop, is_on_host: first.is_on_host() };
         cause.charge(graph, first, Cost::paid(0, 0));
         for node in reads[1..].iter().map(|&position| &graph.nodes[position]) {
             cause.charge(graph, node, Cost::paid(node.duration_ns, 0));
@@ -151,8 +155,16 @@ impl HostSyncs {
     }
 }
 
+/// Whether the program's own code makes a read, in the model or in an optimiser of its own.
+fn is_the_programs_own(read: &Node, definitions: &Definitions) -> bool {
+    read.phase == Phase::Forward
+        || read.phase == Phase::Optimizer && !definitions.is_inside_framework(read.stack)
+}
+
+/// Follows each read back, as far as the read before it.
 fn sources(graph: &Graph, reads: &[usize]) -> Sources {
-    let (mut sources, mut seen) = (Sources::default(), HashSet::default());
+    let mut sources = Sources::default();
+    let mut seen = HashSet::default();
     let first = reads[0];
     for pair in reads.windows(2) {
         let mut pending = vec![pair[1]];
@@ -160,11 +172,13 @@ fn sources(graph: &Graph, reads: &[usize]) -> Sources {
             let node = &graph.nodes[position];
             sources.program |= node.flags.contains(OpFlags::BLANK | OpFlags::IMPURE);
             for edge in &node.inputs {
-                // A view of a large tensor shows it by its offset.
+                // One element with an offset is a view of a larger tensor.
                 sources.data |= edge.tensor.elements > 1 || edge.offset > 0;
                 match edge.from {
                     Some(from) if from > pair[0] => {
-                        pending.extend(seen.insert(from).then_some(from));
+                        if seen.insert(from) {
+                            pending.push(from);
+                        }
                     }
                     Some(from) => sources.earlier_pass |= from > first,
                     None => sources.program |= edge.producer > graph.nodes[first].id,
@@ -177,14 +191,15 @@ fn sources(graph: &Graph, reads: &[usize]) -> Sources {
 
 /// Whether a read's line only adds the number to a sum or a list.
 fn only_collects(read: &Node, definitions: &Definitions) -> bool {
-    line_holds(read, &[" += ", ".append(", ".push("], definitions) && !is_a_test(read, definitions)
+    line_contains(read, &[" += ", ".append(", ".push("], definitions)
+        && !is_a_test(read, definitions)
 }
 
 fn is_a_test(read: &Node, definitions: &Definitions) -> bool {
-    line_holds(read, &["if ", "while ", "assert"], definitions)
+    line_contains(read, &["if ", "while ", "assert"], definitions)
 }
 
-fn line_holds(node: &Node, signs: &[&str], definitions: &Definitions) -> bool {
+fn line_contains(node: &Node, signs: &[&str], definitions: &Definitions) -> bool {
     let place = definitions.own_location(node.stack).map(|at| definitions.place(&at));
     place
         .as_ref()
@@ -192,44 +207,44 @@ fn line_holds(node: &Node, signs: &[&str], definitions: &Definitions) -> bool {
         .is_some_and(|line| signs.iter().any(|sign| line.contains(sign)))
 }
 
-fn finding(cause: &Cause<Detail>, judge: &mut Judge<'_>) -> Option<Finding> {
-    let finding = judge.finding(Rule::HostSync, cause)?;
-    let the_loop = cause.detail.the_loop.map(|level| judge.definitions.loop_place(&level));
-    let within = the_loop
-        .as_ref()
-        .map(|at| format!(" in the loop at {}", finding.near(at)))
-        .unwrap_or_default();
-    let cost = match cause.detail.is_on_host {
-        true => {
-            "on a CPU these reads cost little; the cost comes on a GPU, where each waits for the device"
-        }
-        false => "each read waits for the device, so that nothing more is queued meanwhile",
-    };
-    let advice = Advice {
-        title: format!(
-            "{} are read one by one in each step",
-            text::counted(finding.redundant_ops, "number")
-        ),
-        label: "reads one number at a time".to_owned(),
-        suggestion: format!(
+fn finding(cause: &Cause<State>, builder: &mut FindingBuilder<'_>) -> Option<Finding> {
+    Some(Finding {
+        remedy: Remedy::ReadOnce,
+        the_loop: builder.loop_place(cause.state.the_loop),
+        ..builder.finding(RULE, cause, HostReads { is_on_host: cause.state.is_on_host })?
+    })
+}
+
+#[derive(Debug, Serialize)]
+struct HostReads {
+    /// Whether the tensors are in the CPU's memory.
+    is_on_host: bool,
+}
+
+impl Details for HostReads {
+    fn advice(&self, finding: &Finding) -> Advice {
+        let numbers = text::counted(finding.redundant_ops, "number");
+        let within = match finding.the_loop() {
+            Some(_) => format!(" in {}", finding.loop_name()),
+            None => String::new(),
+        };
+        let suggestion = format!(
             "keep the values as tensors{within}, then stack or sum them and read the result once"
-        ),
-        hint: "read them once".to_owned(),
-        marks: the_loop
-            .iter()
-            .map(|at| (at.clone(), "no pass of this loop needs an earlier read".to_owned()))
-            .collect(),
-        notes: vec![
-            ("note", cost.to_owned()),
-            (
-                "evidence",
-                format!(
-                    "the source and the dataflow, in {}",
-                    text::plural(cause.steps.count, finding.period)
-                ),
-            ),
-        ],
-        ..Advice::default()
-    };
-    Some(Finding { remedy: Remedy::Rewrite(the_loop), advice, ..finding })
+        );
+        let cost = if self.is_on_host {
+            "on a CPU these reads cost little; the cost comes on a GPU, where each waits for the \
+             device"
+        } else {
+            "each read waits for the device, so that nothing more is queued meanwhile"
+        };
+        let has_source = !finding.is_imported();
+        let basis = if has_source { "the source and the dataflow" } else { "the dataflow" };
+        let title = format!("{numbers} are read one by one in each step");
+        Advice::new(title, "reads one number at a time")
+            .help("read them once", suggestion)
+            .mark(finding.the_loop(), "no pass of this loop needs an earlier read")
+            .note("note", cost)
+            .note("evidence", format!("{basis}, in {}", finding.periods_seen()))
+            .note_if(!has_source, "assumes", "no read ends the loop; the source was not seen")
+    }
 }

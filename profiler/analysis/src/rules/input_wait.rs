@@ -2,20 +2,30 @@
 
 use std::collections::BTreeMap;
 
-use dltop_trace::NameId;
+use dltop_trace::{NameId, Sees};
+use serde::Serialize;
 
-use super::judge::Judge;
 use super::tally::{self, Cause, Cost, Longest};
-use super::{Detector, Page};
+use super::{Detector, FindingBuilder, Needs, Page, ProcessView, Rule, Spec};
 use crate::definitions::Definitions;
+use crate::finding::Details;
 use crate::graph::{Graph, SiteKey};
-use crate::{Advice, Finding, ProcessSummary, Rule, text};
+use crate::{Advice, Finding, Remedy, text};
 
-pub(super) const PAGE: Page = Page {
+const RULE: Rule = Rule(&Spec {
+    needs: Needs::CLOCK,
+    needs_of_imports: Some(Sees::empty()),
+    subject: "next batch",
+    counts_calls: false,
+    ..Spec::new(PAGE)
+});
+
+const PAGE: Page = Page {
     name: "input-wait",
     about: "Steps wait for their data.",
+    needs: "Four steps",
     fires: "A third of the steps or more, and at least three, spend a tenth of their time and at \
-            least 2 ms waiting for a batch. It alone among the rules depends on the clock.",
+            least 2 ms waiting for a batch. This rule depends on the clock.",
     quiet: "The first batch of each epoch. A wait that other findings, in the loader or its \
             workers, account for. Only a loader's waits are seen, not a plain generator's.",
     saving: "The measured wait, less what those findings claim. All of it goes only if there are \
@@ -24,12 +34,12 @@ pub(super) const PAGE: Page = Page {
     after: "loader = DataLoader(dataset, batch_size=64, num_workers=4)",
 };
 
-const LEAST_WAIT_NS: u64 = 2_000_000;
-const LEAST_SHARE: f64 = 0.1;
-const LEAST_STEPS: u64 = 3;
+const MIN_WAIT_NS: u64 = 2_000_000;
+const MIN_SHARE: f64 = 0.1;
+const MIN_STEPS: u64 = 3;
 
 #[derive(Default)]
-struct Detail {
+struct State {
     long_waits: u64,
     longest: Longest,
     has_workers: Option<bool>,
@@ -37,98 +47,118 @@ struct Detail {
 
 #[derive(Default)]
 pub(super) struct InputWaits {
-    by_loop: BTreeMap<usize, Cause<Detail>>,
+    by_loop: BTreeMap<usize, Cause<State>>,
 }
 
 impl Detector for InputWaits {
-    fn can_judge(&self, graph: &Graph) -> bool {
+    const RULES: &[Rule] = &[RULE];
+    type Shared = ();
+
+    fn can_check(&self, graph: &Graph) -> bool {
         graph.follows_a_step
     }
 
-    fn review(&mut self, graph: &Graph, _: &Definitions) {
-        let (wait, stretch) = (graph.wait, &graph.stretch);
-        let Some(stack) = wait.stack.or(stretch.stack).filter(|_| wait.duration_ns > 0) else {
+    fn check(&mut self, graph: &Graph, _: &Definitions) {
+        let wait = graph.wait;
+        let interval = &graph.interval;
+        if wait.duration_ns == 0 {
             return;
-        };
-        let Some(cause) = tally::entry(&mut self.by_loop, stretch.step_loop) else { return };
-        cause.charge_at(
-            graph,
-            SiteKey { stack, op: NameId::default() },
-            Cost::paid(wait.duration_ns, 0),
-        );
-        let is_long = wait.duration_ns
-            >= LEAST_WAIT_NS.max(tally::part_of(stretch.figures.duration_ns, LEAST_SHARE));
-        cause.detail.long_waits += u64::from(is_long);
-        cause.detail.longest.add(wait.duration_ns);
-        cause.detail.has_workers = wait.has_workers;
+        }
+        let Some(stack) = wait.stack.or(interval.stack) else { return };
+        let Some(cause) = tally::entry(&mut self.by_loop, interval.step_loop) else { return };
+        let site = SiteKey { stack, op: NameId::default() };
+        cause.charge_at(graph, site, Cost::paid(wait.duration_ns, 0));
+        let long_ns = MIN_WAIT_NS.max(tally::fraction_of(interval.figures.duration_ns, MIN_SHARE));
+        cause.state.long_waits += u64::from(wait.duration_ns >= long_ns);
+        cause.state.longest.add(wait.duration_ns);
+        cause.state.has_workers = wait.has_workers;
     }
 
-    fn findings(&self, judge: &mut Judge<'_>) -> Vec<Finding> {
-        judge.require_steps(Rule::InputWait, LEAST_STEPS);
-        self.by_loop.values().filter_map(|cause| finding(cause, judge)).collect()
+    fn findings(&self, builder: &mut FindingBuilder<'_>) -> Vec<Finding> {
+        builder.require_steps(RULE, MIN_STEPS);
+        self.by_loop.values().filter_map(|cause| finding(cause, builder)).collect()
+    }
+
+    /// Divides each wait among the findings that cause it. A worker's waste costs a step no more
+    /// than the step waits, and `input-wait` keeps what is left.
+    fn check_run(processes: &mut [ProcessView<'_, ()>]) {
+        let (workers, mains): (Vec<_>, Vec<_>) = (processes.iter_mut())
+            .map(|process| &mut *process.summary)
+            .partition(|process| process.role.is_worker());
+        let max_wait_share = (mains.iter())
+            .map(|main| main.measured.input_ns as f64 / main.measured.duration_ns.max(1) as f64)
+            .fold(0.0, f64::max);
+        let mut in_workers = 0.0_f64;
+        if max_wait_share > 0.0 {
+            for worker in workers {
+                worker.findings.iter_mut().for_each(|finding| finding.share *= max_wait_share);
+                in_workers = in_workers.max(worker.findings.iter().map(|it| it.share).sum());
+            }
+        }
+        for main in mains {
+            let in_loader = main.findings.iter().filter(|finding| finding.is_in_input);
+            let explained = in_workers + in_loader.map(|finding| finding.share).sum::<f64>();
+            main.findings.retain_mut(|finding| {
+                if finding.rule != RULE || explained == 0.0 {
+                    return true;
+                }
+                let fraction = explained / finding.share;
+                finding.reduce(fraction);
+                fraction < 0.5
+            });
+        }
     }
 }
 
-fn finding(cause: &Cause<Detail>, judge: &Judge<'_>) -> Option<Finding> {
-    let (long_waits, steps) = (cause.detail.long_waits, judge.basis.steps(cause.step_loop));
-    if long_waits < LEAST_STEPS || long_waits * 3 < steps {
+fn finding(cause: &Cause<State>, builder: &FindingBuilder<'_>) -> Option<Finding> {
+    let State { long_waits, longest, has_workers } = cause.state;
+    let checked_steps = builder.basis.steps(cause.step_loop);
+    if long_waits < MIN_STEPS || long_waits * 3 < checked_steps {
         return None;
     }
-    let mut finding = judge.finding_beside(Rule::InputWait, cause)?;
-    finding
-        .reduce(cause.detail.longest.stall_ns() as f64 / (finding.paid_ns * steps as f64).max(1.0));
-    finding.sites.iter_mut().for_each(|site| site.op = "next batch".into());
-    let (suggestion, hint) = match cause.detail.has_workers.filter(|_| !judge.is_runtime()) {
-        Some(false) => (
-            "give the DataLoader workers (`num_workers`), so that batches are made while the model runs; an IterableDataset must then share its items out by `get_worker_info()`, or each worker yields them all",
-            "load in workers",
-        ),
-        Some(true) => (
-            "its workers cannot keep up: raise `num_workers` if there are idle cores, or make each item cheaper to load",
-            "more or faster workers",
-        ),
-        None => (
-            "give the loader more workers, or make each item cheaper to load",
-            "more or faster workers",
-        ),
-    };
-    let advice = Advice {
-        title: format!("a step waits {} for its batch", text::duration(finding.paid_ns)),
-        label: "the model is idle until the batch comes".to_owned(),
-        suggestion: suggestion.to_owned(),
-        hint: hint.to_owned(),
-        notes: vec![
-            ("evidence", format!("a long wait in {long_waits} of {}, first batches left out", text::plural(steps, "step"))),
-            ("assumes", "there are idle cores to load on; workers each get a copy of the dataset, and their own random numbers".to_owned()),
-        ],
-        ..Advice::default()
-    };
-    Some(Finding { advice, ..finding })
+    let total_ns = cause.sites.values().map(|it| it.cost.paid_ns).fold(0, u64::saturating_add);
+    let wait_ns = total_ns.saturating_sub(longest.stall_ns()) / checked_steps;
+    let details = Waits { wait_ns, long_waits, checked_steps, has_workers };
+    let mut finding = builder.finding_without_claim(RULE, cause, details)?;
+    finding.reduce(longest.stall_ns() as f64 / (finding.paid_ns * checked_steps as f64).max(1.0));
+    // A wait is no op.
+    finding.sites.iter_mut().for_each(|site| site.op = None);
+    Some(Finding { remedy: Remedy::AddWorkers, spans: Vec::new(), ..finding })
 }
 
-/// Shares each wait out among the findings that cause it. A worker's waste costs a step no more
-/// than the step waits, and `input-wait` keeps what is left.
-pub(crate) fn share_out(processes: &mut [ProcessSummary]) {
-    let waiting = |process: &ProcessSummary| {
-        process.measured.input_ns as f64 / process.measured.duration_ns.max(1) as f64
-    };
-    let is_worker = |process: &ProcessSummary| process.role.is_worker();
-    let longest = processes.iter().filter(|each| !is_worker(each)).map(waiting).fold(0.0, f64::max);
-    let mut in_workers = 0.0_f64;
-    for worker in processes.iter_mut().filter(|each| is_worker(each) && longest > 0.0) {
-        worker.findings.iter_mut().for_each(|finding| finding.share *= longest);
-        in_workers = in_workers.max(worker.findings.iter().map(|finding| finding.share).sum());
-    }
-    for process in processes.iter_mut().filter(|each| !is_worker(each)) {
-        let own = process.findings.iter().filter(|finding| finding.is_in_input);
-        let claimed = in_workers + own.map(|finding| finding.share).sum::<f64>();
-        process.findings.retain_mut(|finding| {
-            if finding.rule != Rule::InputWait || claimed == 0.0 {
-                return true;
-            }
-            let part = claimed / finding.share;
-            finding.reduce(part);
-            part < 0.5
-        });
+#[derive(Debug, Serialize)]
+struct Waits {
+    /// A step's whole wait, with the part that other findings explain.
+    wait_ns: u64,
+    long_waits: u64,
+    checked_steps: u64,
+    has_workers: Option<bool>,
+}
+
+impl Details for Waits {
+    fn advice(&self, finding: &Finding) -> Advice {
+        let idioms = finding.framework().idioms();
+        let title = format!("a step waits {} for its batch", text::duration(self.wait_ns as f64));
+        let advice = Advice::new(title, "the model is idle until the batch comes");
+        let advice = match (self.has_workers, idioms.add_workers, idioms.raise_workers) {
+            (Some(false), Some(add_workers), _) => advice.help("load in workers", add_workers),
+            (Some(true), _, Some(raise_workers)) => advice.help(
+                "more or faster workers",
+                format!(
+                    "its workers cannot keep up: {raise_workers} if there are idle cores, or make \
+                     each item cheaper to load"
+                ),
+            ),
+            _ => advice.help(
+                "more or faster workers",
+                "give the loader more workers, or make each item cheaper to load",
+            ),
+        };
+        let steps = text::plural(self.checked_steps, "step");
+        let evidence =
+            format!("a long wait in {} of {steps}, first batches left out", self.long_waits);
+        let assumption = "there are idle cores to load on; workers each get a copy of the \
+                          dataset, and their own random numbers";
+        advice.note("evidence", evidence).note("assumes", assumption)
     }
 }

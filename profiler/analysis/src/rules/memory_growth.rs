@@ -2,54 +2,66 @@
 
 use std::collections::BTreeMap;
 
+use dltop_frameworks::{Idioms, ops};
 use dltop_trace::{OpId, Phase, Sees, StackId};
 use foldhash::{HashMap, HashSet};
+use serde::Serialize;
 
-use super::judge::Judge;
 use super::tally::{self, Cause, Cost};
-use super::{Detector, Page};
+use super::{Detector, FindingBuilder, Needs, Page, Rule, Spec};
 use crate::definitions::Definitions;
-use crate::graph::{Fate, Graph, Node, Release, SiteKey};
-use crate::{Advice, Finding, Rule, Site, text};
+use crate::finding::Details;
+use crate::graph::{Graph, Node, Release, SiteKey, UseFlags};
+use crate::{Advice, Finding, Place, Remedy, Site, text};
 
-pub(super) const PAGE: Page = Page {
+const RULE: Rule = Rule(&Spec {
+    // The steps that a trace lacks may show the memory being freed.
+    needs: Needs::OPS.union(Needs::START_OF_RUN),
+    needs_of_imports: Some(Sees::ALLOCATIONS),
+    ..Spec::new(PAGE)
+});
+
+const PAGE: Page = Page {
     name: "memory-growth",
     about: "Live memory climbs step by step.",
+    needs: "Seven steps",
     fires: "Five steps or more have each left memory behind that is still in use, and it has not \
             levelled off. Usually a result that needs a gradient is kept, and with it all that its \
             graph saved.",
     quiet: "Warm-up, and a buffer of plain results that fills and then turns over. Under 32 KiB a \
             step of graph, or 128 KiB of plain results. Results that are read later, and a graph \
-            that a later backward pass uses up.",
-    saving: "The bytes that a step leaves behind. It ranks by all that has been left, as a share \
-             of the peak.",
+            that a later backward pass frees.",
+    saving: "The bytes that a step leaves behind. It ranks by the total growth, as a share of \
+             the peak.",
     before: "total += loss",
     after: "total += loss.detach()",
 };
 
-const LEAST_RISES: u64 = 5;
-const LEAST_GRAPH_BYTES: u64 = 32 << 10;
-const LEAST_PLAIN_BYTES: u64 = 128 << 10;
-/// Results past this many are counted, and taken to stay.
-const MOST_KEPT: usize = 1 << 16;
+const MIN_RISES: u64 = 5;
+const MIN_GRAPH_BYTES: u64 = 32 << 10;
+const MIN_PLAIN_BYTES: u64 = 128 << 10;
+/// Results past this many are counted, and assumed to stay alive.
+const MAX_KEPT: usize = 1 << 16;
 
 /// The growth in one step loop, since it last levelled off.
 #[derive(Default)]
 struct Growth {
     cause: Cause<()>,
-    /// The steps since it began, and since it last rose.
+    /// The steps since it began.
     steps: u64,
+    /// The steps since it last rose.
     idle_steps: u64,
     grown_bytes: u64,
+    /// How much of the growth autograd graphs hold.
     graph_bytes: u64,
-    /// How much of it has been put to use since.
+    /// How much of the growth has been read since.
     used_bytes: u64,
-    /// The most that it has grown to before and then let go of on purpose.
+    /// The maximum of the earlier growth that the program kept on purpose and then freed.
     usual_bytes: u64,
     /// Whether an earlier climb ended with its memory being freed, as at the end of an epoch.
     was_freed_before: bool,
-    /// The op that hands a graph from each step to the next.
-    keeper: Option<SiteKey>,
+    /// The op that carries an autograd graph from each step to the next.
+    carrier: Option<SiteKey>,
     /// Where the largest result was detached, which is likely where it is kept.
     detached_at: Option<StackId>,
 }
@@ -64,6 +76,7 @@ impl Growth {
     }
 }
 
+/// A result that has outlived its step and the next.
 struct Kept {
     step_loop: usize,
     graph: u64,
@@ -76,25 +89,28 @@ struct Kept {
 pub(super) struct MemoryGrowth {
     by_loop: BTreeMap<usize, Growth>,
     kept: HashMap<OpId, Kept>,
-    /// How much of that has been given back since the last step that was judged.
+    /// How much of `kept` has been freed since the last step that was checked.
     released_bytes: u64,
 }
 
 impl Detector for MemoryGrowth {
-    /// What outlives the next step too is not just held by a variable.
-    fn can_judge(&self, graph: &Graph) -> bool {
+    const RULES: &[Rule] = &[RULE];
+    type Shared = ();
+
+    /// A variable holds its result until the next step rebinds it, so that step must be known.
+    fn can_check(&self, graph: &Graph) -> bool {
         graph.precedes_a_step
     }
 
-    fn glance(&mut self, graph: &Graph) {
+    fn observe(&mut self, graph: &Graph) {
         self.note_uses(graph);
         self.release(graph);
     }
 
-    fn review(&mut self, graph: &Graph, _: &Definitions) {
-        self.glance(graph);
-        let (step_loop, released) =
-            (graph.stretch.step_loop, std::mem::take(&mut self.released_bytes));
+    fn check(&mut self, graph: &Graph, _: &Definitions) {
+        self.observe(graph);
+        let step_loop = graph.interval.step_loop;
+        let released = std::mem::take(&mut self.released_bytes);
         let Some(growth) = tally::entry(&mut self.by_loop, step_loop) else { return };
         let left = graph.nodes.iter().filter(|node| node.held_bytes > 0);
         let added = left.clone().fold(0, |sum, node| node.held_bytes.saturating_add(sum));
@@ -104,60 +120,53 @@ impl Detector for MemoryGrowth {
             > 2 * growth.steps.saturating_sub(growth.idle_steps);
         if has_stopped || released > 0 && released >= added / 2 {
             let is_on_purpose = growth.was_used() || !growth.keeps_graphs();
-            let usual_bytes = growth.usual_bytes.max(if is_on_purpose && !has_stopped {
-                growth.grown_bytes
-            } else {
-                0
-            });
-            let was_freed_before =
-                growth.was_freed_before || !has_stopped && growth.cause.steps.count >= LEAST_RISES;
+            let mut usual_bytes = growth.usual_bytes;
+            let mut was_freed_before = growth.was_freed_before;
+            if !has_stopped {
+                usual_bytes = usual_bytes.max(if is_on_purpose { growth.grown_bytes } else { 0 });
+                was_freed_before |= growth.cause.steps.count >= MIN_RISES;
+            }
             *growth = Growth { usual_bytes, was_freed_before, ..Growth::default() };
             return;
         }
-        let carrier = (added > 0).then(|| keeper(graph)).flatten();
+        if added == 0 {
+            return;
+        }
+        let carrier = graph_carrier(graph);
         for node in left.clone() {
             let bytes = node.held_bytes;
             growth.cause.charge(graph, node, Cost::paid(0, bytes));
             growth.grown_bytes = growth.grown_bytes.saturating_add(bytes);
-            let is_used =
-                node.fate.intersects(Fate::ESCAPED | Fate::READ_OUTSIDE) && !node.needs_gradient();
+            let is_used = node.uses.intersects(UseFlags::ESCAPED | UseFlags::READ_OUTSIDE)
+                && !node.needs_gradient();
             if is_used {
                 growth.used_bytes = growth.used_bytes.saturating_add(bytes);
             } else if node.needs_gradient()
                 && (carrier.is_some()
-                    || node.detached_at.is_none() && !node.fate.contains(Fate::DIFFERENTIATED))
+                    || node.detached_at.is_none() && !node.uses.contains(UseFlags::DIFFERENTIATED))
             {
                 growth.graph_bytes = growth.graph_bytes.saturating_add(bytes);
             }
-            if self.kept.len() < MOST_KEPT {
-                self.kept.insert(
-                    node.id,
-                    Kept {
-                        step_loop,
-                        graph: graph.number,
-                        bytes,
-                        needs_gradient: node.needs_gradient(),
-                        is_used,
-                    },
-                );
+            if self.kept.len() < MAX_KEPT {
+                let needs_gradient = node.needs_gradient();
+                let kept = Kept { step_loop, graph: graph.number, bytes, needs_gradient, is_used };
+                self.kept.insert(node.id, kept);
             }
         }
-        if added > 0 {
-            let largest = left.max_by_key(|node| node.held_bytes);
-            growth.keeper = carrier.and_then(|node| node.site());
-            growth.detached_at = largest.and_then(|node| node.detached_at);
-        }
+        let largest = left.max_by_key(|node| node.held_bytes);
+        growth.carrier = carrier.and_then(|node| node.site());
+        growth.detached_at = largest.and_then(|node| node.detached_at);
     }
 
-    fn findings(&self, judge: &mut Judge<'_>) -> Vec<Finding> {
-        judge.require_steps(Rule::MemoryGrowth, LEAST_RISES);
-        self.by_loop.values().filter_map(|growth| finding(growth, judge)).collect()
+    fn findings(&self, builder: &mut FindingBuilder<'_>) -> Vec<Finding> {
+        builder.require_steps(RULE, MIN_RISES);
+        self.by_loop.values().filter_map(|growth| finding(growth, builder)).collect()
     }
 }
 
 impl MemoryGrowth {
     fn release(&mut self, graph: &Graph) {
-        // A full buffer turns over, though the trace has not seen it fill.
+        // A full buffer frees old results, even if the trace did not see it fill.
         self.released_bytes = self.released_bytes.saturating_add(graph.released_from_before);
         for &Release { op, bytes, .. } in &graph.released {
             let Some(kept) = self.kept.get_mut(&op) else { continue };
@@ -176,7 +185,8 @@ impl MemoryGrowth {
             return;
         }
         let in_backward = |each: &&Release| {
-            // After the last step everything is let go of, and an unwatched block's time is not exact.
+            // After the last step everything is freed, so only frees in a backward pass count there.
+            // Elsewhere all count, as the time of an unwatched block's free is not exact.
             graph.precedes_a_step
                 || graph.nodes.get(each.before).is_some_and(|node| node.phase == Phase::Backward)
         };
@@ -201,9 +211,10 @@ impl MemoryGrowth {
     }
 
     fn note_use(&mut self, op: OpId, bytes: u64, graph: u64) {
-        let explains =
-            |kept: &&mut Kept| !kept.is_used && bytes >= kept.bytes / 2 && kept.graph + 1 < graph;
-        let Some(kept) = self.kept.get_mut(&op).filter(explains) else { return };
+        let Some(kept) = self.kept.get_mut(&op) else { return };
+        if kept.is_used || bytes < kept.bytes / 2 || graph <= kept.graph + 1 {
+            return;
+        }
         kept.is_used = true;
         if let Some(growth) = self.by_loop.get_mut(&kept.step_loop) {
             growth.used_bytes = growth.used_bytes.saturating_add(kept.bytes);
@@ -212,7 +223,7 @@ impl MemoryGrowth {
 }
 
 /// The last op that builds on kept memory, and whose graph the next step builds on in turn.
-fn keeper(graph: &Graph) -> Option<&Node> {
+fn graph_carrier(graph: &Graph) -> Option<&Node> {
     let mut builds_on_kept = Vec::with_capacity(graph.nodes.len());
     for node in &graph.nodes {
         let inherits =
@@ -225,89 +236,112 @@ fn keeper(graph: &Graph) -> Option<&Node> {
     }
     let mut nodes = graph.nodes.iter().zip(builds_on_kept).rev();
     nodes
-        .find(|(node, builds)| *builds && node.fate.contains(Fate::CARRIES_A_GRAPH))
+        .find(|(node, builds)| *builds && node.uses.contains(UseFlags::CARRIES_A_GRAPH))
         .map(|(node, _)| node)
 }
 
-fn finding(growth: &Growth, judge: &Judge<'_>) -> Option<Finding> {
-    let (rises, grown) = (growth.cause.steps.count, growth.grown_bytes);
+fn finding(growth: &Growth, builder: &FindingBuilder<'_>) -> Option<Finding> {
+    let Growth { grown_bytes, was_freed_before, .. } = *growth;
+    let rises = growth.cause.steps.count;
     let keeps_graphs = growth.keeps_graphs();
-    let least = if keeps_graphs { LEAST_GRAPH_BYTES } else { LEAST_PLAIN_BYTES };
-    // More cannot be in use than ever was at once: some frees must have been missed.
+    let min_bytes = if keeps_graphs { MIN_GRAPH_BYTES } else { MIN_PLAIN_BYTES };
+    // More cannot be in use than the peak: some frees must have been missed.
     let exceeds_the_peak =
-        judge.scale.sees.contains(Sees::ALLOCATIONS) && grown > judge.scale.peak_bytes;
-    if rises < LEAST_RISES
+        builder.scale.sees.contains(Sees::ALLOCATIONS) && grown_bytes > builder.scale.peak_bytes;
+    if rises < MIN_RISES
         || exceeds_the_peak
-        || grown / rises < least
+        || grown_bytes / rises < min_bytes
         || growth.was_used()
-        || grown <= growth.usual_bytes.saturating_mul(2)
+        || grown_bytes <= growth.usual_bytes.saturating_mul(2)
     {
         return None;
     }
-    let mut finding = judge.finding_beside(Rule::MemoryGrowth, &growth.cause)?;
-    finding.redundant_bytes = grown as f64 / growth.steps.max(1) as f64;
-    finding.memory_share = grown as f64 / judge.basis.peak_bytes.max(grown) as f64;
-    let definitions = judge.definitions;
-    let keeper = growth.keeper.filter(|_| keeps_graphs);
-    let keeper = keeper.and_then(|site| {
-        Some((definitions.place(&definitions.own_location(Some(site.stack))?), site.op))
-    });
-    let no_gradients = if judge.is_runtime() { "`no_grad`" } else { "`torch.no_grad()`" };
-    let (suggestion, hint) = match &keeper {
-        Some((at, _)) => (
-            format!("detach what {} carries into the next step, unless gradients are to flow back across steps; if no backward pass is to run through it, compute it under {no_gradients}", finding.near(at)),
-            format!("detach at {}", finding.near(at)),
-        ),
-        None if keeps_graphs => (
-            format!("something keeps a result that needs a gradient, and so its whole graph: keep its `detach()` or `item()`, or compute it under {no_gradients}"),
-            "detach what is kept".to_owned(),
-        ),
-        None => (
-            "unless the end of the run needs them all, keep fewer of these results; if only a slice is wanted, keep its `clone()`, for a view keeps the whole".to_owned(),
-            "keep less".to_owned(),
-        ),
+    // Besides the lines that allocate the memory, one line may be what keeps it alive.
+    let detached_at = if keeps_graphs { None } else { builder.place(growth.detached_at) };
+    let (remedy, keeper) = if keeps_graphs {
+        let site = growth.carrier.and_then(|carrier| builder.place(carrier.stack));
+        let op = growth.carrier.map(|carrier| builder.definitions.op(carrier.op));
+        (Remedy::Detach { site: site.clone() }, site.zip(op))
+    } else {
+        (Remedy::Manual, detached_at.clone().zip(Some(ops::DETACH)))
     };
-    let per_step = text::bytes(finding.redundant_bytes);
-    let (until, label) = match growth.was_freed_before {
-        true => (", until it is all freed at once", "takes memory that is kept for many steps"),
-        false => ("", "takes memory that is never given back"),
-    };
-    let mut advice = Advice {
-        title: format!("each step leaves {per_step} more in use{until}"),
-        label: label.to_owned(),
-        suggestion,
-        hint,
-        notes: vec![
-            (
-                "evidence",
+    let details = Leak { grown_bytes, was_freed_before, detached_at };
+    let mut finding = builder.finding_without_claim(RULE, &growth.cause, details)?;
+    if let Some((place, op)) = keeper
+        && !finding.has_site_at(&place)
+    {
+        finding.sites.push(Site::of_cause(place, op));
+    }
+    Some(Finding {
+        remedy,
+        redundant_bytes: grown_bytes as f64 / growth.steps.max(1) as f64,
+        memory_share: grown_bytes as f64 / builder.basis.peak_bytes.max(grown_bytes) as f64,
+        ..finding
+    })
+}
+
+#[derive(Debug, Serialize)]
+struct Leak {
+    /// The total growth.
+    grown_bytes: u64,
+    was_freed_before: bool,
+    detached_at: Option<Place>,
+}
+
+impl Details for Leak {
+    fn advice(&self, finding: &Finding) -> Advice {
+        let title =
+            format!("each step leaves {} more in use", text::bytes(finding.redundant_bytes));
+        let advice = if self.was_freed_before {
+            let title = title + ", until it is all freed at once";
+            Advice::new(title, "allocates memory that is kept for many steps")
+        } else {
+            Advice::new(title, "allocates memory that is never freed")
+        };
+        let Idioms { no_grad, detach, item, clone, .. } = finding.framework().idioms();
+        let advice = match &finding.remedy {
+            Remedy::Detach { site: Some(carrier) } => {
+                let at = finding.near(carrier);
+                let suggestion = format!(
+                    "detach what {at} carries into the next step, unless gradients are to flow \
+                     back across steps; if no backward pass is to run through it, compute it \
+                     under `{no_grad}`"
+                );
+                advice
+                    .help(format!("detach at {at}"), suggestion)
+                    .mark(carrier, "keeps every step's graph")
+            }
+            Remedy::Detach { site: None } => advice.help(
+                "detach what is kept",
                 format!(
-                    "{} have left {}, which nothing has read since",
-                    text::plural(rises, "step"),
-                    text::bytes(grown as f64)
+                    "something keeps a result that needs a gradient, and so its whole graph: keep \
+                     its `{detach}` or `{item}`, or compute it under `{no_grad}`"
                 ),
             ),
-            (
-                "assumes",
-                "it would not have levelled off, nor been read, later than this run shows"
-                    .to_owned(),
+            _ => advice.help(
+                "keep less",
+                format!(
+                    "unless the end of the run needs them all, keep fewer of these results; if \
+                     only a slice is wanted, keep its `{clone}`, for a view keeps the whole"
+                ),
             ),
-        ],
-        ..Advice::default()
-    };
-    if let Some((place, op)) = keeper {
-        if !finding.sites.iter().any(|site| site.place.same_line(&place)) {
-            finding.sites.push(Site::of_cause(place.clone(), definitions.op(op)));
-        }
-        advice.marks.push((place, "keeps every step's graph".to_owned()));
+        };
+        // A line that allocates the memory has its own label.
+        let allocates = |at: &Place| finding.spans.iter().any(|span| span.place.same_line(at));
+        let detached_at = self.detached_at.as_ref().filter(|at| !allocates(at));
+        let reads = if finding.is_imported() && !finding.sees.contains(Sees::IDENTITY) {
+            "; the trace does not show whether that is read later"
+        } else {
+            ", which nothing has read since"
+        };
+        let steps = text::plural(finding.evidence.steps, "step");
+        let size = text::bytes(self.grown_bytes as f64);
+        advice
+            .mark(detached_at, "detaches it, which frees its graph but not the result")
+            .note("evidence", format!("{steps} have left {size}{reads}"))
+            .note(
+                "assumes",
+                "it would not have levelled off, nor been read, later than this run shows",
+            )
     }
-    if let Some(at) = definitions.own_location(growth.detached_at).filter(|_| !keeps_graphs) {
-        let place = definitions.place(&at);
-        if !finding.sites.iter().any(|site| site.place.same_line(&place)) {
-            finding.sites.push(Site::of_cause(place.clone(), "detach"));
-            advice
-                .marks
-                .push((place, "detaches it, which frees its graph but not the result".to_owned()));
-        }
-    }
-    Some(Finding { advice, ..finding })
 }

@@ -1,20 +1,25 @@
-//! The rule `plan-rebuild`: an op that works out the same plan again and again.
+//! The rule `plan-rebuild`: an op that builds the same plan again and again.
 
 use std::collections::BTreeMap;
 
+use dltop_frameworks::Optimization;
 use dltop_trace::{Phase, Plan, PlanOrigin};
 use foldhash::HashSet;
+use serde::Serialize;
 
-use super::judge::Judge;
 use super::tally::{self, Cause, Cost, Line};
-use super::{Detector, Page};
+use super::{Detector, FindingBuilder, Page, Rule, Spec};
 use crate::definitions::Definitions;
+use crate::finding::Details;
 use crate::graph::{Graph, Node};
-use crate::{Advice, Finding, Rule, text};
+use crate::{Advice, Finding, Remedy, text};
 
-pub(super) const PAGE: Page = Page {
+const RULE: Rule = Rule(&Spec { absorber: Some(Optimization::Plans), ..Spec::new(PAGE) });
+
+const PAGE: Page = Page {
     name: "plan-rebuild",
-    about: "An op works out the same plan again and again.",
+    about: "An op on the runtime builds the same plan again and again.",
+    needs: "One step",
     fires: "One line asks, 32 times or more in a step, for a plan that the step has had before: \
             one for the same op, parameters, type, shape, strides, device and number of threads.",
     quiet: "Calls whose signatures differ. A line that plans only a few times a step. PyTorch, \
@@ -25,24 +30,29 @@ pub(super) const PAGE: Page = Page {
     after: "let all = scores.softmax()?;",
 };
 
-const LEAST_REBUILDS: usize = 32;
+const MIN_REBUILDS: usize = 32;
 
-#[derive(Default)]
-struct Detail {
-    /// Whether the plan cache was on, and had let go of the plan.
+#[derive(Clone, Debug, Default, Serialize)]
+struct Rebuilds {
+    /// Whether the plan cache was on, and had evicted the plan.
     was_evicted: bool,
 }
 
 #[derive(Default)]
 pub(super) struct PlanRebuilds {
-    causes: BTreeMap<Line, Cause<Detail>>,
+    causes: BTreeMap<Line, Cause<Rebuilds>>,
 }
 
 impl Detector for PlanRebuilds {
-    fn review(&mut self, graph: &Graph, definitions: &Definitions) {
-        let (mut seen, mut by_line) = (HashSet::default(), BTreeMap::<_, Vec<_>>::new());
+    const RULES: &[Rule] = &[RULE];
+    type Shared = ();
+
+    fn check(&mut self, graph: &Graph, definitions: &Definitions) {
+        let mut seen = HashSet::default();
+        let mut by_line = BTreeMap::<_, Vec<_>>::new();
         for node in &graph.nodes {
-            if let Some(plan) = node.plan.filter(|plan| !seen.insert(plan.signature))
+            if let Some(plan) = node.plan
+                && !seen.insert(plan.signature)
                 && let Some(line) = Line::of(node.stack, definitions)
             {
                 by_line.entry(line).or_default().push((node, plan));
@@ -50,19 +60,19 @@ impl Detector for PlanRebuilds {
         }
         for (line, rebuilds) in by_line {
             let called = rebuilds.iter().filter(|(node, _)| node.phase != Phase::Backward);
-            if called.count() >= LEAST_REBUILDS
+            if called.count() >= MIN_REBUILDS
                 && let Some(cause) = tally::entry(&mut self.causes, line)
             {
                 for (node, plan) in rebuilds {
-                    cause.detail.was_evicted |= plan.origin == PlanOrigin::Miss;
+                    cause.state.was_evicted |= plan.origin == PlanOrigin::Miss;
                     cause.charge(graph, node, cost(node, plan));
                 }
             }
         }
     }
 
-    fn findings(&self, judge: &mut Judge<'_>) -> Vec<Finding> {
-        self.causes.values().filter_map(|cause| finding(cause, judge)).collect()
+    fn findings(&self, builder: &mut FindingBuilder<'_>) -> Vec<Finding> {
+        self.causes.values().filter_map(|cause| finding(cause, builder)).collect()
     }
 }
 
@@ -74,31 +84,39 @@ fn cost(node: &Node, plan: Plan) -> Cost {
     Cost { includes_backward: node.phase == Phase::Backward, ..cost }
 }
 
-fn finding(cause: &Cause<Detail>, judge: &mut Judge<'_>) -> Option<Finding> {
-    let finding = judge.finding(Rule::PlanRebuild, cause)?;
-    let (suggestion, hint) = match cause.detail.was_evicted {
-        _ if finding.is_absorbed() => {
-            ("nothing, while the plan cache is on: it builds each plan once", "keep the plan")
+fn finding(cause: &Cause<Rebuilds>, builder: &mut FindingBuilder<'_>) -> Option<Finding> {
+    let mut finding = builder.finding(RULE, cause, cause.state.clone())?;
+    if finding.is_absorbed() || !cause.state.was_evicted {
+        finding.remedy = Remedy::Enable { optimization: Optimization::Plans };
+    }
+    Some(finding)
+}
+
+impl Details for Rebuilds {
+    fn advice(&self, finding: &Finding) -> Advice {
+        let times = text::times(finding.redundant_ops);
+        let title =
+            format!("`{}` needs a plan that it has had before, {times} per step", finding.op());
+        let steps = text::plural(finding.evidence.steps, "step");
+        let advice = Advice::new(title, "has the signature of an earlier call")
+            .note("evidence", format!("the runtime's own signatures, in {steps}"));
+        if finding.is_absorbed() {
+            let suggestion = "nothing, while the plan cache is on: it builds each plan once";
+            advice.help("keep the plan", suggestion)
+        } else if self.was_evicted {
+            let suggestion = format!(
+                "the step has more signatures than the plan cache holds: raise `{}`, or pad to \
+                 fewer shapes",
+                finding.framework().idioms().plan_capacity
+            );
+            advice.help("keep more plans", suggestion)
+        } else {
+            let suggestion = format!(
+                "turn the plan cache on ({}), or make one call for the whole batch if the calls \
+                 do not build on each other",
+                Optimization::Plans.switch()
+            );
+            advice.help("keep the plan", suggestion)
         }
-        true => (
-            "the step has more signatures than the plan cache holds: raise `set_plan_capacity`, or pad to fewer shapes",
-            "keep more plans",
-        ),
-        false => (
-            "turn the plan cache on (`plans` in DLTOP_OPTIMIZE), or make one call for the whole batch if the calls do not build on each other",
-            "keep the plan",
-        ),
-    };
-    let (op, times) = (&finding.site().op, text::times(finding.redundant_ops));
-    let steps = text::plural(cause.steps.count, "step");
-    let advice = Advice {
-        title: format!("`{op}` needs a plan that it has had before, {times} per step"),
-        label: "has the signature of an earlier call".to_owned(),
-        suggestion: suggestion.to_owned(),
-        hint: hint.to_owned(),
-        notes: vec![("evidence", format!("the runtime's own signatures, in {steps}"))],
-        absorber: "the plan cache",
-        ..Advice::default()
-    };
-    Some(Finding { advice, ..finding })
+    }
 }

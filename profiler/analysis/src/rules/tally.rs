@@ -1,4 +1,4 @@
-//! Adds waste up, by its cause and its sites.
+//! Adds up waste by cause and by site.
 
 use std::collections::BTreeMap;
 
@@ -7,10 +7,10 @@ use dltop_trace::{NameId, Phase, StackId};
 use crate::definitions::Definitions;
 use crate::graph::{Graph, Node, SiteKey};
 
-/// A rule looks at no more causes than this, nor at more sites of one.
-const MOST: usize = 1 << 12;
+/// The maximum number of causes that a rule keeps, and of sites in one cause.
+const MAX_ENTRIES: usize = 1 << 12;
 
-/// What some wasteful calls came to.
+/// The total cost of some wasteful calls.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Cost {
     pub ops: u64,
@@ -26,7 +26,7 @@ impl Cost {
         Self { ops: 1, paid_ns, bytes, ..Self::default() }
     }
 
-    /// One call that would have, but for the runtime.
+    /// One call whose waste the runtime absorbed.
     pub fn absorbed(absorbed_ns: u64, bytes: u64) -> Self {
         Self { ops: 1, absorbed_ns, bytes, ..Self::default() }
     }
@@ -44,24 +44,25 @@ impl Cost {
     }
 }
 
-/// That part of an amount.
-pub(crate) fn part_of(amount: u64, part: f64) -> u64 {
-    (amount as f64 * part) as u64
+pub(crate) fn fraction_of(amount: u64, fraction: f64) -> u64 {
+    (amount as f64 * fraction) as u64
 }
 
-/// Counts the stretches in which something happened.
+/// Counts the intervals in which something happened.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Occasions {
+pub(crate) struct IntervalCount {
     pub count: u64,
+    /// The number of the latest of them.
     pub latest: u64,
 }
 
-impl Occasions {
-    /// Whether this is the first time in `stretch`.
-    pub fn note(&mut self, stretch: u64) -> bool {
-        let first = self.latest != stretch;
-        *self = Self { count: self.count + u64::from(first), latest: stretch };
-        first
+impl IntervalCount {
+    /// Counts the interval with this number. Returns whether it is the first time in it.
+    pub fn note(&mut self, interval: u64) -> bool {
+        let is_first = self.latest != interval;
+        self.count += u64::from(is_first);
+        self.latest = interval;
+        is_first
     }
 }
 
@@ -80,7 +81,8 @@ impl Longest {
         self.count += 1;
     }
 
-    /// By how much the longest exceeds the next, if it is a stall: twice as long, among three or more.
+    /// By how much the longest exceeds the second, if it is a stall: over twice as long, among
+    /// three durations or more.
     pub fn stall_ns(&self) -> u64 {
         let has_stalled = self.count >= 3 && self.first_ns / 2 > self.second_ns;
         if has_stalled { self.first_ns - self.second_ns } else { 0 }
@@ -89,17 +91,20 @@ impl Longest {
 
 /// A line of the program. Waste at one line has one cause, whichever layer or caller runs it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Line(NameId, u32);
+pub(crate) struct Line {
+    file: NameId,
+    number: u32,
+}
 
 impl Line {
     /// The innermost line of a stack that is outside the framework.
     pub fn of(stack: Option<StackId>, definitions: &Definitions) -> Option<Self> {
-        definitions.own_location(stack).map(|at| Self(at.file, at.line))
+        definitions.own_location(stack).map(|at| Self { file: at.file, number: at.line })
     }
 
     /// Whether `next` is the line just below.
     pub fn adjoins(self, next: Self) -> bool {
-        (self.0, self.1.saturating_add(1)) == (next.0, next.1)
+        self.file == next.file && self.number.saturating_add(1) == next.number
     }
 }
 
@@ -109,38 +114,42 @@ pub(crate) struct SiteWaste {
     pub cost: Cost,
     pub scope: Option<NameId>,
     pub is_in_input: bool,
-    /// The most ops that it wasted in one stretch.
-    pub most_ops: u64,
-    latest: (u64, u64),
+    /// The maximum of its wasted ops in one interval.
+    pub max_ops: u64,
+    intervals: IntervalCount,
+    ops_in_latest_interval: u64,
 }
 
-/// The waste that one change to the program would remove, and what a rule knows of it.
+/// The waste that one change to the program would remove, and the rule's own state for it.
 #[derive(Clone, Default)]
-pub(crate) struct Cause<Detail> {
+pub(crate) struct Cause<State> {
     pub sites: BTreeMap<SiteKey, SiteWaste>,
-    pub steps: Occasions,
+    pub steps: IntervalCount,
     pub step_loop: usize,
-    pub detail: Detail,
+    pub state: State,
 }
 
-impl<Detail> Cause<Detail> {
-    /// Takes in the waste of another cause, which the same change would remove.
+impl<State> Cause<State> {
+    /// Adds the waste of another cause, which the same change would remove.
     pub fn absorb(&mut self, other: &Self) {
         for (&site, more) in &other.sites {
             let waste = self.sites.entry(site).or_default();
-            (waste.scope, waste.is_in_input) = (more.scope, more.is_in_input);
+            waste.scope = more.scope;
+            waste.is_in_input = more.is_in_input;
             waste.cost.add(more.cost);
-            waste.most_ops = waste.most_ops.saturating_add(more.most_ops);
+            waste.max_ops = waste.max_ops.saturating_add(more.max_ops);
         }
         if other.steps.count > self.steps.count {
-            (self.steps, self.step_loop) = (other.steps, other.step_loop);
+            self.steps = other.steps;
+            self.step_loop = other.step_loop;
         }
     }
 
-    /// Counts what a node wasted. One with no stack is left out.
+    /// Counts what a node wasted. A node with no stack is left out.
     pub fn charge(&mut self, graph: &Graph, node: &Node, cost: Cost) {
         if let Some(waste) = node.site().and_then(|site| self.charge_at(graph, site, cost)) {
-            (waste.scope, waste.is_in_input) = (node.scope, node.phase == Phase::Input);
+            waste.scope = node.scope;
+            waste.is_in_input = node.phase == Phase::Input;
         }
     }
 
@@ -151,11 +160,13 @@ impl<Detail> Cause<Detail> {
         cost: Cost,
     ) -> Option<&mut SiteWaste> {
         self.steps.note(graph.number);
-        self.step_loop = graph.stretch.step_loop;
+        self.step_loop = graph.interval.step_loop;
         let waste = entry(&mut self.sites, site)?;
-        let earlier = if waste.latest.0 == graph.number { waste.latest.1 } else { 0 };
-        waste.latest = (graph.number, earlier.saturating_add(cost.ops));
-        waste.most_ops = waste.most_ops.max(waste.latest.1);
+        if waste.intervals.note(graph.number) {
+            waste.ops_in_latest_interval = 0;
+        }
+        waste.ops_in_latest_interval = waste.ops_in_latest_interval.saturating_add(cost.ops);
+        waste.max_ops = waste.max_ops.max(waste.ops_in_latest_interval);
         waste.cost.add(cost);
         Some(waste)
     }
@@ -163,5 +174,5 @@ impl<Detail> Cause<Detail> {
 
 /// The entry for `key`, unless it is new and the map is full.
 pub(crate) fn entry<K: Ord, V: Default>(map: &mut BTreeMap<K, V>, key: K) -> Option<&mut V> {
-    (map.len() < MOST || map.contains_key(&key)).then(|| map.entry(key).or_default())
+    (map.len() < MAX_ENTRIES || map.contains_key(&key)).then(|| map.entry(key).or_default())
 }

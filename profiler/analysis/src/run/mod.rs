@@ -10,8 +10,7 @@ use dltop_trace::{Outcome, Record, SessionEnd, StreamId};
 
 use crate::profile::{Granularity, by_op, spans};
 use crate::resolve::{Context, Event, RunEvent};
-use crate::rules::{input_wait, nan_origin};
-use crate::{ProcessSummary, Rule, Summary, device, ranks, text};
+use crate::{Needs, ProcessSummary, Summary, device, ranks, rules, text};
 use streams::{Streams, Unended};
 
 const MAX_BLIND_SPOTS: usize = 64;
@@ -146,10 +145,12 @@ impl Analysis {
     /// All that is known so far.
     pub fn summary(&self) -> Summary {
         let mut digests = self.streams.digests();
-        findings::judge_loads(&mut digests);
-        for digest in digests.iter_mut().filter(|_| self.lacks_its_start) {
-            digest.process.findings.retain(|finding| finding.rule != Rule::MemoryGrowth);
+        if self.lacks_its_start {
+            for digest in &mut digests {
+                digest.process.findings.retain(|it| !it.rule.needs(Needs::START_OF_RUN));
+            }
         }
+        rules::check_run(&mut digests);
 
         let mut summary = Summary {
             command: self.command.clone(),
@@ -176,9 +177,7 @@ impl Analysis {
         summary.kernels = device::merge_kernels(devices().flat_map(|device| &device.kernels));
         summary.device_waits = device::merge_waits(devices().flat_map(|device| &device.waits));
         summary.slowest_rank = ranks::slowest(&summary.processes);
-        input_wait::share_out(&mut summary.processes);
         summary.processes.iter_mut().for_each(ProcessSummary::spread_waste);
-        nan_origin::drop_echoes(&mut summary.processes);
         summary.findings = findings::merge(&summary.processes);
         summary
     }

@@ -6,9 +6,9 @@ use dltop_trace::{Process, Record, Role, StreamId};
 use foldhash::HashMap;
 
 use super::Observer;
-use crate::Options;
 use crate::process::{Digest, ProcessAnalysis};
 use crate::resolve::{Context, Event, Resolver, Sink};
+use crate::{Options, rules};
 
 /// Of the workers that have ended, the first this many and the latest this many are kept apart.
 const KEPT_WORKERS: usize = 64;
@@ -199,12 +199,10 @@ impl Streams {
         let worker = self.ended.remove(at);
         // The removal has moved each later one down.
         self.ended[successor - 1].add_counts(&worker);
-        for loaded in &worker.loaded {
-            let mut takes_it = |sibling: usize| {
-                self.ended[sibling - 1].loaded.iter_mut().any(|own| own.absorb(loaded))
-            };
-            siblings.iter().any(|&sibling| takes_it(sibling));
-        }
+        let later = self.ended.iter_mut().enumerate();
+        let later = later.filter(|(index, _)| siblings.binary_search(&(index + 1)).is_ok());
+        let mut later: Vec<_> = later.map(|(_, sibling)| &mut sibling.shared).collect();
+        rules::fold_worker(&worker.shared, &mut later);
     }
 
     /// The ended workers of its rank that began after one, and before that rank's next main process.

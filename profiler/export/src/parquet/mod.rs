@@ -185,9 +185,9 @@ fn push_finding(
     survey: &Survey,
 ) -> io::Result<()> {
     let place = &finding.site().place;
+    let advice = finding.advice();
     let [title, suggestion, file] =
-        [&*finding.advice.title, &*finding.advice.suggestion, &*place.file]
-            .map(|text| survey.clean(text));
+        [&*advice.title, &*advice.suggestion, &*place.file].map(|text| survey.clean(text));
     table.push(row![
         stream,
         finding.rule.name(),

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroUsize;
 
-use dltop_analysis::{Finding, Rule};
+use dltop_analysis::Finding;
 use dltop_runtime::{Generator, Mechanism, end_step, set_plan_capacity};
 
 use crate::watch;
@@ -21,7 +21,13 @@ fn findings(lengths: impl Iterator<Item = usize> + Clone) -> Option<Vec<Finding>
             end_step();
         }
     })?;
-    Some(summary.findings.into_iter().filter(|finding| finding.rule == Rule::PlanRebuild).collect())
+    Some(
+        summary
+            .findings
+            .into_iter()
+            .filter(|finding| finding.rule.name() == "plan-rebuild")
+            .collect(),
+    )
 }
 
 #[test]
@@ -29,7 +35,7 @@ fn plans_that_the_cache_cannot_hold_are_paid_for() {
     let Some(findings) = findings((5..8).cycle().take(60)) else { return };
     let [finding] = &findings[..] else { panic!("{findings:#?}") };
     assert_eq!((finding.redundant_ops, finding.absorbed_ns), (57.0, 0.0));
-    assert!(finding.suggestion().contains("set_plan_capacity"));
+    assert!(finding.advice().suggestion.contains("set_plan_capacity"));
 }
 
 #[test]

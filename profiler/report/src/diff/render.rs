@@ -123,8 +123,8 @@ impl Diff<'_> {
     fn describe(&self, change: &Change<'_>) -> String {
         let present = || change.0.iter().flatten().map(|entry| entry.finding);
         let sizes = present().map(|finding| {
-            if finding.nan.is_some() {
-                return finding.title();
+            if finding.rule.is_fault() {
+                return finding.advice().title;
             }
             let (ops, bytes) =
                 (text::count(finding.redundant_ops), text::bytes(finding.redundant_bytes));
@@ -137,7 +137,7 @@ impl Diff<'_> {
                 "{}: {} `{}` at {at}: {sizes}",
                 change.kind(),
                 finding.rule.name(),
-                finding.site().op
+                finding.op()
             )
         };
         present().next_back().map(describe).unwrap_or_default()

@@ -4,19 +4,25 @@ use dltop_trace::OpFlags;
 
 use crate::graph::{Edge, Graph};
 
-/// `None` unless a buffer is written into and done with before `next`. Otherwise, whether what it
-/// held at first is read.
-pub(super) fn use_of_buffer(graph: &Graph, made: usize, next: usize) -> Option<bool> {
+pub(super) struct ScratchUse {
+    /// Whether something reads what the buffer was filled with at first.
+    pub needs_refill: bool,
+}
+
+/// How the buffer that node `made` allocates is used, if it is scratch: it is written into, and
+/// nothing uses it after node `next`.
+pub(super) fn scratch_use(graph: &Graph, made: usize, next: usize) -> Option<ScratchUse> {
     let buffer = &graph.nodes[made];
-    let (mut state, mut replaced) = (made, Vec::<&Edge>::new());
+    let mut last_writer = made;
+    let mut replaced = Vec::<&Edge>::new();
     let mut reads_first_contents = false;
     loop {
-        let node = &graph.nodes[state];
+        let node = &graph.nodes[last_writer];
         if node.outlives() || node.needs_gradient() {
             return None;
         }
-        let mut writer = None;
-        for (reader, edge) in graph.readers(state) {
+        let mut next_writer = None;
+        for (reader, edge) in graph.readers(last_writer) {
             let covers = |written: &&Edge| {
                 written.tensor.elements >= buffer.elements()
                     || (written.offset, &written.tensor.text) == (edge.offset, &edge.tensor.text)
@@ -24,21 +30,22 @@ pub(super) fn use_of_buffer(graph: &Graph, made: usize, next: usize) -> Option<b
             let flags = graph.nodes[reader].flags;
             if reader > next
                 || flags.contains(OpFlags::OPAQUE)
-                || state == made && edge.is_written() && flags.contains(OpFlags::IMPURE)
+                || last_writer == made && edge.is_written() && flags.contains(OpFlags::IMPURE)
             {
                 return None;
             }
             reads_first_contents |=
                 !edge.is_replaced() && !replaced.iter().rev().take(16).any(covers);
-            replaced.extend(edge.is_replaced().then_some(edge));
-            writer = writer.or(edge.is_written().then_some(reader));
-        }
-        match writer {
-            Some(writer) => state = writer,
-            None => {
-                return (state != made)
-                    .then_some(reads_first_contents && !buffer.flags.contains(OpFlags::IMPURE));
+            if edge.is_replaced() {
+                replaced.push(edge);
+            }
+            if edge.is_written() {
+                next_writer.get_or_insert(reader);
             }
         }
+        let Some(next_writer) = next_writer else { break };
+        last_writer = next_writer;
     }
+    let needs_refill = reads_first_contents && !buffer.flags.contains(OpFlags::IMPURE);
+    (last_writer != made).then_some(ScratchUse { needs_refill })
 }

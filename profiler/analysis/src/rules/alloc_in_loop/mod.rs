@@ -1,4 +1,4 @@
-//! The rule `alloc-in-loop`: scratch memory that is taken anew on each pass.
+//! The rule `alloc-in-loop`: scratch memory that is allocated anew on each pass.
 
 mod advice;
 mod buffers;
@@ -6,68 +6,75 @@ mod workspaces;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use dltop_frameworks::Optimization;
 use dltop_trace::{OpFlags, Phase};
 use foldhash::HashMap;
+use serde::Serialize;
 
-use super::judge::Judge;
 use super::tally::{self, Cause, Cost, Line};
-use super::{Detector, Page};
+use super::{Detector, FindingBuilder, Page, Rule, Spec};
 use crate::definitions::Definitions;
 use crate::graph::{Graph, Node, SiteKey, Workspace};
 use crate::nesting::{self, Entries, Level};
-use crate::{Finding, Rule};
-use advice::finding;
-use buffers::use_of_buffer;
+use crate::{Finding, Remedy};
+use advice::Scratch;
+use buffers::{ScratchUse, scratch_use};
 use workspaces::{is_per_matrix, loop_over_a_batch, workspace};
 
-pub(super) const PAGE: Page = Page {
+const RULE: Rule = Rule(&Spec { absorber: Some(Optimization::Pool), ..Spec::new(PAGE) });
+
+const PAGE: Page = Page {
     name: "alloc-in-loop",
-    about: "Scratch memory is taken anew on each pass of a loop.",
-    fires: "A loop makes a buffer of one size, 4 KiB or more, on each pass, writes into it, and is \
-            done with it before the next. Also on a kernel that takes a workspace for each matrix \
-            of a batch, and on one that takes a workspace for each of eight or more slices that \
+    about: "Scratch memory is allocated anew on each pass of a loop.",
+    needs: "Five passes",
+    fires: "A loop allocates a buffer of one size, 4 KiB or more, on each pass, writes into it, and \
+            frees it before the next. Also on a kernel that allocates a workspace for each matrix \
+            of a batch, and on one that allocates a workspace for each of eight or more slices that \
             a loop gives it one by one.",
     quiet: "The ordinary results of ops. A buffer that a later pass or step reads, that is handed \
             out, that records gradients, or that is only filled with random numbers.",
-    saving: "The measured time of making the buffer, unless it would have to be cleared on each \
+    saving: "The measured time of allocating the buffer, unless it would have to be cleared on each \
              pass anyway. Inside a kernel, an estimate of 60 ns for each block. It ranks by its \
-             share of the bytes that a step takes, if that is greater.",
+             share of the bytes that a step allocates, if that is greater.",
     before: "for weight in weights:\n    scratch = torch.zeros(8192, 256)\n    torch.mm(x, weight, out=scratch[: len(x)])",
     after: "scratch = torch.empty(8192, 256)\nfor weight in weights:\n    torch.mm(x, weight, out=scratch[: len(x)])",
 };
 
-const LEAST_BUFFER_BYTES: u64 = 4 << 10;
-const MAX_KEEPERS: usize = 1 << 12;
-/// About what the system's allocator takes to hand out a block and to take it back.
+const MIN_BUFFER_BYTES: u64 = 4 << 10;
+const MIN_BUFFERS: u64 = 4;
+const MAX_KEEPING_SITES: usize = 1 << 12;
+/// About how long the system's allocator takes to allocate and free a block.
 const BLOCK_NS: u64 = 60;
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "kebab-case")]
 enum Kind {
-    /// The program makes a buffer.
+    /// The program allocates a buffer.
     Buffer,
-    /// A kernel takes a workspace for each matrix of its batch.
+    /// A kernel allocates a workspace for each matrix of its batch.
     PerMatrix,
-    /// A kernel takes one on each pass of the program's loop.
+    /// A kernel allocates one on each pass of the program's loop.
     PerCall,
 }
 
 #[derive(Default)]
-struct Detail {
+struct State {
     bytes: u64,
     the_loop: Option<Level>,
     /// Whether something reads what a buffer was filled with at first.
-    needs_clearing: bool,
-    /// The buffers that were scratch, and whether any was not.
+    needs_refill: bool,
+    /// How many buffers were scratch.
     buffers: u64,
+    /// Whether any buffer outlived its pass.
     is_sometimes_kept: bool,
     is_on_device: bool,
-    /// The sites that make the buffers, each with the size of its latest.
+    /// The sites that allocate the buffers, each with the size of its latest buffer.
     sizes: BTreeMap<SiteKey, u64>,
 }
 
-/// The last buffer that a site made.
+/// The last buffer that a site allocated.
 #[derive(Default)]
-struct Last {
+struct LastBuffer {
     entries: Entries,
     bytes: u64,
     /// How many of the loops around it, from the outermost, have seen its size change.
@@ -76,16 +83,19 @@ struct Last {
 
 #[derive(Default)]
 pub(super) struct AllocsInLoops {
-    last: BTreeMap<SiteKey, Last>,
-    /// The sites that have made a buffer which was no scratch, outside the steps that are judged.
-    keepers: BTreeSet<SiteKey>,
-    causes: BTreeMap<(Kind, Line), Cause<Detail>>,
+    last: BTreeMap<SiteKey, LastBuffer>,
+    /// The sites with a buffer that outlived its pass, outside the steps that are checked.
+    keeping_sites: BTreeSet<SiteKey>,
+    causes: BTreeMap<(Kind, Line), Cause<State>>,
 }
 
 impl Detector for AllocsInLoops {
-    /// A variable holds its buffer until the next step binds it anew.
-    fn can_judge(&self, graph: &Graph) -> bool {
-        graph.precedes_a_step || !graph.stretch.is_step()
+    const RULES: &[Rule] = &[RULE];
+    type Shared = ();
+
+    /// A variable holds its buffer until the next step rebinds it, so that step must be known.
+    fn can_check(&self, graph: &Graph) -> bool {
+        graph.precedes_a_step || !graph.interval.is_step()
     }
 
     fn note_callers(&mut self, graph: &Graph, _: &Definitions) {
@@ -93,75 +103,108 @@ impl Detector for AllocsInLoops {
         for (position, node) in graph.nodes.iter().enumerate().rev() {
             let is_buffer = node.flags.contains(OpFlags::BLANK) && node.phase != Phase::Backward;
             // A site's last buffer may outlive its loop.
-            if let Some(site) = node.site().filter(|_| is_buffer)
+            if is_buffer
+                && let Some(site) = node.site()
                 && let Some(next) = next.insert(site, position)
-                && self.keepers.len() < MAX_KEEPERS
-                && use_of_buffer(graph, position, next).is_none()
+                && self.keeping_sites.len() < MAX_KEEPING_SITES
+                && scratch_use(graph, position, next).is_none()
             {
-                self.keepers.insert(site);
+                self.keeping_sites.insert(site);
             }
         }
     }
 
-    fn review(&mut self, graph: &Graph, definitions: &Definitions) {
-        let (mut buffers, mut calls) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
+    fn check(&mut self, graph: &Graph, definitions: &Definitions) {
+        let mut buffers = BTreeMap::<_, Vec<_>>::new();
+        let mut calls = BTreeMap::<_, Vec<_>>::new();
         for (position, node) in graph.nodes.iter().enumerate() {
-            let Some(site) = node.site().filter(|_| node.phase != Phase::Backward) else {
+            let Some(site) = node.site() else { continue };
+            if node.phase == Phase::Backward {
                 continue;
-            };
+            }
             let is_buffer = node.flags.contains(OpFlags::BLANK)
-                && node.bytes() >= LEAST_BUFFER_BYTES
+                && node.bytes() >= MIN_BUFFER_BYTES
                 && !definitions.is_inside_framework(node.stack);
-            match workspace(node) {
-                _ if is_buffer => {
-                    // One hoisted buffer would serve all of a line's callers, so they count together.
-                    let call = definitions
-                        .own_location(node.stack)
-                        .map(|at| (at.file, at.line, at.column));
-                    buffers.entry(call).or_default().push(position);
-                }
-                Some(workspace) if is_per_matrix(node, workspace) => {
+            if is_buffer {
+                // One hoisted buffer would serve all of a line's callers, so they count together.
+                let at = definitions.own_location(node.stack);
+                buffers
+                    .entry(at.map(|at| (at.file, at.line, at.column)))
+                    .or_default()
+                    .push(position);
+            } else if let Some(workspace) = workspace(node) {
+                if is_per_matrix(node, workspace) {
                     self.count_workspace(Kind::PerMatrix, graph, node, None, definitions);
+                } else {
+                    calls.entry(site).or_default().push(position);
                 }
-                Some(_) => calls.entry(site).or_default().push(position),
-                _ => {}
             }
         }
         for positions in buffers.into_values() {
-            self.review_buffers(graph, &positions, definitions);
+            self.check_buffers(graph, &positions, definitions);
         }
         for (site, positions) in calls {
             let levels = definitions.levels(site.stack);
             let Some(level) = loop_over_a_batch(graph, &positions, &levels) else { continue };
             let the_loop = levels.get(level).copied();
-            for &position in &positions[1..] {
-                self.count_workspace(
-                    Kind::PerCall,
-                    graph,
-                    &graph.nodes[position],
-                    the_loop,
-                    definitions,
-                );
+            for node in positions[1..].iter().map(|&position| &graph.nodes[position]) {
+                self.count_workspace(Kind::PerCall, graph, node, the_loop, definitions);
             }
         }
     }
 
-    fn findings(&self, judge: &mut Judge<'_>) -> Vec<Finding> {
-        judge.require_steps(Rule::AllocInLoop, 1);
-        let definitions = judge.definitions;
+    fn findings(&self, builder: &mut FindingBuilder<'_>) -> Vec<Finding> {
+        builder.require_steps(RULE, 1);
+        let definitions = builder.definitions;
         let line = |site: &SiteKey| Line::of(Some(site.stack), definitions);
-        let kept: BTreeSet<_> = self.keepers.iter().filter_map(line).collect();
+        let kept: BTreeSet<_> = self.keeping_sites.iter().filter_map(line).collect();
         let causes = self.causes.iter().filter(|((kind, line), cause)| {
             *kind != Kind::Buffer || !kept.contains(line) && suits_all_callers(cause, definitions)
         });
-        causes.filter_map(|(&(kind, _), cause)| finding(kind, cause, judge)).collect()
+        causes.filter_map(|(&(kind, _), cause)| finding(kind, cause, builder)).collect()
     }
 }
 
+fn finding(kind: Kind, cause: &Cause<State>, builder: &mut FindingBuilder<'_>) -> Option<Finding> {
+    let State { bytes, the_loop, needs_refill, buffers, is_sometimes_kept, .. } = cause.state;
+    let framework = builder.framework();
+    // If the framework pools the memory, only the time of filling a buffer is left to save.
+    let is_pooled = cause.state.is_on_device && framework.always_pools_device_memory();
+    let is_waste = match kind {
+        Kind::Buffer => !is_sometimes_kept && buffers >= MIN_BUFFERS && the_loop.is_some(),
+        Kind::PerMatrix | Kind::PerCall => !is_pooled,
+    };
+    if !is_waste {
+        return None;
+    }
+    let mut finding = builder.finding(RULE, cause, Scratch { kind, bytes })?;
+    finding.the_loop = builder.loop_place(the_loop);
+    match kind {
+        Kind::Buffer => {
+            finding.remedy = Remedy::HoistBuffer { needs_refill };
+            finding.kept_bytes = bytes as f64;
+        }
+        Kind::PerMatrix if framework.has_optimizations() => {
+            finding.remedy = Remedy::Enable { optimization: Optimization::Pool };
+        }
+        Kind::PerMatrix => {}
+        Kind::PerCall => finding.remedy = Remedy::Batch,
+    }
+    // Only waste that the user can remove ranks by its bytes.
+    let is_removable = kind == Kind::Buffer && !needs_refill && !is_pooled
+        || framework.has_optimizations() && !finding.is_absorbed();
+    let basis = &builder.basis;
+    if is_removable && basis.allocated_bytes > 0 {
+        let per_step = basis.allocated_bytes as f64 / basis.steps(cause.step_loop) as f64;
+        finding.memory_share = (finding.redundant_bytes / per_step).min(1.0);
+    }
+    Some(finding)
+}
+
 /// Whether one buffer above the loop would do. Callers may ask for different sizes only if the loop
-/// is in the function that makes the buffer, so that each call makes its own.
-fn suits_all_callers(cause: &Cause<Detail>, definitions: &Definitions) -> bool {
-    let Detail { sizes, the_loop, .. } = &cause.detail;
+/// is in the function that allocates the buffer, so that each call gets its own.
+fn suits_all_callers(cause: &Cause<State>, definitions: &Definitions) -> bool {
+    let State { sizes, the_loop, .. } = &cause.state;
     let mut by_expression = HashMap::default();
     sizes.iter().all(|(site, &bytes)| {
         let Some(own) = definitions.own_frames(Some(site.stack)).next() else { return true };
@@ -180,9 +223,9 @@ impl AllocsInLoops {
         kind: Kind,
         node: &Node,
         definitions: &Definitions,
-    ) -> Option<&mut Cause<Detail>> {
+    ) -> Option<&mut Cause<State>> {
         let cause = tally::entry(&mut self.causes, (kind, Line::of(node.stack, definitions)?))?;
-        cause.detail.is_on_device |= !node.is_on_host();
+        cause.state.is_on_device |= !node.is_on_host();
         Some(cause)
     }
 
@@ -199,50 +242,51 @@ impl AllocsInLoops {
             return;
         };
         let Workspace { bytes, count, pooled } = workspace;
-        (cause.detail.bytes, cause.detail.the_loop) = (bytes, the_loop);
-        let (paid_ns, absorbed_ns) =
-            (((count - pooled) * BLOCK_NS).min(node.duration_ns), pooled * BLOCK_NS);
-        cause.charge(
-            graph,
-            node,
-            Cost {
-                ops: count,
-                paid_ns,
-                absorbed_ns,
-                bytes: bytes.saturating_mul(count),
-                includes_backward: false,
-            },
-        );
+        cause.state.bytes = bytes;
+        cause.state.the_loop = the_loop;
+        let cost = Cost {
+            ops: count,
+            paid_ns: ((count - pooled) * BLOCK_NS).min(node.duration_ns),
+            absorbed_ns: pooled * BLOCK_NS,
+            bytes: bytes.saturating_mul(count),
+            includes_backward: false,
+        };
+        cause.charge(graph, node, cost);
     }
 
-    fn review_buffers(&mut self, graph: &Graph, positions: &[usize], definitions: &Definitions) {
+    fn check_buffers(&mut self, graph: &Graph, positions: &[usize], definitions: &Definitions) {
         for (index, &position) in positions.iter().enumerate() {
             let node = &graph.nodes[position];
             let Some(site) = node.site() else { continue };
             let levels = definitions.levels(site.stack);
             let Some(last) = tally::entry(&mut self.last, site) else { return };
-            // With the innermost frame alone, every loop in sight is taken to have gone round.
-            let shared = nesting::innermost_shared(&last.entries, &node.entries)
-                .or(levels.len().checked_sub(1).filter(|_| node.entries.is_empty()));
-            let is_alike = last.bytes == node.bytes();
-            if !is_alike && last.bytes > 0 {
+            let shared = if node.entries.is_empty() {
+                // The stack has only its innermost frame: assume that its innermost loop went round.
+                levels.len().checked_sub(1)
+            } else {
+                nesting::innermost_shared(&last.entries, &node.entries)
+            };
+            let has_same_size = last.bytes == node.bytes();
+            if !has_same_size && last.bytes > 0 {
                 last.unsteady_loops = last.unsteady_loops.max(shared.map_or(0, |level| level + 1));
             }
-            (last.entries, last.bytes) = (node.entries.clone(), node.bytes());
+            last.entries = node.entries.clone();
+            last.bytes = node.bytes();
             let the_loop = levels.get(last.unsteady_loops).copied();
 
             let next = positions.get(index + 1).copied();
             let Some(cause) = self.cause(Kind::Buffer, node, definitions) else { return };
-            cause.detail.the_loop = the_loop;
-            if let Some(bytes) = tally::entry(&mut cause.detail.sizes, site) {
+            cause.state.the_loop = the_loop;
+            if let Some(bytes) = tally::entry(&mut cause.state.sizes, site) {
                 *bytes = node.bytes();
             }
-            match use_of_buffer(graph, position, next.unwrap_or(usize::MAX)) {
-                Some(needs_clearing) if is_alike && shared.is_some() => {
-                    let detail = &mut cause.detail;
-                    (detail.bytes, detail.buffers) = (node.bytes(), detail.buffers + 1);
-                    detail.needs_clearing |= needs_clearing;
-                    let saved_ns = if needs_clearing {
+            match scratch_use(graph, position, next.unwrap_or(usize::MAX)) {
+                Some(ScratchUse { needs_refill }) if has_same_size && shared.is_some() => {
+                    let state = &mut cause.state;
+                    state.bytes = node.bytes();
+                    state.buffers += 1;
+                    state.needs_refill |= needs_refill;
+                    let saved_ns = if needs_refill {
                         BLOCK_NS.min(node.duration_ns)
                     } else {
                         node.duration_ns
@@ -250,8 +294,8 @@ impl AllocsInLoops {
                     cause.charge(graph, node, Cost::paid(saved_ns, node.bytes()));
                 }
                 // A program's last buffer may outlive its loop.
-                None if next.is_some() || graph.stretch.is_step() => {
-                    cause.detail.is_sometimes_kept = true;
+                None if next.is_some() || graph.interval.is_step() => {
+                    cause.state.is_sometimes_kept = true;
                 }
                 _ => {}
             }

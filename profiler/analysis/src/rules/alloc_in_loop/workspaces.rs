@@ -1,4 +1,4 @@
-//! The memory that kernels take for themselves, and the loops that make them take it often.
+//! The memory that kernels allocate for themselves, and the loops that make them do so often.
 
 use dltop_trace::OpFlags;
 use foldhash::HashSet;
@@ -6,9 +6,9 @@ use foldhash::HashSet;
 use crate::graph::{Graph, Node, Workspace};
 use crate::nesting::{self, Level};
 
-const LEAST_WORKSPACES: u64 = 8;
+const MIN_WORKSPACES: u64 = 8;
 
-/// An op's most frequent workspace. A single block of an operand's size is none: it is only the
+/// An op's most frequent workspace. A block of an operand's size does not count: it is only the
 /// intermediate result of an op that is made of others.
 pub(super) fn workspace(node: &Node) -> Option<Workspace> {
     let operands = node
@@ -16,10 +16,10 @@ pub(super) fn workspace(node: &Node) -> Option<Workspace> {
         .iter()
         .map(|edge| &edge.tensor)
         .chain(node.outputs.iter().map(|(tensor, _)| tensor));
-    let is_one = |each: &&Workspace| {
+    let is_workspace = |each: &&Workspace| {
         is_per_matrix(node, **each) || operands.clone().all(|tensor| tensor.bytes != each.bytes)
     };
-    node.workspaces.iter().filter(is_one).max_by_key(|each| (each.count, each.bytes)).copied()
+    node.workspaces.iter().filter(is_workspace).max_by_key(|each| (each.count, each.bytes)).copied()
 }
 
 pub(super) fn is_per_matrix(node: &Node, workspace: Workspace) -> bool {
@@ -27,7 +27,7 @@ pub(super) fn is_per_matrix(node: &Node, workspace: Workspace) -> bool {
         return false;
     };
     let matrices = batch.iter().fold(1_u64, |product, &length| product.saturating_mul(length));
-    node.inputs.len() <= 2 && matrices >= LEAST_WORKSPACES && workspace.count >= matrices
+    node.inputs.len() <= 2 && matrices >= MIN_WORKSPACES && workspace.count >= matrices
 }
 
 /// The loop inside the step whose passes make these calls, if one call could do for them all: they
@@ -37,16 +37,19 @@ pub(super) fn loop_over_a_batch(
     positions: &[usize],
     levels: &[Level],
 ) -> Option<usize> {
-    let (&start, &end) = positions
-        .first()
-        .zip(positions.last())
-        .filter(|_| positions.len() as u64 >= LEAST_WORKSPACES)?;
+    if (positions.len() as u64) < MIN_WORKSPACES {
+        return None;
+    }
+    let start = positions[0];
+    let end = positions[positions.len() - 1];
     let first = &graph.nodes[start];
-    // With the innermost frame alone, it is the innermost loop in sight, unless that is the step's.
-    let is_inner = |level: &Level| !graph.stretch.step_loops.iter().any(|outer| outer.is(level));
-    let level = match nesting::innermost_shared(&first.entries, &graph.nodes[end].entries) {
-        Some(level) => Some(level).filter(|&level| level >= graph.stretch.step_loops.len()),
-        None => levels.iter().rposition(is_inner).filter(|_| first.entries.is_empty()),
+    let step_loops = &graph.interval.step_loops;
+    let level = if first.entries.is_empty() {
+        // The stack has only its innermost frame: take its innermost loop that is not the step's.
+        levels.iter().rposition(|level| !step_loops.iter().any(|outer| outer.is(level)))
+    } else {
+        let shared = nesting::innermost_shared(&first.entries, &graph.nodes[end].entries);
+        shared.filter(|&level| level >= step_loops.len())
     }?;
     let is_alike = |node: &Node| {
         node.scope == first.scope
@@ -69,13 +72,13 @@ pub(super) fn loop_over_a_batch(
     let mut builds_on_a_call = HashSet::default();
     for position in start..=end {
         let mut sources = graph.nodes[position].inputs.iter().filter_map(|edge| edge.from);
-        match (
-            sources.any(|from| builds_on_a_call.contains(&from)),
-            positions.binary_search(&position).is_ok(),
-        ) {
-            (true, true) => return None,
-            (false, false) => {}
-            _ => _ = builds_on_a_call.insert(position),
+        let builds_on_one = sources.any(|from| builds_on_a_call.contains(&from));
+        let is_a_call = positions.binary_search(&position).is_ok();
+        if builds_on_one && is_a_call {
+            return None;
+        }
+        if builds_on_one || is_a_call {
+            builds_on_a_call.insert(position);
         }
     }
     Some(level)

@@ -1,26 +1,32 @@
 //! The rule `dead-result`: work that nothing reads.
 
 mod advice;
+mod finding;
 mod uses;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
+use dltop_frameworks::{layers, ops};
 use dltop_trace::{Frame, NameId, OpFlags, OpId, Phase, Sees, StackId};
 use foldhash::HashMap;
+use serde::Serialize;
 
-use super::judge::Judge;
-use super::tally::{self, Cause, Cost, Line, part_of};
-use super::{Detector, Page};
+use super::tally::{self, Cause, Cost, Line, fraction_of};
+use super::{Category, Detector, FindingBuilder, Page, Rule, Spec};
+use crate::Finding;
 use crate::definitions::Definitions;
-use crate::graph::needs::{self, MOST_READ, Need};
-use crate::graph::{Edge, Fate, Graph, Node, SiteKey};
-use crate::{Finding, Rule};
-use advice::finding;
+use crate::graph::needs::{self, MAX_SLICE, Need};
+use crate::graph::{Edge, Graph, Node, SiteKey, UseFlags};
+use finding::finding;
 use uses::Uses;
 
-pub(super) const PAGE: Page = Page {
+const RULE: Rule = Rule(&Spec { category: Category::DeadResults, ..Spec::new(PAGE) });
+
+const PAGE: Page = Page {
     name: "dead-result",
-    about: "Nothing reads a result, or most of one.",
+    about: "Nothing reads a result, a gradient, or most of a product.",
+    needs: "Four steps",
     fires: "In most steps a result is freed unread, with all that was computed only for it. Also \
             on gradients that no optimiser or other op reads, and on a large product of \
             which a quarter or less is read.",
@@ -30,43 +36,63 @@ pub(super) const PAGE: Page = Page {
             size or error tells the program something, such as `unique`, `cholesky` and any \
             directly inside a `try` that could catch its error. A benchmark that reads nothing at \
             all. Steps that run compiled code, a C++ extension or forward-mode autograd.",
-    saving: "The measured time of the ops, or of a product the part that is not read.",
+    saving: "The measured time of the ops. For a product, the fraction that is not read.",
     before: "last = head(hidden)[:, -1]",
     after: "last = head(hidden[:, -1])",
 };
 
-/// The judged steps in which a result must have been dead.
+/// The checked steps in which a result must have been dead.
 const MIN_STEPS: u64 = 2;
-const MOST_PILES: usize = 1 << 16;
+const MAX_ACCUMULATING: usize = 1 << 16;
 
 const BENCHMARK: &str = "Nothing reads what most of a step computes, as in a benchmark, so no dead \
                          result is reported.";
 const UNSEEN: &str = "Some steps run code that may read tensors unseen, so no dead result is looked \
                       for in them.";
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "kebab-case")]
 enum Kind {
     /// The gradients that this call computes are thrown away.
     Gradients,
+    /// Attention returns its weights, and nothing reads them.
     AttentionWeights,
+    /// Nothing reads a result.
     Unread,
+    /// Only a small slice of a result is read.
     Sliced,
 }
 
+/// The last op of a chain whose result is unused. For gradients, the call that starts their pass.
+#[derive(Clone)]
+struct ChainEnd {
+    site: SiteKey,
+    /// The type of its result.
+    tensor: Arc<str>,
+}
+
+/// The first op of a chain that could be given a slice.
+#[derive(Clone, Copy)]
+struct SliceStart {
+    site: SiteKey,
+    scope: Option<NameId>,
+    /// Whether the same call into the framework computes its input.
+    is_inside_a_call: bool,
+}
+
 #[derive(Clone, Default)]
-struct Detail {
-    /// The line at which the work ends, or for gradients the `backward()` call.
-    end: Option<(SiteKey, String)>,
-    part_read: f64,
+struct State {
+    end: Option<ChainEnd>,
+    fraction_read: f64,
     draws_random_numbers: bool,
-    /// The first op that could be given a slice, its module, and whether its call does more.
-    start: Option<(SiteKey, Option<NameId>, bool)>,
+    start: Option<SliceStart>,
     /// The last forward op that no needed gradient flows into.
     detachable: Option<StackId>,
-    /// Whether gradients that it left to pile up have been read after all.
-    piles_are_read: bool,
-    /// The calls at the end's sites that are waste, and those that are not.
+    /// Whether the gradients that it accumulated were read in a later step after all.
+    is_read_later: bool,
+    /// The calls at the chain's end that are waste.
     dead_calls: u64,
+    /// The calls there whose results are needed.
     live_calls: u64,
     /// The call at which to give the advice, if other callers need the line as it is.
     caller: Option<Frame>,
@@ -75,167 +101,177 @@ struct Detail {
 #[derive(Default)]
 pub(super) struct DeadResults {
     /// By the site at which the work ends.
-    causes: BTreeMap<(Kind, SiteKey), Cause<Detail>>,
+    causes: BTreeMap<(Kind, SiteKey), Cause<State>>,
     uses: Uses,
-    /// The steps that were judged, and those in which nearly nothing was read.
-    steps: u64,
+    checked_steps: u64,
+    /// The checked steps in which nearly nothing was read.
     benchmark_steps: u64,
     saw_unseen_reads: bool,
-    /// The last op to add to each pile of gradients, and the pile's cause.
-    piles: HashMap<OpId, (Kind, SiteKey)>,
+    /// The last op to add to each unread gradient, with that gradient's cause.
+    accumulating: HashMap<OpId, (Kind, SiteKey)>,
 }
 
 impl Detector for DeadResults {
-    /// A variable holds its result until the next step binds it anew.
-    fn can_judge(&self, graph: &Graph) -> bool {
+    const RULES: &[Rule] = &[RULE];
+    type Shared = ();
+
+    /// A variable holds its result until the next step rebinds it, so that step must be known.
+    fn can_check(&self, graph: &Graph) -> bool {
         graph.precedes_a_step && !graph.has_unseen_reads
     }
 
-    fn glance(&mut self, graph: &Graph) {
-        self.saw_unseen_reads |= graph.has_unseen_reads && graph.stretch.is_step();
-        self.follow_piles(graph);
+    fn observe(&mut self, graph: &Graph) {
+        self.saw_unseen_reads |= graph.has_unseen_reads && graph.interval.is_step();
+        self.follow_accumulated(graph);
     }
 
     fn note_callers(&mut self, graph: &Graph, definitions: &Definitions) {
-        self.uses.count(graph, &needs::of(graph, definitions), false);
+        self.uses.count(graph, graph.needs(definitions), false);
     }
 
-    fn review(&mut self, graph: &Graph, definitions: &Definitions) {
-        self.follow_piles(graph);
+    fn check(&mut self, graph: &Graph, definitions: &Definitions) {
+        self.follow_accumulated(graph);
         if has_unseen_kernels(graph) {
             self.saw_unseen_reads = true;
             return;
         }
-        let needs = needs::of(graph, definitions);
-        self.uses.count(graph, &needs, true);
-        self.steps += 1;
-        if is_benchmark(graph, &needs) {
+        let needs = graph.needs(definitions);
+        self.uses.count(graph, needs, true);
+        self.checked_steps += 1;
+        if is_benchmark(graph, needs) {
             self.benchmark_steps += 1;
             return;
         }
-        for (position, (node, need)) in graph.nodes.iter().zip(&needs).enumerate() {
-            if node.outputs.len() == 2 && need.part > 0.0 {
-                self.review_fused_attention(graph, position, definitions);
+        for (position, (node, need)) in graph.nodes.iter().zip(needs).enumerate() {
+            if node.outputs.len() == 2 && need.fraction > 0.0 {
+                self.check_fused_attention(graph, position, definitions);
             }
-            if need.part > MOST_READ || node.is_trivial() || node.flags.contains(OpFlags::BLANK) {
+            if need.fraction > MAX_SLICE || node.is_trivial() || node.flags.contains(OpFlags::BLANK)
+            {
                 continue;
             }
             let end = &graph.nodes[need.end];
-            let (kind, stack) = classify(end, needs[need.end].part, definitions);
+            let (kind, stack) = classify(end, needs[need.end].fraction, definitions);
             let Some(stack) = stack else { continue };
             let site = SiteKey { stack, op: end.name };
             // The gradients of one pass are one cause, whichever op stores each.
             let op = if kind == Kind::Gradients { NameId::default() } else { site.op };
             let key = (kind, SiteKey { op, ..site });
             let Some(cause) = tally::entry(&mut self.causes, key) else { continue };
-            let unread = 1.0 - need.part;
+            let unread = 1.0 - need.fraction;
             let time = node.duration_ns.saturating_add(node.backward_ns);
-            let cost = Cost::paid(part_of(time, unread), part_of(node.bytes(), unread));
+            let cost = Cost::paid(fraction_of(time, unread), fraction_of(node.bytes(), unread));
             let includes_backward = node.backward_ns > 0;
             cause.charge(graph, node, Cost { includes_backward, ..cost });
-            cause.detail.end.get_or_insert_with(|| (site, describe(end)));
-            if needs::piles_up(end) && need.end == position {
-                self.piles.insert(end.id, key);
+            cause.state.end.get_or_insert_with(|| ChainEnd { site, tensor: result_type(end) });
+            if needs::only_accumulates(end) && need.end == position {
+                self.accumulating.insert(end.id, key);
             }
             let mut readers = graph.readers(position).map(|(reader, _)| &graph.nodes[reader]);
             let earlier_op = readers.find(|reader| {
                 node.forward.is_some() && reader.forward.is_some_and(|op| Some(op) != node.forward)
             });
-            cause.detail.detachable =
-                cause.detail.detachable.or(earlier_op.and_then(|reader| reader.stack));
-            if kind == Kind::Sliced && cause.detail.start.is_none() {
-                cause.detail.start = node
-                    .site()
-                    .map(|site| (site, node.scope, is_inside_a_call(graph, position, definitions)));
+            cause.state.detachable =
+                cause.state.detachable.or(earlier_op.and_then(|reader| reader.stack));
+            if kind == Kind::Sliced && cause.state.start.is_none() {
+                let is_inside_a_call = is_inside_a_call(graph, position, definitions);
+                cause.state.start = node.site().map(|site| SliceStart {
+                    site,
+                    scope: node.scope,
+                    is_inside_a_call,
+                });
             }
-            cause.detail.part_read = needs[need.end].part;
-            cause.detail.draws_random_numbers |=
+            cause.state.fraction_read = needs[need.end].fraction;
+            cause.state.draws_random_numbers |=
                 node.flags.contains(OpFlags::IMPURE) && node.phase != Phase::Backward;
         }
     }
 
-    fn findings(&self, judge: &mut Judge<'_>) -> Vec<Finding> {
-        if !judge.scale.sees.contains(Sees::EVERY_READ) {
-            judge.unjudged.push((Rule::DeadResult, "not every read of a tensor can be seen"));
+    fn findings(&self, builder: &mut FindingBuilder<'_>) -> Vec<Finding> {
+        if !builder.scale.sees.contains(Sees::EVERY_READ) {
+            builder.unchecked.push((RULE, "not every read of a tensor can be seen"));
             return Vec::new();
         }
-        judge.blind_spots.extend((self.benchmark_steps * 2 > self.steps).then_some(BENCHMARK));
-        judge.blind_spots.extend(self.saw_unseen_reads.then_some(UNSEEN));
-        if self.saw_unseen_reads && self.steps < MIN_STEPS {
-            judge.unjudged.push((Rule::DeadResult, "its steps run code that reads tensors unseen"));
+        if self.benchmark_steps * 2 > self.checked_steps {
+            builder.blind_spots.push(BENCHMARK);
         }
-        judge.require_steps(Rule::DeadResult, MIN_STEPS);
-        let by_line = self.by_line(judge);
-        let causes = by_line.iter().filter(|(_, cause)| !cause.detail.piles_are_read);
-        causes.filter_map(|(&(kind, _), cause)| finding(kind, cause, judge)).collect()
+        if self.saw_unseen_reads {
+            builder.blind_spots.push(UNSEEN);
+        }
+        if self.saw_unseen_reads && self.checked_steps < MIN_STEPS {
+            builder.unchecked.push((RULE, "its steps run code that reads tensors unseen"));
+        }
+        builder.require_steps(RULE, MIN_STEPS);
+        let by_line = self.by_line(builder);
+        let causes = by_line.iter().filter(|(_, cause)| !cause.state.is_read_later);
+        causes.filter_map(|(&(kind, _), cause)| finding(kind, cause, builder)).collect()
     }
 }
 
 impl DeadResults {
     /// Gathers the causes by the line that is to change: their own, or else their caller's.
-    fn by_line(&self, judge: &Judge<'_>) -> BTreeMap<(Kind, Line), Cause<Detail>> {
-        let mut by_line = BTreeMap::<_, Cause<Detail>>::new();
+    fn by_line(&self, builder: &FindingBuilder<'_>) -> BTreeMap<(Kind, Line), Cause<State>> {
+        let mut by_line = BTreeMap::<_, Cause<State>>::new();
         if self.causes.is_empty() {
             return by_line;
         }
-        let definitions = judge.definitions;
-        let expressions = self.uses.by_expression(definitions, judge.scale.sees);
+        let definitions = builder.definitions;
+        let expressions = self.uses.by_expression(definitions, builder.scale.sees);
         for (&(kind, end), cause) in &self.causes {
             let calls = self.uses.at(end);
-            let start = cause.detail.start.map(|(site, ..)| site);
+            if calls.has_failed {
+                continue;
+            }
+            let start = cause.state.start.map(|start| start.site);
             let caller =
                 [end].into_iter().chain(start).find_map(|it| expressions.caller_to_blame(it, kind));
             let line = Line::of(Some(caller.map_or(end.stack, |frame| frame.id)), definitions);
-            let Some(line) = line.filter(|_| !calls.has_failed) else { continue };
-            let first = || Cause { detail: cause.detail.clone(), ..Cause::default() };
+            let Some(line) = line else { continue };
+            let first = || Cause { state: cause.state.clone(), ..Cause::default() };
             let merged = by_line.entry((kind, line)).or_insert_with(first);
             merged.absorb(cause);
-            let (dead_calls, live_calls) = calls.split(kind);
-            let detail = &mut merged.detail;
-            detail.dead_calls += dead_calls;
-            detail.live_calls += live_calls;
-            detail.caller = detail.caller.or(caller);
-            detail.piles_are_read |= cause.detail.piles_are_read;
-            detail.draws_random_numbers |= cause.detail.draws_random_numbers;
+            let state = &mut merged.state;
+            state.dead_calls += calls.dead(kind);
+            state.live_calls += calls.live(kind);
+            state.caller = state.caller.or(caller);
+            state.is_read_later |= cause.state.is_read_later;
+            state.draws_random_numbers |= cause.state.draws_random_numbers;
         }
         by_line
     }
 
-    /// Gradients may be piled up on purpose, for an optimiser that steps less often than another.
-    fn follow_piles(&mut self, graph: &Graph) {
-        if self.piles.is_empty() {
+    /// Gradients may be accumulated on purpose, for an optimiser that steps less often than another.
+    fn follow_accumulated(&mut self, graph: &Graph) {
+        if self.accumulating.is_empty() {
             return;
         }
         for node in &graph.nodes {
-            let adds = node.fate.contains(Fate::GRADIENT);
+            let adds = node.uses.contains(UseFlags::GRADIENT);
             for edge in &node.inputs {
-                let Some(key) = self.piles.remove(&edge.producer) else { continue };
-                self.piles.extend(adds.then_some((node.id, key)));
+                let Some(key) = self.accumulating.remove(&edge.producer) else { continue };
+                if adds {
+                    self.accumulating.insert(node.id, key);
+                }
                 if let Some(cause) = self.causes.get_mut(&key) {
-                    cause.detail.piles_are_read |=
-                        !adds && !edge.is_replaced() || node.fate.contains(Fate::READ_OUTSIDE);
+                    cause.state.is_read_later |=
+                        !adds && !edge.is_replaced() || node.uses.contains(UseFlags::READ_OUTSIDE);
                 }
             }
         }
-        // Those that are neither added to nor read have been dropped.
-        if self.piles.len() > MOST_PILES {
-            self.piles.clear();
+        // A gradient that was freed unread leaves its entry behind.
+        if self.accumulating.len() > MAX_ACCUMULATING {
+            self.accumulating.clear();
         }
     }
 
     /// The fused kernel computes the attention weights as a second result.
-    fn review_fused_attention(
-        &mut self,
-        graph: &Graph,
-        position: usize,
-        definitions: &Definitions,
-    ) {
+    fn check_fused_attention(&mut self, graph: &Graph, position: usize, definitions: &Definitions) {
         let node = &graph.nodes[position];
-        if definitions.op(node.name) != "_native_multi_head_attention" {
+        if !ops::returns_attention_weights(definitions.op(node.name)) {
             return;
         }
         let are_read = node.outlives() || graph.readers(position).any(|(_, edge)| edge.output == 1);
-        // The weights go by a site of their own, since the op's first result is always read.
+        // The weights get a site of their own, since the op's first result is always read.
         let Some(stack) = node.stack else { return };
         let site = SiteKey { stack, op: NameId::default() };
         self.uses.count_one(site, are_read);
@@ -244,7 +280,8 @@ impl DeadResults {
         {
             let weights = &node.outputs[1].0;
             cause.charge(graph, node, Cost::paid(0, weights.bytes));
-            cause.detail.end = node.site().map(|site| (site, weights.text.to_string()));
+            cause.state.end =
+                node.site().map(|site| ChainEnd { site, tensor: weights.text.clone() });
         }
     }
 }
@@ -261,22 +298,23 @@ fn has_unseen_kernels(graph: &Graph) -> bool {
         node.flags.contains(OpFlags::BLANK | OpFlags::IMPURE)
             && node.phase == Phase::Forward
             && node.elements() > 1
-            && !node.fate.intersects(Fate::USED_ELSEWHERE)
+            && !node.uses.intersects(UseFlags::USED_ELSEWHERE)
             && graph.readers(position).next().is_some_and(|first| !is_filled_by(first))
     })
 }
 
+/// Whether nothing reads nine tenths of the forward ops, or any of the gradients.
 fn is_benchmark(graph: &Graph, needs: &[Need]) -> bool {
-    let dead_part = |of: &dyn Fn(&Node) -> bool| {
-        let chosen = graph.nodes.iter().zip(needs).filter(|(node, _)| of(node));
-        let (dead, all) = chosen
-            .fold((0, 0), |(dead, all), (_, need)| (dead + u32::from(need.part == 0.0), all + 1));
-        f64::from(dead) / f64::from(all.max(1))
+    let dead_fraction = |is_counted: &dyn Fn(&Node) -> bool| {
+        let counted = graph.nodes.iter().zip(needs).filter(|(node, _)| is_counted(node));
+        let dead = counted.clone().filter(|(_, need)| need.fraction == 0.0);
+        dead.count() as f64 / counted.count().max(1) as f64
     };
     let computes = |node: &Node| {
         node.phase == Phase::Forward && !node.flags.intersects(OpFlags::IMPURE | OpFlags::BLANK)
     };
-    dead_part(&computes) >= 0.9 || dead_part(&|node| node.fate.contains(Fate::GRADIENT)) == 1.0
+    dead_fraction(&computes) >= 0.9
+        || dead_fraction(&|node| node.uses.contains(UseFlags::GRADIENT)) == 1.0
 }
 
 /// Whether a node's input comes from the same call into the framework, out of the caller's reach.
@@ -289,18 +327,20 @@ fn is_inside_a_call(graph: &Graph, position: usize, definitions: &Definitions) -
 }
 
 /// What kind of waste ends at a node, and the stack to blame.
-fn classify(end: &Node, part_read: f64, definitions: &Definitions) -> (Kind, Option<StackId>) {
-    let in_attention = |stack| definitions.passes_through(stack, "multi_head_attention_forward");
+fn classify(end: &Node, fraction_read: f64, definitions: &Definitions) -> (Kind, Option<StackId>) {
+    let in_attention = |stack| definitions.passes_through(stack, layers::ATTENTION_FUNCTION);
     match end.phase {
         Phase::Backward => (Kind::Gradients, end.backward_call),
-        _ if part_read > 0.0 => (Kind::Sliced, end.stack),
-        _ if definitions.op(end.name) == "mean" && end.stack.is_some_and(in_attention) => {
+        _ if fraction_read > 0.0 => (Kind::Sliced, end.stack),
+        _ if ops::averages_attention_weights(definitions.op(end.name))
+            && end.stack.is_some_and(in_attention) =>
+        {
             (Kind::AttentionWeights, end.stack)
         }
         _ => (Kind::Unread, end.stack),
     }
 }
 
-fn describe(node: &Node) -> String {
-    node.outputs.first().map(|(tensor, _)| tensor.text.to_string()).unwrap_or_default()
+fn result_type(node: &Node) -> Arc<str> {
+    node.outputs.first().map(|(tensor, _)| tensor.text.clone()).unwrap_or_default()
 }

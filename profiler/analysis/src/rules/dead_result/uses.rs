@@ -5,8 +5,8 @@ use foldhash::HashMap;
 
 use super::Kind;
 use crate::definitions::Definitions;
-use crate::graph::needs::{MOST_READ, Need};
-use crate::graph::{Fate, Graph, SiteKey};
+use crate::graph::needs::{MAX_SLICE, Need};
+use crate::graph::{Graph, SiteKey, UseFlags};
 use crate::rules::callers::Callers;
 
 const MAX_SITES: usize = 1 << 17;
@@ -17,24 +17,26 @@ pub(super) struct Calls {
     pub unread: u64,
     pub sliced: u64,
     pub read: u64,
-    /// Whether one gave no result, as an op that raises an error does.
+    /// Whether any call gave no result, as an op that raises an error does.
     pub has_failed: bool,
 }
 
 impl Calls {
-    /// Those that are waste of this kind, and the others.
-    pub fn split(&self, kind: Kind) -> (u64, u64) {
-        match kind {
-            Kind::Sliced => (self.unread + self.sliced, self.read),
-            _ => (self.unread, self.sliced + self.read),
-        }
+    /// The calls that are waste of this kind.
+    pub fn dead(&self, kind: Kind) -> u64 {
+        self.unread + if kind == Kind::Sliced { self.sliced } else { 0 }
+    }
+
+    /// The other calls.
+    pub fn live(&self, kind: Kind) -> u64 {
+        self.unread + self.sliced + self.read - self.dead(kind)
     }
 }
 
 #[derive(Default)]
 pub(super) struct Uses(HashMap<SiteKey, Calls>);
 
-/// The sites of each op in the source, whichever path of calls reaches it.
+/// The sites of each op in the source, whichever call path reaches it.
 pub(super) struct ByExpression<'a> {
     sites: HashMap<(Location, NameId), Vec<(SiteKey, Calls)>>,
     definitions: &'a Definitions,
@@ -42,27 +44,28 @@ pub(super) struct ByExpression<'a> {
 }
 
 impl Uses {
-    /// Counts a graph's forward ops. If it `is_judged`, a result that is still alive counts as
+    /// Counts a graph's forward ops. If it `is_checked`, a result that is still alive counts as
     /// read. Otherwise that says nothing, as a variable holds its last value to the end.
-    pub fn count(&mut self, graph: &Graph, needs: &[Need], is_judged: bool) {
+    pub fn count(&mut self, graph: &Graph, needs: &[Need], is_checked: bool) {
         for (position, (node, need)) in graph.nodes.iter().zip(needs).enumerate() {
-            let Some(site) = node.site().filter(|_| node.phase != Phase::Backward) else {
+            let Some(site) = node.site() else { continue };
+            if node.phase == Phase::Backward {
                 continue;
-            };
+            }
             if self.0.len() >= MAX_SITES && !self.0.contains_key(&site) {
                 continue;
             }
             let calls = self.0.entry(site).or_default();
             let is_read = || {
-                node.fate.intersects(Fate::USED_ELSEWHERE)
-                    || graph.readers(position).any(|(reader, _)| needs[reader].part > 0.0)
+                node.uses.intersects(UseFlags::USED_ELSEWHERE)
+                    || graph.readers(position).any(|(reader, _)| needs[reader].fraction > 0.0)
             };
             calls.has_failed |= node.outputs.is_empty();
-            match need.part {
+            match need.fraction {
                 _ if graph.has_unseen_reads && !is_read() => {}
                 0.0 => calls.unread += 1,
-                ..=MOST_READ => calls.sliced += 1,
-                _ => calls.read += u64::from(is_judged || is_read()),
+                ..=MAX_SLICE => calls.sliced += 1,
+                _ => calls.read += u64::from(is_checked || is_read()),
             }
         }
     }
@@ -93,10 +96,7 @@ impl ByExpression<'_> {
     pub fn caller_to_blame(&self, site: SiteKey, kind: Kind) -> Option<Frame> {
         let definitions = self.definitions;
         let all = self.sites.get(&(definitions.own_location(Some(site.stack))?, site.op))?;
-        let may_need_it = all.iter().filter(|(_, calls)| {
-            let (wasted, needed) = calls.split(kind);
-            wasted <= needed
-        });
+        let may_need_it = all.iter().filter(|(_, calls)| calls.dead(kind) <= calls.live(kind));
         Callers::new(may_need_it.map(|(other, _)| other.stack), definitions, self.sees)
             .parting_frame(site.stack, definitions)
     }

@@ -1,7 +1,7 @@
-//! The rule `nan-origin`: the first NaN that the program does not get rid of.
+//! The rule `nan-origin`: the first NaN that the program does not replace.
 //!
 //! The watched process says why each result is not finite. This follows those results from op to
-//! op: back, to the infinity that a NaN came of, and on, to see whether it goes anywhere.
+//! op: backwards to the infinity that caused a NaN, and forwards to see whether the NaN is used.
 
 mod advice;
 mod origin;
@@ -9,20 +9,31 @@ mod origin;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use dltop_trace::{
-    Cause, NameId, OpFlags, OpId, Phase, Recent, Role, Slot, Statistics, TensorFlags,
+use dltop_frameworks::ops;
+use dltop_trace::{Cause, NameId, OpFlags, OpId, Phase, Recent, Role, Sees, Slot, Statistics};
+
+pub use origin::{FlawedOp, NanOrigin, TensorStatistics};
+
+use super::{
+    Category, Detector, FindingBuilder, Needs, Page, ProcessView, Rule, Scale, Scope, Spec,
 };
-
-pub use origin::{FlawedOp, NanOrigin};
-
-use super::Page;
 use crate::definitions::Definitions;
 use crate::resolve::{Context, Event, ResolvedOp};
-use crate::{Finding, ProcessSummary};
+use crate::timeline::Part;
+use crate::{Evidence, Finding, OpSpan, Site};
 
-pub(super) const PAGE: Page = Page {
+const RULE: Rule = Rule(&Spec {
+    category: Category::Fault,
+    needs: Needs::STATISTICS,
+    needs_of_imports: Some(Sees::empty()),
+    subject: "NaN",
+    ..Spec::new(PAGE)
+});
+
+const PAGE: Page = Page {
     name: "nan-origin",
     about: "An op makes a NaN, or one comes in with the data.",
+    needs: "`--watch nan`",
     fires: "The run was recorded with `--watch nan`, and an op's result has a NaN that its inputs \
             did not. A backward op is shown at its forward line. If an infinity led to it, the ops \
             back to the first overflow are shown too. Only a process's first such NaN is a finding.",
@@ -36,30 +47,24 @@ pub(super) const PAGE: Page = Page {
     after: "probabilities = scores.softmax(-1)",
 };
 
-const REMEMBERED: usize = 1 << 16;
-const MOST_LIVE: usize = 64;
-/// The ops of a chain that are kept after its first.
-const LATEST_LINKS: usize = 6;
+/// The maximum number of results that are remembered from one step.
+const MAX_RESULTS: usize = 1 << 16;
+const MAX_LIVE_SOURCES: usize = 64;
+/// How many of a chain's latest ops are kept, besides its first.
+const MAX_LATEST_OPS: usize = 6;
 
-/// Ops that are there to take a NaN out, and those of the backward pass that mask a gradient.
-const CLEANSING: &str = "where choose_between nan_to_num masked_fill index index_put nansum \
-    nanmean nanmedian nanquantile fmax fmin threshold_backward hardtanh_backward relu_backward";
-/// Ops that only move values.
-const MOVING: &str = "to _to_copy type_as clone copy contiguous reshape flatten cat concat stack \
-    pad repeat index index_select gather embedding pin_memory fill full full_like new_full \
-    masked_fill index_put where choose_between assign assign_at from_slice trainable";
-
-/// The ops by which an infinity has come.
+/// The ops that an infinity has passed through.
 #[derive(Clone)]
-struct Trail {
-    /// Its first op, and the latest.
+struct InfChain {
+    /// Its first op, and its latest ops.
     ops: Vec<Arc<FlawedOp>>,
     length: u64,
 }
 
+/// Where a NaN began.
 struct Source {
-    at: Arc<FlawedOp>,
-    trail: Option<Trail>,
+    op: Arc<FlawedOp>,
+    chain: Option<InfChain>,
 }
 
 /// Memory that may hold a NaN.
@@ -67,35 +72,45 @@ struct Source {
 struct Tainted {
     source: Arc<Source>,
     /// The first op that computed it, or with it.
-    spread_at: Option<Arc<FlawedOp>>,
-    /// Whether it has spread, and has been neither passed on nor replaced since.
+    first_use: Option<Arc<FlawedOp>>,
+    /// Whether an op has computed with the NaN, and none has passed it on or replaced it since.
     is_live: bool,
 }
 
-pub(crate) struct NanOrigins {
-    pub is_watched: bool,
+/// The live results that have their NaN from one source.
+struct Live {
+    first: Tainted,
+    count: u64,
+}
+
+pub(super) struct NanOrigins {
+    is_watched: bool,
     forward_names: Recent<OpId, NameId>,
     nans: Recent<OpId, Tainted>,
-    infs: Recent<OpId, Trail>,
-    /// By a source's op: one of its live results, and how many there are.
-    live: BTreeMap<OpId, (Tainted, u64)>,
+    infs: Recent<OpId, InfChain>,
+    /// By the source's op.
+    live: BTreeMap<OpId, Live>,
 }
 
 impl Default for NanOrigins {
     fn default() -> Self {
         Self {
             is_watched: false,
-            forward_names: Recent::new(REMEMBERED),
-            nans: Recent::new(REMEMBERED),
-            infs: Recent::new(REMEMBERED),
+            forward_names: Recent::new(MAX_RESULTS),
+            nans: Recent::new(MAX_RESULTS),
+            infs: Recent::new(MAX_RESULTS),
             live: BTreeMap::new(),
         }
     }
 }
 
-impl NanOrigins {
+impl Detector for NanOrigins {
+    const RULES: &[Rule] = &[RULE];
+    const SCOPE: Scope = Scope::Process;
+    type Shared = ();
+
     #[inline]
-    pub fn observe(&mut self, event: &Event, context: &Context) {
+    fn event(&mut self, event: &Event, _: Part, context: &Context) {
         match event {
             Event::Op(op) => {
                 self.is_watched |= op.measured.is_some();
@@ -108,22 +123,71 @@ impl NanOrigins {
         }
     }
 
-    pub fn finding(&self, pid: u32) -> Option<Finding> {
-        let (Tainted { source, spread_at, .. }, _) = self.live.values().next()?;
-        let trail = source.trail.as_ref();
-        let chain = trail.iter().flat_map(|trail| &trail.ops).map(|op| (**op).clone()).collect();
-        let chain_length = trail.map_or(0, |trail| trail.length);
-        let origin = NanOrigin { op: (*source.at).clone(), chain, chain_length };
-        advice::finding(origin, spread_at.as_deref(), pid)
+    fn findings(&self, builder: &mut FindingBuilder<'_>) -> Vec<Finding> {
+        let earliest = self.live.values().next();
+        Vec::from_iter(earliest.and_then(|live| finding(&live.first, builder)))
     }
 
+    /// A NaN spreads from process to process. Those that only received it lose their findings, if
+    /// another process shows where it began.
+    fn check_run(processes: &mut [ProcessView<'_, ()>]) {
+        let nans = || {
+            processes.iter().flat_map(|ProcessView { summary, .. }| {
+                let origins = summary.findings.iter().filter_map(Finding::nan_origin);
+                origins.map(|origin| (summary.role, origin.cause))
+            })
+        };
+        // A NaN that a worker has made reaches its parent as data.
+        let began_in_a_worker = nans().any(|(role, _)| role.is_worker());
+        let was_received = |role: Role, cause| {
+            cause == Cause::Unseen || cause == Cause::Data && began_in_a_worker && !role.is_worker()
+        };
+        if nans().all(|(role, cause)| was_received(role, cause)) {
+            return;
+        }
+        for ProcessView { summary, .. } in processes {
+            let role = summary.role;
+            summary.findings.retain(|finding| {
+                finding.nan_origin().is_none_or(|origin| !was_received(role, origin.cause))
+            });
+        }
+    }
+}
+
+fn finding(tainted: &Tainted, builder: &FindingBuilder<'_>) -> Option<Finding> {
+    let Source { op, chain } = &*tainted.source;
+    let origin = NanOrigin {
+        cause: op.nan,
+        op: (**op).clone(),
+        chain: chain.iter().flat_map(|chain| &chain.ops).map(|op| (**op).clone()).collect(),
+        chain_length: chain.as_ref().map_or(0, |chain| chain.length),
+        first_use: tainted.first_use.as_deref().cloned(),
+    };
+    let site = |op: &FlawedOp| {
+        Some(Site { redundant: 0.0, ..Site::of_cause(op.place()?.clone(), &op.name) })
+    };
+    let first = site(op)?;
+    let first_use = origin.first_use.as_ref().and_then(site);
+    let spans = vec![OpSpan { place: first.place.clone(), op: op.name.clone() }];
+    let second = first_use.filter(|site| !site.place.same_line(&first.place));
+    let sites = [first].into_iter().chain(second).collect();
+    let Scale { pid, sees, .. } = *builder.scale;
+    Some(Finding {
+        spans,
+        scope: op.scope.clone(),
+        includes_backward: op.is_backward,
+        ..Finding::new(RULE, Evidence::new(1, origin), sites, op.stack.clone(), pid, sees)
+    })
+}
+
+impl NanOrigins {
     fn op(&mut self, op: &ResolvedOp, step: Option<u64>, definitions: &Definitions) {
         if op.phase != Phase::Backward {
             self.forward_names.insert(op.id, op.name);
         }
         let measured = op.measured.as_deref();
-        let has_nan = measured.as_ref().is_some_and(|it| it.nan != Cause::Absent);
-        let name = definitions.op(op.name).trim_end_matches('_');
+        let has_nan = measured.is_some_and(|it| it.nan != Cause::Absent);
+        let name = definitions.op(op.name);
         self.follow_inputs(op, name, has_nan);
         let Some(measured) = measured.filter(|it| has_nan || it.inf != Cause::Absent) else {
             return;
@@ -132,8 +196,8 @@ impl NanOrigins {
         let forward = op.forward.and_then(|id| self.forward_names.get(id).copied());
         // Some backward ops have no forward op, and so no stack.
         let stack = op.stack.or(op.backward_call);
-        let at = Arc::new(FlawedOp::new(op, measured, step, (stack, forward), definitions));
-        let with = |count: fn(&Statistics) -> u64| -> Vec<OpId> {
+        let at = Arc::new(FlawedOp::new(op, measured, step, stack, forward, definitions));
+        let inputs_with = |count: fn(&Statistics) -> u64| -> Vec<OpId> {
             let has = |at| measured.of(Slot::Input(at)).is_some_and(|input| count(input) > 0);
             op.inputs
                 .iter()
@@ -142,46 +206,50 @@ impl NanOrigins {
                 .map(|(it, _)| it.producer)
                 .collect()
         };
-        let trails = with(Statistics::infs).into_iter().filter_map(|id| self.infs.get(id).cloned());
+        let chains =
+            inputs_with(Statistics::infs).into_iter().filter_map(|id| self.infs.get(id).cloned());
         // An overflow explains more than a mask beside it.
-        let trail = trails.min_by_key(|trail| (!trail.ops[0].inf.is_computed(), trail.ops[0].id));
+        let chain = chains.min_by_key(|chain| (!chain.ops[0].inf.is_computed(), chain.ops[0].id));
         if measured.inf != Cause::Absent {
-            self.infs.insert(op.id, Trail::through(trail.clone(), at.clone()));
+            self.infs.insert(op.id, InfChain::extended(chain.clone(), at.clone()));
         }
-        let readings = with(|input| input.nans);
+        let nan_inputs = inputs_with(|input| input.nans);
         let tainted = if measured.begins_nan() {
-            let source = Arc::new(Source { at: at.clone(), trail });
-            let tainted = Tainted { source, spread_at: None, is_live: false };
-            readings.iter().for_each(|&input| self.nans.insert(input, tainted.clone()));
+            let source = Arc::new(Source { op: at.clone(), chain });
+            let tainted = Tainted { source, first_use: None, is_live: false };
+            nan_inputs.iter().for_each(|&input| self.nans.insert(input, tainted.clone()));
             Some(tainted)
         } else {
-            let read = readings.iter().filter_map(|&input| self.nans.get(input).cloned());
-            let first = read.min_by_key(|each| each.source.at.id);
-            first.filter(|_| measured.nan == Cause::Passed)
+            let read = nan_inputs.iter().filter_map(|&input| self.nans.get(input).cloned());
+            let first = read.min_by_key(|each| each.source.op.id);
+            if measured.nan == Cause::Passed { first } else { None }
         };
-        if let Some(Tainted { source, spread_at, .. }) = tainted {
-            let computes = measured.nan.is_computed() || !is_among(name, MOVING);
-            let spread_at = spread_at.or(computes.then_some(at));
-            let tainted = Tainted { source, is_live: spread_at.is_some(), spread_at };
+        if let Some(Tainted { source, first_use, .. }) = tainted {
+            let computes = measured.nan.is_computed() || !ops::only_moves_values(name);
+            let first_use = first_use.or(computes.then_some(at));
+            let tainted = Tainted { source, is_live: first_use.is_some(), first_use };
             self.count(&tainted);
-            readings.into_iter().for_each(|input| self.settle(input));
+            nan_inputs.into_iter().for_each(|input| self.clear_taint(input));
             self.nans.insert(op.id, tainted);
         }
     }
 
-    /// Follows what is in an op's inputs and need not be in its results: a write may be to a part.
+    /// Follows the NaNs and infinities in an op's inputs. One may survive a write that does not
+    /// show it, because the op wrote only a part of that memory.
     fn follow_inputs(&mut self, op: &ResolvedOp, name: &str, has_nan: bool) {
         for input in &op.inputs {
-            let is_written = input.flags.contains(TensorFlags::WRITTEN);
-            if let Some(trail) = self.infs.get(input.producer).filter(|_| is_written).cloned() {
-                self.infs.insert(op.id, trail);
+            let is_written = input.is_written();
+            if let Some(chain) = self.infs.get(input.producer).cloned()
+                && is_written
+            {
+                self.infs.insert(op.id, chain);
             }
             let Some(tainted) = self.nans.get(input.producer).cloned() else { continue };
             if op.flags.contains(OpFlags::HOST_READ) && tainted.is_live {
-                // The program has it as a number, which no op takes back.
+                // The program has read it as a number, which no later op can replace.
                 self.count(&tainted);
-            } else if !has_nan && is_among(name, CLEANSING) {
-                self.settle(input.producer);
+            } else if !has_nan && ops::replaces_nans(name) {
+                self.clear_taint(input.producer);
             } else if !has_nan && is_written {
                 self.nans.remove(input.producer);
                 self.nans.insert(op.id, tainted);
@@ -191,58 +259,34 @@ impl NanOrigins {
 
     fn count(&mut self, tainted: &Tainted) {
         if tainted.is_live {
-            self.live.entry(tainted.source.at.id).or_insert_with(|| (tainted.clone(), 0)).1 += 1;
+            let new = || Live { first: tainted.clone(), count: 0 };
+            self.live.entry(tainted.source.op.id).or_insert_with(new).count += 1;
         }
-        if self.live.len() > MOST_LIVE {
+        if self.live.len() > MAX_LIVE_SOURCES {
             self.live.pop_last();
         }
     }
 
-    /// What an op made has been passed on or replaced, so it no longer counts by itself.
-    fn settle(&mut self, producer: OpId) {
+    /// An op's result has been passed on or replaced, so it is no longer live.
+    fn clear_taint(&mut self, producer: OpId) {
         let Some(tainted) = self.nans.get(producer).filter(|it| it.is_live) else { return };
         tainted.is_live = false;
-        let id = tainted.source.at.id;
+        let id = tainted.source.op.id;
         match self.live.get_mut(&id) {
-            Some((_, count @ 2..)) => *count -= 1,
+            Some(live) if live.count > 1 => live.count -= 1,
             _ => _ = self.live.remove(&id),
         }
     }
 }
 
-impl Trail {
-    fn through(earlier: Option<Self>, op: Arc<FlawedOp>) -> Self {
-        let mut trail = earlier.unwrap_or(Self { ops: Vec::new(), length: 0 });
-        if trail.ops.len() > LATEST_LINKS {
-            trail.ops.remove(1);
+impl InfChain {
+    fn extended(earlier: Option<Self>, op: Arc<FlawedOp>) -> Self {
+        let mut chain = earlier.unwrap_or(Self { ops: Vec::new(), length: 0 });
+        if chain.ops.len() > MAX_LATEST_OPS {
+            chain.ops.remove(1);
         }
-        trail.ops.push(op);
-        trail.length += 1;
-        trail
+        chain.ops.push(op);
+        chain.length += 1;
+        chain
     }
-}
-
-/// A NaN spreads from rank to rank, so those that only received it add nothing to its origin.
-pub(crate) fn drop_echoes(processes: &mut [ProcessSummary]) {
-    let nans = || {
-        processes.iter().flat_map(|process| {
-            let causes = process.findings.iter().filter_map(|it| Some(it.nan.as_ref()?.op.nan));
-            causes.map(|cause| (process.role, cause))
-        })
-    };
-    // What a worker has made reaches its parent as data.
-    let has_bad_batches = nans().any(|(role, _)| role.is_worker());
-    let is_echo = |role: Role, cause| {
-        cause == Cause::Unseen || cause == Cause::Data && has_bad_batches && !role.is_worker()
-    };
-    if nans().all(|(role, cause)| is_echo(role, cause)) {
-        return;
-    }
-    for ProcessSummary { role, findings, .. } in processes {
-        findings.retain(|it| it.nan.as_ref().is_none_or(|nan| !is_echo(*role, nan.op.nan)));
-    }
-}
-
-fn is_among(name: &str, names: &str) -> bool {
-    names.split_whitespace().any(|each| each == name)
 }

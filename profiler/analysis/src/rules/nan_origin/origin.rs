@@ -3,52 +3,76 @@
 use std::sync::Arc;
 
 use dltop_trace::{Cause, Measured, NameId, OpId, Phase, Slot, StackId, Statistics};
+use serde::{Serialize, Serializer};
 
 use crate::Place;
 use crate::definitions::Definitions;
 use crate::resolve::ResolvedOp;
 
 /// An optimiser's op may list thousands of tensors.
-const MOST_INPUTS: usize = 6;
+const MAX_INPUTS: usize = 6;
 
-/// What a finding of [`Rule::NanOrigin`](crate::Rule) rests on.
-#[derive(Clone, Debug)]
+/// The evidence of a `nan-origin` finding.
+#[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct NanOrigin {
+    /// Why `op` has the NaN.
+    #[serde(serialize_with = "cause_name")]
+    pub cause: Cause,
     /// The op at which the NaN first shows.
     pub op: FlawedOp,
     /// The ops by which an infinity reached that one, from the first. A long chain lacks its middle.
     pub chain: Vec<FlawedOp>,
     /// How many ops the whole chain has.
     pub chain_length: u64,
+    /// The first op that computed the NaN, or computed with it.
+    pub first_use: Option<FlawedOp>,
 }
 
 /// An op whose result is not finite.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct FlawedOp {
     /// Its number in its process's stream.
+    #[serde(skip)]
     pub id: OpId,
     /// Its name, without the namespace.
+    #[serde(rename = "op")]
     pub name: Arc<str>,
-    /// For a backward op, that of its forward op.
-    pub forward: Option<Arc<str>>,
-    /// The part of a step that it belongs to.
-    pub phase: Phase,
+    /// Whether it is part of a backward pass.
+    #[serde(rename = "backward")]
+    pub is_backward: bool,
+    /// For a backward op, the name of its forward op.
+    pub forward_op: Option<Arc<str>>,
     /// The index of its step, if it is in one.
     pub step: Option<u64>,
     /// Its frames outside the framework, outermost first. A backward op has its forward op's.
+    #[serde(rename = "site", serialize_with = "innermost")]
     pub stack: Vec<Place>,
     /// The module or span in which it ran.
+    #[serde(skip)]
     pub scope: Option<Arc<str>>,
     /// Why its result has a NaN.
+    #[serde(skip)]
     pub nan: Cause,
-    /// Why it has an infinity.
+    /// Why its result has an infinity.
+    #[serde(skip)]
     pub inf: Cause,
-    /// Its floating-point inputs, each with its type: `f32[32, 128]`.
-    pub inputs: Vec<(Arc<str>, Statistics)>,
+    /// Its floating-point inputs.
+    pub inputs: Vec<TensorStatistics>,
     /// Its first result that is not finite.
-    pub result: (Arc<str>, Statistics),
+    pub result: TensorStatistics,
+}
+
+/// What one of an op's tensors held.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct TensorStatistics {
+    /// Its elements, in a few numbers.
+    #[serde(flatten)]
+    pub statistics: Statistics,
+    /// Its type: `f32[32, 128]`.
+    pub tensor: Arc<str>,
 }
 
 impl FlawedOp {
@@ -56,40 +80,41 @@ impl FlawedOp {
         op: &ResolvedOp,
         measured: &Measured,
         step: Option<u64>,
-        (stack, forward): (Option<StackId>, Option<NameId>),
+        stack: Option<StackId>,
+        forward_op: Option<NameId>,
         definitions: &Definitions,
     ) -> Self {
-        let typed = |&(slot, statistics): &(Slot, Statistics)| {
+        let with_type = |&(slot, statistics): &(Slot, Statistics)| {
             let tensor = match slot {
                 Slot::Output(at) => &op.outputs.get(at as usize)?.0,
                 Slot::Input(at) | Slot::Written(at) => &op.inputs.get(at as usize)?.tensor,
             };
-            Some((tensor.text.clone(), statistics))
+            Some(TensorStatistics { statistics, tensor: tensor.text.clone() })
         };
         let (mut inputs, results): (Vec<_>, Vec<_>) =
             measured.tensors.iter().partition(|(slot, _)| matches!(slot, Slot::Input(_)));
-        let gravity = |(_, it): &&(Slot, Statistics)| (it.nans == 0, it.infs() == 0);
-        if inputs.len() > MOST_INPUTS {
-            inputs.sort_by_key(gravity);
+        let worst_first = |(_, it): &&(Slot, Statistics)| (it.nans == 0, it.infs() == 0);
+        if inputs.len() > MAX_INPUTS {
+            inputs.sort_by_key(worst_first);
         }
         let mut places = stack.map(|stack| definitions.own_places(stack)).unwrap_or_default();
         if places.is_empty() {
-            places.extend(
-                definitions.frames(stack).take(1).map(|it| definitions.place(&it.location)),
-            );
+            places
+                .extend(definitions.frames(stack).next().map(|it| definitions.place(&it.location)));
         }
+        let result = results.into_iter().min_by_key(worst_first);
         Self {
             id: op.id,
             name: definitions.op(op.name).into(),
-            forward: forward.map(|name| definitions.op(name).into()),
-            phase: op.phase,
+            is_backward: op.phase == Phase::Backward,
+            forward_op: forward_op.map(|name| definitions.op(name).into()),
             step,
             stack: places,
             scope: op.scope.map(|scope| definitions.name(scope)),
             nan: measured.nan,
             inf: measured.inf,
-            inputs: inputs.into_iter().filter_map(typed).take(MOST_INPUTS).collect(),
-            result: results.into_iter().min_by_key(gravity).and_then(typed).unwrap_or_default(),
+            inputs: inputs.into_iter().filter_map(with_type).take(MAX_INPUTS).collect(),
+            result: result.and_then(with_type).unwrap_or_default(),
         }
     }
 
@@ -97,4 +122,16 @@ impl FlawedOp {
     pub fn place(&self) -> Option<&Place> {
         self.stack.last()
     }
+}
+
+fn cause_name<S: Serializer>(cause: &Cause, out: S) -> Result<S::Ok, S::Error> {
+    out.serialize_str(match cause {
+        Cause::Data | Cause::Constant => "data",
+        Cause::Earlier | Cause::Unseen => "unseen",
+        _ => "computed",
+    })
+}
+
+fn innermost<S: Serializer>(stack: &[Place], out: S) -> Result<S::Ok, S::Error> {
+    stack.last().serialize(out)
 }

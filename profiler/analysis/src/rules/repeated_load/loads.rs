@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use dltop_trace::{Load, LoadCause, NameId, Owner, Phase, StackId};
 
-use super::{LEAST_RUN, MOST_RESOURCES};
+use super::{MAX_RESOURCES, MIN_RUN};
 use crate::Place;
 use crate::definitions::Definitions;
 use crate::graph::typical::Window;
 use crate::rules::tally;
 use crate::timeline::Part;
 
+/// The loads of one file at one stack.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Tally {
     pub version: u64,
@@ -25,8 +26,9 @@ pub(super) struct Tally {
     /// The part of that which fell in steps after the warm-up.
     pub measured_ns: u64,
     pub bytes: u64,
-    /// The loads that the runtime spared, and what they would have taken.
+    /// The loads that the runtime saved by sharing one copy.
     pub shared: u64,
+    /// The time that those would have taken.
     pub shared_ns: u64,
     pub is_resource: bool,
     pub is_unused: bool,
@@ -44,7 +46,7 @@ struct AtStack {
 
 /// The loads of one process.
 #[derive(Default)]
-pub(crate) struct Loads(BTreeMap<StackId, AtStack>);
+pub(super) struct Loads(BTreeMap<StackId, AtStack>);
 
 /// What one process loaded at one stack, in terms that hold in any other.
 #[derive(Clone)]
@@ -54,6 +56,7 @@ pub(crate) struct Loaded {
     pub(super) is_in_a_step: bool,
     pub(super) is_in_input: bool,
     pub(super) files: Vec<(Arc<str>, Tally)>,
+    /// Whether it goes through many files. `files` then has only those that it read in a row.
     pub(super) reads_samples: bool,
 }
 
@@ -66,7 +69,7 @@ impl Loaded {
     }
 
     /// Counts an earlier worker's loads of the same files, if they were made on the same path.
-    pub fn absorb(&mut self, earlier: &Self) -> bool {
+    pub(super) fn absorb(&mut self, earlier: &Self) -> bool {
         let shares_a_file = |(file, _): &(_, _)| self.files.iter().any(|(own, _)| own == file);
         if self.path() != earlier.path() || !earlier.files.iter().any(shares_a_file) {
             return false;
@@ -88,28 +91,26 @@ impl Loaded {
 
 impl Loads {
     pub fn add(&mut self, load: &Load, part: Part, definitions: &Definitions) {
-        let Some((stack, at)) =
-            load.stack.and_then(|stack| Some((stack, tally::entry(&mut self.0, stack)?)))
-        else {
-            return;
-        };
+        let Some(stack) = load.stack else { return };
+        let Some(at) = tally::entry(&mut self.0, stack) else { return };
         if at.last.is_none() {
             at.the_loop =
                 definitions.levels(stack).first().map(|level| definitions.loop_place(level));
         }
-        (at.is_in_a_step, at.is_in_input) =
-            (part != Part::OutsideSteps, load.phase == Phase::Input);
+        at.is_in_a_step = part != Part::OutsideSteps;
+        at.is_in_input = load.phase == Phase::Input;
         let follows_itself = at.last.replace(load.resource) == Some(load.resource);
         let Some(tally) = tally::entry(&mut at.by_resource, load.resource) else { return };
         tally.is_resource = load.cause != LoadCause::Read;
         if load.cause == LoadCause::Shared {
-            (tally.shared, tally.shared_ns) =
-                (tally.shared + 1, tally.shared_ns.saturating_add(load.duration_ns));
+            tally.shared += 1;
+            tally.shared_ns = tally.shared_ns.saturating_add(load.duration_ns);
             return;
         }
         tally.has_changed |= tally.loads > 0 && tally.version != load.version;
-        (tally.version, tally.bytes, tally.is_unused) =
-            (load.version, load.bytes, load.cause == LoadCause::WarmUp);
+        tally.version = load.version;
+        tally.bytes = load.bytes;
+        tally.is_unused = load.cause == LoadCause::WarmUp;
         tally.loads += 1;
         let duration_ns = tally.latest.add(load.duration_ns);
         if part == Part::LaterSteps {
@@ -126,11 +127,11 @@ impl Loads {
 
     pub fn list(&self, definitions: &Definitions) -> Vec<Loaded> {
         let describe = |(&stack, at): (&StackId, &AtStack)| {
-            let reads_samples = at.by_resource.len() > MOST_RESOURCES;
+            let reads_samples = at.by_resource.len() > MAX_RESOURCES;
             let files = at
                 .by_resource
                 .iter()
-                .filter(|(_, tally)| !reads_samples || tally.in_a_row >= LEAST_RUN);
+                .filter(|(_, tally)| !reads_samples || tally.in_a_row >= MIN_RUN);
             Loaded {
                 stack: definitions.own_places(stack),
                 the_loop: at.the_loop.clone(),

@@ -1,14 +1,17 @@
-//! A repeat in words.
+//! The pages of the two rules, their evidence, and its wording.
 
-use dltop_trace::StackId;
+use dltop_frameworks::layers::DerivedWeight;
+use serde::Serialize;
 
-use crate::definitions::Definitions;
+use super::Repeat;
+use crate::finding::Details;
 use crate::rules::Page;
-use crate::{Advice, Evidence, Finding, Origin, Place, Remedy, Rule, Site, text};
+use crate::{Advice, Finding, Origin, Remedy, Site, text};
 
-pub(in crate::rules) const REPEATED_OP: Page = Page {
+pub(super) const REPEATED_OP: Page = Page {
     name: "repeated-op",
     about: "One result is computed several times within a step.",
+    needs: "One step",
     fires: "An op runs again on the same values with the same arguments: in a loop that changes \
             none of them, or from a second caller. Values are compared by lineage and, in PyTorch, \
             by bytes too.",
@@ -21,9 +24,10 @@ pub(in crate::rules) const REPEATED_OP: Page = Page {
     after: "keys = self.key(memory)\nfor token in tokens:\n    state = attend(keys, state)",
 };
 
-pub(in crate::rules) const STEP_INVARIANT: Page = Page {
+pub(super) const STEP_INVARIANT: Page = Page {
     name: "step-invariant",
     about: "One result is computed anew in every step.",
+    needs: "Three steps in a row",
     fires: "An op gives the same result in three steps in a row or more, as a mask, a table or a \
             function of frozen weights does. Also on frozen weights that autocast converts on \
             every call.",
@@ -35,254 +39,208 @@ pub(in crate::rules) const STEP_INVARIANT: Page = Page {
     after: "self.register_buffer(\"future\", lower == 0)\n\ndef forward(self, x):\n    return attend(x, self.future)",
 };
 
-/// What to say of a repeat whose first site is at `stack`.
-pub(super) fn on(
-    finding: &Finding,
-    stack: StackId,
-    is_whole_step: bool,
-    definitions: &Definitions,
-) -> Advice {
-    let mut advice = Advice {
-        title: finding.what_repeats(),
-        label: finding.what_the_site_repeats(),
-        suggestion: finding.how_to_keep_it(),
-        hint: finding.where_to_keep_it(),
-        marks: finding.loop_or_callers(),
-        notes: finding.grounds(),
-        absorber: "the operation cache",
-    };
-    if is_whole_step && finding.rule == Rule::StepInvariant {
-        advice.title = "every step computes the same, from the same input".to_owned();
-        advice.hint = "one constant batch".to_owned();
-        advice.suggestion = "if this is a benchmark, give it a new batch in each step: a constant \
-                             one hides what else is invariant. If not, compute the step once"
-            .to_owned();
-    } else if let Some(ready) = ready_remedy(finding, stack, definitions) {
-        advice.hint = "compute the weights once".to_owned();
-        advice.suggestion = ready.to_owned();
-    }
-    advice
+const ASSUMED_OF_IMPORTS: &str = "nothing wrote these tensors outside torch's dispatcher, as NumPy, \
+    a CUDA graph or a C++ extension can, none was wrapped anew at an old address, as by DLPack, and \
+    a layer's `eps` or scale is the same if its six decimals are; `dltop report -- CMD` checks by \
+    bytes";
+
+#[derive(Debug, Serialize)]
+pub(super) struct Repetition {
+    /// Whether no write can go unseen, so that equal lineage proves equal values.
+    pub lineage_is_proof: bool,
+    /// Whether nine tenths of the step's ops repeat.
+    pub is_whole_step: bool,
+    /// Whether the call at the first site does other work too, which does not repeat.
+    pub is_part_of_a_call: bool,
+    /// How the framework derives a weight, if that is the work that repeats.
+    pub derived_weight: Option<DerivedWeight>,
 }
 
-/// The framework's own way to keep a weight that it derives on each call.
-fn ready_remedy(
-    finding: &Finding,
-    stack: StackId,
-    definitions: &Definitions,
-) -> Option<&'static str> {
-    let through = |file| definitions.passes_through(stack, file);
-    match finding.rule {
-        _ if finding.is_deliberate() => None,
-        Rule::StepInvariant if through("/nn/utils/parametrize.py") => Some(
-            "the weights do not change, so run the loop inside `with parametrize.cached():`, or \
-             call `parametrize.remove_parametrizations` on each module once it is loaded",
-        ),
-        _ if through("/nn/utils/parametrize.py") => {
-            Some("run each forward pass inside `with torch.nn.utils.parametrize.cached():`")
-        }
-        Rule::StepInvariant if through("/nn/utils/weight_norm.py") => Some(
-            "the weights do not change, so call `torch.nn.utils.remove_weight_norm` on each module \
-             once it is loaded",
-        ),
-        _ => None,
-    }
-}
-
-impl Finding {
-    fn what_repeats(&self) -> String {
-        let Site { op, calls, redundant, .. } = self.site();
-        let (distinct, calls) = (calls - redundant, text::count(*calls));
-        let period = self.period;
-        match (&self.remedy, self.rule) {
-            (Remedy::Deliberate, _) => format!("`{op}` is recomputed for the backward pass"),
-            (Remedy::KeepUntilChanged(_), Rule::StepInvariant) => {
-                format!("`{op}` gives the same result in most steps")
-            }
-            (_, Rule::StepInvariant) => format!("`{op}` gives the same result in every step"),
-            (Remedy::Share { .. }, _) => format!("`{op}` computes what another call has computed"),
-            _ if distinct < 1.5 => {
-                format!("`{op}` gives the same result {calls} times per {period}")
-            }
-            _ => {
-                format!(
-                    "`{op}` runs {calls} times per {period} for {} results",
-                    text::count(distinct)
-                )
-            }
-        }
-    }
-
-    fn how_to_keep_it(&self) -> String {
-        let advice = match (&self.remedy, self.rule) {
-            (Remedy::Deliberate, _) => {
-                return "checkpointing trades this time for memory; checkpoint less if there is \
-                        memory to spare"
-                    .to_owned();
-            }
-            // The user cannot move a library's line into their own loop.
-            (Remedy::Hoist(above), _) if self.site().place.owner != above.owner => {
-                let above = self.near(above);
-                format!("keep its results across the passes of the loop at {above}")
-            }
-            (Remedy::Hoist(above), _) if self.has_several_results() => {
-                let (results, above) = (self.results.round(), self.near(above));
-                format!(
-                    "compute its {results} distinct results once, above {above}, and look them up"
-                )
-            }
-            (Remedy::Hoist(above), rule) => {
-                let once_a_step =
-                    rule == Rule::RepeatedOp && self.site().calls - self.site().redundant < 1.5;
-                let period =
-                    if once_a_step { format!(" per {}", self.period) } else { String::new() };
-                let name = if self.is_rebound_in(above) { ", under a name of its own" } else { "" };
-                format!("compute it once{period}, above {}{name}", self.near(above))
-            }
-            (Remedy::KeepUntilChanged(within), _) => format!(
-                "keep its result in the loop at {}, and recompute it when what it reads changes",
-                self.near(within)
-            ),
-            (Remedy::Share { first, second }, _) if first.same_line(second) => {
-                format!("compute it once on {}, and use that result twice", self.near(first))
-            }
-            (Remedy::Share { first, second }, _) => {
-                format!(
-                    "keep the result from {}, and use it on {}",
-                    self.near(first),
-                    self.near(second)
-                )
-            }
-            (_, Rule::StepInvariant) => "compute it once, and keep it".to_owned(),
-            _ => "keep its result, and recompute it only when what it reads changes".to_owned(),
+impl Details for Repetition {
+    fn advice(&self, finding: &Finding) -> Advice {
+        let is_constant_batch = self.is_whole_step && is_across_steps(finding);
+        let title = if is_constant_batch {
+            "every step computes the same, from the same input".to_owned()
+        } else {
+            title(finding)
         };
+        let advice = marked(Advice::new(title, label(finding)), finding);
+        if finding.is_deliberate() {
+            let suggestion = "checkpointing trades this time for memory; checkpoint less if there is memory to spare";
+            return advice.help("deliberate", suggestion);
+        }
+        let advice = if is_constant_batch {
+            let suggestion = "if this is a benchmark, give it a new batch in each step: a constant \
+                              one hides what else is invariant. If not, compute the step once";
+            advice.help("one constant batch", suggestion)
+        } else if let Some(suggestion) = self.how_to_cache_the_weight(finding) {
+            advice.help("compute the weights once", suggestion)
+        } else {
+            advice.help(hint(finding), self.suggestion(finding))
+        };
+        self.with_notes(advice, finding)
+    }
+}
+
+impl Repetition {
+    /// The framework's own way to keep a weight that it derives on each call.
+    fn how_to_cache_the_weight(&self, finding: &Finding) -> Option<String> {
+        let weight = self.derived_weight?;
+        if is_across_steps(finding) {
+            Some(format!("the weights do not change, so {}", weight.once_per_run()))
+        } else {
+            weight.once_per_step().map(str::to_owned)
+        }
+    }
+
+    fn suggestion(&self, finding: &Finding) -> String {
         let mut suggestion = String::new();
         if self.is_part_of_a_call {
-            suggestion = format!(
-                "only the `{}` inside this call repeats, so split that off and ",
-                self.site().op
-            );
+            let op = finding.op();
+            suggestion =
+                format!("only the `{op}` inside this call repeats, so split that off and ");
         }
-        suggestion += &advice;
-        if self.kept_bytes >= 1.0 {
-            suggestion += &format!("; that keeps {} alive", text::bytes(self.kept_bytes));
+        suggestion += &how_to_keep_it(finding);
+        if finding.kept_bytes >= 1.0 {
+            suggestion += &format!("; that keeps {} alive", text::bytes(finding.kept_bytes));
         }
         suggestion
     }
 
-    fn where_to_keep_it(&self) -> String {
-        match &self.remedy {
-            Remedy::Hoist(above) if self.site().place.owner != above.owner => {
-                format!("cache it; loop at {}", self.near(above))
-            }
-            Remedy::Hoist(above) if self.has_several_results() => {
-                format!("precompute above {}", self.near(above))
-            }
-            Remedy::Hoist(above) => format!("hoist above {}", self.near(above)),
-            Remedy::Share { first, .. } => format!("reuse the result of {}", self.near(first)),
-            Remedy::Deliberate => "deliberate".to_owned(),
-            _ => "keep it until it changes".to_owned(),
-        }
-    }
-
-    /// Whether an inner loop gives the first site several results, each of which repeats.
-    pub fn has_several_results(&self) -> bool {
-        self.results >= 1.5
-    }
-
-    /// Whether one of its lines sets a variable that the loop sets elsewhere too, so that moving
-    /// the line as it stands would change the program.
-    fn is_rebound_in(&self, the_loop: &Place) -> bool {
-        let Some((source, header)) = the_loop.source.as_deref().zip(the_loop.text()) else {
-            return false;
-        };
-        let indent = |line: &str| line.len() - line.trim_start().len();
-        let after = source.lines().zip(1..).skip(the_loop.line as usize);
-        let body =
-            after.take_while(|(line, _)| line.trim().is_empty() || indent(line) > indent(header));
-        let own =
-            || self.sites.iter().map(|site| &site.place).filter(|at| at.file == the_loop.file);
-        let names: Vec<_> = own().filter_map(Place::text).flat_map(assigned_names).collect();
-        let mut others = body.filter(|(_, number)| own().all(|place| place.line != *number));
-        others.any(|(line, _)| assigned_names(line).any(|name| names.contains(&name)))
-    }
-
-    fn what_the_site_repeats(&self) -> String {
-        let site = self.site();
-        let (redundant, calls) = (text::count(site.redundant), text::count(site.calls));
-        let label = match (&self.remedy, self.rule) {
-            (Remedy::Deliberate, _) => return "runs again in the backward pass".to_owned(),
-            (Remedy::Share { .. }, _) => "repeats the other call".to_owned(),
-            (_, Rule::StepInvariant) if site.calls < 1.5 => "repeats the step before".to_owned(),
-            (_, Rule::StepInvariant) => {
-                format!("{redundant} of {calls} calls repeat the step before")
-            }
-            _ if site.calls - site.redundant < 1.5 => {
-                format!("{redundant} of {calls} calls repeat the first")
-            }
-            _ => format!("{redundant} of {calls} calls repeat an earlier one"),
-        };
-        if self.includes_backward { label + ", forward and backward" } else { label }
-    }
-
-    fn loop_or_callers(&self) -> Vec<(Place, String)> {
-        let marks = match &self.remedy {
-            Remedy::Hoist(the_loop) if self.has_several_results() => {
-                vec![(the_loop, "every pass of this loop computes the same results again")]
-            }
-            Remedy::Hoist(the_loop) => {
-                vec![(the_loop, "nothing that it reads changes in this loop")]
-            }
-            Remedy::KeepUntilChanged(the_loop) => {
-                vec![(the_loop, "what it reads seldom changes in this loop")]
-            }
-            Remedy::Share { first, second } if second.same_line(&self.site().place) => {
-                vec![(first, "first computed here")]
-            }
-            Remedy::Share { first, second } => {
-                vec![(first, "first computed here"), (second, "computed again here")]
-            }
-            _ => Vec::new(),
-        };
-        marks.into_iter().map(|(place, label)| (place.clone(), label.to_owned())).collect()
-    }
-
-    fn grounds(&self) -> Vec<(&'static str, String)> {
-        if self.is_deliberate() {
-            return Vec::new();
-        }
-        let reads = self.reads.iter().map(|read| match &read.origin {
+    fn with_notes(&self, advice: Advice, finding: &Finding) -> Advice {
+        let reads = finding.reads.iter().map(|read| match &read.origin {
             Origin::Line(place) => format!("{} from {place}", read.tensor),
             Origin::Optimizer => format!("{} written by the optimiser", read.tensor),
             Origin::Earlier => format!("{} not computed in this step", read.tensor),
         });
         let reads = reads.collect::<Vec<_>>().join("; ");
-        let mut notes = Vec::from_iter((!reads.is_empty()).then_some(("reads", reads)));
-        notes.push(("evidence", evidence(self.evidence, self.period)));
-        if self.rule == Rule::StepInvariant {
-            let assumes = "its inputs, shapes and settings stay as they were in this run";
-            notes.push(("assumes", assumes.to_owned()));
-        }
-        if matches!(self.remedy, Remedy::Share { .. }) && self.includes_backward {
-            notes.push(("assumes", "neither result has a gradient hook".to_owned()));
-        }
-        notes
+        let steps = finding.periods_seen();
+        let source = if finding.is_imported() { "an execution trace's tensor ids: " } else { "" };
+        let evidence = match finding.evidence.confirmed_steps {
+            _ if self.lineage_is_proof => format!("lineage, which no write can escape, in {steps}"),
+            0 => format!("lineage alone, in {steps}; bytes were not compared"),
+            confirmed => format!("lineage in {steps}, confirmed by bytes in {confirmed} of them"),
+        };
+        let stays = "its inputs, shapes and settings stay as they were in this run";
+        let shares_a_graph =
+            matches!(finding.remedy, Remedy::Share { .. }) && finding.includes_backward;
+        advice
+            .note_if(!reads.is_empty(), "reads", &reads)
+            .note("evidence", format!("{source}{evidence}"))
+            .note_if(is_across_steps(finding), "assumes", stays)
+            .note_if(shares_a_graph, "assumes", "neither result has a gradient hook")
+            .note_if(finding.is_imported(), "assumes", ASSUMED_OF_IMPORTS)
     }
 }
 
-fn evidence(evidence: Evidence, period: &str) -> String {
-    let steps = text::plural(evidence.steps, period);
-    match evidence.confirmed_steps {
-        _ if evidence.lineage_is_proof => format!("lineage, which no write can escape, in {steps}"),
-        0 => format!("lineage alone, in {steps}; bytes were not compared"),
-        confirmed => format!("lineage in {steps}, confirmed by bytes in {confirmed} of them"),
+fn is_across_steps(finding: &Finding) -> bool {
+    finding.rule == Repeat::AcrossSteps.rule()
+}
+
+/// Whether the first site gives one result in a step, however often it runs.
+fn has_one_result(finding: &Finding) -> bool {
+    finding.site().calls - finding.site().redundant < 1.5
+}
+
+/// Whether the line is a library's and the loop the user's, so that the line cannot be moved.
+fn is_in_other_code_than_its_loop(finding: &Finding) -> bool {
+    finding.the_loop().is_some_and(|the_loop| the_loop.owner != finding.site().place.owner)
+}
+
+fn loop_line(finding: &Finding) -> String {
+    finding.the_loop().map(|the_loop| finding.near(the_loop)).unwrap_or_default()
+}
+
+fn title(finding: &Finding) -> String {
+    let Site { calls, redundant, .. } = finding.site();
+    let times = format!("{} times per {}", text::count(*calls), finding.period);
+    let what = match finding.remedy {
+        Remedy::Deliberate => "is recomputed for the backward pass",
+        Remedy::KeepUntilChanged if is_across_steps(finding) => {
+            "gives the same result in most steps"
+        }
+        _ if is_across_steps(finding) => "gives the same result in every step",
+        Remedy::Share { .. } => "computes what another call has computed",
+        _ if has_one_result(finding) => &format!("gives the same result {times}"),
+        _ => &format!("runs {times} for {} results", text::count(calls - redundant)),
+    };
+    format!("`{}` {what}", finding.op())
+}
+
+fn label(finding: &Finding) -> String {
+    let site = finding.site();
+    let calls = format!("{} of {} calls", text::count(site.redundant), text::count(site.calls));
+    let label = match finding.remedy {
+        Remedy::Deliberate => return "runs again in the backward pass".to_owned(),
+        Remedy::Share { .. } => "repeats the other call".to_owned(),
+        _ if is_across_steps(finding) && site.calls < 1.5 => "repeats the step before".to_owned(),
+        _ if is_across_steps(finding) => format!("{calls} repeat the step before"),
+        _ if has_one_result(finding) => format!("{calls} repeat the first"),
+        _ => format!("{calls} repeat an earlier one"),
+    };
+    if finding.includes_backward { label + ", forward and backward" } else { label }
+}
+
+/// Labels the loop, or the two callers.
+fn marked(advice: Advice, finding: &Finding) -> Advice {
+    let the_loop = finding.the_loop();
+    match &finding.remedy {
+        Remedy::Hoist { distinct_results: 2.., .. } => {
+            advice.mark(the_loop, "every pass of this loop computes the same results again")
+        }
+        Remedy::Hoist { .. } => advice.mark(the_loop, "nothing that it reads changes in this loop"),
+        Remedy::KeepUntilChanged => {
+            advice.mark(the_loop, "what it reads seldom changes in this loop")
+        }
+        Remedy::Share { first, second } => {
+            let second = Some(second).filter(|it| !it.same_line(&finding.site().place));
+            advice.mark(first, "first computed here").mark(second, "computed again here")
+        }
+        _ => advice,
     }
 }
 
-/// The plain names before the `=` of an assignment.
-fn assigned_names(line: &str) -> impl Iterator<Item = &str> {
-    let targets = line.split_once('=').filter(|(_, value)| !value.starts_with('='));
-    let targets = targets.map_or("", |(targets, _)| targets).trim_end_matches(['+', '-', '*', '/']);
-    let is_name =
-        |word: &&str| !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || c == '_');
-    targets.split(',').map(|target| target.trim().trim_start_matches("let mut ")).filter(is_name)
+fn hint(finding: &Finding) -> String {
+    let at = loop_line(finding);
+    match &finding.remedy {
+        Remedy::Hoist { .. } if is_in_other_code_than_its_loop(finding) => {
+            format!("cache it; loop at {at}")
+        }
+        Remedy::Hoist { distinct_results: 2.., .. } => format!("precompute above {at}"),
+        Remedy::Hoist { .. } => format!("hoist above {at}"),
+        Remedy::Share { first, .. } => format!("reuse the result of {}", finding.near(first)),
+        _ => "keep it until it changes".to_owned(),
+    }
+}
+
+fn how_to_keep_it(finding: &Finding) -> String {
+    let at = loop_line(finding);
+    match &finding.remedy {
+        Remedy::Hoist { .. } if is_in_other_code_than_its_loop(finding) => {
+            format!("keep its results across the passes of the loop at {at}")
+        }
+        Remedy::Hoist { distinct_results: results @ 2.., .. } => {
+            format!("compute its {results} distinct results once, above {at}, and look them up")
+        }
+        Remedy::Hoist { needs_new_name, .. } => {
+            let is_once_a_step = !is_across_steps(finding) && has_one_result(finding);
+            let per = if is_once_a_step { &format!(" per {}", finding.period) } else { "" };
+            let name = if *needs_new_name { ", under a name of its own" } else { "" };
+            format!("compute it once{per}, above {at}{name}")
+        }
+        Remedy::KeepUntilChanged => {
+            format!(
+                "keep its result in the loop at {at}, and recompute it when what it reads changes"
+            )
+        }
+        Remedy::Share { first, second } if first.same_line(second) => {
+            format!("compute it once on {}, and use that result twice", finding.near(first))
+        }
+        Remedy::Share { first, second } => {
+            let [first, second] = [first, second].map(|place| finding.near(place));
+            format!("keep the result from {first}, and use it on {second}")
+        }
+        _ if is_across_steps(finding) => "compute it once, and keep it".to_owned(),
+        _ => "keep its result, and recompute it only when what it reads changes".to_owned(),
+    }
 }

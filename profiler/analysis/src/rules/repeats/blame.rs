@@ -4,21 +4,21 @@
 use dltop_trace::{Frame, Location, NameId};
 use foldhash::HashMap;
 
+use super::Repeat;
 use super::site::SiteState;
 use super::verdict::{self, Cause, Verdict};
-use crate::Rule;
 use crate::definitions::Definitions;
 use crate::nesting::Level;
+use crate::rules::Scale;
 use crate::rules::callers::Callers;
-use crate::rules::judge::Scale;
 use crate::timeline::Part;
 
-/// What decides which other callers of an op a remedy would break.
+/// A remedy, with all that decides which other callers of its op it would break.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Question {
+struct Hoist {
     location: Location,
     op: NameId,
-    rule: Rule,
+    repeat: Repeat,
     /// The file and the number of the loop to leave.
     the_loop: Option<(NameId, u32)>,
     has_new_values: bool,
@@ -29,7 +29,7 @@ pub(super) struct Blame<'a> {
     definitions: &'a Definitions,
     scale: &'a Scale,
     by_line: HashMap<(NameId, u32), Vec<&'a SiteState>>,
-    answers: HashMap<Question, Callers>,
+    broken_callers: HashMap<Hoist, Callers>,
 }
 
 impl<'a> Blame<'a> {
@@ -38,10 +38,10 @@ impl<'a> Blame<'a> {
         for site in sites.iter().filter(|site| !site.deliberate) {
             by_line.entry((site.location.file, site.location.line)).or_default().push(site);
         }
-        Self { sites, definitions, scale, by_line, answers: HashMap::default() }
+        Self { sites, definitions, scale, by_line, broken_callers: HashMap::default() }
     }
 
-    /// Whether the site's line goes on to make a result that this caller writes changing data into.
+    /// Whether the site's line also makes a result that this caller writes changing data into.
     /// The call cannot be hoisted then, and the line is needed as it is.
     pub fn feeds_a_written_result(&self, site: &SiteState) -> bool {
         let caller = |site: &SiteState| {
@@ -65,12 +65,12 @@ impl<'a> Blame<'a> {
             Cause::Unplaced => None,
         };
         let &SiteState { location, op, has_new_values, .. } = site;
-        let question = Question { location, op, rule: verdict.rule, the_loop, has_new_values };
+        let hoist = Hoist { location, op, repeat: verdict.repeat, the_loop, has_new_values };
         let on_the_line = self.by_line.get(&(location.file, location.line))?;
-        let callers = self.answers.entry(question).or_insert_with(|| {
+        let callers = self.broken_callers.entry(hoist).or_insert_with(|| {
             // Callers that write into the line's result each need their own.
             let is_written = on_the_line.iter().any(|other| other.is_written_by_a_caller);
-            let breaks = |other: &&&SiteState| is_written || question.breaks(other, self.sites);
+            let breaks = |other: &&&SiteState| is_written || hoist.breaks(other, self.sites);
             let stacks = on_the_line.iter().filter(breaks).map(|other| other.stack);
             Callers::new(stacks, self.definitions, self.scale.sees)
         });
@@ -78,20 +78,21 @@ impl<'a> Blame<'a> {
     }
 }
 
-impl Question {
+impl Hoist {
     /// Whether `other` runs the same op for results that the remedy would not keep.
     fn breaks(&self, other: &SiteState, sites: &[SiteState]) -> bool {
         let repeats_as_much = |part| {
             verdict::of(other, part, sites).is_some_and(|it| {
-                it.rule == Rule::StepInvariant
-                    || self.rule == Rule::RepeatedOp && !matches!(it.cause, Cause::ComputedBy(_))
+                it.repeat == Repeat::AcrossSteps
+                    || self.repeat == Repeat::WithinStep
+                        && !matches!(it.cause, Cause::ComputedBy(_))
             })
         };
         // A call before the loop, which computed what the repeats go on computing.
         let came_first = !self.has_new_values && other.ran.count == 1;
         let passes = other.levels.iter().zip(&other.within.0);
         let mut passes = passes.filter(|(level, _)| Some(loop_key(level)) == self.the_loop);
-        let is_steady_in_the_loop = self.rule == Rule::RepeatedOp
+        let is_steady_in_the_loop = self.repeat == Repeat::WithinStep
             && passes.any(|(_, passes)| passes.results <= passes.entries);
         (other.location, other.op) == (self.location, self.op)
             && other.has_new_values

@@ -1,20 +1,23 @@
 //! Gathers the sites that share a cause into one finding.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
+use dltop_frameworks::layers::DerivedWeight;
 use dltop_trace::{Frame, Location, NameId, Phase, Sees, StackId};
 use foldhash::{HashMap, HashSet};
 
+use super::advice::Repetition;
 use super::blame::Blame;
 use super::site::{SiteIndex, SiteState, Source};
 use super::verdict::{Cause, Verdict};
-use super::{Repeats, advice};
+use super::{Repeat, Repeats, rebinding};
 use crate::definitions::Definitions;
-use crate::rules::judge::{Judge, Scale};
 use crate::rules::tally::Cost;
-use crate::{Evidence, Finding, Origin, Read, Remedy, Rule, Site};
+use crate::rules::{FindingBuilder, Scale};
+use crate::{Evidence, Finding, Origin, Place, Read, Remedy, Site};
 
-const MOST_READS: usize = 4;
+const MAX_READS: usize = 4;
 
 /// Sites can share a finding only if they share this.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -27,40 +30,40 @@ enum Fix {
     Deliberate,
 }
 
+/// A site whose repeats are waste.
 struct Member<'a> {
     site: &'a SiteState,
     verdict: Verdict,
     /// The line that it is reported at, and the stack up to that line.
     location: Location,
     call: StackId,
-    fix: (Rule, Fix),
+    fix: (Repeat, Fix),
     cost: Cost,
 }
 
-impl Repeats {
-    pub fn findings(&self, judge: &mut Judge<'_>) -> Vec<Finding> {
-        let (definitions, scale) = (judge.definitions, judge.scale);
-        let mut context =
-            Context { sites: &self.sites, sites_in_call: HashMap::default(), definitions, scale };
-        let mut blame = Blame::new(&self.sites, definitions, scale);
-        let member = |(site, verdict): (_, Verdict)| {
-            let caller = blame.caller(site, &verdict);
-            let is_unsafe = caller.is_some() && blame.feeds_a_written_result(site);
-            (!is_unsafe).then(|| context.member(site, verdict, caller))
-        };
-        let members: Vec<Member<'_>> = self.verdicts(scale.part).filter_map(member).collect();
-        context.count_sites_in_calls(&members);
-        judge.claim(members.iter().map(|member| member.site.key()));
-        groups(&members).into_values().map(|group| context.finding(group)).collect()
+pub(super) fn findings(repeats: &Repeats, builder: &mut FindingBuilder<'_>) -> Vec<Finding> {
+    let FindingBuilder { definitions, scale, .. } = *builder;
+    let sites = &repeats.sites;
+    let mut context = Context { sites, sites_in_call: HashMap::default(), definitions, scale };
+    let mut blame = Blame::new(sites, definitions, scale);
+    let mut members = Vec::new();
+    for (site, verdict) in repeats.verdicts(scale.part) {
+        let caller = blame.caller(site, &verdict);
+        if caller.is_none() || !blame.feeds_a_written_result(site) {
+            members.push(context.member(site, verdict, caller));
+        }
     }
+    context.count_sites_in_calls(&members);
+    builder.claim(members.iter().map(|member| member.site.key()));
+    groups(&members).into_values().map(|group| context.finding(group, builder)).collect()
 }
 
 /// Joins members with one fix if one feeds the other, or if their lines touch.
 fn groups<'a>(members: &'a [Member<'a>]) -> BTreeMap<usize, Vec<&'a Member<'a>>> {
-    let mut leaders: Vec<usize> = (0..members.len()).collect();
+    let mut parents: Vec<usize> = (0..members.len()).collect();
     let mut join = |a: usize, b: usize| {
-        let (a, b) = (leader(&mut leaders, a), leader(&mut leaders, b));
-        leaders[a.max(b)] = a.min(b);
+        let (a, b) = (root(&mut parents, a), root(&mut parents, b));
+        parents[a.max(b)] = a.min(b);
     };
     let by_site: HashMap<SiteIndex, usize> =
         members.iter().enumerate().map(|(at, member)| (member.site.index, at)).collect();
@@ -78,15 +81,16 @@ fn groups<'a>(members: &'a [Member<'a>]) -> BTreeMap<usize, Vec<&'a Member<'a>>>
     }
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for (at, member) in members.iter().enumerate() {
-        groups.entry(leader(&mut leaders, at)).or_default().push(member);
+        groups.entry(root(&mut parents, at)).or_default().push(member);
     }
     groups
 }
 
-fn leader(leaders: &mut [usize], mut member: usize) -> usize {
-    while leaders[member] != member {
-        leaders[member] = leaders[leaders[member]];
-        member = leaders[member];
+/// Finds a member's group in a union-find forest.
+fn root(parents: &mut [usize], mut member: usize) -> usize {
+    while parents[member] != member {
+        parents[member] = parents[parents[member]];
+        member = parents[member];
     }
     member
 }
@@ -118,8 +122,8 @@ impl Context<'_> {
             site,
             location: caller.map_or(site.location, |frame| frame.location),
             call: caller.map_or(site.own_stack, |frame| frame.id),
-            fix: (verdict.rule, self.fix(site, verdict.cause)),
-            cost: site.cost(self.scale.part, verdict.rule),
+            fix: (verdict.repeat, self.fix(site, verdict.cause)),
+            cost: site.cost(self.scale.part, verdict.repeat),
             verdict,
         }
     }
@@ -161,25 +165,39 @@ impl Context<'_> {
         differing.map_or([first.location, second.location], Into::into)
     }
 
-    fn finding<'m>(&self, mut group: Vec<&'m Member<'m>>) -> Finding {
-        let Scale { pid, sees, duration_ns, .. } = *self.scale;
+    fn finding<'m>(&self, mut group: Vec<&'m Member<'m>>, builder: &FindingBuilder<'_>) -> Finding {
+        let Scale { pid, sees, period, duration_ns, .. } = *self.scale;
+        let definitions = self.definitions;
         let mut whole = Cost::default();
         group.iter().for_each(|member| whole.add(member.cost));
         let (step_loop, cost) = self.worst_loop(&group);
         let reads = self.reads(&group);
         let (sites, head) = self.lines(&mut group);
         let per_step = |total: u64| total as f64 / self.steps(step_loop);
-        let stack = self.definitions.own_places(head.call);
-        let mut finding = Finding {
-            step_loop,
-            period: self.scale.period,
-            results: self.results(&group, head),
+
+        let step_ops = self.scale.step_loops.get(step_loop).map_or(0, |it| it.figures.working_ops);
+        let is_derived_by =
+            |way: &DerivedWeight| definitions.passes_through(head.site.stack, way.file());
+        let details = Repetition {
+            lineage_is_proof: sees.contains(Sees::EVERY_WRITE),
+            is_whole_step: cost.ops * 10 >= step_ops * 9 && sites.len() > 1,
             // An imported line may stand for a whole function, and so for several calls.
             is_part_of_a_call: !sees.contains(Sees::IMPORTED)
                 && self.is_part_of_a_call(&group, head),
-            remedy: self.remedy(head),
-            user_sites: self.definitions.user_places(group.iter().map(|member| member.call)),
-            scope: head.site.scope.map(|scope| self.definitions.name(scope)),
+            derived_weight: DerivedWeight::ALL.into_iter().find(is_derived_by),
+        };
+        let mut evidence = Evidence::new(head.site.repeated.count, details);
+        evidence.confirmed_steps = head.site.confirmed.count.min(evidence.steps);
+
+        let (remedy, the_loop) = self.remedy(&group, head, &sites);
+        let stack = definitions.own_places(head.call);
+        let mut finding = Finding {
+            remedy,
+            the_loop,
+            step_loop,
+            period,
+            user_sites: definitions.user_places(group.iter().map(|member| member.call)),
+            scope: head.site.scope.map(|scope| definitions.name(scope)),
             share: (whole.total_ns() as f64 / duration_ns.max(1) as f64).min(1.0),
             paid_ns: per_step(cost.paid_ns),
             absorbed_ns: per_step(cost.absorbed_ns),
@@ -188,19 +206,10 @@ impl Context<'_> {
             redundant_bytes: per_step(cost.bytes),
             kept_bytes: self.kept_bytes(&group),
             reads,
-            evidence: Evidence {
-                steps: head.site.repeated.count,
-                confirmed_steps: head.site.confirmed.count.min(head.site.repeated.count),
-                lineage_is_proof: sees.contains(Sees::EVERY_WRITE),
-            },
             is_in_input: head.site.phase == Phase::Input,
-            ..Finding::new(head.verdict.rule, sites, stack, pid)
+            ..Finding::new(head.verdict.repeat.rule(), evidence, sites, stack, pid, sees)
         };
-        finding.keys.extend(group.iter().map(|member| member.site.key()));
-        finding.keys.sort_unstable();
-        let step = self.scale.step_loops.get(step_loop).map_or(0, |each| each.figures.working_ops);
-        let is_whole_step = cost.ops * 10 >= step * 9 && finding.sites.len() > 1;
-        finding.advice = advice::on(&finding, head.site.stack, is_whole_step, self.definitions);
+        builder.set_ops(&mut finding, group.iter().map(|member| member.site.key()));
         finding
     }
 
@@ -227,11 +236,11 @@ impl Context<'_> {
 
     fn results_to_keep(&self, Member { site, verdict, .. }: &Member<'_>) -> f64 {
         let tally = site.tally(self.scale.part);
-        let per_step = |count: u64| count as f64 / tally.stretches.max(1) as f64;
-        match (verdict.rule, verdict.cause) {
+        let per_step = |count: u64| count as f64 / tally.intervals.max(1) as f64;
+        match (verdict.repeat, verdict.cause) {
             (_, Cause::ComputedBy(_)) => per_step(tally.of_other_sites),
-            (Rule::RepeatedOp, Cause::SeldomChanges(_)) => 1.0,
-            (Rule::RepeatedOp, Cause::Invariant(level)) if tally.of_other_sites == 0 => {
+            (Repeat::WithinStep, Cause::SeldomChanges(_)) => 1.0,
+            (Repeat::WithinStep, Cause::Invariant(level)) if tally.of_other_sites == 0 => {
                 let passes =
                     site.levels.iter().zip(&site.within.0).find(|(each, _)| each.is(&level));
                 passes.map_or(1.0, |(_, passes)| passes.results_per_entry().max(1.0))
@@ -251,17 +260,30 @@ impl Context<'_> {
         head.site.stack != call && self.sites_in_call.get(&call).is_some_and(|&all| all > redundant)
     }
 
-    fn remedy(&self, member: &Member<'_>) -> Remedy {
-        match member.verdict.cause {
-            Cause::Invariant(level) => Remedy::Hoist(self.definitions.loop_place(&level)),
-            Cause::SeldomChanges(at) => Remedy::KeepUntilChanged(self.definitions.loop_place(&at)),
-            Cause::ComputedBy(first) => {
-                let parting = self.parting(&self.sites[first], member.site);
-                let [first, second] = parting.map(|at| self.definitions.place(&at));
-                Remedy::Share { first, second }
+    /// The remedy for a group, and the loop that it is about.
+    fn remedy(
+        &self,
+        group: &[&Member<'_>],
+        head: &Member<'_>,
+        sites: &[Site],
+    ) -> (Remedy, Option<Place>) {
+        match head.verdict.cause {
+            Cause::Invariant(level) => {
+                let the_loop = self.definitions.loop_place(&level);
+                let distinct_results = self.results(group, head).round() as u64;
+                let needs_new_name = rebinding::is_rebound_in(&the_loop, sites);
+                (Remedy::Hoist { distinct_results, needs_new_name }, Some(the_loop))
             }
-            Cause::Unplaced => Remedy::Keep,
-            Cause::Deliberate => Remedy::Deliberate,
+            Cause::SeldomChanges(level) => {
+                (Remedy::KeepUntilChanged, Some(self.definitions.loop_place(&level)))
+            }
+            Cause::ComputedBy(first) => {
+                let parting = self.parting(&self.sites[first], head.site);
+                let [first, second] = parting.map(|at| self.definitions.place(&at));
+                (Remedy::Share { first, second }, None)
+            }
+            Cause::Unplaced => (Remedy::Keep, None),
+            Cause::Deliberate => (Remedy::Deliberate, None),
         }
     }
 
@@ -271,9 +293,9 @@ impl Context<'_> {
         let time = |members: &[&Member<'_>]| -> u128 {
             members.iter().map(|member| u128::from(member.cost.total_ns())).sum()
         };
-        group.sort_by_key(|member| (line(member), member.site.op, !member.cost.total_ns()));
+        group.sort_by_key(|member| (line(member), member.site.op, Reverse(member.cost.total_ns())));
         let mut lines: Vec<_> = group.chunk_by(|a, b| line(a) == line(b)).collect();
-        lines.sort_by_key(|members| !time(members));
+        lines.sort_by_key(|members| Reverse(time(members)));
         let costliest_op = |all: &[&'m Member<'m>]| {
             let ops = all.chunk_by(|a, b| a.site.op == b.site.op);
             ops.max_by_key(|members| time(members)).unwrap_or(all).to_vec()
@@ -285,25 +307,23 @@ impl Context<'_> {
     /// Sums up `all` the members on one line, of which `costliest` are one op by different paths.
     fn site(&self, all: &[&Member<'_>], costliest: &[&Member<'_>]) -> Site {
         let tally = |member: &Member<'_>| *member.site.tally(self.scale.part);
-        let steps = all.iter().map(|member| tally(member).stretches).max().unwrap_or(1).max(1);
+        let steps = all.iter().map(|member| tally(member).intervals).max().unwrap_or(1).max(1);
         let per_step = |members: &[&Member<'_>], count: &dyn Fn(&Member<'_>) -> u64| {
             members.iter().map(|member| count(member)).sum::<u64>() as f64 / steps as f64
         };
         Site {
             place: self.definitions.place(&costliest[0].location),
-            op: self.definitions.op(costliest[0].site.op).into(),
+            op: Some(self.definitions.op(costliest[0].site.op).into()),
             calls: per_step(costliest, &|member| tally(member).calls),
             redundant: per_step(costliest, &|member| member.cost.ops),
-            most_redundant_ops: all
+            max_redundant_ops: all
                 .iter()
-                .map(|member| {
-                    tally(member).most[usize::from(member.verdict.rule == Rule::StepInvariant)]
-                })
+                .map(|member| member.site.max_redundant_ops(self.scale.part, member.verdict.repeat))
                 .sum(),
         }
     }
 
-    /// The distinct results of the members that feed no other.
+    /// The size of the results that the remedy keeps: those of the members that feed no other.
     fn kept_bytes(&self, group: &[&Member<'_>]) -> f64 {
         let inner: HashSet<_> = group.iter().flat_map(|member| member.site.upstream()).collect();
         let last = group.iter().filter(|member| !inner.contains(&member.site.index));
@@ -323,7 +343,7 @@ impl Context<'_> {
             let read = (*source, tensor.text.clone());
             if !inside
                 && tensor.elements > 1
-                && distinct.len() < MOST_READS
+                && distinct.len() < MAX_READS
                 && !distinct.contains(&read)
             {
                 distinct.push(read);

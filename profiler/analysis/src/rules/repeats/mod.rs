@@ -1,44 +1,80 @@
 //! The rules `repeated-op` and `step-invariant`.
 //!
-//! A step's ops are [`settle`]d as it ends, for only then is it known what became of their results.
-//! They count towards their [`site`]s. Each site gets a [`verdict`], and a line to [`blame`]. Sites with one cause are
-//! [`group`]ed into a finding, and [`advice`] puts that in words.
+//! A step's ops are [`compare`]d as it ends, for only then are the writes into their results known.
+//! They count towards their [`site`]s. Each site gets a [`verdict`], and a line to [`blame`]. Sites
+//! with one cause are [`group`]ed into a finding, and [`advice`] puts that into words.
 
 mod advice;
 mod blame;
-mod fates;
+mod compare;
 mod group;
-mod settle;
+mod mutations;
+mod rebinding;
 mod site;
 mod verdict;
 
-use dltop_trace::{NameId, OpFlags, OpId, Phase};
+use dltop_frameworks::{Optimization, ops};
+use dltop_trace::{EscapeKind, NameId, OpFlags, OpId, Phase, Sees};
 use foldhash::HashMap;
 
-pub(super) use advice::{REPEATED_OP, STEP_INVARIANT};
-pub(crate) use verdict::LEAST_COMPARABLE_STEPS;
+pub(crate) use verdict::MIN_COMPARABLE_STEPS;
 
-use crate::Rule;
+use super::{Category, Detector, FindingBuilder, Needs, Page, Rule, Scope, Spec};
+use crate::Finding;
 use crate::definitions::Definitions;
-use crate::graph::{Node, SiteKey};
+use crate::graph::{Graph, Node, SiteKey};
+use crate::resolve::{Context, Event};
 use crate::timeline::Part;
 use site::{SiteIndex, SiteState};
 
+const REPEATED_OP: Rule = Rule(&spec(advice::REPEATED_OP, Needs::OPS));
+pub(super) const STEP_INVARIANT: Rule =
+    Rule(&spec(advice::STEP_INVARIANT, Needs::OPS.union(Needs::CONSECUTIVE_STEPS)));
+
+const fn spec(page: Page, needs: Needs) -> Spec {
+    Spec {
+        category: Category::Repeats,
+        needs,
+        needs_of_imports: Some(Sees::IDENTITY),
+        absorber: Some(Optimization::Cache),
+        ..Spec::new(page)
+    }
+}
+
+/// Which earlier call an op repeats.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Repeat {
+    /// One of the same step.
+    WithinStep,
+    /// One of the step before. A site with such repeats also counts those within its step.
+    AcrossSteps,
+}
+
+impl Repeat {
+    fn rule(self) -> Rule {
+        match self {
+            Self::WithinStep => REPEATED_OP,
+            Self::AcrossSteps => STEP_INVARIANT,
+        }
+    }
+}
+
 /// Sites past this many are not looked at.
-const MOST_SITES: usize = 1 << 17;
+const MAX_SITES: usize = 1 << 17;
 
 #[derive(Default)]
 pub(crate) struct Repeats {
     sites: Vec<SiteState>,
-    /// `None` for a site with no line of the program's to blame.
+    /// By site, and by whether it recomputes on purpose. `None` if its stack has no line to blame.
     site_indices: HashMap<(SiteKey, bool), Option<SiteIndex>>,
-    earlier: settle::Earlier,
-    /// The ops of the last stretch that repeated one, and whether that was in the step before.
-    pub latest: Vec<(OpId, bool)>,
+    earlier: compare::Earlier,
+    /// The ops of the last interval that repeated an earlier op.
+    pub latest: Vec<(OpId, Repeat)>,
+    /// Whether the program has more than [`MAX_SITES`].
     pub overflowed: bool,
 }
 
-/// What the findings of a process come to.
+/// The total of a process's redundant ops.
 #[derive(Default)]
 pub(crate) struct Waste {
     /// Over the whole run.
@@ -49,42 +85,66 @@ pub(crate) struct Waste {
     pub absorbed_ns: u64,
 }
 
+impl Detector for Repeats {
+    const RULES: &[Rule] = &[REPEATED_OP, STEP_INVARIANT];
+    /// The first measured step is compared with the last one of the warm-up.
+    const SCOPE: Scope = Scope::Process;
+    type Shared = ();
+
+    #[inline]
+    fn event(&mut self, event: &Event, _: Part, _: &Context) {
+        if let Event::Escape(escape) = event
+            && escape.kind != EscapeKind::Read
+        {
+            self.note_later_change(escape.producer);
+        }
+    }
+
+    fn interval_ended(&mut self, graph: &mut Graph, definitions: &Definitions) {
+        self.count_interval(graph, definitions);
+    }
+
+    fn gap(&mut self) {
+        self.earlier = Default::default();
+    }
+
+    fn withdraw_steps(&mut self) {
+        self.sites.iter_mut().for_each(|site| site.tallies = Default::default());
+    }
+
+    fn findings(&self, builder: &mut FindingBuilder<'_>) -> Vec<Finding> {
+        group::findings(self, builder)
+    }
+}
+
 impl Repeats {
-    /// Notes that a result of the last stretch was handed out, or written to.
-    pub fn used_otherwise(&mut self, producer: OpId) {
+    /// Notes that a result of the last interval was handed out, or written to.
+    fn note_later_change(&mut self, producer: OpId) {
         if let Some(site) = self.earlier.site_of(producer) {
             self.sites[site].changed_later = true;
         }
     }
 
-    /// Forgets what came before a gap, which proves nothing about what comes after.
-    pub fn forget(&mut self) {
-        self.earlier = Default::default();
-    }
-
-    /// Takes the steps so far out of every site's figures.
-    pub fn discount_steps(&mut self) {
-        self.sites.iter_mut().for_each(|site| site.tallies = Default::default());
-    }
-
     pub fn waste(&self, measured: Part) -> Waste {
         let mut waste = Waste::default();
         for (site, verdict) in self.verdicts(measured).filter(|(site, _)| !site.deliberate) {
-            let cost = site.cost(measured, verdict.rule);
+            let cost = site.cost(measured, verdict.repeat);
             waste.ops += cost.ops;
             waste.paid_ns = waste.paid_ns.saturating_add(cost.paid_ns);
             waste.absorbed_ns = waste.absorbed_ns.saturating_add(cost.absorbed_ns);
-            let warm_up = (measured == Part::LaterSteps).then_some(Part::WarmUp);
-            let in_warm_up = warm_up.map_or(0, |part| site.cost(part, verdict.rule).ops);
+            let in_warm_up = match measured {
+                Part::LaterSteps => site.cost(Part::WarmUp, verdict.repeat).ops,
+                Part::WarmUp | Part::OutsideSteps => 0,
+            };
             *waste.ops_by_name.entry(site.op).or_default() += cost.ops + in_warm_up;
         }
         waste
     }
 
-    /// The rule under which a site's repeats are waste, if they are.
-    pub fn rule_at(&self, key: SiteKey, measured: Part) -> Option<Rule> {
+    /// Which of a site's repeats are waste, if any are.
+    pub fn waste_at(&self, key: SiteKey, measured: Part) -> Option<Repeat> {
         let site = &self.sites[(*self.site_indices.get(&(key, false))?)?];
-        Some(verdict::of(site, measured, &self.sites)?.rule)
+        Some(verdict::of(site, measured, &self.sites)?.repeat)
     }
 
     fn verdicts(&self, part: Part) -> impl Iterator<Item = (&SiteState, verdict::Verdict)> {
@@ -96,19 +156,23 @@ impl Repeats {
     fn site(&mut self, node: &Node, definitions: &Definitions) -> Option<SiteIndex> {
         let deliberate = node.flags.contains(OpFlags::DELIBERATE);
         let in_model = matches!(node.phase, Phase::Forward | Phase::Input) || deliberate;
-        let key = node.site().filter(|_| in_model)?;
+        if !in_model {
+            return None;
+        }
+        let key = node.site()?;
         if let Some(&index) = self.site_indices.get(&(key, deliberate)) {
             return index;
         }
-        if self.site_indices.len() == MOST_SITES {
+        if self.site_indices.len() == MAX_SITES {
             self.overflowed = true;
             return None;
         }
         let frame = definitions.own_frames(node.stack).next().copied();
         let index = frame.map(|frame| {
-            let is_blank = definitions.op(node.name).contains("zeros");
-            let (index, levels) = (self.sites.len(), definitions.levels(key.stack));
-            self.sites.push(SiteState::new(index, node, key.stack, &frame, levels, is_blank));
+            let makes_zeros = ops::makes_zeros(definitions.op(node.name));
+            let index = self.sites.len();
+            let levels = definitions.levels(key.stack);
+            self.sites.push(SiteState::new(index, node, key.stack, &frame, levels, makes_zeros));
             index
         });
         self.site_indices.insert((key, deliberate), index);

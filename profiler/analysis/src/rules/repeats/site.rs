@@ -5,11 +5,11 @@ use std::sync::Arc;
 use dltop_trace::{Frame, Location, NameId, OpFlags, Phase, StackId};
 use smallvec::SmallVec;
 
-use crate::Rule;
+use super::Repeat;
 use crate::definitions::Tensor;
 use crate::graph::{Node, SiteKey};
 use crate::nesting::{Entries, Level};
-use crate::rules::tally::{Cost, Occasions};
+use crate::rules::tally::{Cost, IntervalCount};
 use crate::timeline::Part;
 
 pub(super) type SiteIndex = usize;
@@ -17,25 +17,27 @@ pub(super) type SiteIndex = usize;
 /// A site's calls in one part of the run.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Tally {
-    /// The stretches in which it ran.
-    pub stretches: u64,
+    /// The intervals in which it ran.
+    pub intervals: u64,
     pub calls: u64,
     /// The size of all their results.
     pub bytes: u64,
     /// The calls that repeat one of the same step.
     pub within: Cost,
-    /// Those of them that repeat another site's.
+    /// Those of `within` that repeat another site's call.
     pub of_other_sites: u64,
     /// The other calls that repeat one of the step before.
     pub across: Cost,
     /// The steps that followed one in which it also ran.
     pub comparable_steps: u64,
-    /// In those, the distinct results that it computed.
-    pub chances: u64,
-    /// Those of them that it had computed in the step before too.
-    pub unchanged: u64,
-    /// The most calls in one stretch that repeated one of the same step, and of either step.
-    pub most: [u64; 2],
+    /// The distinct results that it computed in those steps.
+    pub comparable_results: u64,
+    /// The results among those that it had computed in the step before too.
+    pub unchanged_results: u64,
+    /// The maximum of `within.ops` in one interval.
+    pub max_within: u64,
+    /// The maximum of `within.ops + across.ops` in one interval.
+    pub max_within_and_across: u64,
 }
 
 /// How a site's results behave over the passes of one loop around it.
@@ -43,10 +45,11 @@ pub(super) struct Tally {
 pub(super) struct Passes {
     /// The calls that repeat one from an earlier pass of this loop, and of no loop inside it.
     pub repeats: u64,
-    /// The new results that came in an entry into the loop which had shown a result before.
+    /// The results that differed from an earlier one in the same entry into the loop.
     pub changes: u64,
-    /// The entries into the loop in which the site ran, and the new results that it gave.
+    /// The entries into the loop in which the site ran.
     pub entries: u64,
+    /// The new results that it gave in them.
     pub results: u64,
     latest_entry: Option<u64>,
     /// The latest entry in which there was a repeat.
@@ -78,12 +81,12 @@ impl Loops {
         }
     }
 
-    /// Notes a new result. It is a change in each loop whose entry has had a repeat, or is among
-    /// the `settled`.
-    pub fn changed(&mut self, entries: &Entries, settled: &[u64]) {
+    /// Notes a new result. It is a change in each loop whose current entry has had a repeat, or
+    /// is among the `earlier_entries`, which have given a result already.
+    pub fn changed(&mut self, entries: &Entries, earlier_entries: &[u64]) {
         for (passes, &entry) in self.0.iter_mut().zip(entries.iter()) {
             passes.changes +=
-                u64::from(passes.repeated_in == Some(entry) || settled.contains(&entry));
+                u64::from(passes.repeated_in == Some(entry) || earlier_entries.contains(&entry));
         }
     }
 }
@@ -109,16 +112,18 @@ pub(super) struct SiteState {
     /// The step loop that it last ran in.
     pub step_loop: usize,
     /// Whether it only makes zeros, and no redundant op has read them.
-    pub is_blank: bool,
+    pub makes_only_zeros: bool,
     pub levels: Arc<[Level]>,
     pub deliberate: bool,
 
     pub tallies: [Tally; 3],
-    pub ran: Occasions,
+    pub ran: IntervalCount,
     /// Whether it ran in the step before the one in which it last ran.
     pub comparable: bool,
-    /// The entries of its latest call, and of its last call in the stretch before.
-    pub entries: [Entries; 2],
+    /// The loop entries of its latest call.
+    pub entries: Entries,
+    /// Those of its last call in the interval before.
+    pub earlier_entries: Entries,
     /// Its loops, counting repeats within a step only.
     pub within: Loops,
     /// Its loops, counting repeats of the step before only.
@@ -128,16 +133,16 @@ pub(super) struct SiteState {
     /// What its last redundant call read.
     pub reads: SmallVec<[(Source, Arc<Tensor>); 3]>,
 
-    pub repeated: Occasions,
-    pub confirmed: Occasions,
+    pub repeated: IntervalCount,
+    pub confirmed: IntervalCount,
     pub doubtful: bool,
     pub refuted: bool,
-    /// Whether a result of its was written to or handed out after its step had been settled.
+    /// Whether one of its results was written to or handed out after its step had ended.
     pub changed_later: bool,
     /// Whether two of its equal results were then written differently, so that one kept result
     /// could not serve both.
     pub has_diverging_writes: bool,
-    /// Whether a result of its was written outside the function that made it.
+    /// Whether one of its results was written outside the function that made it.
     pub is_written_by_a_caller: bool,
     /// Whether it has been the first to compute a value.
     pub has_new_values: bool,
@@ -150,7 +155,7 @@ impl SiteState {
         stack: StackId,
         own_frame: &Frame,
         levels: Arc<[Level]>,
-        is_blank: bool,
+        makes_only_zeros: bool,
     ) -> Self {
         Self {
             index,
@@ -161,19 +166,20 @@ impl SiteState {
             location: own_frame.location,
             own_stack: own_frame.id,
             step_loop: 0,
-            is_blank,
+            makes_only_zeros,
             deliberate: op.flags.contains(OpFlags::DELIBERATE),
             tallies: Default::default(),
-            ran: Occasions::default(),
+            ran: IntervalCount::default(),
             comparable: false,
-            entries: Default::default(),
+            entries: Entries::default(),
+            earlier_entries: Entries::default(),
             within: Loops(vec![Passes::default(); levels.len()]),
             across: Loops(vec![Passes::default(); levels.len()]),
             levels,
             original: None,
             reads: SmallVec::new(),
-            repeated: Occasions::default(),
-            confirmed: Occasions::default(),
+            repeated: IntervalCount::default(),
+            confirmed: IntervalCount::default(),
             doubtful: false,
             refuted: false,
             changed_later: false,
@@ -191,13 +197,21 @@ impl SiteState {
         &self.tallies[part as usize]
     }
 
-    /// What `rule` counts as waste here.
-    pub fn cost(&self, part: Part, rule: Rule) -> Cost {
+    /// Its waste, if its repeats are of this kind.
+    pub fn cost(&self, part: Part, repeat: Repeat) -> Cost {
         let mut cost = self.tally(part).within;
-        if rule == Rule::StepInvariant {
+        if repeat == Repeat::AcrossSteps {
             cost.add(self.tally(part).across);
         }
         cost
+    }
+
+    /// The maximum of its redundant ops in one interval, if its repeats are of this kind.
+    pub fn max_redundant_ops(&self, part: Part, repeat: Repeat) -> u64 {
+        match repeat {
+            Repeat::WithinStep => self.tally(part).max_within,
+            Repeat::AcrossSteps => self.tally(part).max_within_and_across,
+        }
     }
 
     /// The sites whose results it reads.

@@ -2,16 +2,16 @@
 
 use dltop_trace::Owner;
 
+use super::Repeat;
 use super::site::{Loops, Passes, SiteIndex, SiteState, Tally};
-use crate::Rule;
 use crate::nesting::Level;
 use crate::timeline::Part;
 
 /// One step that equals the last may be chance, as when two batches are equally long.
-pub(crate) const LEAST_COMPARABLE_STEPS: u64 = 2;
+pub(crate) const MIN_COMPARABLE_STEPS: u64 = 2;
 
 pub(super) struct Verdict {
-    pub rule: Rule,
+    pub repeat: Repeat,
     pub cause: Cause,
 }
 
@@ -19,10 +19,11 @@ pub(super) struct Verdict {
 pub(super) enum Cause {
     /// Its results never change within one entry into this loop.
     Invariant(Level),
-    /// They change in a quarter of this loop's passes at most.
+    /// Its results change in a quarter of this loop's passes at most.
     SeldomChanges(Level),
-    /// This other site has computed them.
+    /// This other site has computed its results.
     ComputedBy(SiteIndex),
+    /// No loop and no other site explains its repeats.
     Unplaced,
     Deliberate,
 }
@@ -33,26 +34,27 @@ pub(super) fn of(site: &SiteState, part: Part, sites: &[SiteState]) -> Option<Ve
         return None;
     }
     if site.deliberate {
-        return Some(Verdict { rule: Rule::RepeatedOp, cause: Cause::Deliberate });
+        return Some(Verdict { repeat: Repeat::WithinStep, cause: Cause::Deliberate });
     }
     // Zeros alone are a starting state or a buffer, which is rebound or filled afterwards.
-    if site.is_blank || !is_trusted(site, sites) {
+    if site.makes_only_zeros || !is_trusted(site, sites) {
         return None;
     }
-    if tally.comparable_steps >= LEAST_COMPARABLE_STEPS && is_mostly(tally.unchanged, tally.chances)
+    if tally.comparable_steps >= MIN_COMPARABLE_STEPS
+        && is_mostly(tally.unchanged_results, tally.comparable_results)
     {
         let cause = loop_to_leave(site, &site.across);
         // With no loop to show it, "every step" must hold of every step.
-        if cause.is_some() || tally.unchanged == tally.chances {
+        if cause.is_some() || tally.unchanged_results == tally.comparable_results {
             let cause = cause.unwrap_or(Cause::Unplaced);
-            return Some(Verdict { rule: Rule::StepInvariant, cause });
+            return Some(Verdict { repeat: Repeat::AcrossSteps, cause });
         }
     }
     (tally.within.ops > 0)
-        .then(|| Verdict { rule: Rule::RepeatedOp, cause: within_step(site, tally) })
+        .then(|| Verdict { repeat: Repeat::WithinStep, cause: within_step(site, tally) })
 }
 
-/// Lineage counts unless bytes have contradicted it, or it is in doubt and they have not borne it out.
+/// Lineage is trusted unless bytes contradicted it. If it is in doubt, bytes must have confirmed it.
 fn is_trusted(site: &SiteState, sites: &[SiteState]) -> bool {
     let in_doubt = site.doubtful || site.upstream().any(|upstream| sites[upstream].refuted);
     !site.refuted
@@ -63,8 +65,9 @@ fn is_trusted(site: &SiteState, sites: &[SiteState]) -> bool {
 
 fn within_step(site: &SiteState, tally: &Tally) -> Cause {
     // A loop that adds nothing after its first pass repeats at least half of its calls.
-    let looped = (tally.within.ops * 2 >= tally.calls).then(|| loop_to_leave(site, &site.within));
-    match (looped.flatten(), site.original) {
+    let is_looped = tally.within.ops * 2 >= tally.calls;
+    let the_loop = if is_looped { loop_to_leave(site, &site.within) } else { None };
+    match (the_loop, site.original) {
         (Some(cause), _) => cause,
         (None, Some(original)) if tally.of_other_sites * 2 >= tally.within.ops => {
             Cause::ComputedBy(original)
@@ -95,6 +98,7 @@ fn loop_to_leave(site: &SiteState, loops: &Loops) -> Option<Cause> {
     })
 }
 
+/// Whether `some` is three quarters of `all` or more.
 fn is_mostly(some: u64, all: u64) -> bool {
     some > 0 && some * 4 >= all * 3
 }

@@ -1,87 +1,99 @@
 //! The fused and in-place ops that can stand in for part of a chain.
 
+use dltop_frameworks::FusedOp;
+use dltop_frameworks::ops::{self, Arithmetic};
 use dltop_trace::Scalar;
 
 use super::Temporary;
 use crate::definitions::Definitions;
 use crate::graph::{Edge, Graph, Node};
 
-pub(super) const LERP: &str = "`lerp_` for the weighted mean";
+/// The constant in the tanh approximation of GELU.
+const GELU_FACTOR: f64 = 0.044_715;
+/// The maximum number of temporaries in that approximation.
+const MAX_GELU_TEMPORARIES: usize = 8;
 
-/// The framework's own op for a whole chain that spells an activation out.
-pub(super) fn named_function(
+/// The one op that does the work of a whole chain, which lists its last temporary first.
+pub(super) fn for_whole_chain(
     graph: &Graph,
     chain: &[Temporary],
     definitions: &Definitions,
-) -> Option<&'static str> {
-    /// The constant in the usual approximation of GELU.
-    const GELU: f64 = 0.044_715;
+) -> Option<FusedOp> {
+    use Arithmetic::{Add, Multiply, Sigmoid, Subtract, Tanh};
+    let is = |node: &Node, kind| ops::arithmetic(definitions.op(node.name)) == Some(kind);
     let nodes = || chain.iter().map(|each| &graph.nodes[each.position]);
-    let name = |node: &Node| definitions.op(node.name);
-    if chain.len() <= 8
-        && nodes().any(|node| name(node) == "tanh")
-        && nodes().any(|node| factor(node) == Some(GELU))
+    if chain.len() <= MAX_GELU_TEMPORARIES
+        && nodes().any(|node| is(node, Tanh))
+        && nodes().any(|node| factor(node) == Some(GELU_FACTOR))
     {
-        return Some("`F.gelu(x, approximate=\"tanh\")`");
+        return Some(FusedOp::Gelu);
     }
-    let key = |edge: &Edge| (edge.producer, edge.offset, edge.tensor.text.clone());
-    if let [Temporary { position: scaled, reader: sum }, Temporary { position: difference, .. }] =
-        *chain
-    {
-        let [difference, scaled, sum] = [difference, scaled, sum].map(|at| &graph.nodes[at]);
-        let starts_from_it = difference
-            .inputs
-            .get(1)
-            .is_some_and(|start| sum.inputs.iter().any(|edge| key(edge) == key(start)));
-        if (name(difference), name(scaled), name(sum).trim_end_matches('_'))
-            == ("sub", "mul", "add")
-            && starts_from_it
-        {
-            return Some("`lerp` for `x + (y - x) * k`");
+    match *chain {
+        [Temporary { position: scaled, reader: sum }, Temporary { position: difference, .. }] => {
+            let [difference, scaled, sum] = [difference, scaled, sum].map(|at| &graph.nodes[at]);
+            let interpolates = is(difference, Subtract)
+                && is(scaled, Multiply)
+                && arithmetic(sum, definitions) == Some(Add)
+                && difference.inputs.get(1).is_some_and(|start| reads(sum, start));
+            interpolates.then_some(FusedOp::Interpolate)
         }
+        [Temporary { position: gate, reader: product }] => {
+            let [gate, product] = [gate, product].map(|at| &graph.nodes[at]);
+            let gates_itself = is(gate, Sigmoid)
+                && is(product, Multiply)
+                && gate.inputs.first().is_some_and(|input| reads(product, input));
+            gates_itself.then_some(FusedOp::Silu)
+        }
+        _ => None,
     }
-    let [Temporary { position, reader }] = *chain else { return None };
-    let (gate, product) = (&graph.nodes[position], &graph.nodes[reader]);
-    let gates_itself = gate
-        .inputs
-        .first()
-        .is_some_and(|x| product.inputs.iter().any(|other| key(other) == key(x)));
-    ((name(gate), name(product)) == ("sigmoid", "mul") && gates_itself).then_some("`F.silu`")
 }
 
-pub(super) fn fused_form(
+/// The one op that does the work of `node` and of its `reader`.
+pub(super) fn for_pair(
     graph: &Graph,
     node: &Node,
     reader: &Node,
     definitions: &Definitions,
-) -> Option<&'static str> {
+) -> Option<FusedOp> {
+    use Arithmetic::{Add, Copy, Divide, Multiply, Subtract};
     // The fused ops have slower backward passes.
     if reader.needs_gradient() {
         return None;
     }
-    let name = |node: &Node| definitions.op(node.name).trim_end_matches('_');
-    let is_mix = |sum: &Node| {
-        let terms = sum.inputs.iter().map(|edge| edge.from.map(|from| &graph.nodes[from]));
-        let factors = terms.map(|term| term.filter(|term| name(term) == "mul").and_then(factor));
-        name(sum) == "add"
+    let is_weighted_mean = |sum: &Node| {
+        let weight = |edge: &Edge| {
+            let term = &graph.nodes[edge.from?];
+            if arithmetic(term, definitions) == Some(Multiply) { factor(term) } else { None }
+        };
+        let total_weight = sum.inputs.iter().map(weight).sum::<Option<f64>>();
+        arithmetic(sum, definitions) == Some(Add)
             && sum.inputs.len() == 2
-            && factors.sum::<Option<f64>>().is_some_and(|sum| (sum - 1.0).abs() < 1e-6)
+            && total_weight.is_some_and(|total| (total - 1.0).abs() < 1e-6)
     };
-    match (name(node), name(reader)) {
-        (_, "copy") if is_mix(node) => Some(LERP),
-        ("mul", "add") if is_mix(reader) => Some(LERP),
-        (_, "copy") => Some("`out=` on the last op in place of `copy_`"),
-        ("mul", "add" | "sub") if factor(node).is_some() && reader.inputs.len() == 2 => {
-            Some("`add(x, y, alpha=k)` for `x + k * y`")
-        }
-        ("mul", "add" | "sub") if node.inputs.len() == 2 && reader.inputs.len() == 2 => {
-            Some("`addcmul` for `x + y * z`")
-        }
-        ("div", "add" | "sub") if node.inputs.len() == 2 && reader.inputs.len() == 2 => {
-            Some("`addcdiv` for `x + y / z`")
-        }
-        _ => None,
-    }
+    Some(match (arithmetic(node, definitions), arithmetic(reader, definitions)?) {
+        (_, Copy) if is_weighted_mean(node) => FusedOp::WeightedMean,
+        (_, Copy) => FusedOp::WriteToTarget,
+        _ if reader.inputs.len() != 2 => return None,
+        (Some(Multiply), Add) if is_weighted_mean(reader) => FusedOp::WeightedMean,
+        (Some(Multiply), Add | Subtract) if factor(node).is_some() => FusedOp::AddScaled,
+        (Some(Multiply), Add | Subtract) if node.inputs.len() == 2 => FusedOp::AddProduct,
+        (Some(Divide), Add | Subtract) if node.inputs.len() == 2 => FusedOp::AddQuotient,
+        _ => return None,
+    })
+}
+
+/// What a node computes, in place or not.
+fn arithmetic(node: &Node, definitions: &Definitions) -> Option<Arithmetic> {
+    ops::arithmetic(ops::out_of_place(definitions.op(node.name)))
+}
+
+/// Whether a node reads the same tensor as another node does through `edge`.
+fn reads(node: &Node, edge: &Edge) -> bool {
+    node.inputs.iter().any(|own| {
+        own.producer == edge.producer
+            && own.offset == edge.offset
+            && own.tensor.text == edge.tensor.text
+    })
 }
 
 /// The number by which an op multiplies its one tensor.
@@ -93,18 +105,9 @@ fn factor(product: &Node) -> Option<f64> {
     }
 }
 
-/// Whether a reader can write its result into this input of its own.
+/// Whether `reader`, an op called `name`, can write its result into the result of node `input`.
 pub(super) fn works_in_place(reader: &Node, name: &str, input: usize) -> bool {
-    const EITHER_WAY: [&str; 3] = ["add", "mul", "multiply"];
-    const ON_THE_FIRST: &str = "sub div pow square sqrt rsqrt reciprocal neg abs exp expm1 log log1p log2 sin cos tanh erf \
-                                sigmoid relu clamp clip clamp_min clamp_max round floor ceil sign masked_fill lerp \
-                                addcmul addcdiv remainder nan_to_num";
     let is_first = reader.inputs.first().is_some_and(|edge| edge.from == Some(input));
-    // An `alpha` makes a sum one-sided.
-    let is_symmetric = EITHER_WAY.contains(&name)
-        && reader.scalars.iter().all(|(_, number)| *number == Scalar::Int(1));
     !reader.writes()
-        && (is_symmetric
-            || is_first
-                && ON_THE_FIRST.split_whitespace().chain(EITHER_WAY).any(|each| each == name))
+        && (ops::is_commutative(name, &reader.scalars) || is_first && ops::has_in_place_form(name))
 }

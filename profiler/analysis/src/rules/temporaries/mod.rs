@@ -3,51 +3,50 @@
 mod forms;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
+use dltop_frameworks::{FusedOp, Optimization, ops};
 use dltop_trace::{Location, NameId, OpFlags, Phase};
 use foldhash::HashSet;
+use serde::Serialize;
 
-use super::judge::Judge;
-use super::tally::{self, Cause, Cost, Line, part_of};
-use super::{Detector, Page};
+use super::tally::{self, Cause, Cost, Line, fraction_of};
+use super::{Detector, FindingBuilder, Page, Rule, Spec};
 use crate::definitions::Definitions;
-use crate::graph::{Edge, Fate, Graph, Node, SiteKey};
-use crate::{Advice, Finding, Rule, text};
-use forms::{LERP, fused_form, named_function, works_in_place};
+use crate::finding::Details;
+use crate::graph::{Edge, Graph, Node, SiteKey, UseFlags};
+use crate::{Advice, Finding, Remedy, text};
+use forms::works_in_place;
 
-pub(super) const PAGE: Page = Page {
+const RULE: Rule = Rule(&Spec { absorber: Some(Optimization::Fusion), ..Spec::new(PAGE) });
+
+const PAGE: Page = Page {
     name: "temporaries",
     about: "A chain of elementwise ops makes large results that are read once.",
+    needs: "Three steps",
     fires: "An elementwise op's result, of 32 KiB or more, is read by one other elementwise op and \
-            then dropped, and a chain has 256 KiB of such results. An in-place or a fused form \
+            then freed, and a chain has 256 KiB of such results. An in-place or a fused form \
             would do without them.",
     quiet: "Values that autograd saved or that checkpointing recomputes. Small tensors. Results \
             that are read twice or kept. An op that could not work in place in every call. The \
             framework's own code, such as its optimisers.",
-    saving: "An estimate: three quarters of the measured time of an op that a fused form takes in, \
+    saving: "An estimate: three quarters of the measured time of an op that a fused form replaces, \
              and a quarter of that of an op which can work in place.",
     before: "mean.copy_(0.9 * mean + 0.1 * weight)",
     after: "mean.lerp_(weight, 0.1)",
 };
 
-const LEAST_BYTES: u64 = 32 << 10;
-const LEAST_CHAIN_BYTES: u64 = 256 << 10;
-/// The part of an op's time that is saved by fusing it, and by doing it in place.
+const MIN_BYTES: u64 = 32 << 10;
+const MIN_CHAIN_BYTES: u64 = 256 << 10;
+/// The fraction of an op's time that fusing it saves.
 const FUSING_SAVES: f64 = 0.75;
+/// The fraction that working in place saves.
 const IN_PLACE_SAVES: f64 = 0.25;
 const MAX_SITES: usize = 1 << 17;
-/// About how fast a result is written out and read back, which fusion has spared.
+/// About how fast a result is written out and read back. Fusion saves that time.
 const BYTES_PER_NS: u64 = 8;
 
-/// How to do without a temporary.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-enum Form {
-    /// One op does the work of the temporary's and its reader's.
-    Fused(&'static str),
-    /// Its reader, which has this name, can write into it.
-    InPlace(String),
-}
-
+/// The positions of an op whose result is read once, and of the op that reads it.
 struct Temporary {
     position: usize,
     reader: usize,
@@ -57,34 +56,39 @@ struct Temporary {
 type Expression = (Location, NameId);
 
 #[derive(Default)]
-struct Detail {
-    forms: BTreeSet<Form>,
-    largest_bytes: u64,
+struct State {
+    fused: BTreeSet<FusedOp>,
     /// The ops that are to work in place.
     in_place: HashSet<Expression>,
+    max_bytes: u64,
 }
 
 #[derive(Default)]
 pub(super) struct Temporaries {
-    causes: BTreeMap<Line, Cause<Detail>>,
+    causes: BTreeMap<Line, Cause<State>>,
     /// Checkpointing runs these without gradients first, which hides what autograd saves.
     recomputed: HashSet<Line>,
-    /// The elementwise ops that have had a call with no input to spare for their result.
+    /// The elementwise ops with at least one call that could not overwrite an input.
     needs_new_memory: HashSet<Expression>,
     /// The sites of those calls, which need no second look.
     unfit_sites: HashSet<SiteKey>,
 }
 
 impl Detector for Temporaries {
+    const RULES: &[Rule] = &[RULE];
+    type Shared = ();
+
     /// Only the next step shows which results are state that it reads.
-    fn can_judge(&self, graph: &Graph) -> bool {
-        graph.precedes_a_step || !graph.stretch.is_step()
+    fn can_check(&self, graph: &Graph) -> bool {
+        graph.precedes_a_step || !graph.interval.is_step()
     }
 
     fn note_callers(&mut self, graph: &Graph, definitions: &Definitions) {
-        let ran_backward = graph.nodes.iter().any(|node| node.fate.contains(Fate::DIFFERENTIATED));
+        let ran_backward =
+            graph.nodes.iter().any(|node| node.uses.contains(UseFlags::DIFFERENTIATED));
         for node in graph.nodes.iter().filter(|node| node.phase != Phase::Backward) {
-            if let Some(site) = node.site().filter(|_| node.flags.contains(OpFlags::ELEMENTWISE))
+            if node.flags.contains(OpFlags::ELEMENTWISE)
+                && let Some(site) = node.site()
                 && self.unfit_sites.len() < MAX_SITES
                 && !self.unfit_sites.contains(&site)
                 && !can_work_in_place(graph, node, ran_backward, definitions)
@@ -95,14 +99,16 @@ impl Detector for Temporaries {
         }
     }
 
-    fn review(&mut self, graph: &Graph, definitions: &Definitions) {
+    fn check(&mut self, graph: &Graph, definitions: &Definitions) {
         self.note_callers(graph, definitions);
         let recomputed = graph.nodes.iter().filter(|node| node.flags.contains(OpFlags::DELIBERATE));
         self.recomputed.extend(recomputed.filter_map(|node| Line::of(node.stack, definitions)));
 
-        let ran_backward = graph.nodes.iter().any(|node| node.fate.contains(Fate::DIFFERENTIATED));
-        // Each chain goes by its last op.
-        let (mut ends, mut chains) = (BTreeMap::new(), BTreeMap::<usize, Vec<Temporary>>::new());
+        let ran_backward =
+            graph.nodes.iter().any(|node| node.uses.contains(UseFlags::DIFFERENTIATED));
+        // A chain is keyed by the position of its last op.
+        let mut ends = BTreeMap::new();
+        let mut chains = BTreeMap::<usize, Vec<Temporary>>::new();
         for position in (0..graph.nodes.len()).rev() {
             let Some(reader) = sole_reader(graph, position, ran_backward, definitions) else {
                 continue;
@@ -115,22 +121,23 @@ impl Detector for Temporaries {
             let bytes = chain
                 .iter()
                 .fold(0, |sum, each| graph.nodes[each.position].bytes().saturating_add(sum));
-            let line = Line::of(graph.nodes[end].stack, definitions)
-                .filter(|_| bytes >= LEAST_CHAIN_BYTES);
-            if let Some(cause) = line.and_then(|line| tally::entry(&mut self.causes, line)) {
+            if bytes >= MIN_CHAIN_BYTES
+                && let Some(line) = Line::of(graph.nodes[end].stack, definitions)
+                && let Some(cause) = tally::entry(&mut self.causes, line)
+            {
                 count(cause, graph, &chain, &self.needs_new_memory, definitions);
             }
         }
     }
 
-    fn findings(&self, judge: &mut Judge<'_>) -> Vec<Finding> {
-        judge.require_steps(Rule::Temporaries, 1);
+    fn findings(&self, builder: &mut FindingBuilder<'_>) -> Vec<Finding> {
+        builder.require_steps(RULE, 1);
         // A call that cannot work in place may have come after the others were counted.
         let causes = self.causes.iter().filter(|(line, cause)| {
             !self.recomputed.contains(line)
-                && cause.detail.in_place.is_disjoint(&self.needs_new_memory)
+                && cause.state.in_place.is_disjoint(&self.needs_new_memory)
         });
-        causes.filter_map(|(_, cause)| finding(cause, judge)).collect()
+        causes.filter_map(|(_, cause)| finding(cause, builder)).collect()
     }
 }
 
@@ -147,9 +154,9 @@ fn can_work_in_place(
 ) -> bool {
     let is_spare = |edge: &Edge| {
         let Some(from) = edge.from else { return false };
-        let maker = &graph.nodes[from];
+        let producer = &graph.nodes[from];
         graph.readers(from).len() == 1
-            && !maker.fate.intersects(Fate::USED_ELSEWHERE)
+            && !producer.uses.intersects(UseFlags::USED_ELSEWHERE)
             && (edge.tensor.elements, edge.tensor.bytes) == (node.elements(), node.bytes())
             && works_in_place(node, definitions.op(node.name), from)
     };
@@ -172,7 +179,7 @@ fn sole_reader(
     };
     let node = &graph.nodes[position];
     let mut readers = graph.readers(position);
-    if node.bytes() < LEAST_BYTES || readers.len() != 1 || node.writes() || node.outlives() {
+    if node.bytes() < MIN_BYTES || readers.len() != 1 || node.writes() || node.outlives() {
         return None;
     }
     let (position, edge) = readers.next()?;
@@ -186,104 +193,105 @@ fn sole_reader(
 }
 
 fn count(
-    cause: &mut Cause<Detail>,
+    cause: &mut Cause<State>,
     graph: &Graph,
     chain: &[Temporary],
     needs_new_memory: &HashSet<Expression>,
     definitions: &Definitions,
 ) {
-    let whole = named_function(graph, chain, definitions);
+    let whole = forms::for_whole_chain(graph, chain, definitions);
     // A reader can be fused with one of its inputs, and can write into one.
-    let (mut fused, mut in_place) = (HashSet::default(), HashSet::default());
-    for &Temporary { position, reader: at } in chain {
-        let (node, reader) = (&graph.nodes[position], &graph.nodes[at]);
-        let name = definitions.op(reader.name);
-        let is_fit =
-            || expression(reader, definitions).is_none_or(|it| !needs_new_memory.contains(&it));
-        let is_bound_by_arithmetic = ["tanh", "sigmoid", "exp", "log", "sin", "cos", "erf"]
-            .contains(&definitions.op(node.name));
-        let (form, cost) = match whole.or_else(|| fused_form(graph, node, reader, definitions)) {
-            _ if node.flags.contains(OpFlags::FUSED) => {
-                (None, Cost::absorbed(node.bytes() / BYTES_PER_NS, node.bytes()))
-            }
-            Some(form)
-                if whole.is_some()
-                    || form == LERP
-                    || !fused.contains(&position) && fused.insert(at) =>
-            {
-                (
-                    Some(Form::Fused(form)),
-                    Cost::paid(
-                        part_of(
-                            node.duration_ns,
-                            if is_bound_by_arithmetic { IN_PLACE_SAVES } else { FUSING_SAVES },
-                        ),
-                        node.bytes(),
-                    ),
-                )
-            }
-            _ if works_in_place(reader, name, position) && is_fit() && in_place.insert(at) => (
-                Some(Form::InPlace(name.to_owned())),
-                Cost::paid(part_of(reader.duration_ns, IN_PLACE_SAVES), node.bytes()),
-            ),
-            _ => continue,
+    let mut fused_readers = HashSet::default();
+    let mut in_place_readers = HashSet::default();
+    for &Temporary { position, reader: reader_position } in chain {
+        let node = &graph.nodes[position];
+        let reader = &graph.nodes[reader_position];
+        let reader_expression = expression(reader, definitions);
+        let cost = if node.flags.contains(OpFlags::FUSED) {
+            Cost::absorbed(node.bytes() / BYTES_PER_NS, node.bytes())
+        } else if let Some(fused) =
+            whole.or_else(|| forms::for_pair(graph, node, reader, definitions))
+            && (whole.is_some()
+                || fused == FusedOp::WeightedMean
+                || !fused_readers.contains(&position) && fused_readers.insert(reader_position))
+        {
+            cause.state.fused.insert(fused);
+            let is_compute_bound = ops::is_compute_bound(definitions.op(node.name));
+            let saving = if is_compute_bound { IN_PLACE_SAVES } else { FUSING_SAVES };
+            Cost::paid(fraction_of(node.duration_ns, saving), node.bytes())
+        } else if works_in_place(reader, definitions.op(reader.name), position)
+            && reader_expression.is_none_or(|it| !needs_new_memory.contains(&it))
+            && in_place_readers.insert(reader_position)
+        {
+            cause.state.in_place.extend(reader_expression);
+            Cost::paid(fraction_of(reader.duration_ns, IN_PLACE_SAVES), node.bytes())
+        } else {
+            continue;
         };
         cause.charge(graph, node, cost);
-        if matches!(form, Some(Form::InPlace(_))) {
-            cause.detail.in_place.extend(expression(reader, definitions));
-        }
-        cause.detail.forms.extend(form);
-        cause.detail.largest_bytes = cause.detail.largest_bytes.max(node.bytes());
+        cause.state.max_bytes = cause.state.max_bytes.max(node.bytes());
     }
 }
 
-fn finding(cause: &Cause<Detail>, judge: &mut Judge<'_>) -> Option<Finding> {
-    let finding = judge.finding(Rule::Temporaries, cause)?;
-    let Detail { forms, largest_bytes, .. } = &cause.detail;
-    let (mut fused, mut in_place) = (Vec::new(), Vec::new());
-    for form in forms {
-        match form {
-            Form::Fused(form) => fused.push((*form).to_owned()),
-            Form::InPlace(op) => in_place.push(format!("`{op}_`")),
+fn finding(cause: &Cause<State>, builder: &mut FindingBuilder<'_>) -> Option<Finding> {
+    let State { fused, in_place, max_bytes } = &cause.state;
+    let remedy = if builder.framework().has_optimizations() {
+        Remedy::Enable { optimization: Optimization::Fusion }
+    } else {
+        let names: BTreeSet<_> =
+            in_place.iter().map(|&(_, op)| builder.definitions.op(op)).collect();
+        Remedy::Fuse {
+            fused: fused.iter().copied().collect(),
+            in_place: names.into_iter().map(Arc::from).collect(),
         }
-    }
-    let in_place =
-        (!in_place.is_empty()).then(|| format!("{} on each new result", in_place.join(", ")));
-    let names: Vec<_> = fused.into_iter().chain(in_place).collect();
-    let suggestion = match judge.is_runtime() {
-        true if finding.is_absorbed() => "nothing, while fusion is on: it runs the chain as one pass".to_owned(),
-        true => "turn fusion on (`fusion` in DLTOP_OPTIMIZE), which runs the chain as one pass, or work in place".to_owned(),
-        false => format!("use {}", names.join("; and ")),
     };
-    let (count, size) = (finding.redundant_ops.ceil(), text::bytes(*largest_bytes as f64));
-    let advice = Advice {
-        title: format!(
-            "elementwise ops make {} per {} that {} read once",
-            text::counted(count, "large result"),
-            finding.period,
-            if count == 1.0 { "is" } else { "are" }
-        ),
-        label: format!("makes up to {size} for the next op alone"),
-        suggestion,
-        hint: match names.first().filter(|_| !judge.is_runtime()) {
-            Some(first) => format!("use {}", first.split('`').nth(1).unwrap_or_default()),
-            None => "fuse the chain".to_owned(),
-        },
-        notes: vec![
-            (
-                "evidence",
+    Some(Finding { remedy, ..builder.finding(RULE, cause, Chain { max_bytes: *max_bytes })? })
+}
+
+#[derive(Debug, Serialize)]
+struct Chain {
+    /// The size of the largest temporary.
+    max_bytes: u64,
+}
+
+impl Details for Chain {
+    fn advice(&self, finding: &Finding) -> Advice {
+        let count = finding.redundant_ops.ceil();
+        let results = text::counted(count, "large result");
+        let verb = if count == 1.0 { "is" } else { "are" };
+        let advice = Advice::new(
+            format!("elementwise ops make {results} per {} that {verb} read once", finding.period),
+            format!("makes up to {} for the next op alone", text::bytes(self.max_bytes as f64)),
+        );
+        let advice = match &finding.remedy {
+            Remedy::Fuse { fused, in_place } => {
+                let in_place: Vec<_> = in_place.iter().map(|op| ops::in_place(op)).collect();
+                let mut phrases: Vec<_> = fused.iter().map(|op| op.phrase()).collect();
+                if !in_place.is_empty() {
+                    phrases.push(format!("`{}` on each new result", in_place.join("`, `")));
+                }
+                let first = fused.first().map(|op| op.code()).or(in_place.first().map(|op| &**op));
+                let hint = first.map_or("fuse the chain".to_owned(), |code| format!("use {code}"));
+                advice.help(hint, format!("use {}", phrases.join("; and ")))
+            }
+            _ if finding.is_absorbed() => advice.help(
+                "fuse the chain",
+                "nothing, while fusion is on: it runs the chain as one pass",
+            ),
+            _ => advice.help(
+                "fuse the chain",
                 format!(
-                    "each had one reader and was then freed, in {}; the time is an estimate",
-                    text::plural(cause.steps.count, finding.period)
+                    "turn fusion on ({}), which runs the chain as one pass, or work in place",
+                    Optimization::Fusion.switch()
                 ),
             ),
-            (
-                "assumes",
-                "these ops will not need gradients that they did not need in this run".to_owned(),
-            ),
-        ],
-        absorber: "fusion",
-        ..Advice::default()
-    };
-    Some(Finding { advice, ..finding })
+        };
+        let evidence = format!(
+            "each had one reader and was then freed, in {}; the time is an estimate",
+            finding.periods_seen()
+        );
+        advice
+            .note("evidence", evidence)
+            .note("assumes", "these ops will not need gradients that they did not need in this run")
+    }
 }

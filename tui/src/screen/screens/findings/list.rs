@@ -68,7 +68,7 @@ impl List {
             inner,
             |row, column, _| cell(findings[row], column),
         );
-        if let Some(finding) = self.selected(model).filter(|_| is_active) {
+        if is_active && let Some(finding) = self.selected(model) {
             let text = dltop_report::finding(finding, dltop_report::Style::default());
             canvas.select(Some(&finding.site().place), text);
         }
@@ -113,7 +113,7 @@ fn cell(finding: &Finding, column: usize) -> Line<'static> {
     let site = finding.site();
     let is_harmless = finding.is_absorbed() || finding.is_deliberate();
     match column {
-        0 if finding.nan.is_some() => "NaN".fg(theme::WASTED).into(),
+        0 if finding.rule.is_fault() => finding.rule.subject().fg(theme::WASTED).into(),
         0 => text::percent(finding.weight())
             .fg(if is_harmless { theme::ABSORBED } else { theme::WASTED })
             .into(),
@@ -121,7 +121,8 @@ fn cell(finding: &Finding, column: usize) -> Line<'static> {
         2 => site.place.to_string().fg(theme::ACCENT).into(),
         _ => {
             let absorbed = if finding.is_absorbed() { " (absorbed)" } else { "" };
-            let advice = format!("{} ×{}: {}", site.op, text::count(site.calls), finding.hint());
+            let calls = text::count(site.calls);
+            let advice = format!("{} ×{calls}: {}", finding.op(), finding.advice().hint);
             Line::from(vec![advice.into(), absorbed.dim()])
         }
     }

@@ -26,7 +26,8 @@ pub struct Findings {
 
 impl Findings {
     pub fn select(&mut self, finding: &Finding) {
-        (self.list.followed, self.scroll) = (Some(finding.clone()), 0);
+        self.list.followed = Some(finding.clone());
+        self.scroll = 0;
     }
 }
 

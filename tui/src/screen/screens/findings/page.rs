@@ -28,14 +28,15 @@ pub fn lines(finding: &Finding, area: Rect, listings: &mut Listings) -> Vec<Line
             .map(line)
             .collect::<Vec<_>>()
     };
-    let (first, rest): (Vec<_>, Vec<_>) = dltop_report::facts(finding)
+    let advice = finding.advice();
+    let (first, rest): (Vec<_>, Vec<_>) = dltop_report::facts(finding, &advice)
         .into_iter()
         .partition(|(heading, _)| ["cost", "help"].contains(heading));
     let mut lines: Vec<Line<'_>> =
-        wrap(&finding.title(), width).into_iter().map(|it| it.bold().into()).collect();
+        wrap(&advice.title, width).into_iter().map(|it| it.bold().into()).collect();
     lines.extend(first.iter().flat_map(note));
 
-    let (mut marks, others): (Vec<_>, Vec<_>) = dltop_report::marks(finding)
+    let (mut marks, others): (Vec<_>, Vec<_>) = dltop_report::marks(finding, &advice)
         .into_iter()
         .partition(|mark| mark.primary || !mark.label.is_empty());
     while let Some(file) = marks.first().map(|mark| mark.place.file.clone()) {
@@ -50,8 +51,8 @@ pub fn lines(finding: &Finding, area: Rect, listings: &mut Listings) -> Vec<Line
         match listings.of(place) {
             Some(listing) => lines.extend(excerpt(listing, &own, the_loop, area)),
             None => {
-                let said = |mark: &Mark<'_>| ("at", format!("{}: {}", mark.place, mark.label));
-                lines.extend(own.iter().map(said).flat_map(|said| note(&said)));
+                let as_note = |mark: &Mark<'_>| ("at", format!("{}: {}", mark.place, mark.label));
+                lines.extend(own.iter().flat_map(|mark| note(&as_note(mark))));
                 lines.push("The trace does not hold this file's text.".dim().into());
             }
         }
@@ -98,23 +99,17 @@ fn excerpt(
                 ..=line.saturating_add(context).min(listing.line_count()),
         );
     }
-    shown.extend(
-        body.clone()
-            .filter(|body| body.clone().count() <= usize::from(area.height / 2))
-            .into_iter()
-            .flatten(),
-    );
-    let blanks = |&number: &u32| listing.text(number).find(|it: char| !it.is_whitespace());
-    let indent = shown.iter().filter_map(blanks).min().unwrap_or(0);
+    if let Some(body) = &body
+        && body.clone().count() <= usize::from(area.height / 2)
+    {
+        shown.extend(body.clone());
+    }
+    let indent_of = |&number: &u32| listing.text(number).find(|it: char| !it.is_whitespace());
+    let indent = shown.iter().filter_map(indent_of).min().unwrap_or(0);
     let bracket = |number: u32, is_below: bool| match &body {
         Some(body) if number == *body.start() && !is_below => "╭",
-        Some(body) if number == *body.end() => {
-            if is_below {
-                " "
-            } else {
-                "╰"
-            }
-        }
+        Some(body) if number == *body.end() && is_below => " ",
+        Some(body) if number == *body.end() => "╰",
         Some(body) if body.contains(&number) => "│",
         _ => " ",
     };
@@ -140,7 +135,7 @@ fn excerpt(
         let Some(mark) = mark else { continue };
         let colour = if mark.primary { theme::WASTED } else { theme::ACCENT };
         let start =
-            (mark.place.column as usize).saturating_sub(1).max(blanks(&number).unwrap_or(0));
+            (mark.place.column as usize).saturating_sub(1).max(indent_of(&number).unwrap_or(0));
         let before =
             listing.text(number).get(indent..start).unwrap_or_default().replace('\t', "    ");
         let lead = Span::from(before).width().min(usize::from(area.width / 3));
@@ -160,7 +155,9 @@ fn excerpt(
 
 /// Breaks code into rows of `room` columns at most, between words where it can.
 fn fold(code: Vec<Span<'static>>, room: usize) -> Vec<Vec<Span<'static>>> {
-    let (mut rows, mut row, mut used) = (Vec::new(), Vec::<Span<'_>>::new(), 0);
+    let mut rows = Vec::new();
+    let mut row = Vec::<Span<'_>>::new();
+    let mut used = 0;
     for grapheme in code.iter().flat_map(|span| span.styled_graphemes(Style::new())) {
         row.push(Span::styled(grapheme.symbol.to_owned(), grapheme.style));
         used += row[row.len() - 1].width();

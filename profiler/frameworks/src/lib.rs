@@ -1,0 +1,21 @@
+//! What dltop knows of PyTorch and of its own runtime, so that no rule has to know either.
+//!
+//! [`ops`] says what an op does, and [`layers`] recognises the framework's own modules. A
+//! [`Framework`] says how it spells a remedy.
+//!
+//! ```
+//! use dltop_frameworks::{Framework, ops};
+//!
+//! assert!(ops::is_matrix_product(ops::short_name("aten::linear")));
+//! assert_eq!(Framework::PyTorch.idioms().no_grad, "torch.no_grad()");
+//! ```
+
+mod fused;
+mod idioms;
+pub mod layers;
+pub mod ops;
+mod optimization;
+
+pub use fused::FusedOp;
+pub use idioms::{Framework, Idioms};
+pub use optimization::Optimization;

@@ -1,0 +1,155 @@
+//! What an op does, by its name. Every function but [`short_name`] takes a short name.
+
+use dltop_trace::Scalar;
+
+/// The op that cuts its result off from the autograd graph.
+pub const DETACH: &str = "detach";
+
+/// The call that starts a backward pass.
+pub const BACKWARD: &str = "backward";
+
+/// An op's name without the framework's namespace: `linear` for `aten::linear`.
+pub fn short_name(name: &str) -> &str {
+    name.strip_prefix("aten::").unwrap_or(name)
+}
+
+/// The op that computes the same into new memory: `add` for `add_`, and for `add` itself.
+pub fn out_of_place(op: &str) -> &str {
+    op.trim_end_matches('_')
+}
+
+/// The op that computes the same into its first input: `add_` for `add`.
+pub fn in_place(op: &str) -> String {
+    format!("{op}_")
+}
+
+/// The ops that a [`FusedOp`](crate::FusedOp) is made of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Arithmetic {
+    /// `x + y`.
+    Add,
+    /// `x - y`.
+    Subtract,
+    /// `x * y`.
+    Multiply,
+    /// `x / y`.
+    Divide,
+    /// The hyperbolic tangent.
+    Tanh,
+    /// The logistic function.
+    Sigmoid,
+    /// A copy into existing memory.
+    Copy,
+}
+
+/// What an out-of-place op computes, if it is one of those.
+pub fn arithmetic(op: &str) -> Option<Arithmetic> {
+    Some(match op {
+        "add" => Arithmetic::Add,
+        "sub" => Arithmetic::Subtract,
+        "mul" => Arithmetic::Multiply,
+        "div" => Arithmetic::Divide,
+        "tanh" => Arithmetic::Tanh,
+        "sigmoid" => Arithmetic::Sigmoid,
+        "copy" => Arithmetic::Copy,
+        _ => return None,
+    })
+}
+
+/// Whether an op with these scalar arguments gives the same result with its two inputs swapped.
+pub fn is_commutative(op: &str, scalars: &[(u8, Scalar)]) -> bool {
+    // An `alpha` other than 1 scales only the second input.
+    matches!(op, "add" | "mul" | "multiply")
+        && scalars.iter().all(|(_, number)| *number == Scalar::Int(1))
+}
+
+/// Whether an elementwise op has an [`in_place`] form.
+pub fn has_in_place_form(op: &str) -> bool {
+    const OPS: &str = "add mul multiply sub div pow square sqrt rsqrt reciprocal neg abs exp expm1 \
+        log log1p log2 sin cos tanh erf sigmoid relu clamp clip clamp_min clamp_max round floor \
+        ceil sign masked_fill lerp addcmul addcdiv remainder nan_to_num";
+    is_among(op, OPS)
+}
+
+/// Whether an elementwise op spends its time on arithmetic, and not on memory traffic.
+pub fn is_compute_bound(op: &str) -> bool {
+    matches!(op, "tanh" | "sigmoid" | "exp" | "log" | "sin" | "cos" | "erf")
+}
+
+/// Whether an op multiplies matrices, so that a slice of its result can be computed alone.
+pub fn is_matrix_product(op: &str) -> bool {
+    matches!(op, "einsum" | "linear" | "matmul" | "mm" | "bmm" | "addmm" | "baddbmm")
+}
+
+/// Whether each row of the result is a projection of the same row of the first input.
+pub fn projects_rows(op: &str) -> bool {
+    op == "linear"
+}
+
+/// Whether an op with these scalar arguments normalises along the last of `rank` axes alone.
+pub fn normalises_rows(op: &str, scalars: &[(u8, Scalar)], rank: usize) -> bool {
+    match (op, scalars) {
+        ("softmax" | "log_softmax", [(1, Scalar::Int(axis)), ..]) => {
+            [-1, rank as i64 - 1].contains(axis)
+        }
+        // Argument 1, the shape to normalise over, has a single length.
+        ("layer_norm", [(1, _), (next, _), ..]) => *next > 1,
+        _ => false,
+    }
+}
+
+/// Whether an op selects parts of its first input by index.
+pub fn selects_by_index(op: &str) -> bool {
+    matches!(op, "index" | "index_select")
+}
+
+/// Whether an op reads only the diagonal of a matrix.
+pub fn reads_diagonal(op: &str) -> bool {
+    matches!(op, "diag" | "trace")
+}
+
+/// Whether an op creates a tensor of zeros.
+pub fn makes_zeros(op: &str) -> bool {
+    op.contains("zeros")
+}
+
+/// Whether an op is the fused attention kernel, whose second result is the attention weights.
+pub fn returns_attention_weights(op: &str) -> bool {
+    op == "_native_multi_head_attention"
+}
+
+/// Whether an op inside [`ATTENTION_FUNCTION`](crate::layers::ATTENTION_FUNCTION) is the one that
+/// averages the attention weights over the heads.
+pub fn averages_attention_weights(op: &str) -> bool {
+    op == "mean"
+}
+
+/// Whether an op takes a softmax, by itself or inside attention.
+pub fn takes_softmax(op: &str) -> bool {
+    op.contains("softmax") || op.contains("attention")
+}
+
+/// Whether an op gives NaN for a negative input, as logarithms, roots and powers do.
+pub fn needs_positive_input(op: &str) -> bool {
+    let is_variant = |suffix: &str| suffix.trim_matches(['_', 'f', '2', '1', '0']).is_empty();
+    ["log", "sqrt", "rsqrt", "pow"].iter().any(|name| op.strip_prefix(name).is_some_and(is_variant))
+}
+
+/// Whether an op is used to replace NaNs, or masks a gradient in the backward pass.
+pub fn replaces_nans(op: &str) -> bool {
+    const OPS: &str = "where choose_between nan_to_num masked_fill index index_put nansum nanmean \
+        nanmedian nanquantile fmax fmin threshold_backward hardtanh_backward relu_backward";
+    is_among(out_of_place(op), OPS)
+}
+
+/// Whether an op only moves values, and computes nothing with them.
+pub fn only_moves_values(op: &str) -> bool {
+    const OPS: &str = "to _to_copy type_as clone copy contiguous reshape flatten cat concat stack \
+        pad repeat index index_select gather embedding pin_memory fill full full_like new_full \
+        masked_fill index_put where choose_between assign assign_at from_slice trainable";
+    is_among(out_of_place(op), OPS)
+}
+
+fn is_among(op: &str, names: &str) -> bool {
+    names.split(' ').any(|name| name == op)
+}
