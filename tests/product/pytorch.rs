@@ -169,15 +169,6 @@ fn a_derived_weight_gets_the_frameworks_own_remedy() {
 }
 
 #[test]
-fn a_benchmarks_constant_batch_is_said_once() {
-    let (sandbox, _) = Sandbox::with_program("shapes.py");
-    let report = sandbox.report("-- python shapes.py benchmark");
-    let titles: Vec<_> = list(&report["findings"]).iter().map(|each| &each["title"]).collect();
-    assert_eq!(titles, ["every step computes the same, from the same input"]);
-    assert!(report["blind_spots"].to_string().contains("as in a benchmark"));
-}
-
-#[test]
 fn a_backward_pass_that_the_kept_result_will_need_is_no_saving() {
     let (sandbox, _) = Sandbox::with_program("shapes.py");
     let ran = sandbox.run("dltop report --all -- python shapes.py detached_first").exits(0);

@@ -1,4 +1,4 @@
-//! Advice is safe for every caller of its line, and figures rest on what typically happens.
+//! Advice is safe for every caller of its line, and figures mean what they say.
 
 use std::collections::BTreeSet;
 
@@ -28,18 +28,6 @@ fn a_finding_is_at_the_caller_that_wastes_and_unseen_uses_give_none() {
 }
 
 #[test]
-fn a_stall_is_no_saving() {
-    let (sandbox, source) = Sandbox::with_program("stalls.py");
-    let report = sandbox.report("-- python stalls.py");
-    let found = &report["findings"][0];
-    let lines = list(&found["sites"]).iter().map(|site| site["line"].as_u64().unwrap() as usize);
-    let marked = ["# tiny", "# large"].map(|mark| line_of(&source, mark));
-    assert_eq!(lines.collect::<BTreeSet<_>>(), marked.into());
-    // With the stall, the finding would have nine tenths of the run.
-    assert!(found["share"].as_f64().unwrap() < 0.4, "{found}");
-}
-
-#[test]
 fn a_file_that_was_edited_after_python_read_it_is_not_believed() {
     let (sandbox, _) = Sandbox::with_program("edited.py");
     let ran = sandbox.run("dltop report --all -- python edited.py").exits(0);
@@ -65,21 +53,6 @@ print(json.dumps({op.key: op.count for op in profile.key_averages() if 'aten::' 
         let calls = ops.map(|op| (op["name"].as_str().unwrap(), op["calls"].clone()));
         assert_eq!(Value::from_iter(calls), expected, "{trace}");
     }
-}
-
-#[test]
-fn graphs_that_are_freed_now_and_then_are_not_said_to_stay() {
-    let sandbox = Sandbox::new();
-    let program = "import torch
-model, kept = torch.nn.Linear(64, 64), []
-for step in range(19):
-    kept.append(model(torch.randn(1024, 64)).tanh().mean())
-    if step == 9:
-        kept.clear()
-    model(torch.randn(8, 64)).sum().item()";
-    sandbox.write("cleared.py", program);
-    let ran = sandbox.run("dltop report -- python cleared.py").exits(0);
-    ran.prints("more in use, until it is all freed at once").omits("never freed");
 }
 
 #[test]

@@ -1,5 +1,6 @@
-"""One loop for each way in which a rule fires, and for each in which it must not.
+"""Loops on real torch that show whether the probe records what each rule needs.
 
+The rules' own logic is tested without torch, in `profiler/analysis/tests/rules`.
 Every line of a finding ends in `waste:` and the rule. Any other finding is a false one.
 """
 
@@ -194,18 +195,6 @@ def scratch():
         use(recent[0])
 
 
-def doubled(x):
-    return torch.mul(x, 2, out=torch.empty(64, 64))
-
-
-@loop_without_gradients
-def two_buffers_from_one_line():
-    for _ in STEPS:
-        first = doubled(torch.randn(64, 64))
-        second = doubled(torch.randn(64, 64))
-        use(first, second)
-
-
 @loop_without_gradients
 def workspaces():
     for _ in STEPS:
@@ -215,12 +204,11 @@ def workspaces():
 
 @loop_without_gradients
 def concatenations():
-    everything, window = torch.empty(0, 2048), torch.randn(16, 2048)
+    everything = torch.empty(0, 2048)
     for _ in STEPS:
         scores = wide(torch.randn(4, 64))
         everything = torch.cat([everything, scores])  # waste: growing-concat
-        window = torch.cat([window, scores])[-20:]
-        use(window)
+        use(scores)
     use(everything)
 
 
@@ -283,17 +271,12 @@ def truncated_backpropagation():
 
 @loop_without_gradients
 def kept_for_a_reason():
-    results, recent = [], collections.deque(maxlen=6)
+    results = []
     for _ in STEPS:
         results.append(wide(torch.randn(32, 64)))
     use(torch.cat(results))
     saved = [wide(torch.randn(32, 64)) for _ in STEPS]
     torch.save(saved, io.BytesIO())
-    for _ in range(12):
-        recent.append(wide(torch.randn(32, 64)))
-        recent[-1].sum().item()
-    for _ in STEPS:
-        results.append(small(torch.randn(2, 16)))
 
 
 @loop_without_gradients

@@ -93,14 +93,6 @@ def restarted():
 
 
 @torch.no_grad()
-def benchmark():
-    batch = torch.randn(8, 16)
-    for _ in range(6):
-        hidden = model(batch)
-        model(hidden.tanh())
-
-
-@torch.no_grad()
 def normalised():
     layer = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(16, 16))
     for _ in range(6):  # above: weights

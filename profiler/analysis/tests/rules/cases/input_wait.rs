@@ -1,0 +1,45 @@
+use crate::check::{check, only_finding};
+use crate::script::*;
+
+const LONG_NS: u64 = 20_000_000;
+
+#[test]
+fn most_steps_wait_long() {
+    let summary = check(|| {
+        for _ in steps(6) {
+            wait_for_batch(LONG_NS); // waste: input-wait add-workers
+            random(&[8, 16]).print();
+        }
+    });
+    let advice = only_finding(&summary).advice();
+    assert_eq!(advice.title, "a step waits 20.0 ms for its batch");
+    assert!(advice.suggestion.contains("`num_workers`"));
+}
+
+#[test]
+fn a_few_long_waits_and_many_short_ones_are_left_alone() {
+    check(|| {
+        for step in steps(12) {
+            wait_for_batch(if step < 3 { LONG_NS } else { 50_000 }); // quiet: input-wait
+            random(&[8, 16]).print();
+        }
+    });
+}
+
+#[test]
+fn a_wait_that_a_worker_s_waste_explains_goes_to_that_finding() {
+    let summary = check(|| {
+        worker(|| {
+            let window = weight(&[8, 16]);
+            // loop
+            for _ in 0..20 {
+                window.map("cos").print(); // waste: repeated-op hoist
+            }
+        });
+        for _ in steps(6) {
+            wait_for_batch(LONG_NS); // quiet: input-wait
+            random(&[8, 16]).print();
+        }
+    });
+    assert!(only_finding(&summary).advice().title.ends_with("20 times per worker"));
+}

@@ -1,0 +1,14 @@
+//! One file for each rule, with the rule's name.
+
+mod alloc_in_loop;
+mod dead_result;
+mod growing_concat;
+mod host_sync;
+mod input_wait;
+mod memory_growth;
+mod nan_origin;
+mod plan_rebuild;
+mod repeated_load;
+mod repeated_op;
+mod step_invariant;
+mod temporaries;

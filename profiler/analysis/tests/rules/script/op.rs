@@ -1,0 +1,194 @@
+//! One call of an op, with all that a trace can say about it.
+
+use std::panic::Location;
+
+use dltop_trace::{
+    Cast, Cause, Input, Measured, Op, OpFlags, Output, Phase, Plan, PlanOrigin, Scalar, Scalars,
+    Slot, Statistics, TensorFlags,
+};
+
+use super::recorder::{THREAD, with};
+use super::tensor::{Block, Storage, Tensor};
+
+/// A call that has not run yet.
+#[must_use]
+pub struct Call<'a> {
+    at: &'static Location<'static>,
+    name: &'a str,
+    inputs: Vec<&'a Tensor>,
+    flags: OpFlags,
+    shape: Vec<u64>,
+    duration_ns: u64,
+    scalar: Option<f64>,
+    plan: Option<Plan>,
+    workspaces: Vec<u64>,
+    casts_weight: bool,
+    /// Why its result has a NaN, and why an infinity.
+    causes: Option<(Cause, Cause)>,
+}
+
+/// A pure op that takes 100 µs, and whose result has the shape of its first input.
+#[track_caller]
+pub fn op<'a, const N: usize>(name: &'a str, inputs: [&'a Tensor; N]) -> Call<'a> {
+    Call {
+        at: Location::caller(),
+        name,
+        inputs: inputs.to_vec(),
+        flags: OpFlags::empty(),
+        shape: inputs.first().map(|input| input.shape.clone()).unwrap_or_default(),
+        duration_ns: 100_000,
+        scalar: None,
+        plan: None,
+        workspaces: Vec::new(),
+        casts_weight: false,
+        causes: None,
+    }
+}
+
+impl Call<'_> {
+    pub fn flags(self, flags: OpFlags) -> Self {
+        Self { flags, ..self }
+    }
+
+    pub fn shape(self, shape: &[u64]) -> Self {
+        Self { shape: shape.to_vec(), ..self }
+    }
+
+    pub fn takes(self, duration_ns: u64) -> Self {
+        Self { duration_ns, ..self }
+    }
+
+    pub fn scalar(self, number: f64) -> Self {
+        Self { scalar: Some(number), ..self }
+    }
+
+    /// It needs a plan of the runtime.
+    pub fn plan(self, signature: u64, origin: PlanOrigin) -> Self {
+        Self { plan: Some(Plan { thread: THREAD, signature, origin, build_ns: 50_000 }), ..self }
+    }
+
+    /// Its kernel allocates and frees `count` blocks.
+    pub fn workspaces(self, count: usize, bytes: u64) -> Self {
+        Self { workspaces: vec![bytes; count], ..self }
+    }
+
+    /// It runs in a module under autocast, which converts its second input.
+    pub fn autocast(self) -> Self {
+        Self { casts_weight: true, ..self }
+    }
+
+    /// Its statistics are recorded, with the reasons for a NaN and for an infinity in its result.
+    pub fn measured(self, nan: Cause, inf: Cause) -> Self {
+        Self { causes: Some((nan, inf)), ..self }
+    }
+
+    /// Runs it into new memory.
+    pub fn run(self) -> Tensor {
+        let needs_gradient = self.inputs.iter().any(|input| input.storage.needs_gradient);
+        let mut storage = Storage {
+            needs_gradient,
+            statistics: self.statistics(),
+            _block: Some(Block::allocate(4 * self.shape.iter().product::<u64>())),
+            ..Storage::default()
+        };
+        if needs_gradient {
+            storage._saved = self.inputs.iter().map(|&input| input.clone()).collect();
+        }
+        let result = Tensor { storage: storage.into(), shape: self.shape.clone(), offset: 0 };
+        self.record(Some(&result), TensorFlags::empty());
+        result
+    }
+
+    /// Runs it so that it updates its first input.
+    pub fn run_in_place(self) {
+        self.record(Some(self.inputs[0]), TensorFlags::WRITTEN);
+    }
+
+    /// Runs it so that it overwrites its first input.
+    pub fn run_overwriting(self) {
+        self.record(Some(self.inputs[0]), TensorFlags::WRITTEN | TensorFlags::REPLACED);
+    }
+
+    /// Runs it with no result.
+    pub fn run_for_effect(self) {
+        self.record(None, TensorFlags::empty());
+    }
+
+    fn statistics(&self) -> Statistics {
+        let (nan, inf) = self.causes.unwrap_or((Cause::Absent, Cause::Absent));
+        let count = |cause| u64::from(cause != Cause::Absent);
+        Statistics { finite: 1, nans: count(nan), positive_infs: count(inf), ..Default::default() }
+    }
+
+    /// `write` says how it writes its first input.
+    fn record(&self, result: Option<&Tensor>, write: TensorFlags) {
+        self.workspaces.iter().for_each(|&bytes| drop(Block::allocate(bytes)));
+        let mut inputs: Vec<_> = self.inputs.iter().map(|tensor| input(tensor)).collect();
+        if let Some(first) = inputs.first_mut() {
+            first.flags |= write;
+        }
+        let output = result.map(input).map(|Input { layout, flags, .. }| Output {
+            layout,
+            flags: flags | write.intersection(TensorFlags::WRITTEN),
+        });
+        with(|recorder| {
+            let id = recorder.next_id();
+            let mut value = id.as_value();
+            if !self.flags.contains(OpFlags::IMPURE) {
+                let views: Vec<_> =
+                    inputs.iter().map(|it| (it.value, it.layout, it.offset)).collect();
+                let arguments = format!("{:?}", (self.name, views, self.scalar, &self.shape));
+                value = *recorder.values.entry(arguments).or_insert(value);
+            }
+            if let Some(number) = self.scalar {
+                let values = [(1, Scalar::Float(number))][..].into();
+                recorder.push(Scalars { thread: THREAD, values });
+            }
+            if let Some(plan) = self.plan {
+                recorder.push(plan);
+            }
+            if self.casts_weight {
+                recorder.push(Cast { thread: THREAD, input: 1, duration_ns: self.duration_ns / 2 });
+            }
+            if let Some((nan, inf)) = self.causes {
+                let inputs = self.inputs.iter().zip(0..);
+                let inputs = inputs.map(|(input, at)| (Slot::Input(at), input.storage.statistics));
+                let tensors = inputs.chain([(Slot::Output(0), self.statistics())]).collect();
+                recorder.push(Measured { op: id, nan, inf, tensors });
+            }
+            let op = Op {
+                id,
+                name: recorder.name(self.name),
+                thread: THREAD,
+                stack: Some(recorder.stack(self.at)),
+                scope: self.casts_weight.then(|| recorder.name("layer")),
+                phase: Phase::Forward,
+                flags: self.flags,
+                value,
+                forward: None,
+                inputs: inputs.into(),
+                outputs: output.into_iter().collect(),
+                start: recorder.spend(self.duration_ns),
+                duration_ns: self.duration_ns,
+            };
+            recorder.push(op);
+            if let Some(result) = result {
+                result.storage.producer.set(id);
+                result.storage.value.set(value);
+            }
+        });
+    }
+}
+
+fn input(Tensor { storage, shape, offset }: &Tensor) -> Input {
+    let mut flags = TensorFlags::empty();
+    flags.set(TensorFlags::REQUIRES_GRAD, storage.needs_gradient);
+    Input {
+        producer: storage.producer.get(),
+        output: 0,
+        value: storage.value.get(),
+        layout: with(|recorder| recorder.layout(shape)),
+        offset: *offset,
+        flags,
+    }
+}
