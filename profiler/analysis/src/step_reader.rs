@@ -23,12 +23,12 @@ pub struct StepReader {
 
 impl StepReader {
     /// Takes in the next record.
-    pub fn feed(&mut self, record: Record) {
+    pub fn feed(&mut self, record: &Record) {
         self.resolver.feed(record, &mut |event, context| self.collector.add(event, context));
     }
 
     /// Takes in a record from after the step. Only the kernels that the step launched are kept.
-    pub fn feed_later(&mut self, record: Record) {
+    pub fn feed_later(&mut self, record: &Record) {
         let last_op = self.collector.step.ops.last().map(|op| op.id);
         self.resolver.feed(record, &mut |event, context| {
             if matches!(&event, Event::Kernel(it) if it.op.is_some() && it.op <= last_op) {
@@ -86,7 +86,7 @@ struct Collector {
 }
 
 impl Collector {
-    fn add(&mut self, event: Event, context: &Context) {
+    fn add(&mut self, event: Event<'_>, context: &Context) {
         let definitions = &context.definitions;
         let step = &mut self.step;
         let mut add_span = |name: NameId, thread: ThreadId, kind, start: Timestamp, duration_ns| {
@@ -96,7 +96,7 @@ impl Collector {
             }
         };
         match event {
-            Event::Op(op) => self.add_op(op, definitions),
+            Event::Op(op) => self.add_op(op.clone(), definitions),
             Event::NestedOp(op) => {
                 add_span(op.name, op.thread, SpanKind::Inner(op.depth), op.start, op.duration_ns);
             }
@@ -107,9 +107,9 @@ impl Collector {
                 add_span(it.name, it.thread, SpanKind::Wait, it.start, it.duration_ns);
             }
             Event::Kernel(kernel) if step.kernels.len() < MAX_EVENTS => {
-                step.kernels.push((definitions.name(kernel.name), kernel));
+                step.kernels.push((definitions.name(kernel.name), *kernel));
             }
-            Event::Memory(MemoryEvent { time, live_bytes: Some(bytes), .. })
+            Event::Memory(&MemoryEvent { time, live_bytes: Some(bytes), .. })
                 if step.memory.len() < MAX_EVENTS =>
             {
                 step.memory.push((time, bytes));

@@ -29,17 +29,17 @@ fn op(id: u64, thread: u32) -> Op {
     }
 }
 
-fn resolve(records: impl IntoIterator<Item = Record>) -> Vec<Event> {
-    let (mut resolver, mut events) = (Resolver::default(), Vec::new());
+/// What `pick` makes of each event.
+fn resolve<T>(records: &[Record], pick: impl Fn(Event<'_>) -> Option<T>) -> Vec<T> {
+    let (mut resolver, mut picked) = (Resolver::default(), Vec::new());
     for record in records {
-        resolver.feed(record, &mut |event, _: &Context| events.push(event));
+        resolver.feed(record, &mut |event, _: &Context| picked.extend(pick(event)));
     }
-    events
+    picked
 }
 
-fn ops(events: Vec<Event>) -> Vec<ResolvedOp> {
-    let op = |event| if let Event::Op(op) = event { Some(op) } else { None };
-    events.into_iter().filter_map(op).collect()
+fn ops(records: &[Record]) -> Vec<ResolvedOp> {
+    resolve(records, |event| if let Event::Op(op) = event { Some(op.clone()) } else { None })
 }
 
 /// A number begins that step, and a word is any other record.
@@ -72,15 +72,14 @@ fn only_whole_steps_of_the_main_loop_count() {
         ("op paused skipped", "skipped:0"),
     ];
     for (records, expected) in cases {
-        let word = |event| match event {
+        let word = |event: Event<'_>| match event {
             Event::StepEnded(step) => Some(step.index.to_string()),
             Event::StepAbandoned => Some("abandoned".to_owned()),
             Event::StepsWithdrawn => Some("withdrawn".to_owned()),
             Event::Skipped(skipped) => Some(format!("skipped:{}", skipped.counted?.steps)),
             _ => None,
         };
-        let events = resolve(records.split(' ').map(step_record));
-        let words: Vec<_> = events.into_iter().filter_map(word).collect();
+        let words = resolve(&records.split(' ').map(step_record).collect::<Vec<_>>(), word);
         assert_eq!(words.join(" "), expected, "{records}");
     }
 }
@@ -106,7 +105,7 @@ fn a_backward_op_has_the_module_of_its_forward_op() {
         (backward(9, Some(2)), Some(10)),
         (forward(10, None), None),
     ];
-    let resolved = ops(resolve(cases.iter().map(|(op, _)| op.clone().into())));
+    let resolved = ops(&cases.clone().map(|(op, _)| op.into()));
     let modules: Vec<_> = resolved.iter().map(|op| op.scope.map(|scope| scope.0)).collect();
     assert_eq!(modules, cases.map(|(_, module)| module));
 }
@@ -123,7 +122,7 @@ fn self_time_leaves_out_the_children_on_the_same_thread() {
     let children = [inner(1, 0, 2, 10), inner(2, 0, 1, 30), inner(0, 1, 1, 90), inner(3, 0, 1, 20)];
     let records = children.map(Record::from).into_iter().chain([op(1, 0).into(), op(2, 1).into()]);
     let times: Vec<_> =
-        ops(resolve(records)).iter().map(|op| (op.self_ns, op.namesake_ns)).collect();
+        ops(&records.collect::<Vec<_>>()).iter().map(|op| (op.self_ns, op.namesake_ns)).collect();
     assert_eq!(times, [(50, None), (10, Some(90))]);
 }
 
@@ -135,7 +134,7 @@ fn a_block_belongs_to_the_next_op_of_its_thread() {
     let free = |block, bytes| {
         Record::from(Free { thread: ThreadId(0), block, bytes, to: Heap::System, time: TIME })
     };
-    let events = resolve([
+    let records = [
         op(1, 0).into(),
         op(2, 1).into(),
         alloc(0, 1, 100, Heap::System),
@@ -147,10 +146,9 @@ fn a_block_belongs_to_the_next_op_of_its_thread() {
         op(3, 1).into(),
         op(4, 0).into(),
         free(1, 100),
-    ]);
-    let memory =
-        events.iter().filter_map(|it| if let Event::Memory(it) = it { Some(it) } else { None });
-    let levels: Vec<_> = memory.clone().map(|event| event.live_bytes).collect();
+    ];
+    let memory = resolve(&records, |it| if let Event::Memory(it) = it { Some(*it) } else { None });
+    let levels: Vec<_> = memory.iter().map(|event| event.live_bytes).collect();
     assert_eq!(levels, [Some(100), Some(120), Some(1120), Some(120), None, Some(20)]);
     let last = memory.last().unwrap().change;
     assert!(matches!(last, MemoryChange::Free(_, BlockOwner::Op(OpId(4)))));
@@ -160,7 +158,7 @@ fn a_block_belongs_to_the_next_op_of_its_thread() {
         let workspace = op.workspaces.iter().map(|each| each.bytes).sum();
         [memory.from_system.bytes, memory.held_bytes, memory.bytes_at_peak, workspace]
     };
-    let figures: Vec<_> = ops(events)[2..].iter().map(figures).collect();
+    let figures: Vec<_> = ops(&records)[2..].iter().map(figures).collect();
     assert_eq!(figures, [[1000, 5020, 1020, 1000], [100, 100, 100, 0]]);
 }
 

@@ -82,7 +82,7 @@ impl<W: Write> Format for Chrome<W> {
         definitions: &Definitions,
     ) -> io::Result<()> {
         let (lane, category, name, start, duration_ns) = match *event {
-            Event::Op(ref op) => return self.op(stream, op, definitions),
+            Event::Op(op) => return self.op(stream, op, definitions),
             _ if !stream.is_timed => return Ok(()),
             Event::NestedOp(op) => {
                 (Lane::Thread(op.thread.0), "op", op.name, op.start, op.duration_ns)
@@ -101,14 +101,14 @@ impl<W: Write> Format for Chrome<W> {
                 let place = self.slice(stream, lane, label, kernel.start.0, kernel.duration_ns)?;
                 return kernel.op.map_or(Ok(()), |op| self.arrow(stream, "launch", op, place));
             }
-            Event::StepEnded(ref step) => {
+            Event::StepEnded(step) => {
                 let Some(index) = stream.step else { return Ok(()) };
                 let name = format!("step {index}");
                 let label = ("step", name.as_str(), json!({}));
                 let duration_ns = step.end.ns_since(step.start);
                 return self.slice(stream, Lane::Steps, label, step.start.0, duration_ns).map(drop);
             }
-            Event::Memory(MemoryEvent { time, live_bytes: Some(bytes), .. }) => {
+            Event::Memory(&MemoryEvent { time, live_bytes: Some(bytes), .. }) => {
                 return self.memory(stream, time, bytes);
             }
             _ => return Ok(()),

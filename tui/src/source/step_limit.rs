@@ -31,7 +31,7 @@ impl StepLimit {
         self.decoder.decode(&piece, |item| match item {
             Item::Record(_, record) if self.left > 0 => {
                 let mut shortened = None;
-                self.resolver.feed(record.clone(), &mut |event, _: &Context| match event {
+                self.resolver.feed(&record, &mut |event, _: &Context| match event {
                     Event::StepEnded(_) => self.left -= 1,
                     Event::StepsWithdrawn => self.left = self.wanted,
                     Event::Skipped(SkippedSteps { counted: Some(skipped), .. }) => {

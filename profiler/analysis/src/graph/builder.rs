@@ -34,16 +34,16 @@ pub(crate) struct Builder {
 }
 
 impl Builder {
-    /// Takes in any event but an op, which [`Builder::add_op`] keeps.
+    /// Takes in any event but an op: see [`Builder::add_op`].
     #[inline]
     pub fn observe(&mut self, event: &Event, context: &Context) {
         match event {
-            &Event::Memory(MemoryEvent { change: MemoryChange::Free(free, owner), .. })
+            &Event::Memory(&MemoryEvent { change: MemoryChange::Free(free, owner), .. })
                 if free.to != Heap::Borrowed =>
             {
                 self.release(free, owner);
             }
-            &Event::Escape(Escape { producer, kind }) => {
+            &Event::Escape(&Escape { producer, kind }) => {
                 if self.node(producer).is_none() && self.current.read_outside.len() < MOST_NODES {
                     self.current.read_outside.push(producer);
                 }
@@ -184,7 +184,7 @@ impl Builder {
         }
     }
 
-    pub fn add_op(&mut self, mut op: ResolvedOp, context: &Context) {
+    pub fn add_op(&mut self, op: &ResolvedOp, context: &Context) {
         self.last_thread = op.thread;
         if op.phase == Phase::Forward {
             self.model_thread = Some(op.thread);
@@ -196,24 +196,25 @@ impl Builder {
             }
             _ => Entries::default(),
         };
-        if let Some(forward) = self.differentiated_by(&op) {
+        if let Some(forward) = self.differentiated_by(op) {
             forward.uses |= UseFlags::DIFFERENTIATED;
         }
         if op.is_view() {
-            return self.add_view(&op, context);
+            return self.add_view(op, context);
         }
         if self.current.nodes.last().is_some_and(|last| last.id >= op.id) {
             return op.inputs.iter().for_each(|input| self.note(input.producer, UseFlags::ESCAPED));
         }
 
-        for input in &mut op.inputs {
-            input.from = self.current.position(input.producer);
-        }
         let held_bytes = op.memory.held_bytes;
         let mut uses = UseFlags::empty();
-        uses.set(UseFlags::GRADIENT, stores_gradient(&op));
+        uses.set(UseFlags::GRADIENT, stores_gradient(op));
         uses.set(UseFlags::ALLOCATED, held_bytes > 0);
-        let mut node = Node { op, entries, backward_ns: 0, held_bytes, uses, detached_at: None };
+        let mut node =
+            Node { op: op.clone(), entries, backward_ns: 0, held_bytes, uses, detached_at: None };
+        for input in &mut node.op.inputs {
+            input.from = self.current.position(input.producer);
+        }
         node.op.duration_ns = self.typical_times.of(&node);
         if let Some(forward) = self.differentiated_by(&node) {
             forward.backward_ns = forward.backward_ns.saturating_add(node.duration_ns);

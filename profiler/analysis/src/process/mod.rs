@@ -72,7 +72,7 @@ impl ProcessAnalysis {
     }
 
     #[inline]
-    pub fn feed(&mut self, event: Event, context: &Context) {
+    pub fn feed(&mut self, event: Event<'_>, context: &Context) {
         self.profiler.observe(&event, context);
         self.graphs.observe(&event, context);
         let part = context.step.map_or(Part::OutsideSteps, |_| self.step_part());
@@ -81,7 +81,7 @@ impl ProcessAnalysis {
         let definitions = &context.definitions;
         match event {
             Event::Op(op) => self.add_op(op, context),
-            Event::Memory(memory) => self.count_memory(&memory),
+            Event::Memory(memory) => self.count_memory(memory),
             Event::Range(range) if range.kind == RangeKind::Input => {
                 let input_ns = &mut self.current.figures.input_ns;
                 *input_ns = input_ns.saturating_add(range.duration_ns);
@@ -110,7 +110,7 @@ impl ProcessAnalysis {
         *self = Self { reported, ..Self::new(self.stream, self.options) };
     }
 
-    fn add_op(&mut self, op: ResolvedOp, context: &Context) {
+    fn add_op(&mut self, op: &ResolvedOp, context: &Context) {
         self.is_between_tasks = false;
         self.watches_nan |= op.measured.is_some();
         let figures = &mut self.current.figures;

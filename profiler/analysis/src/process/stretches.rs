@@ -110,7 +110,7 @@ impl ProcessAnalysis {
         }
     }
 
-    pub(super) fn end_step(&mut self, step: FinishedStep, context: &Context) {
+    pub(super) fn end_step(&mut self, step: &FinishedStep, context: &Context) {
         if let Some(stack) = step.stack
             && step.ended_at_stack
         {
@@ -121,7 +121,7 @@ impl ProcessAnalysis {
         let interval = StepInterval {
             part: self.step_part(),
             step_loop: self.steps.loops.number(&step.loops),
-            step_loops: step.loops,
+            step_loops: step.loops.clone(),
             stack: step.stack,
             ..StepInterval::default()
         };

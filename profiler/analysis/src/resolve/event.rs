@@ -10,14 +10,13 @@ use super::call_tree::Children;
 use super::{BlockOwner, ResolvedOp};
 use crate::nesting::Level;
 
-/// One thing that happened in a process.
+/// One thing that happened in a process. It only borrows, so a reader clones what it keeps.
 ///
 /// Each [`StepBegan`](Self::StepBegan) is followed by one [`StepEnded`](Self::StepEnded) or
 /// [`StepAbandoned`](Self::StepAbandoned) before the next, unless the trace stops first.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
-#[allow(clippy::large_enum_variant, reason = "a box would cost an allocation for each op")]
-pub enum Event {
+pub enum Event<'a> {
     /// A program that had only spans goes on to the runtime. All that came before was set-up.
     Restarted,
     /// The trace lacks the first events of the process.
@@ -25,12 +24,12 @@ pub enum Event {
     /// Events are missing here, or no more will come. Nothing may be compared across it.
     Gap,
     /// The stream ends. It follows a `Gap`.
-    Ended(End),
+    Ended(&'a End),
 
     /// A step begins at this time. [`Context::step`](super::Context::step) has its index.
     StepBegan(Timestamp),
     /// The step under way ends, and counts.
-    StepEnded(FinishedStep),
+    StepEnded(&'a FinishedStep),
     /// The ops since the last step were no step, whether or not one had begun.
     StepAbandoned,
     /// The steps that have ended were only set-up. A step that is under way becomes step 0.
@@ -39,40 +38,40 @@ pub enum Event {
     Skipped(SkippedSteps),
 
     /// A top-level op ends.
-    Op(ResolvedOp),
+    Op(&'a ResolvedOp),
     /// An op inside another ends.
-    NestedOp(NestedOp),
+    NestedOp(&'a NestedOp),
     /// Something that another tool counts as an op, but that only holds others, ends.
-    OuterOp(OuterOp),
+    OuterOp(&'a OuterOp),
     /// A named range ends.
-    Range(Range),
+    Range(&'a Range),
     /// A kernel's times are known. Its op may be several steps back.
-    Kernel(Kernel),
+    Kernel(&'a Kernel),
     /// A wait for a device ends.
-    DeviceWait(DeviceWait),
+    DeviceWait(&'a DeviceWait),
     /// Tensor memory is allocated, freed or measured.
-    Memory(MemoryEvent),
+    Memory(&'a MemoryEvent),
 
     /// An op's result is used in a way that no op shows.
-    Escape(Escape),
+    Escape(&'a Escape),
     /// A thread is about to do something that is no op.
-    Mark(Mark),
+    Mark(&'a Mark),
     /// A thread enters a loop anew.
-    LoopEntry(LoopEntry),
+    LoopEntry(&'a LoopEntry),
     /// A file or a resource was loaded.
-    Load(Load),
+    Load(&'a Load),
     /// A resource that was warmed up is used.
-    FirstUse(FirstUse),
+    FirstUse(&'a FirstUse),
     /// The program reports a number.
-    Metric(Metric),
+    Metric(&'a Metric),
     /// An optimisation of the runtime is on or off.
-    Switch(Switch),
+    Switch(&'a Switch),
 
     /// A name as it was recorded. [`Definitions`](crate::Definitions) has it without control
     /// characters.
-    Name(Name),
+    Name(&'a Name),
     /// Who recorded the process, and where.
-    Author(Author),
+    Author(&'a Author),
 }
 
 /// A step that counts, unless it is withdrawn later.

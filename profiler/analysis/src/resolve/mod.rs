@@ -65,9 +65,9 @@ impl Default for Context {
 }
 
 /// Receives events, each with the state of its process.
-pub trait Sink: FnMut(Event, &Context) {}
+pub trait Sink: FnMut(Event<'_>, &Context) {}
 
-impl<F: FnMut(Event, &Context)> Sink for F {}
+impl<F: FnMut(Event<'_>, &Context)> Sink for F {}
 
 /// Turns the records of one process into events, in bounded memory.
 #[derive(Default)]
@@ -91,26 +91,26 @@ impl Resolver {
     }
 
     /// Reads the next record, and gives `sink` the events that it completes.
-    pub fn feed(&mut self, record: Record, sink: &mut impl Sink) {
+    pub fn feed(&mut self, record: &Record, sink: &mut impl Sink) {
         let context = &mut self.context;
         let event = match record {
-            Record::Op(op) => Event::Op(self.resolve_op(op)),
+            Record::Op(op) => return sink(Event::Op(&self.resolve_op(op)), &self.context),
             Record::InnerOp(op) => {
                 let children = self.call_tree.end_op(op.name, op.thread, op.depth, op.duration_ns);
-                Event::NestedOp(NestedOp::new(op, children))
+                return sink(Event::NestedOp(&NestedOp::new(*op, children)), context);
             }
-            Record::Alloc(alloc) => Event::Memory(self.memory.allocate(alloc, context)),
-            Record::Free(free) => Event::Memory(self.memory.free(free, context)),
-            Record::Gauges(gauges) => Event::Memory(memory::measure(gauges, context)),
+            Record::Alloc(alloc) => Event::Memory(&self.memory.allocate(*alloc, context)),
+            Record::Free(free) => Event::Memory(&self.memory.free(*free, context)),
+            Record::Gauges(gauges) => Event::Memory(&memory::measure(*gauges, context)),
 
-            Record::StepBegin(begin) => return self.steps.begin(begin, context, sink),
+            Record::StepBegin(begin) => return self.steps.begin(*begin, context, sink),
             Record::StepEnd(end) => {
-                self.steps.end(end, context, sink);
+                self.steps.end(*end, context, sink);
                 return self.forget_idle_threads();
             }
             Record::Skipped(skipped) => {
                 self.gap(sink);
-                Event::Skipped(self.steps.count_skipped(skipped))
+                Event::Skipped(self.steps.count_skipped(*skipped))
             }
             Record::End(end) => {
                 self.gap(sink);
@@ -136,22 +136,26 @@ impl Resolver {
             Record::Metric(metric) => Event::Metric(metric),
             Record::Switch(switch) => Event::Switch(switch),
 
-            Record::Scalars(scalars) => return self.pending.scalars = Some(scalars),
-            Record::Measured(measured) => return self.pending.measured = Some(Box::new(measured)),
+            Record::Scalars(scalars) => return self.pending.scalars = Some(scalars.clone()),
+            Record::Measured(measured) => {
+                return self.pending.measured = Some(Box::new(measured.clone()));
+            }
             Record::Nested(nested) => return self.pending.nested_ns = nested.duration_ns,
-            Record::Cast(cast) => return self.pending.add_cast(cast),
-            Record::Plan(plan) => return self.pending.add_plan(plan),
+            Record::Cast(cast) => return self.pending.add_cast(*cast),
+            Record::Plan(plan) => return self.pending.add_plan(*plan),
 
-            Record::Process(process) => return self.describe(process, sink),
+            Record::Process(process) => return self.describe(process.clone(), sink),
             Record::Author(author) => Event::Author(author),
             Record::Name(name) => {
-                context.definitions.add_name(&name);
+                context.definitions.add_name(name);
                 Event::Name(name)
             }
-            Record::Frame(frame) => return context.definitions.add_frame(frame),
-            Record::Layout(layout) => return context.definitions.add_layout(&layout),
-            Record::Source(source) => return context.definitions.add_source(&source),
-            Record::Skeleton(skeleton) => return context.definitions.add_skeleton(skeleton),
+            Record::Frame(frame) => return context.definitions.add_frame(*frame),
+            Record::Layout(layout) => return context.definitions.add_layout(layout),
+            Record::Source(source) => return context.definitions.add_source(source),
+            Record::Skeleton(skeleton) => {
+                return context.definitions.add_skeleton(skeleton.clone());
+            }
             // The rest are about the whole run: see `RunEvent`.
             _ => return,
         };
@@ -194,7 +198,7 @@ impl Resolver {
         self.context.process = process;
     }
 
-    fn resolve_op(&mut self, op: Op) -> ResolvedOp {
+    fn resolve_op(&mut self, op: &Op) -> ResolvedOp {
         self.ops += 1;
         if self.ops.is_multiple_of(THREAD_SWEEP_OPS) {
             self.forget_idle_threads();
@@ -225,7 +229,7 @@ impl Resolver {
             name: op.name,
             thread: op.thread,
             stack: op.stack,
-            scope: self.scopes.of(&op),
+            scope: self.scopes.of(op),
             phase: op.phase,
             flags: op.flags,
             value: op.value,

@@ -21,7 +21,7 @@ pub struct SiteKey {
 }
 
 /// A top-level op. [`Definitions`](crate::Definitions) has the text of its names and its stack.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ResolvedOp {
     /// Its number.
@@ -71,7 +71,7 @@ pub struct ResolvedOp {
 }
 
 /// A tensor that an op was given.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Operand {
     /// The op that made or last wrote its memory.

@@ -71,7 +71,7 @@ impl Steps {
             ended_at_stack: end.loop_line.is_none(),
             loops,
         };
-        sink(Event::StepEnded(step), context);
+        sink(Event::StepEnded(&step), context);
     }
 
     /// Gives up the step under way, if there is one.

@@ -39,9 +39,9 @@ impl Default for Options {
 }
 
 /// Is shown each event, with its stream and the state of that stream's process.
-pub trait Observer: FnMut(StreamId, &Event, &Context) {}
+pub trait Observer: FnMut(StreamId, &Event<'_>, &Context) {}
 
-impl<F: FnMut(StreamId, &Event, &Context)> Observer for F {}
+impl<F: FnMut(StreamId, &Event<'_>, &Context)> Observer for F {}
 
 /// Reads a run's records in order, and can sum them up at any moment.
 #[derive(Default)]
@@ -76,7 +76,7 @@ impl Analysis {
     #[inline]
     pub fn feed_and_observe(&mut self, item: Item, observer: &mut impl Observer) {
         match item {
-            Item::Record(stream, record) => self.record(stream, record, observer),
+            Item::Record(stream, ref record) => self.record(stream, record, observer),
             Item::LateStart(stream, events) => {
                 if let Some(open) = self.streams.get(stream) {
                     open.start_late(observer);
@@ -194,8 +194,8 @@ impl Analysis {
     }
 
     #[inline]
-    fn record(&mut self, id: StreamId, record: Record, observer: &mut impl Observer) {
-        if RunEvent::of(&record).is_none()
+    fn record(&mut self, id: StreamId, record: &Record, observer: &mut impl Observer) {
+        if RunEvent::of(record).is_none()
             && let Some(open) = self.streams.get(id)
         {
             return open.feed(record, observer);
@@ -204,9 +204,9 @@ impl Analysis {
     }
 
     #[cold]
-    fn rare_record(&mut self, id: StreamId, record: Record, observer: &mut impl Observer) {
+    fn rare_record(&mut self, id: StreamId, record: &Record, observer: &mut impl Observer) {
         let mut end = None;
-        match RunEvent::of(&record) {
+        match RunEvent::of(record) {
             Some(RunEvent::SessionBegan(begin)) => {
                 self.set_command(&begin.command);
                 self.attached |= begin.attached;
@@ -230,7 +230,7 @@ impl Analysis {
                 }
                 return self.streams.close_a_silent_worker();
             }
-            Some(RunEvent::ProcessEnded(ended)) => end = Some(ended.clone()),
+            Some(RunEvent::ProcessEnded(ended)) => end = Some(ended),
             None => {}
         }
 

@@ -33,7 +33,7 @@ impl Open {
     }
 
     #[inline]
-    pub fn feed(&mut self, record: Record, observer: &mut impl Observer) {
+    pub fn feed(&mut self, record: &Record, observer: &mut impl Observer) {
         self.resolver.feed(record, &mut sink(self.id, &mut self.analysis, observer));
     }
 
@@ -51,7 +51,7 @@ impl Open {
 }
 
 fn sink(id: StreamId, analysis: &mut ProcessAnalysis, observer: &mut impl Observer) -> impl Sink {
-    move |event: Event, context: &Context| {
+    move |event: Event<'_>, context: &Context| {
         observer(id, &event, context);
         analysis.feed(event, context);
     }

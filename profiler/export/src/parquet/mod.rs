@@ -74,8 +74,8 @@ impl Format for Tables {
             return Ok(());
         };
         match *event {
-            Event::Op(ref op) => push_op(ops, stream, op, definitions),
-            Event::NestedOp(NestedOp { name, thread, depth, start, duration_ns, .. }) => {
+            Event::Op(op) => push_op(ops, stream, op, definitions),
+            Event::NestedOp(&NestedOp { name, thread, depth, start, duration_ns, .. }) => {
                 let (name, start) = (stream.name(name), when(stream, start));
                 let known = row![
                     stream,
@@ -88,7 +88,7 @@ impl Format for Tables {
                 ];
                 ops.push(known.into_iter().chain(std::iter::repeat_with(|| Cell::Null)))
             }
-            Event::Memory(ref memory) => push_block(allocations, stream, memory),
+            Event::Memory(memory) => push_block(allocations, stream, memory),
             Event::Kernel(it) => {
                 let (op, name, kind) =
                     (it.op.map(|op| op.0), stream.name(it.name), text::kernel_kind(it.kind));
