@@ -34,7 +34,12 @@ fn main() {
     for source in sources.split_whitespace() {
         println!("cargo::rerun-if-changed={}", source.replace('\0', " "));
     }
-    for manifest in ["Cargo.toml", "Cargo.lock", "profiler/pytorch/Cargo.toml"] {
+    for manifest in [
+        "Cargo.toml",
+        "Cargo.lock",
+        "profiler/pytorch/Cargo.toml",
+        "profiler/pytorch/core/Cargo.toml",
+    ] {
         println!("cargo::rerun-if-changed={}", workspace.join(manifest).display());
     }
 }

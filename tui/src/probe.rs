@@ -15,10 +15,11 @@ macro_rules! python_file {
     };
 }
 
-static FILES: [(&str, &[u8]); 7] = [
+static FILES: [(&str, &[u8]); 8] = [
     python_file!("sitecustomize.py"),
     python_file!("_dltop/__init__.py"),
     python_file!("_dltop/calibration.py"),
+    python_file!("_dltop/events.py"),
     python_file!("_dltop/methods.py"),
     python_file!("_dltop/native.py"),
     python_file!("_dltop/schemas.py"),

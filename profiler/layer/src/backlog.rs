@@ -11,9 +11,9 @@ use dltop_trace::{Alloc, LayoutId, OpFlags, Record, TensorType, Timestamp};
 use foldhash::HashMap;
 
 /// Past this many records, the oldest are written as they are.
-const MOST_RECORDS: usize = 1 << 12;
+const MAX_RECORDS: usize = 1 << 12;
 
-const MOST_TYPES: usize = 1 << 12;
+const MAX_TYPES: usize = 1 << 12;
 
 #[derive(Default)]
 pub(crate) struct Backlog {
@@ -22,7 +22,7 @@ pub(crate) struct Backlog {
     written: usize,
     /// For each deferred op that has not run, its position from the first entry ever.
     waiting: HashMap<u64, usize>,
-    /// An op here has indices into these for layouts, as the writer's numbers do not last.
+    /// A waiting op's layouts are indices into these, as the writer's numbers change with each segment.
     types: Vec<TensorType>,
     type_indices: HashMap<Box<[u8]>, LayoutId>,
 }
@@ -35,7 +35,7 @@ struct Entry {
 }
 
 impl Backlog {
-    /// What an op that goes through here has for a layout.
+    /// The index that stands for a tensor's type until its op is written.
     pub fn layout(&mut self, writer: &mut Writer, kind: &[u8]) -> Option<LayoutId> {
         if let Some(&index) = self.type_indices.get(kind) {
             return Some(index);
@@ -59,18 +59,20 @@ impl Backlog {
         if self.entries.is_empty() && deferred.is_none() {
             self.write(writer, record);
         } else {
-            self.waiting.extend(deferred.map(|serial| (serial, self.written + self.entries.len())));
+            if let Some(serial) = deferred {
+                self.waiting.insert(serial, self.written + self.entries.len());
+            }
             self.entries.push_back(Entry { record, deferred, memory: None });
-            self.release(writer, MOST_RECORDS);
+            self.write_ready(writer, MAX_RECORDS);
         }
-        if self.types.len() > MOST_TYPES {
+        if self.types.len() > MAX_TYPES {
             self.flush(writer);
             self.types.clear();
             self.type_indices.clear();
         }
     }
 
-    /// Adds memory that the deferred op `owner` took, to be written just before that op.
+    /// Adds memory that the deferred op `owner` allocated, to be written just before that op.
     pub fn allocate_for(&mut self, writer: &mut Writer, owner: u64, memory: Alloc) {
         match self.waiting.get(&owner) {
             Some(position) => self.entries[position - self.written].memory = Some(memory),
@@ -78,9 +80,9 @@ impl Backlog {
         }
     }
 
-    /// Divides a pass's time among its ops, of which the last took the result. Gives the time of
-    /// those that were written already.
-    pub fn settle(
+    /// Divides a pass's time among its ops, of which the last holds the result. Returns the time of
+    /// those ops that were written already.
+    pub fn finish_pass(
         &mut self,
         writer: &mut Writer,
         ops: &[u8],
@@ -92,32 +94,36 @@ impl Backlog {
         let (mut ns_left, mut unclaimed_ns) = (duration_ns, 0);
         for Share { serial, cost } in shares {
             let own_ns = (ns_left * u64::from(cost)).checked_div(cost_left).unwrap_or(0);
-            (ns_left, cost_left) = (ns_left - own_ns, cost_left - u64::from(cost));
+            ns_left -= own_ns;
+            cost_left -= u64::from(cost);
             match self
                 .waiting
                 .remove(&serial)
                 .map(|position| &mut self.entries[position - self.written])
             {
                 Some(Entry { record: Record::Op(op), deferred, .. }) => {
-                    (op.start, op.duration_ns, *deferred) = (start, op.duration_ns + own_ns, None);
+                    op.start = start;
+                    op.duration_ns += own_ns;
+                    *deferred = None;
                     op.flags.set(OpFlags::FUSED, cost_left > 0);
                 }
                 _ => unclaimed_ns += own_ns.max(1),
             }
             start.0 += own_ns;
         }
-        self.release(writer, MOST_RECORDS);
+        self.write_ready(writer, MAX_RECORDS);
         unclaimed_ns
     }
 
-    /// Writes everything. An op that has not run has taken no memory, and counts as fused.
+    /// Writes everything. An op that has not run has allocated nothing, and counts as fused.
     pub fn flush(&mut self, writer: &mut Writer) {
-        self.release(writer, 0);
+        self.write_ready(writer, 0);
     }
 
-    fn release(&mut self, writer: &mut Writer, most: usize) {
+    /// Writes the records that wait for nothing, and as many more as leave `limit`.
+    fn write_ready(&mut self, writer: &mut Writer, limit: usize) {
         while let Some(first) = self.entries.front() {
-            if first.deferred.is_some() && self.entries.len() <= most {
+            if first.deferred.is_some() && self.entries.len() <= limit {
                 return;
             }
             let Some(Entry { mut record, deferred, memory }) = self.entries.pop_front() else {
@@ -128,7 +134,9 @@ impl Backlog {
                 self.waiting.remove(&serial);
                 op.flags.set(OpFlags::FUSED, memory.is_none());
             }
-            memory.into_iter().for_each(|memory| writer.emit(memory));
+            if let Some(memory) = memory {
+                writer.emit(memory);
+            }
             self.write(writer, record);
         }
     }

@@ -8,11 +8,11 @@ use tracing::{Event, Metadata};
 
 /// What an event that the layer records is about.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Subject {
+pub(crate) enum EventKind {
     Op,
     Pass,
     Plan,
-    Taken(Heap),
+    Alloc(Heap),
     Free,
     Read,
     Load,
@@ -26,14 +26,14 @@ pub(crate) enum Subject {
     Sync,
 }
 
-impl Subject {
+impl EventKind {
     pub fn of(metadata: &Metadata<'_>) -> Option<Self> {
         Some(match metadata.target() {
             target::OP => Self::Op,
             target::PASS => Self::Pass,
             target::PLAN => Self::Plan,
-            target::ALLOC => Self::Taken(Heap::System),
-            target::REUSE => Self::Taken(Heap::Pool),
+            target::ALLOC => Self::Alloc(Heap::System),
+            target::REUSE => Self::Alloc(Heap::Pool),
             target::FREE => Self::Free,
             target::READ => Self::Read,
             target::LOAD => Self::Load,
@@ -50,7 +50,7 @@ impl Subject {
     }
 }
 
-/// Every field that any event has. Those that an event lacks mean nothing.
+/// Every field that any event has. A field that an event lacks keeps a stale value.
 #[derive(Default)]
 pub(crate) struct Fields {
     /// Of the op, the kernel, the metric, the resource or the mechanism.
@@ -88,10 +88,12 @@ pub(crate) struct Fields {
 }
 
 impl Fields {
-    /// Takes the fields of `event`, and keeps the memory that those of the last one had.
+    /// Reads the fields of `event`, and reuses the buffers of the last one.
     pub fn read(&mut self, event: &Event<'_>) {
         // These are the ones that an event may leave out.
-        (self.forward, self.owner, self.inspected) = (None, None, false);
+        self.forward = None;
+        self.owner = None;
+        self.inspected = false;
         event.record(self);
     }
 }

@@ -9,7 +9,7 @@ use tracing::subscriber::Interest;
 use tracing::{Dispatch, Level, Metadata};
 use tracing_subscriber::layer::{Context, Filter};
 
-use crate::fields::Subject;
+use crate::fields::EventKind;
 use crate::framework::uses_runtime;
 
 /// Asks for the runtime's events and for spans while somebody watches.
@@ -23,7 +23,7 @@ impl WhileWatched {
         if metadata.is_span() {
             self.0.is_recording() || !uses_runtime()
         } else {
-            self.0.is_recording() && Subject::of(metadata).is_some()
+            self.0.is_recording() && EventKind::of(metadata).is_some()
         }
     }
 }

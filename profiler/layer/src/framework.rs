@@ -4,19 +4,19 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use dltop_trace::{Process, Role, Sees, switches};
 
-static HEARD_FROM_RUNTIME: AtomicBool = AtomicBool::new(false);
+static HAS_RUNTIME_EVENTS: AtomicBool = AtomicBool::new(false);
 
 #[inline]
 pub(crate) fn note_runtime() {
-    if !HEARD_FROM_RUNTIME.load(Relaxed) {
-        HEARD_FROM_RUNTIME.store(true, Relaxed);
+    if !HAS_RUNTIME_EVENTS.load(Relaxed) {
+        HAS_RUNTIME_EVENTS.store(true, Relaxed);
     }
 }
 
-/// A dormant layer hears no event, but the runtime offers its switches as it runs its first op.
+/// A dormant layer gets no event, but the runtime offers its switches as it runs its first op.
 #[inline]
 pub(crate) fn uses_runtime() -> bool {
-    HEARD_FROM_RUNTIME.load(Relaxed) || switches::offered().is_some()
+    HAS_RUNTIME_EVENTS.load(Relaxed) || switches::offered().is_some()
 }
 
 pub(crate) fn revise(process: &mut Process) {

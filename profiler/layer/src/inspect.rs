@@ -2,26 +2,19 @@
 
 use std::cell::RefCell;
 
+use dltop_trace::Statistics;
 use dltop_trace::debug::inspection::{Inspector, Operands, View};
-use dltop_trace::{Statistics, Timestamp};
 
-use crate::fields::Fields;
-use crate::watch::Watch;
-
-/// The event of an op whose tensors are about to be shown.
-pub(crate) struct Awaited {
-    pub fields: Fields,
-    pub scope: Option<String>,
-    pub start: Timestamp,
-}
+use crate::translate::PendingOp;
+use crate::watch::RecordingLayer;
 
 thread_local! {
-    static AWAITED: RefCell<Vec<(Watch, Awaited)>> = const { RefCell::new(Vec::new()) };
+    static PENDING: RefCell<Vec<(RecordingLayer, PendingOp)>> = const { RefCell::new(Vec::new()) };
 }
 
-pub(crate) fn await_tensors(watch: Watch, op: Awaited) {
+pub(crate) fn await_tensors(layer: RecordingLayer, op: PendingOp) {
     // This fails only while the thread is ending.
-    let _ = AWAITED.try_with(|awaited| awaited.borrow_mut().push((watch, op)));
+    let _ = PENDING.try_with(|pending| pending.borrow_mut().push((layer, op)));
 }
 
 pub(crate) struct Inspect;
@@ -32,9 +25,9 @@ impl Inspector for Inspect {
     }
 
     fn op_ended(&self, operands: &dyn Operands) {
-        let next = || AWAITED.try_with(|awaited| awaited.borrow_mut().pop()).ok().flatten();
-        while let Some((watch, op)) = next() {
-            watch.examine(op, operands);
+        let next = || PENDING.try_with(|pending| pending.borrow_mut().pop()).ok().flatten();
+        while let Some((layer, op)) = next() {
+            layer.examine(op, operands);
         }
     }
 }

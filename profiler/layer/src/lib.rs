@@ -21,6 +21,7 @@
 //! ```
 
 mod backlog;
+mod bare_op;
 mod fields;
 mod filter;
 mod framework;
@@ -64,8 +65,8 @@ impl Builder {
         Self::default()
     }
 
-    /// Gives the text of a source file that the binary carries, under the name that `file!()` gives
-    /// it. Other files are read from disk.
+    /// Adds the text of a source file that is embedded in the binary, under the name that `file!()`
+    /// has there. Other files are read from disk.
     pub fn source(mut self, file: &str, text: &str) -> Self {
         self.sources.push((file.to_owned(), text.into()));
         self
@@ -83,7 +84,8 @@ impl Builder {
 
     /// The layer.
     pub fn layer<S: Subscriber + for<'a> LookupSpan<'a>>(self) -> impl Layer<S> + Send + Sync {
-        watch::Watch::new(recorder(), self.sources).with_filter(filter::WhileWatched(recorder()))
+        watch::RecordingLayer::new(recorder(), self.sources)
+            .with_filter(filter::WhileWatched(recorder()))
     }
 }
 

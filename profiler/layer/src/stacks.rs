@@ -15,13 +15,13 @@ use foldhash::{HashMap, HashSet};
 
 use crate::fields::Fields;
 
-const DEEPEST: usize = 128;
+const MAX_DEPTH: usize = 128;
 
-/// Recursion can make new stacks without end. Past this many, lines stand in for them.
-const MOST_STACKS: usize = 1 << 14;
+/// Recursion can make new stacks without end. Past this many, an event has only its own line.
+const MAX_STACKS: usize = 1 << 14;
 
 pub(crate) struct Stacks {
-    carried: Vec<(String, Arc<str>)>,
+    embedded: Vec<(String, Arc<str>)>,
     /// The folders that a relative path may start from.
     roots: Vec<PathBuf>,
     built: Option<SystemTime>,
@@ -40,11 +40,11 @@ struct Symbol {
 }
 
 impl Stacks {
-    pub fn new(carried: Vec<(String, Arc<str>)>) -> Self {
+    pub fn new(embedded: Vec<(String, Arc<str>)>) -> Self {
         let program = env::current_exe().unwrap_or_default();
         let starts = [program.clone(), env::current_dir().unwrap_or_default()];
         Self {
-            carried,
+            embedded,
             roots: starts.iter().flat_map(|start| start.ancestors()).map(PathBuf::from).collect(),
             built: fs::metadata(program).and_then(|program| program.modified()).ok(),
             files: HashSet::default(),
@@ -63,36 +63,31 @@ impl Stacks {
         } else if !self.traced_lines.contains(&line) {
             return line;
         }
-        self.under_its_callers(writer, event, site)
+        self.with_callers(writer, event, site)
     }
 
     /// The whole stack of the current event, this once.
     pub fn whole(&mut self, writer: &mut Writer, event: &Fields) -> StackId {
         let site = self.location(writer, &event.file, event.line, event.column);
-        self.under_its_callers(writer, event, site)
+        self.with_callers(writer, event, site)
     }
 
     pub fn lacks_line_tables(&self) -> bool {
         self.has_line_tables == Some(false)
     }
 
-    fn under_its_callers(
-        &mut self,
-        writer: &mut Writer,
-        event: &Fields,
-        site: Location,
-    ) -> StackId {
+    fn with_callers(&mut self, writer: &mut Writer, event: &Fields, site: Location) -> StackId {
         let line = writer.stack(None, site);
         let mut addresses = Vec::with_capacity(48);
         backtrace::trace(|frame| {
             addresses.push(frame.ip() as usize);
-            addresses.len() < DEEPEST
+            addresses.len() < MAX_DEPTH
         });
         let key = (line, addresses);
         if let Some(&stack) = self.by_addresses.get(&key) {
             return stack;
         }
-        if self.by_addresses.len() >= MOST_STACKS {
+        if self.by_addresses.len() >= MAX_STACKS {
             return line;
         }
         let symbols = resolve(&key.1);
@@ -111,7 +106,9 @@ impl Stacks {
         // Line tables hold whole paths, where events hold paths from the workspace's root.
         let depth = Path::new(&event.file).components().count();
         let root = all[site].file.ancestors().nth(depth).unwrap_or(Path::new(""));
-        self.roots.extend((!self.roots.iter().any(|known| known == root)).then(|| root.into()));
+        if !self.roots.iter().any(|known| known == root) {
+            self.roots.push(root.into());
+        }
         let mut stack = None;
         for symbol in all[site + 1..].iter().rev() {
             let file = symbol.file.strip_prefix(root).unwrap_or(&symbol.file).to_string_lossy();
@@ -142,7 +139,7 @@ impl Stacks {
     }
 
     fn source(&self, path: &str) -> Option<Arc<str>> {
-        if let Some((_, text)) = self.carried.iter().find(|(file, _)| file == path) {
+        if let Some((_, text)) = self.embedded.iter().find(|(file, _)| file == path) {
             return Some(text.clone());
         }
         let found = self.roots.iter().map(|root| root.join(path)).find(|file| file.is_file())?;

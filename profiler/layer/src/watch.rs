@@ -10,69 +10,69 @@ use tracing::{Dispatch, Event, Subscriber};
 use tracing_subscriber::layer::{Context, Layer};
 use tracing_subscriber::registry::LookupSpan;
 
-use crate::fields::Subject;
-use crate::inspect::{self, Awaited};
-use crate::translate::Translator;
+use crate::fields::EventKind;
+use crate::inspect;
+use crate::translate::{PendingOp, Translator};
 use crate::{framework, spans};
 
 const HIDDEN: &str = "A filter on the program's whole tracing subscriber hides its ops from dltop. \
                       Put that filter on the layer that logs, with `.with_filter(..)`.";
 
 #[derive(Clone)]
-pub(crate) struct Watch {
+pub(crate) struct RecordingLayer {
     recorder: &'static Recorder,
     translator: Arc<Mutex<Translator>>,
     /// The thread that made the layer, whose outermost spans may mark steps.
     main_thread: thread::ThreadId,
 }
 
-impl Watch {
+impl RecordingLayer {
     pub fn new(recorder: &'static Recorder, sources: Vec<(String, Arc<str>)>) -> Self {
         let translator = Arc::new(Mutex::new(Translator::new(recorder, sources)));
-        let watch = Self { recorder, translator, main_thread: thread::current().id() };
+        let layer = Self { recorder, translator, main_thread: thread::current().id() };
         // A program that dltop started is in its first step. One that it joins is in mid-step.
-        watch.write(|translator, writer| translator.begin_first_step(writer, recorder.now()));
-        watch.flush_at_exit();
-        watch
+        layer.write(|translator, writer| translator.begin_first_step(writer, recorder.now()));
+        layer.flush_at_exit();
+        layer
     }
 
     /// Records that wait for a deferred op must be written before the recorder finishes, whose own
     /// handler was registered earlier and so runs later.
     fn flush_at_exit(&self) {
-        static WATCHES: Mutex<Vec<(u32, Watch)>> = Mutex::new(Vec::new());
+        static LAYERS: Mutex<Vec<(u32, RecordingLayer)>> = Mutex::new(Vec::new());
         extern "C" fn flush_all() {
-            let Ok(watches) = WATCHES.try_lock() else { return };
+            let Ok(layers) = LAYERS.try_lock() else { return };
             // A forked child may have copied a lock that it can never take.
-            for (_, watch) in watches.iter().filter(|(pid, _)| *pid == process::id()) {
-                watch.write(Translator::finish);
+            for (_, layer) in layers.iter().filter(|(pid, _)| *pid == process::id()) {
+                layer.write(Translator::finish);
             }
         }
-        WATCHES.lock().unwrap_or_else(PoisonError::into_inner).push((process::id(), self.clone()));
+        LAYERS.lock().unwrap_or_else(PoisonError::into_inner).push((process::id(), self.clone()));
         // SAFETY: `flush_all` takes no arguments, and its code stays loaded until the exit.
         unsafe { libc::atexit(flush_all) };
     }
 
-    /// Writes an op whose tensors are at hand. The program may pause here.
-    pub fn examine(&self, op: Awaited, operands: &dyn Operands) {
+    /// Writes an op whose tensors can be read now. The program may pause here.
+    pub fn examine(&self, op: PendingOp, operands: &dyn Operands) {
         let now = self.recorder.now();
         let stop = self.write(|translator, writer| {
             let stop = translator.examine(writer, op, operands);
             translator.charge(self.recorder.now().ns_since(now));
             stop
         });
-        self.recorder.hold(stop.flatten(), operands);
+        self.recorder.pause_at(stop.flatten(), operands);
     }
 
     fn write<T>(&self, body: impl FnOnce(&mut Translator, &mut Writer) -> T) -> Option<T> {
         self.recorder.write(|writer| {
             let mut translator = self.translator.lock().unwrap_or_else(PoisonError::into_inner);
-            translator.follow(writer);
+            translator.follow_epoch(writer);
             body(&mut translator, writer)
         })
     }
 }
 
-impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Watch {
+impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for RecordingLayer {
     fn on_register_dispatch(&self, subscriber: &Dispatch) {
         if crate::filter::hides_ops(subscriber) {
             self.recorder.blind_spot(HIDDEN);
@@ -80,17 +80,17 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Watch {
     }
 
     fn on_event(&self, event: &Event<'_>, context: Context<'_, S>) {
-        let Some(subject) = Subject::of(event.metadata()) else { return };
+        let Some(event_kind) = EventKind::of(event.metadata()) else { return };
         // A program on another framework may still report its loss.
-        if subject != Subject::Metric {
+        if event_kind != EventKind::Metric {
             framework::note_runtime();
         }
         let now = self.recorder.now();
-        let spans = if subject == Subject::Op { context.event_scope(event) } else { None };
+        let spans = if event_kind == EventKind::Op { context.event_scope(event) } else { None };
         let scope = spans
             .map(|spans| spans.from_root().map(|span| span.name()).collect::<Vec<_>>().join("."));
         self.write(|translator, writer| {
-            if let Some(op) = translator.event(writer, subject, event, scope, now) {
+            if let Some(op) = translator.event(writer, event_kind, event, scope, now) {
                 inspect::await_tensors(self.clone(), op);
             }
             translator.charge(self.recorder.now().ns_since(now));
@@ -117,12 +117,12 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Watch {
     }
 
     fn on_exit(&self, id: &Id, _: Context<'_, S>) {
-        spans::exit(id, |ended, around| {
+        spans::exit(id, |ended, enclosing| {
             let Some((epoch, start)) = ended.seen else { return };
             let end = self.recorder.now();
             self.write(|translator, writer| {
                 if writer.epoch() == epoch {
-                    translator.span(writer, ended, around, (start, end));
+                    translator.span(writer, ended, enclosing, (start, end));
                 }
             });
         });

@@ -11,7 +11,7 @@ use dltop_trace::Timestamp;
 use crate::lock;
 
 const STOPPED: u64 = 1 << 63;
-const REMEMBERED_PAUSES: usize = 1024;
+const MAX_PAUSES: usize = 1024;
 
 pub(crate) struct Clock {
     origin: Instant,
@@ -38,17 +38,19 @@ impl Clock {
     pub fn stop(&self) {
         let (mut pauses, now) = (lock(&self.pauses), Instant::now());
         self.setting.store(self.at(now).0 | STOPPED, Relaxed);
-        pauses.truncate(REMEMBERED_PAUSES);
+        pauses.truncate(MAX_PAUSES);
         pauses.push_front((now, None));
     }
 
     pub fn restart(&self) {
         let (mut pauses, now) = (lock(&self.pauses), Instant::now());
         self.setting.store(self.elapsed_ns(now).saturating_sub(self.at(now).0), Relaxed);
-        pauses.iter_mut().take(1).for_each(|(_, end)| *end = Some(now));
+        if let Some((_, end)) = pauses.front_mut() {
+            *end = Some(now);
+        }
     }
 
-    /// Takes the pauses out of a time that another clock has measured, up to now.
+    /// Subtracts the pauses from a duration that another clock has measured, and that ends now.
     #[inline]
     pub fn without_pauses(&self, duration_ns: u64) -> u64 {
         if self.setting.load(Relaxed) == 0 {

@@ -14,14 +14,14 @@ pub struct Config {
     pub framework: String,
     /// What this source of events can see.
     pub sees: Sees,
-    /// Brings those two up to date whenever the process is described, for a source of events that
+    /// Updates `framework` and `sees` whenever the process is described, for a source of events that
     /// learns them late. See [`Writer::revise_process`](crate::Writer::revise_process).
     pub revise: fn(&mut Process),
     /// The process's part in its job.
     pub role: Role,
     /// The spool to record into from the start. By default, the one that dltop's environment names.
     pub spool: Option<PathBuf>,
-    /// Whether windows of steps will do for that spool. By default, as dltop's environment says.
+    /// Whether that spool's reader accepts sampled windows of steps. By default, as dltop's environment says.
     pub may_sample: bool,
     /// Where the control socket goes. By default, the user's own folder.
     pub home: Option<Home>,
@@ -30,8 +30,8 @@ pub struct Config {
     /// Called with `true` after recording starts and `false` after it stops, on any thread and
     /// with no lock of the writer's held.
     pub on_switch: Option<Box<dyn Fn(bool) + Send + Sync>>,
-    /// The same as [`Recorder::is_debugging`](crate::Recorder::is_debugging) changes. A debugger
-    /// hears that its breakpoints are armed only once this has returned.
+    /// Called in the same way when [`Recorder::is_debugging`](crate::Recorder::is_debugging) changes.
+    /// A debugger is told that its breakpoints are armed only once this has returned.
     pub on_debug: Option<Box<dyn Fn(bool) + Send + Sync>>,
 }
 

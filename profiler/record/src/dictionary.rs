@@ -36,7 +36,7 @@ impl<T> Entry<T> {
         Self { value, defined_in: 0 }
     }
 
-    /// The value, the first time that `generation` asks.
+    /// The value, if `generation` has not had its definition yet.
     fn take_for(&mut self, generation: u64) -> Option<&T> {
         (std::mem::replace(&mut self.defined_in, generation) != generation).then_some(&self.value)
     }

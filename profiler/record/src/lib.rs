@@ -31,8 +31,8 @@ mod threads;
 mod writer;
 
 pub use config::{Config, Limits};
-pub use debug::{Stop, first_element, is_collective};
-pub use recorder::Recorder;
+pub use debug::{AtZero, Examination, OpTraits, Readings, Stop, first_element};
+pub use recorder::{Recorder, is_writing};
 pub use source::read_source;
 pub use threads::thread_id;
 pub use writer::Writer;

@@ -21,11 +21,16 @@ use crate::{Config, Limits, Writer, config, lock, server, threads, warn};
 const FLUSH_INTERVAL: Duration = Duration::from_millis(100);
 
 /// How long an ending program waits for a disk that does not answer.
-const FINISH_PATIENCE: Duration = Duration::from_secs(10);
+const FINISH_TIMEOUT: Duration = Duration::from_secs(10);
 
 thread_local! {
     /// Whether this thread is inside [`Recorder::write`].
     static IS_WRITING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether the calling thread is inside [`Recorder::write`], and so holds the writer's lock.
+pub fn is_writing() -> bool {
+    IS_WRITING.get()
 }
 
 /// A handle to the recorder of this process. None of its methods fails or panics: a failure ends
@@ -43,7 +48,7 @@ struct Shared {
     socket: OnceLock<PathBuf>,
     on_switch: Option<Box<dyn Fn(bool) + Send + Sync>>,
     recording: AtomicBool,
-    /// Whether somebody watches, and windows of steps will do for all who do.
+    /// Whether somebody watches, and every watcher accepts sampled windows of steps.
     allows_sampling: AtomicBool,
     viewers_joined: AtomicUsize,
     /// The program's threads take this lock only, and it is never held during I/O.
@@ -56,7 +61,7 @@ struct Shared {
 }
 
 enum Closing {
-    Asked(Option<String>),
+    Requested(Option<String>),
     Done,
 }
 
@@ -109,25 +114,25 @@ impl Recorder {
         self.0.recording.load(Ordering::Relaxed)
     }
 
-    /// Whether windows of steps will do for all who watch.
+    /// Whether every watcher accepts sampled windows of steps.
     #[inline]
     pub fn may_sample(&self) -> bool {
         self.0.allows_sampling.load(Ordering::Relaxed) && !self.is_debugging()
     }
 
-    /// Counts the viewers that have come. A new one has seen none of the steps so far.
+    /// Counts the viewers that have joined. A new one has seen none of the steps so far.
     #[inline]
     pub fn viewers_joined(&self) -> usize {
         self.0.viewers_joined.load(Ordering::Relaxed)
     }
 
-    /// The time, as records give it.
+    /// The time, on the trace's clock.
     #[inline]
     pub fn now(&self) -> Timestamp {
         self.timestamp(Instant::now())
     }
 
-    /// `instant`, as records give it.
+    /// `instant`, on the trace's clock.
     #[inline]
     pub fn timestamp(&self, instant: Instant) -> Timestamp {
         self.0.clock.at(instant)
@@ -175,7 +180,7 @@ impl Recorder {
             let _ = done.send(());
         };
         if threads::spawn("dltop-flush", flush).is_ok() {
-            let _ = is_done.recv_timeout(FINISH_PATIENCE);
+            let _ = is_done.recv_timeout(FINISH_TIMEOUT);
         }
     }
 
@@ -190,7 +195,7 @@ impl Recorder {
         let mut closing = lock(&self.0.closing);
         if closing.is_none() {
             warn(format_args!("recording stopped, and the program goes on: {reason}"));
-            *closing = Some(Closing::Asked(Some(reason.to_owned())));
+            *closing = Some(Closing::Requested(Some(reason.to_owned())));
             self.0.closing_changed.notify_all();
         }
     }
@@ -207,14 +212,14 @@ impl Recorder {
         let mut closing = lock(&self.0.closing);
         let must_wait = match *closing {
             None => self.is_recording(),
-            Some(Closing::Asked(_)) => self.0.session.try_lock().map_or(true, |s| s.is_some()),
+            Some(Closing::Requested(_)) => self.0.session.try_lock().map_or(true, |s| s.is_some()),
             Some(Closing::Done) => false,
         };
-        closing.get_or_insert(Closing::Asked(None));
+        closing.get_or_insert(Closing::Requested(None));
         self.0.closing_changed.notify_all();
         if must_wait {
             let pending = |closing: &mut Option<Closing>| !matches!(closing, Some(Closing::Done));
-            drop(self.0.closing_changed.wait_timeout_while(closing, FINISH_PATIENCE, pending));
+            drop(self.0.closing_changed.wait_timeout_while(closing, FINISH_TIMEOUT, pending));
         }
     }
 
@@ -264,7 +269,7 @@ impl Recorder {
     pub(crate) fn remove_viewer(&self, folder: &Path) {
         if let Some(session) = &mut *lock(&self.0.session) {
             session.remove_viewer(folder);
-            self.follow_watchers(session);
+            self.update_sampling(session);
         }
     }
 
@@ -276,7 +281,7 @@ impl Recorder {
     ) -> io::Result<()> {
         let mut slot = lock(&self.0.session);
         match &*lock(&self.0.closing) {
-            Some(Closing::Asked(Some(reason))) => return Err(io::Error::other(reason.clone())),
+            Some(Closing::Requested(Some(reason))) => return Err(io::Error::other(reason.clone())),
             Some(_) => return Err(io::Error::other("its recorder has stopped")),
             None => {}
         }
@@ -296,7 +301,7 @@ impl Recorder {
         self.0.viewers_joined.fetch_add(usize::from(own_spool.is_some()), Ordering::Relaxed);
         let session = slot.get_or_insert_default();
         session.watchers.push(Watcher { spooler, wants_all, own_spool });
-        self.follow_watchers(session);
+        self.update_sampling(session);
         drop(writer);
         if is_first {
             self.switch(true);
@@ -304,7 +309,7 @@ impl Recorder {
         Ok(())
     }
 
-    fn follow_watchers(&self, Session { watchers, .. }: &Session) {
+    fn update_sampling(&self, Session { watchers, .. }: &Session) {
         let allows = !watchers.is_empty() && watchers.iter().all(|watcher| !watcher.wants_all);
         self.0.allows_sampling.store(allows, Ordering::Relaxed);
     }
@@ -326,11 +331,11 @@ impl Recorder {
             let mut slot = lock(&self.0.session);
             let Some(session) = &mut *slot else { return };
             let closing = match &*lock(&self.0.closing) {
-                Some(Closing::Asked(failure)) => Some(failure.clone()),
+                Some(Closing::Requested(failure)) => Some(failure.clone()),
                 _ => None,
             };
             session.remove_absent_launcher();
-            self.follow_watchers(session);
+            self.update_sampling(session);
             self.flush(session, closing.clone());
             if session.watchers.is_empty() || closing.is_some() {
                 self.switch(false);

@@ -72,16 +72,17 @@ fn serve(socket: UnixStream, recorder: &Recorder) {
             }
             Ok(Some(Request::WatchNan)) if !watches_nan => {
                 watches_nan = true;
-                recorder.debugger().count_watcher(true);
+                recorder.debugger().add_watcher();
                 Reply::WatchingNan
             }
             Ok(Some(Request::Debug { command })) => {
                 debugs = debugs || recorder.debugger().connect();
-                match if debugs {
-                    recorder.obey(command)
+                let outcome = if debugs {
+                    recorder.run_command(command)
                 } else {
                     Err("another dltop is debugging it")
-                } {
+                };
+                match outcome {
                     Ok(answer) => Reply::Debugging { answer },
                     Err(reason) => Reply::Refused { reason: reason.to_owned() },
                 }
@@ -100,7 +101,7 @@ fn serve(socket: UnixStream, recorder: &Recorder) {
         recorder.debugger().disconnect();
     }
     if watches_nan {
-        recorder.debugger().count_watcher(false);
+        recorder.debugger().remove_watcher();
     }
     if let Some(spool) = watching {
         recorder.remove_viewer(&spool);

@@ -11,7 +11,7 @@ use crate::stream::Sealed;
 /// A dltop that watches. Each has a spool of its own, so each can delete what it has read.
 pub(crate) struct Watcher {
     pub spooler: Spooler,
-    /// Whether windows of steps will not do for it.
+    /// Whether it wants every step, and not sampled windows.
     pub wants_all: bool,
     /// Present when we made the spool for a viewer; otherwise the dltop that started us holds it.
     pub own_spool: Option<Spool>,
@@ -36,8 +36,10 @@ impl Session {
                 spooler.write(&chunk).map_err(|error| cannot(spooler, error))?;
             }
         }
-        for Watcher { spooler, .. } in self.watchers.iter_mut().filter(|_| is_last) {
-            spooler.end().map_err(|error| cannot(spooler, error))?;
+        if is_last {
+            for Watcher { spooler, .. } in &mut self.watchers {
+                spooler.end().map_err(|error| cannot(spooler, error))?;
+            }
         }
         Ok(())
     }
@@ -52,6 +54,8 @@ impl Session {
         let is_absent = |watcher: &mut Watcher| {
             watcher.own_spool.is_none() && !spool::is_held(watcher.spooler.folder())
         };
-        self.watchers.extract_if(.., is_absent).for_each(|watcher| watcher.spooler.discard());
+        for watcher in self.watchers.extract_if(.., is_absent) {
+            watcher.spooler.discard();
+        }
     }
 }

@@ -92,15 +92,15 @@ impl Spooler {
     /// Forgets the parts that the reader has deleted. Then removes the oldest segments, while
     /// what is left is over the cap.
     fn enforce_cap(&mut self) {
-        let mut doomed_segment = None;
+        let mut removed_segment = None;
         while let Some(&Part { number, segment, bytes }) = self.finished.front() {
             let path = self.path(number);
             let is_over = self.finished_bytes + self.current.bytes > self.cap_bytes;
             if path.exists() {
                 if is_over && segment < self.current.segment {
-                    doomed_segment = Some(segment);
+                    removed_segment = Some(segment);
                 }
-                if doomed_segment != Some(segment) {
+                if removed_segment != Some(segment) {
                     return;
                 }
                 let _ = fs::remove_file(path);

@@ -25,7 +25,7 @@ pub struct Writer {
     pub(crate) progress: Progress,
 }
 
-/// Where the records so far leave the next op, for breakpoints to test.
+/// The step that the next op is in, and what it has allocated, for breakpoints to test.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Progress {
     pub step: Option<u64>,
@@ -41,7 +41,8 @@ impl Progress {
             Record::Op(_) => self.allocated_bytes = 0,
             Record::Alloc(alloc) => self.allocated_bytes += alloc.bytes,
             Record::StepBegin(begin) => {
-                (self.step, self.steps_marked) = (Some(begin.index), self.steps_marked + 1);
+                self.step = Some(begin.index);
+                self.steps_marked += 1;
             }
             Record::StepEnd(_) | Record::Skipped(_) => self.step = None,
             _ => {}
@@ -66,7 +67,7 @@ impl Writer {
         self.dictionary.stack(caller, location)
     }
 
-    /// Gives the text of a file. Do so before emitting the first stack that has a frame in it.
+    /// Supplies the text of a file. Do so before emitting the first stack that has a frame in it.
     pub fn source(&mut self, file: NameId, text: Arc<str>) {
         self.dictionary.source(file, text);
     }
@@ -157,7 +158,8 @@ impl Writer {
 
     pub(crate) fn begin_stream(&mut self, limits: Limits) {
         self.epoch += 1;
-        (self.progress.step, self.progress.allocated_bytes) = (None, 0);
+        self.progress.step = None;
+        self.progress.allocated_bytes = 0;
         self.stream = Stream::new(limits);
         self.open_segment();
     }

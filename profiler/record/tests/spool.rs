@@ -15,8 +15,10 @@ fn start(cap_bytes: u64) -> (TempDir, Spool, Recorder) {
     let home = Home::at(&folder.path().join("home")).unwrap();
     let spool = Spool::create(&home).unwrap();
     let mut config = Config::new("test 1.0", Sees::empty());
-    (config.spool, config.home) = (Some(spool.path().to_owned()), Some(home));
-    (config.limits.chunk_bytes, config.limits.segment_bytes) = (8 << 10, 512 << 10);
+    config.spool = Some(spool.path().to_owned());
+    config.home = Some(home);
+    config.limits.chunk_bytes = 8 << 10;
+    config.limits.segment_bytes = 512 << 10;
     config.limits.spool_bytes = cap_bytes;
     (folder, spool, Recorder::start(config))
 }

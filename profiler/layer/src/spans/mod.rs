@@ -3,6 +3,7 @@
 //! Spans nest as they are entered on a thread, and not by their `tracing` parents: a candle model
 //! makes its spans as it loads, and enters them in every forward pass.
 
+mod counter;
 mod recurrence;
 mod steps;
 
@@ -15,13 +16,13 @@ use tracing::Metadata;
 use tracing::callsite::Identifier;
 use tracing::span::Id;
 
+use crate::bare_op::bare_op;
 use crate::stacks::Stacks;
-use crate::translate::bare_op;
 pub(crate) use steps::{STEP, Steps};
 
 /// Recursion makes new paths without end. Past either bound, a span counts as an outermost one.
-const MOST_PATHS: usize = 1 << 14;
-const DEEPEST: usize = 64;
+const MAX_PATHS: usize = 1 << 14;
+const MAX_DEPTH: usize = 64;
 
 thread_local! {
     /// The spans that this thread is in, the outermost first. They are kept while nobody watches
@@ -33,12 +34,12 @@ thread_local! {
 pub(crate) struct Entered {
     pub id: Id,
     pub metadata: &'static Metadata<'static>,
-    /// The recording that saw it, and when.
+    /// The epoch of the recording that saw it, and when.
     pub seen: Option<(u64, Timestamp)>,
     nested_ns: u64,
 }
 
-/// Notes an entry. `see` is told whether it is the thread's outermost, and says who saw it.
+/// Notes an entry. `see` is told whether it is the thread's outermost, and returns its `seen`.
 pub(crate) fn enter(
     id: &Id,
     metadata: &'static Metadata<'static>,
@@ -51,7 +52,7 @@ pub(crate) fn enter(
     });
 }
 
-/// Gives `record` the entry that ends, and those around it. Guards may be dropped in any order.
+/// Calls `record` with the entry that ends, and those around it. Guards may be dropped in any order.
 pub(crate) fn exit(id: &Id, record: impl FnOnce(&Entered, &mut [Entered])) {
     let _ = ENTERED.try_with(|entered| {
         let mut entered = entered.borrow_mut();
@@ -86,15 +87,19 @@ impl Paths {
         writer: &mut Writer,
         stacks: &mut Stacks,
         ended: &Entered,
-        around: &mut [Entered],
+        enclosing: &mut [Entered],
         (start, end): (Timestamp, Timestamp),
     ) {
         let duration_ns = end.ns_since(start);
-        if let Some(parent) = around.last_mut() {
+        if let Some(parent) = enclosing.last_mut() {
             parent.nested_ns += duration_ns;
         }
-        let outer = around.iter().filter(|_| around.len() < DEEPEST);
-        let outer = outer.fold(None, |outer, each| Some(self.find(writer, stacks, outer, each)));
+        let mut outer = None;
+        if enclosing.len() < MAX_DEPTH {
+            for span in &*enclosing {
+                outer = Some(self.find(writer, stacks, outer, span));
+            }
+        }
         let position = self.find(writer, stacks, outer, ended);
         let Path { name, scope, stack, .. } = self.all[position];
         if ended.nested_ns > 0 {
@@ -115,7 +120,7 @@ impl Paths {
         if let Some(&position) = self.positions.get(&key) {
             return position;
         }
-        if outer.is_some() && self.all.len() >= MOST_PATHS {
+        if outer.is_some() && self.all.len() >= MAX_PATHS {
             return self.find(writer, stacks, None, span);
         }
         let (outer, name) = (outer.map(|outer| &self.all[outer]), span.metadata.name());

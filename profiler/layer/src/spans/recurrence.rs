@@ -1,4 +1,5 @@
-//! Finds steps in a program that names none: each runs from an outermost span to its return.
+//! Finds steps in a program that names none: each runs from one entry into an outermost span to
+//! the next.
 
 use std::mem;
 
@@ -8,10 +9,10 @@ use tracing::Metadata;
 use tracing::callsite::Identifier;
 use tracing::span::Id;
 
-use super::steps::Count;
+use super::counter::StepCounter;
 
-/// Later spans than these can mark no steps.
-const MOST_SPANS: usize = 256;
+/// Only the first so many outermost spans can mark steps.
+const MAX_SPANS: usize = 256;
 
 #[derive(Default)]
 pub(super) struct Recurrence {
@@ -20,7 +21,7 @@ pub(super) struct Recurrence {
     marker: Option<Marker>,
     /// The latest entry, with its end once it has one.
     latest: Option<(Id, Option<Timestamp>)>,
-    /// The entries in the pass under way, and in the one before it.
+    /// The entries in the current pass, and in the one before it.
     entries: u64,
     entries_before: u64,
 }
@@ -38,7 +39,7 @@ struct Marker {
     position: usize,
     /// How many spans were known at its last entry.
     known: usize,
-    /// A span that came before it and has just returned, with the times of its last two entries.
+    /// A span that came before it and has just been entered again, with the times of its last two entries.
     outer: Option<(usize, (Timestamp, Timestamp))>,
 }
 
@@ -46,26 +47,27 @@ impl Recurrence {
     pub fn enter(
         &mut self,
         writer: &mut Writer,
-        count: &mut Count,
+        counter: &mut StepCounter,
         (id, metadata): (&Id, &'static Metadata<'static>),
         exists: impl Fn(&Id) -> bool,
         time: Timestamp,
     ) {
         if self.latest.replace((id.clone(), None)).is_none() {
-            count.begin(writer, time);
+            counter.begin(writer, time);
         }
-        // The layers of a model keep a span each, all from one line. None is another's return.
+        // The layers of a model keep a span each, all from one line. Entering one does not repeat another.
         let callsite = metadata.callsite();
         let of_line = || self.spans.iter().enumerate().filter(|(_, it)| it.callsite == callsite);
         let same = of_line().find(|(_, it)| it.id == *id);
         match same.or_else(|| of_line().find(|(_, it)| !exists(&it.id))) {
             Some((position, _)) => {
                 let span = &mut self.spans[position];
-                (span.id, span.entries) = (id.clone(), span.entries + 1);
+                span.id = id.clone();
+                span.entries += 1;
                 let before = mem::replace(&mut span.entered, time);
-                self.recur(writer, count, position, (before, time));
+                self.recur(writer, counter, position, (before, time));
             }
-            None if self.spans.len() < MOST_SPANS => {
+            None if self.spans.len() < MAX_SPANS => {
                 self.spans.push(Outermost { callsite, id: id.clone(), entries: 1, entered: time });
             }
             None => {}
@@ -79,16 +81,19 @@ impl Recurrence {
         }
     }
 
-    /// When the pass under way ended, if it has been through as many spans as the one before.
+    /// When the current pass ended, if it has been through as many spans as the one before.
     pub fn end_of_whole_pass(&mut self) -> Option<Timestamp> {
-        self.marker.take().filter(|_| self.entries == self.entries_before)?;
+        self.marker.take()?;
+        if self.entries != self.entries_before {
+            return None;
+        }
         self.latest.as_ref()?.1
     }
 
     fn recur(
         &mut self,
         writer: &mut Writer,
-        count: &mut Count,
+        counter: &mut StepCounter,
         mut position: usize,
         (before, time): (Timestamp, Timestamp),
     ) {
@@ -99,24 +104,25 @@ impl Recurrence {
                 marker.outer = earliest.or(Some((position, (before, time))));
                 return;
             }
-            // The marker goes on after an earlier span's return, so its loop is an inner one.
+            // The marker recurs after an earlier span has recurred, so its loop is an inner one.
             Some(Marker { position: marker, outer: Some((outer, pass)), .. })
                 if *marker == position =>
             {
-                count.restart(writer, StepCause::Loop, *pass);
-                (position, begin) = (*outer, pass.1);
+                counter.restart(writer, StepCause::Loop, *pass);
+                position = *outer;
+                begin = pass.1;
             }
             Some(marker) if marker.position != position => {
-                // A new span has outnumbered the marker since its last entry: that only set up.
-                if position < marker.known || self.spans[position].entries <= count.finished + 1 {
+                // A new span has outnumbered the marker since its last entry, so the marker was only set-up.
+                if position < marker.known || self.spans[position].entries <= counter.finished + 1 {
                     return;
                 }
                 position -= self.spans.drain(..marker.known).len();
-                count.restart(writer, StepCause::Loop, (before, time));
+                counter.restart(writer, StepCause::Loop, (before, time));
             }
-            _ => count.end(writer, StepCause::Loop, time),
+            _ => counter.end(writer, StepCause::Loop, time),
         }
-        count.begin(writer, begin);
+        counter.begin(writer, begin);
         self.marker = Some(Marker { position, known: self.spans.len(), outer: None });
         self.entries_before = mem::take(&mut self.entries);
     }

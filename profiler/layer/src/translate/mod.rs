@@ -5,7 +5,7 @@ mod ops;
 use std::mem;
 use std::sync::Arc;
 
-use dltop_record::{Recorder, Stop, Writer, thread_id};
+use dltop_record::{Examination, OpTraits, Recorder, Stop, Writer, thread_id};
 use dltop_trace::debug::inspection::Operands;
 use dltop_trace::{
     Alloc, DeviceWait, Escape, EscapeKind, FirstUse, Free, Gauges, Heap, Kernel, Load, Mark,
@@ -14,23 +14,20 @@ use dltop_trace::{
 };
 use tracing::Event;
 
-pub(crate) use ops::bare_op;
-
 use crate::backlog::Backlog;
-use crate::fields::{Fields, Subject};
+use crate::fields::{EventKind, Fields};
 use crate::framework::uses_runtime;
-use crate::inspect::Awaited;
 use crate::launches::Launches;
 use crate::spans::{Entered, Paths, Steps};
 use crate::stacks::Stacks;
 
-/// The calls and values that one generation remembers.
-const REMEMBERED: usize = 1 << 18;
+/// How many calls, and how many values, one generation remembers.
+const MAX_REMEMBERED: usize = 1 << 18;
 
 pub(crate) struct Translator {
     recorder: &'static Recorder,
     epoch: u64,
-    /// Those of the event at hand.
+    /// The fields of the current event.
     fields: Fields,
     stacks: Stacks,
     backlog: Backlog,
@@ -41,7 +38,7 @@ pub(crate) struct Translator {
     /// The segment in which the switches were last listed. Each new viewer begins another.
     switches_listed_in: Option<u64>,
     paths: Paths,
-    /// Present until the program uses the runtime. Its spans are its ops for as long.
+    /// Present until the program uses the runtime. Until then its spans are its ops.
     span_steps: Option<Steps>,
     /// When the first step began, if this recording saw that.
     first_step: Option<Timestamp>,
@@ -49,10 +46,17 @@ pub(crate) struct Translator {
     overhead_ns: u64,
 }
 
+/// The event of an op whose tensors are about to be shown.
+pub(crate) struct PendingOp {
+    pub fields: Fields,
+    pub scope: Option<String>,
+    pub start: Timestamp,
+}
+
 #[derive(Clone, Copy)]
 struct Recorded {
     id: OpId,
-    /// A value from before the recording has none.
+    /// Its stack and phase. A value from before the recording has none.
     place: Option<(StackId, Phase)>,
 }
 
@@ -65,8 +69,8 @@ impl Translator {
             stacks: Stacks::new(sources),
             backlog: Backlog::default(),
             launches: Launches::default(),
-            calls: Recent::new(REMEMBERED),
-            values: Recent::new(REMEMBERED),
+            calls: Recent::new(MAX_REMEMBERED),
+            values: Recent::new(MAX_REMEMBERED),
             switches_listed_in: None,
             paths: Paths::default(),
             span_steps: Some(Steps::default()),
@@ -78,16 +82,24 @@ impl Translator {
 
     /// Starts afresh if a new recording has begun, or the program has begun to use the runtime.
     #[inline]
-    pub fn follow(&mut self, writer: &mut Writer) {
+    pub fn follow_epoch(&mut self, writer: &mut Writer) {
         if mem::replace(&mut self.epoch, writer.epoch()) != writer.epoch() {
             self.calls.clear();
             self.values.clear();
-            (self.backlog, self.launches, self.first_step, self.in_step) = Default::default();
-            self.span_steps.iter_mut().for_each(|steps| *steps = Steps::default());
+            self.backlog = Backlog::default();
+            self.launches = Launches::default();
+            self.first_step = None;
+            self.in_step = false;
+            if let Some(steps) = &mut self.span_steps {
+                *steps = Steps::default();
+            }
         }
-        if self.span_steps.take_if(|_| uses_runtime()).is_some() {
+        if self.span_steps.is_some() && uses_runtime() {
+            self.span_steps = None;
             writer.revise_process();
-            self.first_step.into_iter().for_each(|time| self.begin_first_step(writer, time));
+            if let Some(time) = self.first_step {
+                self.begin_first_step(writer, time);
+            }
         }
     }
 
@@ -105,11 +117,11 @@ impl Translator {
         &mut self,
         writer: &mut Writer,
         ended: &Entered,
-        around: &mut [Entered],
+        enclosing: &mut [Entered],
         (start, end): (Timestamp, Timestamp),
     ) {
         if let Some(steps) = &mut self.span_steps {
-            self.paths.write(writer, &mut self.stacks, ended, around, (start, end));
+            self.paths.write(writer, &mut self.stacks, ended, enclosing, (start, end));
             return steps.exit(writer, &ended.id, end);
         }
         let (name, duration_ns) = (writer.name(ended.metadata.name()), end.ns_since(start));
@@ -117,9 +129,11 @@ impl Translator {
         self.emit(writer, Range { name, thread, kind, start, duration_ns });
     }
 
-    /// Writes all that waits, as the program ends.
+    /// Writes the records that are waiting, as the program ends.
     pub fn finish(&mut self, writer: &mut Writer) {
-        self.span_steps.iter_mut().for_each(|steps| steps.finish(writer));
+        if let Some(steps) = &mut self.span_steps {
+            steps.finish(writer);
+        }
         self.flush(writer);
     }
 
@@ -128,15 +142,15 @@ impl Translator {
         self.overhead_ns += duration_ns;
     }
 
-    /// Translates an event that came at `time`. An op whose tensors are to follow is given back.
+    /// Translates an event that came at `time`. An op whose tensors are to follow is returned.
     pub fn event(
         &mut self,
         writer: &mut Writer,
-        subject: Subject,
+        event_kind: EventKind,
         event: &Event<'_>,
         scope: Option<String>,
         time: Timestamp,
-    ) -> Option<Awaited> {
+    ) -> Option<PendingOp> {
         if self.switches_listed_in != Some(writer.generation()) {
             self.list_switches(writer, time);
         }
@@ -144,9 +158,9 @@ impl Translator {
         self.fields.duration_ns = self.recorder.without_pauses(self.fields.duration_ns);
         let start = Timestamp(time.0.saturating_sub(self.fields.duration_ns));
         if self.fields.inspected {
-            return Some(Awaited { fields: mem::take(&mut self.fields), scope, start });
+            return Some(PendingOp { fields: mem::take(&mut self.fields), scope, start });
         }
-        self.translate(writer, subject, scope.as_deref(), (start, time));
+        self.translate(writer, event_kind, scope.as_deref(), (start, time));
         None
     }
 
@@ -154,15 +168,21 @@ impl Translator {
     pub fn examine(
         &mut self,
         writer: &mut Writer,
-        op: Awaited,
+        op: PendingOp,
         operands: &dyn Operands,
     ) -> Option<Stop> {
         self.fields = op.fields;
         // No op is deferred now, and the debugger goes by what has been written.
         self.flush(writer);
         let op = self.op(writer, op.scope.as_deref(), op.start, self.recorder.breaks_at_lines());
-        let mut stop = self.recorder.examine(writer, &op, &[], operands);
-        if let Some(stop) = stop.as_mut().filter(|_| op.forward.is_none()) {
+        let inputs: Vec<_> = op.inputs.iter().map(|input| input.flags).collect();
+        let readings = self.recorder.read_results(op.flags, &inputs, op.outputs.len(), operands);
+        let traits = OpTraits { at_zero: ops::at_zero(&self.fields.name), ..OpTraits::default() };
+        let examination = Examination { op: &op, inner: &[], traits, operands, readings };
+        let mut stop = self.recorder.examine(writer, examination);
+        if op.forward.is_none()
+            && let Some(stop) = &mut stop
+        {
             let whole = self.stacks.whole(writer, &self.fields);
             stop.set_stack(writer, Some(whole));
         }
@@ -173,49 +193,49 @@ impl Translator {
     fn translate(
         &mut self,
         writer: &mut Writer,
-        subject: Subject,
+        event_kind: EventKind,
         scope: Option<&str>,
         (start, time): (Timestamp, Timestamp),
     ) {
         let Fields { block, bytes, duration_ns, signature, origin, .. } = self.fields;
-        if matches!(subject, Subject::Read | Subject::Step) {
+        if matches!(event_kind, EventKind::Read | EventKind::Step) {
             self.claim_launches(writer, None);
         }
         let (fields, thread) = (&self.fields, thread_id());
-        let record: Record = match subject {
-            Subject::Op => {
+        let record: Record = match event_kind {
+            EventKind::Op => {
                 let op = self.op(writer, scope, start, false);
                 return self.push_op(writer, op);
             }
-            Subject::Pass => return self.pass(writer, start),
-            Subject::Step => return self.step(writer, time),
-            Subject::Taken(from) => {
+            EventKind::Pass => return self.pass(writer, start),
+            EventKind::Step => return self.step(writer, time),
+            EventKind::Alloc(from) => {
                 let memory = Alloc { thread, block, bytes, from, time };
                 match fields.owner {
                     Some(owner) => return self.backlog.allocate_for(writer, owner, memory),
                     None => memory.into(),
                 }
             }
-            Subject::Free => {
+            EventKind::Free => {
                 let to = if fields.pooled { Heap::Pool } else { Heap::System };
                 Free { thread, block, bytes, to, time }.into()
             }
-            Subject::Plan => {
+            EventKind::Plan => {
                 Plan { thread, signature, origin: origin.into(), build_ns: duration_ns }.into()
             }
-            Subject::Read => match self.calls.get(fields.serial) {
+            EventKind::Read => match self.calls.get(fields.serial) {
                 Some(call) => Escape { producer: call.id, kind: EscapeKind::Read }.into(),
                 None => return,
             },
-            Subject::Load => {
+            EventKind::Load => {
                 let (resource, stack) =
                     (writer.name(&fields.name), Some(self.stacks.of(writer, fields, true)));
                 let (version, cause, phase) = (signature, origin.into(), fields.phase.into());
                 Load { resource, version, bytes, cause, thread, stack, phase, start, duration_ns }
                     .into()
             }
-            Subject::FirstUse => FirstUse { resource: writer.name(&fields.name) }.into(),
-            Subject::Wait => {
+            EventKind::FirstUse => FirstUse { resource: writer.name(&fields.name) }.into(),
+            EventKind::Wait => {
                 let kind =
                     if fields.workers > 0 { MarkKind::FetchFromWorkers } else { MarkKind::Fetch };
                 let stack = Some(self.stacks.of(writer, fields, false));
@@ -229,8 +249,8 @@ impl Translator {
                 }
                 .into()
             }
-            Subject::Launch => return self.launches.launched(fields.launch, thread),
-            Subject::Kernel => {
+            EventKind::Launch => return self.launches.launched(fields.launch, thread),
+            EventKind::Kernel => {
                 let (name, kind) = (writer.name(&fields.name), origin.into());
                 let start = Timestamp(time.0.saturating_sub(fields.age_ns));
                 let kernel =
@@ -238,14 +258,14 @@ impl Translator {
                 let Some(kernel) = self.launches.ran(fields.launch, kernel) else { return };
                 kernel.into()
             }
-            Subject::Sync => {
+            EventKind::Sync => {
                 DeviceWait { name: writer.name("cuStreamSynchronize"), thread, start, duration_ns }
                     .into()
             }
-            Subject::Switch => {
+            EventKind::Switch => {
                 Switch { name: writer.name(&fields.name), on: fields.on, time }.into()
             }
-            Subject::Metric => {
+            EventKind::Metric => {
                 Metric { name: writer.name(&fields.name), value: fields.value, time }.into()
             }
         };
@@ -261,7 +281,8 @@ impl Translator {
     }
 
     fn begin_step(&mut self, writer: &mut Writer, begin: StepBegin) {
-        (self.in_step, self.overhead_ns) = (true, 0);
+        self.in_step = true;
+        self.overhead_ns = 0;
         writer.emit(begin);
     }
 

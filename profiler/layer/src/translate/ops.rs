@@ -1,23 +1,25 @@
 //! The runtime's ops, with their operands numbered, and its passes.
 
-use dltop_record::{Writer, thread_id};
+use dltop_record::{AtZero, Writer, thread_id};
 use dltop_trace::events::{Operand, Share};
-use dltop_trace::{Input, NameId, Op, OpFlags, OpId, Output, Phase, Recent, Timestamp, ValueId};
+use dltop_trace::{Input, Op, OpFlags, OpId, Output, Phase, Recent, Timestamp, ValueId};
 
 use super::{Recorded, Translator};
+use crate::bare_op::bare_op;
 
 const NO_LINE_TABLES: &str = "The program has no line tables, so a loop in a caller cannot be found. \
                               Put `debug = \"line-tables-only\"` in its Cargo profile.";
 
 impl Translator {
-    /// With `is_whole`, it has its whole stack even if its line has never repeated.
+    /// The op of the current event. With `wants_callers`, it has its whole stack even if its line has
+    /// never repeated.
     #[inline(always)]
     pub(super) fn op(
         &mut self,
         writer: &mut Writer,
         scope: Option<&str>,
         start: Timestamp,
-        is_whole: bool,
+        wants_callers: bool,
     ) -> Op {
         let Self { fields, backlog, calls, values, .. } = self;
         let input = |operand: Operand<&[u8]>| {
@@ -27,8 +29,10 @@ impl Translator {
                 id
             });
             let Operand { output, offset, flags, .. } = operand;
-            let (value, layout) =
-                (number(values, operand.value, producer), backlog.layout(writer, operand.kind)?);
+            let (value, layout) = (
+                value_number(values, operand.value, producer),
+                backlog.layout(writer, operand.kind)?,
+            );
             Some(Input { producer, output: output.into(), value, layout, offset, flags })
         };
         let inputs = Operand::decode(&fields.inputs).filter_map(input).collect();
@@ -38,12 +42,12 @@ impl Translator {
             })
             .collect();
         let id = writer.next_op();
-        let value = number(values, fields.identity, id);
+        let value = value_number(values, fields.identity, id);
         let (flags, phase) = (OpFlags::from_bits_retain(fields.flags), fields.phase.into());
         let forward = fields.forward.and_then(|serial| calls.get(serial).copied());
         let stack = forward.and_then(|call| Some(call.place?.0)).unwrap_or_else(|| {
             let repeats = value != id.as_value() && !flags.contains(OpFlags::VIEW);
-            if is_whole {
+            if wants_callers {
                 return self.stacks.whole(writer, fields);
             }
             let stack = self.stacks.of(writer, fields, repeats);
@@ -70,7 +74,7 @@ impl Translator {
         }
     }
 
-    /// Writes the op of the event at hand.
+    /// Writes the op of the current event.
     #[inline(always)]
     pub(super) fn push_op(&mut self, writer: &mut Writer, op: Op) {
         let id = op.id;
@@ -78,18 +82,20 @@ impl Translator {
         self.claim_launches(writer, Some(id));
     }
 
-    /// Gives `op` what this thread has launched on a GPU since the last one.
+    /// Assigns to `op` what this thread has launched on a GPU since the last one.
     #[inline]
     pub(super) fn claim_launches(&mut self, writer: &mut Writer, op: Option<OpId>) {
         if self.launches.has_unclaimed() {
-            self.launches.claim(thread_id(), op).into_iter().for_each(|it| self.emit(writer, it));
+            for kernel in self.launches.claim(thread_id(), op) {
+                self.emit(writer, kernel);
+            }
         }
     }
 
     /// What a pass did for ops that are written already becomes an op of its own, at their line.
     pub(super) fn pass(&mut self, writer: &mut Writer, start: Timestamp) {
         let duration_ns =
-            self.backlog.settle(writer, &self.fields.ops, start, self.fields.duration_ns);
+            self.backlog.finish_pass(writer, &self.fields.ops, start, self.fields.duration_ns);
         let last = Share::decode(&self.fields.ops).last();
         let last = last.and_then(|share| self.calls.get(share.serial).copied());
         self.claim_launches(writer, last.map(|call| call.id));
@@ -107,30 +113,19 @@ impl Translator {
     }
 }
 
-/// An op of this thread that shows no tensors, and equals no other.
-pub(crate) fn bare_op(writer: &mut Writer, name: NameId, start: Timestamp, duration_ns: u64) -> Op {
-    let id = writer.next_op();
-    Op {
-        id,
-        name,
-        thread: thread_id(),
-        stack: None,
-        scope: None,
-        phase: Phase::Forward,
-        flags: OpFlags::IMPURE,
-        value: id.as_value(),
-        forward: None,
-        inputs: Default::default(),
-        outputs: Default::default(),
-        start,
-        duration_ns,
-    }
-}
-
 /// The number of a value, which is `first`'s own if it is new.
-fn number(values: &mut Recent<u128, ValueId>, identity: u128, first: OpId) -> ValueId {
+fn value_number(values: &mut Recent<u128, ValueId>, identity: u128, first: OpId) -> ValueId {
     values.get(identity).copied().unwrap_or_else(|| {
         values.insert(identity, first.as_value());
         first.as_value()
     })
+}
+
+/// What the runtime's op of this name makes of a zero.
+pub(super) fn at_zero(name: &str) -> AtZero {
+    match name.trim_end_matches('_') {
+        "div" => AtZero::Divides,
+        "recip" | "log" => AtZero::HasPole,
+        _ => AtZero::Finite,
+    }
 }

@@ -10,7 +10,7 @@ import sysconfig
 import threading
 from typing import Any
 
-from . import calibration, methods, schemas
+from . import calibration, events, methods, schemas
 from .native import Library, ProbeError
 
 _started = threading.Lock()
@@ -22,7 +22,7 @@ def announce() -> None:
 
 
 def attach(torch: Any, home: str) -> None:
-    """Makes a program that is under way watchable, by a socket in the folder `home`."""
+    """Makes a program that is already running watchable, by a socket in the folder `home`."""
     library = Library()
     library.call("attach", home)
     start(torch, None)
@@ -47,6 +47,7 @@ def start(torch: Any, started: float | None) -> None:
             "started": started,
         }
         library.call("start", settings)
+        events.connect(library)
         os.register_at_fork(after_in_child=lambda: library.tell("forked"))
     except Exception as error:
         library.call("stand_down", {"framework": framework, "reason": str(error)})

@@ -3,6 +3,7 @@
 Nothing here draws a random number, records a gradient or changes a setting.
 """
 
+import inspect
 import os
 import sys
 from typing import Any
@@ -32,9 +33,12 @@ _DTYPES = {
     "bool": "bool",
 }
 
+# The probe keeps the addresses of these.
+_KEPT_ALIVE: list[object] = []
+
 
 def run(torch: Any, library: Library) -> None:
-    _show_frames(library)
+    _show_frames(torch, library)
 
     def ones(*shape: int, dtype: Any = torch.float32) -> Any:
         return torch.ones(shape, dtype=dtype, device="cpu")
@@ -75,29 +79,32 @@ def run(torch: Any, library: Library) -> None:
         "operands": [left._cdata, right._cdata, result._cdata],
     }
     try:
-        library.call("begin_calibration", samples)
+        library.calibrate("begin_calibration", samples)
         torch.div(left, right, rounding_mode="floor", out=result)
         torch.cat([left, right], -1)
         torch.dropout(left, 0.25, False)
         torch.empty(3, dtype=torch.float32, device="cpu")
     finally:
         torch.UntypedStorage._free_weak_ref(weak)
-        library.call("end_calibration", None)
+        library.calibrate("end_calibration", None)
 
 
-def _show_frames(library: Library) -> None:
+def _show_frames(torch: Any, library: Library) -> None:
     caller = sys._getframe(1)
     code = caller.f_code
+    module_call = inspect.unwrap(torch.nn.Module._wrapped_call_impl).__code__
+    _KEPT_ALIVE.append(module_call)
     frames = {
         "version": sys.version_info[:2],
-        # The innermost frame is that of `Library.call`, whose first local is the library.
+        # The innermost frame is that of `Library._send`, whose first local is the library.
         "receiver": id(library),
         "receiver_class": type(library).__name__,
-        "depth": 2,
+        "depth": 3,
         "code": id(code),
         "file": id(code.co_filename),
         "name": id(code.co_name),
         "first_line": code.co_firstlineno,
         "line": caller.f_lineno,
+        "module_call": id(module_call),
     }
-    library.call("check_frames", frames)
+    library.calibrate("check_frames", frames)

@@ -35,8 +35,10 @@ def watch(torch: Any, library: Library) -> None:
         samples = {
             "functions": {name: id(function) for name, function in functions.items()},
             "tensor_class": id(base),
-            "tensor": [id(tensor), tensor._cdata],
+            "tensor": id(tensor),
+            "tensor_impl": tensor._cdata,
             "file_class": id(io.FileIO),
-            "file": [id(file), file.fileno()],
+            "file": id(file),
+            "descriptor": file.fileno(),
         }
-        library.call("watch_methods", samples)
+        library.calibrate("watch_methods", samples)

@@ -17,12 +17,20 @@ class Library:
         self._request.argtypes = [ctypes.c_char_p, ctypes.c_char_p, ctypes.c_size_t]
         self._request.restype = ctypes.c_bool
 
+    def calibrate(self, name: str, arguments: object) -> None:
+        """A request that carries addresses, each of which must be that of a live object."""
+        self._send(name, arguments)
+
     def call(self, name: str, arguments: object) -> None:
+        """Any other request."""
+        self._send("probe", {name: arguments})
+
+    def tell(self, name: str, arguments: object = None) -> None:
+        """A request whose failure must not reach the program."""
+        with contextlib.suppress(ProbeError):
+            self.call(name, arguments)
+
+    def _send(self, name: str, arguments: object) -> None:
         failure = ctypes.create_string_buffer(512)
         if not self._request(json.dumps({name: arguments}).encode(), failure, len(failure)):
             raise ProbeError(failure.value.decode(errors="replace"))
-
-    def tell(self, name: str) -> None:
-        """A request whose failure must not reach the program."""
-        with contextlib.suppress(ProbeError):
-            self.call(name, None)

@@ -41,7 +41,7 @@ _REPLACING = {
 }
 
 _FILLINGS = ("zeros", "ones", "full")
-_NAMES_BY_NATURE = {
+_NAMES_BY_CATEGORY = {
     "blank": {form.format(name) for name in _FILLINGS for form in ("{}", "{}_like", "new_{}")},
     "concat": {"cat", "concat", "concatenate", "hstack", "vstack"},
     # Besides those that are tagged so.
@@ -50,7 +50,9 @@ _NAMES_BY_NATURE = {
     # Besides those whose result's size is tagged as depending on the data.
     "informative": {"_linalg_check_errors", "_pack_padded_sequence"},
 }
-_NATURES = {f"aten::{name}": nature for nature, names in _NAMES_BY_NATURE.items() for name in names}
+_CATEGORIES = {
+    f"aten::{name}": category for category, names in _NAMES_BY_CATEGORY.items() for name in names
+}
 
 
 def describe_all(torch: Any) -> list[dict[str, object]]:
@@ -90,10 +92,10 @@ def _describe(torch: Any, schema: Any) -> dict[str, object]:
     elif name in _VIEWS:
         op["kind"] = "view"
     if "empty" in name:
-        op["nature"] = "blank"
-    elif name in _NATURES or torch.Tag.pointwise in tags:
-        op["nature"] = _NATURES.get(name, "elementwise")
+        op["category"] = "blank"
+    elif name in _CATEGORIES or torch.Tag.pointwise in tags:
+        op["category"] = _CATEGORIES.get(name, "elementwise")
     # That of `index` does so only with a mask, and then it calls `nonzero`.
     elif torch.Tag.dynamic_output_shape in tags and name != "aten::index":
-        op["nature"] = "informative"
+        op["category"] = "informative"
     return op

@@ -1,4 +1,4 @@
-//! Measures an op's results, and says why any of them is not finite.
+//! Says why an op's result is not finite.
 //!
 //! What an input holds is always read from its bytes. Only whether that has been accounted for is
 //! remembered, so a write that no op shows cannot get an innocent op blamed.
@@ -8,17 +8,11 @@ use dltop_trace::debug::inspection::Operands;
 use dltop_trace::{
     Cause, Measured, Op, OpFlags, OpId, Phase, Recent, Slot, Statistics, TensorFlags,
 };
-use smallvec::SmallVec;
 
-use super::elements::{Elements, Type};
-use super::statistics::statistics;
+use super::readings::Readings;
+use super::traits::{AtZero, OpTraits};
 
-const REMEMBERED: usize = 1 << 16;
-
-/// Ops whose last tensor is a divisor, and others that have no finite result at zero.
-const DIVISIONS: &[&str] =
-    &["div", "divide", "true_divide", "floor_divide", "addcdiv", "remainder", "fmod"];
-const POLES: &[&str] = &["reciprocal", "recip", "rsqrt", "pow", "log", "log2", "log10", "logit"];
+const MAX_REMEMBERED: usize = 1 << 16;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Flaw {
@@ -26,62 +20,65 @@ enum Flaw {
     Inf,
 }
 
+/// What a NaN and an infinity in some memory are to an op that reads it.
+#[derive(Clone, Copy, PartialEq)]
+struct Known {
+    nan: Cause,
+    inf: Cause,
+}
+
+impl Known {
+    const NEITHER: Self = Self { nan: Cause::Absent, inf: Cause::Absent };
+
+    fn of(&mut self, flaw: Flaw) -> &mut Cause {
+        if flaw == Flaw::Nan { &mut self.nan } else { &mut self.inf }
+    }
+}
+
 pub(super) struct Causes {
-    /// For the memory that an op made or wrote: what a NaN and an infinity in it are to a reader.
-    known: Recent<OpId, [Cause; 2]>,
+    /// By the op that made or wrote the memory.
+    known: Recent<OpId, Known>,
     has_any: bool,
     /// Whether a gradient scaler has run an op, so that gradients are meant to overflow at times.
-    pub is_scaled: bool,
-    /// Whether tensors may still be about that were made before anybody looked.
-    pub is_new_here: bool,
-    /// Whether some tensor that may hold a NaN could not be read.
-    pub was_blind: bool,
+    is_scaled: bool,
+    /// Whether tensors may still exist that were made before statistics were taken.
+    pub has_joined_late: bool,
 }
 
 /// An op with a result that is not finite.
 struct Case<'a> {
     op: &'a Op,
-    name: &'a str,
+    traits: OpTraits,
     operands: &'a dyn Operands,
-    /// The floating-point inputs that it read. One that cannot be looked into has no statistics.
+    /// The floating-point inputs that it read. An unreadable one has no statistics.
     inputs: Vec<(u32, Option<Statistics>)>,
     scalars: Vec<Number>,
-    scales: bool,
 }
 
 impl Causes {
-    pub fn new(is_new_here: bool) -> Self {
-        let known = Recent::new(REMEMBERED);
-        Self { known, has_any: false, is_scaled: false, is_new_here, was_blind: false }
+    pub fn new(has_joined_late: bool) -> Self {
+        let known = Recent::new(MAX_REMEMBERED);
+        Self { known, has_any: false, is_scaled: false, has_joined_late }
     }
 
-    /// `None` for an op with no floating-point result. `scales` says that a gradient scaler ran it.
-    pub fn measure(
+    /// `None` for an op with no floating-point result.
+    pub fn explain(
         &mut self,
         op: &Op,
-        name: &str,
-        scales: bool,
+        traits: OpTraits,
         operands: &dyn Operands,
+        Readings { results, inputs, .. }: Readings,
     ) -> Option<Measured> {
-        self.is_scaled |= scales;
+        self.is_scaled |= traits.is_scaler_call;
         if op.flags.contains(OpFlags::VIEW) {
             return None;
         }
-        let mut tensors = SmallVec::new();
-        for slot in super::results(op) {
-            if !matches!(slot, Slot::Output(at) if operands.is_scratch(at))
-                && may_hold_nan(operands, slot)
-            {
-                let statistics = read(operands, slot);
-                self.was_blind |= statistics.is_none();
-                tensors.extend(statistics.map(|statistics| (slot, statistics)));
-            }
-        }
-        let mut measured = Measured { op: op.id, nan: Cause::Absent, inf: Cause::Absent, tensors };
+        let mut measured =
+            Measured { op: op.id, nan: Cause::Absent, inf: Cause::Absent, tensors: results };
         let [has_nan, has_inf] = [Flaw::Nan, Flaw::Inf]
             .map(|flaw| measured.results().any(|result| flaw.count(result) > 0));
         if has_nan || has_inf {
-            let case = Case::new(op, name, scales, operands);
+            let case = Case { op, traits, operands, inputs, scalars: operands.scalars() };
             if has_inf {
                 measured.inf = self.cause(&case, Flaw::Inf, &measured);
             }
@@ -91,13 +88,13 @@ impl Causes {
             let inputs = case.inputs.iter().filter_map(|&(at, it)| Some((Slot::Input(at), it?)));
             measured.tensors.extend(inputs);
         }
-        self.remember(op, [measured.nan, measured.inf]);
+        self.remember(op, &measured);
         (!measured.tensors.is_empty()).then_some(measured)
     }
 
     fn cause(&mut self, case: &Case<'_>, flaw: Flaw, measured: &Measured) -> Cause {
         let cause = self.inherited(case, flaw).unwrap_or_else(|| self.own(case, flaw));
-        let spoils = measured.tensors.iter().any(|(slot, result)| {
+        let reaches_weights = measured.tensors.iter().any(|(slot, result)| {
             let flags = match *slot {
                 Slot::Output(at) => case.op.outputs[at as usize].flags,
                 Slot::Input(at) | Slot::Written(at) => case.op.inputs[at as usize].flags,
@@ -105,19 +102,19 @@ impl Causes {
             flaw.count(result) > 0
                 && flags.contains(TensorFlags::WRITTEN | TensorFlags::REQUIRES_GRAD)
         });
-        if cause == Cause::Scaled && spoils { Cause::Applied } else { cause }
+        if cause == Cause::Scaled && reaches_weights { Cause::Applied } else { cause }
     }
 
-    /// The gravest account of the inputs that have the flaw, if any has.
+    /// The most serious cause among the inputs that have the flaw, if any has.
     fn inherited(&mut self, case: &Case<'_>, flaw: Flaw) -> Option<Cause> {
         let flawed = case.inputs.iter().filter(|(_, it)| it.is_some_and(|it| flaw.count(&it) > 0));
-        let accounts = flawed.map(|&(at, _)| {
+        let causes = flawed.map(|&(at, _)| {
             let producer = case.op.inputs[at as usize].producer;
-            let known = self.known.get(producer).map(|known| known[flaw as usize]);
+            let known = self.known.get(producer).map(|known| *known.of(flaw));
             let cause = known.filter(|cause| *cause != Cause::Absent);
             (cause.unwrap_or_else(|| case.operands.provenance(at)), producer)
         });
-        let (cause, producer) = accounts.min_by_key(|(cause, _)| match cause {
+        let (cause, producer) = causes.min_by_key(|(cause, _)| match cause {
             // A mask's infinities say nothing of those beside them.
             Cause::Scaled if flaw == Flaw::Inf => 0,
             Cause::Passed => 1,
@@ -126,16 +123,16 @@ impl Causes {
             _ => 2,
         })?;
         // Other ranks and compiled code hand over scaled gradients too.
-        let is_gradient = case.op.phase == Phase::Backward || case.name.starts_with("aten::_amp_");
+        let is_gradient = case.op.phase == Phase::Backward || case.traits.reads_gradients;
         if cause == Cause::Unseen && self.is_scaled && is_gradient {
             return Some(Cause::Scaled);
         }
         if cause.is_arrival() {
-            let mut known = self.known.get(producer).map_or([Cause::Absent; 2], |known| *known);
-            known[flaw as usize] = Cause::Passed;
+            let mut known = self.known.get(producer).map_or(Known::NEITHER, |known| *known);
+            *known.of(flaw) = Cause::Passed;
             self.known.insert(producer, known);
         }
-        Some(if cause == Cause::Data && self.is_new_here { Cause::Earlier } else { cause })
+        Some(if cause == Cause::Data && self.has_joined_late { Cause::Earlier } else { cause })
     }
 
     /// Why an op has the flaw, when none of its inputs is seen to.
@@ -159,56 +156,51 @@ impl Causes {
         let infinity = if flaw == Flaw::Nan { self.inherited(case, Flaw::Inf) } else { None };
         match infinity {
             Some(excuse @ (Cause::Scaled | Cause::Uninitialised)) => excuse,
-            _ if case.meets_zero(flaw) => Cause::AtZero,
-            None if case.scales || self.is_scaled && op.phase == Phase::Backward => Cause::Scaled,
+            _ if case.fails_at_zero(flaw) => Cause::AtZero,
+            None if case.traits.is_scaler_call || self.is_scaled && op.phase == Phase::Backward => {
+                Cause::Scaled
+            }
             _ => Cause::Computed,
         }
     }
 
-    fn remember(&mut self, op: &Op, causes: [Cause; 2]) {
-        let mut known = causes.map(|cause| match cause {
+    fn remember(&mut self, op: &Op, measured: &Measured) {
+        let for_readers = |cause| match cause {
             Cause::Absent | Cause::Scaled | Cause::Uninitialised => cause,
             _ => Cause::Passed,
-        });
+        };
+        let mut known = Known { nan: for_readers(measured.nan), inf: for_readers(measured.inf) };
         // A write to a part of some memory leaves the rest as it was.
-        let written = op.inputs.iter().filter(|input| input.flags.contains(TensorFlags::WRITTEN));
-        for input in written.filter(|_| self.has_any) {
-            let before = self.known.get(input.producer).map_or([Cause::Absent; 2], |it| *it);
-            for (now, before) in known.iter_mut().zip(before) {
-                *now = if *now == Cause::Absent { before } else { *now };
+        for input in op.inputs.iter().filter(|input| input.flags.contains(TensorFlags::WRITTEN)) {
+            if self.has_any
+                && let Some(before) = self.known.get(input.producer)
+            {
+                for flaw in [Flaw::Nan, Flaw::Inf] {
+                    if *known.of(flaw) == Cause::Absent {
+                        *known.of(flaw) = *before.of(flaw);
+                    }
+                }
             }
         }
-        if known != [Cause::Absent; 2] {
+        if known != Known::NEITHER {
             self.has_any = true;
             self.known.insert(op.id, known);
         }
     }
 }
 
-impl<'a> Case<'a> {
-    fn new(op: &'a Op, name: &'a str, scales: bool, operands: &'a dyn Operands) -> Self {
-        let read_inputs = op.inputs.iter().zip(0..).filter(|&(input, at)| {
-            !input.flags.contains(TensorFlags::REPLACED) && may_hold_nan(operands, Slot::Input(at))
-        });
-        let inputs =
-            read_inputs.map(|(input, at)| match input.flags.contains(TensorFlags::WRITTEN) {
-                true => (at, operands.before(at)),
-                false => (at, read(operands, Slot::Input(at))),
-            });
-        Self { op, name, operands, inputs: inputs.collect(), scalars: operands.scalars(), scales }
-    }
-
-    fn meets_zero(&self, flaw: Flaw) -> bool {
-        let name = self.name.trim_start_matches("aten::").trim_start_matches("_foreach_");
-        let name = name.trim_end_matches('_');
+impl Case<'_> {
+    fn fails_at_zero(&self, flaw: Flaw) -> bool {
         let has_zeros = |(_, it): &(u32, Option<Statistics>)| it.is_some_and(|it| it.zeros > 0);
-        if DIVISIONS.contains(&name) {
-            let is_zero = |number: &Number| matches!(number, Number::Int(0) | Number::Float(0.0));
-            let divisor =
-                self.inputs.last().filter(|_| self.scalars.is_empty() || self.inputs.len() > 1);
-            return divisor.map_or_else(|| self.scalars.iter().any(is_zero), has_zeros);
+        let is_zero = |number: &Number| matches!(number, Number::Int(0) | Number::Float(0.0));
+        match self.traits.at_zero {
+            AtZero::Finite => false,
+            AtZero::Divides if self.scalars.is_empty() || self.inputs.len() > 1 => {
+                self.inputs.last().is_some_and(has_zeros)
+            }
+            AtZero::Divides => self.scalars.iter().any(is_zero),
+            AtZero::HasPole => flaw == Flaw::Inf && self.inputs.first().is_some_and(has_zeros),
         }
-        flaw == Flaw::Inf && POLES.contains(&name) && self.inputs.first().is_some_and(has_zeros)
     }
 }
 
@@ -216,14 +208,4 @@ impl Flaw {
     fn count(self, statistics: &Statistics) -> u64 {
         if self == Self::Nan { statistics.nans } else { statistics.infs() }
     }
-}
-
-/// A type that is not known here, such as a complex one, may.
-fn may_hold_nan(operands: &dyn Operands, slot: Slot) -> bool {
-    operands.view(slot).is_some_and(|view| Type::named(view.dtype).is_none_or(Type::is_float))
-}
-
-fn read(operands: &dyn Operands, slot: Slot) -> Option<Statistics> {
-    let view = operands.view(slot).filter(|view| Type::named(view.dtype).is_some())?;
-    Some(statistics(&Elements::new(&view, &operands.bytes(slot).ok()?).ok()?))
 }

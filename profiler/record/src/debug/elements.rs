@@ -132,8 +132,8 @@ impl<'a> Elements<'a> {
         &self.bytes[offset(&self.axes, place as usize)..][..self.kind.size()]
     }
 
-    /// Visits the elements in blocks, in any order. An axis that only repeats them is passed over,
-    /// so it gives how many times each counts.
+    /// Visits the elements in blocks, in any order. An axis that only repeats them is skipped,
+    /// so it returns how many times each counts.
     pub fn for_each_block(&self, mut visit: impl FnMut(&[u8])) -> u64 {
         if self.count() == 0 {
             return 1;

@@ -1,12 +1,14 @@
-//! Looks at an op that is about to be written: measures it, and decides whether to stop at it.
+//! Looks at an op that is about to be written: explains any NaN in it, and decides whether to stop at it.
 
 use dltop_trace::debug::inspection::{Operands, View};
 use dltop_trace::debug::{OpFacts, Paused, Reason, StackFrame, Until};
-use dltop_trace::{Location, Measured, NameId, Op, StackId, Statistics};
+use dltop_trace::{Location, Measured, NameId, Op, OpFlags, StackId, Statistics, TensorFlags};
 use smallvec::SmallVec;
 
 use super::causes::Causes;
 use super::elements::{Elements, Type};
+use super::readings::Readings;
+use super::traits::OpTraits;
 use super::{STATISTICS, STEPPING, State, statistics};
 use crate::{Recorder, Writer, lock};
 
@@ -14,23 +16,30 @@ const UNREAD: &str = "Some results could not be read, as they are complex or 8-b
                       over 256 MiB of a GPU, or are on a device that was busy or cannot be read. \
                       A NaN is traced back only as far as those.";
 
-/// Whether an op of this name exchanges tensors with other processes, and may write after its end.
-pub fn is_collective(name: &[u8]) -> bool {
-    let spaces =
-        ["c10d::", "c10d_functional::", "_c10d_functional::", "_c10d_functional_autograd::"];
-    let mut ops = spaces.iter().filter_map(|space| name.strip_prefix(space.as_bytes()));
-    ops.any(|op| op != b"wait_tensor")
+/// An op that is about to be written, with what its source of events knows of it.
+pub struct Examination<'a> {
+    /// Its record.
+    pub op: &'a Op,
+    /// The names of the ops that ran inside it.
+    pub inner: &'a [NameId],
+    /// What its framework says of it.
+    pub traits: OpTraits,
+    /// Its tensors.
+    pub operands: &'a dyn Operands,
+    /// What [`Recorder::read_results`] returned for it.
+    pub readings: Option<Readings>,
 }
 
-/// A stretch in which statistics are wanted without a break.
+/// A period in which statistics are wanted without a gap.
 pub(super) struct Watch {
     causes: Causes,
-    /// The recording, and the lapses before this stretch.
-    key: (u64, u64),
+    /// The recording that it is in, and how many gaps came before it.
+    epoch: u64,
+    statistics_gaps: u64,
     steps_marked_before: u64,
 }
 
-/// The decision to pause at an op, which [`Recorder::hold`] carries out.
+/// The decision to pause at an op, which [`Recorder::pause_at`] carries out.
 pub struct Stop {
     pub(super) op: Op,
     pub(super) paused: Box<Paused>,
@@ -58,18 +67,26 @@ impl Recorder {
         Some(statistics::statistics(&elements))
     }
 
-    /// Writes the statistics of an op, which must be the next one written, if they are wanted. `inner`
-    /// names the ops that ran inside it.
-    pub fn examine(
+    /// Takes the statistics of an op that has just run, if they are wanted. It reads every element, so
+    /// call it before taking the writer. `inputs` and `outputs` are as in the op's record.
+    pub fn read_results(
         &self,
-        writer: &mut Writer,
-        op: &Op,
-        inner: &[NameId],
+        flags: OpFlags,
+        inputs: &[TensorFlags],
+        outputs: usize,
         operands: &dyn Operands,
-    ) -> Option<Stop> {
-        let measured = self.debugger().wants(STATISTICS).then(|| self.watch(writer, op, operands));
-        let measured = measured.flatten();
-        let reason = self.debugger().state().reason_to_stop(writer, op, inner, measured.as_ref());
+    ) -> Option<Readings> {
+        self.debugger().wants(STATISTICS).then(|| Readings::take(flags, inputs, outputs, operands))
+    }
+
+    /// Writes an op's statistics, and decides whether to pause at it. It must be the next op written.
+    pub fn examine(&self, writer: &mut Writer, examination: Examination<'_>) -> Option<Stop> {
+        let Examination { op, inner, traits, operands, readings } = examination;
+        let measured = readings.and_then(|it| self.explain(writer, op, traits, operands, it));
+        let mut state = self.debugger().state();
+        state.is_distributed |= traits.is_collective;
+        let reason = state.reason_to_stop(writer, op, inner, measured.as_ref());
+        drop(state);
         let stop = reason.map(|reason| {
             let paused = Paused {
                 number: 0,
@@ -92,29 +109,36 @@ impl Recorder {
             stop.set_stack(writer, op.stack);
             stop
         });
-        measured.into_iter().for_each(|measured| writer.emit(measured));
+        if let Some(measured) = measured {
+            writer.emit(measured);
+        }
         stop
     }
 
-    fn watch(&self, writer: &mut Writer, op: &Op, operands: &dyn Operands) -> Option<Measured> {
-        let State { lapses, has_seen_all, .. } = *self.debugger().state();
-        let (key, steps_marked) = ((writer.epoch(), lapses), writer.progress.steps_marked);
+    fn explain(
+        &self,
+        writer: &mut Writer,
+        op: &Op,
+        traits: OpTraits,
+        operands: &dyn Operands,
+        readings: Readings,
+    ) -> Option<Measured> {
+        let State { statistics_gaps, has_seen_all, .. } = *self.debugger().state();
+        let (epoch, steps_marked) = (writer.epoch(), writer.progress.steps_marked);
         let mut watch = lock(&self.debugger().watch);
-        watch.take_if(|watch| watch.key != key);
+        watch.take_if(|watch| (watch.epoch, watch.statistics_gaps) != (epoch, statistics_gaps));
         let Watch { causes, steps_marked_before, .. } = watch.get_or_insert_with(|| Watch {
             causes: Causes::new(!has_seen_all),
-            key,
+            epoch,
+            statistics_gaps,
             steps_marked_before: steps_marked,
         });
-        // By the end of a whole step, whatever the program keeps has been read.
-        causes.is_new_here &= steps_marked < *steps_marked_before + 2;
-        let innermost = writer.frames(op.stack).next();
-        let scales = innermost.is_some_and(|at| writer.text(at.file).ends_with("grad_scaler.py"));
-        let measured = causes.measure(op, writer.text(op.name), scales, operands);
-        if std::mem::take(&mut causes.was_blind) {
+        // By the end of a whole step, every tensor that the program keeps has been read.
+        causes.has_joined_late &= steps_marked < *steps_marked_before + 2;
+        if readings.has_unread_result {
             writer.blind_spot(UNREAD);
         }
-        measured
+        causes.explain(op, traits, operands, readings)
     }
 }
 
@@ -127,7 +151,6 @@ impl State {
         measured: Option<&Measured>,
     ) -> Option<Reason> {
         let (name, progress) = (writer.text(op.name), writer.progress);
-        self.is_distributed |= is_collective(name.as_bytes());
         let marked_before = self.steps_marked.replace(progress.steps_marked);
         let asked = match self.until {
             Until::Breakpoint => None,
@@ -150,18 +173,5 @@ impl State {
             ..OpFacts::of(op, measured)
         };
         self.hits.next_op(&facts).cloned().map(Reason::Breakpoint).or(asked)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::is_collective;
-
-    #[test]
-    fn functional_collectives_count_and_their_wait_does_not() {
-        assert!(is_collective(b"c10d::allreduce_"));
-        assert!(is_collective(b"_c10d_functional::all_reduce"));
-        assert!(!is_collective(b"_c10d_functional::wait_tensor"));
-        assert!(!is_collective(b"aten::sum"));
     }
 }

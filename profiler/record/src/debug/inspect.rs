@@ -1,4 +1,4 @@
-//! What a paused thread says of its op's tensors. It only ever reads them.
+//! Answers a debugger's questions about a paused op's tensors. It only ever reads them.
 
 use std::borrow::Cow;
 
@@ -10,7 +10,7 @@ use super::elements::Elements;
 use super::statistics::{histogram, statistics};
 
 /// An optimiser's op may list thousands, which would not fit into a message.
-const MOST_TENSORS: usize = 1024;
+const MAX_TENSORS: usize = 1024;
 
 pub(super) struct Inspection<'a> {
     op: &'a Op,
@@ -25,7 +25,7 @@ impl<'a> Inspection<'a> {
     }
 
     pub fn reports(&mut self, slots: impl Iterator<Item = Slot>) -> Vec<TensorReport> {
-        slots.filter_map(|slot| self.report(slot)).take(MOST_TENSORS).collect()
+        slots.filter_map(|slot| self.report(slot)).take(MAX_TENSORS).collect()
     }
 
     pub fn answer(&mut self, question: &Command) -> Result<Answer, &'static str> {
@@ -104,9 +104,10 @@ fn window(elements: &Elements<'_>, shape: &[u64], part: &Window) -> Result<Answe
         .iter()
         .zip(indices)
         .try_fold(0, |place, (&length, &index)| (index < length).then(|| place * length + index));
-    let matrix = matrix
-        .filter(|_| part.leading.len() <= leading.len())
-        .ok_or("the tensor has no such position")?;
+    let matrix = match matrix {
+        Some(matrix) if part.leading.len() <= leading.len() => matrix,
+        _ => return Err("the tensor has no such position"),
+    };
     let (rows, columns) = (
         part.rows.start..part.rows.end.min(height),
         part.columns.start..part.columns.end.min(width),

@@ -1,14 +1,17 @@
 //! The debugger inside a watched process: what is asked of it, and by whom.
 //!
-//! A source of events calls [`Recorder::examine`] before it writes an op, and [`Recorder::hold`]
-//! once it has let go of the writer. It does neither unless [`Recorder::is_debugging`].
+//! A source of events calls [`Recorder::read_results`] once an op has run, [`Recorder::examine`] just
+//! before it writes the op, and [`Recorder::pause_at`] once it has released the writer. It calls none of
+//! them unless [`Recorder::is_debugging`].
 
 mod causes;
 mod elements;
 mod examine;
 mod inspect;
 mod pause;
+mod readings;
 mod statistics;
+mod traits;
 
 use std::env;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
@@ -17,10 +20,11 @@ use std::sync::{Condvar, Mutex, MutexGuard};
 use dltop_trace::debug::{
     Answer, BREAK_VARIABLE, Breakpoint, Command, Hits, Paused, Until, WATCH_VARIABLE,
 };
-use dltop_trace::{Op, Slot, TensorFlags};
 
 pub use elements::first_element;
-pub use examine::{Stop, is_collective};
+pub use examine::{Examination, Stop};
+pub use readings::Readings;
+pub use traits::{AtZero, OpTraits};
 
 use crate::{Recorder, lock};
 
@@ -38,9 +42,9 @@ pub(crate) struct Debugger {
     /// Taken after the writer, where both are.
     state: Mutex<State>,
     changed: Condvar,
-    /// Locked only while the writer is, and for as long as tensors take to read.
+    /// Locked only while the writer is.
     watch: Mutex<Option<examine::Watch>>,
-    /// Held during the call, so that the last call gives the last change.
+    /// Held during the call, so that the last call reports the last change.
     on_debug: Mutex<Option<Listener>>,
 }
 
@@ -54,14 +58,14 @@ struct State {
     /// Whether the dltop that started the program wants statistics, and how many others do.
     launcher_watches: bool,
     watchers: usize,
-    /// Counts the times that statistics ceased to be wanted.
-    lapses: u64,
+    /// Counts the times that statistics stopped being wanted.
+    statistics_gaps: u64,
     /// Whether they have been wanted since the program's first op.
     has_seen_all: bool,
     is_distributed: bool,
     pauses: u64,
     /// A thread has stopped. It is `paused` once it has looked at its tensors.
-    is_held: bool,
+    is_stopped: bool,
     paused: Option<Box<Paused>>,
     question: Option<Command>,
     answer: Option<Result<Answer, &'static str>>,
@@ -90,7 +94,8 @@ impl Debugger {
     /// With `is_launched`, it starts with what dltop's environment asks for.
     pub fn new(is_launched: bool, on_debug: Option<Listener>) -> Self {
         let debugger = Self { on_debug: Mutex::new(on_debug), ..Self::default() };
-        let setting = |name| env::var(name).ok().filter(|_| is_launched).unwrap_or_default();
+        let setting =
+            |name| if is_launched { env::var(name).unwrap_or_default() } else { String::new() };
         debugger.change(|state| {
             let typed = setting(BREAK_VARIABLE);
             let breakpoints: Vec<_> = typed.lines().filter_map(|line| line.parse().ok()).collect();
@@ -101,7 +106,7 @@ impl Debugger {
         debugger
     }
 
-    /// Whether the caller is now the one debugger.
+    /// Makes the caller the one debugger. Returns `false` if there is another.
     pub fn connect(&self) -> bool {
         !std::mem::replace(&mut self.state().is_connected, true)
     }
@@ -109,7 +114,7 @@ impl Debugger {
     pub fn disconnect(&self) {
         self.change(|state| {
             state.is_connected = false;
-            state.let_go();
+            state.clear_breakpoints();
         });
     }
 
@@ -117,14 +122,16 @@ impl Debugger {
     pub fn recording_ended(&self) {
         self.change(|state| {
             state.launcher_watches = false;
-            state.let_go();
+            state.clear_breakpoints();
         });
     }
 
-    pub fn count_watcher(&self, has_come: bool) {
-        self.change(|state| {
-            state.watchers = if has_come { state.watchers + 1 } else { state.watchers - 1 };
-        });
+    pub fn add_watcher(&self) {
+        self.change(|state| state.watchers += 1);
+    }
+
+    pub fn remove_watcher(&self) {
+        self.change(|state| state.watchers -= 1);
     }
 
     #[inline]
@@ -143,14 +150,17 @@ impl Debugger {
         change(&mut state);
         let (now, before) = (state.wants(), self.wants.swap(state.wants(), Relaxed));
         if before & !now & STATISTICS != 0 {
-            (state.lapses, state.has_seen_all) = (state.lapses + 1, false);
+            state.statistics_gaps += 1;
+            state.has_seen_all = false;
         }
         if now == 0 {
             state.steps_marked = None;
         }
         drop(state);
         self.changed.notify_all();
-        if let Some(on_debug) = on_debug.as_ref().filter(|_| (now ^ before) & OPS != 0) {
+        if (now ^ before) & OPS != 0
+            && let Some(on_debug) = &*on_debug
+        {
             on_debug(now != 0);
         }
     }
@@ -161,7 +171,7 @@ impl State {
         let any = |test: fn(&Breakpoint) -> bool| self.hits.breakpoints().any(test);
         let watches = self.launcher_watches || self.watchers > 0;
         let wants = [
-            (OPS, self.is_held || any(|_| true)),
+            (OPS, self.is_stopped || any(|_| true)),
             (OPS | STATISTICS, watches || any(Breakpoint::needs_statistics)),
             (OPS | STEPPING, self.until != Until::Breakpoint),
             (OPS | LINES, any(|each| matches!(each, Breakpoint::Line { .. }))),
@@ -169,19 +179,13 @@ impl State {
         wants.iter().filter(|(_, holds)| *holds).fold(0, |all, (bits, _)| all | bits)
     }
 
-    fn let_go(&mut self) {
+    fn clear_breakpoints(&mut self) {
         self.hits = Hits::default();
         self.run(Until::Breakpoint);
     }
 
     fn run(&mut self, until: Until) {
-        (self.until, self.paused) = (until, None);
+        self.until = until;
+        self.paused = None;
     }
-}
-
-/// The slots of what an op made or wrote.
-fn results(op: &Op) -> impl Iterator<Item = Slot> {
-    let inputs = op.inputs.iter().zip(0..);
-    let written = inputs.filter(|(input, _)| input.flags.contains(TensorFlags::WRITTEN));
-    (0..op.outputs.len() as u32).map(Slot::Output).chain(written.map(|(_, at)| Slot::Written(at)))
 }

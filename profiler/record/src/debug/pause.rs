@@ -1,4 +1,4 @@
-//! Holds the program's threads, and serves the debugger's commands.
+//! Pauses the program's threads, and serves the debugger's commands.
 //!
 //! The thread that stopped answers the questions about its tensors itself, so that none of them is
 //! borrowed beyond its op. Every other thread waits at the end of its own next op.
@@ -12,6 +12,7 @@ use dltop_trace::debug::inspection::Operands;
 use dltop_trace::debug::{Answer, Command, Reason, Status, Until};
 
 use super::inspect::Inspection;
+use super::readings::result_slots;
 use super::{Debugger, State, Stop};
 use crate::Recorder;
 
@@ -21,25 +22,29 @@ const COLLECTIVES: &str = "This is one rank of a distributed job. The others wai
 impl Recorder {
     /// Waits while another thread is paused, and then pauses this one if `stop` says so. The caller
     /// must not hold the writer.
-    pub fn hold(&self, stop: Option<Stop>, operands: &dyn Operands) {
+    pub fn pause_at(&self, stop: Option<Stop>, operands: &dyn Operands) {
         let debugger = self.debugger();
-        let mut state = debugger.wait(debugger.state(), |state| state.is_held);
+        let mut state = debugger.wait(debugger.state(), |state| state.is_stopped);
         let Some(stop) = stop.filter(|stop| state.still_wants(&stop.paused.reason)) else { return };
-        state.is_held = true;
+        state.is_stopped = true;
         drop(state);
         self.clock().stop();
-        let outcome = panic::catch_unwind(AssertUnwindSafe(|| self.stand(stop, operands)));
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| self.serve_pause(stop, operands)));
         self.clock().restart();
-        debugger.change(|state| (state.is_held, state.paused) = (false, None));
+        debugger.change(|state| {
+            state.is_stopped = false;
+            state.paused = None;
+        });
         if outcome.is_err() {
             self.give_up("an internal error");
         }
     }
 
-    fn stand(&self, Stop { op, mut paused }: Stop, operands: &dyn Operands) {
+    fn serve_pause(&self, Stop { op, mut paused }: Stop, operands: &dyn Operands) {
         let (debugger, mut inspection) = (self.debugger(), Inspection::new(&op, operands));
         paused.inputs = inspection.reports((0..op.inputs.len() as u32).map(Slot::Input));
-        paused.outputs = inspection.reports(super::results(&op));
+        paused.outputs = inspection
+            .reports(result_slots(op.inputs.iter().map(|input| input.flags), op.outputs.len()));
 
         let mut state = debugger.state();
         // The debugger may have left while the tensors were read.
@@ -51,11 +56,13 @@ impl Recorder {
         paused.warning = (has_rank || state.is_distributed).then(|| COLLECTIVES.to_owned());
         state.pauses += 1;
         paused.number = state.pauses;
-        (state.until, state.paused, state.question) = (Until::Breakpoint, Some(paused), None);
+        state.until = Until::Breakpoint;
+        state.paused = Some(paused);
+        state.question = None;
         loop {
             state =
                 debugger.wait(state, |state| state.paused.is_some() && state.question.is_none());
-            let Some(question) = state.question.take().filter(|_| state.paused.is_some()) else {
+            let (Some(question), Some(_)) = (state.question.take(), &state.paused) else {
                 return;
             };
             drop(state);
@@ -67,7 +74,7 @@ impl Recorder {
     }
 
     /// Carries out a command of the one debugger, on the thread of its connection.
-    pub(crate) fn obey(&self, command: Command) -> Result<Answer, &'static str> {
+    pub(crate) fn run_command(&self, command: Command) -> Result<Answer, &'static str> {
         let debugger = self.debugger();
         match command {
             Command::Status => {}
@@ -96,7 +103,8 @@ impl Recorder {
 impl Debugger {
     fn ask(&self, question: Command) -> Result<Answer, &'static str> {
         let mut state = self.state();
-        (state.question, state.answer) = (Some(question), None);
+        state.question = Some(question);
+        state.answer = None;
         self.changed.notify_all();
         let mut state = self.wait(state, |state| state.paused.is_some() && state.answer.is_none());
         state.answer.take().unwrap_or(Err("it is not paused"))

@@ -1,4 +1,4 @@
-//! Sums a tensor up. This is what `--watch nan` costs, so the usual case is one vectorised pass.
+//! Computes a tensor's statistics. This is what `--watch nan` costs, so the usual case is one vectorised pass.
 
 use dltop_trace::Statistics;
 
@@ -34,7 +34,9 @@ pub(super) fn histogram(elements: &Elements<'_>, of: &Statistics) -> Vec<u64> {
         let numbers = bytes.chunks_exact(elements.kind.size()).map(|it| elements.kind.real(it));
         for number in numbers.filter(|number| number.is_finite()) {
             let bin = (((number / 2.0 - low) / width * BINS as f64) as usize).min(BINS - 1);
-            bins.get_mut(bin).into_iter().for_each(|count| *count += 1);
+            if let Some(count) = bins.get_mut(bin) {
+                *count += 1;
+            }
         }
     });
     bins.into_iter().map(|count| count.saturating_mul(repeats)).collect()
@@ -50,13 +52,13 @@ fn add_with_avx2(all: &mut Statistics, kind: Type, bytes: &[u8]) {
 fn add(all: &mut Statistics, kind: Type, bytes: &[u8]) {
     for block in bytes.chunks(BLOCK * kind.size()) {
         let part = match kind {
-            Type::F32 => of_singles(block.as_chunks().0, f32::from_le_bytes),
-            Type::F16 => of_singles(block.as_chunks().0, from_f16),
-            Type::Bf16 => of_singles(block.as_chunks().0, from_bf16),
-            Type::F64 => carefully(block.as_chunks().0, f64::from_le_bytes),
+            Type::F32 => of_f32s(block.as_chunks().0, f32::from_le_bytes),
+            Type::F16 => of_f32s(block.as_chunks().0, from_f16),
+            Type::Bf16 => of_f32s(block.as_chunks().0, from_bf16),
+            Type::F64 => of_any_numbers(block.as_chunks().0, f64::from_le_bytes),
             _ => {
                 let numbers = block.chunks_exact(kind.size()).map(|bytes| kind.real(bytes));
-                carefully(&numbers.collect::<Vec<_>>(), |number| number)
+                of_any_numbers(&numbers.collect::<Vec<_>>(), |number| number)
             }
         };
         merge(all, &part);
@@ -74,9 +76,9 @@ fn in_lanes<T: Copy, const N: usize>(items: &[T], mut visit: impl FnMut(usize, T
     rest.iter().for_each(|&item| visit(0, item));
 }
 
-/// One pass that takes every number to be finite and of a moderate size, and finds out afterwards.
+/// One pass that assumes every number is finite and of a moderate size, and checks that afterwards.
 #[inline(always)]
-fn of_singles<T: Copy>(items: &[T], read: impl Fn(T) -> f32) -> Statistics {
+fn of_f32s<T: Copy>(items: &[T], read: impl Fn(T) -> f32) -> Statistics {
     // Sums around one of the numbers do not cancel when the mean is far greater than the spread.
     let first = read(items[0]);
     let (mut low, mut high, mut zeros) = ([first; LANES], [first; LANES], [0_u32; LANES]);
@@ -94,7 +96,7 @@ fn of_singles<T: Copy>(items: &[T], read: impl Fn(T) -> f32) -> Statistics {
         (low.into_iter().fold(first, f32::min), high.into_iter().fold(first, f32::max));
     let squares_vanish = maximum > minimum && maximum - minimum < 1e-15;
     if !square.is_finite() || squares_vanish {
-        return carefully(items, |item| read(item).into());
+        return of_any_numbers(items, |item| read(item).into());
     }
     let (shift, deviation) = moments(sum, square, items.len() as u64);
     Statistics {
@@ -109,7 +111,7 @@ fn of_singles<T: Copy>(items: &[T], read: impl Fn(T) -> f32) -> Statistics {
 }
 
 #[inline(always)]
-fn carefully<T: Copy>(items: &[T], read: impl Fn(T) -> f64) -> Statistics {
+fn of_any_numbers<T: Copy>(items: &[T], read: impl Fn(T) -> f64) -> Statistics {
     let (mut low, mut high) = ([f64::MAX; 4], [f64::MIN; 4]);
     let [mut zeros, mut nans, mut above, mut below] = [[0_u64; 4]; 4];
     in_lanes::<T, 4>(items, |lane, item| {
@@ -150,7 +152,7 @@ fn unit(minimum: f64, maximum: f64) -> f64 {
     f64::from_bits(greatest.to_bits() & f64::INFINITY.to_bits())
 }
 
-/// The mean and the deviation.
+/// The mean and the standard deviation.
 fn moments(sum: f64, squares: f64, count: u64) -> (f64, f64) {
     let mean = sum / count as f64;
     (mean, (squares / count as f64 - mean * mean).max(0.0).sqrt())

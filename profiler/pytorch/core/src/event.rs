@@ -1,0 +1,78 @@
+//! The seam between following a program and writing its trace.
+//!
+//! An event is plain data. It holds no number from the trace's dictionary and no reference into
+//! torch or Python, so a sink may encode it at once, or copy it and encode it on another thread.
+
+use std::borrow::Cow;
+
+use dltop_trace::{
+    Alloc, Escape, Free, Gauges, InnerOp, Kernel, Load, MarkKind, RangeKind, Skipped, StepBegin,
+    StepEnd, ThreadId, Timestamp,
+};
+
+use crate::op::{Name, TopLevelOp};
+use crate::stack::Stack;
+
+/// The calling thread and the time.
+#[derive(Clone, Copy)]
+pub struct Now {
+    /// The thread.
+    pub thread: ThreadId,
+    /// The time.
+    pub time: Timestamp,
+}
+
+/// Something to be recorded. Each variant becomes the record of its name. Where a record needs the
+/// number of a name or a stack, the sink fills that in from the value beside it.
+#[allow(missing_docs, reason = "the records document their fields")]
+pub enum Event<'a> {
+    Op(&'a TopLevelOp),
+    InnerOp(Name, InnerOp),
+    Kernel(Name, Kernel),
+    Range {
+        name: Cow<'a, str>,
+        thread: ThreadId,
+        kind: RangeKind,
+        start: Timestamp,
+        duration_ns: u64,
+    },
+    Mark {
+        thread: ThreadId,
+        stack: Option<&'static Stack>,
+        kind: MarkKind,
+    },
+    LoopEntry {
+        thread: ThreadId,
+        stack: &'static Stack,
+        line: u32,
+    },
+    StepBegin(StepBegin),
+    StepEnd(Option<&'static Stack>, StepEnd),
+    Skipped(Skipped),
+    Escape(Escape),
+    Alloc(Alloc),
+    Free(Free),
+    Gauges(Gauges),
+    Load {
+        path: &'a str,
+        stack: Option<&'static Stack>,
+        load: &'a Load,
+    },
+    BlindSpot(Cow<'a, str>),
+}
+
+/// Takes events in their order.
+pub trait Sink {
+    /// Takes one.
+    fn push(&mut self, event: Event<'_>);
+
+    /// Names something that cannot be seen, in a sentence for the user.
+    fn blind_spot(&mut self, sentence: &str) {
+        self.push(Event::BlindSpot(sentence.into()));
+    }
+}
+
+const _: () = {
+    const fn can_leave_its_thread<T: Send + Sync>() {}
+    can_leave_its_thread::<Event<'static>>();
+};

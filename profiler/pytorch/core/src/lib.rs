@@ -1,0 +1,36 @@
+//! The PyTorch probe's logic: value lineage, step finding, sampling, and confirmation by bytes.
+//!
+//! This crate knows no address that it could read, and no clock, lock, file or trace writer. The
+//! probe gives it plain data, and it answers with [`Event`]s in a [`Sink`]. [`State`] joins the
+//! parts. Where a decision needs slow work, such as hashing a tensor, the core asks for it and the
+//! caller does it with the lock released.
+
+#![forbid(unsafe_code)]
+
+mod borrowed;
+mod confirm;
+mod event;
+mod lineage;
+mod op;
+mod path;
+mod results;
+mod sampling;
+mod schema;
+mod stack;
+mod state;
+mod steps;
+mod storages;
+mod tensor;
+
+pub use confirm::{Digest, InputDigest, MAX_HASHED_BYTES};
+pub use event::{Event, Now, Sink};
+pub use lineage::{AutogradNode, ForwardOp, Lineage};
+pub use op::{Argument, Constant, Contents, Modes, Name, OpContext, OpResult, TopLevelOp};
+pub use path::{CallPath, Level, Progress};
+pub use sampling::{LoopReading, ONE_OP_IN, StepMarker, Tick, Viewers};
+pub use schema::{Kind, Schema};
+pub use stack::{Description, FrameFlags, IMPORTER, Node, Position, SourceFile, Stack, StackTable};
+pub use state::{Capture, Control, State};
+pub use steps::{Observation, StepBoundary, Steps};
+pub use storages::Storages;
+pub use tensor::{DType, Device, StorageInfo, TensorInfo, TensorMeta, WeakHandle};

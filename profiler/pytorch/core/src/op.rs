@@ -1,0 +1,396 @@
+//! A top-level op as plain data. Each thread reuses one, and fills it in without a lock.
+
+use std::sync::Arc;
+use std::{mem, ptr};
+
+use dltop_trace::{
+    Identity, OpFlags, OpId, Phase, Recipe, Scalar, TensorFlags, ThreadId, Timestamp, ValueId,
+};
+use smallvec::SmallVec;
+
+use crate::confirm::{Digest, InputDigest};
+use crate::schema::{Kind, Schema};
+use crate::stack::{FrameFlags, Stack};
+use crate::tensor::{Device, TensorInfo, TensorMeta};
+
+/// How many of an op's scalar arguments are recorded.
+const MAX_SCALARS: usize = 16;
+
+/// An op's name.
+#[derive(Clone, PartialEq)]
+pub enum Name {
+    /// Built-in ops are numbered from 0, so that a sink can find theirs without hashing the text.
+    BuiltIn(u32, &'static str),
+    /// Any other op.
+    Other(Arc<str>),
+}
+
+impl Name {
+    /// The name itself.
+    pub fn text(&self) -> &str {
+        match self {
+            Self::BuiltIn(_, text) => text,
+            Self::Other(text) => text,
+        }
+    }
+}
+
+/// The settings of a thread that change what an op computes.
+#[derive(Clone, Copy, Default)]
+pub struct Modes {
+    /// Whether autograd records ops.
+    pub grad: bool,
+    /// Whether inference mode is on.
+    pub inference: bool,
+    /// The number of the default dtype.
+    pub default_dtype: i8,
+    /// The dtype that autocast converts to on the CPU, if it is on.
+    pub cpu_autocast: Option<i8>,
+    /// The same on a GPU.
+    pub cuda_autocast: Option<i8>,
+}
+
+/// What a thread is in as it starts an op.
+#[derive(Clone, Copy)]
+pub struct OpContext {
+    /// The thread.
+    pub thread: ThreadId,
+    /// The part of a step.
+    pub phase: Phase,
+    /// Its settings.
+    pub modes: Modes,
+    /// Whether it is in a region of `torch.compile`.
+    pub in_compiled_region: bool,
+    /// Whether it is in the forward pass of a `torch.autograd.Function`.
+    pub in_custom_function: bool,
+    /// Whether forward-mode autograd is on.
+    pub has_tangents: bool,
+    /// The sequence number of the next autograd node that it makes.
+    pub first_node: u64,
+}
+
+/// An argument that is no tensor.
+#[derive(Clone, Copy)]
+pub enum Constant<'a> {
+    /// One that was left out.
+    None,
+    /// A number or a flag.
+    Scalar(Scalar),
+    /// A string.
+    Text(&'a [u8]),
+    /// A device.
+    Device(Device),
+    /// The start of a list of this length. Its items follow.
+    List(usize),
+    /// A generator, a stream, an object: something that cannot be compared.
+    Other,
+}
+
+/// What a storage holds.
+#[derive(Clone, Copy, Default)]
+pub struct Contents {
+    /// The op that made or last wrote it.
+    pub producer: OpId,
+    /// Which of that op's results it is.
+    pub output: u32,
+    /// The computation whose result it equals.
+    pub value: ValueId,
+    pub(crate) value_output: u32,
+    pub(crate) is_doubtful: bool,
+}
+
+/// A tensor argument, as it was before the op ran.
+pub struct Argument {
+    /// The tensor. Lineage removes the `meta` of one that only wraps a Python number.
+    pub tensor: TensorInfo,
+    /// How the op uses it.
+    pub flags: TensorFlags,
+    /// What its storage held.
+    pub contents: Contents,
+    /// The time that autocast spent converting it.
+    pub cast_ns: u64,
+    /// The hash that its producer left. The caller hashes it again, to find an unseen write.
+    pub digest: Option<Digest>,
+    /// Whether code outside torch can write its memory.
+    pub is_shared: bool,
+    /// Whether this is the first op to find that its main memory is shared.
+    pub is_newly_shared: bool,
+    /// Its place in the autograd graph, if the op records a gradient for it.
+    pub(crate) graph_place: Option<ValueId>,
+    /// Its bytes, if it may only wrap a Python number.
+    pub(crate) number: Option<[u8; 16]>,
+    position: u8,
+    scalars_before: u8,
+}
+
+impl Argument {
+    /// Whether the op writes it.
+    #[inline]
+    pub fn is_written(&self) -> bool {
+        self.flags.contains(TensorFlags::WRITTEN)
+    }
+}
+
+/// A tensor that an op returned.
+pub struct OpResult {
+    /// The tensor.
+    pub tensor: TensorInfo,
+    /// The index of the argument whose storage it shares.
+    pub alias_of: Option<usize>,
+    /// Whether it has new memory whose allocation was not seen.
+    pub is_unwatched: bool,
+}
+
+/// An op that no other op called. Its public fields are those of its record, unless they say more.
+pub struct TopLevelOp {
+    /// Its number, once it has ended.
+    pub id: OpId,
+    /// What it computed, once it has ended.
+    pub value: ValueId,
+    /// Its name.
+    pub name: Name,
+    /// Its schema's kind.
+    pub kind: Kind,
+    /// What its thread was in.
+    pub context: OpContext,
+    /// What kind of work it is.
+    pub flags: OpFlags,
+    /// Where it was called. A backward op has the stack of its forward op.
+    pub stack: Option<&'static Stack>,
+    /// The module that it runs in.
+    pub scope: Option<Arc<str>>,
+    /// The op whose gradient it computes.
+    pub forward: Option<OpId>,
+    /// The first accelerator that an argument is on or names.
+    pub device: Option<Device>,
+    /// Whether a tensor is on that device, and not only an argument that names it.
+    pub has_device_tensor: bool,
+    /// When it started.
+    pub start: Timestamp,
+    /// How long it ran.
+    pub duration_ns: u64,
+    /// Its tensor arguments, with lists flattened.
+    pub arguments: Vec<Argument>,
+    /// Its scalar arguments, each with its position.
+    pub scalars: SmallVec<[(u8, Scalar); 4]>,
+    /// The tensors that it returned.
+    pub results: Vec<OpResult>,
+    /// The addresses of the storages that ops inside it wrote.
+    pub inner_writes: Vec<usize>,
+    /// Whether it is to be checked by bytes. The caller then sets `input_digest`, if it can.
+    pub wants_check: bool,
+    /// The hash of its shared arguments. If there is one, the caller sets `result_digest`, if it can.
+    pub input_digest: Option<InputDigest>,
+    /// The hash of its first result.
+    pub result_digest: Option<Digest>,
+    pub(crate) frame_flags: FrameFlags,
+    pub(crate) window: u64,
+    /// `None` if no other call can equal this one.
+    pub(crate) recipe: Option<Recipe>,
+    pub(crate) identity: Option<Identity>,
+}
+
+impl TopLevelOp {
+    /// An op with no arguments yet. It takes over the buffers of the thread's `previous` op.
+    #[inline]
+    pub fn new(
+        name: Name,
+        schema: &Schema,
+        context: OpContext,
+        previous: Option<&mut Self>,
+    ) -> Self {
+        fn reuse<T>(buffer: &mut Vec<T>) -> Vec<T> {
+            buffer.clear();
+            mem::take(buffer)
+        }
+        let (arguments, results, inner_writes) = previous.map_or_else(Default::default, |op| {
+            (reuse(&mut op.arguments), reuse(&mut op.results), reuse(&mut op.inner_writes))
+        });
+        let is_comparable = matches!(context.phase, Phase::Forward | Phase::Input)
+            && !matches!(schema.kind, Kind::Uninitialised | Kind::View)
+            && !context.in_compiled_region;
+        let recipe = is_comparable.then(|| {
+            let Modes { inference, default_dtype, cpu_autocast, cuda_autocast, .. } = context.modes;
+            let [cpu, cuda] = [cpu_autocast, cuda_autocast].map(|dtype| dtype.unwrap_or(-1));
+            let modes = [inference.into(), default_dtype, cpu, cuda].map(|mode| mode as u8);
+            let mut recipe = Recipe::new("");
+            recipe.int(ptr::from_ref(schema).addr() as i64).int(i32::from_ne_bytes(modes).into());
+            recipe
+        });
+        Self {
+            id: OpId::default(),
+            value: ValueId::default(),
+            name,
+            kind: schema.kind,
+            context,
+            flags: schema.flags(),
+            stack: None,
+            scope: None,
+            forward: None,
+            device: None,
+            has_device_tensor: false,
+            start: Timestamp::default(),
+            duration_ns: 0,
+            arguments,
+            scalars: SmallVec::new(),
+            results,
+            inner_writes,
+            wants_check: false,
+            input_digest: None,
+            result_digest: None,
+            frame_flags: FrameFlags::empty(),
+            window: 0,
+            recipe,
+            identity: None,
+        }
+    }
+
+    /// Notes that no other call can equal this one, as when it draws random numbers.
+    #[inline]
+    pub fn set_impure(&mut self) {
+        self.recipe = None;
+        self.identity = None;
+    }
+
+    /// Adds the argument at `position`, or an item of the list there.
+    #[inline]
+    pub fn add_constant(&mut self, position: usize, constant: Constant<'_>) {
+        match constant {
+            Constant::Scalar(scalar) if self.scalars.len() < MAX_SCALARS => {
+                self.scalars.push((position as u8, scalar));
+            }
+            Constant::Device(device) if device.is_accelerator() => {
+                self.device.get_or_insert(device);
+            }
+            Constant::Other => self.set_impure(),
+            _ => {}
+        }
+        let Some(recipe) = &mut self.recipe else { return };
+        match constant {
+            Constant::None => recipe.none(),
+            Constant::Scalar(Scalar::Bool(flag)) => recipe.bool(flag),
+            Constant::Scalar(Scalar::Int(number)) => recipe.int(number),
+            Constant::Scalar(Scalar::Float(number)) => recipe.float(number),
+            Constant::Text(text) => recipe.text(text),
+            Constant::Device(device) => recipe.text(&[device.kind, device.index as u8]),
+            Constant::List(length) => recipe.list(length),
+            Constant::Other => recipe,
+        };
+    }
+
+    /// The same for a tensor. `read` gives its bytes if they are in torch's own main memory, and is
+    /// used only on a tensor of no dimensions.
+    #[inline]
+    pub fn add_tensor<'a>(
+        &mut self,
+        position: usize,
+        tensor: TensorInfo,
+        mut flags: TensorFlags,
+        read: impl FnOnce(&TensorMeta) -> Option<&'a [u8]>,
+    ) {
+        flags.set(TensorFlags::REQUIRES_GRAD, tensor.requires_grad);
+        let mut number = None;
+        if let Some(meta) = &tensor.meta {
+            if let Some(recipe) = &mut self.recipe {
+                recipe.int(meta.dtype.number.into());
+            }
+            if meta.device.is_accelerator() && self.device.is_none() {
+                self.device = Some(meta.device);
+                self.has_device_tensor = true;
+            }
+            if meta.shape.is_empty() && flags.is_empty() {
+                let pad = |bytes: &[u8]| std::array::from_fn(|at| *bytes.get(at).unwrap_or(&0));
+                number = read(meta).map(pad);
+            }
+        } else {
+            self.set_impure();
+        }
+        self.arguments.push(Argument {
+            tensor,
+            flags,
+            contents: Contents::default(),
+            cast_ns: 0,
+            digest: None,
+            is_shared: false,
+            is_newly_shared: false,
+            graph_place: None,
+            number,
+            position: position as u8,
+            scalars_before: self.scalars.len() as u8,
+        });
+    }
+
+    /// Works out the op's identity, once lineage has said what each argument holds.
+    pub fn finish_arguments(&mut self) {
+        // The last goes first, so that no insertion moves the place of another.
+        for argument in self.arguments.iter_mut().rev() {
+            let Some([word @ .., _, _, _, _, _, _, _, _]) = argument.number else { continue };
+            let scalar = match argument.tensor.meta.take().map(|meta| &*meta.dtype.name) {
+                Some("f64") => Scalar::Float(f64::from_ne_bytes(word)),
+                Some("i64") => Scalar::Int(i64::from_ne_bytes(word)),
+                _ => continue,
+            };
+            self.scalars.insert(argument.scalars_before.into(), (argument.position, scalar));
+            self.scalars.truncate(MAX_SCALARS);
+        }
+        if self.arguments.iter().any(|each| each.is_shared || each.contents.is_doubtful) {
+            self.flags |= OpFlags::DOUBTFUL;
+        }
+        let Some(recipe) = &mut self.recipe else { return };
+        for Argument { tensor, contents, graph_place, number, .. } in &self.arguments {
+            if let Some(bytes) = number {
+                recipe.text(bytes);
+            } else if let Some(meta) = &tensor.meta {
+                recipe.int(contents.value.0 as i64).int(contents.value_output.into());
+                recipe.int(graph_place.unwrap_or_default().0 as i64);
+                let lengths = meta.shape.iter().map(|&length| length as i64);
+                recipe.view(meta.offset as i64, lengths.zip(meta.strides.iter().copied()));
+            }
+        }
+        self.identity = Some(recipe.finish());
+    }
+
+    /// Adds a tensor that the op returned.
+    #[inline]
+    pub fn add_result(&mut self, tensor: TensorInfo) {
+        let storage = tensor.storage.address;
+        let shares = |each: &Argument| storage != 0 && each.tensor.storage.address == storage;
+        let alias_of = self.arguments.iter().position(shares);
+        self.results.push(OpResult { tensor, alias_of, is_unwatched: false });
+    }
+
+    /// Works out what the results show of the op: whether it was a view, and what a copy did.
+    pub fn finish_results(&mut self) {
+        // A schema may not declare what the ops inside it write.
+        for argument in &mut self.arguments {
+            let is_tracked = argument.contents.producer != OpId::default();
+            if is_tracked && self.inner_writes.contains(&argument.tensor.storage.address) {
+                argument.flags |= TensorFlags::WRITTEN;
+            }
+        }
+        let is_view = !self.results.is_empty()
+            && self.results.iter().all(|result| result.alias_of.is_some())
+            && !self.arguments.iter().any(Argument::is_written);
+        self.flags.set(OpFlags::VIEW, is_view);
+        if self.results.iter().any(|result| result.tensor.meta.is_none()) {
+            self.set_impure();
+            self.flags |= OpFlags::OPAQUE;
+        } else if self.kind == Kind::Copy
+            && !self.flags.contains(OpFlags::CONCAT)
+            && let Some(source) = self.arguments.first().and_then(|it| it.tensor.meta.as_ref())
+            && let Some(copy) = self.results.first().and_then(|it| it.tensor.meta.as_ref())
+        {
+            if source.device == copy.device {
+                self.flags |= OpFlags::ELEMENTWISE;
+            } else if copy.device.is_cpu() && copy.elements() == 1 {
+                self.flags |= OpFlags::HOST_READ;
+            }
+        }
+    }
+
+    /// The arguments that its record lists as inputs, each with its type.
+    #[inline]
+    pub fn inputs(&self) -> impl Iterator<Item = (&Argument, &TensorMeta)> {
+        self.arguments.iter().filter_map(|each| Some((each, each.tensor.meta.as_ref()?)))
+    }
+}

@@ -1,0 +1,186 @@
+//! Python call stacks, with the loops that each frame is running.
+//!
+//! The table of stacks is bounded and lives as long as the process, so its entries are leaked. That
+//! makes a stack a `Copy` value that any thread can follow without a lock.
+
+use std::hash::{Hash, Hasher};
+use std::ptr;
+use std::sync::Arc;
+
+use dltop_loops::{ForStatement, Loop, Outline};
+use dltop_trace::Owner;
+use foldhash::HashMap;
+
+/// The prefix of the file names of Python's import machinery.
+pub const IMPORTER: &str = "<frozen importlib";
+
+/// Code that is generated at run time can make new stacks without end.
+const MAX_NODES: usize = 1 << 19;
+
+/// The instruction that a frame is at. A freed code object's address may be reused, so the key also
+/// holds some of the object's fields.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct Position {
+    /// The address of the code object.
+    pub code: usize,
+    /// The instruction, in bytes from the start of the code.
+    pub offset: i32,
+    /// `co_firstlineno`.
+    pub first_line: u32,
+    /// The address of `co_filename`.
+    pub file: usize,
+    /// The address of `co_name`.
+    pub name: usize,
+    /// The address of the line table.
+    pub line_table: usize,
+}
+
+/// A [`Position`] as a place in the source.
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+pub struct Description {
+    /// The file, as Python names it.
+    pub file: String,
+    /// The function.
+    pub function: String,
+    /// The line, from 1.
+    pub line: u32,
+    /// The column at which the expression starts, from 1; 0 when unknown.
+    pub column: u32,
+    /// The column just past it; 0 when unknown or on a later line.
+    pub end_column: u32,
+}
+
+/// A source file that has been read and parsed.
+pub struct SourceFile {
+    /// Its path in the trace.
+    pub name: String,
+    /// Its path from torch's folder, or empty if it is not in there.
+    pub path_in_torch: String,
+    /// Whose code it is.
+    pub owner: Owner,
+    /// Its text, if the trace is to carry that.
+    pub text: Option<Arc<str>>,
+    /// Its loops.
+    pub outline: Arc<Outline>,
+    /// The loop that `--step` names, if it is in this file.
+    pub named_loop: Option<Loop>,
+}
+
+/// A call stack: its innermost frame, linked to the callers.
+pub struct Stack {
+    /// Stacks are numbered from 0, in the order of their creation.
+    pub number: u32,
+    /// The rest of the stack.
+    pub caller: Option<&'static Stack>,
+    /// The innermost frame's file.
+    pub file: &'static SourceFile,
+    /// The innermost frame's place in that file.
+    pub place: Description,
+}
+
+impl PartialEq for Stack {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        ptr::eq(self, other)
+    }
+}
+
+impl Eq for Stack {}
+
+impl Hash for Stack {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        self.number.hash(hasher);
+    }
+}
+
+bitflags::bitflags! {
+    /// What a frame, or any of its callers, is doing.
+    #[derive(Clone, Copy, Default)]
+    pub struct FrameFlags: u8 {
+        /// Importing a module or constructing an object.
+        const SETTING_UP = 1;
+        /// Calling an `nn.Module`.
+        const CALLING_A_MODULE = 1 << 1;
+        /// Running under activation checkpointing.
+        const CHECKPOINTING = 1 << 2;
+        /// Calling `backward` or `grad`.
+        const STARTING_BACKWARD = 1 << 3;
+        /// Running in a `try`. Only the innermost frame outside the framework counts.
+        const CATCHING_ERRORS = 1 << 4;
+    }
+}
+
+/// One instruction, as one chain of callers reaches it. Instructions of one expression share a stack.
+pub struct Node {
+    /// The instruction.
+    pub position: Position,
+    /// The stack that ends here.
+    pub stack: &'static Stack,
+    /// Whose code it is.
+    pub owner: Owner,
+    /// What the frames up to here are doing.
+    pub flags: FrameFlags,
+    /// The loops that this frame is running, outermost first.
+    pub(crate) loops: Vec<Loop>,
+    pub(crate) for_statements: Vec<ForStatement>,
+}
+
+/// Every stack that the process has been seen to have.
+#[derive(Default)]
+pub struct StackTable {
+    nodes: HashMap<(Option<u32>, Position), &'static Node>,
+    stacks: HashMap<(Option<u32>, &'static Description), &'static Stack>,
+}
+
+impl StackTable {
+    /// Extends `nodes`, which match the first of `positions`, by as many as are known.
+    pub fn extend(&self, nodes: &mut Vec<&'static Node>, positions: &[Position]) {
+        for &position in &positions[nodes.len()..] {
+            let caller = nodes.last().map(|node| node.stack.number);
+            let Some(node) = self.nodes.get(&(caller, position)) else { return };
+            nodes.push(node);
+        }
+    }
+
+    /// Whether no more nodes may be inserted.
+    pub fn is_full(&self) -> bool {
+        self.nodes.len() >= MAX_NODES
+    }
+
+    /// Adds the node for a frame that `caller` has called, unless another thread has by now.
+    pub fn insert(
+        &mut self,
+        caller: Option<&Node>,
+        position: Position,
+        place: Description,
+        file: &'static SourceFile,
+    ) {
+        let caller_number = caller.map(|node| node.stack.number);
+        if self.nodes.contains_key(&(caller_number, position)) {
+            return;
+        }
+        let at = dltop_loops::Position { line: place.line, column: place.column };
+        let mut flags = caller.map(|node| node.flags).unwrap_or_default();
+        if place.file.starts_with(IMPORTER) || place.function == "__init__" {
+            flags |= FrameFlags::SETTING_UP;
+        }
+        flags |= match (&*file.path_in_torch, &*place.function) {
+            ("/nn/modules/module.py", "_wrapped_call_impl") => FrameFlags::CALLING_A_MODULE,
+            ("/utils/checkpoint.py", _) => FrameFlags::CHECKPOINTING,
+            ("/autograd/__init__.py", _) => FrameFlags::STARTING_BACKWARD,
+            _ => FrameFlags::empty(),
+        };
+        if file.owner != Owner::Framework {
+            flags.set(FrameFlags::CATCHING_ERRORS, file.outline.catches_errors_at(at));
+        }
+        let loops = file.outline.loops_at(at, &place.function);
+        let for_statements = file.outline.for_statements_at(at);
+        let stack = self.stacks.get(&(caller_number, &place)).copied().unwrap_or_else(|| {
+            let (number, caller) = (self.stacks.len() as u32, caller.map(|node| node.stack));
+            Box::leak(Box::new(Stack { number, caller, file, place }))
+        });
+        self.stacks.insert((caller_number, &stack.place), stack);
+        let node = Node { position, stack, owner: file.owner, flags, loops, for_statements };
+        self.nodes.insert((caller_number, position), Box::leak(Box::new(node)));
+    }
+}

@@ -1,0 +1,155 @@
+//! Where a thread is in its Python code, and its way to the shared state.
+//!
+//! Each slow look at the thread or the process is taken here, between two turns of the probe's lock.
+
+use dltop_pytorch_core::{CallPath, Event, Level, LoopReading, Now, Sink, StepBoundary, Tick};
+use dltop_record::thread_id;
+use dltop_trace::Timestamp;
+
+use super::encoder::Encoder;
+use super::gpu;
+use super::process::{Probe, State};
+use crate::sys::WeakStorage;
+use crate::sys::python::FrameBuffer;
+
+#[derive(Default)]
+pub struct Context {
+    /// Where the step finder last saw the thread.
+    pub path: CallPath,
+    /// For a look at the stack that the step finder is not to know of.
+    side_path: CallPath,
+    frames: FrameBuffer,
+    /// The probe's own time on this thread.
+    pub overhead_ns: u64,
+    /// Counts the top-level ops.
+    pub ops_started: u64,
+    /// What was found without the lock, to be written at its next turn.
+    pending: Vec<Event<'static>>,
+    /// To be dropped once nothing is locked or borrowed.
+    pub dead: Vec<WeakStorage>,
+}
+
+impl Context {
+    pub fn new() -> Self {
+        let mut context = Self::default();
+        context.path.thread = thread_id();
+        context
+    }
+
+    pub fn at(&self, time: Timestamp) -> Now {
+        Now { thread: self.path.thread, time }
+    }
+
+    /// Brings `path` up to date: its frames, its loops' passes and its module.
+    pub fn locate(&mut self, probe: &Probe) {
+        let Self { path, pending, .. } = self;
+        probe.host.python.with_frames(&mut self.frames, |frames| {
+            probe.stacks.trace(frames, path, pending);
+            let entry = path.follow_loops(|depth, held| probe.stacks.progress(frames, depth, held));
+            if let Some(entry) = entry {
+                pending.push(entry);
+            }
+            probe.modules.name(frames, path);
+        });
+    }
+
+    /// The thread's frames, with `path` left as it is.
+    pub fn look_aside(&mut self, probe: &Probe) -> &CallPath {
+        probe.host.python.with_frames(&mut self.frames, |frames| {
+            probe.stacks.trace(frames, &mut self.side_path, &mut self.pending);
+        });
+        &self.side_path
+    }
+
+    /// [`Probe::write`], with `path`. A `body` that can leave dead handles must come through here, so
+    /// that they are dropped as this callback ends, and not in one where taking the GIL is unsafe.
+    pub fn write<T>(
+        &mut self,
+        probe: &Probe,
+        body: impl FnOnce(&mut State, &mut Encoder<'_>, &CallPath) -> T,
+    ) -> Option<T> {
+        self.write_between_windows(probe, |state, sink, path| {
+            probe.is_capturing().then(|| body(state, sink, path))
+        })?
+    }
+
+    /// [`Probe::write_between_windows`], with `path`.
+    pub fn write_between_windows<T>(
+        &mut self,
+        probe: &Probe,
+        body: impl FnOnce(&mut State, &mut Encoder<'_>, &CallPath) -> T,
+    ) -> Option<T> {
+        probe.write_between_windows(|state, sink| {
+            if !self.pending.is_empty() {
+                write_all(sink, &mut self.pending);
+            }
+            let result = body(state, sink, &self.path);
+            if !state.dead.is_empty() {
+                self.dead.append(&mut state.dead);
+            }
+            result
+        })
+    }
+
+    /// [`Probe::write`] for work that is no part of an op. The time since `entered` is the probe's own.
+    pub fn write_aside<T>(
+        &mut self,
+        probe: &Probe,
+        entered: Timestamp,
+        body: impl FnOnce(&mut State, &mut Encoder<'_>) -> T,
+    ) -> Option<T> {
+        let spent_ns = probe.recorder.now().ns_since(entered);
+        self.overhead_ns += spent_ns;
+        self.write(probe, |state, sink, path| {
+            state.steps.charge(path.thread, gpu::unhidden(spent_ns));
+            body(state, sink)
+        })
+    }
+
+    /// Writes the boundary of a step that this thread has just found.
+    pub fn mark_steps(&mut self, probe: &Probe, boundary: StepBoundary, time: Timestamp) {
+        let has_extensions = probe.host.extensions.any();
+        let step_loop = match boundary.step_loop {
+            Some(level) if probe.recorder.may_sample() => Some(self.read_loop(probe, level)),
+            _ => None,
+        };
+        let now = self.at(time);
+        self.write_between_windows(probe, |state, sink, _| {
+            state.mark_steps(sink, probe, has_extensions, step_loop, now);
+        });
+    }
+
+    /// Between windows, a range or a sampled op is starting.
+    pub fn tick(&mut self, probe: &Probe, tick: Tick) {
+        let now = self.at(probe.recorder.now());
+        let to_read = probe.write_between_windows(|state, sink| {
+            let level = state.loop_to_read(probe, now);
+            if level.is_none() {
+                state.tick(sink, probe, tick, None, now.time);
+            }
+            level
+        });
+        if let Some(level) = to_read.flatten() {
+            let reading = Some(self.read_loop(probe, level));
+            self.write_between_windows(probe, |state, sink, _| {
+                state.tick(sink, probe, tick, reading, now.time);
+            });
+        }
+    }
+
+    fn read_loop(&mut self, probe: &Probe, level: Level) -> LoopReading {
+        let path = &mut self.side_path;
+        let progress = probe.host.python.with_frames(&mut self.frames, |frames| {
+            probe.stacks.trace(frames, path, &mut self.pending);
+            path.progress(level, |depth, held| probe.stacks.progress(frames, depth, held))
+        });
+        LoopReading { level, progress }
+    }
+}
+
+/// Empties a queue of events into the sink.
+pub fn write_all(sink: &mut Encoder<'_>, events: &mut Vec<Event<'static>>) {
+    for event in events.drain(..) {
+        sink.push(event);
+    }
+}

@@ -1,0 +1,192 @@
+//! What lies behind the seam: gives names, stacks and tensor types their numbers, and writes records.
+//!
+//! It sees only [`Event`]s. For now it runs on the thread that made them, under the probe's lock.
+
+mod file_names;
+mod layouts;
+
+use dltop_pytorch_core::{Event, Name, Sink, Stack, TopLevelOp};
+use dltop_record::Writer;
+use dltop_trace::{
+    Cast, DeviceWait, InnerOp, Input, Kernel, Load, Location, LoopEntry, Mark, NameId, Op, OpFlags,
+    Output, Range, Scalars, StackId, StepEnd, TensorFlags,
+};
+use smallvec::SmallVec;
+
+use file_names::FileNames;
+use layouts::Layouts;
+
+/// The numbers that the writer has given so far.
+#[derive(Default)]
+pub struct Tables {
+    /// By the number of the built-in op.
+    names: Vec<Option<NameId>>,
+    /// By the core's number for the stack.
+    stacks: Vec<Option<StackId>>,
+    layouts: Layouts,
+    file_names: FileNames,
+}
+
+pub struct Encoder<'a> {
+    writer: &'a mut Writer,
+    tables: &'a mut Tables,
+}
+
+impl Sink for Encoder<'_> {
+    // Most callers know the variant, so the match disappears.
+    #[inline(always)]
+    fn push(&mut self, event: Event<'_>) {
+        match event {
+            Event::Op(op) => self.op(op, |_, _| {}),
+            Event::InnerOp(name, op) => {
+                let name = self.name(&name);
+                self.writer.emit(InnerOp { name, ..op });
+            }
+            Event::Kernel(name, kernel) => {
+                let name = self.name(&name);
+                self.writer.emit(Kernel { name, ..kernel });
+            }
+            Event::Range { name, thread, kind, start, duration_ns } => {
+                let name = self.writer.name(&name);
+                self.writer.emit(Range { name, thread, kind, start, duration_ns });
+            }
+            Event::Mark { thread, stack, kind } => {
+                let stack = stack.map(|stack| self.stack(stack));
+                self.writer.emit(Mark { thread, stack, kind });
+            }
+            Event::LoopEntry { thread, stack, line } => {
+                let stack = self.stack(stack);
+                self.writer.emit(LoopEntry { thread, stack, line });
+            }
+            Event::StepEnd(stack, end) => {
+                let stack = stack.map(|stack| self.stack(stack));
+                self.writer.emit(StepEnd { stack, ..end });
+            }
+            Event::Load { path, stack, load } => {
+                if self.tables.file_names.admits(path) {
+                    let (resource, stack) =
+                        (self.writer.name(path), stack.map(|it| self.stack(it)));
+                    self.writer.emit(Load { resource, stack, ..*load });
+                }
+            }
+            Event::StepBegin(begin) => self.writer.emit(begin),
+            Event::Skipped(skipped) => self.writer.emit(skipped),
+            Event::Escape(escape) => self.writer.emit(escape),
+            Event::Alloc(alloc) => self.writer.emit(alloc),
+            Event::Free(free) => self.writer.emit(free),
+            Event::Gauges(gauges) => self.writer.emit(gauges),
+            Event::BlindSpot(sentence) => self.writer.blind_spot(&sentence),
+        }
+    }
+}
+
+impl<'a> Encoder<'a> {
+    pub fn new(writer: &'a mut Writer, tables: &'a mut Tables) -> Self {
+        Self { writer, tables }
+    }
+
+    /// Counts the recordings that have begun.
+    pub fn epoch(&self) -> u64 {
+        self.writer.epoch()
+    }
+
+    pub fn name(&mut self, name: &Name) -> NameId {
+        match name {
+            Name::Other(text) => self.writer.name(text),
+            Name::BuiltIn(number, text) => {
+                *slot(&mut self.tables.names, *number).get_or_insert_with(|| self.writer.name(text))
+            }
+        }
+    }
+
+    /// Writes an op's records. The debugger must see the op's own before it is written, as `examine`.
+    pub fn op(&mut self, op: &TopLevelOp, examine: impl FnOnce(&mut Writer, &Op)) {
+        let TopLevelOp { id, value, flags, forward, start, duration_ns, .. } = *op;
+        let (thread, phase) = (op.context.thread, op.context.phase);
+        let (mut inputs, mut outputs) = (SmallVec::new(), SmallVec::new());
+        for (argument, meta) in op.inputs() {
+            inputs.push(Input {
+                producer: argument.contents.producer,
+                output: argument.contents.output,
+                value: argument.contents.value,
+                layout: self.tables.layouts.of(self.writer, meta),
+                offset: meta.offset,
+                flags: argument.flags,
+            });
+        }
+        for result in &op.results {
+            let Some(meta) = &result.tensor.meta else { continue };
+            let mut flags = TensorFlags::empty();
+            let is_written = result.alias_of.is_some_and(|index| op.arguments[index].is_written());
+            flags.set(TensorFlags::WRITTEN, is_written);
+            flags.set(TensorFlags::REQUIRES_GRAD, result.tensor.requires_grad);
+            outputs.push(Output { layout: self.tables.layouts.of(self.writer, meta), flags });
+        }
+        if !flags.contains(OpFlags::VIEW) {
+            if !op.scalars.is_empty() {
+                self.writer.emit(Scalars { thread, values: SmallVec::from_slice(&op.scalars) });
+            }
+            for ((argument, _), input) in op.inputs().zip(0..).filter(|((it, _), _)| it.cast_ns > 0)
+            {
+                self.writer.emit(Cast { thread, input, duration_ns: argument.cast_ns });
+            }
+        }
+        let name = self.name(&op.name);
+        let record = Op {
+            id,
+            name,
+            thread,
+            stack: op.stack.map(|stack| self.stack(stack)),
+            scope: op.scope.as_deref().map(|scope| self.writer.name(scope)),
+            phase,
+            flags,
+            value,
+            forward,
+            inputs,
+            outputs,
+            start,
+            duration_ns,
+        };
+        examine(self.writer, &record);
+        if op.device.is_some() && flags.contains(OpFlags::HOST_READ) {
+            self.writer.emit(DeviceWait { name, thread, start, duration_ns });
+        }
+        self.writer.emit(record);
+    }
+
+    #[inline]
+    fn stack(&mut self, stack: &'static Stack) -> StackId {
+        slot(&mut self.tables.stacks, stack.number).unwrap_or_else(|| self.define_stack(stack))
+    }
+
+    #[cold]
+    fn define_stack(&mut self, stack: &'static Stack) -> StackId {
+        let frames: Vec<_> = std::iter::successors(Some(stack), |stack| stack.caller).collect();
+        let mut caller = None;
+        for Stack { number, file, place, .. } in frames.into_iter().rev() {
+            caller = Some(*slot(&mut self.tables.stacks, *number).get_or_insert_with(|| {
+                let location = Location {
+                    file: self.writer.name(&file.name),
+                    function: Some(self.writer.name(&place.function)),
+                    line: place.line,
+                    column: place.column,
+                    end_column: place.end_column,
+                    owner: file.owner,
+                };
+                if let Some(text) = &file.text {
+                    self.writer.source(location.file, text.clone());
+                }
+                self.writer.stack(caller, location)
+            }));
+        }
+        caller.unwrap_or_default()
+    }
+}
+
+#[inline]
+fn slot<T: Clone>(table: &mut Vec<Option<T>>, number: u32) -> &mut Option<T> {
+    if table.len() <= number as usize {
+        table.resize(number as usize + 1, None);
+    }
+    &mut table[number as usize]
+}

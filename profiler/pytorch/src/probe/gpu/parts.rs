@@ -1,0 +1,105 @@
+//! Which of the three parts are in use, and what the report says of the others.
+
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use dltop_pytorch_core::{Device, Sink};
+use once_cell::race::OnceBox;
+
+use crate::sys::cuda;
+
+/// `all`, `none`, or a list of the parts to use.
+const VARIABLE: &str = "DLTOP_GPU";
+
+const TIMED: &str = "An op's time on a GPU runs from an event before it to one after it. That takes \
+                     in the device's idle time within the op, and no kernel of compiled code or a graph.";
+const OTHER: &str = "For ops on a device other than an NVIDIA GPU, times are those of the launch \
+                     and not of the kernel, and memory is not counted.";
+const TOO_BUSY: &str = "Some tensors on a GPU were not read, as their stream was busy with other \
+                        work. Their repeats rest on lineage alone.";
+
+pub static TIMES: Part =
+    Part::new("times", "GPU times are those of the launch, and not of the kernel");
+pub static MEMORY: Part = Part::new("memory", "GPU memory is not counted");
+pub static READS: Part =
+    Part::new("reads", "Tensors on a GPU are not read, so their repeats rest on lineage alone");
+
+/// Whether the device had work left when it was last looked at.
+pub static IS_BUSY: AtomicBool = AtomicBool::new(false);
+/// Whether a read has been left out, since it would have had to wait.
+pub static WAS_TOO_BUSY: AtomicBool = AtomicBool::new(false);
+
+/// One of the three things that the probe does on a GPU.
+pub struct Part {
+    name: &'static str,
+    /// What is unknown without it.
+    loss: &'static str,
+    /// Setting it takes no lock, which a forked child could inherit held.
+    blind_spot: OnceBox<String>,
+}
+
+impl Part {
+    const fn new(name: &'static str, loss: &'static str) -> Self {
+        Self { name, loss, blind_spot: OnceBox::new() }
+    }
+
+    pub fn is_on(&self) -> bool {
+        // The probe's installation is the first to come here, and no fork can interrupt that.
+        static WANTED: LazyLock<String> =
+            LazyLock::new(|| std::env::var(VARIABLE).unwrap_or_default());
+        if !WANTED.is_empty()
+            && !WANTED.split(',').any(|word| ["all", self.name].contains(&word.trim()))
+        {
+            self.stand_down(&format_args!("{VARIABLE} leaves out `{}`", self.name));
+        }
+        self.blind_spot.get().is_none()
+    }
+
+    /// Why it has stood down, if it has.
+    pub fn blind_spot(&self) -> Option<&String> {
+        self.blind_spot.get()
+    }
+
+    pub fn stand_down(&self, reason: &dyn std::fmt::Display) {
+        self.blind_spot.get_or_init(|| {
+            format!("{}. That part of the probe has stood down: {reason}.", self.loss).into()
+        });
+    }
+}
+
+/// Says what cannot be known of an op on this device.
+pub fn name_blind_spots(sink: &mut impl Sink, device: Device) {
+    if device.cuda_index().is_none() {
+        return sink.blind_spot(OTHER);
+    }
+    if TIMES.is_on() {
+        sink.blind_spot(TIMED);
+    }
+    if WAS_TOO_BUSY.load(Relaxed) && READS.is_on() {
+        sink.blind_spot(TOO_BUSY);
+    }
+    for part in [&TIMES, &MEMORY, &READS] {
+        if !part.is_on()
+            && let Some(sentence) = part.blind_spot()
+        {
+            sink.blind_spot(sentence);
+        }
+    }
+}
+
+/// Whether ops on a GPU will be timed there, as far as can be said before the first.
+pub fn may_time() -> bool {
+    cuda::has_torch() && TIMES.is_on()
+}
+
+/// What the probe's own time has added to a step. A busy GPU keeps working meanwhile, which hides it.
+#[inline]
+pub fn unhidden(overhead_ns: u64) -> u64 {
+    if IS_BUSY.load(Relaxed) { 0 } else { overhead_ns }
+}
+
+/// A forked child cannot use the GPU that its parent has. It only stores to atomics.
+pub fn forget_the_parent() {
+    IS_BUSY.store(false, Relaxed);
+    cuda::forget_the_parent();
+}

@@ -1,0 +1,118 @@
+//! What the probe does when the program calls a built-in function that no op shows.
+
+use std::ffi::c_int;
+
+use dltop_pytorch_core::{Event, Sink};
+use dltop_trace::{EscapeKind, MarkKind, Role};
+
+use super::host::{HOST, Host};
+use super::process::{PROBE, Probe};
+use super::thread::{Thread, on_thread};
+use super::{lifecycle, ops, workers};
+use crate::sys::Tensor;
+use crate::sys::python::Gil;
+use crate::sys::python::hooks::{Access, Intercepted};
+
+pub fn intercept(call: Intercepted<'_>) {
+    // This is followed even before the probe is installed, as another thread may run meanwhile.
+    if let Intercepted::ForwardMode { is_on } = call {
+        ops::set_forward_mode(is_on);
+    }
+    let Some(host) = HOST.get() else { return };
+    match call {
+        Intercepted::ForwardMode { .. } => {}
+        Intercepted::TensorAccess(tensor, access) => escape(tensor, access),
+        Intercepted::GraphCapture => note_graph(None),
+        Intercepted::GraphReplay => note_graph(Some(MarkKind::GraphReplay)),
+        Intercepted::Exit => lifecycle::finish(),
+        Intercepted::Write => {
+            if let Some(probe) = PROBE.get().filter(|probe| probe.role == Role::PoolWorker) {
+                on_thread(probe, |thread| end_task(probe, thread));
+            }
+        }
+        Intercepted::ModuleCall(gil) => learn_module_path(gil),
+        Intercepted::FileOpened { file, descriptor } => file_opened(host, file, descriptor),
+        Intercepted::FileClose { file } => while_capturing(|probe, thread| {
+            thread.files.close(probe, &mut thread.context, &thread.ranges, file);
+        }),
+        Intercepted::Backward => host.switchboard.enter_backward(),
+        Intercepted::AfterBackward => host.switchboard.leave_backward(),
+    }
+}
+
+fn while_capturing(body: impl FnOnce(&'static Probe, &mut Thread)) {
+    if let Some(probe) = PROBE.get().filter(|probe| probe.is_capturing()) {
+        on_thread(probe, |thread| body(probe, thread));
+    }
+}
+
+fn escape(tensor: Tensor<'_>, access: Access) {
+    let kind = match access {
+        Access::Export => EscapeKind::Exported,
+        Access::Read | Access::Storage => EscapeKind::Read,
+        Access::Overwrite => EscapeKind::Overwritten,
+    };
+    let may_write_later = matches!(access, Access::Export | Access::Storage);
+    while_capturing(|probe, thread| {
+        thread.context.write(probe, |state, sink, path| {
+            if let Some(storage) = tensor.storage() {
+                let weak = || storage.downgrade();
+                state.lineage.storages.escape(sink, storage.info(), weak, kind, may_write_later);
+            }
+            if access == Access::Overwrite {
+                state.mark_unseen_reads(sink, path.thread);
+            }
+        });
+    });
+}
+
+fn note_graph(mark: Option<MarkKind>) {
+    while_capturing(|probe, thread| {
+        thread.context.write(probe, |state, sink, path| {
+            state.note_graph(sink, path.thread);
+            if let Some(kind) = mark {
+                sink.push(Event::Mark { thread: path.thread, stack: None, kind });
+            }
+        });
+    });
+}
+
+fn learn_module_path(gil: Gil<'_>) {
+    if PROBE.get().is_some_and(|probe| probe.modules.wants_call()) {
+        while_capturing(|probe, thread| {
+            let entered = probe.recorder.now();
+            probe.host.with_frames(|frames| probe.modules.learn(frames, gil));
+            thread.context.write_aside(probe, entered, |_, _| ());
+        });
+    }
+}
+
+fn file_opened(host: &Host, file: usize, descriptor: c_int) {
+    if host.with_frames(|frames| frames.is_importing()) {
+        host.sources.note_import(descriptor);
+        return while_capturing(|_, thread| thread.files.forget(file));
+    }
+    lifecycle::start_for_a_file(host);
+    while_capturing(|probe, thread| {
+        thread.files.open(probe, &mut thread.context, file, descriptor);
+    });
+}
+
+/// A pool's worker is about to write to a pipe. If that is a task's result, the pool may kill the
+/// worker as soon as it has it, so the task's last step is ended and its events are written first.
+fn end_task(probe: &Probe, thread: &mut Thread) {
+    let (host, context) = (probe.host, &mut thread.context);
+    if context.ops_started == thread.ops_at_last_task
+        || !host.with_frames(|frames| workers::is_in_main_loop(frames, &host.sources))
+    {
+        return;
+    }
+    thread.ops_at_last_task = context.ops_started;
+    let has_extensions = host.extensions.any();
+    context.write_between_windows(probe, |state, sink, path| {
+        state.steps.finish_loop();
+        state.mark_steps(sink, probe, has_extensions, None, probe.now());
+        sink.push(Event::Mark { thread: path.thread, stack: None, kind: MarkKind::TaskDone });
+    });
+    probe.recorder.flush_and_wait();
+}

@@ -1,0 +1,113 @@
+//! The recording of one process, and the lock around what its threads share.
+
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Mutex;
+
+use dltop_pytorch_core::{self as core, Capture, Control, Now, Steps, Viewers};
+use dltop_record::{Recorder, thread_id};
+use dltop_trace::Role;
+
+use super::blocks::Blocks;
+use super::encoder::{Encoder, Tables};
+use super::host::Host;
+use super::lock::lock;
+use super::modules::Modules;
+use super::stacks::Stacks;
+use super::switchboard::Mode;
+use crate::sys::WeakStorage;
+use crate::sys::os::Leaked;
+
+pub type State = core::State<WeakStorage>;
+
+/// Empty until this process's first op, and again in a forked child.
+pub static PROBE: Leaked<Probe> = Leaked::empty();
+
+pub struct Probe {
+    pub host: &'static Host,
+    pub role: Role,
+    pub recorder: Recorder,
+    pub stacks: Stacks,
+    pub modules: Modules,
+    pub blocks: Blocks,
+    /// Locked only while the recorder's writer is. Together they are "the probe's lock".
+    shared: Mutex<Shared>,
+}
+
+struct Shared {
+    /// The recording that `state` has been following.
+    epoch: u64,
+    state: State,
+    tables: Tables,
+}
+
+impl Probe {
+    pub fn new(host: &'static Host, role: Role, recorder: Recorder) -> Self {
+        let finds_steps = role != Role::Worker;
+        let state = State::new(Steps::new(finds_steps, host.sources.named_step.is_some()));
+        let epoch = u64::from(recorder.is_recording());
+        Self {
+            host,
+            role,
+            recorder,
+            stacks: Stacks::new(&host.sources, finds_steps),
+            modules: Modules::default(),
+            blocks: Blocks::default(),
+            shared: Mutex::new(Shared { epoch, state, tables: Tables::default() }),
+        }
+    }
+
+    pub fn now(&self) -> Now {
+        Now { thread: thread_id(), time: self.recorder.now() }
+    }
+
+    /// Whether somebody watches, and this is no pause between windows.
+    pub fn is_capturing(&self) -> bool {
+        self.host.switchboard.is(Mode::Capturing) && self.recorder.is_recording()
+    }
+
+    /// Runs `body` under the probe's lock, while capturing. Every thread's ops wait for it, so it
+    /// must not read a file, hash a tensor, wait for a device or call Python.
+    pub fn write<T>(&self, body: impl FnOnce(&mut State, &mut Encoder<'_>) -> T) -> Option<T> {
+        self.write_between_windows(|state, sink| self.is_capturing().then(|| body(state, sink)))?
+    }
+
+    /// The same, whenever somebody watches.
+    pub fn write_between_windows<T>(
+        &self,
+        body: impl FnOnce(&mut State, &mut Encoder<'_>) -> T,
+    ) -> Option<T> {
+        self.recorder.write(|writer| {
+            let Shared { epoch, state, tables } = &mut *lock(&self.shared);
+            if *epoch != writer.epoch() {
+                *epoch = writer.epoch();
+                state.begin_recording();
+                self.blocks.forget_all();
+            }
+            body(state, &mut Encoder::new(writer, tables))
+        })
+    }
+
+    /// Runs `body`. A panic in it ends the recording, and never reaches torch.
+    pub fn guarded(&self, body: impl FnOnce()) {
+        if panic::catch_unwind(AssertUnwindSafe(body)).is_err() {
+            self.recorder.give_up("an internal error");
+        }
+    }
+}
+
+impl Control for Probe {
+    fn viewers(&self) -> Viewers {
+        Viewers {
+            joined: self.recorder.viewers_joined(),
+            allow_sampling: self.recorder.may_sample(),
+        }
+    }
+
+    fn allocated_bytes(&self) -> u64 {
+        self.blocks.live_bytes()
+    }
+
+    fn capture(&self, capture: Capture) {
+        self.host.switchboard.capture(capture);
+    }
+}

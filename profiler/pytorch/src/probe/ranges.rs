@@ -1,0 +1,224 @@
+//! Ranges: the optimiser's step, the wait for a batch, backward nodes, and what users name.
+
+use dltop_pytorch_core::{Event, ForwardOp, Observation, Sink, StepMarker};
+use dltop_trace::torch_ranges::TorchRange;
+use dltop_trace::{Escape, EscapeKind, MarkKind, Phase, RangeKind, Timestamp};
+
+use super::context::Context;
+use super::gpu;
+use super::process::Probe;
+use crate::sys::torch::{Ending, Scope, Starting};
+
+/// A range that ends on another thread is never seen to end here, so the oldest are dropped.
+const MAX_OPEN: usize = 256;
+
+const COMPILED: &str = "Regions compiled by torch.compile hide their kernels: no waste inside \
+                        them is found, and repeats outside them count only if their bytes agree.";
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Named,
+    OptimizerStep,
+    ZeroGrad,
+    Input,
+    Compiled,
+    /// The forward pass of a `torch.autograd.Function`, which hides its gradients' graph.
+    CustomFunction,
+    /// With the op that made the node.
+    BackwardNode(Option<ForwardOp>),
+}
+
+impl Role {
+    /// `None` for a range that is not recorded.
+    pub fn of(name: &[u8], scope: Scope) -> Option<Self> {
+        // A node's own range, inside the engine's, says the same.
+        if name.starts_with(b"autograd::engine::") || name.starts_with(b"TorchDynamo Cache Lookup")
+        {
+            return None;
+        }
+        Some(match (TorchRange::named(name), scope) {
+            (Some(TorchRange::OptimizerStep), _) => Self::OptimizerStep,
+            (Some(TorchRange::ZeroGrad), _) => Self::ZeroGrad,
+            (Some(TorchRange::Fetch { .. }), _) => Self::Input,
+            (Some(TorchRange::Compiled), _) => Self::Compiled,
+            (None, Scope::Function) => Self::CustomFunction,
+            (None, _) => Self::Named,
+        })
+    }
+
+    pub fn step_marker(self) -> Option<StepMarker> {
+        match self {
+            Self::OptimizerStep => Some(StepMarker::OptimizerStep),
+            Self::Input => Some(StepMarker::Batch),
+            _ => None,
+        }
+    }
+}
+
+struct OpenRange {
+    record: usize,
+    role: Role,
+    start: Timestamp,
+    /// The thread's counters at its start.
+    overhead_before: u64,
+    ops_before: u64,
+}
+
+/// The ranges that a thread is in.
+#[derive(Default)]
+pub struct OpenRanges {
+    open: Vec<OpenRange>,
+    /// The backward pass that this thread was last seen in.
+    last_backward: Option<i32>,
+}
+
+impl OpenRanges {
+    pub fn has(&self, role: Role) -> bool {
+        self.open.iter().any(|range| range.role == role)
+    }
+
+    /// The op that made the innermost backward node.
+    pub fn forward(&self) -> Option<ForwardOp> {
+        self.open.iter().rev().find_map(|range| match range.role {
+            Role::BackwardNode(forward) => Some(forward),
+            _ => None,
+        })?
+    }
+
+    /// The phase of an op that starts now.
+    pub fn phase(&self, in_backward: bool, records_gradients: bool) -> Phase {
+        if in_backward {
+            Phase::Backward
+        } else if self.has(Role::ZeroGrad) || self.has(Role::OptimizerStep) && !records_gradients {
+            // With gradients on, it is the closure that the optimiser was given.
+            Phase::Optimizer
+        } else if self.has(Role::Input) {
+            Phase::Input
+        } else {
+            Phase::Forward
+        }
+    }
+
+    pub fn start(
+        &mut self,
+        probe: &Probe,
+        context: &mut Context,
+        call: &Starting<'_>,
+        scope: Scope,
+    ) {
+        let Some(role) = Role::of(call.name(), scope) else { return };
+        match role {
+            Role::OptimizerStep => observe(probe, context, Observation::OptimizerStep, role, None),
+            Role::ZeroGrad => observe(probe, context, Observation::Other, role, None),
+            Role::Input => {
+                let mark = match TorchRange::named(call.name()) {
+                    Some(TorchRange::Fetch { from_workers: true }) => MarkKind::FetchFromWorkers,
+                    _ => MarkKind::Fetch,
+                };
+                observe(probe, context, Observation::Other, role, Some(mark));
+            }
+            Role::Compiled => {
+                probe.write(|state, sink| {
+                    state.lineage.has_unseen_writers = true;
+                    sink.blind_spot(COMPILED);
+                });
+                if probe.host.torch.functions.backward_pass().is_none() {
+                    observe(probe, context, Observation::CompiledCall, role, None);
+                }
+            }
+            _ => {}
+        }
+        self.open(probe, context, call, role);
+    }
+
+    pub fn start_node(&mut self, probe: &Probe, context: &mut Context, call: &Starting<'_>) {
+        let pass = probe.host.torch.functions.backward_pass();
+        if self.last_backward != pass {
+            self.last_backward = pass;
+            let role = Role::BackwardNode(None);
+            observe(probe, context, Observation::Backward, role, Some(MarkKind::Backward));
+        }
+        let forward = probe.write(|state, _| state.lineage.run_node(call.node(), pass));
+        self.open(probe, context, call, Role::BackwardNode(forward.flatten()));
+    }
+
+    pub fn end(&mut self, probe: &Probe, context: &mut Context, call: &Ending<'_>) {
+        let Some(at) = self.open.iter().rposition(|range| range.record == call.address()) else {
+            return;
+        };
+        let OpenRange { role, start, overhead_before, ops_before, .. } = self.open.remove(at);
+        let now = context.at(probe.recorder.now());
+        let duration_ns =
+            now.time.ns_since(start).saturating_sub(context.overhead_ns - overhead_before);
+        let kind = match role {
+            Role::OptimizerStep | Role::ZeroGrad => RangeKind::Optimizer,
+            // A loader that draws on another waits only once.
+            Role::Input if !self.has(Role::Input) => RangeKind::Input,
+            Role::Compiled => RangeKind::Compiled,
+            Role::BackwardNode(_) => RangeKind::BackwardNode,
+            _ => RangeKind::Named,
+        };
+        let name = String::from_utf8_lossy(call.name());
+        let ends_update = role == Role::OptimizerStep && !self.has(Role::OptimizerStep);
+        let boundary = probe.write(|state, sink| {
+            sink.push(Event::Range { name, thread: now.thread, kind, start, duration_ns });
+            state.steps.active_until(now, 0);
+            // This node ran no op that would show that its forward op was needed.
+            if let Role::BackwardNode(Some(forward)) = role
+                && context.ops_started == ops_before
+            {
+                sink.push(Event::Escape(Escape { producer: forward.id, kind: EscapeKind::Read }));
+            }
+            if ends_update { state.steps.optimizer_ended(now) } else { None }
+        });
+        if let Some(boundary) = boundary.flatten() {
+            context.mark_steps(probe, boundary, now.time);
+        }
+    }
+
+    fn open(&mut self, probe: &Probe, context: &Context, call: &Starting<'_>, role: Role) {
+        self.open.retain(|range| range.record != call.address());
+        if self.open.len() == MAX_OPEN {
+            self.open.remove(0);
+        }
+        self.open.push(OpenRange {
+            record: call.address(),
+            role,
+            start: probe.recorder.now(),
+            overhead_before: context.overhead_ns,
+            ops_before: context.ops_started,
+        });
+    }
+}
+
+/// Tells the step finder and the sampler where this thread is, and the trace too if there is a `mark`.
+fn observe(
+    probe: &Probe,
+    context: &mut Context,
+    observation: Observation<'_>,
+    role: Role,
+    mark: Option<MarkKind>,
+) {
+    let now = context.at(probe.recorder.now());
+    context.locate(probe);
+    let observed =
+        context.write(probe, |state, _, path| state.steps.observe(path, observation, now.time));
+    let Some(boundary) = observed else { return };
+    if let Some(boundary) = boundary {
+        context.mark_steps(probe, boundary, now.time);
+    }
+    let in_backward = probe.host.torch.functions.backward_pass().is_some();
+    let spent_ns = probe.recorder.now().ns_since(now.time);
+    context.overhead_ns += spent_ns;
+    // That boundary may have ended the window.
+    context.write_between_windows(probe, |state, sink, path| {
+        if let Some(marker) = role.step_marker() {
+            state.step_marker(sink, marker, in_backward, now.time);
+        }
+        if let Some(kind) = mark {
+            let stack = path.stack().or(state.backward_call);
+            sink.push(Event::Mark { thread: now.thread, stack, kind });
+        }
+        state.steps.active_until(now, gpu::unhidden(spent_ns));
+    });
+}

@@ -1,0 +1,146 @@
+//! The owner, the text and the loops of the files that the program runs. A forked child inherits them.
+
+use std::env;
+use std::ffi::c_int;
+use std::fs::{self, Metadata};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, SystemTime};
+
+use dltop_loops::{Outline, Position};
+use dltop_pytorch_core::SourceFile;
+use dltop_record::read_source;
+use dltop_trace::Owner;
+use dltop_trace::control::STEP_VARIABLE;
+use foldhash::{HashMap, HashSet};
+
+use super::lock::{assert_unlocked, lock};
+
+/// File times are coarser than the clock.
+const SLACK: Duration = Duration::from_millis(20);
+const MAX_IMPORTED: usize = 1 << 16;
+
+/// A file's device, inode and time of modification.
+type Version = (u64, u64, i64, i64);
+
+#[derive(Default)]
+pub struct Cache {
+    /// The files that were written after the start, and imported after that.
+    imported: HashSet<Version>,
+    /// By their texts, since parsing is slow.
+    outlines: HashMap<Arc<str>, Arc<Outline>>,
+}
+
+pub struct Sources {
+    torch_folder: String,
+    /// The folders of the standard library and of the probe.
+    framework_folders: Vec<String>,
+    /// A file that is newer may differ from the code that runs.
+    started: SystemTime,
+    /// The file and the line of `--step`.
+    pub named_step: Option<(String, u32)>,
+    cache: Mutex<Cache>,
+}
+
+impl Sources {
+    /// `started` is when Python started, in seconds since 1970, if the probe was there to see it.
+    pub fn new(torch_folder: String, framework_folders: Vec<String>, started: Option<f64>) -> Self {
+        let started = match started.and_then(|it| Duration::try_from_secs_f64(it).ok()) {
+            Some(since_1970) => SystemTime::UNIX_EPOCH + since_1970,
+            None => SystemTime::now() - age_of_process().unwrap_or_default(),
+        };
+        let named_step = env::var(STEP_VARIABLE).ok().and_then(|setting| {
+            let (file, line) = setting.rsplit_once(':')?;
+            Some((file.to_owned(), line.parse().ok()?))
+        });
+        let started = started + SLACK;
+        Self { torch_folder, framework_folders, started, named_step, cache: Mutex::default() }
+    }
+
+    pub fn owner(&self, path: &str) -> Owner {
+        let is_in = |folder: &String| Path::new(path).starts_with(folder);
+        let is_generated = path.starts_with("<frozen ")
+            || path.starts_with("<eval_with_key>")
+            || path.contains("/torchinductor_");
+        if is_generated || is_in(&self.torch_folder) {
+            Owner::Framework
+        } else if path.contains("/site-packages/") || path.contains("/dist-packages/") {
+            Owner::Library
+        } else if self.framework_folders.iter().any(is_in) {
+            Owner::Framework
+        } else {
+            Owner::User
+        }
+    }
+
+    /// Notes a file that an import has opened, whose present text is what will run.
+    pub fn note_import(&self, descriptor: c_int) {
+        if let Ok(file) = fs::metadata(format!("/proc/self/fd/{descriptor}"))
+            && file.modified().is_ok_and(|time| time > self.started)
+        {
+            let imported = &mut self.lock().imported;
+            if imported.len() < MAX_IMPORTED {
+                imported.insert(version(&file));
+            }
+        }
+    }
+
+    /// Reads and parses a file, so no lock may be held. The framework's are read only for `finds_steps`.
+    pub fn load(&self, path: &str, finds_steps: bool) -> SourceFile {
+        assert_unlocked();
+        let is_indirect = path.contains("/../") || path.contains("/./");
+        let direct = if is_indirect { fs::canonicalize(path).ok() } else { None };
+        let direct = direct.as_deref().unwrap_or(path.as_ref());
+        let owner = self.owner(path);
+        // Torch's containers loop over layers, which must not be taken for a loop of the user's.
+        let is_container =
+            path.ends_with("/modules/container.py") || path.ends_with("/modules/transformer.py");
+        let is_in_trace = owner != Owner::Framework || is_container;
+        let text = if is_in_trace || finds_steps { self.text(path) } else { None };
+        let outline = text.as_ref().map(|text| self.outline(path, text)).unwrap_or_default();
+        let named_step = self.named_step.as_ref().filter(|(file, _)| direct.ends_with(file));
+        SourceFile {
+            name: direct.to_string_lossy().into_owned(),
+            path_in_torch: path.strip_prefix(&self.torch_folder).unwrap_or_default().to_owned(),
+            owner,
+            text: if is_in_trace { text } else { None },
+            named_loop: named_step
+                .and_then(|&(_, line)| outline.loops_at(Position { line, column: 0 }, "").pop()),
+            outline,
+        }
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, Cache> {
+        lock(&self.cache)
+    }
+
+    /// The text of a file, unless it cannot be read or has changed since Python read it.
+    fn text(&self, path: &str) -> Option<Arc<str>> {
+        let file = fs::metadata(path).ok()?;
+        let is_as_imported = self.lock().imported.contains(&version(&file));
+        read_source(path.as_ref(), (!is_as_imported).then_some(self.started))
+    }
+
+    fn outline(&self, path: &str, text: &Arc<str>) -> Arc<Outline> {
+        if let Some(known) = self.lock().outlines.get(text) {
+            return known.clone();
+        }
+        let outline = Arc::new(Outline::parse(path, text));
+        self.lock().outlines.insert(text.clone(), outline.clone());
+        outline
+    }
+}
+
+fn version(file: &Metadata) -> Version {
+    (file.dev(), file.ino(), file.mtime(), file.mtime_nsec())
+}
+
+fn age_of_process() -> Option<Duration> {
+    let status = fs::read_to_string("/proc/self/stat").ok()?;
+    let uptime = fs::read_to_string("/proc/uptime").ok()?;
+    // The 22nd field, in hundredths of a second since the boot. The second is a name of any form.
+    let started: f64 = status.rsplit_once(')')?.1.split_whitespace().nth(19)?.parse().ok()?;
+    let now: f64 = uptime.split_whitespace().next()?.parse().ok()?;
+    Duration::try_from_secs_f64(now - started / 100.0).ok()
+}

@@ -1,0 +1,69 @@
+//! From Python's frames to the core's stacks. A new frame's file is read and parsed with no lock held.
+
+use std::sync::Mutex;
+
+use dltop_loops::Held;
+use dltop_pytorch_core::{CallPath, Event, SourceFile, StackTable};
+use dltop_trace::Owner;
+use foldhash::HashMap;
+
+use super::lock::{assert_unlocked, lock};
+use super::sources::Sources;
+use crate::sys::{Frames, ProcessMemory};
+
+const TOO_MANY: &str = "The program has too many call stacks: the later ones are cut short.";
+const NO_SOURCE: &str = "Some code has no source file, or its file changed after Python read it, so \
+                         its loops cannot be named.";
+
+/// No other lock is taken while one of these is held.
+pub struct Stacks {
+    sources: &'static Sources,
+    /// Only the step finder needs the loops in the framework's files.
+    finds_steps: bool,
+    memory: Option<ProcessMemory>,
+    table: Mutex<StackTable>,
+    files: Mutex<HashMap<String, &'static SourceFile>>,
+}
+
+impl Stacks {
+    pub fn new(sources: &'static Sources, finds_steps: bool) -> Self {
+        let (table, files) = Default::default();
+        Self { sources, finds_steps, memory: ProcessMemory::open().ok(), table, files }
+    }
+
+    /// Brings the nodes of `path` up to date with `frames`. Any blind spot goes into `events`.
+    pub fn trace(&self, frames: Frames<'_>, path: &mut CallPath, events: &mut Vec<Event<'static>>) {
+        let positions = frames.positions();
+        path.keep_matching(positions);
+        while path.nodes.len() < positions.len() {
+            let table = lock(&self.table);
+            table.extend(&mut path.nodes, positions);
+            let depth = path.nodes.len();
+            let Some(&position) = positions.get(depth) else { return };
+            if table.is_full() {
+                return events.push(Event::BlindSpot(TOO_MANY.into()));
+            }
+            drop(table);
+            let place = frames.describe(depth);
+            let file = self.file(&place.file, events);
+            lock(&self.table).insert(path.nodes.last().copied(), position, place, file);
+        }
+    }
+
+    /// Reads the iterator of a `for` loop. It takes several system calls.
+    pub fn progress(&self, frames: Frames<'_>, depth: usize, beneath: Held) -> Option<i64> {
+        assert_unlocked();
+        frames.progress(self.memory.as_ref()?, depth, beneath)
+    }
+
+    fn file(&self, path: &str, events: &mut Vec<Event<'static>>) -> &'static SourceFile {
+        if let Some(file) = lock(&self.files).get(path) {
+            return file;
+        }
+        let file = self.sources.load(path, self.finds_steps);
+        if file.owner == Owner::User && file.text.is_none() {
+            events.push(Event::BlindSpot(NO_SOURCE.into()));
+        }
+        lock(&self.files).entry(path.to_owned()).or_insert_with(|| Box::leak(Box::new(file)))
+    }
+}

@@ -1,0 +1,105 @@
+//! Which of the probe's callbacks torch has.
+//!
+//! One that is not needed is removed, and not just disabled: autograd copies the whole list twice
+//! for each node that it runs, and builds its own lists from that.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU8};
+use std::sync::{Mutex, MutexGuard};
+
+use dltop_pytorch_core::Capture;
+
+use super::lock::lock;
+use crate::sys::torch::{Callback, CallbackHandle, Functions};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mode {
+    Capturing,
+    /// Between the windows of a sampled recording.
+    Paused,
+    /// The same, in a backward pass that is not needed to count steps.
+    PausedInBackward,
+    Off,
+}
+
+/// Each of the probe's callbacks, with the modes that need it.
+pub type Callbacks = [(Callback, &'static [Mode]); 4];
+/// Torch's handle to each of them that it has.
+pub type Handles = [Option<CallbackHandle>; 4];
+
+pub struct Switchboard {
+    functions: &'static Functions,
+    callbacks: Callbacks,
+    mode: AtomicU8,
+    handles: Mutex<Handles>,
+    can_skip_backward: AtomicBool,
+}
+
+impl Switchboard {
+    /// It gives torch no callback until [`Self::follow_mode`].
+    pub fn new(functions: &'static Functions, callbacks: Callbacks) -> Self {
+        let (handles, can_skip_backward) = Default::default();
+        Self {
+            functions,
+            callbacks,
+            mode: AtomicU8::new(Mode::Capturing as u8),
+            handles,
+            can_skip_backward,
+        }
+    }
+
+    pub fn is(&self, mode: Mode) -> bool {
+        self.mode.load(Relaxed) == mode as u8
+    }
+
+    pub fn switch(&self, mode: Mode) {
+        self.mode.store(mode as u8, SeqCst);
+        self.follow_mode();
+    }
+
+    /// Does as the sampler says.
+    pub fn capture(&self, capture: Capture) {
+        self.can_skip_backward.store(capture == Capture::TicksOutsideBackward, Relaxed);
+        self.switch(if capture == Capture::Everything { Mode::Capturing } else { Mode::Paused });
+    }
+
+    pub fn end_pause(&self) {
+        self.switch_from(Mode::Paused, Mode::Capturing);
+        self.switch_from(Mode::PausedInBackward, Mode::Capturing);
+    }
+
+    pub fn enter_backward(&self) {
+        if self.can_skip_backward.load(Relaxed) {
+            self.switch_from(Mode::Paused, Mode::PausedInBackward);
+        }
+    }
+
+    pub fn leave_backward(&self) {
+        self.switch_from(Mode::PausedInBackward, Mode::Paused);
+    }
+
+    /// Keeps the callbacks as they are, until the result is dropped.
+    pub fn lock(&self) -> MutexGuard<'_, Handles> {
+        lock(&self.handles)
+    }
+
+    /// Gives torch the callbacks that the mode needs, and no others.
+    pub fn follow_mode(&self) {
+        let mut handles = self.lock();
+        let mode = self.mode.load(SeqCst);
+        for (handle, (callback, modes)) in handles.iter_mut().zip(self.callbacks) {
+            if modes.iter().any(|&each| each as u8 == mode) {
+                handle.get_or_insert_with(|| self.functions.add(callback));
+            } else if let Some(handle) = handle.take() {
+                self.functions.remove(handle);
+            }
+        }
+    }
+
+    /// Switches only from the mode `from`, which another thread may have left.
+    fn switch_from(&self, from: Mode, to: Mode) {
+        if self.mode.compare_exchange(from as u8, to as u8, SeqCst, SeqCst).is_ok() {
+            self.follow_mode();
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! The shared libraries of the process.
+
+mod listing;
+mod slots;
+
+use std::ffi::{CStr, CString, c_void};
+use std::mem;
+
+pub use listing::libraries_since;
+pub use slots::slots;
+
+use super::Failure;
+
+/// A shared library that is loaded already.
+pub struct Library(*mut c_void);
+
+impl Library {
+    /// The program and the libraries that it started with.
+    pub fn process() -> Self {
+        Self(libc::RTLD_DEFAULT)
+    }
+
+    /// The library `name`, from `folder` or wherever else torch found it.
+    pub fn loaded(folder: &str, name: &str) -> Result<Self, Failure> {
+        let open = |path: String| {
+            let path = CString::new(path).ok()?;
+            // SAFETY: the path is a C string, and with this flag no code is loaded or run.
+            let handle =
+                unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
+            (!handle.is_null()).then_some(Self(handle))
+        };
+        let found = open(format!("{folder}/{name}")).or_else(|| open(name.to_owned()));
+        found.ok_or_else(|| format!("torch has not loaded {name}"))
+    }
+
+    pub fn address(&self, symbol: &CStr) -> Option<usize> {
+        // SAFETY: the handle is never closed, and the name is a C string.
+        let address = unsafe { libc::dlsym(self.0, symbol.as_ptr()) };
+        (!address.is_null()).then_some(address as usize)
+    }
+
+    /// # Safety
+    ///
+    /// `F` must be a function pointer with the signature that the symbol really has.
+    pub unsafe fn function<F: Copy>(&self, symbol: &CStr) -> Result<F, Failure> {
+        const { assert!(size_of::<F>() == size_of::<usize>()) };
+        let missing = || format!("the function {} is missing", symbol.to_string_lossy());
+        let address = self.address(symbol).ok_or_else(missing)?;
+        // SAFETY: the caller's contract.
+        Ok(unsafe { mem::transmute_copy(&address) })
+    }
+}

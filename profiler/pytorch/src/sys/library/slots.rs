@@ -1,0 +1,85 @@
+//! Sends a library's calls of a function elsewhere, by changing its global offset table.
+
+use std::ffi::CStr;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use object::read::elf::{ElfFile64, ProgramHeader};
+use object::{Object, ObjectSymbol, ObjectSymbolTable, ReadCache, RelocationTarget};
+
+use super::Library;
+
+/// A place in a library's global offset table.
+pub struct Slot {
+    address: usize,
+    read_only: bool,
+}
+
+/// The slots through which `library` calls the functions `names`. `own` is one that it defines.
+pub fn slots<const N: usize>(
+    library: &Library,
+    own: &CStr,
+    names: [&CStr; N],
+) -> Option<[Slot; N]> {
+    let function = library.address(own)?;
+    // SAFETY: `dladdr` fills the struct in, for which zeros are valid, and its path is a C string
+    // that lives as long as the library.
+    let (path, base) = unsafe {
+        let mut library: libc::Dl_info = std::mem::zeroed();
+        if libc::dladdr(function as *const _, &mut library) == 0 {
+            return None;
+        }
+        (CStr::from_ptr(library.dli_fname).to_str().ok()?, library.dli_fbase as usize)
+    };
+    let contents = ReadCache::new(std::fs::File::open(path).ok()?);
+    let elf = ElfFile64::<object::Endianness, _>::parse(&contents).ok()?;
+    let (symbols, endian) = (elf.dynamic_symbol_table()?, elf.endian());
+    // This fails if the file has been replaced since it was loaded. Each name is a read from the
+    // file, so addresses are compared first.
+    let mut candidates = symbols.symbols().filter(|it| base + it.address() as usize == function);
+    candidates.find(|it| it.name_bytes() == Ok(own.to_bytes()))?;
+    let slot = |name: &CStr| {
+        let symbol = symbols.symbols().find(|it| it.name_bytes() == Ok(name.to_bytes()))?;
+        let target = RelocationTarget::Symbol(symbol.index());
+        // A function whose address is also taken has two slots. Calls go through the later one.
+        let (offset, _) =
+            elf.dynamic_relocations()?.filter(|(_, each)| each.target() == target).last()?;
+        // The loader protects whole pages only, so the last part of this segment stays writable.
+        let read_only = elf.elf_program_headers().iter().any(|segment| {
+            let end = (segment.p_vaddr(endian) + segment.p_memsz(endian)) & !(PAGE as u64 - 1);
+            segment.p_type(endian) == object::elf::PT_GNU_RELRO
+                && (segment.p_vaddr(endian)..end).contains(&offset)
+        });
+        Some(Slot { address: base + offset as usize, read_only })
+    };
+    names.into_iter().map(slot).collect::<Option<Vec<_>>>()?.try_into().ok()
+}
+
+const PAGE: usize = 4096;
+
+impl Slot {
+    /// Where the calls go now.
+    pub fn get(&self) -> usize {
+        // SAFETY: the slot is an aligned word of a library that is never unloaded.
+        unsafe { (self.address as *const usize).read_volatile() }
+    }
+
+    /// Sends the calls to `function`. Returns whether it could.
+    ///
+    /// # Safety
+    ///
+    /// It must be a function with the signature of the one that it replaces.
+    pub unsafe fn set(&self, function: usize) -> bool {
+        let page = (self.address & !(PAGE - 1)) as *mut libc::c_void;
+        // SAFETY: the page is the library's table, and it gets back the protection that it had.
+        let protect =
+            |access| !self.read_only || unsafe { libc::mprotect(page, PAGE, access) } == 0;
+        if !protect(libc::PROT_READ | libc::PROT_WRITE) {
+            return false;
+        }
+        // SAFETY: the slot is an aligned, writable word that holds a function of this signature.
+        unsafe { AtomicUsize::from_ptr(self.address as *mut usize) }
+            .store(function, Ordering::Release);
+        protect(libc::PROT_READ);
+        true
+    }
+}

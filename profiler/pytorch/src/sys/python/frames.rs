@@ -1,0 +1,226 @@
+//! Reads the calling thread's Python frames, without the GIL.
+//!
+//! Only its own thread changes a frame, and that thread is here, inside a call from the innermost
+//! one. The frames keep their code objects alive, and those keep their strings, which never change.
+
+use std::ffi::c_int;
+use std::sync::OnceLock;
+
+use dltop_loops::Held;
+use dltop_pytorch_core::{Description, IMPORTER, Position};
+use serde::Deserialize;
+
+use super::iterators::Iterators;
+use super::layout::{self, Layout};
+use super::objects::Object;
+use super::text::Strings;
+use crate::sys::Failure;
+use crate::sys::library::Library;
+use crate::sys::peek::{Checked, Direct, Memory};
+
+/// Frames further out than this are left out.
+const MAX_DEPTH: usize = 1000;
+
+static PYTHON: OnceLock<Python> = OnceLock::new();
+
+/// What Python says of the frames that are making the request.
+#[derive(Deserialize)]
+pub struct KnownFrames {
+    version: (u32, u32),
+    receiver: usize,
+    receiver_class: String,
+    depth: usize,
+    code: usize,
+    file: usize,
+    name: usize,
+    first_line: u32,
+    line: u32,
+    /// The code that every call of an `nn.Module` runs, which the Python side keeps alive. Its first
+    /// local is the module, and is never rebound.
+    module_call: usize,
+}
+
+type Locate =
+    unsafe extern "C" fn(usize, c_int, *mut c_int, *mut c_int, *mut c_int, *mut c_int) -> c_int;
+
+/// A CPython whose layout has been checked.
+pub struct Python {
+    layout: Layout,
+    iterators: Iterators,
+    strings: Strings,
+    module_call: usize,
+    this_thread: unsafe extern "C" fn() -> usize,
+    line_of: unsafe extern "C" fn(usize, c_int) -> c_int,
+    location_of: Option<Locate>,
+}
+
+/// Room for a thread's frames, which saves allocating it for each op.
+#[derive(Default)]
+pub struct FrameBuffer {
+    positions: Vec<Position>,
+    addresses: Vec<usize>,
+}
+
+/// The calling thread's frames, which stay as they are for `'a`. A depth counts from the outermost.
+#[derive(Clone, Copy)]
+pub struct Frames<'a> {
+    python: &'a Python,
+    buffer: &'a FrameBuffer,
+    memory: Direct<'a>,
+}
+
+/// Takes the layout for this version, if it reads the calling frames as Python describes them.
+pub fn calibrate(known: &KnownFrames) -> Result<(), Failure> {
+    let (major, minor) = known.version;
+    let layout = Layout::of(known.version)
+        .ok_or_else(|| format!("the probe does not know Python {major}.{minor}"))?;
+    let process = Library::process();
+    // SAFETY: each type is the function's in CPython's public headers, with pointers as words.
+    let python = unsafe {
+        Python {
+            layout,
+            iterators: Iterators::find(&process, known.version),
+            strings: Strings::find(&process)?,
+            module_call: known.module_call,
+            this_thread: process.function(c"PyGILState_GetThisThreadState")?,
+            line_of: process.function(c"PyCode_Addr2Line")?,
+            location_of: process.function(c"PyCode_Addr2Location").ok(),
+        }
+    };
+    let memory = Checked::open()?;
+    let mut buffer = FrameBuffer::default();
+    python.walk(&memory, &mut buffer);
+    let fits = buffer.positions.iter().rev().nth(known.depth).is_some_and(|&position| {
+        let Position { code, file, name, first_line, .. } = position;
+        let receiver = python.first_local(&memory, buffer.addresses[buffer.addresses.len() - 1]);
+        (code, file, name, first_line) == (known.code, known.file, known.name, known.first_line)
+            && receiver == known.receiver
+            // SAFETY: the addresses have just proved to be those of the live objects that Python named.
+            && unsafe {
+                python.describe(position).line == known.line
+                    && Object::new(receiver).is_some_and(|it| it.class_name() == known.receiver_class)
+            }
+    });
+    if !fits {
+        return Err("this Python's frames are not laid out as expected".into());
+    }
+    PYTHON.get_or_init(|| python);
+    Ok(())
+}
+
+impl Python {
+    /// The process's Python, once it is calibrated.
+    pub fn get() -> Option<&'static Self> {
+        PYTHON.get()
+    }
+
+    /// Lends the calling thread's frames to `body`. The thread cannot return to them meanwhile.
+    #[inline]
+    pub fn with_frames<T>(
+        &self,
+        buffer: &mut FrameBuffer,
+        body: impl FnOnce(Frames<'_>) -> T,
+    ) -> T {
+        // SAFETY: the layout passed its check, and the module's note says why the frames are alive.
+        let memory = unsafe { Direct::new() };
+        self.walk(&memory, buffer);
+        body(Frames { python: self, buffer, memory })
+    }
+
+    /// # Safety
+    ///
+    /// `position` must be that of a live frame.
+    unsafe fn describe(&self, position: Position) -> Description {
+        let Position { code, offset, file, name, .. } = position;
+        let [mut line, mut column, mut end_line, mut end_column] = [-1; 4];
+        // SAFETY: the frame keeps its code object and that object's strings alive. The functions
+        // only read its constant line table.
+        let (file, function) = unsafe {
+            match self.location_of {
+                Some(locate) => {
+                    locate(code, offset, &mut line, &mut column, &mut end_line, &mut end_column);
+                }
+                None => line = (self.line_of)(code, offset),
+            }
+            (self.strings.characters(file).collect(), self.strings.characters(name).collect())
+        };
+        let from_one = |column: c_int| column.saturating_add(1).max(0) as u32;
+        Description {
+            file,
+            function,
+            line: line.max(0) as u32,
+            column: from_one(column),
+            end_column: if end_line == line { from_one(end_column) } else { 0 },
+        }
+    }
+
+    fn first_local(&self, memory: &impl Memory, frame: usize) -> usize {
+        layout::untag(memory.word(frame + self.layout.locals))
+    }
+
+    fn walk(&self, memory: &impl Memory, buffer: &mut FrameBuffer) {
+        let FrameBuffer { positions, addresses } = buffer;
+        positions.clear();
+        addresses.clear();
+        // SAFETY: it reads a thread-local, and is documented to work without the GIL.
+        let thread = unsafe { (self.this_thread)() };
+        let mut address = self.layout.innermost_frame(memory, thread);
+        while address != 0 && positions.len() < MAX_DEPTH {
+            if let Some(position) = self.layout.position(memory, address) {
+                positions.push(position);
+                addresses.push(address);
+            }
+            address = memory.word(address + self.layout.caller);
+        }
+        positions.reverse();
+        addresses.reverse();
+    }
+}
+
+impl<'a> Frames<'a> {
+    /// Outermost first.
+    pub fn positions(self) -> &'a [Position] {
+        &self.buffer.positions
+    }
+
+    pub fn describe(self, depth: usize) -> Description {
+        // SAFETY: it is the position of one of these frames.
+        unsafe { self.python.describe(self.buffer.positions[depth]) }
+    }
+
+    /// Each frame, innermost first.
+    pub fn descriptions(self) -> impl Iterator<Item = Description> {
+        (0..self.buffer.positions.len()).rev().map(move |depth| self.describe(depth))
+    }
+
+    /// Whether any frame is importing a module.
+    pub fn is_importing(self) -> bool {
+        self.positions().iter().rev().any(|position| {
+            // SAFETY: the frame keeps the name of its file alive.
+            let file = unsafe { self.python.strings.characters(position.file) };
+            file.take(IMPORTER.len()).eq(IMPORTER.chars())
+        })
+    }
+
+    /// The `nn.Module`s that are being called, outermost first.
+    pub fn modules(self) -> impl Iterator<Item = Object<'a>> {
+        let frames = self.positions().iter().zip(&self.buffer.addresses);
+        let calls = frames.filter(move |(position, _)| position.code == self.python.module_call);
+        // SAFETY: a frame of that code keeps its module alive in its first local.
+        calls.filter_map(move |(_, &frame)| unsafe {
+            Object::new(self.python.first_local(&self.memory, frame))
+        })
+    }
+
+    /// A number that rises with each pass of a `for` loop of the frame at `depth`, given what lies
+    /// beneath the loop's iterator on the frame's value stack. It takes several system calls.
+    pub fn progress(self, memory: &Checked, depth: usize, beneath: Held) -> Option<i64> {
+        let (frame, code) = (self.buffer.addresses[depth], self.buffer.positions[depth].code);
+        let layout = &self.python.layout;
+        self.python.iterators.progress(
+            memory,
+            layout,
+            layout.iterator(memory, frame, code, beneath),
+        )
+    }
+}

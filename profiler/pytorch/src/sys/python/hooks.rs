@@ -1,0 +1,211 @@
+//! The built-in functions whose calls tell what no op does.
+
+use std::ffi::c_int;
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicUsize;
+
+use super::methods::{Convention, Hook, Patcher};
+use super::objects::{Arguments, Gil, Object, Objects};
+use super::samples::Samples;
+use crate::sys::peek::Checked;
+use crate::sys::torch::Tensor;
+
+/// What the program is about to do.
+pub enum Intercepted<'a> {
+    /// Hand a tensor's memory to code outside torch, or work on it there.
+    TensorAccess(Tensor<'a>, Access),
+    /// Enter or leave a dual level of forward-mode autograd.
+    ForwardMode {
+        is_on: bool,
+    },
+    GraphCapture,
+    GraphReplay,
+    /// End the process by `os._exit`, which runs no exit handler.
+    Exit,
+    /// Call `os.write`.
+    Write,
+    /// Perhaps call an `nn.Module`.
+    ModuleCall(Gil<'a>),
+    /// Use a file that it has just opened. `file` tells it from the others that are open.
+    FileOpened {
+        file: usize,
+        descriptor: c_int,
+    },
+    FileClose {
+        file: usize,
+    },
+    Backward,
+    /// Go on after a backward pass.
+    AfterBackward,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Access {
+    /// By a pointer or DLPack. The other code may write there at any later time.
+    Export,
+    /// By a pointer to constant data.
+    Read,
+    /// By its storage, which is mostly taken to be saved or copied, but can be written.
+    Storage,
+    /// A Python function writes each element, perhaps from other tensors.
+    Overwrite,
+}
+
+/// Which of the hooks are in place.
+#[derive(Clone, Copy, Default)]
+pub struct Watched {
+    pub reads: bool,
+    pub files: bool,
+    pub modules: bool,
+}
+
+static HANDLER: OnceLock<fn(Intercepted<'_>)> = OnceLock::new();
+static WATCHED: OnceLock<Watched> = OnceLock::new();
+
+/// `None` until the Python side has asked for the hooks.
+pub fn watched() -> Option<Watched> {
+    WATCHED.get().copied()
+}
+
+fn tell(call: Intercepted<'_>) {
+    if let Some(handler) = HANDLER.get() {
+        // A panic must not reach Python.
+        let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| handler(call)));
+    }
+}
+
+/// # Safety
+///
+/// `object` must be null, or an argument of the hooked call.
+unsafe fn tell_access(gil: Gil<'_>, object: usize, access: Access) {
+    // SAFETY: the caller's contract. CPython keeps a call's arguments alive.
+    let object = unsafe { Object::new(object) };
+    if let Some(tensor) = object.and_then(|object| Objects::get()?.tensor(gil, object)) {
+        tell(Intercepted::TensorAccess(tensor, access));
+    }
+}
+
+/// Declares a hook: by what it tells before the function, or by the parts of its implementation.
+macro_rules! hook {
+    ($name:ident, receiver: $access:expr) => {
+        hook!($name, unsafe fn before(gil: Gil<'_>, tensor: usize, _: Arguments) {
+            // SAFETY: it is the call's receiver.
+            unsafe { tell_access(gil, tensor, $access) }
+        });
+    };
+    ($name:ident, argument: $access:expr) => {
+        hook! {
+            $name,
+            const CONVENTION: Convention = Convention::Object;
+            unsafe fn before(gil: Gil<'_>, _: usize, [tensor, ..]: Arguments) {
+                // SAFETY: by this convention it is the one argument, or a tuple of them.
+                unsafe { tell_access(gil, tensor, $access) }
+            }
+        }
+    };
+    ($name:ident, |$gil:tt, $receiver:tt| $call:expr) => {
+        hook!($name, unsafe fn before($gil: Gil<'_>, $receiver: usize, _: Arguments) { tell($call) });
+    };
+    ($name:ident, $($part:tt)*) => {
+        struct $name;
+        impl Hook for $name {
+            fn original() -> &'static AtomicUsize {
+                static ORIGINAL: AtomicUsize = AtomicUsize::new(0);
+                &ORIGINAL
+            }
+            $($part)*
+        }
+    };
+}
+
+hook!(Pointer, receiver: Access::Export);
+hook!(ConstPointer, receiver: Access::Read);
+hook!(Storage, receiver: Access::Storage);
+hook!(Dlpack, argument: Access::Export);
+hook!(NewDlpack, argument: Access::Export);
+hook!(Apply, receiver: Access::Overwrite);
+hook!(Map, receiver: Access::Overwrite);
+hook!(Map2, receiver: Access::Overwrite);
+hook!(EnterDualLevel, |_, _| Intercepted::ForwardMode { is_on: true });
+hook!(ExitDualLevel, |_, _| Intercepted::ForwardMode { is_on: false });
+hook!(Capture, |_, _| Intercepted::GraphCapture);
+hook!(Replay, |_, _| Intercepted::GraphReplay);
+hook!(Write, |_, _| Intercepted::Write);
+// Every call of a module starts by calling one of these two.
+hook!(IsTracing, |gil, _| Intercepted::ModuleCall(gil));
+hook!(TracingState, |gil, _| Intercepted::ModuleCall(gil));
+hook!(Close, |_, file| Intercepted::FileClose { file });
+hook! {
+    Exit,
+    const CONVENTION: Convention = Convention::Array;
+    unsafe fn before(gil: Gil<'_>, _: usize, arguments: Arguments) {
+        // SAFETY: they are the arguments of a call by that convention.
+        let is_valid = |objects: &Objects| unsafe { objects.is_one_int(gil, arguments, "status") };
+        // A call with a wrong argument raises an error, and the program goes on.
+        if Objects::get().is_none_or(is_valid) {
+            tell(Intercepted::Exit);
+        }
+    }
+}
+hook! {
+    Open,
+    unsafe fn initialised(_: Gil<'_>, file: usize) {
+        if let Some(objects) = Objects::get() {
+            // SAFETY: this hook is on the initialiser of `FileIO`, so the object is one.
+            tell(Intercepted::FileOpened { file, descriptor: unsafe { objects.descriptor(file) } });
+        }
+    }
+}
+hook! {
+    Backward,
+    unsafe fn before(_: Gil<'_>, _: usize, _: Arguments) {
+        tell(Intercepted::Backward);
+    }
+
+    fn after() {
+        tell(Intercepted::AfterBackward);
+    }
+}
+
+/// Puts in place those hooks that pass their checks. Only the first call does anything.
+pub(in crate::sys) fn install(samples: &Samples, handler: fn(Intercepted<'_>)) {
+    if HANDLER.set(handler).is_ok() {
+        WATCHED.get_or_init(|| patch(samples).unwrap_or_default());
+    }
+}
+
+fn patch(samples: &Samples) -> Option<Watched> {
+    let memory = Checked::open().ok()?;
+    let patcher = Patcher::new(&memory, samples);
+    patcher.function::<Exit>("_exit");
+    patcher.function::<Write>("write");
+    patcher.function::<EnterDualLevel>("_enter_dual_level");
+    patcher.function::<ExitDualLevel>("_exit_dual_level");
+    Objects::calibrate(&memory, samples)?;
+    let always = [
+        patcher.function::<Pointer>("data_ptr"),
+        patcher.function::<Storage>("untyped_storage"),
+        patcher.function::<Dlpack>("_to_dlpack"),
+        patcher.function::<Apply>("apply_"),
+        patcher.function::<Map>("map_"),
+        patcher.function::<Map2>("map2_"),
+    ];
+    let newer = [
+        patcher.function::<ConstPointer>("const_data_ptr"),
+        patcher.function::<NewDlpack>("_to_dlpack_versioned"),
+        patcher.function::<Capture>("capture_begin"),
+        patcher.function::<Replay>("replay"),
+    ];
+    let calls = [
+        patcher.function::<IsTracing>("_is_tracing"),
+        patcher.function::<TracingState>("_get_tracing_state"),
+    ];
+    // Without it, sampling only costs more.
+    patcher.function::<Backward>("run_backward");
+    Some(Watched {
+        reads: always == [Some(true); 6] && !newer.contains(&Some(false)),
+        files: patcher.function::<Close>("close") == Some(true)
+            && patcher.file_initialiser::<Open>(),
+        modules: calls.contains(&Some(true)),
+    })
+}

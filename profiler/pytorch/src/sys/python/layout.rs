@@ -1,0 +1,162 @@
+//! Where each version of CPython keeps the fields of threads, frames and code objects.
+//!
+//! The offsets are those of its own headers on 64-bit platforms.
+
+use dltop_loops::Held;
+use dltop_pytorch_core::Position;
+
+use crate::sys::peek::{Checked, Memory};
+
+pub const OBJECT_TYPE: usize = 8;
+pub const TYPE_NAME: usize = 24;
+
+pub struct Layout {
+    /// The offsets to follow from a thread's state to its innermost frame.
+    to_frame: &'static [usize],
+    pub caller: usize,
+    code: usize,
+    instruction: Instruction,
+    /// The byte that says who owns a frame, and its minimum value for a frame that runs no code.
+    owner: Option<(usize, u8)>,
+    pub locals: usize,
+    stack: Stack,
+    /// What each item of a `with` keeps on the stack.
+    context_slots: usize,
+    pub tuple_items: usize,
+    first_line: usize,
+    file: usize,
+    name: usize,
+    line_table: usize,
+}
+
+/// Where a frame's value stack starts.
+enum Stack {
+    /// The frame points to it from here.
+    Pointer(usize),
+    /// After the locals, whose number the code object holds here.
+    AfterLocals(usize),
+}
+
+enum Instruction {
+    /// The frame holds an index of two-byte units here.
+    Index(usize),
+    /// The frame holds a pointer at the first offset, into the code that starts at the second.
+    Pointer(usize, usize),
+}
+
+const PYTHON_3_10: Layout = Layout {
+    to_frame: &[24],
+    caller: 24,
+    code: 32,
+    instruction: Instruction::Index(96),
+    owner: None,
+    locals: 352,
+    stack: Stack::Pointer(64),
+    context_slots: 1,
+    tuple_items: 24,
+    first_line: 40,
+    file: 104,
+    name: 112,
+    line_table: 120,
+};
+
+const PYTHON_3_11: Layout = Layout {
+    to_frame: &[56, 8],
+    caller: 48,
+    code: 32,
+    instruction: Instruction::Pointer(56, 184),
+    owner: None,
+    locals: 72,
+    stack: Stack::AfterLocals(76),
+    context_slots: 1,
+    tuple_items: 24,
+    first_line: 72,
+    file: 112,
+    name: 120,
+    line_table: 136,
+};
+
+const PYTHON_3_12: Layout = Layout {
+    to_frame: &[56, 0],
+    caller: 8,
+    code: 0,
+    instruction: Instruction::Pointer(56, 192),
+    owner: Some((70, 3)),
+    stack: Stack::AfterLocals(72),
+    first_line: 68,
+    ..PYTHON_3_11
+};
+
+const PYTHON_3_13: Layout =
+    Layout { to_frame: &[72], instruction: Instruction::Pointer(56, 200), ..PYTHON_3_12 };
+
+const PYTHON_3_14: Layout = Layout {
+    instruction: Instruction::Pointer(56, 208),
+    owner: Some((74, 3)),
+    locals: 80,
+    context_slots: 2,
+    tuple_items: 32,
+    ..PYTHON_3_13
+};
+
+impl Layout {
+    pub fn of(version: (u32, u32)) -> Option<Self> {
+        match version {
+            (3, 10) => Some(PYTHON_3_10),
+            (3, 11) => Some(PYTHON_3_11),
+            (3, 12) => Some(PYTHON_3_12),
+            (3, 13) => Some(PYTHON_3_13),
+            (3, 14) => Some(PYTHON_3_14),
+            _ => None,
+        }
+    }
+
+    /// Zero for a thread that runs no Python.
+    pub fn innermost_frame(&self, memory: &impl Memory, thread: usize) -> usize {
+        self.to_frame
+            .iter()
+            .fold(thread, |at, offset| if at == 0 { 0 } else { memory.word(at + offset) })
+    }
+
+    /// The object that should be the iterator of a `for` loop, given what lies beneath it.
+    pub fn iterator(&self, memory: &Checked, frame: usize, code: usize, beneath: Held) -> usize {
+        let base = match self.stack {
+            Stack::Pointer(at) => memory.word(frame + at),
+            Stack::AfterLocals(at) => {
+                frame + self.locals + 8 * memory.half_word(code + at) as usize
+            }
+        };
+        let slot = beneath.iterators + beneath.contexts * self.context_slots;
+        untag(memory.word(base.wrapping_add(8 * slot)))
+    }
+
+    /// `None` for one of the interpreter's own frames.
+    pub fn position(&self, memory: &impl Memory, frame: usize) -> Option<Position> {
+        if self.owner.is_some_and(|(at, minimum)| memory.byte(frame + at) >= minimum) {
+            return None;
+        }
+        let code = untag(memory.word(frame + self.code));
+        let offset = match self.instruction {
+            Instruction::Index(at) => (memory.half_word(frame + at) as i32).wrapping_mul(2),
+            Instruction::Pointer(at, start) => {
+                memory.word(frame + at).wrapping_sub(code + start) as i32
+            }
+        };
+        let position = Position {
+            code,
+            offset,
+            first_line: memory.half_word(code + self.first_line),
+            file: memory.word(code + self.file),
+            name: memory.word(code + self.name),
+            line_table: memory.word(code + self.line_table),
+        };
+        // From 3.13, a class that is called often has a frame put beneath that of its `__init__`. Its
+        // code has no line, and that name for a file.
+        (position.first_line != 0 || position.file != position.name).then_some(position)
+    }
+}
+
+/// From 3.14, a frame marks its references in their lowest bits.
+pub fn untag(reference: usize) -> usize {
+    reference & !3
+}

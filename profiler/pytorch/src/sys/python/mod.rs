@@ -1,0 +1,15 @@
+//! All that the probe knows of CPython's private layouts, and its hooks in built-in functions.
+
+mod frames;
+pub mod hooks;
+mod iterators;
+mod layout;
+mod methods;
+mod objects;
+mod samples;
+mod text;
+
+pub use frames::{FrameBuffer, Frames, Python};
+pub(super) use frames::{KnownFrames, calibrate};
+pub use objects::{Gil, Object};
+pub(super) use samples::Samples;
