@@ -1,0 +1,10 @@
+//! The probe's logic, on programs that are data. No test here needs torch or Python.
+
+mod borrowed;
+mod confirmation;
+mod lineage;
+mod loops;
+mod sampling;
+mod steps;
+mod support;
+mod tensors;
