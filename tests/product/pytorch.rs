@@ -1,7 +1,8 @@
 //! The probe, in unmodified PyTorch programs.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
+use dltop_trace::Record;
 use serde_json::Value;
 
 use crate::support::{Ran, Sandbox, line_of, list};
@@ -92,6 +93,28 @@ fn import_hooks_the_collector_and_a_sudden_exit_work_as_they_do_unwatched() {
     assert!(report["complete"] == true && report["totals"]["ops"].as_u64() > Some(5), "{report}");
     let spots = report["blind_spots"].to_string();
     assert!(spots.contains("workers were killed") && !spots.contains("sparse"), "{spots}");
+}
+
+#[test]
+fn the_python_side_emits_events_from_any_thread_and_never_raises() {
+    let (sandbox, _) = Sandbox::with_program("emits.py");
+    sandbox.run("dltop record -o t.dltrace -- python emits.py").exits(0).prints("done");
+    let (mut names, mut ranges) = (BTreeMap::new(), Vec::new());
+    for (_, record) in crate::traces::records(&sandbox.path("t.dltrace")) {
+        match record {
+            Record::Name(name) => _ = names.insert(name.id, name.text),
+            Record::Range(range) => ranges.push(range),
+            _ => {}
+        }
+    }
+    let ranges = ranges.iter().map(|it| (&*names[&it.name], it.thread.0, it.duration_ns));
+    let expected =
+        [("in an op", 0, 1000), ("in the collector", 0, 1000), ("on another thread", 1, 5_000_000)];
+    assert_eq!(Vec::from_iter(ranges), expected);
+    let report = sandbox.report("t.dltrace");
+    assert!(
+        report["complete"] == true && report["blind_spots"].to_string().contains("Python has said")
+    );
 }
 
 #[test]
