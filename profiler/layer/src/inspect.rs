@@ -5,16 +5,17 @@ use std::cell::RefCell;
 use dltop_trace::Statistics;
 use dltop_trace::debug::inspection::{Inspector, Operands, View};
 
-use crate::translate::PendingOp;
-use crate::watch::RecordingLayer;
+/// Writes an op, given its tensors.
+type Writing = Box<dyn FnOnce(&dyn Operands)>;
 
 thread_local! {
-    static PENDING: RefCell<Vec<(RecordingLayer, PendingOp)>> = const { RefCell::new(Vec::new()) };
+    static PENDING: RefCell<Vec<Writing>> = const { RefCell::new(Vec::new()) };
 }
 
-pub(crate) fn await_tensors(layer: RecordingLayer, op: PendingOp) {
+/// Calls `write` once the runtime shows this thread's next tensors.
+pub(crate) fn await_tensors(write: impl FnOnce(&dyn Operands) + 'static) {
     // This fails only while the thread is ending.
-    let _ = PENDING.try_with(|pending| pending.borrow_mut().push((layer, op)));
+    let _ = PENDING.try_with(|pending| pending.borrow_mut().push(Box::new(write)));
 }
 
 pub(crate) struct Inspect;
@@ -26,8 +27,8 @@ impl Inspector for Inspect {
 
     fn op_ended(&self, operands: &dyn Operands) {
         let next = || PENDING.try_with(|pending| pending.borrow_mut().pop()).ok().flatten();
-        while let Some((layer, op)) = next() {
-            layer.examine(op, operands);
+        while let Some(write) = next() {
+            write(operands);
         }
     }
 }

@@ -53,7 +53,7 @@ impl RecordingLayer {
     }
 
     /// Writes an op whose tensors can be read now. The program may pause here.
-    pub fn examine(&self, op: PendingOp, operands: &dyn Operands) {
+    fn examine(&self, op: PendingOp, operands: &dyn Operands) {
         let now = self.recorder.now();
         let stop = self.write(|translator, writer| {
             let stop = translator.examine(writer, op, operands);
@@ -91,7 +91,8 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for RecordingLayer {
             .map(|spans| spans.from_root().map(|span| span.name()).collect::<Vec<_>>().join("."));
         self.write(|translator, writer| {
             if let Some(op) = translator.event(writer, event_kind, event, scope, now) {
-                inspect::await_tensors(self.clone(), op);
+                let layer = self.clone();
+                inspect::await_tensors(move |operands| layer.examine(op, operands));
             }
             translator.charge(self.recorder.now().ns_since(now));
         });

@@ -62,7 +62,7 @@ impl Context {
     }
 
     /// [`Probe::write`], with `path`. A `body` that can leave dead handles must come through here, so
-    /// that they are dropped as this callback ends, and not in one where taking the GIL is unsafe.
+    /// that they are dropped as this callback ends, and not in one where taking the GIL could deadlock.
     pub fn write<T>(
         &mut self,
         probe: &Probe,
