@@ -2,6 +2,11 @@
 
 use dltop_trace::Sees;
 
+/// What a repeat in one of PyTorch's execution traces assumes, since no bytes can confirm it.
+pub const EXECUTION_TRACE_ASSUMPTION: &str = "nothing wrote these tensors outside torch's \
+    dispatcher, as NumPy, a CUDA graph or a C++ extension can, none was wrapped anew at an old \
+    address, as by DLPack, and a layer's `eps` or scale is the same if its six decimals are";
+
 /// What runs a program's ops.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]

@@ -17,5 +17,5 @@ pub mod ops;
 mod optimization;
 
 pub use fused::FusedOp;
-pub use idioms::{Framework, Idioms};
+pub use idioms::{EXECUTION_TRACE_ASSUMPTION, Framework, Idioms};
 pub use optimization::Optimization;

@@ -173,7 +173,8 @@ impl Settings {
                 .build();
             let glob =
                 glob.map_err(|error| document.wrong(key, item, &error.kind().to_string()))?;
-            let (pattern, position) = (pattern.to_owned(), document.position(item));
+            let pattern = pattern.to_owned();
+            let position = document.position(item);
             self.ignores.push(PathIgnore { pattern, position, rule, glob: glob.compile_matcher() });
         }
         Ok(())

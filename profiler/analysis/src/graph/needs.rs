@@ -28,26 +28,25 @@ pub(super) fn of(graph: &Graph, definitions: &Definitions) -> Vec<Need> {
         .nodes
         .iter()
         .any(|node| node.phase == Phase::Optimizer && node.inputs.iter().any(is_updated));
+    let is_freed_gradient =
+        |edge: &Edge| edge.is_written() && graph.freed_gradients.contains(&edge.producer);
     let mut needs: Vec<_> = (0..graph.nodes.len())
         .map(|end| Need { fraction: 1.0, end, takes_whole_rows: true })
         .collect();
     for (position, node) in graph.nodes.iter().enumerate().rev() {
         let allocator = allocators[position].map(|allocator| &graph.nodes[allocator]);
         let overwrites = |edge: &Edge| allocator.unwrap_or(node).is_replaced_by(edge);
-        let readers = graph.readers(position).filter(|(_, edge)| !overwrites(edge));
-        let is_overwritten = node.uses.contains(UseFlags::REPLACED_LATER)
-            || graph.readers(position).any(|(_, edge)| overwrites(edge));
         // Nothing reads a gradient unseen between its computation and its clearing.
-        let is_freed = node
-            .inputs
-            .iter()
-            .any(|edge| edge.is_written() && graph.freed_gradients.contains(&edge.producer));
-        let stays_alive = allocator.is_none_or(may_stay_alive)
-            && !((is_overwritten || is_freed) && node.phase == Phase::Backward);
+        let is_cleared = node.phase == Phase::Backward
+            && (node.uses.contains(UseFlags::REPLACED_LATER)
+                || graph.readers(position).any(|(_, edge)| overwrites(edge))
+                || node.inputs.iter().any(is_freed_gradient));
+        let stays_alive = allocator.is_none_or(may_stay_alive) && !is_cleared;
         let is_never_applied = updates_weights && only_accumulates(node);
         if (stays_alive || has_effects(node)) && !is_never_applied {
             continue;
         }
+        let readers = graph.readers(position).filter(|(_, edge)| !overwrites(edge));
         let is_read = readers.clone().any(|(reader, _)| needs[reader].fraction > 0.0);
         if is_read || node.uses.contains(UseFlags::DIFFERENTIATED) {
             if let Some(need) = slice_needed(graph, position, &needs, definitions) {

@@ -50,15 +50,18 @@ impl Window {
     /// Returns what a call counts as. A stall enters the window too, so that a lasting change soon
     /// becomes typical.
     pub fn add(&mut self, duration_ns: u64) -> u64 {
-        let mut earlier = self.latest_ns;
         let calls = usize::from(self.calls);
-        self.latest_ns.copy_within(..WINDOW - 1, 1);
+        let mut earlier = self.latest_ns;
+        self.latest_ns[1..].copy_from_slice(&earlier[..WINDOW - 1]);
         self.latest_ns[0] = duration_ns;
         self.calls = (calls + 1).min(WINDOW) as u8;
 
-        let is_far_above = |usual: u64| duration_ns.saturating_sub(STALL_NS) / STALL_FACTOR > usual;
+        let far_below_ns = duration_ns.saturating_sub(STALL_NS) / STALL_FACTOR;
+        if far_below_ns == 0 {
+            return duration_ns;
+        }
         let earlier = &mut earlier[..calls];
-        let much_shorter = earlier.iter().filter(|&&usual| is_far_above(usual)).count();
+        let much_shorter = earlier.iter().filter(|&&usual| usual < far_below_ns).count();
         if much_shorter == 0 || much_shorter * 2 < calls {
             return duration_ns;
         }

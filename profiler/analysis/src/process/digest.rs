@@ -26,7 +26,8 @@ pub(crate) struct Digest {
     /// What the rules that compare processes keep of it.
     pub shared: Shared,
     /// When its recording began and ended, in nanoseconds since 1970.
-    pub life: (u64, u64),
+    pub began_unix_ns: u64,
+    pub ended_unix_ns: u64,
 }
 
 impl Digest {
@@ -92,7 +93,6 @@ impl ProcessAnalysis {
         let device = sees.contains(Sees::KERNELS).then(|| self.device.summary(part, definitions));
         let mut whole = self.current.figures;
         self.parts.iter().for_each(|part| whole.add(&part.figures));
-        let began = process.started_unix_ns;
         let ops = self.profiler.ops(&waste.ops_by_name, definitions);
         let redundant_ops = waste.ops_by_name.values().sum();
         let spans = self.profiler.spans(context);
@@ -112,7 +112,8 @@ impl ProcessAnalysis {
             blind_spots: self.blind_spots(!spans.is_empty()).chain(builder.blind_spots).collect(),
             spans,
             shared: self.detectors.share(part, definitions),
-            life: (began, began.saturating_add(self.last_seen.0)),
+            began_unix_ns: process.started_unix_ns,
+            ended_unix_ns: process.started_unix_ns.saturating_add(self.last_seen.0),
             process: ProcessSummary {
                 stream: self.stream,
                 profile: profile.into(),

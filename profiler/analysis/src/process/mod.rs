@@ -150,7 +150,7 @@ impl ProcessAnalysis {
                     step.figures.allocated_bytes.saturating_add(alloc.bytes);
             }
             MemoryChange::Alloc(alloc) => {
-                step.figures.reuses += u64::from(alloc.from == Heap::Pool)
+                step.figures.reuses += u64::from(alloc.from == Heap::Pool);
             }
             MemoryChange::Gauges(gauges) => {
                 step.pool_bytes = gauges.pool_bytes;

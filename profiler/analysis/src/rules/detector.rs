@@ -28,6 +28,7 @@ pub(crate) trait Detector: Default + Send {
     type Shared: Clone + Default + Send;
 
     /// Sees an event as it comes, with the part of the run that is under way.
+    #[inline]
     fn event(&mut self, _event: &Event, _part: Part, _context: &Context) {}
 
     /// Sees a graph as soon as its interval ends, and may add to the interval's figures. The graph

@@ -116,6 +116,7 @@ impl Detector for MemoryGrowth {
         let added = left.clone().fold(0, |sum, node| node.held_bytes.saturating_add(sum));
         growth.steps += u64::from(growth.steps > 0 || added > 0);
         growth.idle_steps = if added == 0 { growth.idle_steps + 1 } else { 0 };
+        // It has been idle for over twice the mean distance between its rises.
         let has_stopped = growth.idle_steps * growth.cause.steps.count
             > 2 * growth.steps.saturating_sub(growth.idle_steps);
         if has_stopped || released > 0 && released >= added / 2 {

@@ -12,6 +12,7 @@ use crate::timeline::Part;
 pub(super) struct Instances<D>([(D, Basis); 3]);
 
 impl<D: Detector> Instances<D> {
+    #[inline]
     fn index(part: Part) -> usize {
         if D::SCOPE == Scope::Part { part as usize } else { 0 }
     }
@@ -20,6 +21,7 @@ impl<D: Detector> Instances<D> {
         &self.0[Self::index(part)].0
     }
 
+    #[inline]
     pub fn of_mut(&mut self, part: Part) -> &mut D {
         &mut self.0[Self::index(part)].0
     }
@@ -134,8 +136,8 @@ macro_rules! registry {
                 let views = digests.iter_mut().map(|digest| ProcessView {
                     summary: &mut digest.process,
                     shared: &digest.shared.$module,
-                    began_unix_ns: digest.life.0,
-                    ended_unix_ns: digest.life.1,
+                    began_unix_ns: digest.began_unix_ns,
+                    ended_unix_ns: digest.ended_unix_ns,
                 });
                 $module::$detector::check_run(&mut views.collect::<Vec<_>>());
             )*

@@ -127,7 +127,7 @@ impl Streams {
         let Some(mut open) = self.open.remove(&id) else { return };
         open.gap(&mut |_, _, _| {});
         let digest = open.digest();
-        let at = self.ended.partition_point(|other| other.life.0 <= digest.life.0);
+        let at = self.ended.partition_point(|other| other.began_unix_ns <= digest.began_unix_ns);
         self.ended.insert(at, digest);
         self.closed.insert(id, Closing::Ended);
         self.fold_a_worker();
@@ -157,7 +157,7 @@ impl Streams {
         self.open.extend(other.open);
         self.closed.extend(other.closed);
         self.ended.extend(other.ended);
-        self.ended.sort_by_key(|digest| digest.life.0);
+        self.ended.sort_by_key(|digest| digest.began_unix_ns);
         true
     }
 
@@ -207,10 +207,11 @@ impl Streams {
 
     /// The ended workers of its rank that began after one, and before that rank's next main process.
     fn later_siblings(&self, worker: usize) -> Vec<usize> {
-        let Digest { process, life: (began, _), .. } = &self.ended[worker];
+        let Digest { process, began_unix_ns: began, .. } = &self.ended[worker];
         let open = self.open.values().map(|open| open.process());
         let open = open.map(|it| (it.role, it.rank, it.started_unix_ns));
-        let ended = self.ended.iter().map(|it| (it.process.role, it.process.rank, it.life.0));
+        let ended =
+            self.ended.iter().map(|it| (it.process.role, it.process.rank, it.began_unix_ns));
         let next_main = (open.chain(ended))
             .filter(|(role, rank, start)| {
                 (*role, *rank) == (Role::Main, process.rank) && start > began
@@ -220,7 +221,7 @@ impl Streams {
         let is_sibling = |&at: &usize| {
             let other = &self.ended[at];
             (other.process.role, other.process.rank) == (process.role, process.rank)
-                && next_main.is_none_or(|start| other.life.0 < start)
+                && next_main.is_none_or(|start| other.began_unix_ns < start)
         };
         (worker + 1..self.ended.len()).filter(is_sibling).collect()
     }

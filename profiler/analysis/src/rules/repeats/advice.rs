@@ -1,5 +1,6 @@
 //! The pages of the two rules, their evidence, and its wording.
 
+use dltop_frameworks::EXECUTION_TRACE_ASSUMPTION;
 use dltop_frameworks::layers::DerivedWeight;
 use serde::Serialize;
 
@@ -38,11 +39,6 @@ pub(super) const STEP_INVARIANT: Page = Page {
     before: "def forward(self, x):\n    return attend(x, self.lower == 0)",
     after: "self.register_buffer(\"future\", lower == 0)\n\ndef forward(self, x):\n    return attend(x, self.future)",
 };
-
-const ASSUMED_OF_IMPORTS: &str = "nothing wrote these tensors outside torch's dispatcher, as NumPy, \
-    a CUDA graph or a C++ extension can, none was wrapped anew at an old address, as by DLPack, and \
-    a layer's `eps` or scale is the same if its six decimals are; `dltop report -- CMD` checks by \
-    bytes";
 
 #[derive(Debug, Serialize)]
 pub(super) struct Repetition {
@@ -122,6 +118,8 @@ impl Repetition {
             confirmed => format!("lineage in {steps}, confirmed by bytes in {confirmed} of them"),
         };
         let stays = "its inputs, shapes and settings stay as they were in this run";
+        let unconfirmed =
+            format!("{EXECUTION_TRACE_ASSUMPTION}; `dltop report -- CMD` checks by bytes");
         let shares_a_graph =
             matches!(finding.remedy, Remedy::Share { .. }) && finding.includes_backward;
         advice
@@ -129,7 +127,7 @@ impl Repetition {
             .note("evidence", format!("{source}{evidence}"))
             .note_if(is_across_steps(finding), "assumes", stays)
             .note_if(shares_a_graph, "assumes", "neither result has a gradient hook")
-            .note_if(finding.is_imported(), "assumes", ASSUMED_OF_IMPORTS)
+            .note_if(finding.is_imported(), "assumes", &unconfirmed)
     }
 }
 

@@ -62,7 +62,8 @@ pub(super) fn findings(repeats: &Repeats, builder: &mut FindingBuilder<'_>) -> V
 fn groups<'a>(members: &'a [Member<'a>]) -> BTreeMap<usize, Vec<&'a Member<'a>>> {
     let mut parents: Vec<usize> = (0..members.len()).collect();
     let mut join = |a: usize, b: usize| {
-        let (a, b) = (root(&mut parents, a), root(&mut parents, b));
+        let a = root(&mut parents, a);
+        let b = root(&mut parents, b);
         parents[a.max(b)] = a.min(b);
     };
     let by_site: HashMap<SiteIndex, usize> =

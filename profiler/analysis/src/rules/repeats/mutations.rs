@@ -48,18 +48,21 @@ pub(super) fn writers(
     sites: &[Option<SiteIndex>],
     definitions: &Definitions,
 ) -> Vec<Writer> {
+    let mut writers = vec![Writer::Nobody; graph.nodes.len()];
     // Comparing stacks is slow. Most writes are the optimiser's, into memory that no site has made.
-    let mut holds_a_sites_result: Vec<_> = sites.iter().map(Option::is_some).collect();
+    let mut holds_a_sites_result = vec![false; graph.nodes.len()];
     let mut writes = Vec::new();
     for (writer, node) in graph.nodes.iter().enumerate() {
-        for target in node.inputs.iter().filter(|edge| edge.is_written()).filter_map(|it| it.from) {
-            if holds_a_sites_result[target] {
+        for edge in &node.inputs {
+            if let Some(target) = edge.from
+                && edge.is_written()
+                && (sites[target].is_some() || holds_a_sites_result[target])
+            {
                 holds_a_sites_result[writer] = true;
                 writes.push((target, writer));
             }
         }
     }
-    let mut writers = vec![Writer::Nobody; graph.nodes.len()];
     for &(target, writer) in writes.iter().rev() {
         let producer = &graph.nodes[target];
         let is_inside = producer.phase == Phase::Backward

@@ -19,8 +19,8 @@ fn most_steps_wait_long() {
 #[test]
 fn a_few_long_waits_and_many_short_ones_are_left_alone() {
     check(|| {
-        for step in steps(12) {
-            wait_for_batch(if step < 3 { LONG_NS } else { 50_000 }); // quiet: input-wait
+        for step in steps(13) {
+            wait_for_batch(if step < 4 { LONG_NS } else { 50_000 }); // quiet: input-wait
             random(&[8, 16]).print();
         }
     });
