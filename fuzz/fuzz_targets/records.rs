@@ -20,7 +20,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         started_unix_ns: 0,
         sees,
     };
-    analysis.feed(Item::Record(stream, process.into()));
+    analysis.feed(Item::Record(stream, &process.into()));
     format::read_records(bytes, |record| analysis.feed(Item::Record(stream, record)));
     analysis.finish();
     analysis.summary();

@@ -60,7 +60,7 @@ impl Job {
             let (mut decoder, mut found, mut was_sampled) = (Decoder::default(), None, false);
             while let Ok(Some(piece)) = scanner.next_piece() {
                 decoder.decode(&piece, |item| match item {
-                    Item::Record(_, Record::Op(op)) if op.id == id => found = Some(op),
+                    Item::Record(_, Record::Op(op)) if op.id == id => found = Some(op.clone()),
                     Item::Record(_, Record::Skipped(_)) => was_sampled = true,
                     _ => {}
                 });

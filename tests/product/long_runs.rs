@@ -36,7 +36,8 @@ fn start_late(sandbox: &Sandbox, step: u64, attached: bool) {
         let Piece::Chunk(chunk) = &piece else { panic!("damage") };
         let (mut header, mut batch) = (chunk.header, Batch::default());
         decoder.decode(&piece, |item| {
-            let Item::Record(stream, mut record) = item else { panic!("a gap") };
+            let Item::Record(stream, record) = item else { panic!("a gap") };
+            let mut record = record.clone();
             if let Record::SessionBegin(begin) = &mut record {
                 begin.attached = attached;
             }

@@ -18,7 +18,7 @@ pub fn records(trace: &Path) -> Vec<(StreamId, Record)> {
     while let Some(piece) = scanner.next_piece().unwrap() {
         decoder.decode(&piece, |item| {
             if let Item::Record(stream, record) = item {
-                records.push((stream, record));
+                records.push((stream, record.clone()));
             }
         });
     }
@@ -194,7 +194,8 @@ pub fn rewrite(sandbox: &Sandbox, name: &str, mut change: impl FnMut(&mut Record
         let Piece::Chunk(chunk) = &piece else { panic!("damage") };
         let mut batch = Batch::default();
         decoder.decode(&piece, |item| {
-            let Item::Record(stream, mut record) = item else { panic!("a gap") };
+            let Item::Record(stream, record) = item else { panic!("a gap") };
+            let mut record = record.clone();
             if stream != StreamId::SESSION || matches!(record, Record::SessionBegin(_)) {
                 change(&mut record);
             }

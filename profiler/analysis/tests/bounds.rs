@@ -73,7 +73,7 @@ fn step(analysis: &mut Analysis, stream: StreamId, op: Op) {
     let end =
         StepEnd { cause: StepCause::Explicit, stack: None, loop_line: None, overhead_ns: 0, time };
     for record in [StepBegin { index, time }.into(), op.into(), end.into()] {
-        analysis.feed(Item::Record(stream, record));
+        analysis.feed(Item::Record(stream, &record));
     }
 }
 
@@ -82,8 +82,8 @@ fn growth(passes: u64, mut pass: impl FnMut(&mut Analysis, u64)) -> (isize, Anal
     let mut options = Options::default();
     options.profile = Granularity::Full;
     let mut analysis = Analysis::new(options);
-    analysis.feed(Item::Record(MAIN, process(1, Role::Main)));
-    analysis.feed(Item::Record(MAIN, Name { id: NameId(0), text: "add".into() }.into()));
+    analysis.feed(Item::Record(MAIN, &process(1, Role::Main)));
+    analysis.feed(Item::Record(MAIN, &Name { id: NameId(0), text: "add".into() }.into()));
     let [first, second] = [2, passes + 2].map(|start| {
         (start..start + passes).for_each(|number| pass(&mut analysis, number));
         HELD_BYTES.get()
@@ -99,7 +99,7 @@ fn steps_with_a_new_shape_scope_and_thread_each_add_nothing() {
         let (shape, strides) = ([number][..].into(), [1][..].into());
         let (dtype, device) = (NameId(0), NameId(0));
         let tensor = TensorType { dtype, element_bytes: 4, device, shape, strides };
-        analysis.feed(Item::Record(MAIN, dltop_trace::Layout { id: layout, tensor }.into()));
+        analysis.feed(Item::Record(MAIN, &dltop_trace::Layout { id: layout, tensor }.into()));
         let (producer, flags) = (OpId(0), TensorFlags::empty());
         let input =
             Input { producer, output: 0, value: producer.as_value(), layout, offset: 0, flags };
@@ -125,11 +125,11 @@ fn a_worker_that_has_gone_leaves_only_its_number() {
     for says_so in [true, false] {
         let (bytes, analysis) = growth(1000, |analysis, number| {
             let stream = StreamId(number);
-            analysis.feed(Item::Record(stream, process(number, Role::Worker)));
+            analysis.feed(Item::Record(stream, &process(number, Role::Worker)));
             step(analysis, stream, op(1));
             let end = End { failure: None, time: Timestamp(0) };
             if says_so {
-                analysis.feed(Item::Record(stream, end.into()));
+                analysis.feed(Item::Record(stream, &end.into()));
             }
             // The first worker lasts.
             step(analysis, StreamId(if says_so { 1 } else { 2 }), op(number));

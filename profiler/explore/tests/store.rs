@@ -14,7 +14,7 @@ fn records() -> (StreamId, Vec<Record>) {
         decoder.decode(&piece, |item| match item {
             Item::Record(stream, record) if stream != StreamId::SESSION => {
                 own = stream;
-                records.push(record);
+                records.push(record.clone());
             }
             _ => {}
         });
@@ -86,7 +86,7 @@ fn playing_to_a_step_gives_what_the_analysis_knew_then() {
         records().1.into_iter().partition(Record::is_definition);
     let (mut analysis, mut known) = (Analysis::default(), Vec::new());
     for record in definitions.into_iter().chain(events) {
-        analysis.feed(Item::Record(stream, record.clone()));
+        analysis.feed(Item::Record(stream, &record));
         if matches!(record, Record::StepEnd(_)) && analysis.summary().steps() > known.len() as u64 {
             known.push(format!("{:?}", analysis.summary().totals));
         }

@@ -5,10 +5,10 @@
 //!
 //! ```no_run
 //! use dltop_export::{Export, Survey};
-//! # let items: Vec<dltop_trace::format::Item> = Vec::new();
+//! # let items: Vec<dltop_trace::format::Item<'_>> = Vec::new();
 //!
 //! let (mut analysis, mut survey) = (dltop_analysis::Analysis::default(), Survey::default());
-//! for item in items.clone() {
+//! for &item in &items {
 //!     analysis.feed_and_observe(item, &mut |id, event, context| survey.note(id, event, context));
 //! }
 //! let mut export = Export::chrome(survey, std::io::stdout());

@@ -28,7 +28,7 @@ impl Job {
             let mut decoder = Decoder::default();
             return self.pieces(progress, &mut |piece| decoder.decode(&piece, &mut *each));
         }
-        self.import(progress, &mut |stream, record| each(Item::Record(stream, record)))
+        self.import(progress, &mut |stream, record| each(Item::Record(stream, &record)))
     }
 
     /// Calls `each` with every chunk of the trace, in dltop's own format.

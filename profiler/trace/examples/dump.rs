@@ -11,9 +11,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut decoder = Decoder::default();
     let mut out = io::BufWriter::new(io::stdout().lock());
     while let Some(piece) = scanner.next_piece()? {
-        let mut items = Vec::new();
-        decoder.decode(&piece, |item| items.push(item));
-        items.iter().try_for_each(|item| writeln!(out, "{item:?}"))?;
+        let mut lines = String::new();
+        decoder.decode(&piece, |item| lines += &format!("{item:?}\n"));
+        out.write_all(lines.as_bytes())?;
     }
     Ok(out.flush()?)
 }

@@ -44,7 +44,7 @@ fn read(bytes: &[u8]) -> (Vec<Record>, u64) {
     let (mut records, mut damage) = (Vec::new(), 0);
     while let Some(piece) = scanner.next_piece().unwrap() {
         decoder.decode(&piece, |item| match item {
-            Item::Record(_, record) => records.push(record),
+            Item::Record(_, record) => records.push(record.clone()),
             Item::Damage(bytes) => damage += bytes,
             Item::Gap(_, events) | Item::LateStart(_, events) => assert_eq!(events, 3),
         });

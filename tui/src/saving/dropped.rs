@@ -34,7 +34,7 @@ impl Dropped {
         self.decoder.decode(&Piece::Chunk(chunk), |item| {
             let Item::Record(_, record) = item else { return };
             state.header.events_before += 1;
-            state.resolver.feed(&record, &mut |event, context: &Context| match event {
+            state.resolver.feed(record, &mut |event, context: &Context| match event {
                 Event::Op(op) => {
                     state.time = op.start;
                     has_nan |= op.measured.as_ref().is_some_and(|measured| measured.begins_nan());

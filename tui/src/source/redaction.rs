@@ -31,9 +31,9 @@ impl Redaction {
         let (mut decoder, mut batch) = (Decoder::default(), Batch::default());
         decoder.decode(&piece, |item| match item {
             Item::Record(stream, record) if self.drops_source => {
-                self.without_source(stream, record, &mut batch);
+                self.without_source(stream, record.clone(), &mut batch);
             }
-            Item::Record(_, record) => batch.push(record),
+            Item::Record(_, record) => batch.push(record.clone()),
             _ => {}
         });
         if !self.drops_source && !decoder.has_masked() {

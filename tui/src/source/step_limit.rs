@@ -31,7 +31,7 @@ impl StepLimit {
         self.decoder.decode(&piece, |item| match item {
             Item::Record(_, record) if self.left > 0 => {
                 let mut shortened = None;
-                self.resolver.feed(&record, &mut |event, _: &Context| match event {
+                self.resolver.feed(record, &mut |event, _: &Context| match event {
                     Event::StepEnded(_) => self.left -= 1,
                     Event::StepsWithdrawn => self.left = self.wanted,
                     Event::Skipped(SkippedSteps { counted: Some(skipped), .. }) => {
@@ -43,7 +43,7 @@ impl StepLimit {
                     }
                     _ => {}
                 });
-                wanted.push(shortened.map_or(record, Into::into));
+                wanted.push(shortened.map_or_else(|| record.clone(), Into::into));
             }
             Item::Gap(..) => self.resolver.gap(&mut |_, _| {}),
             _ => {}

@@ -101,7 +101,7 @@ impl Tracker {
         }
     }
 
-    pub fn discount_steps(&mut self) {
+    pub fn withdraw_steps(&mut self) {
         self.open.clear();
         self.closed.clear();
         self.parts = Default::default();

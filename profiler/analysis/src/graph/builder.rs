@@ -14,7 +14,7 @@ use crate::nesting::{Entries, Threads};
 use crate::resolve::{BlockOwner, Context, Event, MemoryChange, MemoryEvent, ResolvedOp};
 
 /// An interval with more ops than this is closed in parts.
-const MOST_NODES: usize = 1 << 17;
+const MAX_NODES: usize = 1 << 17;
 /// A view that takes longer than this has stalled.
 const VIEW_NS: u64 = 20_000;
 
@@ -44,7 +44,7 @@ impl Builder {
                 self.release(free, owner);
             }
             &Event::Escape(&Escape { producer, kind }) => {
-                if self.node(producer).is_none() && self.current.read_outside.len() < MOST_NODES {
+                if self.node(producer).is_none() && self.current.read_outside.len() < MAX_NODES {
                     self.current.read_outside.push(producer);
                 }
                 self.note(
@@ -87,7 +87,7 @@ impl Builder {
     }
 
     pub fn is_full(&self) -> bool {
-        self.current.nodes.len() >= MOST_NODES
+        self.current.nodes.len() >= MAX_NODES
     }
 
     /// Notes where the thread of the last op has gone since.
@@ -126,7 +126,7 @@ impl Builder {
     }
 
     /// Takes the last graph that was closed for no step after all.
-    pub fn discount_last(&mut self) {
+    pub fn withdraw_last(&mut self) {
         if let Some(previous) = &mut self.previous {
             previous.interval =
                 StepInterval { figures: previous.interval.figures, ..StepInterval::default() };
@@ -134,7 +134,7 @@ impl Builder {
     }
 
     /// Notes an interval with no op, such as the fetch that finds a loader empty and ends an epoch.
-    pub fn skip_idle_stretch(&mut self) {
+    pub fn skip_idle_interval(&mut self) {
         self.ended_an_epoch |= mem::take(&mut self.current.wait).duration_ns > 0;
     }
 
@@ -152,7 +152,7 @@ impl Builder {
             if node.held_bytes == 0 && node.uses.contains(UseFlags::GRADIENT) {
                 self.current.freed_gradients.insert(owner);
             }
-        } else if self.current.released.len() < MOST_NODES {
+        } else if self.current.released.len() < MAX_NODES {
             let before = self.current.nodes.len();
             self.current.released.push(Release { op: owner, bytes: free.bytes, before });
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use dltop_trace::Sees;
 
 use super::ProcessAnalysis;
-use super::stretches::Steps;
+use super::intervals::Steps;
 use crate::profile::{by_op, spans};
 use crate::resolve::Context;
 use crate::rules::{FindingBuilder, Longest, Scale, Shared};

@@ -1,12 +1,12 @@
 //! The analysis of one process's events.
 //!
-//! This file hands each event to whatever counts it. [`stretches`] closes steps and what lies
+//! This file hands each event to whatever counts it. [`intervals`] closes steps and what lies
 //! between them, and [`digest`] sums up.
 
 mod coverage;
 mod digest;
+mod intervals;
 mod reported;
-mod stretches;
 
 use std::mem;
 
@@ -22,8 +22,8 @@ use crate::rules::Detectors;
 use crate::timeline::Part;
 use crate::{Options, Step, StepFigures};
 use coverage::Coverage;
+use intervals::Steps;
 use reported::Reported;
-use stretches::Steps;
 
 /// What is kept apart for each [`Part`] of a run.
 #[derive(Default)]
@@ -136,7 +136,7 @@ impl ProcessAnalysis {
 
         self.graphs.add_op(op, context);
         if self.graphs.is_full() {
-            self.end_long_stretch(context);
+            self.split_long_interval(context);
         }
     }
 

@@ -11,6 +11,8 @@ const MAX_RUNS: usize = 1 << 18;
 pub(super) struct Scopes {
     /// The first op of each run of ops in one module, in the order of their ids.
     runs: VecDeque<(OpId, Option<NameId>)>,
+    /// The position of the run that was looked up last.
+    last_found: usize,
     /// The thread and the module of the last op, if that was a backward op.
     last_backward: Option<(ThreadId, Option<NameId>)>,
 }
@@ -35,8 +37,15 @@ impl Scopes {
         scope
     }
 
-    fn scope_of(&self, op: OpId) -> Option<NameId> {
-        let later = self.runs.partition_point(|&(first, _)| first <= op);
-        self.runs[later.checked_sub(1)?].1
+    fn scope_of(&mut self, op: OpId) -> Option<NameId> {
+        let holds_it = |&at: &usize| {
+            self.runs.get(at).is_some_and(|&(first, _)| first <= op)
+                && self.runs.get(at + 1).is_none_or(|&(next, _)| op < next)
+        };
+        // A backward pass goes through the runs in reverse, so the search is seldom needed.
+        let near = (self.last_found.saturating_sub(2)..=self.last_found).rfind(holds_it);
+        let search = || self.runs.partition_point(|&(first, _)| first <= op).checked_sub(1);
+        self.last_found = near.or_else(search)?;
+        self.runs[self.last_found].1
     }
 }

@@ -76,7 +76,7 @@ impl Analysis {
     #[inline]
     pub fn feed_and_observe(&mut self, item: Item, observer: &mut impl Observer) {
         match item {
-            Item::Record(stream, ref record) => self.record(stream, record, observer),
+            Item::Record(stream, record) => self.record(stream, record, observer),
             Item::LateStart(stream, events) => {
                 if let Some(open) = self.streams.get(stream) {
                     open.start_late(observer);

@@ -30,7 +30,7 @@ pub fn check(script: impl FnOnce()) -> Summary {
         if let Record::Frame(frame) = &record {
             lines_run.insert(frame.location.line);
         }
-        analysis.feed(Item::Record(stream, record));
+        analysis.feed(Item::Record(stream, &record));
     }
     analysis.finish();
     let summary = analysis.summary();

@@ -73,9 +73,9 @@ impl TraceStore {
                     reader.steps.begin(from < start, live_bytes);
                 }
                 if here >= end {
-                    reader.steps.feed_later(&record);
+                    reader.steps.feed_later(record);
                 } else if here >= from || record.is_definition() {
-                    reader.steps.feed(&record);
+                    reader.steps.feed(record);
                 }
                 here.records += 1;
             });

@@ -43,7 +43,7 @@ fn an_endless_input_meets_a_limit() {
     ] {
         let error = Plan::of_stream("trace", Cursor::new(start).chain(io::repeat(filler)))
             .and_then(|plan| {
-                plan.jobs.into_iter().try_for_each(|job| job.items(&plan.progress, &mut drop))
+                plan.jobs.into_iter().try_for_each(|job| job.items(&plan.progress, &mut |_| {}))
             });
         let error = error.unwrap_err().to_string();
         assert!(error.contains(cause), "{cause}: {error}");

@@ -26,8 +26,9 @@ impl Read {
 pub fn read(bytes: impl Into<Vec<u8>>) -> Result<Read, String> {
     let plan = Plan::of_stream("trace", Cursor::new(bytes.into())).map_err(|it| it.to_string())?;
     let mut read = Read::default();
-    let mut take = |item| {
+    let mut take = |item: Item| {
         let Item::Record(_, record) = item else { return };
+        let record = record.clone();
         let op = match &record {
             Record::Op(op) => Some((op.name, op.duration_ns)),
             Record::InnerOp(op) => Some((op.name, op.duration_ns)),

@@ -31,7 +31,7 @@ fn watch(program: impl FnOnce()) -> Option<(Summary, Vec<Record>)> {
         (Follower::new(spool.path()), Decoder::default(), Analysis::default());
     let mut records = Vec::new();
     let mut take = |item: Item| {
-        if let Item::Record(_, record) = &item {
+        if let Item::Record(_, record) = item {
             records.push(record.clone());
         }
         analysis.feed(item);

@@ -50,17 +50,16 @@ impl Batch {
 
 /// Reads the records of one unpacked chunk, skipping kinds from later releases. Returns the number
 /// of records, skipped ones included, before the end, or before one that is malformed.
-pub fn read_records(mut bytes: &[u8], mut each: impl FnMut(Record)) -> u32 {
+pub fn read_records(mut bytes: &[u8], mut each: impl FnMut(&mut Record)) -> u32 {
     let mut cursor = Cursor::default();
     let mut read = 0;
     while let Ok(((code, fields), rest)) = postcard::take_from_bytes::<(u8, &[u8])>(bytes) {
-        match Record::read_fields(code, fields) {
-            Ok(Some(mut record)) => {
-                cursor.convert::<false>(&mut record);
-                each(record);
-            }
-            Ok(None) => {}
-            Err(_) => break,
+        let absolute = |record: &mut Record| {
+            cursor.convert::<false>(record);
+            each(record);
+        };
+        if Record::read_fields(code, fields, absolute).is_err() {
+            break;
         }
         read += 1;
         bytes = rest;
@@ -134,7 +133,7 @@ mod tests {
 
     fn read(bytes: &[u8]) -> (Vec<Record>, u32) {
         let mut records = Vec::new();
-        let count = read_records(bytes, |record| records.push(record));
+        let count = read_records(bytes, |record| records.push(record.clone()));
         (records, count)
     }
 

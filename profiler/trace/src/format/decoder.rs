@@ -8,11 +8,10 @@ use super::scanner::Piece;
 use crate::{Record, StreamId, secrets};
 
 /// One thing read from a trace.
-#[derive(Clone, Debug, PartialEq)]
-#[allow(clippy::large_enum_variant, reason = "nearly every item is a record")]
-pub enum Item {
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Item<'a> {
     /// A record of a stream.
-    Record(StreamId, Record),
+    Record(StreamId, &'a Record),
     /// This many of a stream's events came before the first one read.
     LateStart(StreamId, u64),
     /// This many of a stream's events are missing here: dropped when recording, or damaged.
@@ -67,8 +66,8 @@ impl Decoder {
     fn unpack(&mut self, chunk: &Chunk, each: &mut impl FnMut(Item)) -> u32 {
         self.unpacked.resize(chunk.raw_bytes, 0);
         let length = self.decompressor.decompress_to_buffer(&chunk.stored, &mut self.unpacked[..]);
-        let read = read_records(&self.unpacked[..length.unwrap_or(0)], |mut record| {
-            self.has_masked |= secrets::mask(&mut record);
+        let read = read_records(&self.unpacked[..length.unwrap_or(0)], |record| {
+            self.has_masked |= secrets::mask(record);
             each(Item::Record(chunk.header.stream, record));
         });
         if read != chunk.records {

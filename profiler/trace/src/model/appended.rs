@@ -86,7 +86,10 @@ mod tests {
         let known = Record::from(METRIC);
         for record in [later(Some("ms"), Some(300)), later(None, Some(0)), later(None, None)] {
             let stored = to_stdvec(&record).unwrap();
-            assert_eq!(Record::read_fields(known.code(), &stored), Ok(Some(known.clone())));
+            let mut read = None;
+            Record::read_fields(known.code(), &stored, |record| read = Some(record.clone()))
+                .unwrap();
+            assert_eq!(read.as_ref(), Some(&known));
             assert_eq!(from_bytes(&stored), Ok(record));
         }
     }

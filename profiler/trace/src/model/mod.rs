@@ -94,13 +94,20 @@ macro_rules! records {
                 debug_assert!(written.is_ok(), "writing to memory cannot fail");
             }
 
-            /// Returns `None` for a kind from a later release. Ignores fields that a later release
-            /// appended.
-            pub(crate) fn read_fields(code: u8, bytes: &[u8]) -> postcard::Result<Option<Self>> {
-                Ok(match code {
-                    $($code => Some(Self::$name(postcard::from_bytes(bytes)?)),)*
-                    _ => None,
-                })
+            /// Calls `each` with the record, unless its kind is from a later release. Fields that a
+            /// later release appended are ignored.
+            ///
+            /// Returning the record would copy it, at the size of the largest kind.
+            pub(crate) fn read_fields(
+                code: u8,
+                bytes: &[u8],
+                mut each: impl FnMut(&mut Self),
+            ) -> postcard::Result<()> {
+                match code {
+                    $($code => each(&mut Self::$name(postcard::from_bytes(bytes)?)),)*
+                    _ => {}
+                }
+                Ok(())
             }
         }
     };

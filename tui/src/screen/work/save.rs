@@ -17,7 +17,7 @@ pub fn save(store: &TraceStore, path: &Path) -> Result<()> {
         if matches!(piece, Piece::Chunk(chunk) if chunk.header.stream == StreamId::SESSION) {
             Decoder::default().decode(piece, |item| {
                 let Item::Record(_, record) = item else { return };
-                match RunEvent::of(&record) {
+                match RunEvent::of(record) {
                     Some(RunEvent::SessionBegan(_)) => open_sessions += 1,
                     Some(RunEvent::SessionEnded(_)) => open_sessions -= 1,
                     _ => {}

@@ -1,4 +1,4 @@
-//! Cuts a process's run into stretches, and has each judged as it ends.
+//! Cuts a process's run into intervals, and has the rules check each as it ends.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -15,7 +15,7 @@ use crate::{Step, StepFigures, StepLoop};
 #[derive(Default)]
 pub(super) struct Steps {
     pub captured: u64,
-    /// Those of them that belong to the warm-up.
+    /// The captured steps that belong to the warm-up.
     pub warming_up: u64,
     pub skipped: StepLoop,
     pub loops: StepLoops,
@@ -34,8 +34,8 @@ impl ProcessAnalysis {
         self.detectors.observe(&since);
     }
 
-    /// Settles an interval that has more ops than a graph holds. A step goes on in another part.
-    pub(super) fn end_long_stretch(&mut self, context: &Context) {
+    /// Closes an interval that has more ops than a graph holds. A step goes on in another part.
+    pub(super) fn split_long_interval(&mut self, context: &Context) {
         if context.step.is_none() {
             self.parts[Part::OutsideSteps as usize].coverage.was_split = true;
             return self.end_outside(context);
@@ -57,15 +57,15 @@ impl ProcessAnalysis {
         self.graphs.forget();
     }
 
-    /// Settles what has happened since the last step, which was no step.
+    /// Closes the interval since the last step, which was no step.
     pub(super) fn end_outside(&mut self, context: &Context) {
         match self.span {
             Some((start, end)) => {
                 self.current.figures.duration_ns = end.ns_since(start);
-                self.settle(StepInterval::default(), context);
+                self.close_interval(StepInterval::default(), context);
             }
             None => {
-                self.graphs.skip_idle_stretch();
+                self.graphs.skip_idle_interval();
                 let wait = StepFigures {
                     input_ns: mem::take(&mut self.current.figures.input_ns),
                     ..StepFigures::default()
@@ -127,7 +127,7 @@ impl ProcessAnalysis {
         };
         self.steps.warming_up += u64::from(interval.part == Part::WarmUp);
         self.device.step(step.index, interval.part, step.end);
-        let step = self.settle(interval, context);
+        let step = self.close_interval(interval, context);
         self.profiler.count_step(&step.figures, &self.reported.switches);
         timeline::append(&mut self.steps.timeline, step);
         self.steps.captured += 1;
@@ -135,14 +135,14 @@ impl ProcessAnalysis {
 
     /// The steps so far only prepared for the real ones, or were parts of the first.
     pub(super) fn withdraw_steps(&mut self) {
-        self.graphs.discount_last();
+        self.graphs.withdraw_last();
         for part in [Part::WarmUp, Part::LaterSteps] {
             let PartOfRun { figures, .. } = mem::take(&mut self.parts[part as usize]);
             self.parts[Part::OutsideSteps as usize].figures.add(&figures);
         }
         self.steps = Steps::default();
         self.detectors.withdraw_steps();
-        self.device.discount_steps();
+        self.device.withdraw_steps();
     }
 
     pub(super) fn step_part(&self) -> Part {
@@ -153,7 +153,7 @@ impl ProcessAnalysis {
         }
     }
 
-    fn settle(&mut self, interval: StepInterval, context: &Context) -> Step {
+    fn close_interval(&mut self, interval: StepInterval, context: &Context) -> Step {
         self.span = None;
         let next = Step { peak_bytes: context.live_bytes, ..Step::default() };
         let mut step = mem::replace(&mut self.current, next);
