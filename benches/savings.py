@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 
-LEAST_SHARE = 0.1
+MIN_SHARE = 0.1
 
 
 def predicted(dltop, program):
@@ -65,7 +65,7 @@ def main():
     rows = []
     for program in sorted(arguments.programs.glob("*.py")):
         rule, share = predicted(arguments.dltop, program)
-        if share >= LEAST_SHARE:
+        if share >= MIN_SHARE:
             code = with_a_clock(program)
             turns = range(arguments.rounds)
             ratios = [step_time(code, ["--fixed"]) / step_time(code, []) for _ in turns]

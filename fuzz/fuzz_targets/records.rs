@@ -4,13 +4,13 @@
 use dltop_analysis::profile::Granularity;
 use dltop_analysis::{Analysis, Options};
 use dltop_trace::format::{self, Item};
-use dltop_trace::{Process, Role, Sees, StreamId};
+use dltop_trace::{Process, Role, Capabilities, StreamId};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let mut options = Options::default();
     options.profile = Granularity::Full;
     let (mut analysis, stream) = (Analysis::new(options), StreamId(1));
-    let (command, framework, sees) = (Vec::new(), String::new(), Sees::all());
+    let (command, framework, capabilities) = (Vec::new(), String::new(), Capabilities::all());
     let process = Process {
         pid: 1,
         rank: None,
@@ -18,7 +18,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         command,
         framework,
         started_unix_ns: 0,
-        sees,
+        capabilities,
     };
     analysis.feed(Item::Record(stream, &process.into()));
     format::read_records(bytes, |record| analysis.feed(Item::Record(stream, record)));

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use dltop_trace::{Identity, OpFlags, Phase, Recipe};
+use dltop_trace::{Identity, IdentityHasher, OpFlags, Phase};
 
 use crate::autograd::{Accumulating, AllInputs, InputGrads, Node, PerInput};
 use crate::cache::{CACHE, Lookup, OpSite};
@@ -308,7 +308,7 @@ impl<'a> Call<'a> {
     }
 
     fn identity(&self, tracked: bool) -> Identity {
-        let mut recipe = Recipe::new(self.name);
+        let mut recipe = IdentityHasher::new(self.name);
         recipe.text(bytemuck::cast_slice(self.arguments)).bool(tracked);
         match self.inputs {
             [left, right] if self.commutative => {

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{self, Path};
 use std::time::Instant;
 
-use dltop_trace::{LoadCause, Recipe};
+use dltop_trace::{IdentityHasher, LoadCause};
 
 use crate::events::{self, Loaded};
 use crate::{Error, Result};
@@ -46,5 +46,8 @@ fn read(path: &Path) -> io::Result<(Vec<u8>, u64)> {
     file.read_to_end(&mut bytes)?;
     let facts =
         [metadata.len() as i64, metadata.ino() as i64, metadata.mtime(), metadata.mtime_nsec()];
-    Ok((bytes, Recipe::new("file").text(bytemuck::cast_slice(&facts)).finish().to_bits() as u64))
+    Ok((
+        bytes,
+        IdentityHasher::new("file").text(bytemuck::cast_slice(&facts)).finish().to_bits() as u64,
+    ))
 }

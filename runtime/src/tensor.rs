@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use dltop_trace::{Identity, Recipe};
+use dltop_trace::{Identity, IdentityHasher};
 
 use crate::autograd::Node;
 use crate::error::OpError;
@@ -71,7 +71,7 @@ impl Tensor {
             return self.clone();
         }
         Self {
-            identity: Recipe::new("detach").input(self.identity).finish(),
+            identity: IdentityHasher::new("detach").input(self.identity).finish(),
             ..self.without_graph()
         }
     }

@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use dltop_trace::{Record, Role, Sees};
+use dltop_trace::{Capabilities, Record, Role};
 use serde_json::{Value, json};
 
 use crate::support::{DEMO, Ran, Sandbox, line_of, list};
@@ -225,7 +225,7 @@ fn it_never_passes_on_no_evidence() {
 
     rewrite(&sandbox, "attention.dltrace", |record| {
         if let Record::Process(process) = record {
-            process.sees = Sees::empty();
+            process.capabilities = Capabilities::empty();
         }
     });
     check("attention.dltrace").prints("does not say which tensors are equal");

@@ -206,7 +206,7 @@ fn a_wait_for_the_device_stops_no_other_thread_and_no_result_is_read_early() {
     let spots = report["blind_spots"].to_string();
     assert!(!spots.contains("stood down") && !spots.contains("busy with other work"), "{spots}");
     assert!(spots.contains("over 256 MiB"), "{spots}");
-    let has_nan = |it: &Record| matches!(it, Record::Measured(it) if it.nan != Cause::Absent);
+    let has_nan = |it: &Record| matches!(it, Record::OpStatistics(it) if it.nan != Cause::Absent);
     assert!(!records(&sandbox, "trace").iter().any(has_nan), "{report}");
 }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
-use dltop_loops::{Outline, Position};
+use dltop_loops::{Position, SourceOutline};
 use dltop_trace::{
     Frame, Layout, LayoutId, Location, Name, NameId, Owner, Skeleton, Source, StackId, StepEnd,
     TensorType,
@@ -43,7 +43,7 @@ pub struct Tensor {
 
 struct File {
     text: Option<Arc<str>>,
-    outline: OnceCell<Outline>,
+    outline: OnceCell<SourceOutline>,
 }
 
 /// The names, stacks, tensor types and source files of one process.
@@ -88,7 +88,7 @@ impl Definitions {
             block.name = text::harmless(&block.name);
         }
         let file = self.files.entry(skeleton.file);
-        file.or_insert_with(|| File { text: None, outline: Outline::from(skeleton).into() });
+        file.or_insert_with(|| File { text: None, outline: SourceOutline::from(skeleton).into() });
     }
 
     /// A stack is greater than its caller, which rules cycles out. One that has lost a part to
@@ -202,7 +202,7 @@ impl Definitions {
     /// Whether `at` is in the function that holds a loop, and outside that loop.
     pub(crate) fn is_beside(&self, at: &Location, level: &Level) -> bool {
         let lines = level.found.line..=level.found.last_line;
-        let same_function = |outline: &Outline| {
+        let same_function = |outline: &SourceOutline| {
             let header = Position { line: level.found.line, column: 0 };
             outline.function_at(position(at)) == outline.function_at(header)
         };
@@ -234,10 +234,10 @@ impl Definitions {
         self.place(&Location { file, function, line: found.line, column: 0, end_column: 0, owner })
     }
 
-    fn outline(&self, name: NameId) -> Option<&Outline> {
+    fn outline(&self, name: NameId) -> Option<&SourceOutline> {
         let file = self.files.get(&name)?;
         let text = file.text.as_deref().unwrap_or_default();
-        Some(file.outline.get_or_init(|| Outline::parse(&self.name(name), text)))
+        Some(file.outline.get_or_init(|| SourceOutline::parse(&self.name(name), text)))
     }
 
     fn describe(&self, tensor: &TensorType) -> Tensor {

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use dltop_loops::Loop;
-use dltop_trace::{Frame, Location, LoopEntry, NameId, Owner, Sees, StackId, ThreadId};
+use dltop_trace::{Capabilities, Frame, Location, LoopEntry, NameId, Owner, StackId, ThreadId};
 use foldhash::HashMap;
 
 use crate::definitions::Definitions;
@@ -62,7 +62,7 @@ impl Threads {
     pub fn follow(&mut self, thread: ThreadId, stack: StackId, context: &Context) -> Entries {
         let definitions = &context.definitions;
         let nesting = self.nesting.entry(thread).or_default();
-        if !context.process.sees.contains(Sees::WHOLE_STACKS)
+        if !context.process.capabilities.contains(Capabilities::WHOLE_STACKS)
             && let Some(frame) = definitions.frames(Some(stack)).next()
             && frame.caller.is_none()
         {

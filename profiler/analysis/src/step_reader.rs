@@ -3,7 +3,7 @@
 use std::mem;
 use std::sync::Arc;
 
-use dltop_trace::{NameId, Record, Sees, StackId, ThreadId, Timestamp};
+use dltop_trace::{Capabilities, NameId, Record, StackId, ThreadId, Timestamp};
 use foldhash::HashMap;
 
 use crate::Definitions;
@@ -55,7 +55,7 @@ impl StepReader {
     pub fn finish(&mut self) -> StepTrace {
         self.resolver.seek();
         let mut step = mem::take(&mut self.collector.step);
-        step.sees = self.resolver.context().process.sees;
+        step.capabilities = self.resolver.context().process.capabilities;
         // A step under way has no end yet to name its loop, and is likely in that of the last.
         self.collector.step.step_loops.clone_from(&step.step_loops);
         // A kernel may be written well after the step that launched it.
@@ -68,7 +68,7 @@ impl StepReader {
 impl Default for StepTrace {
     fn default() -> Self {
         Self {
-            sees: Sees::empty(),
+            capabilities: Capabilities::empty(),
             ops: Vec::new(),
             first: 0,
             spans: Vec::new(),

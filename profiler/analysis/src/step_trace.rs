@@ -3,7 +3,7 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use dltop_trace::{Kernel, NameId, OpId, RangeKind, Sees, StackId, ThreadId, Timestamp};
+use dltop_trace::{Capabilities, Kernel, NameId, OpId, RangeKind, StackId, ThreadId, Timestamp};
 
 use crate::resolve::ResolvedOp;
 use crate::{Finding, Place};
@@ -13,7 +13,7 @@ use crate::{Finding, Place};
 #[non_exhaustive]
 pub struct StepTrace {
     /// What its source of events can see.
-    pub sees: Sees,
+    pub capabilities: Capabilities,
     /// The ops of the interval before, if that was recorded, and then its own.
     pub ops: Vec<TracedOp>,
     /// The position of its first op.

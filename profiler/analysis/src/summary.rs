@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use dltop_trace::{Role, Sees, SessionEnd, StreamId};
+use dltop_trace::{Capabilities, Role, SessionEnd, StreamId};
 
 use crate::profile::Profile;
 use crate::rules::MIN_COMPARABLE_STEPS;
@@ -117,12 +117,12 @@ pub struct ProcessSummary {
     /// What runs its ops.
     pub framework: Arc<str>,
     /// What its source of events can see.
-    pub sees: Sees,
+    pub capabilities: Capabilities,
     /// The whole steps that were counted.
     pub steps: u64,
     /// Those of them that went by between the windows of a sampled recording, and their time.
     pub skipped: StepLoop,
-    /// Whether there were stretches between windows, in which no op was recorded.
+    /// Whether there were pauses between windows, in which no op was recorded.
     pub is_sampled: bool,
     /// Whether its tensors' statistics were recorded, without which no NaN can be found.
     pub watches_nan: bool,

@@ -7,9 +7,9 @@ use dltop_analysis::profile::Granularity;
 use dltop_analysis::{Analysis, Options};
 use dltop_trace::format::Item;
 use dltop_trace::{
-    End, Input, LayoutId, Name, NameId, Op, OpFlags, OpId, Output, Phase, Process, Record, Role,
-    Sees, StackId, StepBegin, StepCause, StepEnd, StreamId, TensorFlags, TensorType, ThreadId,
-    Timestamp,
+    Capabilities, End, Input, LayoutId, Name, NameId, Op, OpFlags, OpId, Output, Phase, Process,
+    Record, Role, StackId, StepBegin, StepCause, StepEnd, StreamId, TensorFlags, TensorType,
+    ThreadId, Timestamp,
 };
 
 thread_local!(static HELD_BYTES: Cell<isize> = const { Cell::new(0) });
@@ -45,7 +45,7 @@ fn process(number: u64, role: Role) -> Record {
         command,
         framework,
         started_unix_ns: number,
-        sees: Sees::all(),
+        capabilities: Capabilities::all(),
     }
     .into()
 }

@@ -2,7 +2,7 @@
 
 use dltop_analysis::profile::{Cost, Profile, SiteCost};
 use dltop_analysis::{DeviceSummary, Place, ProcessSummary, text};
-use dltop_trace::{Phase, Sees};
+use dltop_trace::{Capabilities, Phase};
 use foldhash::HashMap;
 
 use crate::flame::phase_name;
@@ -36,8 +36,11 @@ impl Breakdown {
         let (mut all, mut profiles) = (Self::default(), Vec::new());
         let mut of_spans = Vec::new();
         for process in processes {
-            let kind =
-                if process.sees.contains(Sees::SPANS) { &mut of_spans } else { &mut profiles };
+            let kind = if process.capabilities.contains(Capabilities::SPANS) {
+                &mut of_spans
+            } else {
+                &mut profiles
+            };
             kind.push(&*process.profile);
             if let Some(device) = &process.device {
                 all.add_device(device);

@@ -2,7 +2,7 @@
 
 use dltop_analysis::resolve::Operand;
 use dltop_analysis::{StepTrace, TracedOp};
-use dltop_trace::{OpFlags, Phase, Scalar, Sees, TensorFlags};
+use dltop_trace::{Capabilities, OpFlags, Phase, Scalar, TensorFlags};
 
 /// A longer chain of causes is given by its two ends.
 const MAX_LINKS: usize = 4;
@@ -21,7 +21,7 @@ pub struct Reason {
 pub fn why_not_a_repeat(trace: &StepTrace, op: usize) -> Vec<Reason> {
     let (ops, call) = (&trace.ops, &trace.ops[op]);
     let only = |text: &str| vec![Reason { text: text.to_owned(), op: None }];
-    if !trace.sees.contains(Sees::IDENTITY) {
+    if !trace.capabilities.contains(Capabilities::IDENTITY) {
         return only("This trace does not say which tensors were equal.");
     }
     if call.flags.contains(OpFlags::REFUTED) {

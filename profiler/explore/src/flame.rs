@@ -96,9 +96,9 @@ impl Flame {
                 };
                 let function = branch.place.as_ref().and_then(|place| place.function.as_deref());
                 let is_frame = branch.phase.is_some() && branch.parent > 0 && !branch.is_op;
-                let label = match function.filter(|_| is_frame) {
-                    Some(function) => format!("{function} {}", branch.label).into(),
-                    None => branch.label.clone(),
+                let label = match function {
+                    Some(function) if is_frame => format!("{function} {}", branch.label).into(),
+                    _ => branch.label.clone(),
                 };
                 let length_ns = branch.cost.total_ns;
                 bars.push(Bar { start_ns, length_ns, label, tint, item: Some(position) });

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use dltop_analysis::{Span, SpanKind, StepTrace, TracedOp, text};
-use dltop_trace::{KernelKind, Phase, RangeKind, Sees, ThreadId};
+use dltop_trace::{Capabilities, KernelKind, Phase, RangeKind, ThreadId};
 
 use crate::flame::phase_name;
 use crate::{Bar, Flame, Mark, Row, Tint};
@@ -53,7 +53,9 @@ pub(crate) fn flame(trace: &StepTrace, marks: &[Option<Mark>]) -> Flame {
                     lane.inside(span);
                 }
                 Event::Range(span) => lane.range(span),
-                Event::Op(at, op) if trace.sees.contains(Sees::SPANS) => lane.span(at, op),
+                Event::Op(at, op) if trace.capabilities.contains(Capabilities::SPANS) => {
+                    lane.span(at, op);
+                }
                 Event::Op(at, op) => lane.op(at, op, marks[at]),
                 Event::Inside(span) => lane.inside(span),
             }

@@ -60,10 +60,12 @@ pub(crate) fn files(by_stack: &Tree) -> Vec<File> {
         }
         for child in branch.children.iter().map(|&at| &branches[at]) {
             let time = child.cost.total_ns;
-            match child.place.as_ref().filter(|_| !child.is_op) {
-                Some(callee) if callee.same_line(place) => {}
-                Some(callee) => add(&mut line.callees, callee, time, Place::same_line),
-                None => add(&mut line.ops, &child.label, time, Arc::eq),
+            match &child.place {
+                Some(callee) if !child.is_op && callee.same_line(place) => {}
+                Some(callee) if !child.is_op => {
+                    add(&mut line.callees, callee, time, Place::same_line);
+                }
+                _ => add(&mut line.ops, &child.label, time, Arc::eq),
             }
         }
     }

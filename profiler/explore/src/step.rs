@@ -56,7 +56,7 @@ impl StepView {
     pub fn original(&self, op: usize) -> Option<usize> {
         let (ops, first) = (&self.trace.ops, self.trace.first.min(op));
         let is_equal = |&at: &usize| ops[at].value == ops[op].value && !ops[at].is_view();
-        (first..op).chain(0..first).find(is_equal).filter(|_| ops[op].repeats())
+        if ops[op].repeats() { (first..op).chain(0..first).find(is_equal) } else { None }
     }
 
     /// The op in whose pass a fused one ran.

@@ -5,7 +5,7 @@ use std::io::{self, BufWriter, Write};
 
 use dltop_analysis::resolve::{Event, MemoryEvent, ResolvedOp};
 use dltop_analysis::{Definitions, Summary, text};
-use dltop_trace::{OpId, Recent, StreamId, Timestamp};
+use dltop_trace::{GenerationalMap, OpId, StreamId, Timestamp};
 use foldhash::HashMap;
 use serde_json::{Value, json};
 
@@ -43,7 +43,7 @@ pub(crate) struct Chrome<W: Write> {
     /// The top-level ops of each process so far.
     op_counts: HashMap<u64, u64>,
     /// The track and start of each recent op.
-    ops: Recent<(u64, OpId), (usize, u64)>,
+    ops: GenerationalMap<(u64, OpId), (usize, u64)>,
 }
 
 /// Nanoseconds, written as microseconds with nothing lost.
@@ -131,7 +131,7 @@ impl<W: Write> Chrome<W> {
             events,
             tracks,
             op_counts,
-            ops: Recent::new(REMEMBERED_OPS),
+            ops: GenerationalMap::new(REMEMBERED_OPS),
         }
     }
 

@@ -30,8 +30,14 @@ struct Process {
     paths: Vec<Path>,
     numbers: HashMap<Path, usize>,
     threads: HashMap<ThreadId, Thread>,
-    /// The frames down to a top-level op, as they are written, and the weight of each path below.
-    sites: HashMap<(Option<StackId>, Option<NameId>, Phase), (String, HashMap<usize, u64>)>,
+    sites: HashMap<(Option<StackId>, Option<NameId>, Phase), Site>,
+}
+
+struct Site {
+    /// The frames above a top-level op, as they are written.
+    frames: String,
+    /// The weight of each path below those.
+    weights: HashMap<usize, u64>,
 }
 
 #[derive(Default)]
@@ -54,7 +60,7 @@ impl<W: Write> Folded<W> {
 
     fn close(&mut self, stream: &Stream) {
         let Some(process) = self.processes.remove(&stream.number) else { return };
-        for (frames, weights) in process.sites.values() {
+        for Site { frames, weights } in process.sites.values() {
             for (&path, &weight) in weights.iter().filter(|(_, weight)| **weight > 0) {
                 let mut line = frames.clone();
                 let mut next = Some(path);
@@ -97,8 +103,11 @@ impl<W: Write> Format for Folded<W> {
             Event::Op(op) => {
                 let weights = process.end(stream, op.name, op.thread, 0, op.self_ns);
                 let site = process.sites.entry((op.stack, op.scope, op.phase));
-                let new = || (frames(stream, op, definitions), HashMap::default());
-                let (_, totals) = site.or_insert_with(new);
+                let new = || Site {
+                    frames: frames(stream, op, definitions),
+                    weights: HashMap::default(),
+                };
+                let totals = &mut site.or_insert_with(new).weights;
                 for (path, weight) in weights {
                     add(totals.entry(path).or_default(), weight);
                 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use dltop_analysis::resolve::{Context, Event, ResolvedOp};
-use dltop_trace::{NameId, Phase, Process, Sees, StreamId};
+use dltop_trace::{Capabilities, NameId, Phase, Process, StreamId};
 use foldhash::HashMap;
 
 use crate::Survey;
@@ -31,7 +31,7 @@ impl Stream {
             number,
             pid: process.pid,
             rank: process.rank,
-            is_timed: !process.sees.contains(Sees::UNTIMED),
+            is_timed: !process.capabilities.contains(Capabilities::UNTIMED),
             offset_ns: process.started_unix_ns.saturating_sub(origin),
             step: None,
             id,

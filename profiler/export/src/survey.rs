@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use dltop_analysis::resolve::{Context, Event};
-use dltop_trace::{Sees, StreamId};
+use dltop_trace::{Capabilities, StreamId};
 use foldhash::HashMap;
 
 use crate::steps::FinalSteps;
@@ -29,7 +29,7 @@ impl Survey {
         self.steps.entry(stream).or_default().note(event, context);
         let started = context.process.started_unix_ns;
         // A process whose description is lost has no start.
-        if started > 0 && !context.process.sees.contains(Sees::UNTIMED) {
+        if started > 0 && !context.process.capabilities.contains(Capabilities::UNTIMED) {
             self.started_unix_ns = Some(self.started_unix_ns.unwrap_or(started).min(started));
         }
         match event {

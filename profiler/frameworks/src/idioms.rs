@@ -1,6 +1,6 @@
 //! How each framework spells a remedy.
 
-use dltop_trace::Sees;
+use dltop_trace::Capabilities;
 
 /// What a repeat in one of PyTorch's execution traces assumes, since no bytes can confirm it.
 pub const EXECUTION_TRACE_ASSUMPTION: &str = "nothing wrote these tensors outside torch's \
@@ -19,8 +19,8 @@ pub enum Framework {
 
 impl Framework {
     /// The framework behind a source of events. Only the runtime has an operation cache.
-    pub fn of(sees: Sees) -> Self {
-        if sees.contains(Sees::CACHE) { Self::Runtime } else { Self::PyTorch }
+    pub fn of(capabilities: Capabilities) -> Self {
+        if capabilities.contains(Capabilities::CACHE) { Self::Runtime } else { Self::PyTorch }
     }
 
     /// Whether it has the [`Optimization`](crate::Optimization)s.

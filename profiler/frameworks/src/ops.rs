@@ -65,10 +65,46 @@ pub fn is_commutative(op: &str, scalars: &[(u8, Scalar)]) -> bool {
 
 /// Whether an elementwise op has an [`in_place`] form.
 pub fn has_in_place_form(op: &str) -> bool {
-    const OPS: &str = "add mul multiply sub div pow square sqrt rsqrt reciprocal neg abs exp expm1 \
-        log log1p log2 sin cos tanh erf sigmoid relu clamp clip clamp_min clamp_max round floor \
-        ceil sign masked_fill lerp addcmul addcdiv remainder nan_to_num";
-    is_among(op, OPS)
+    const OPS: &[&str] = &[
+        "add",
+        "mul",
+        "multiply",
+        "sub",
+        "div",
+        "pow",
+        "square",
+        "sqrt",
+        "rsqrt",
+        "reciprocal",
+        "neg",
+        "abs",
+        "exp",
+        "expm1",
+        "log",
+        "log1p",
+        "log2",
+        "sin",
+        "cos",
+        "tanh",
+        "erf",
+        "sigmoid",
+        "relu",
+        "clamp",
+        "clip",
+        "clamp_min",
+        "clamp_max",
+        "round",
+        "floor",
+        "ceil",
+        "sign",
+        "masked_fill",
+        "lerp",
+        "addcmul",
+        "addcdiv",
+        "remainder",
+        "nan_to_num",
+    ];
+    OPS.contains(&op)
 }
 
 /// Whether an elementwise op spends its time on arithmetic, and not on memory traffic.
@@ -137,19 +173,59 @@ pub fn needs_positive_input(op: &str) -> bool {
 
 /// Whether an op is used to replace NaNs, or masks a gradient in the backward pass.
 pub fn replaces_nans(op: &str) -> bool {
-    const OPS: &str = "where choose_between nan_to_num masked_fill index index_put nansum nanmean \
-        nanmedian nanquantile fmax fmin threshold_backward hardtanh_backward relu_backward";
-    is_among(out_of_place(op), OPS)
+    const OPS: &[&str] = &[
+        "where",
+        "choose_between",
+        "nan_to_num",
+        "masked_fill",
+        "index",
+        "index_put",
+        "nansum",
+        "nanmean",
+        "nanmedian",
+        "nanquantile",
+        "fmax",
+        "fmin",
+        "threshold_backward",
+        "hardtanh_backward",
+        "relu_backward",
+    ];
+    OPS.contains(&out_of_place(op))
 }
 
 /// Whether an op only moves values, and computes nothing with them.
 pub fn only_moves_values(op: &str) -> bool {
-    const OPS: &str = "to _to_copy type_as clone copy contiguous reshape flatten cat concat stack \
-        pad repeat index index_select gather embedding pin_memory fill full full_like new_full \
-        masked_fill index_put where choose_between assign assign_at from_slice trainable";
-    is_among(out_of_place(op), OPS)
-}
-
-fn is_among(op: &str, names: &str) -> bool {
-    names.split(' ').any(|name| name == op)
+    const OPS: &[&str] = &[
+        "to",
+        "_to_copy",
+        "type_as",
+        "clone",
+        "copy",
+        "contiguous",
+        "reshape",
+        "flatten",
+        "cat",
+        "concat",
+        "stack",
+        "pad",
+        "repeat",
+        "index",
+        "index_select",
+        "gather",
+        "embedding",
+        "pin_memory",
+        "fill",
+        "full",
+        "full_like",
+        "new_full",
+        "masked_fill",
+        "index_put",
+        "where",
+        "choose_between",
+        "assign",
+        "assign_at",
+        "from_slice",
+        "trainable",
+    ];
+    OPS.contains(&out_of_place(op))
 }

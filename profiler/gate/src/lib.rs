@@ -1,7 +1,7 @@
 //! The CI gate: which findings count, and whether a run keeps to its budgets.
 //!
 //! [`Settings`] come from a file and from flags. A [`Review`] compares a run's findings with its
-//! suppressions and its [`Baseline`], and [`judge`] turns that into a [`Verdict`].
+//! suppressions and its [`Baseline`], and [`evaluate`] turns that into a [`Verdict`].
 
 mod baseline;
 mod budget;
@@ -21,4 +21,4 @@ pub use review::{Entry, Fixed, Review, Standing};
 pub use settings::Settings;
 pub use spelling::rule_named;
 pub use suppression::{Warning, drop_suppressed};
-pub use verdict::{Blame, Reading, Verdict, judge};
+pub use verdict::{Blame, Reading, Verdict, evaluate};

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use dltop_analysis::Place;
-use dltop_loops::Outline;
+use dltop_loops::SourceOutline;
 
 /// The checkout that dltop runs in.
 #[derive(Debug)]
@@ -18,7 +18,7 @@ pub struct Project {
     outlines: RefCell<HashMap<usize, Parsed>>,
 }
 
-type Parsed = (Arc<str>, Rc<Outline>);
+type Parsed = (Arc<str>, Rc<SourceOutline>);
 
 /// What a line is known by when its number, its checkout and its environment have all changed.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -118,8 +118,8 @@ impl Project {
         }
     }
 
-    pub(crate) fn outline(&self, file: &str, source: &Arc<str>) -> Rc<Outline> {
-        let parse = || (source.clone(), Rc::new(Outline::parse(file, source)));
+    pub(crate) fn outline(&self, file: &str, source: &Arc<str>) -> Rc<SourceOutline> {
+        let parse = || (source.clone(), Rc::new(SourceOutline::parse(file, source)));
         self.outlines.borrow_mut().entry(source.as_ptr().addr()).or_insert_with(parse).1.clone()
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use dltop_analysis::profile::Cost;
 use dltop_analysis::{Finding, Needs, Place, ProcessSummary, Rule, StepFigures, Summary};
-use dltop_trace::{Outcome, Role, Sees};
+use dltop_trace::{Capabilities, Outcome, Role};
 
 use crate::{Budget, Measure, Review};
 
@@ -73,7 +73,7 @@ impl Verdict {
 
 /// Checks each rank of a run against each budget. The run's analysis must have kept its sites for the
 /// budgets on memory to blame any line.
-pub fn judge(review: &Review<'_>, budgets: &[Budget]) -> Verdict {
+pub fn evaluate(review: &Review<'_>, budgets: &[Budget]) -> Verdict {
     let mut verdict = Verdict {
         budgets: budgets.to_vec(),
         objections: objections(review.summary),
@@ -131,31 +131,33 @@ fn mismatch_of_source(review: &Review<'_>) -> Option<String> {
 
 /// Why a process's trace cannot answer a budget, if it cannot.
 fn missing_evidence(process: &ProcessSummary, budget: &Budget) -> Option<String> {
-    let lacks = |needed: Sees| {
-        let missing = needed.difference(process.sees);
-        if missing.contains(Sees::ALLOCATIONS) {
+    let lacks = |needed: Capabilities| {
+        let missing = needed.difference(process.capabilities);
+        if missing.contains(Capabilities::ALLOCATIONS) {
             Some("the trace does not show all tensor memory".to_owned())
-        } else if missing.contains(Sees::IDENTITY) {
+        } else if missing.contains(Capabilities::IDENTITY) {
             Some("the trace does not say which tensors are equal".to_owned())
         } else {
             (!missing.is_empty()).then(|| "the trace lacks events that the rule reads".to_owned())
         }
     };
     let needs_times = budget.measure == Measure::WastedShare || budget.needs(Needs::CLOCK);
-    if needs_times && process.sees.contains(Sees::UNTIMED) {
+    if needs_times && process.capabilities.contains(Capabilities::UNTIMED) {
         return Some("the trace has no times".to_owned());
     }
     if !budget.measure.is_of_findings() {
-        return lacks(Sees::ALLOCATIONS);
+        return lacks(Capabilities::ALLOCATIONS);
     }
     let lacking = match budget.rule {
-        Some(rule) if process.sees.contains(Sees::IMPORTED) => match rule.needs_of_imports() {
-            Some(needed) => lacks(needed),
-            // Such a trace shows only some cases of this rule, so it can fail a check and not pass.
-            None if process.findings.iter().any(|finding| finding.rule == rule) => None,
-            None => Some(format!("another tool's trace cannot rule out {}", rule.name())),
-        },
-        _ => lacks(Sees::IDENTITY),
+        Some(rule) if process.capabilities.contains(Capabilities::IMPORTED) => {
+            match rule.needs_of_imports() {
+                Some(needed) => lacks(needed),
+                // Such a trace shows only some cases of this rule, so it can fail a check and not pass.
+                None if process.findings.iter().any(|finding| finding.rule == rule) => None,
+                None => Some(format!("another tool's trace cannot rule out {}", rule.name())),
+            }
+        }
+        _ => lacks(Capabilities::IDENTITY),
     };
     lacking.or_else(|| {
         let is_about = |rule: Rule| budget.rule.map_or(rule.finds_repeats(), |only| only == rule);
@@ -205,8 +207,10 @@ pub(crate) fn objections(summary: &Summary) -> Vec<String> {
 
 /// The worst figure for each measure of memory.
 pub(crate) fn memory_figures(summary: &Summary) -> BTreeMap<Measure, f64> {
-    let seeing =
-        || checked_processes(summary).filter(|process| process.sees.contains(Sees::ALLOCATIONS));
+    let seeing = || {
+        checked_processes(summary)
+            .filter(|process| process.capabilities.contains(Capabilities::ALLOCATIONS))
+    };
     let worst = |&measure: &Measure| {
         Some((measure, seeing().map(|each| memory(each, measure)).reduce(f64::max)?))
     };

@@ -1,6 +1,6 @@
 //! Converts a job's JSON into the records of its process, and reports their blind spots.
 
-use dltop_trace::{Author, BlindSpot, Process, Record, Role, Sees, StreamId};
+use dltop_trace::{Author, BlindSpot, Capabilities, Process, Record, Role, StreamId};
 
 use crate::chrome::{Dialect, Events, StepSpans};
 use crate::error::Cause;
@@ -119,17 +119,17 @@ fn replay_events(
         .filter(|(holds, _)| *holds)
         .for_each(|(_, sentence)| emit_blind_spot(sentence, sink));
 
-    let mut sees = Sees::IMPORTED;
-    sees.set(Sees::IDENTITY, is_joined);
-    sees.set(Sees::ALLOCATIONS, has_memory);
-    sees.set(Sees::KERNELS, evidence.kernels);
+    let mut capabilities = Capabilities::IMPORTED;
+    capabilities.set(Capabilities::IDENTITY, is_joined);
+    capabilities.set(Capabilities::ALLOCATIONS, has_memory);
+    capabilities.set(Capabilities::KERNELS, evidence.kernels);
     let first_pid = || events.names.get(*events.processes.first()?).parse().ok();
     let pid = events.pid.or_else(first_pid);
     let origin = events.origin.unwrap_or(0);
     let framework =
         format!("{}{}", dialect.name(), if is_joined { " with its execution trace" } else { "" });
     let started = header.base_ns.saturating_add(origin).max(0) as u64;
-    emit_process(Header { pid, ..header }, framework, sees, started, stream, sink);
+    emit_process(Header { pid, ..header }, framework, capabilities, started, stream, sink);
 
     let Events { sorter, names, shapes, nodes, step_spans, .. } = events;
     let context = Context {
@@ -172,7 +172,7 @@ fn replay_nodes(
     emit_process(
         header,
         framework,
-        Sees::IMPORTED | Sees::IDENTITY | Sees::UNTIMED,
+        Capabilities::IMPORTED | Capabilities::IDENTITY | Capabilities::UNTIMED,
         0,
         stream,
         sink,
@@ -201,7 +201,7 @@ fn replay_nodes(
 fn emit_process(
     header: Header,
     framework: String,
-    sees: Sees,
+    capabilities: Capabilities,
     started_unix_ns: u64,
     stream: StreamId,
     sink: Sink<'_>,
@@ -215,7 +215,7 @@ fn emit_process(
         command: Vec::new(),
         framework,
         started_unix_ns,
-        sees,
+        capabilities,
     };
     sink(stream, process.into());
     sink(stream, Author { host, user }.into());

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use dltop_trace::{Process, Role, Sees, switches};
+use dltop_trace::{Capabilities, Process, Role, switches};
 
 static HAS_RUNTIME_EVENTS: AtomicBool = AtomicBool::new(false);
 
@@ -23,11 +23,11 @@ pub(crate) fn revise(process: &mut Process) {
     if uses_runtime() || process.role == Role::Worker {
         note_runtime();
         process.framework = concat!("dltop-runtime ", env!("CARGO_PKG_VERSION")).to_owned();
-        process.sees = Sees::IDENTITY
-            | Sees::EVERY_WRITE
-            | Sees::EVERY_READ
-            | Sees::ALLOCATIONS
-            | Sees::CACHE
-            | Sees::KERNELS;
+        process.capabilities = Capabilities::IDENTITY
+            | Capabilities::EVERY_WRITE
+            | Capabilities::EVERY_READ
+            | Capabilities::ALLOCATIONS
+            | Capabilities::CACHE
+            | Capabilities::KERNELS;
     }
 }

@@ -37,7 +37,7 @@ use std::sync::{Arc, OnceLock};
 use dltop_record::{Config, Recorder};
 use dltop_trace::debug::inspection;
 use dltop_trace::events::WORKER_VARIABLE;
-use dltop_trace::{Role, Sees};
+use dltop_trace::{Capabilities, Role};
 use tracing::Subscriber;
 use tracing_subscriber::Layer;
 use tracing_subscriber::layer::SubscriberExt;
@@ -93,7 +93,7 @@ impl Builder {
 fn recorder() -> &'static Recorder {
     static RECORDER: OnceLock<Recorder> = OnceLock::new();
     RECORDER.get_or_init(|| {
-        let mut config = Config::new("tracing spans", Sees::SPANS);
+        let mut config = Config::new("tracing spans", Capabilities::SPANS);
         config.revise = framework::revise;
         if std::env::var_os(WORKER_VARIABLE).is_some() {
             config.role = Role::Worker;

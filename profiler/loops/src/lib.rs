@@ -79,7 +79,7 @@ struct Region {
 
 /// The loops, functions and comments of one file.
 #[derive(Debug, Default)]
-pub struct Outline {
+pub struct SourceOutline {
     /// Each region comes before those nested in it.
     regions: Vec<Region>,
     /// The start of each comment, in order.
@@ -92,7 +92,7 @@ pub struct Outline {
     guarded: Vec<Range<Position>>,
 }
 
-impl Outline {
+impl SourceOutline {
     /// Reads `text` as Rust if `path` ends in `.rs`, and otherwise as Python. Code that does not
     /// parse has no loops.
     pub fn parse(path: &str, text: &str) -> Self {
@@ -199,7 +199,7 @@ mod tests {
         let before = &text[..text.find(mark).unwrap()];
         let column = before.rsplit('\n').next().unwrap().len() as u32 + 1;
         let position = Position { line: before.matches('\n').count() as u32 + 1, column };
-        let loops = Outline::parse(path, text).loops_at(position, function);
+        let loops = SourceOutline::parse(path, text).loops_at(position, function);
         loops.iter().map(|found| found.line).collect()
     }
 
@@ -262,7 +262,7 @@ try:
 except:
     pass
 ";
-        let outline = Outline::parse("a.py", text);
+        let outline = SourceOutline::parse("a.py", text);
         for column in [0, 13] {
             let caught = (1..=21).filter(|&line| {
                 let calls = text.lines().nth(line as usize - 1).unwrap().ends_with("()");

@@ -2,7 +2,7 @@
 
 use tree_sitter::{Node, Parser, Point};
 
-use crate::{Kind, Outline, Position, Region};
+use crate::{Kind, Position, Region, SourceOutline};
 
 /// Longer files are generated, and not worth the wait.
 const MAX_FILE_BYTES: usize = 2 << 20;
@@ -11,8 +11,8 @@ const MAX_FILE_BYTES: usize = 2 << 20;
 const ADAPTERS: [&str; 8] =
     ["map", "for_each", "try_for_each", "fold", "try_fold", "filter_map", "flat_map", "scan"];
 
-pub(crate) fn outline(path: &str, text: &str) -> Outline {
-    let mut outline = Outline::default();
+pub(crate) fn outline(path: &str, text: &str) -> SourceOutline {
+    let mut outline = SourceOutline::default();
     walk(path, text, &mut |node| {
         add(node, text, &mut outline);
         true
@@ -46,8 +46,8 @@ pub(crate) fn walk(path: &str, text: &str, visit: &mut dyn FnMut(Node<'_>) -> bo
     }
 }
 
-fn add(node: Node<'_>, text: &str, outline: &mut Outline) -> Option<()> {
-    let Outline { regions, comments, long_statements, exits, guarded } = outline;
+fn add(node: Node<'_>, text: &str, outline: &mut SourceOutline) -> Option<()> {
+    let SourceOutline { regions, comments, long_statements, exits, guarded } = outline;
     let lines = position(node.start_position()).line..=position(node.end_position()).line;
     if ["while", "break", "return"].contains(&node.kind()) {
         exits.push(*lines.start());

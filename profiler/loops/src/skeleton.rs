@@ -2,9 +2,9 @@
 
 use dltop_trace::{Block, BlockKind, NameId, Skeleton};
 
-use crate::{Kind, Outline, Position, Region};
+use crate::{Kind, Position, Region, SourceOutline};
 
-impl Outline {
+impl SourceOutline {
     /// The parts of the outline that an analysis needs, for the file named `file`.
     pub fn skeleton(&self, file: NameId) -> Skeleton {
         let block = |Region { kind, line, start, end }: &Region| {
@@ -23,7 +23,7 @@ impl Outline {
     }
 }
 
-impl From<Skeleton> for Outline {
+impl From<Skeleton> for SourceOutline {
     fn from(skeleton: Skeleton) -> Self {
         let region = |Block { kind, name, line, start, end }| {
             let kind = match kind {

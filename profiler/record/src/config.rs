@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use dltop_trace::control::CAPTURE_VARIABLE;
 use dltop_trace::spool::SPOOL_VARIABLE;
-use dltop_trace::{Home, Process, Role, Sees};
+use dltop_trace::{Capabilities, Home, Process, Role};
 
 /// How a [`Recorder`](crate::Recorder) starts.
 #[non_exhaustive]
@@ -13,8 +13,8 @@ pub struct Config {
     /// What runs the ops, with its version.
     pub framework: String,
     /// What this source of events can see.
-    pub sees: Sees,
-    /// Updates `framework` and `sees` whenever the process is described, for a source of events that
+    pub capabilities: Capabilities,
+    /// Updates `framework` and `capabilities` whenever the process is described, for a source of events that
     /// learns them late. See [`Writer::revise_process`](crate::Writer::revise_process).
     pub revise: fn(&mut Process),
     /// The process's part in its job.
@@ -37,10 +37,10 @@ pub struct Config {
 
 impl Config {
     /// The usual configuration for a source of events.
-    pub fn new(framework: impl Into<String>, sees: Sees) -> Self {
+    pub fn new(framework: impl Into<String>, capabilities: Capabilities) -> Self {
         Self {
             framework: framework.into(),
-            sees,
+            capabilities,
             revise: |_| {},
             role: Role::Main,
             spool: env::var_os(SPOOL_VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from),

@@ -75,7 +75,7 @@ impl Recorder {
             command: env::args_os().map(|word| word.to_string_lossy().into_owned()).collect(),
             framework: config.framework,
             started_unix_ns: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64,
-            sees: config.sees,
+            capabilities: config.capabilities,
         };
         let spool = config.spool.filter(|folder| spool::is_held(folder));
         let recorder = Self(Arc::new(Shared {

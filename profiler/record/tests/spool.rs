@@ -6,7 +6,7 @@ use std::path::Path;
 use dltop_record::{Config, Recorder};
 use dltop_trace::format::{Decoder, Item};
 use dltop_trace::spool::{Follower, Spool};
-use dltop_trace::{Home, Metric, Record, Sees};
+use dltop_trace::{Capabilities, Home, Metric, Record};
 use tempfile::TempDir;
 
 /// Starts a recorder with small chunks and segments, and a spool capped at `cap_bytes`.
@@ -14,7 +14,7 @@ fn start(cap_bytes: u64) -> (TempDir, Spool, Recorder) {
     let folder = tempfile::tempdir().unwrap();
     let home = Home::at(&folder.path().join("home")).unwrap();
     let spool = Spool::create(&home).unwrap();
-    let mut config = Config::new("test 1.0", Sees::empty());
+    let mut config = Config::new("test 1.0", Capabilities::empty());
     config.spool = Some(spool.path().to_owned());
     config.home = Some(home);
     config.limits.chunk_bytes = 8 << 10;

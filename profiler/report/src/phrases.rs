@@ -2,7 +2,7 @@
 
 use dltop_analysis::{Advice, Place, ProcessSummary, StepFigures, Summary, text};
 use dltop_gate::{Entry, Fixed, Reading, Review, Standing, Verdict};
-use dltop_trace::{Outcome, Sees, SessionEnd};
+use dltop_trace::{Capabilities, Outcome, SessionEnd};
 
 use crate::device;
 
@@ -12,13 +12,15 @@ pub const NO_OPS: &str = "No ops were seen. dltop sees PyTorch in a Python that 
 
 /// The same, or what suits another tool's trace.
 pub fn no_ops(summary: &Summary) -> &'static str {
-    let is_imported = summary.lead().is_some_and(|lead| lead.sees.contains(Sees::IMPORTED));
+    let is_imported =
+        summary.lead().is_some_and(|lead| lead.capabilities.contains(Capabilities::IMPORTED));
     if is_imported { "The trace holds no ops of the host." } else { NO_OPS }
 }
 
 /// What to say when there is no finding to show. It claims no more than the trace can tell.
 pub fn no_findings(summary: &Summary) -> &'static str {
-    if summary.processes.iter().any(|process| process.sees.contains(Sees::IDENTITY)) {
+    if summary.processes.iter().any(|process| process.capabilities.contains(Capabilities::IDENTITY))
+    {
         "Nothing worth hoisting"
     } else {
         "No findings, but this trace cannot show repeated work"
@@ -56,7 +58,8 @@ pub fn parts(figures: &StepFigures) -> [(&'static str, u64); 5] {
 /// What ran and how it went, a line each.
 pub(crate) fn heading(summary: &Summary) -> Vec<String> {
     let mut about = vec![summary.command.join(" ")];
-    let is_own = summary.lead().is_none_or(|lead| !lead.sees.contains(Sees::IMPORTED));
+    let is_own =
+        summary.lead().is_none_or(|lead| !lead.capabilities.contains(Capabilities::IMPORTED));
     if is_own {
         about.extend(summary.end.as_ref().map(outcome));
     }
@@ -76,7 +79,7 @@ pub(crate) fn heading(summary: &Summary) -> Vec<String> {
 }
 
 fn profile(process: &ProcessSummary) -> Vec<String> {
-    if process.sees.contains(Sees::UNTIMED) {
+    if process.capabilities.contains(Capabilities::UNTIMED) {
         return vec![format!("{}, {}", process.framework, text::plural(process.steps, "step"))];
     }
     let figures = &process.measured;
@@ -92,7 +95,7 @@ fn profile(process: &ProcessSummary) -> Vec<String> {
     });
     facts.extend(process.peak_bytes.map(|peak| format!("peak {}", text::bytes(peak as f64))));
     let share = |time: u64| text::percent(time as f64 / figures.duration_ns.max(1) as f64);
-    if process.sees.contains(Sees::SPANS) {
+    if process.capabilities.contains(Capabilities::SPANS) {
         return vec![facts.join(", ")];
     }
     let present = parts(figures).into_iter().filter(|(_, time)| *time > 0);
@@ -104,7 +107,8 @@ fn profile(process: &ProcessSummary) -> Vec<String> {
             text::duration(process.per_step(figures.absorbed_ns))
         );
     }
-    let can_tell = process.sees.contains(Sees::IDENTITY) || figures.avoidable_ns > 0;
+    let can_tell =
+        process.capabilities.contains(Capabilities::IDENTITY) || figures.avoidable_ns > 0;
     let shares = [parts.join(", "), if can_tell { waste } else { String::new() }];
     let shares: Vec<_> = shares.into_iter().filter(|it| !it.is_empty()).collect();
     vec![facts.join(", "), shares.join("; ")]

@@ -1,7 +1,7 @@
 //! A table, as aligned text or as Markdown.
 
 use dltop_analysis::{Summary, text};
-use dltop_trace::Sees;
+use dltop_trace::Capabilities;
 use unicode_width::UnicodeWidthStr;
 
 use crate::markdown::escape;
@@ -32,9 +32,11 @@ impl Table {
                 text::duration(op.inclusive_ns as f64),
             ]
         }));
-        let all_see = |sees: Sees| summary.processes.iter().all(|each| each.sees.contains(sees));
+        let all_see = |capabilities: Capabilities| {
+            summary.processes.iter().all(|each| each.capabilities.contains(capabilities))
+        };
         for row in &mut table.0 {
-            if all_see(Sees::UNTIMED) {
+            if all_see(Capabilities::UNTIMED) {
                 row.truncate(3);
             }
             if summary.totals.redundant_ops.is_none() {

@@ -26,7 +26,7 @@ impl Identity {
         if index == 0 {
             return self;
         }
-        Recipe::new("output").input(self).int(index as i64).finish()
+        IdentityHasher::new("output").input(self).int(index as i64).finish()
     }
 
     /// The identity as a number, to carry it in a `tracing` field.
@@ -53,7 +53,7 @@ impl Identity {
 /// assert_ne!(sum(a, b), sum(a, a));
 /// ```
 #[derive(Clone, Debug)]
-pub struct Recipe {
+pub struct IdentityHasher {
     bytes: SmallVec<[u8; 256]>,
 }
 
@@ -68,12 +68,12 @@ enum Tag {
     Input,
 }
 
-impl Recipe {
+impl IdentityHasher {
     /// Starts the identity of a call to `op`.
     pub fn new(op: &str) -> Self {
-        let mut recipe = Self { bytes: SmallVec::new() };
-        recipe.text(op.as_bytes());
-        recipe
+        let mut hasher = Self { bytes: SmallVec::new() };
+        hasher.text(op.as_bytes());
+        hasher
     }
 
     /// Adds an input value.
@@ -149,7 +149,7 @@ mod tests {
 
     #[test]
     fn arguments_that_compare_equal_elsewhere_differ() {
-        let op = || Recipe::new("op");
+        let op = || IdentityHasher::new("op");
         let identities = [
             op().finish(),
             op().none().finish(),
@@ -170,7 +170,8 @@ mod tests {
 
     #[test]
     fn a_view_counts_by_the_elements_that_it_addresses() {
-        let view = |offset, axes: [(i64, i64); 2]| Recipe::new("op").view(offset, axes).finish();
+        let view =
+            |offset, axes: [(i64, i64); 2]| IdentityHasher::new("op").view(offset, axes).finish();
         assert_eq!(view(0, [(1, 4), (4, 1)]), view(0, [(1, 99), (4, 1)]));
         assert_ne!(view(0, [(4, 4), (4, 1)]), view(0, [(4, 1), (4, 4)]));
         assert_ne!(view(0, [(4, 4), (4, 1)]), view(16, [(4, 4), (4, 1)]));

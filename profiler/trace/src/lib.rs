@@ -33,6 +33,6 @@ pub mod switches;
 pub mod torch_ranges;
 
 pub use home::{HOME_VARIABLE, Home};
-pub use identity::{Identity, Recipe};
+pub use identity::{Identity, IdentityHasher};
 pub use model::*;
-pub use recent::Recent;
+pub use recent::GenerationalMap;

@@ -11,13 +11,13 @@ use foldhash::HashMap;
 /// Call [`Recent::age`] once a step. A step that outgrows the limit also ages the map, so its
 /// contents depend on counts alone, never on a clock.
 #[derive(Debug)]
-pub struct Recent<K, V> {
+pub struct GenerationalMap<K, V> {
     current: HashMap<K, V>,
     previous: HashMap<K, V>,
     limit: usize,
 }
 
-impl<K: Eq + Hash + Copy, V> Recent<K, V> {
+impl<K: Eq + Hash + Copy, V> GenerationalMap<K, V> {
     /// A map that holds at most `limit` entries a generation.
     pub fn new(limit: usize) -> Self {
         Self { current: HashMap::default(), previous: HashMap::default(), limit }
@@ -69,7 +69,7 @@ mod tests {
 
     #[test]
     fn use_keeps_an_entry_and_a_generation_without_use_drops_it() {
-        let mut map = Recent::new(100);
+        let mut map = GenerationalMap::new(100);
         map.insert("used", 1);
         map.insert("idle", 2);
         map.age();
@@ -81,7 +81,7 @@ mod tests {
 
     #[test]
     fn the_size_is_bounded_without_steps() {
-        let mut map = Recent::new(10);
+        let mut map = GenerationalMap::new(10);
         (0..1000).for_each(|key| map.insert(key, ()));
         assert!(map.current.len() + map.previous.len() <= 20);
         assert!(map.get(999).is_some());

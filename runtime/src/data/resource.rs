@@ -61,7 +61,7 @@ impl<R: Recipe> Resource<R> {
     #[track_caller]
     pub fn new(recipe: R) -> Self {
         let identity = match postcard::to_stdvec(&recipe) {
-            Ok(bytes) => dltop_trace::Recipe::new(type_name::<R>()).text(&bytes).finish(),
+            Ok(bytes) => dltop_trace::IdentityHasher::new(type_name::<R>()).text(&bytes).finish(),
             Err(_) => Identity::fresh(),
         };
         let is_eager = !Mechanism::WarmUp.is_on();

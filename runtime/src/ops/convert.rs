@@ -1,6 +1,6 @@
 //! Conversions to and from tensors, and between element types.
 
-use dltop_trace::{OpFlags, Recipe};
+use dltop_trace::{IdentityHasher, OpFlags};
 use ndarray::{ArrayD, ArrayRef, Dimension};
 
 use crate::call::{Call, KernelOutput, next_serial};
@@ -120,7 +120,7 @@ impl Tensor {
     ) -> Result<Self> {
         let device = Device::current();
         let identity = (bytes.len() <= CONSTANT_BYTES).then(|| {
-            let mut recipe = Recipe::new(dtype.name());
+            let mut recipe = IdentityHasher::new(dtype.name());
             recipe.text(&[device as u8]).text(bytemuck::cast_slice(shape)).text(bytes).finish()
         });
         let upload = || {

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use dltop_analysis::{Summary, text};
 use dltop_runtime::{Device, Tensor, on_device};
-use dltop_trace::{Home, Sees};
+use dltop_trace::{Capabilities, Home};
 
 use super::{headless, print};
 use crate::cli::Recording;
@@ -122,13 +122,13 @@ fn diagnose(summary: &Summary, output: &str) -> Vec<Check> {
             "memory",
             "Torch's allocator",
             "allocations are seen",
-            process.sees.contains(Sees::ALLOCATIONS),
+            process.capabilities.contains(Capabilities::ALLOCATIONS),
         ),
         (
             "reads",
             "Reads from",
             "reads from outside torch are seen",
-            process.sees.contains(Sees::EVERY_READ),
+            process.capabilities.contains(Capabilities::EVERY_READ),
         ),
         ("files", "Files", "loads are seen", true),
         ("modules", "Modules", "they are named by their attributes", true),

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use dltop_analysis::profile::Granularity;
 use dltop_analysis::{Needs, Options, Summary, text};
-use dltop_gate::{Baseline, Project, Review, Settings, judge};
+use dltop_gate::{Baseline, Project, Review, Settings, evaluate};
 use dltop_report::Report;
 use dltop_report::diff::Diff;
 
@@ -63,7 +63,7 @@ pub fn check(arguments: &cli::Check) -> Result<ExitCode> {
         baseline = Some(Review::new(&summary, &settings, &project, None).as_baseline());
     }
     let review = Review::new(&summary, &settings, &project, baseline.as_ref());
-    let verdict = judge(&review, &settings.budgets);
+    let verdict = evaluate(&review, &settings.budgets);
     match arguments.write_baseline.as_ref().zip(baseline.as_ref()) {
         Some((path, _)) if verdict.status() == 3 => {
             crate::say(format_args!("{} was not written", path.display()));

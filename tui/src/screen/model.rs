@@ -244,8 +244,8 @@ impl Model {
     pub fn paused(&self) -> Option<(u32, &Paused)> {
         let stream = self.process().map(|process| process.stream);
         let own = self.pauses.iter().find(|(_, paused)| Some(paused.stream) == stream);
-        own.or(self.pauses.first_key_value().filter(|_| self.stepping.is_none()))
-            .map(|(&pid, paused)| (pid, paused))
+        let any = if self.stepping.is_none() { self.pauses.first_key_value() } else { None };
+        own.or(any).map(|(&pid, paused)| (pid, paused))
     }
 
     pub fn is_paused(&self) -> bool {

@@ -35,7 +35,7 @@ impl App {
         match command {
             Command::Freeze => {
                 self.model.freeze(!self.model.is_frozen);
-                self.pin(here.filter(|_| self.model.is_frozen));
+                self.pin(if self.model.is_frozen { here } else { None });
             }
             Command::Play if !self.model.is_over() => self.say("the trace is still being read"),
             Command::Play if self.replay.playing.take().is_some() => {}

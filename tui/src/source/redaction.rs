@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::Result;
-use dltop_loops::Outline;
+use dltop_loops::SourceOutline;
 use dltop_trace::format::{Batch, ChunkKind, Decoder, Item, Packer, Piece};
 use dltop_trace::{BlindSpot, NameId, Record, StreamId};
 
@@ -49,7 +49,7 @@ impl Redaction {
             }
             Record::Source(source) => {
                 let path = self.rust_files.get(&(stream, source.file)).map_or("", |path| path);
-                record = Outline::parse(path, &source.text).skeleton(source.file).into();
+                record = SourceOutline::parse(path, &source.text).skeleton(source.file).into();
             }
             Record::Process(process) => drop_inline_code(&mut process.command),
             Record::SessionBegin(begin) => {

@@ -9,7 +9,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use dltop_frameworks::Framework;
-use dltop_trace::{Owner, Sees};
+use dltop_trace::{Capabilities, Owner};
 use serde::Serialize;
 
 pub use advice::Advice;
@@ -92,7 +92,7 @@ pub struct Finding {
     pub kept_bytes: f64,
     pub(crate) the_loop: Option<Place>,
     /// What the source of its events can see.
-    pub(crate) sees: Sees,
+    pub(crate) capabilities: Capabilities,
     /// Whether its time is part of the wait for a batch.
     pub(crate) is_in_input: bool,
     /// By what factor one stalled step has shrunk `share`.
@@ -109,7 +109,7 @@ impl Finding {
         sites: Vec<Site>,
         stack: Vec<Place>,
         pid: u32,
-        sees: Sees,
+        capabilities: Capabilities,
     ) -> Self {
         let user_site = stack.iter().rfind(|place| place.owner == Owner::User).cloned();
         Self {
@@ -135,7 +135,7 @@ impl Finding {
             redundant_bytes: 0.0,
             kept_bytes: 0.0,
             the_loop: None,
-            sees,
+            capabilities,
             is_in_input: false,
             dilution: 1.0,
             keys: Vec::new(),
@@ -199,12 +199,12 @@ impl Finding {
     }
 
     pub(crate) fn framework(&self) -> Framework {
-        Framework::of(self.sees)
+        Framework::of(self.capabilities)
     }
 
     /// Whether it was found in another tool's trace.
     pub(crate) fn is_imported(&self) -> bool {
-        self.sees.contains(Sees::IMPORTED)
+        self.capabilities.contains(Capabilities::IMPORTED)
     }
 
     /// Names a place for a reader who is looking at the first site.

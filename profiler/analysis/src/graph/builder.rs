@@ -177,8 +177,9 @@ impl Builder {
     fn retime(&mut self, op: OpId, duration_ns: u64) {
         let Some(node) = self.node(op) else { return };
         let former_ns = mem::replace(&mut node.op.duration_ns, duration_ns);
-        let forward = node.forward.filter(|_| node.is_formula());
-        if let Some(forward) = forward.and_then(|op| self.node(op)) {
+        if node.is_formula()
+            && let Some(forward) = node.forward.and_then(|op| self.node(op))
+        {
             forward.backward_ns =
                 forward.backward_ns.saturating_sub(former_ns).saturating_add(duration_ns);
         }

@@ -14,7 +14,7 @@ use std::ops::Deref;
 use dltop_trace::{OpId, StackId};
 use foldhash::HashSet;
 
-pub(crate) use crate::resolve::{Operand as Edge, SiteKey, Workspace};
+pub(crate) use crate::resolve::{Operand, SiteKey, Workspace};
 pub(crate) use builder::Builder;
 
 use crate::nesting::{Entries, Level};
@@ -96,8 +96,8 @@ impl Deref for Node {
 impl Node {
     /// Whether a later op's write through `edge` replaces all that this op wrote. Of memory that
     /// it wrote in place, other ops may be replacing other parts.
-    pub fn is_replaced_by(&self, edge: &Edge) -> bool {
-        let covers = |own: &Edge| {
+    pub fn is_replaced_by(&self, edge: &Operand) -> bool {
+        let covers = |own: &Operand| {
             (own.offset, &own.tensor.shape, &own.tensor.strides)
                 == (edge.offset, &edge.tensor.shape, &edge.tensor.strides)
         };
@@ -188,7 +188,7 @@ impl Graph {
     pub fn readers(
         &self,
         position: usize,
-    ) -> impl ExactSizeIterator<Item = (usize, &Edge)> + Clone {
+    ) -> impl ExactSizeIterator<Item = (usize, &Operand)> + Clone {
         let start = position.checked_sub(1).map_or(0, |before| self.read_ends[before]);
         let reads = self.reads[start as usize..self.read_ends[position] as usize].iter();
         reads.map(|&EdgeIndex { reader, input }| {

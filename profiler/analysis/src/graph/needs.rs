@@ -4,7 +4,7 @@ use dltop_frameworks::{layers, ops};
 use dltop_trace::{OpFlags, Phase, TensorFlags};
 use foldhash::HashSet;
 
-use super::{Edge, Graph, Node, UseFlags};
+use super::{Graph, Node, Operand, UseFlags};
 use crate::definitions::Definitions;
 
 /// A smaller result is not worth slicing.
@@ -29,13 +29,13 @@ pub(super) fn of(graph: &Graph, definitions: &Definitions) -> Vec<Need> {
         .iter()
         .any(|node| node.phase == Phase::Optimizer && node.inputs.iter().any(is_updated));
     let is_freed_gradient =
-        |edge: &Edge| edge.is_written() && graph.freed_gradients.contains(&edge.producer);
+        |edge: &Operand| edge.is_written() && graph.freed_gradients.contains(&edge.producer);
     let mut needs: Vec<_> = (0..graph.nodes.len())
         .map(|end| Need { fraction: 1.0, end, takes_whole_rows: true })
         .collect();
     for (position, node) in graph.nodes.iter().enumerate().rev() {
         let allocator = allocators[position].map(|allocator| &graph.nodes[allocator]);
-        let overwrites = |edge: &Edge| allocator.unwrap_or(node).is_replaced_by(edge);
+        let overwrites = |edge: &Operand| allocator.unwrap_or(node).is_replaced_by(edge);
         // Nothing reads a gradient unseen between its computation and its clearing.
         let is_cleared = node.phase == Phase::Backward
             && (node.uses.contains(UseFlags::REPLACED_LATER)
@@ -65,7 +65,7 @@ pub(super) fn of(graph: &Graph, definitions: &Definitions) -> Vec<Need> {
     needs
 }
 
-fn is_updated(edge: &Edge) -> bool {
+fn is_updated(edge: &Operand) -> bool {
     edge.flags.contains(TensorFlags::WRITTEN | TensorFlags::REQUIRES_GRAD)
 }
 

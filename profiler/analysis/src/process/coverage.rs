@@ -4,7 +4,7 @@ use dltop_frameworks::layers;
 use dltop_trace::{OpFlags, Phase, TensorFlags};
 
 use crate::definitions::Definitions;
-use crate::graph::{Edge, Graph, Node};
+use crate::graph::{Graph, Node, Operand};
 
 #[derive(Default)]
 pub(super) struct Coverage {
@@ -43,7 +43,7 @@ impl Coverage {
 /// are older than the step. A loss's targets and a loader's dataset may be as old, and are no weights.
 fn is_compared_layer(graph: &Graph, node: &Node, definitions: &Definitions) -> bool {
     let is_in_a_layer = || node.scope.is_some_and(|it| !layers::is_loss(&definitions.name(it)));
-    let is_a_weight = |edge: &Edge| {
+    let is_a_weight = |edge: &Operand| {
         edge.producer < graph.nodes[0].id
             && !edge.is_written()
             && (edge.flags.contains(TensorFlags::REQUIRES_GRAD) || is_in_a_layer())

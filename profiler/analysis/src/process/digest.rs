@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use dltop_trace::Sees;
+use dltop_trace::Capabilities;
 
 use super::ProcessAnalysis;
 use super::intervals::Steps;
@@ -57,7 +57,7 @@ impl ProcessAnalysis {
     pub fn digest(&self, context: &Context) -> Digest {
         let Context { process, definitions, .. } = context;
         let (part, measured_steps) = Part::measured(self.steps.captured, self.steps.warming_up);
-        let sees = process.sees;
+        let capabilities = process.capabilities;
         let repeats = self.detectors.repeats();
         let waste = repeats.waste(part);
         let measured = StepFigures {
@@ -71,7 +71,7 @@ impl ProcessAnalysis {
         let is_a_worker_without_steps = process.role.is_worker() && part == Part::OutsideSteps;
         let scale = Scale {
             pid: process.pid,
-            sees,
+            capabilities,
             part,
             period: if is_a_worker_without_steps { Period::Worker } else { Period::Step },
             step_loops: step_loops.clone(),
@@ -85,12 +85,14 @@ impl ProcessAnalysis {
         for finding in &mut findings {
             finding.dilution = dilution;
             // A trace with no times can only rank findings by their bytes.
-            if sees.contains(Sees::IMPORTED | Sees::UNTIMED) {
+            if capabilities.contains(Capabilities::IMPORTED | Capabilities::UNTIMED) {
                 finding.memory_share = (finding.redundant_bytes / result_bytes as f64).min(1.0);
             }
         }
         let unchecked = self.unchecked(part).chain(builder.unchecked).collect();
-        let device = sees.contains(Sees::KERNELS).then(|| self.device.summary(part, definitions));
+        let device = capabilities
+            .contains(Capabilities::KERNELS)
+            .then(|| self.device.summary(part, definitions));
         let mut whole = self.current.figures;
         self.parts.iter().for_each(|part| whole.add(&part.figures));
         let ops = self.profiler.ops(&waste.ops_by_name, definitions);
@@ -103,9 +105,13 @@ impl ProcessAnalysis {
         Digest {
             totals: Totals {
                 ops: ops.iter().map(|op| op.calls).sum::<u64>() + self.profiler.namesakes(),
-                redundant_ops: sees.contains(Sees::IDENTITY).then_some(redundant_ops),
-                cache_hits: sees.contains(Sees::CACHE).then_some(whole.cache_hits),
-                allocations: sees.contains(Sees::ALLOCATIONS).then_some(whole.allocations),
+                redundant_ops: capabilities
+                    .contains(Capabilities::IDENTITY)
+                    .then_some(redundant_ops),
+                cache_hits: capabilities.contains(Capabilities::CACHE).then_some(whole.cache_hits),
+                allocations: capabilities
+                    .contains(Capabilities::ALLOCATIONS)
+                    .then_some(whole.allocations),
             },
             ops,
             sources: definitions.user_sources(),
@@ -121,7 +127,7 @@ impl ProcessAnalysis {
                 rank: process.rank,
                 role: process.role,
                 framework: text::harmless(&process.framework).into(),
-                sees,
+                capabilities,
                 steps: self.steps.captured + self.steps.skipped.steps,
                 skipped: self.steps.skipped,
                 is_sampled: self.is_sampled,
@@ -130,7 +136,9 @@ impl ProcessAnalysis {
                 measured,
                 step_loops,
                 whole: StepFigures { redundant_ops, ..whole },
-                peak_bytes: sees.contains(Sees::ALLOCATIONS).then_some(context.peak_bytes),
+                peak_bytes: capabilities
+                    .contains(Capabilities::ALLOCATIONS)
+                    .then_some(context.peak_bytes),
                 measured_peak_bytes: self.parts[part as usize].peak_bytes,
                 findings,
                 unchecked,

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use dltop_trace::Sees;
+use dltop_trace::Capabilities;
 use foldhash::HashMap;
 
 use super::table::{Row, Table};
@@ -27,7 +27,7 @@ pub struct SpanTotal {
 }
 
 pub(super) fn list(table: &Table, context: &Context) -> Vec<SpanTotal> {
-    if !context.process.sees.contains(Sees::SPANS) {
+    if !context.process.capabilities.contains(Capabilities::SPANS) {
         return Vec::new();
     }
     let definitions = &context.definitions;

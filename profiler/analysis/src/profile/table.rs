@@ -4,7 +4,7 @@ use std::hash::BuildHasher;
 use std::mem;
 use std::sync::Arc;
 
-use dltop_trace::{NameId, Phase, Sees, StackId};
+use dltop_trace::{Capabilities, NameId, Phase, StackId};
 use foldhash::HashMap;
 use foldhash::fast::FixedState;
 
@@ -179,7 +179,9 @@ impl Table {
     fn row_of(&mut self, op: &ResolvedOp, context: &Context) -> usize {
         let mut key = RowKey { op: op.name, scope: op.scope, stack: op.stack, phase: op.phase };
         // The report lists a program's spans by line.
-        if self.granularity == Granularity::Ops && !context.process.sees.contains(Sees::SPANS) {
+        if self.granularity == Granularity::Ops
+            && !context.process.capabilities.contains(Capabilities::SPANS)
+        {
             key = RowKey { scope: None, stack: None, ..key };
         }
         match self.row_positions.get(&key) {

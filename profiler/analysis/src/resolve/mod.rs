@@ -13,7 +13,7 @@ mod run;
 mod scopes;
 mod steps;
 
-use dltop_trace::{MarkKind, Op, Phase, Process, Record, Role, Sees, ThreadId};
+use dltop_trace::{Capabilities, MarkKind, Op, Phase, Process, Record, Role, ThreadId};
 
 pub use event::{Event, FinishedStep, MemoryChange, MemoryEvent, NestedOp, SkippedSteps};
 pub(crate) use memory::PeakLevel;
@@ -57,7 +57,7 @@ impl Default for Context {
             command: Vec::new(),
             framework: "unknown".to_owned(),
             started_unix_ns: 0,
-            sees: Sees::empty(),
+            capabilities: Capabilities::empty(),
         };
         let definitions = Definitions::default();
         Self { process, definitions, step: None, live_bytes: 0, peak_bytes: 0, peaks: 0 }
@@ -137,7 +137,7 @@ impl Resolver {
             Record::Switch(switch) => Event::Switch(switch),
 
             Record::Scalars(scalars) => return self.pending.scalars = Some(scalars.clone()),
-            Record::Measured(measured) => {
+            Record::OpStatistics(measured) => {
                 return self.pending.measured = Some(Box::new(measured.clone()));
             }
             Record::Nested(nested) => return self.pending.nested_ns = nested.duration_ns,
@@ -188,8 +188,8 @@ impl Resolver {
 
     /// Each segment describes its process again. Only the end of a program's spans changes anything.
     fn describe(&mut self, process: Process, sink: &mut impl Sink) {
-        let had_only_spans = self.context.process.sees.contains(Sees::SPANS);
-        if had_only_spans && !process.sees.contains(Sees::SPANS) {
+        let had_only_spans = self.context.process.capabilities.contains(Capabilities::SPANS);
+        if had_only_spans && !process.capabilities.contains(Capabilities::SPANS) {
             self.steps.abandon(&mut self.context, sink);
             self.steps.withdraw(&mut self.context, sink);
             *self = Self::default();
@@ -234,7 +234,7 @@ impl Resolver {
             flags: op.flags,
             value: op.value,
             forward: op.forward,
-            backward_call: pending.backward_call.filter(|_| op.phase == Phase::Backward),
+            backward_call: if op.phase == Phase::Backward { pending.backward_call } else { None },
             inputs: inputs.collect(),
             outputs: op.outputs.iter().map(|it| (tensor(it.layout), it.flags)).collect(),
             scalars: pending.take_scalars(op.thread),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use dltop_trace::{
-    Measured, NameId, OpFlags, OpId, Phase, Plan, Scalar, StackId, TensorFlags, ThreadId,
+    NameId, OpFlags, OpId, OpStatistics, Phase, Plan, Scalar, StackId, TensorFlags, ThreadId,
     Timestamp, ValueId,
 };
 use smallvec::SmallVec;
@@ -67,7 +67,7 @@ pub struct ResolvedOp {
     /// The plan that it needed.
     pub plan: Option<Plan>,
     /// The statistics of its tensors, if those were recorded.
-    pub measured: Option<Box<Measured>>,
+    pub measured: Option<Box<OpStatistics>>,
 }
 
 /// A tensor that an op was given.

@@ -1,6 +1,6 @@
 //! The records that describe an op and come before it.
 
-use dltop_trace::{Cast, Measured, Plan, Scalar, Scalars, StackId, ThreadId};
+use dltop_trace::{Cast, OpStatistics, Plan, Scalar, Scalars, StackId, ThreadId};
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
@@ -11,7 +11,7 @@ const MAX_CASTS: usize = 64;
 #[derive(Default)]
 pub(super) struct Pending {
     pub scalars: Option<Scalars>,
-    pub measured: Option<Box<Measured>>,
+    pub measured: Option<Box<OpStatistics>>,
     pub nested_ns: u64,
     /// The call that started the latest backward pass.
     pub backward_call: Option<StackId>,

@@ -6,7 +6,7 @@
 
 use std::mem;
 
-use dltop_trace::{Sees, Skipped, StepBegin, StepCause, StepEnd, Timestamp};
+use dltop_trace::{Capabilities, Skipped, StepBegin, StepCause, StepEnd, Timestamp};
 
 use super::{Context, Event, FinishedStep, Sink, SkippedSteps};
 use crate::nesting::Level;
@@ -38,7 +38,7 @@ impl Steps {
         self.start = begin.time;
         context.step = Some(begin.index);
         sink(Event::StepBegan(begin.time), context);
-        if begin.index == 0 && context.process.sees.contains(Sees::SPANS) {
+        if begin.index == 0 && context.process.capabilities.contains(Capabilities::SPANS) {
             self.withdraw(context, sink);
         }
     }

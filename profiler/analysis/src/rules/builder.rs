@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use dltop_frameworks::Framework;
-use dltop_trace::{Sees, StackId};
+use dltop_trace::{Capabilities, StackId};
 use foldhash::HashSet;
 
 use super::tally::{Cause, Cost, Line, SiteWaste};
@@ -18,7 +18,7 @@ use crate::{Evidence, Finding, OpSpan, Period, Place, Rule, Site, StepLoop};
 /// What a process's findings are measured against.
 pub(crate) struct Scale {
     pub pid: u32,
-    pub sees: Sees,
+    pub capabilities: Capabilities,
     /// The part of the run that is measured.
     pub part: Part,
     pub period: Period,
@@ -104,7 +104,7 @@ impl<'a> FindingBuilder<'a> {
     }
 
     pub(super) fn framework(&self) -> Framework {
-        Framework::of(self.scale.sees)
+        Framework::of(self.scale.capabilities)
     }
 
     /// The innermost frame of a stack that is outside the framework.
@@ -165,7 +165,7 @@ impl<'a> FindingBuilder<'a> {
         sites: impl Iterator<Item = (&'c SiteKey, &'c SiteWaste)>,
         details: impl Details,
     ) -> Option<Finding> {
-        let Scale { pid, sees, period, .. } = *self.scale;
+        let Scale { pid, capabilities, period, .. } = *self.scale;
         let definitions = self.definitions;
         let lines = by_line(sites, definitions);
         let &(first_site, first_waste) = lines.first()?.sites.first()?;
@@ -189,7 +189,14 @@ impl<'a> FindingBuilder<'a> {
             redundant_ops: cost.ops as f64 / steps,
             redundant_bytes: cost.bytes as f64 / steps,
             is_in_input: first_waste.is_in_input,
-            ..Finding::new(rule, Evidence::new(cause.steps.count, details), sites, stack, pid, sees)
+            ..Finding::new(
+                rule,
+                Evidence::new(cause.steps.count, details),
+                sites,
+                stack,
+                pid,
+                capabilities,
+            )
         };
         self.set_ops(&mut finding, keys());
         Some(finding)

@@ -5,7 +5,7 @@
 
 use std::hash::BuildHasher;
 
-use dltop_trace::{Frame, Sees, StackId};
+use dltop_trace::{Capabilities, Frame, StackId};
 use foldhash::HashMap;
 use foldhash::fast::FixedState;
 
@@ -23,10 +23,10 @@ impl Callers {
     pub fn new(
         stacks: impl Iterator<Item = StackId>,
         definitions: &Definitions,
-        sees: Sees,
+        capabilities: Capabilities,
     ) -> Self {
         let mut callers = Self::default();
-        for stack in stacks.filter(|&stack| is_comparable(stack, definitions, sees)) {
+        for stack in stacks.filter(|&stack| is_comparable(stack, definitions, capabilities)) {
             let whole = suffixes(stack, definitions).last().map(|(hash, _)| hash);
             for (suffix, _) in suffixes(stack, definitions) {
                 let known = callers.suffixes.entry(suffix).or_insert(whole);
@@ -54,9 +54,10 @@ impl Callers {
 
 /// Whether a stack shows its callers. In another tool's trace a line may stand for a whole function,
 /// and the runtime records only the innermost frame of some stacks.
-fn is_comparable(stack: StackId, definitions: &Definitions, sees: Sees) -> bool {
-    !sees.contains(Sees::IMPORTED)
-        && (sees.contains(Sees::WHOLE_STACKS) || definitions.frames(Some(stack)).nth(1).is_some())
+fn is_comparable(stack: StackId, definitions: &Definitions, capabilities: Capabilities) -> bool {
+    !capabilities.contains(Capabilities::IMPORTED)
+        && (capabilities.contains(Capabilities::WHOLE_STACKS)
+            || definitions.frames(Some(stack)).nth(1).is_some())
 }
 
 /// Each frame outside the framework, innermost first, with a hash of the path from it to the line.

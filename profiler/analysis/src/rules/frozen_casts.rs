@@ -9,7 +9,7 @@ use super::tally::{Cause, Cost};
 use super::{Detector, FindingBuilder, Rule};
 use crate::definitions::{Definitions, Tensor};
 use crate::finding::Details;
-use crate::graph::{Edge, Graph};
+use crate::graph::{Graph, Operand};
 use crate::{Advice, Finding, Remedy, text};
 
 #[derive(Default)]
@@ -34,7 +34,7 @@ impl Detector for FrozenCasts {
         }
         let trains = graph.nodes.iter().any(|node| node.phase == Phase::Backward);
         let used_uncast = values_used_uncast(graph);
-        let is_frozen_and_cast = |edge: &&Edge| {
+        let is_frozen_and_cast = |edge: &&Operand| {
             let is_trained = trains && edge.flags.contains(TensorFlags::REQUIRES_GRAD);
             edge.cast_ns > 0
                 && edge.from.is_none()

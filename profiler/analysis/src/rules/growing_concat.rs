@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use dltop_trace::{NameId, OpFlags, OpId, Phase, Sees};
+use dltop_trace::{Capabilities, NameId, OpFlags, OpId, Phase};
 use foldhash::HashMap;
 use serde::Serialize;
 
@@ -14,7 +14,8 @@ use crate::graph::{Graph, Node, UseFlags};
 use crate::nesting::{self, Entries, Level};
 use crate::{Advice, Finding, Remedy, text};
 
-const RULE: Rule = Rule(&Spec { needs_of_imports: Some(Sees::IDENTITY), ..Spec::new(PAGE) });
+const RULE: Rule =
+    Rule(&Spec { needs_of_imports: Some(Capabilities::IDENTITY), ..Spec::new(PAGE) });
 
 const PAGE: Page = Page {
     name: "growing-concat",

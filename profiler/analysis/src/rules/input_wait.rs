@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use dltop_trace::{NameId, Sees};
+use dltop_trace::{Capabilities, NameId};
 use serde::Serialize;
 
 use super::tally::{self, Cause, Cost, Longest};
@@ -14,7 +14,7 @@ use crate::{Advice, Finding, Remedy, text};
 
 const RULE: Rule = Rule(&Spec {
     needs: Needs::CLOCK,
-    needs_of_imports: Some(Sees::empty()),
+    needs_of_imports: Some(Capabilities::empty()),
     subject: "next batch",
     counts_calls: false,
     ..Spec::new(PAGE)

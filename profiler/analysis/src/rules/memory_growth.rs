@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use dltop_frameworks::{Idioms, ops};
-use dltop_trace::{OpId, Phase, Sees, StackId};
+use dltop_trace::{Capabilities, OpId, Phase, StackId};
 use foldhash::{HashMap, HashSet};
 use serde::Serialize;
 
@@ -17,7 +17,7 @@ use crate::{Advice, Finding, Place, Remedy, Site, text};
 const RULE: Rule = Rule(&Spec {
     // The steps that a trace lacks may show the memory being freed.
     needs: Needs::OPS.union(Needs::START_OF_RUN),
-    needs_of_imports: Some(Sees::ALLOCATIONS),
+    needs_of_imports: Some(Capabilities::ALLOCATIONS),
     ..Spec::new(PAGE)
 });
 
@@ -247,8 +247,8 @@ fn finding(growth: &Growth, builder: &FindingBuilder<'_>) -> Option<Finding> {
     let keeps_graphs = growth.keeps_graphs();
     let min_bytes = if keeps_graphs { MIN_GRAPH_BYTES } else { MIN_PLAIN_BYTES };
     // More cannot be in use than the peak: some frees must have been missed.
-    let exceeds_the_peak =
-        builder.scale.sees.contains(Sees::ALLOCATIONS) && grown_bytes > builder.scale.peak_bytes;
+    let exceeds_the_peak = builder.scale.capabilities.contains(Capabilities::ALLOCATIONS)
+        && grown_bytes > builder.scale.peak_bytes;
     if rises < MIN_RISES
         || exceeds_the_peak
         || grown_bytes / rises < min_bytes
@@ -330,11 +330,12 @@ impl Details for Leak {
         // A line that allocates the memory has its own label.
         let allocates = |at: &Place| finding.spans.iter().any(|span| span.place.same_line(at));
         let detached_at = self.detached_at.as_ref().filter(|at| !allocates(at));
-        let reads = if finding.is_imported() && !finding.sees.contains(Sees::IDENTITY) {
-            "; the trace does not show whether that is read later"
-        } else {
-            ", which nothing has read since"
-        };
+        let reads =
+            if finding.is_imported() && !finding.capabilities.contains(Capabilities::IDENTITY) {
+                "; the trace does not show whether that is read later"
+            } else {
+                ", which nothing has read since"
+            };
         let steps = text::plural(finding.evidence.steps, "step");
         let size = text::bytes(self.grown_bytes as f64);
         advice

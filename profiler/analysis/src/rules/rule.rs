@@ -6,7 +6,7 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 
 use dltop_frameworks::Optimization;
-use dltop_trace::Sees;
+use dltop_trace::Capabilities;
 
 /// A kind of waste, or a kind of fault. Rules are compared by name.
 #[derive(Clone, Copy)]
@@ -68,7 +68,7 @@ pub(super) struct Spec {
     pub page: Page,
     pub category: Category,
     pub needs: Needs,
-    pub needs_of_imports: Option<Sees>,
+    pub needs_of_imports: Option<Capabilities>,
     pub absorber: Option<Optimization>,
     pub subject: &'static str,
     pub counts_calls: bool,
@@ -126,7 +126,7 @@ impl Rule {
     }
 
     /// What another tool's trace must show to rule its findings out. `None` if no such trace can.
-    pub fn needs_of_imports(self) -> Option<Sees> {
+    pub fn needs_of_imports(self) -> Option<Capabilities> {
         self.0.needs_of_imports
     }
 

@@ -101,7 +101,10 @@ impl FoldedGraph {
             };
             let is_same_phase =
                 focus != ROOT && self.phase(site, trace) == self.phase(focus, trace);
-            self.ancestry(site).find(is_outermost).filter(|_| is_same_phase).map(Item::External)
+            if !is_same_phase {
+                return None;
+            }
+            self.ancestry(site).find(is_outermost).map(Item::External)
         };
         self.connect(trace, shown, external, Vec::new(), MAX_EXTERNAL)
     }

@@ -1,7 +1,7 @@
 //! The two paths to each op: through functions and loops, and through modules.
 
 use dltop_analysis::{Place, StackFrame, StepTrace, TracedOp};
-use dltop_trace::{Phase, Sees};
+use dltop_trace::{Capabilities, Phase};
 use foldhash::HashMap;
 
 use super::Kind;
@@ -39,11 +39,11 @@ impl<'a> Paths<'a> {
         let mut last_formula = None;
         for (at, op) in ops.iter().map(|&at| (at, &trace.ops[at])) {
             // Gradient accumulation would otherwise cut every module of the backward pass apart.
-            last_formula = op
-                .forward_position
-                .map(|_| op)
-                .or(last_formula)
-                .filter(|_| op.phase == Phase::Backward);
+            if op.phase != Phase::Backward {
+                last_formula = None;
+            } else if op.forward_position.is_some() {
+                last_formula = Some(op);
+            }
             let op = last_formula.unwrap_or(op);
             let identity = (op.stack, op.scope, op.phase);
             paths.of_op[at] = *known.entry(identity).or_insert_with(|| {
@@ -71,10 +71,11 @@ fn path<'a>(op: &'a TracedOp, trace: &StepTrace) -> Path<'a> {
 
 fn segments<'a>(frames: &'a [StackFrame], trace: &StepTrace) -> impl Iterator<Item = Segment<'a>> {
     // Where only some stacks are whole, callers would separate ops that belong together.
-    let is_whole = trace.sees.contains(Sees::WHOLE_STACKS);
+    let is_whole = trace.capabilities.contains(Capabilities::WHOLE_STACKS);
     let outermost = if is_whole { 0 } else { frames.len().saturating_sub(1) };
     frames[outermost..].iter().flat_map(move |frame| {
-        let (place, caller) = (&frame.place, frame.caller.filter(|_| is_whole));
+        let place = &frame.place;
+        let caller = if is_whole { frame.caller } else { None };
         let name = place.function.as_deref().unwrap_or(place.file_name());
         let function = key(0, (caller, &place.file, name));
         let call = Segment { key: function, kind: Kind::Function, name, place: Some(place) };

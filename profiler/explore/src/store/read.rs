@@ -38,7 +38,7 @@ impl TraceStore {
             let index = self.index();
             let indexed = index.streams.get(&stream).ok_or_else(gone)?;
             let interval = indexed.interval(number).ok_or_else(gone)?;
-            let before = number.checked_sub(1).filter(|_| interval.adjoins);
+            let before = if interval.adjoins { number.checked_sub(1) } else { None };
             let from = before.and_then(|number| indexed.interval(number)).unwrap_or(interval).start;
             let segment = indexed.chunks_from(from.chunk).next().ok_or_else(gone)?.name.number;
             let end = indexed.end_of(last);

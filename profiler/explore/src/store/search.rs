@@ -4,7 +4,7 @@ use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use dltop_analysis::{SpanKind, StepTrace, TracedOp};
-use dltop_trace::debug::{Breakpoint, Hits, OpFacts};
+use dltop_trace::debug::{Breakpoint, BreakpointTracker, OpFacts};
 use dltop_trace::{OpId, Phase, StreamId};
 
 use super::{StoredInterval, TraceStore};
@@ -43,7 +43,9 @@ impl TraceStore {
     /// The nearest hit. It gives up, with none, once `is_cancelled` is set.
     pub fn search(&self, search: &Search, is_cancelled: &AtomicBool) -> io::Result<Option<Hit>> {
         let mut next = Some(search.interval);
-        while let Some(from) = next.filter(|_| !is_cancelled.load(Relaxed)) {
+        while let Some(from) = next
+            && !is_cancelled.load(Relaxed)
+        {
             let batch = self.batch(search, from);
             let Some((first, last)) = batch.first().zip(batch.last()) else { break };
             let trace = self.read_as_one(search.stream, first.number, last.number)?;
@@ -87,7 +89,7 @@ impl TraceStore {
 
 fn hits(trace: &StepTrace, batch: &[StoredInterval], breakpoints: &[Breakpoint]) -> Vec<Hit> {
     let intervals = batch.iter().flat_map(|each| std::iter::repeat_n(each, each.ops as usize));
-    let mut stops = Hits::new(breakpoints);
+    let mut stops = BreakpointTracker::new(breakpoints);
     let stop = |(op, interval): (&TracedOp, &StoredInterval)| {
         let spans = trace.spans[op.spans.clone()].iter();
         let inner = spans.filter(|span| matches!(span.kind, SpanKind::Inner(_)));
@@ -96,7 +98,7 @@ fn hits(trace: &StepTrace, batch: &[StoredInterval], breakpoints: &[Breakpoint])
             name: &op.full_name,
             inner: &inner.map(|span| &*span.name).collect::<Vec<_>>(),
             frames: &frames.map(|at| (&*at.place.file, at.place.line)).collect::<Vec<_>>(),
-            module: op.module.as_deref().filter(|_| op.phase != Phase::Backward),
+            module: if op.phase == Phase::Backward { None } else { op.module.as_deref() },
             forward: op.forward,
             is_view: op.is_view(),
             step: interval.step,

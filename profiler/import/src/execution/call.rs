@@ -1,6 +1,6 @@
 //! The arguments and results of one node.
 
-use dltop_trace::{Identity, Recipe};
+use dltop_trace::{Identity, IdentityHasher};
 
 use super::schema::{bit, split_list};
 use crate::json::token::{items, unsigned};
@@ -62,7 +62,7 @@ impl Call {
 
 struct Reader {
     tensors: Vec<Tensor>,
-    constants: Recipe,
+    constants: IdentityHasher,
     zeros: u64,
     rounded: u64,
     is_unclear: bool,
@@ -72,7 +72,7 @@ impl Reader {
     fn read<'a>(lists: Lists<'a>, layouts: &mut LocalInterner<RawLayout<'a>>) -> Self {
         let mut reader = Self {
             tensors: Vec::new(),
-            constants: Recipe::new(""),
+            constants: IdentityHasher::new(""),
             zeros: 0,
             rounded: 0,
             is_unclear: false,

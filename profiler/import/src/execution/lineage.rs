@@ -1,6 +1,6 @@
 //! Follows the calls of an execution trace in order, and works out what each read and made.
 
-use dltop_trace::{Escape, Identity, Recent, ValueId};
+use dltop_trace::{Escape, GenerationalMap, Identity, ValueId};
 
 use super::nodes::Nodes;
 use super::values::{MAX_REMEMBERED, ResolvedCall, Values};
@@ -10,15 +10,15 @@ pub(crate) struct Lineage {
     pub nodes: Nodes,
     next_node: usize,
     values: Values,
-    computations: Recent<Identity, ValueId>,
+    computations: GenerationalMap<Identity, ValueId>,
     /// Calls that are resolved but not yet requested. Across threads, ops end in a different order.
-    ready: Recent<usize, ResolvedCall>,
+    ready: GenerationalMap<usize, ResolvedCall>,
 }
 
 impl Lineage {
     pub fn new(nodes: Nodes) -> Self {
-        let computations = Recent::new(MAX_REMEMBERED);
-        let ready = Recent::new(1 << 12);
+        let computations = GenerationalMap::new(MAX_REMEMBERED);
+        let ready = GenerationalMap::new(1 << 12);
         Self { nodes, next_node: 0, values: Values::default(), computations, ready }
     }
 

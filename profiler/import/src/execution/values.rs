@@ -5,8 +5,8 @@
 //! trace leaves in doubt is a new value.
 
 use dltop_trace::{
-    Escape, EscapeKind, Identity, Input, LayoutId, OpFlags, OpId, Output, Recent, Recipe,
-    TensorFlags, ValueId,
+    Escape, EscapeKind, GenerationalMap, Identity, IdentityHasher, Input, LayoutId, OpFlags, OpId,
+    Output, TensorFlags, ValueId,
 };
 use foldhash::{HashMap, HashSet};
 use smallvec::SmallVec;
@@ -63,7 +63,7 @@ impl Values {
         &mut self,
         node: &Node,
         follows_gap: bool,
-        computations: &mut Recent<Identity, ValueId>,
+        computations: &mut GenerationalMap<Identity, ValueId>,
     ) {
         if follows_gap || self.storages.len() > MAX_REMEMBERED * 2 {
             self.storages.retain(|_, storage| storage.is_exposed);
@@ -81,22 +81,22 @@ impl Values {
         node: &Node,
         call: &Call,
         schema: Schema,
-        computations: &mut Recent<Identity, ValueId>,
+        computations: &mut GenerationalMap<Identity, ValueId>,
     ) -> ResolvedCall {
-        let mut recipe = Recipe::new("");
-        recipe.int(node.schema.into()).input(call.constants);
-        recipe.bool(node.sequence.is_some()).bool(node.has_grad_fn);
-        let mut view = recipe.clone();
+        let mut hasher = IdentityHasher::new("");
+        hasher.int(node.schema.into()).input(call.constants);
+        hasher.bool(node.sequence.is_some()).bool(node.has_grad_fn);
+        let mut view = hasher.clone();
         let mut inputs = SmallVec::new();
         for tensor in &call.inputs {
             let (input, view_identity) = self.read(tensor, node);
-            recipe.int(input.value.0 as i64).int(input.output.into()).input(view_identity);
-            recipe.int(tensor.layout.into()).int(tensor.offset as i64);
+            hasher.int(input.value.0 as i64).int(input.output.into()).input(view_identity);
+            hasher.int(tensor.layout.into()).int(tensor.offset as i64);
             view.input(view_identity);
             inputs.push(input);
         }
         // Autocast shows only in the results' types.
-        call.outputs.iter().for_each(|tensor| _ = recipe.int(tensor.layout.into()));
+        call.outputs.iter().for_each(|tensor| _ = hasher.int(tensor.layout.into()));
 
         let id = self.next_id();
         let mut flags = schema.flags;
@@ -109,7 +109,7 @@ impl Values {
         );
         let mut value = id.as_value();
         if !flags.contains(OpFlags::IMPURE) {
-            let identity = recipe.finish();
+            let identity = hasher.finish();
             value = computations.get(identity).map_or(value, |first| *first);
             computations.insert(identity, value);
             if node.has_grad_fn {

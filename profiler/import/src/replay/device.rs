@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use dltop_trace::{DeviceWait, Kernel, KernelKind, OpId, Recent};
+use dltop_trace::{DeviceWait, GenerationalMap, Kernel, KernelKind, OpId};
 use foldhash::HashMap;
 
 use super::out::RecordWriter;
@@ -28,7 +28,7 @@ enum Synchronizes {
 }
 
 pub(super) struct Device {
-    pub launches: Recent<u64, Launcher>,
+    pub launches: GenerationalMap<u64, Launcher>,
     /// Kernels that are held back, because a kernel is written after its op.
     waiting: VecDeque<(u64, Kernel)>,
     kinds: HashMap<u32, KernelKind>,
@@ -39,7 +39,7 @@ pub(super) struct Device {
 impl Default for Device {
     fn default() -> Self {
         Self {
-            launches: Recent::new(1 << 17),
+            launches: GenerationalMap::new(1 << 17),
             waiting: VecDeque::new(),
             kinds: HashMap::default(),
             calls: HashMap::default(),

@@ -1,6 +1,8 @@
 //! Gives an op its tensors: from an execution trace if there is one, or else their shapes alone.
 
-use dltop_trace::{Escape, Input, LayoutId, Op, OpId, Recent, TensorFlags, TensorType, ValueId};
+use dltop_trace::{
+    Escape, GenerationalMap, Input, LayoutId, Op, OpId, TensorFlags, TensorType, ValueId,
+};
 use foldhash::HashMap;
 use serde_json::Value;
 use smallvec::SmallVec;
@@ -17,7 +19,7 @@ pub(super) struct Tensors {
     pub lineage: Option<Lineage>,
     layouts: HashMap<LayoutId, LayoutId>,
     /// Maps the lineage's ids to the ids in the records.
-    ids: Recent<u64, OpId>,
+    ids: GenerationalMap<u64, OpId>,
 }
 
 impl Tensors {
@@ -28,7 +30,7 @@ impl Tensors {
             inputs: HashMap::default(),
             lineage,
             layouts: HashMap::default(),
-            ids: Recent::new(1 << 18),
+            ids: GenerationalMap::new(1 << 18),
         }
     }
 

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use dltop_record::{Examination, OpTraits, Recorder, Stop, Writer, thread_id};
 use dltop_trace::debug::inspection::Operands;
 use dltop_trace::{
-    Alloc, DeviceWait, Escape, EscapeKind, FirstUse, Free, Gauges, Heap, Kernel, Load, Mark,
-    MarkKind, Metric, OpId, Phase, Plan, Range, RangeKind, Recent, Record, StackId, StepBegin,
+    Alloc, DeviceWait, Escape, EscapeKind, FirstUse, Free, Gauges, GenerationalMap, Heap, Kernel,
+    Load, Mark, MarkKind, Metric, OpId, Phase, Plan, Range, RangeKind, Record, StackId, StepBegin,
     StepCause, StepEnd, Switch, Timestamp, ValueId, switches,
 };
 use tracing::Event;
@@ -33,8 +33,8 @@ pub(crate) struct Translator {
     backlog: Backlog,
     launches: Launches,
     /// What each of the runtime's serial numbers was recorded as.
-    calls: Recent<u64, Recorded>,
-    values: Recent<u128, ValueId>,
+    calls: GenerationalMap<u64, Recorded>,
+    values: GenerationalMap<u128, ValueId>,
     /// The segment in which the switches were last listed. Each new viewer begins another.
     switches_listed_in: Option<u64>,
     paths: Paths,
@@ -69,8 +69,8 @@ impl Translator {
             stacks: Stacks::new(sources),
             backlog: Backlog::default(),
             launches: Launches::default(),
-            calls: Recent::new(MAX_REMEMBERED),
-            values: Recent::new(MAX_REMEMBERED),
+            calls: GenerationalMap::new(MAX_REMEMBERED),
+            values: GenerationalMap::new(MAX_REMEMBERED),
             switches_listed_in: None,
             paths: Paths::default(),
             span_steps: Some(Steps::default()),

@@ -2,7 +2,7 @@
 
 use dltop_record::{AtZero, Writer, thread_id};
 use dltop_trace::events::{Operand, Share};
-use dltop_trace::{Input, Op, OpFlags, OpId, Output, Phase, Recent, Timestamp, ValueId};
+use dltop_trace::{GenerationalMap, Input, Op, OpFlags, OpId, Output, Phase, Timestamp, ValueId};
 
 use super::{Recorded, Translator};
 use crate::bare_op::bare_op;
@@ -114,7 +114,11 @@ impl Translator {
 }
 
 /// The number of a value, which is `first`'s own if it is new.
-fn value_number(values: &mut Recent<u128, ValueId>, identity: u128, first: OpId) -> ValueId {
+fn value_number(
+    values: &mut GenerationalMap<u128, ValueId>,
+    identity: u128,
+    first: OpId,
+) -> ValueId {
     values.get(identity).copied().unwrap_or_else(|| {
         values.insert(identity, first.as_value());
         first.as_value()

@@ -3,7 +3,7 @@
 //! A computation is its op, its arguments and its inputs' numbers, and it gets the number of the
 //! first op that did it. Addresses and version counters play no part.
 
-use dltop_trace::{EscapeKind, Identity, OpFlags, OpId, Phase, Recent, ValueId};
+use dltop_trace::{EscapeKind, GenerationalMap, Identity, OpFlags, OpId, Phase, ValueId};
 
 use crate::confirm::{Confirmer, DEVICE_READ_BYTES};
 use crate::event::{Now, Sink};
@@ -52,8 +52,8 @@ pub struct Lineage<W> {
     /// Set once code has run that writes tensors without an op.
     pub has_unseen_writers: bool,
     pub(crate) confirmer: Confirmer,
-    computations: Recent<Identity, Computation>,
-    nodes: Recent<AutogradNode, (ForwardOp, Option<Identity>)>,
+    computations: GenerationalMap<Identity, Computation>,
+    nodes: GenerationalMap<AutogradNode, (ForwardOp, Option<Identity>)>,
     last_backward: Option<i32>,
 }
 
@@ -63,8 +63,8 @@ impl<W: WeakHandle> Lineage<W> {
             storages: Storages::new(),
             has_unseen_writers: false,
             confirmer: Confirmer::default(),
-            computations: Recent::new(MAX_REMEMBERED),
-            nodes: Recent::new(MAX_REMEMBERED),
+            computations: GenerationalMap::new(MAX_REMEMBERED),
+            nodes: GenerationalMap::new(MAX_REMEMBERED),
             last_backward: None,
         }
     }
@@ -96,16 +96,16 @@ impl<W: WeakHandle> Lineage<W> {
         op: &mut TopLevelOp,
         weak: impl Fn(usize) -> W,
     ) -> bool {
-        if op.recipe.is_some() && op.stack.is_none_or(|stack| self.confirmer.is_refuted(stack)) {
+        if op.hasher.is_some() && op.stack.is_none_or(|stack| self.confirmer.is_refuted(stack)) {
             op.set_impure();
         }
-        if let Some(recipe) = &mut op.recipe {
+        if let Some(hasher) = &mut op.hasher {
             if op.context.in_custom_function {
                 // Its graph is hidden, so any backward pass may have consumed its results.
-                recipe.int(self.last_backward.map_or(-1, i64::from));
+                hasher.int(self.last_backward.map_or(-1, i64::from));
             }
             if op.context.has_tangents {
-                recipe.int(self.storages.ids.next().0 as i64);
+                hasher.int(self.storages.ids.next().0 as i64);
             }
         }
         // A backward formula reads its saved tensors through new ones, which are no new leaves.
@@ -139,7 +139,7 @@ impl<W: WeakHandle> Lineage<W> {
             argument.number = None;
             argument.contents = tracked.contents;
             argument.digest = tracked.fresh_digest.take();
-            argument.is_shared = is_shared && op.recipe.is_some();
+            argument.is_shared = is_shared && op.hasher.is_some();
         }
         saw_unusual
     }

@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::{mem, ptr};
 
 use dltop_trace::{
-    Identity, OpFlags, OpId, Phase, Recipe, Scalar, TensorFlags, ThreadId, Timestamp, ValueId,
+    Identity, IdentityHasher, OpFlags, OpId, Phase, Scalar, TensorFlags, ThreadId, Timestamp,
+    ValueId,
 };
 use smallvec::SmallVec;
 
@@ -186,7 +187,7 @@ pub struct TopLevelOp {
     pub(crate) frame_flags: FrameFlags,
     pub(crate) window: u64,
     /// `None` if no other call can equal this one.
-    pub(crate) recipe: Option<Recipe>,
+    pub(crate) hasher: Option<IdentityHasher>,
     pub(crate) identity: Option<Identity>,
 }
 
@@ -209,13 +210,13 @@ impl TopLevelOp {
         let is_comparable = matches!(context.phase, Phase::Forward | Phase::Input)
             && !matches!(schema.kind, Kind::Uninitialised | Kind::View)
             && !context.in_compiled_region;
-        let recipe = is_comparable.then(|| {
+        let hasher = is_comparable.then(|| {
             let Modes { inference, default_dtype, cpu_autocast, cuda_autocast, .. } = context.modes;
             let [cpu, cuda] = [cpu_autocast, cuda_autocast].map(|dtype| dtype.unwrap_or(-1));
             let modes = [inference.into(), default_dtype, cpu, cuda].map(|mode| mode as u8);
-            let mut recipe = Recipe::new("");
-            recipe.int(ptr::from_ref(schema).addr() as i64).int(i32::from_ne_bytes(modes).into());
-            recipe
+            let mut hasher = IdentityHasher::new("");
+            hasher.int(ptr::from_ref(schema).addr() as i64).int(i32::from_ne_bytes(modes).into());
+            hasher
         });
         Self {
             id: OpId::default(),
@@ -240,7 +241,7 @@ impl TopLevelOp {
             result_digest: None,
             frame_flags: FrameFlags::empty(),
             window: 0,
-            recipe,
+            hasher,
             identity: None,
         }
     }
@@ -248,7 +249,7 @@ impl TopLevelOp {
     /// Notes that no other call can equal this one, as when it draws random numbers.
     #[inline]
     pub fn set_impure(&mut self) {
-        self.recipe = None;
+        self.hasher = None;
         self.identity = None;
     }
 
@@ -265,16 +266,16 @@ impl TopLevelOp {
             Constant::Other => self.set_impure(),
             _ => {}
         }
-        let Some(recipe) = &mut self.recipe else { return };
+        let Some(hasher) = &mut self.hasher else { return };
         match constant {
-            Constant::None => recipe.none(),
-            Constant::Scalar(Scalar::Bool(flag)) => recipe.bool(flag),
-            Constant::Scalar(Scalar::Int(number)) => recipe.int(number),
-            Constant::Scalar(Scalar::Float(number)) => recipe.float(number),
-            Constant::Text(text) => recipe.text(text),
-            Constant::Device(device) => recipe.text(&[device.kind, device.index as u8]),
-            Constant::List(length) => recipe.list(length),
-            Constant::Other => recipe,
+            Constant::None => hasher.none(),
+            Constant::Scalar(Scalar::Bool(flag)) => hasher.bool(flag),
+            Constant::Scalar(Scalar::Int(number)) => hasher.int(number),
+            Constant::Scalar(Scalar::Float(number)) => hasher.float(number),
+            Constant::Text(text) => hasher.text(text),
+            Constant::Device(device) => hasher.text(&[device.kind, device.index as u8]),
+            Constant::List(length) => hasher.list(length),
+            Constant::Other => hasher,
         };
     }
 
@@ -291,8 +292,8 @@ impl TopLevelOp {
         flags.set(TensorFlags::REQUIRES_GRAD, tensor.requires_grad);
         let mut number = None;
         if let Some(meta) = &tensor.meta {
-            if let Some(recipe) = &mut self.recipe {
-                recipe.int(meta.dtype.number.into());
+            if let Some(hasher) = &mut self.hasher {
+                hasher.int(meta.dtype.number.into());
             }
             if meta.device.is_accelerator() && self.device.is_none() {
                 self.device = Some(meta.device);
@@ -336,18 +337,18 @@ impl TopLevelOp {
         if self.arguments.iter().any(|each| each.is_shared || each.contents.is_doubtful) {
             self.flags |= OpFlags::DOUBTFUL;
         }
-        let Some(recipe) = &mut self.recipe else { return };
+        let Some(hasher) = &mut self.hasher else { return };
         for Argument { tensor, contents, graph_place, number, .. } in &self.arguments {
             if let Some(bytes) = number {
-                recipe.text(bytes);
+                hasher.text(bytes);
             } else if let Some(meta) = &tensor.meta {
-                recipe.int(contents.value.0 as i64).int(contents.value_output.into());
-                recipe.int(graph_place.unwrap_or_default().0 as i64);
+                hasher.int(contents.value.0 as i64).int(contents.value_output.into());
+                hasher.int(graph_place.unwrap_or_default().0 as i64);
                 let lengths = meta.shape.iter().map(|&length| length as i64);
-                recipe.view(meta.offset as i64, lengths.zip(meta.strides.iter().copied()));
+                hasher.view(meta.offset as i64, lengths.zip(meta.strides.iter().copied()));
             }
         }
-        self.identity = Some(recipe.finish());
+        self.identity = Some(hasher.finish());
     }
 
     /// Adds a tensor that the op returned.

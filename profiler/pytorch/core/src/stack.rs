@@ -7,7 +7,7 @@ use std::hash::{Hash, Hasher};
 use std::ptr;
 use std::sync::Arc;
 
-use dltop_loops::{ForStatement, Loop, Outline};
+use dltop_loops::{ForStatement, Loop, SourceOutline};
 use dltop_trace::Owner;
 use foldhash::HashMap;
 
@@ -61,7 +61,7 @@ pub struct SourceFile {
     /// Its text, if the trace is to carry that.
     pub text: Option<Arc<str>>,
     /// Its loops.
-    pub outline: Arc<Outline>,
+    pub outline: Arc<SourceOutline>,
     /// The loop that `--step` names, if it is in this file.
     pub named_loop: Option<Loop>,
 }

@@ -157,7 +157,7 @@ impl<W: WeakHandle> State<W> {
         if self.lineage.has_unseen_writers || self.has_extensions {
             op.flags |= OpFlags::DOUBTFUL;
         }
-        if op.recipe.is_some()
+        if op.hasher.is_some()
             && let Some(stack) = op.stack
         {
             // Parameters mapped from a checkpoint are shared too, but nobody edits them through NumPy.

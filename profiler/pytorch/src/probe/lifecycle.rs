@@ -6,7 +6,7 @@ use std::sync::{Mutex, MutexGuard, OnceLock};
 
 use dltop_pytorch_core::Sink;
 use dltop_record::{Config, Recorder};
-use dltop_trace::{Home, Owner, Sees};
+use dltop_trace::{Capabilities, Home, Owner};
 
 use super::host::{HOST, Host};
 use super::lock::lock;
@@ -93,7 +93,7 @@ pub fn finish() {
 /// Says why nothing is recorded, to the user and in the trace, so that no check passes on it.
 pub fn stand_down(framework: String, reason: &str) {
     let reason = format!("{framework} cannot be watched: {reason}");
-    let recorder = Recorder::start(config(framework, Sees::empty()));
+    let recorder = Recorder::start(config(framework, Capabilities::empty()));
     recorder.give_up(&reason);
     // A dltop that is attaching learns the reason from the socket.
     if ATTACHED_FROM.get().is_some() {
@@ -103,18 +103,18 @@ pub fn stand_down(framework: String, reason: &str) {
     }
 }
 
-fn config(framework: String, sees: Sees) -> Config {
-    let mut config = Config::new(framework, sees);
+fn config(framework: String, capabilities: Capabilities) -> Config {
+    let mut config = Config::new(framework, capabilities);
     config.home = ATTACHED_FROM.get().and_then(|folder| Home::at(folder).ok());
     config
 }
 
 fn new_probe(host: &'static Host) -> Probe {
-    let mut sees = Sees::IDENTITY | Sees::WHOLE_STACKS;
-    sees.set(Sees::ALLOCATIONS, host.sees_allocations);
-    sees.set(Sees::KERNELS, gpu::may_time());
-    sees.set(Sees::EVERY_READ, host.watched.reads);
-    let mut config = config(host.framework.clone(), sees);
+    let mut capabilities = Capabilities::IDENTITY | Capabilities::WHOLE_STACKS;
+    capabilities.set(Capabilities::ALLOCATIONS, host.sees_allocations);
+    capabilities.set(Capabilities::KERNELS, gpu::may_time());
+    capabilities.set(Capabilities::EVERY_READ, host.watched.reads);
+    let mut config = config(host.framework.clone(), capabilities);
     let (role, switchboard) = (host.with_frames(workers::role), &host.switchboard);
     config.role = role;
     config.on_switch =

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, SystemTime};
 
-use dltop_loops::{Outline, Position};
+use dltop_loops::{Position, SourceOutline};
 use dltop_pytorch_core::SourceFile;
 use dltop_record::read_source;
 use dltop_trace::Owner;
@@ -29,7 +29,7 @@ pub struct Cache {
     /// The files that were written after the start, and imported after that.
     imported: HashSet<Version>,
     /// By their texts, since parsing is slow.
-    outlines: HashMap<Arc<str>, Arc<Outline>>,
+    outlines: HashMap<Arc<str>, Arc<SourceOutline>>,
 }
 
 pub struct Sources {
@@ -122,11 +122,11 @@ impl Sources {
         read_source(path.as_ref(), (!is_as_imported).then_some(self.started))
     }
 
-    fn outline(&self, path: &str, text: &Arc<str>) -> Arc<Outline> {
+    fn outline(&self, path: &str, text: &Arc<str>) -> Arc<SourceOutline> {
         if let Some(known) = self.lock().outlines.get(text) {
             return known.clone();
         }
-        let outline = Arc::new(Outline::parse(path, text));
+        let outline = Arc::new(SourceOutline::parse(path, text));
         self.lock().outlines.insert(text.clone(), outline.clone());
         outline
     }

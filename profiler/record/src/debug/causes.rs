@@ -6,7 +6,7 @@
 use dltop_trace::debug::Number;
 use dltop_trace::debug::inspection::Operands;
 use dltop_trace::{
-    Cause, Measured, Op, OpFlags, OpId, Phase, Recent, Slot, Statistics, TensorFlags,
+    Cause, GenerationalMap, Op, OpFlags, OpId, OpStatistics, Phase, Slot, Statistics, TensorFlags,
 };
 
 use super::readings::Readings;
@@ -37,7 +37,7 @@ impl Known {
 
 pub(super) struct Causes {
     /// By the op that made or wrote the memory.
-    known: Recent<OpId, Known>,
+    known: GenerationalMap<OpId, Known>,
     has_any: bool,
     /// Whether a gradient scaler has run an op, so that gradients are meant to overflow at times.
     is_scaled: bool,
@@ -57,7 +57,7 @@ struct Case<'a> {
 
 impl Causes {
     pub fn new(has_joined_late: bool) -> Self {
-        let known = Recent::new(MAX_REMEMBERED);
+        let known = GenerationalMap::new(MAX_REMEMBERED);
         Self { known, has_any: false, is_scaled: false, has_joined_late }
     }
 
@@ -68,13 +68,13 @@ impl Causes {
         traits: OpTraits,
         operands: &dyn Operands,
         Readings { results, inputs, .. }: Readings,
-    ) -> Option<Measured> {
+    ) -> Option<OpStatistics> {
         self.is_scaled |= traits.is_scaler_call;
         if op.flags.contains(OpFlags::VIEW) {
             return None;
         }
         let mut measured =
-            Measured { op: op.id, nan: Cause::Absent, inf: Cause::Absent, tensors: results };
+            OpStatistics { op: op.id, nan: Cause::Absent, inf: Cause::Absent, tensors: results };
         let [has_nan, has_inf] = [Flaw::Nan, Flaw::Inf]
             .map(|flaw| measured.results().any(|result| flaw.count(result) > 0));
         if has_nan || has_inf {
@@ -92,7 +92,7 @@ impl Causes {
         (!measured.tensors.is_empty()).then_some(measured)
     }
 
-    fn cause(&mut self, case: &Case<'_>, flaw: Flaw, measured: &Measured) -> Cause {
+    fn cause(&mut self, case: &Case<'_>, flaw: Flaw, measured: &OpStatistics) -> Cause {
         let cause = self.inherited(case, flaw).unwrap_or_else(|| self.own(case, flaw));
         let reaches_weights = measured.tensors.iter().any(|(slot, result)| {
             let flags = match *slot {
@@ -164,7 +164,7 @@ impl Causes {
         }
     }
 
-    fn remember(&mut self, op: &Op, measured: &Measured) {
+    fn remember(&mut self, op: &Op, measured: &OpStatistics) {
         let for_readers = |cause| match cause {
             Cause::Absent | Cause::Scaled | Cause::Uninitialised => cause,
             _ => Cause::Passed,

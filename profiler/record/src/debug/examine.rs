@@ -2,7 +2,7 @@
 
 use dltop_trace::debug::inspection::{Operands, View};
 use dltop_trace::debug::{OpFacts, Paused, Reason, StackFrame, Until};
-use dltop_trace::{Location, Measured, NameId, Op, OpFlags, StackId, Statistics, TensorFlags};
+use dltop_trace::{Location, NameId, Op, OpFlags, OpStatistics, StackId, Statistics, TensorFlags};
 use smallvec::SmallVec;
 
 use super::causes::Causes;
@@ -122,7 +122,7 @@ impl Recorder {
         traits: OpTraits,
         operands: &dyn Operands,
         readings: Readings,
-    ) -> Option<Measured> {
+    ) -> Option<OpStatistics> {
         let State { statistics_gaps, has_seen_all, .. } = *self.debugger().state();
         let (epoch, steps_marked) = (writer.epoch(), writer.progress.steps_marked);
         let mut watch = lock(&self.debugger().watch);
@@ -148,7 +148,7 @@ impl State {
         writer: &Writer,
         op: &Op,
         inner: &[NameId],
-        measured: Option<&Measured>,
+        measured: Option<&OpStatistics>,
     ) -> Option<Reason> {
         let (name, progress) = (writer.text(op.name), writer.progress);
         let marked_before = self.steps_marked.replace(progress.steps_marked);

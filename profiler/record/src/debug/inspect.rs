@@ -3,7 +3,9 @@
 use std::borrow::Cow;
 
 use dltop_trace::debug::inspection::Operands;
-use dltop_trace::debug::{Answer, Command, MOST_BYTES, MOST_WINDOW_VALUES, TensorReport, Window};
+use dltop_trace::debug::{
+    Answer, Command, MAX_ANSWER_BYTES, MAX_WINDOW_VALUES, TensorReport, Window,
+};
 use dltop_trace::{Op, Slot, TensorFlags};
 
 use super::elements::Elements;
@@ -34,7 +36,7 @@ impl<'a> Inspection<'a> {
                 self.read(slot, |elements, shape| window(elements, shape, part))?
             }
             Command::Bytes(slot, first) => self.read(slot, |elements, _| {
-                let end = first.saturating_add(MOST_BYTES / elements.kind.size() as u64);
+                let end = first.saturating_add(MAX_ANSWER_BYTES / elements.kind.size() as u64);
                 let bytes = (first..end.min(elements.count())).flat_map(|at| elements.at(at));
                 let digit = |value: u8| char::from(b"0123456789abcdef"[usize::from(value)]);
                 Answer::Bytes(bytes.flat_map(|byte| [digit(byte >> 4), digit(byte & 15)]).collect())
@@ -113,7 +115,7 @@ fn window(elements: &Elements<'_>, shape: &[u64], part: &Window) -> Result<Answe
         part.columns.start..part.columns.end.min(width),
     );
     let [tall, wide] = [&rows, &columns].map(|range| range.end.saturating_sub(range.start));
-    if tall.saturating_mul(wide.max(1)) > MOST_WINDOW_VALUES {
+    if tall.saturating_mul(wide.max(1)) > MAX_WINDOW_VALUES {
         return Err("that is too many values at once");
     }
     let value =

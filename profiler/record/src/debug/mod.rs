@@ -18,7 +18,7 @@ use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::sync::{Condvar, Mutex, MutexGuard};
 
 use dltop_trace::debug::{
-    Answer, BREAK_VARIABLE, Breakpoint, Command, Hits, Paused, Until, WATCH_VARIABLE,
+    Answer, BREAK_VARIABLE, Breakpoint, BreakpointTracker, Command, Paused, Until, WATCH_VARIABLE,
 };
 
 pub use elements::first_element;
@@ -51,7 +51,7 @@ pub(crate) struct Debugger {
 #[derive(Default)]
 struct State {
     is_connected: bool,
-    hits: Hits,
+    hits: BreakpointTracker,
     until: Until,
     /// How many steps had begun by the last op, if that was seen.
     steps_marked: Option<u64>,
@@ -180,7 +180,7 @@ impl State {
     }
 
     fn clear_breakpoints(&mut self) {
-        self.hits = Hits::default();
+        self.hits = BreakpointTracker::default();
         self.run(Until::Breakpoint);
     }
 

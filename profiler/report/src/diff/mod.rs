@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use dltop_analysis::profile::{Cost, SiteCost};
 use dltop_analysis::{Place, ProcessSummary, Summary};
 use dltop_gate::{Entry, LineKey, Project, Review};
-use dltop_trace::{Outcome, Role, Sees};
+use dltop_trace::{Capabilities, Outcome, Role};
 
 /// With fewer measured steps than this, the spread of their times means little.
 const ENOUGH_STEPS: u64 = 5;
@@ -228,19 +228,19 @@ fn warnings(summaries: [&Summary; 2], by_line: &BTreeMap<LineKey, [Figures; 2]>)
             summary.end.as_ref().filter(|end| end.code != 0 || end.outcome == Outcome::Signalled);
         warnings
             .extend(failure.map(|end| format!("the {name} run {}", crate::phrases::outcome(end))));
-        if let Some(sees) = summary.lead().map(|lead| lead.sees) {
+        if let Some(capabilities) = summary.lead().map(|lead| lead.capabilities) {
             let unknown = [
-                (sees.contains(Sees::UNTIMED), "times"),
-                (!sees.contains(Sees::IDENTITY), "repeats"),
-                (!sees.contains(Sees::ALLOCATIONS), "memory"),
+                (capabilities.contains(Capabilities::UNTIMED), "times"),
+                (!capabilities.contains(Capabilities::IDENTITY), "repeats"),
+                (!capabilities.contains(Capabilities::ALLOCATIONS), "memory"),
             ];
             let warning = |(_, what)| {
                 format!("the {name} run does not record {what}, so its zeros there mean nothing")
             };
             warnings.extend(unknown.into_iter().filter(|(holds, _)| *holds).map(warning));
         }
-        match summary.lead().filter(|_| summary.totals.ops > 0) {
-            None => warnings.push(format!("the {name} run has no ops")),
+        match summary.lead() {
+            _ if summary.totals.ops == 0 => warnings.push(format!("the {name} run has no ops")),
             Some(lead) if lead.steps == 0 => {
                 warnings.push(format!("the {name} run has no steps, and counts as one"));
             }
@@ -249,7 +249,7 @@ fn warnings(summaries: [&Summary; 2], by_line: &BTreeMap<LineKey, [Figures; 2]>)
                     "the {name} run has too few steps to show how their times spread"
                 ));
             }
-            Some(_) => {}
+            _ => {}
         }
     }
     let mut differ = |what: &str, describe: &dyn Fn(&Summary) -> String| {

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Measured, Op, OpFlags, OpId, quantity};
+use crate::{Op, OpFlags, OpId, OpStatistics, quantity};
 
 /// A condition on an op. A program stops once that op has run.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -64,20 +64,20 @@ pub struct OpFacts<'a> {
 
 impl OpFacts<'_> {
     /// Fills in the facts that these two records hold. The caller fills in the rest.
-    pub fn of(op: &Op, measured: Option<&Measured>) -> Self {
+    pub fn of(op: &Op, measured: Option<&OpStatistics>) -> Self {
         Self {
             is_redundant: op.repeats() && op.flags.trusts_repeat(),
             forward: op.forward,
             is_view: op.flags.contains(OpFlags::VIEW),
-            begins_nan: measured.is_some_and(Measured::begins_nan),
-            begins_inf: measured.is_some_and(Measured::begins_inf),
+            begins_nan: measured.is_some_and(OpStatistics::begins_nan),
+            begins_inf: measured.is_some_and(OpStatistics::begins_inf),
             ..Self::default()
         }
     }
 }
 
 impl Breakpoint {
-    /// Whether the breakpoint matches an op. [`Hits`](super::Hits) picks the matches to stop at.
+    /// Whether the breakpoint matches an op. [`BreakpointTracker`](super::BreakpointTracker) picks the matches to stop at.
     pub fn matches(&self, op: &OpFacts<'_>) -> bool {
         match self {
             Self::Nan => op.begins_nan,
@@ -120,13 +120,13 @@ fn is_same_file(typed: &str, frame: &str) -> bool {
 #[error(
     "{0}. A breakpoint is nan, inf, op:NAME, FILE:LINE, module:PATH, step:N, redundant or alloc>SIZE"
 )]
-pub struct WrongBreakpoint(&'static str);
+pub struct ParseBreakpointError(&'static str);
 
 impl FromStr for Breakpoint {
-    type Err = WrongBreakpoint;
+    type Err = ParseBreakpointError;
 
-    fn from_str(text: &str) -> Result<Self, WrongBreakpoint> {
-        parse(text.trim()).map_err(WrongBreakpoint)
+    fn from_str(text: &str) -> Result<Self, ParseBreakpointError> {
+        parse(text.trim()).map_err(ParseBreakpointError)
     }
 }
 

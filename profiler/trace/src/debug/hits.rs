@@ -13,7 +13,7 @@ use crate::OpId;
 /// and again after execution has left it or a loop has returned to that first op. In the backward
 /// pass, a line stops once for each forward op, at the first op that is not a view.
 #[derive(Clone, Debug, Default)]
-pub struct Hits(Vec<(Breakpoint, Option<Entry>)>);
+pub struct BreakpointTracker(Vec<(Breakpoint, Option<Entry>)>);
 
 /// The op by which a line, a module or a step was entered.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -23,7 +23,7 @@ struct Entry {
     forward: Option<OpId>,
 }
 
-impl Hits {
+impl BreakpointTracker {
     /// Starts with these breakpoints.
     pub fn new(breakpoints: &[Breakpoint]) -> Self {
         let mut hits = Self::default();
@@ -82,7 +82,7 @@ mod tests {
     fn a_line_stops_once_a_pass_and_a_step_once() {
         let ops = [("mul", 3, 0), ("add", 3, 0), ("mul", 3, 0), ("sum", 4, 1), ("add", 3, 1)];
         let stops = |text: &str| {
-            let mut hits = Hits::new(&[text.parse().unwrap()]);
+            let mut hits = BreakpointTracker::new(&[text.parse().unwrap()]);
             ops.map(|(name, line, step)| {
                 let (frames, step) = (&[("a.py", line)], Some(step));
                 hits.next_op(&OpFacts { name, frames, step, ..OpFacts::default() }).is_some()
@@ -95,7 +95,7 @@ mod tests {
 
     #[test]
     fn going_backward_a_line_stops_once_for_each_forward_op() {
-        let mut hits = Hits::new(&["a.py:3".parse().unwrap()]);
+        let mut hits = BreakpointTracker::new(&["a.py:3".parse().unwrap()]);
         let ops =
             [("t", 3, 9), ("mm", 3, 9), ("add_", 8, 0), ("mm", 3, 9), ("t", 3, 5), ("mm", 3, 5)];
         let stops = ops.map(|(name, line, forward)| {

@@ -8,10 +8,10 @@ use super::Breakpoint;
 use crate::{Cause, OpId, Owner, Phase, Slot, Statistics, StreamId};
 
 /// The maximum number of values in one [`Answer::Window`].
-pub const MOST_WINDOW_VALUES: u64 = 1 << 16;
+pub const MAX_WINDOW_VALUES: u64 = 1 << 16;
 
 /// The maximum number of bytes in one [`Answer::Bytes`].
-pub const MOST_BYTES: u64 = 1 << 20;
+pub const MAX_ANSWER_BYTES: u64 = 1 << 20;
 
 /// A debugger's command. The first command on a connection makes it the process's only debugger.
 /// When that connection closes, the breakpoints are removed and the process resumes.

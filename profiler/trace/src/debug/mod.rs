@@ -5,8 +5,8 @@ mod hits;
 pub mod inspection;
 mod messages;
 
-pub use breakpoint::{Breakpoint, OpFacts, WrongBreakpoint};
-pub use hits::Hits;
+pub use breakpoint::{Breakpoint, OpFacts, ParseBreakpointError};
+pub use hits::BreakpointTracker;
 pub use messages::*;
 
 /// Holds the breakpoints of a program that dltop starts, one to a line.

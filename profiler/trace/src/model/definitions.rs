@@ -23,7 +23,8 @@ pub struct Process {
     /// The origin of its timestamps, in nanoseconds since 1970.
     pub started_unix_ns: u64,
     /// What this source of events can see.
-    pub sees: Sees,
+    #[serde(rename = "sees")]
+    pub capabilities: Capabilities,
 }
 
 open_enum! {
@@ -48,7 +49,7 @@ impl Role {
 bitflags::bitflags! {
     /// What a source of events can see, which tells "none" apart from "cannot say".
     #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-    pub struct Sees: u32 {
+    pub struct Capabilities: u32 {
         /// Ops carry value numbers.
         const IDENTITY = 1;
         /// No write can go unseen, so lineage needs no confirmation by bytes.

@@ -149,7 +149,7 @@ records! {
     56 => Flaw,
     57 => OuterOp,
     58 => Nested,
-    64 => Measured,
+    64 => OpStatistics,
 }
 
 impl Record {
@@ -200,7 +200,7 @@ impl Record {
             | Self::Skipped(_)
             | Self::Flaw(_)
             | Self::Nested(_)
-            | Self::Measured(_) => ([None, None], None),
+            | Self::OpStatistics(_) => ([None, None], None),
         }
     }
 }

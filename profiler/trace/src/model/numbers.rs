@@ -9,7 +9,7 @@ use super::OpId;
 ///
 /// Results are always measured. Inputs are measured too when a result is not finite.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Measured {
+pub struct OpStatistics {
     /// The op.
     pub op: OpId,
     /// Why its results hold a NaN.
@@ -20,7 +20,7 @@ pub struct Measured {
     pub tensors: SmallVec<[(Slot, Statistics); 1]>,
 }
 
-impl Measured {
+impl OpStatistics {
     /// The statistics of one tensor.
     pub fn of(&self, slot: Slot) -> Option<&Statistics> {
         self.tensors.iter().find(|(each, _)| *each == slot).map(|(_, statistics)| statistics)

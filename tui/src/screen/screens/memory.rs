@@ -6,7 +6,7 @@
 //! ```
 
 use dltop_analysis::{ProcessSummary, Step, text};
-use dltop_trace::Sees;
+use dltop_trace::Capabilities;
 use ratatui::layout::Constraint::{Fill, Length};
 use ratatui::layout::{Layout, Rect};
 use ratatui::style::Stylize;
@@ -45,7 +45,9 @@ pub struct Memory {
 impl Screen for Memory {
     fn draw(&mut self, canvas: &mut Canvas<'_>, area: Rect, model: &mut Model) {
         let blind = "This trace does not record memory.";
-        let seeing = model.process().filter(|process| process.sees.contains(Sees::ALLOCATIONS));
+        let seeing = model
+            .process()
+            .filter(|process| process.capabilities.contains(Capabilities::ALLOCATIONS));
         let (process, breakdown) =
             match model.breakdown().and_then(|all| Ok((seeing.ok_or(blind)?, all))) {
                 Ok(both) => both,
@@ -54,7 +56,7 @@ impl Screen for Memory {
                     return canvas.message(why, inner);
                 }
             };
-        let has_pool = process.sees.contains(Sees::CACHE);
+        let has_pool = process.capabilities.contains(Capabilities::CACHE);
         let [top, bottom] =
             Layout::vertical([Length((area.height * 2 / 5).clamp(7, 16)), Fill(1)]).areas(area);
         let widths = [Fill(1), Fill(1), Length(if has_pool { 26 } else { 0 })];

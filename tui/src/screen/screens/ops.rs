@@ -1,7 +1,7 @@
 //! The Ops screen: calls, time and bytes, grouped in one of several ways.
 
 use dltop_analysis::text;
-use dltop_trace::Sees;
+use dltop_trace::Capabilities;
 use ratatui::layout::Rect;
 
 use super::{Outcome, Screen};
@@ -78,12 +78,13 @@ impl Screen for Ops {
         );
         let inner = canvas.panel(panel.title_bottom(theme::corner(sum)), area);
 
-        let sees = |what| model.processes().any(|process| process.sees.contains(what));
+        let capabilities =
+            |what| model.processes().any(|process| process.capabilities.contains(what));
         // An op's total includes those of the ops nested in it.
         let mut figures = vec![SELF, Figure { is_additive: self.grouping != 0, ..TOTAL }];
         figures.extend(OTHERS);
-        figures.extend(sees(Sees::IDENTITY).then_some(REPEATS));
-        figures.extend(sees(Sees::CACHE).then_some(HITS));
+        figures.extend(capabilities(Capabilities::IDENTITY).then_some(REPEATS));
+        figures.extend(capabilities(Capabilities::CACHE).then_some(HITS));
         let (tree, main, unfold_threshold) = match self.grouping {
             0 => (&breakdown.by_op, 0, f64::INFINITY),
             1 => (&breakdown.by_shape, 1, f64::INFINITY),

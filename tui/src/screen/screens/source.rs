@@ -7,7 +7,7 @@
 
 use dltop_analysis::{Place, text};
 use dltop_explore::File;
-use dltop_trace::{Owner, Sees};
+use dltop_trace::{Capabilities, Owner};
 use ratatui::layout::Constraint::{Fill, Length};
 use ratatui::layout::{Layout, Rect};
 use ratatui::style::Stylize;
@@ -76,14 +76,15 @@ impl Source {
             self.cursor.jump(row);
         }
 
-        let sees = |what| model.processes().any(|process| process.sees.contains(what));
+        let capabilities =
+            |what| model.processes().any(|process| process.capabilities.contains(what));
         let optional = |title, is_known: bool, importance| {
             Column::figure(title, if is_known { 8 } else { 0 }, importance)
         };
         let columns = [
             Column::figure("share", 5, u8::MAX),
             Column::figure("time", 8, 2),
-            optional("alloc", sees(Sees::ALLOCATIONS), 3),
+            optional("alloc", capabilities(Capabilities::ALLOCATIONS), 3),
             optional("repeats", file.lines.values().any(|line| line.through.repeats > 0), 4),
             optional("on GPU", file.lines.values().any(|line| line.through.device_ns > 0), 5),
             Column::figure("", 5, u8::MAX),

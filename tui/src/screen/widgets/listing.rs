@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use dltop_analysis::Place;
-use dltop_loops::{Outline, Position, Token};
+use dltop_loops::{Position, SourceOutline, Token};
 use ratatui::style::{Color, Style};
 use ratatui::text::{Line, Span};
 
@@ -26,7 +26,7 @@ pub struct Listing {
 
 struct Syntax {
     tokens: Vec<(Range<usize>, Token)>,
-    outline: Outline,
+    outline: SourceOutline,
 }
 
 impl Listings {
@@ -69,7 +69,7 @@ impl Listing {
         listing.syntax.want((), || {
             move || Syntax {
                 tokens: dltop_loops::tokens(&path, &text),
-                outline: Outline::parse(&path, &text),
+                outline: SourceOutline::parse(&path, &text),
             }
         });
         listing

@@ -2,7 +2,7 @@
 
 use dltop_trace::OpFlags;
 
-use crate::graph::{Edge, Graph};
+use crate::graph::{Graph, Operand};
 
 pub(super) struct ScratchUse {
     /// Whether something reads what the buffer was filled with at first.
@@ -14,7 +14,7 @@ pub(super) struct ScratchUse {
 pub(super) fn scratch_use(graph: &Graph, made: usize, next: usize) -> Option<ScratchUse> {
     let buffer = &graph.nodes[made];
     let mut last_writer = made;
-    let mut replaced = Vec::<&Edge>::new();
+    let mut replaced = Vec::<&Operand>::new();
     let mut reads_first_contents = false;
     loop {
         let node = &graph.nodes[last_writer];
@@ -23,7 +23,7 @@ pub(super) fn scratch_use(graph: &Graph, made: usize, next: usize) -> Option<Scr
         }
         let mut next_writer = None;
         for (reader, edge) in graph.readers(last_writer) {
-            let covers = |written: &&Edge| {
+            let covers = |written: &&Operand| {
                 written.tensor.elements >= buffer.elements()
                     || (written.offset, &written.tensor.text) == (edge.offset, &edge.tensor.text)
             };

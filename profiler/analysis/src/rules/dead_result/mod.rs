@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use dltop_frameworks::{layers, ops};
-use dltop_trace::{Frame, NameId, OpFlags, OpId, Phase, Sees, StackId};
+use dltop_trace::{Capabilities, Frame, NameId, OpFlags, OpId, Phase, StackId};
 use foldhash::HashMap;
 use serde::Serialize;
 
@@ -17,7 +17,7 @@ use super::{Category, Detector, FindingBuilder, Page, Rule, Spec};
 use crate::Finding;
 use crate::definitions::Definitions;
 use crate::graph::needs::{self, MAX_SLICE, Need};
-use crate::graph::{Edge, Graph, Node, SiteKey, UseFlags};
+use crate::graph::{Graph, Node, Operand, SiteKey, UseFlags};
 use finding::finding;
 use uses::Uses;
 
@@ -188,7 +188,7 @@ impl Detector for DeadResults {
     }
 
     fn findings(&self, builder: &mut FindingBuilder<'_>) -> Vec<Finding> {
-        if !builder.scale.sees.contains(Sees::EVERY_READ) {
+        if !builder.scale.capabilities.contains(Capabilities::EVERY_READ) {
             builder.unchecked.push((RULE, "not every read of a tensor can be seen"));
             return Vec::new();
         }
@@ -216,7 +216,7 @@ impl DeadResults {
             return by_line;
         }
         let definitions = builder.definitions;
-        let expressions = self.uses.by_expression(definitions, builder.scale.sees);
+        let expressions = self.uses.by_expression(definitions, builder.scale.capabilities);
         for (&(kind, end), cause) in &self.causes {
             let calls = self.uses.at(end);
             if calls.has_failed {
@@ -290,7 +290,7 @@ impl DeadResults {
 fn has_unseen_kernels(graph: &Graph) -> bool {
     graph.nodes.iter().enumerate().any(|(position, node)| {
         // The program's own data is put into new memory unseen, and may then be converted.
-        let is_filled_by = |(reader, edge): (usize, &Edge)| {
+        let is_filled_by = |(reader, edge): (usize, &Operand)| {
             edge.is_written()
                 || graph.nodes[reader].flags.intersects(OpFlags::BLANK | OpFlags::ELEMENTWISE)
                     && graph.nodes[reader].inputs.len() == 1

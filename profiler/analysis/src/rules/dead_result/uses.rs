@@ -1,6 +1,6 @@
 //! What became of the results of every site, so that advice about one caller breaks no other.
 
-use dltop_trace::{Frame, Location, NameId, Phase, Sees};
+use dltop_trace::{Capabilities, Frame, Location, NameId, Phase};
 use foldhash::HashMap;
 
 use super::Kind;
@@ -40,7 +40,7 @@ pub(super) struct Uses(HashMap<SiteKey, Calls>);
 pub(super) struct ByExpression<'a> {
     sites: HashMap<(Location, NameId), Vec<(SiteKey, Calls)>>,
     definitions: &'a Definitions,
-    sees: Sees,
+    capabilities: Capabilities,
 }
 
 impl Uses {
@@ -80,14 +80,18 @@ impl Uses {
         self.0.get(&site).copied().unwrap_or_default()
     }
 
-    pub fn by_expression<'a>(&self, definitions: &'a Definitions, sees: Sees) -> ByExpression<'a> {
+    pub fn by_expression<'a>(
+        &self,
+        definitions: &'a Definitions,
+        capabilities: Capabilities,
+    ) -> ByExpression<'a> {
         let mut sites = HashMap::<_, Vec<_>>::default();
         for (&site, &calls) in &self.0 {
             if let Some(at) = definitions.own_location(Some(site.stack)) {
                 sites.entry((at, site.op)).or_default().push((site, calls));
             }
         }
-        ByExpression { sites, definitions, sees }
+        ByExpression { sites, definitions, capabilities }
     }
 }
 
@@ -97,7 +101,7 @@ impl ByExpression<'_> {
         let definitions = self.definitions;
         let all = self.sites.get(&(definitions.own_location(Some(site.stack))?, site.op))?;
         let may_need_it = all.iter().filter(|(_, calls)| calls.dead(kind) <= calls.live(kind));
-        Callers::new(may_need_it.map(|(other, _)| other.stack), definitions, self.sees)
+        Callers::new(may_need_it.map(|(other, _)| other.stack), definitions, self.capabilities)
             .parting_frame(site.stack, definitions)
     }
 }

@@ -10,7 +10,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use dltop_frameworks::ops;
-use dltop_trace::{Cause, NameId, OpFlags, OpId, Phase, Recent, Role, Sees, Slot, Statistics};
+use dltop_trace::{
+    Capabilities, Cause, GenerationalMap, NameId, OpFlags, OpId, Phase, Role, Slot, Statistics,
+};
 
 pub use origin::{FlawedOp, NanOrigin, TensorStatistics};
 
@@ -25,7 +27,7 @@ use crate::{Evidence, Finding, OpSpan, Site};
 const RULE: Rule = Rule(&Spec {
     category: Category::Fault,
     needs: Needs::STATISTICS,
-    needs_of_imports: Some(Sees::empty()),
+    needs_of_imports: Some(Capabilities::empty()),
     subject: "NaN",
     ..Spec::new(PAGE)
 });
@@ -85,9 +87,9 @@ struct Live {
 
 pub(super) struct NanOrigins {
     is_watched: bool,
-    forward_names: Recent<OpId, NameId>,
-    nans: Recent<OpId, Tainted>,
-    infs: Recent<OpId, InfChain>,
+    forward_names: GenerationalMap<OpId, NameId>,
+    nans: GenerationalMap<OpId, Tainted>,
+    infs: GenerationalMap<OpId, InfChain>,
     /// By the source's op.
     live: BTreeMap<OpId, Live>,
 }
@@ -96,9 +98,9 @@ impl Default for NanOrigins {
     fn default() -> Self {
         Self {
             is_watched: false,
-            forward_names: Recent::new(MAX_RESULTS),
-            nans: Recent::new(MAX_RESULTS),
-            infs: Recent::new(MAX_RESULTS),
+            forward_names: GenerationalMap::new(MAX_RESULTS),
+            nans: GenerationalMap::new(MAX_RESULTS),
+            infs: GenerationalMap::new(MAX_RESULTS),
             live: BTreeMap::new(),
         }
     }
@@ -171,12 +173,12 @@ fn finding(tainted: &Tainted, builder: &FindingBuilder<'_>) -> Option<Finding> {
     let spans = vec![OpSpan { place: first.place.clone(), op: op.name.clone() }];
     let second = first_use.filter(|site| !site.place.same_line(&first.place));
     let sites = [first].into_iter().chain(second).collect();
-    let Scale { pid, sees, .. } = *builder.scale;
+    let Scale { pid, capabilities, .. } = *builder.scale;
     Some(Finding {
         spans,
         scope: op.scope.clone(),
         includes_backward: op.is_backward,
-        ..Finding::new(RULE, Evidence::new(1, origin), sites, op.stack.clone(), pid, sees)
+        ..Finding::new(RULE, Evidence::new(1, origin), sites, op.stack.clone(), pid, capabilities)
     })
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use dltop_trace::{Cause, Measured, NameId, OpId, Phase, Slot, StackId, Statistics};
+use dltop_trace::{Cause, NameId, OpId, OpStatistics, Phase, Slot, StackId, Statistics};
 use serde::{Serialize, Serializer};
 
 use crate::Place;
@@ -78,7 +78,7 @@ pub struct TensorStatistics {
 impl FlawedOp {
     pub(super) fn new(
         op: &ResolvedOp,
-        measured: &Measured,
+        measured: &OpStatistics,
         step: Option<u64>,
         stack: Option<StackId>,
         forward_op: Option<NameId>,

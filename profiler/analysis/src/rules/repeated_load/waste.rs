@@ -210,6 +210,13 @@ fn finding(kind: Kind, waste: Waste<'_>, lead: &ProcessSummary) -> Option<Findin
         redundant_bytes: per_step(waste.bytes),
         kept_bytes: waste.kept_bytes as f64,
         is_in_input,
-        ..Finding::new(RULE, evidence, vec![site], loaded.stack.clone(), lead.pid, lead.sees)
+        ..Finding::new(
+            RULE,
+            evidence,
+            vec![site],
+            loaded.stack.clone(),
+            lead.pid,
+            lead.capabilities,
+        )
     })
 }

@@ -72,7 +72,7 @@ impl<'a> Blame<'a> {
             let is_written = on_the_line.iter().any(|other| other.is_written_by_a_caller);
             let breaks = |other: &&&SiteState| is_written || hoist.breaks(other, self.sites);
             let stacks = on_the_line.iter().filter(breaks).map(|other| other.stack);
-            Callers::new(stacks, self.definitions, self.scale.sees)
+            Callers::new(stacks, self.definitions, self.scale.capabilities)
         });
         callers.parting_frame(site.stack, self.definitions)
     }

@@ -10,7 +10,7 @@ use super::site::{SiteIndex, SiteState, Source};
 use super::{Repeat, Repeats, verdict};
 use crate::StepFigures;
 use crate::definitions::Definitions;
-use crate::graph::{Edge, Graph, Node, StepInterval};
+use crate::graph::{Graph, Node, Operand, StepInterval};
 use crate::nesting::{self, Entries, Level};
 use crate::rules::tally::Cost;
 use crate::timeline::Part;
@@ -100,7 +100,7 @@ impl Repeats {
             }
 
             // A repeated write in place is redundant only if the op that made its target was.
-            let target_is_redundant = |edge: &Edge| edge.from.is_some_and(|at| redundant[at]);
+            let target_is_redundant = |edge: &Operand| edge.from.is_some_and(|at| redundant[at]);
             let replaceable = mutation_hash.is_some()
                 && !call.is_trivial()
                 && !call.flags.contains(OpFlags::IMPURE)
@@ -151,8 +151,9 @@ impl Repeats {
                     self.latest.push((call.id, Repeat::WithinStep));
                 }
                 if site.repeated.note(graph.number) {
-                    let read =
-                        |edge: &Edge| (source(edge, graph, sites, &earlier), edge.tensor.clone());
+                    let read = |edge: &Operand| {
+                        (source(edge, graph, sites, &earlier), edge.tensor.clone())
+                    };
                     site.reads = call.inputs.iter().map(read).collect();
                     for upstream in site.upstream().collect::<Vec<_>>() {
                         self.sites[upstream].makes_only_zeros = false;
@@ -292,7 +293,7 @@ impl SiteState {
     }
 }
 
-fn source(edge: &Edge, graph: &Graph, sites: &[Option<SiteIndex>], earlier: &Earlier) -> Source {
+fn source(edge: &Operand, graph: &Graph, sites: &[Option<SiteIndex>], earlier: &Earlier) -> Source {
     match edge.from.map(|position| (sites[position], &graph.nodes[position])) {
         Some((Some(site), _)) => Source::Site(site),
         Some((None, producer)) if is_update(producer) => Source::Optimizer,

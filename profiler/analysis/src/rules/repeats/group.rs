@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use dltop_frameworks::layers::DerivedWeight;
-use dltop_trace::{Frame, Location, NameId, Phase, Sees, StackId};
+use dltop_trace::{Capabilities, Frame, Location, NameId, Phase, StackId};
 use foldhash::{HashMap, HashSet};
 
 use super::advice::Repetition;
@@ -167,7 +167,7 @@ impl Context<'_> {
     }
 
     fn finding<'m>(&self, mut group: Vec<&'m Member<'m>>, builder: &FindingBuilder<'_>) -> Finding {
-        let Scale { pid, sees, period, duration_ns, .. } = *self.scale;
+        let Scale { pid, capabilities, period, duration_ns, .. } = *self.scale;
         let definitions = self.definitions;
         let mut whole = Cost::default();
         group.iter().for_each(|member| whole.add(member.cost));
@@ -180,10 +180,10 @@ impl Context<'_> {
         let is_derived_by =
             |way: &DerivedWeight| definitions.passes_through(head.site.stack, way.file());
         let details = Repetition {
-            lineage_is_proof: sees.contains(Sees::EVERY_WRITE),
+            lineage_is_proof: capabilities.contains(Capabilities::EVERY_WRITE),
             is_whole_step: cost.ops * 10 >= step_ops * 9 && sites.len() > 1,
             // An imported line may stand for a whole function, and so for several calls.
-            is_part_of_a_call: !sees.contains(Sees::IMPORTED)
+            is_part_of_a_call: !capabilities.contains(Capabilities::IMPORTED)
                 && self.is_part_of_a_call(&group, head),
             derived_weight: DerivedWeight::ALL.into_iter().find(is_derived_by),
         };
@@ -208,7 +208,7 @@ impl Context<'_> {
             kept_bytes: self.kept_bytes(&group),
             reads,
             is_in_input: head.site.phase == Phase::Input,
-            ..Finding::new(head.verdict.repeat.rule(), evidence, sites, stack, pid, sees)
+            ..Finding::new(head.verdict.repeat.rule(), evidence, sites, stack, pid, capabilities)
         };
         builder.set_ops(&mut finding, group.iter().map(|member| member.site.key()));
         finding

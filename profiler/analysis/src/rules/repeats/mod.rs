@@ -14,7 +14,7 @@ mod site;
 mod verdict;
 
 use dltop_frameworks::{Optimization, ops};
-use dltop_trace::{EscapeKind, NameId, OpFlags, OpId, Phase, Sees};
+use dltop_trace::{Capabilities, EscapeKind, NameId, OpFlags, OpId, Phase};
 use foldhash::HashMap;
 
 pub(crate) use verdict::MIN_COMPARABLE_STEPS;
@@ -35,7 +35,7 @@ const fn spec(page: Page, needs: Needs) -> Spec {
     Spec {
         category: Category::Repeats,
         needs,
-        needs_of_imports: Some(Sees::IDENTITY),
+        needs_of_imports: Some(Capabilities::IDENTITY),
         absorber: Some(Optimization::Cache),
         ..Spec::new(page)
     }

@@ -6,7 +6,7 @@ use dltop_trace::Scalar;
 
 use super::Temporary;
 use crate::definitions::Definitions;
-use crate::graph::{Edge, Graph, Node};
+use crate::graph::{Graph, Node, Operand};
 
 /// The constant in the tanh approximation of GELU.
 const GELU_FACTOR: f64 = 0.044_715;
@@ -61,7 +61,7 @@ pub(super) fn for_pair(
         return None;
     }
     let is_weighted_mean = |sum: &Node| {
-        let weight = |edge: &Edge| {
+        let weight = |edge: &Operand| {
             let term = &graph.nodes[edge.from?];
             if arithmetic(term, definitions) == Some(Multiply) { factor(term) } else { None }
         };
@@ -88,7 +88,7 @@ fn arithmetic(node: &Node, definitions: &Definitions) -> Option<Arithmetic> {
 }
 
 /// Whether a node reads the same tensor as another node does through `edge`.
-fn reads(node: &Node, edge: &Edge) -> bool {
+fn reads(node: &Node, edge: &Operand) -> bool {
     node.inputs.iter().any(|own| {
         own.producer == edge.producer
             && own.offset == edge.offset

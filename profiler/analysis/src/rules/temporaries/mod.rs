@@ -14,7 +14,7 @@ use super::tally::{self, Cause, Cost, Line, fraction_of};
 use super::{Detector, FindingBuilder, Page, Rule, Spec};
 use crate::definitions::Definitions;
 use crate::finding::Details;
-use crate::graph::{Edge, Graph, Node, SiteKey, UseFlags};
+use crate::graph::{Graph, Node, Operand, SiteKey, UseFlags};
 use crate::{Advice, Finding, Remedy, text};
 use forms::works_in_place;
 
@@ -152,7 +152,7 @@ fn can_work_in_place(
     ran_backward: bool,
     definitions: &Definitions,
 ) -> bool {
-    let is_spare = |edge: &Edge| {
+    let is_spare = |edge: &Operand| {
         let Some(from) = edge.from else { return false };
         let producer = &graph.nodes[from];
         graph.readers(from).len() == 1

@@ -9,8 +9,8 @@ mod tensor;
 use std::panic::Location;
 
 use dltop_trace::{
-    Load, LoadCause, Mark, MarkKind, Phase, Range, RangeKind, Role, Sees, StepBegin, StepCause,
-    StepEnd,
+    Capabilities, Load, LoadCause, Mark, MarkKind, Phase, Range, RangeKind, Role, StepBegin,
+    StepCause, StepEnd,
 };
 
 pub use op::op;
@@ -60,12 +60,14 @@ pub fn worker(script: impl FnOnce()) {
 
 /// Makes the process one of dltop's own runtime, and not of PyTorch.
 pub fn on_the_runtime() {
-    with(|recorder| recorder.process.sees |= Sees::CACHE | Sees::EVERY_WRITE);
+    with(|recorder| {
+        recorder.process.capabilities |= Capabilities::CACHE | Capabilities::EVERY_WRITE;
+    });
 }
 
 /// Makes the trace one that another tool wrote.
 pub fn imported() {
-    with(|recorder| recorder.process.sees |= Sees::IMPORTED);
+    with(|recorder| recorder.process.capabilities |= Capabilities::IMPORTED);
 }
 
 /// Reads a file. A file that has been rewritten has another `version`.

@@ -3,8 +3,8 @@
 use std::panic::Location;
 
 use dltop_trace::{
-    Cast, Cause, Input, Measured, Op, OpFlags, Output, Phase, Plan, PlanOrigin, Scalar, Scalars,
-    Slot, Statistics, TensorFlags,
+    Cast, Cause, Input, Op, OpFlags, OpStatistics, Output, Phase, Plan, PlanOrigin, Scalar,
+    Scalars, Slot, Statistics, TensorFlags,
 };
 
 use super::recorder::{THREAD, with};
@@ -154,7 +154,7 @@ impl Call<'_> {
                 let inputs = self.inputs.iter().zip(0..);
                 let inputs = inputs.map(|(input, at)| (Slot::Input(at), input.storage.statistics));
                 let tensors = inputs.chain([(Slot::Output(0), self.statistics())]).collect();
-                recorder.push(Measured { op: id, nan, inf, tensors });
+                recorder.push(OpStatistics { op: id, nan, inf, tensors });
             }
             let op = Op {
                 id,

@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use std::panic;
 
 use dltop_trace::{
-    End, Frame, Layout, LayoutId, Location, Name, NameId, OpId, Owner, Process, Record, Role, Sees,
-    Source, StackId, StreamId, TensorType, ThreadId, Timestamp, ValueId,
+    Capabilities, End, Frame, Layout, LayoutId, Location, Name, NameId, OpId, Owner, Process,
+    Record, Role, Source, StackId, StreamId, TensorType, ThreadId, Timestamp, ValueId,
 };
 
 pub const THREAD: ThreadId = ThreadId(0);
@@ -76,7 +76,10 @@ pub fn with<T>(action: impl FnOnce(&mut Recorder) -> T) -> T {
 
 impl Recorder {
     fn new(role: Role, started_unix_ns: u64, file: &str, source: &str) -> Self {
-        let sees = Sees::IDENTITY | Sees::ALLOCATIONS | Sees::WHOLE_STACKS | Sees::EVERY_READ;
+        let capabilities = Capabilities::IDENTITY
+            | Capabilities::ALLOCATIONS
+            | Capabilities::WHOLE_STACKS
+            | Capabilities::EVERY_READ;
         let mut recorder = Self {
             process: Process {
                 pid: 0,
@@ -85,7 +88,7 @@ impl Recorder {
                 command: Vec::new(),
                 framework: "script".to_owned(),
                 started_unix_ns,
-                sees,
+                capabilities,
             },
             finished_steps: 0,
             caller: None,

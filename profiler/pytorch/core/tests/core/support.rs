@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::{Arc, LazyLock};
 
-use dltop_loops::Outline;
+use dltop_loops::SourceOutline;
 use dltop_pytorch_core::*;
 use dltop_trace::{
     EscapeKind, OpId, Owner, Phase, Skipped, StepCause, StepEnd, ThreadId, Timestamp,
@@ -146,7 +146,7 @@ pub fn tensor(address: usize, dtype: &str, shape: &[u64]) -> TensorInfo {
 
 /// The user's script, or with a `path_in_torch` one of torch's files.
 pub fn file(path_in_torch: &str, text: &str, named_line: Option<u32>) -> &'static SourceFile {
-    let outline = Arc::new(Outline::parse("train.py", text));
+    let outline = Arc::new(SourceOutline::parse("train.py", text));
     let named_loop = named_line
         .and_then(|line| outline.loops_at(dltop_loops::Position { line, column: 0 }, "").pop());
     let owner = if path_in_torch.is_empty() { Owner::User } else { Owner::Framework };

@@ -2,7 +2,7 @@
 
 use std::hash::BuildHasher;
 
-use dltop_trace::Recent;
+use dltop_trace::GenerationalMap;
 use foldhash::HashSet;
 use foldhash::fast::FixedState;
 
@@ -14,12 +14,12 @@ const MAX_FILES: usize = 1 << 15;
 /// It holds the hashes of paths.
 pub struct FileNames {
     admitted: HashSet<u64>,
-    recent: Recent<u64, ()>,
+    recent: GenerationalMap<u64, ()>,
 }
 
 impl Default for FileNames {
     fn default() -> Self {
-        Self { admitted: HashSet::default(), recent: Recent::new(MAX_FIRST_LOADS) }
+        Self { admitted: HashSet::default(), recent: GenerationalMap::new(MAX_FIRST_LOADS) }
     }
 }
 

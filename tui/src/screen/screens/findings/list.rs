@@ -1,7 +1,7 @@
 //! The list of findings, which the Overview shows too.
 
 use dltop_analysis::{Finding, text};
-use dltop_trace::Sees;
+use dltop_trace::Capabilities;
 use ratatui::layout::Rect;
 use ratatui::style::Stylize;
 use ratatui::text::{Line, Span};
@@ -102,7 +102,10 @@ fn why_none(model: &Model) -> &'static str {
         0 => model.why_no_ops(),
         _ if !model.filter.is_empty() => "No finding matches the filter.",
         _ if model.summary.steps() == 0 && !model.is_over() => "Waiting for the first step to end.",
-        _ if !model.processes().any(|process| process.sees.contains(Sees::IDENTITY)) => {
+        _ if !model
+            .processes()
+            .any(|process| process.capabilities.contains(Capabilities::IDENTITY)) =>
+        {
             "No finding, but this trace cannot show repeats."
         }
         _ => "Nothing worth hoisting.",

@@ -9,7 +9,7 @@ use std::collections::HashMap;
 
 use dltop_analysis::Finding;
 use dltop_explore::{Cut, Item, Kind, Mark, ROOT, StepView};
-use dltop_trace::{OpId, Sees};
+use dltop_trace::{Capabilities, OpId};
 use ratatui::layout::Constraint::{Fill, Length};
 use ratatui::layout::{Layout, Rect};
 use ratatui::style::Stylize;
@@ -194,7 +194,7 @@ impl Screen for Graph {
                 format!(" {} ", mark.name()).into(),
             ]
         };
-        let legend = match step.trace.sees.contains(Sees::IDENTITY) {
+        let legend = match step.trace.capabilities.contains(Capabilities::IDENTITY) {
             true => step.graph.nodes[ROOT].marks().flat_map(key).collect(),
             false => Line::from(
                 " this trace does not say which op made a tensor, so there are no edges ",

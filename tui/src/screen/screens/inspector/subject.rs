@@ -46,7 +46,7 @@ impl InspectedOp {
     }
 
     fn paused(pid: u32, paused: &Paused, traced: Option<&TracedOp>) -> Self {
-        let name = text::harmless(paused.name.strip_prefix("aten::").unwrap_or(&paused.name));
+        let name = text::harmless(dltop_frameworks::ops::short_name(&paused.name));
         let why = match &paused.reason {
             Reason::Breakpoint(breakpoint) => format!(", at the breakpoint {breakpoint}"),
             _ => String::new(),

@@ -1,7 +1,7 @@
 //! The Overview's charts and gauges.
 
 use dltop_analysis::{DeviceSummary, DeviceTime, ProcessSummary, Step, StepFigures, text};
-use dltop_trace::{Phase, Sees};
+use dltop_trace::{Capabilities, Phase};
 use ratatui::layout::Constraint::{Fill, Length};
 use ratatui::layout::{Layout, Rect};
 use ratatui::style::{Color, Stylize};
@@ -15,7 +15,7 @@ use crate::screen::widgets::{Columns, curve};
 const MIN_PANEL_WIDTH: u16 = 26;
 
 pub fn timing(canvas: &mut Canvas<'_>, area: Rect, process: &ProcessSummary) {
-    if process.sees.contains(Sees::UNTIMED) {
+    if process.capabilities.contains(Capabilities::UNTIMED) {
         let inner = canvas.panel(theme::panel("Step time"), area);
         return canvas.message("This trace has no times.", inner);
     }
@@ -125,7 +125,7 @@ fn phase_breakdown(canvas: &mut Canvas<'_>, area: Rect, process: &ProcessSummary
         .filter(|((_, time), _)| *time > 0)
         .map(|((name, time), colour)| (name, share(time), colour))
         .collect();
-    if process.sees.contains(Sees::SPANS) {
+    if process.capabilities.contains(Capabilities::SPANS) {
         for (name, ..) in &mut rows {
             *name = if *name == "forward" { "in spans" } else { "outside" };
         }
@@ -163,15 +163,20 @@ fn counts(canvas: &mut Canvas<'_>, area: Rect, process: &ProcessSummary) {
     let measured = process.measured.per(process.measured_steps);
     let last = captured.map_or(measured, |step| step.figures);
     let whole = &process.whole;
-    let sees = |what| process.sees.contains(what);
-    let cached = sees(Sees::CACHE);
-    let pooled = sees(Sees::CACHE | Sees::ALLOCATIONS);
+    let capabilities = |what| process.capabilities.contains(what);
+    let cached = capabilities(Capabilities::CACHE);
+    let pooled = capabilities(Capabilities::CACHE | Capabilities::ALLOCATIONS);
     let rows = [
         (cached, "hits", last.cache_hits, whole.cache_hits),
         (!cached, "ops", last.working_ops, whole.working_ops),
-        (!cached && sees(Sees::IDENTITY), "redundant", last.redundant_ops, whole.redundant_ops),
+        (
+            !cached && capabilities(Capabilities::IDENTITY),
+            "redundant",
+            last.redundant_ops,
+            whole.redundant_ops,
+        ),
         (pooled, "reuses", last.reuses, whole.reuses),
-        (sees(Sees::ALLOCATIONS), "allocs", last.allocations, whole.allocations),
+        (capabilities(Capabilities::ALLOCATIONS), "allocs", last.allocations, whole.allocations),
         (cached, "misses", last.cache_misses, whole.cache_misses),
         (cached, "ops", last.working_ops, whole.working_ops),
     ];

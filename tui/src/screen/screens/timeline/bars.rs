@@ -130,7 +130,7 @@ fn row(
                 (theme::mark(mark).0, Style::new().fg(theme::mark(mark).1).reversed())
             }
         };
-        let name = bar.label.strip_prefix("aten::").unwrap_or(&bar.label);
+        let name = dltop_frameworks::ops::short_name(&bar.label);
         let (label, style) = match (run.len(), sign) {
             (1, _) if selected == Some(at) => ("▶".to_owned(), theme::SELECTED),
             _ if selected == Some(at) => (format!("▶{sign}{name}"), theme::SELECTED.bold()),
