@@ -1,9 +1,9 @@
 //! Finds the loops, functions and comments in a Python or Rust source file.
 //!
 //! ```
-//! use dltop_loops::{Outline, Position};
+//! use dltop_loops::{SourceOutline, Position};
 //!
-//! let outline = Outline::parse("train.py", "def f(xs):\n    for x in xs:\n        g(x)\n");
+//! let outline = SourceOutline::parse("train.py", "def f(xs):\n    for x in xs:\n        g(x)\n");
 //! let call = Position { line: 3, column: 9 };
 //! assert_eq!(outline.loops_at(call, "f")[0].line, 2);
 //! assert_eq!(outline.function_at(call), Some("f"));

@@ -6,9 +6,9 @@
 //!
 //! ```no_run
 //! use dltop_record::{Config, Recorder};
-//! use dltop_trace::{Metric, Sees};
+//! use dltop_trace::{Metric, Capabilities};
 //!
-//! let recorder = Recorder::start(Config::new("my framework 1.0", Sees::empty()));
+//! let recorder = Recorder::start(Config::new("my framework 1.0", Capabilities::empty()));
 //! recorder.finish_at_exit();
 //! // The closure runs only while somebody watches.
 //! recorder.write(|writer| {

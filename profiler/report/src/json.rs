@@ -73,7 +73,12 @@ fn check(verdict: &Verdict, fixed: &[Fixed]) -> Value {
 }
 
 fn reading(reading: &Reading) -> Value {
-    let blame = reading.blame.iter().map(|each| json!({ "site": each.place, "value": each.value }));
+    let blame = reading.blame.iter().map(|each| {
+        // A whole line is blamed. Which of its expressions stands for it can depend on their times.
+        let place = &each.place;
+        let line = json!({ "file": place.file, "line": place.line, "function": place.function });
+        json!({ "site": line, "value": each.value })
+    });
     json!({
         "threshold": reading.budget.measure.threshold(),
         "rule": reading.budget.rule.map(|rule| rule.name()),

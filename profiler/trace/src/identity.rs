@@ -45,10 +45,10 @@ impl Identity {
 /// Arguments are typed and compared by bits, so `1`, `1.0` and `true` differ, as do `0.0` and `-0.0`.
 ///
 /// ```
-/// use dltop_trace::{Identity, Recipe};
+/// use dltop_trace::{Identity, IdentityHasher};
 ///
 /// let (a, b) = (Identity::fresh(), Identity::fresh());
-/// let sum = |x, y| Recipe::new("add").commutative(x, y).finish();
+/// let sum = |x, y| IdentityHasher::new("add").commutative(x, y).finish();
 /// assert_eq!(sum(a, b), sum(b, a));
 /// assert_ne!(sum(a, b), sum(a, a));
 /// ```

@@ -8,7 +8,7 @@ use foldhash::HashMap;
 
 /// A map of bounded size that forgets what has gone unused for a whole generation.
 ///
-/// Call [`Recent::age`] once a step. A step that outgrows the limit also ages the map, so its
+/// Call [`GenerationalMap::age`] once a step. A step that outgrows the limit also ages the map, so its
 /// contents depend on counts alone, never on a clock.
 #[derive(Debug)]
 pub struct GenerationalMap<K, V> {

@@ -22,7 +22,7 @@ pub(crate) trait Detector: Default + Send {
     const RULES: &[Rule];
 
     /// How much of a process's run one instance sees.
-    const SCOPE: Scope = Scope::Part;
+    const LIFETIME: Lifetime = Lifetime::Part;
 
     /// What it keeps of a process for [`Self::check_run`]. Most rules keep `()`.
     type Shared: Clone + Default + Send;
@@ -53,7 +53,7 @@ pub(crate) trait Detector: Default + Send {
     /// Events are missing here, so what came before must not be compared with what follows.
     fn gap(&mut self) {}
 
-    /// The steps so far were only set-up. With [`Scope::Part`] it is replaced, and not told.
+    /// The steps so far were only set-up. With [`Lifetime::Part`] it is replaced, and not told.
     fn withdraw_steps(&mut self) {}
 
     /// Its findings so far. A live run asks again and again.
@@ -75,7 +75,7 @@ pub(crate) trait Detector: Default + Send {
 
 /// How much of a process's run one instance of a detector sees.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Scope {
+pub(crate) enum Lifetime {
     /// One [`Part`]. Only the measured part's instance gives findings, so warm-up is left out.
     Part,
     /// All of it.

@@ -23,7 +23,7 @@ mod rule;
 mod tally;
 
 pub(crate) use builder::{FindingBuilder, Scale};
-use detector::{Detector, ProcessView, Scope};
+use detector::{Detector, Lifetime, ProcessView};
 pub use nan_origin::{FlawedOp, NanOrigin, TensorStatistics};
 pub(crate) use repeats::{MIN_COMPARABLE_STEPS, Repeat, Repeats};
 use rule::{Category, Spec};

@@ -1,7 +1,7 @@
 //! Turns the list of detectors into code that drives them all.
 
 use super::builder::Basis;
-use super::{Detector, FindingBuilder, Scope};
+use super::{Detector, FindingBuilder, Lifetime};
 use crate::Finding;
 use crate::definitions::Definitions;
 use crate::graph::Graph;
@@ -14,7 +14,7 @@ pub(super) struct Instances<D>([(D, Basis); 3]);
 impl<D: Detector> Instances<D> {
     #[inline]
     fn index(part: Part) -> usize {
-        if D::SCOPE == Scope::Part { part as usize } else { 0 }
+        if D::LIFETIME == Lifetime::Part { part as usize } else { 0 }
     }
 
     pub fn of(&self, part: Part) -> &D {
@@ -28,7 +28,7 @@ impl<D: Detector> Instances<D> {
 
     pub fn check(&mut self, graph: &Graph, definitions: &Definitions) {
         let part = graph.interval.part;
-        if D::SCOPE == Scope::Part && part != Part::LaterSteps {
+        if D::LIFETIME == Lifetime::Part && part != Part::LaterSteps {
             let later = self.of_mut(Part::LaterSteps);
             if !graph.interval.is_step() {
                 later.observe(graph);
@@ -50,12 +50,12 @@ impl<D: Detector> Instances<D> {
     }
 
     pub fn withdraw_steps(&mut self) {
-        match D::SCOPE {
-            Scope::Part => {
+        match D::LIFETIME {
+            Lifetime::Part => {
                 self.0[Part::WarmUp as usize] = Default::default();
                 self.0[Part::LaterSteps as usize] = Default::default();
             }
-            Scope::Process => self.0[0].0.withdraw_steps(),
+            Lifetime::Process => self.0[0].0.withdraw_steps(),
         }
     }
 

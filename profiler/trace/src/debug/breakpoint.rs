@@ -56,9 +56,9 @@ pub struct OpFacts<'a> {
     pub is_redundant: bool,
     /// The bytes that it allocated, from the system or from a pool.
     pub allocated_bytes: u64,
-    /// See [`Measured::begins_nan`].
+    /// See [`OpStatistics::begins_nan`].
     pub begins_nan: bool,
-    /// See [`Measured::begins_inf`].
+    /// See [`OpStatistics::begins_inf`].
     pub begins_inf: bool,
 }
 

@@ -180,7 +180,7 @@ pub struct Cast {
 }
 
 /// The op in the next record contains earlier ops. Only a process that has
-/// [`Sees::SPANS`](super::Sees::SPANS) nests its top-level ops.
+/// [`SPANS`](super::Capabilities::SPANS) nests its top-level ops.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Nested {
     /// The time of the ops directly inside it.

@@ -17,7 +17,7 @@ use dltop_trace::{
 pub use origin::{FlawedOp, NanOrigin, TensorStatistics};
 
 use super::{
-    Category, Detector, FindingBuilder, Needs, Page, ProcessView, Rule, Scale, Scope, Spec,
+    Category, Detector, FindingBuilder, Lifetime, Needs, Page, ProcessView, Rule, Scale, Spec,
 };
 use crate::definitions::Definitions;
 use crate::resolve::{Context, Event, ResolvedOp};
@@ -108,7 +108,7 @@ impl Default for NanOrigins {
 
 impl Detector for NanOrigins {
     const RULES: &[Rule] = &[RULE];
-    const SCOPE: Scope = Scope::Process;
+    const LIFETIME: Lifetime = Lifetime::Process;
     type Shared = ();
 
     #[inline]

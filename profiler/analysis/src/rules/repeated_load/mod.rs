@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 use dltop_frameworks::Optimization;
 use dltop_trace::Role;
 
-use super::{Detector, Needs, Page, ProcessView, Rule, Scope, Spec};
+use super::{Detector, Lifetime, Needs, Page, ProcessView, Rule, Spec};
 use crate::definitions::Definitions;
 use crate::resolve::{Context, Event};
 use crate::timeline::Part;
@@ -54,7 +54,7 @@ pub(super) struct RepeatedLoads(Loads);
 
 impl Detector for RepeatedLoads {
     const RULES: &[Rule] = &[RULE];
-    const SCOPE: Scope = Scope::Process;
+    const LIFETIME: Lifetime = Lifetime::Process;
     type Shared = Vec<Loaded>;
 
     #[inline]

@@ -19,7 +19,7 @@ use foldhash::HashMap;
 
 pub(crate) use verdict::MIN_COMPARABLE_STEPS;
 
-use super::{Category, Detector, FindingBuilder, Needs, Page, Rule, Scope, Spec};
+use super::{Category, Detector, FindingBuilder, Lifetime, Needs, Page, Rule, Spec};
 use crate::Finding;
 use crate::definitions::Definitions;
 use crate::graph::{Graph, Node, SiteKey};
@@ -88,7 +88,7 @@ pub(crate) struct Waste {
 impl Detector for Repeats {
     const RULES: &[Rule] = &[REPEATED_OP, STEP_INVARIANT];
     /// The first measured step is compared with the last one of the warm-up.
-    const SCOPE: Scope = Scope::Process;
+    const LIFETIME: Lifetime = Lifetime::Process;
     type Shared = ();
 
     #[inline]
