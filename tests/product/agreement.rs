@@ -14,7 +14,8 @@ use dltop_trace::format::{self, Decoder, Piece};
 use serde_json::{Value, json};
 
 use crate::exporting::READERS;
-use crate::support::{Ran, Sandbox, in_repository, list};
+use crate::support::{Ran, Sandbox, in_repository, line_of, list};
+use crate::terminal::Terminal;
 
 /// The calls and the nanoseconds of the top-level ops in each module.
 type Modules = BTreeMap<String, [u64; 2]>;
@@ -235,4 +236,19 @@ fn of_diff(sandbox: &Sandbox, lead: &ProcessSummary) -> Figures {
         figures.count(row["name"].as_str(), total(&new["calls"]), total(&new["duration_ns"]));
     }
     figures
+}
+
+#[test]
+fn a_nan_in_a_set_up_loop_is_in_no_step_and_the_screens_open_it() {
+    let (sandbox, source) = Sandbox::with_program("set_up_nan.py");
+    sandbox.run("dltop record --watch nan -o t.dltrace -- python set_up_nan.py").exits(0);
+    sandbox.run("dltop report t.dltrace").prints("`log` makes a NaN").omits("in step");
+
+    let mut terminal = Terminal::open(&sandbox, "dltop t.dltrace");
+    terminal.shows(&["4 steps"]);
+    let line = format!("set_up_nan.py:{}", line_of(&source, ".log()"));
+    terminal.after("2d", &["outside steps", "log", &line]);
+    // The replay has come to the third pass, and the header must not count those as steps.
+    terminal.wait(|screen| (!screen.lines().next()?.contains(" step")).then_some(()));
+    terminal.after(":1\r", &["2 steps"]);
 }

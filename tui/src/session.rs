@@ -23,7 +23,7 @@ pub struct Session {
     analysis: Option<(Decoder, Analysis)>,
     /// A failure to save, which does not end the watching.
     failure: Option<anyhow::Error>,
-    heard_a_process: bool,
+    has_seen_a_process: bool,
     writer: Option<StoreWriter>,
     pieces: u64,
 }
@@ -37,7 +37,7 @@ impl Session {
             saved,
             analysis,
             failure: None,
-            heard_a_process: false,
+            has_seen_a_process: false,
             writer: None,
             pieces: 0,
         }
@@ -78,7 +78,7 @@ impl Session {
         let pieces: Vec<_> =
             pieces.into_iter().map(|piece| self.redaction.apply(piece)).collect::<Result<_>>()?;
         for piece in &pieces {
-            self.heard_a_process |=
+            self.has_seen_a_process |=
                 matches!(piece, Piece::Chunk(chunk) if chunk.header.stream != StreamId::SESSION);
             if let Some(Err(failure)) = self.saved.as_mut().map(|saved| saved.write(piece)) {
                 self.saved = None;
@@ -98,9 +98,9 @@ impl Session {
     fn finish_saving(&mut self) -> Result<()> {
         let Some(saved) = self.saved.take() else { return Ok(()) };
         let is_good = |status: ExitStatus| status.success() || was_stopped(status);
-        match self.heard_a_process && self.source.status().is_none_or(is_good) {
+        match self.has_seen_a_process && self.source.status().is_none_or(is_good) {
             true => saved.finish(),
-            false => saved.finish_without_replacing(self.heard_a_process),
+            false => saved.finish_without_replacing(self.has_seen_a_process),
         }
     }
 
@@ -117,8 +117,8 @@ impl Session {
         self.pieces
     }
 
-    pub fn heard_a_process(&self) -> bool {
-        self.heard_a_process
+    pub fn has_seen_a_process(&self) -> bool {
+        self.has_seen_a_process
     }
 
     pub fn summary(&self) -> Summary {

@@ -13,7 +13,7 @@ use dltop_trace::format::{self, Decoder, FILE_HEADER, Item, Piece};
 use tempfile::NamedTempFile;
 
 use super::export_files::{self, CHROME, DOT, FOLDED, to_file, to_folder};
-use super::reading::with_a_bar;
+use super::reading::with_progress_bar;
 use super::{headless, is_closed_pipe};
 use crate::cli::{self, ExportFormat};
 use crate::saving::Saved;
@@ -73,7 +73,7 @@ fn gather(cli::Export { input, recording, .. }: &cli::Export) -> Result<NamedTem
         let program = launched.program();
         let mut session = Session::new(launched, Some(saved)).analysed(None);
         let (status, watched) = headless::follow(&mut session, &program);
-        let has_ops = status.success() || session.heard_a_process();
+        let has_ops = status.success() || session.has_seen_a_process();
         ensure!(has_ops, "the command failed before its first op, so nothing was written");
         return watched.map(|()| trace);
     }
@@ -84,7 +84,7 @@ fn gather(cli::Export { input, recording, .. }: &cli::Export) -> Result<NamedTem
         Piece::Chunk(chunk) if written.is_ok() => written = chunk.write_to(&mut trace),
         _ => {}
     };
-    with_a_bar(&progress, || {
+    with_progress_bar(&progress, || {
         jobs.into_iter().try_for_each(|job| job.pieces(&progress, &mut keep))
     })?;
     written.context("cannot write a temporary file")?;

@@ -20,7 +20,7 @@ pub fn record(Launch { command, recording }: &Launch, saving: &Saving) -> Result
     let program = launched.program();
     let session = Session::new(launched, saved).without_source(saving.no_source).analysed(None);
     run_to_exit(session, &program, |session| {
-        if !session.heard_a_process() {
+        if !session.has_seen_a_process() {
             say(dltop_report::phrases::NO_OPS);
         }
         Ok(())

@@ -30,8 +30,9 @@ impl<'a> Traces<'a> {
         let Plan { jobs, progress, .. } = self.plan;
         let can_be_read_again = jobs.iter().all(Job::can_be_read_again);
         let read = |job| analyse([job], &progress, options);
-        let parts: Result<Vec<_>, _> =
-            with_a_bar(&progress, || jobs.into_par_iter().with_max_len(1).map(read).collect());
+        let parts: Result<Vec<_>, _> = with_progress_bar(&progress, || {
+            jobs.into_par_iter().with_max_len(1).map(read).collect()
+        });
         let mut whole = Analysis::new(options);
         if parts?.into_iter().all(|part| whole.merge(part)) {
             return Ok(whole.summary());
@@ -39,7 +40,7 @@ impl<'a> Traces<'a> {
         // Two files hold parts of one process, so they must be read again, one after the other.
         ensure!(can_be_read_again, "two traces hold one process, and one is a pipe: save it first");
         let Plan { jobs, progress, .. } = Plan::new(self.paths)?;
-        Ok(with_a_bar(&progress, || analyse(jobs, &progress, options))?.summary())
+        Ok(with_progress_bar(&progress, || analyse(jobs, &progress, options))?.summary())
     }
 }
 
@@ -55,7 +56,7 @@ fn analyse(
 }
 
 /// Calls `read`, and shows a progress bar meanwhile if standard error is a terminal.
-pub fn with_a_bar<T>(progress: &Progress, read: impl FnOnce() -> T) -> T {
+pub fn with_progress_bar<T>(progress: &Progress, read: impl FnOnce() -> T) -> T {
     if !io::stderr().is_terminal() {
         return read();
     }

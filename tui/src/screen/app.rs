@@ -125,7 +125,7 @@ impl App {
         }
         has_changed |= self.play_on() | self.follow_processes();
         has_changed |= self.model.catch_up(self.screen);
-        has_changed | self.reach_aim()
+        has_changed | self.select_pending_op()
     }
 
     pub fn draw(&mut self, buffer: &mut Buffer) {
@@ -244,7 +244,7 @@ impl App {
             }
             Target::Op(op) => {
                 self.screens.graph.remember();
-                self.aim_at(op);
+                self.go_to_op(op);
                 self.visit(Focus::Graph);
             }
             Target::Node(key) => self.screens.graph.show_node(key),

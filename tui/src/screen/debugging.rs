@@ -137,7 +137,7 @@ impl App {
     }
 
     /// Selects an op of the displayed step, or of the step before it.
-    pub fn aim_at(&mut self, op: OpId) {
+    pub fn go_to_op(&mut self, op: OpId) {
         if let Ok((interval, step)) = self.model.step()
             && step.trace.position(op).is_some_and(|at| at < step.trace.first)
         {
@@ -150,12 +150,14 @@ impl App {
     /// For a NaN finding, goes to the step and the op where the NaN began.
     pub fn seek_finding(&mut self, finding: &Finding) {
         let Some(op) = finding.nan_origin().map(|origin| &origin.op) else { return };
-        self.pin(Some(op.step.and_then(|step| self.interval_of(step)).map_or(0, |it| it.number)));
+        let (Ok(store), Some(process)) = (&self.model.store, self.model.process()) else { return };
+        let interval = store.interval_with(process.stream, op.id);
+        self.pin(Some(interval.map_or(0, |interval| interval.number)));
         self.debugging.pending_op = Some(PendingOp::Op(op.id));
     }
 
     /// Selects the pending op, if its step has been read. Returns whether it did.
-    pub fn reach_aim(&mut self) -> bool {
+    pub fn select_pending_op(&mut self) -> bool {
         let Some(pending_op) = self.debugging.pending_op else { return false };
         if matches!(pending_op, PendingOp::Pause(_)) {
             self.model.pinned = self.extent().map(|(_, last)| last);
@@ -229,7 +231,7 @@ impl App {
             self.model.op.and_then(|op| detail.position(op)).filter(|&at| at >= detail.first);
         let next = here.map_or(Some(detail.first), |at| at.checked_add_signed(by));
         match next.filter(|at| detail.own().contains(at)) {
-            Some(at) => self.aim_at(detail.ops[at].id),
+            Some(at) => self.go_to_op(detail.ops[at].id),
             None if interval.number == if by > 0 { last } else { first } => {
                 self.say(if by > 0 { "this is the last op" } else { "this is the first op" });
             }

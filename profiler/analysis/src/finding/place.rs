@@ -81,9 +81,11 @@ pub struct Site {
     pub place: Place,
     /// Its costliest op, without the namespace. A load or a wait has none.
     pub op: Option<Arc<str>>,
-    /// How often it calls that op, in a step that runs it.
+    /// How often it calls that op, for each step of its finding's loop.
+    #[serde(skip)]
     pub calls: f64,
     /// How many of those calls are redundant.
+    #[serde(skip)]
     pub redundant: f64,
     /// The maximum of its redundant ops, of all kinds, in one step.
     #[serde(skip)]

@@ -98,6 +98,13 @@ impl Analysis {
         }
     }
 
+    /// Takes a stream's steps so far for set-up. A replay can know that before the stream shows it.
+    pub fn withdraw_steps(&mut self, stream: StreamId) {
+        if let Some(open) = self.streams.get(stream) {
+            open.withdraw_steps();
+        }
+    }
+
     /// Says that nothing more will come, so that what is missing can be named.
     pub fn finish(&mut self) {
         if self.open_sessions > 0 || self.end.is_none() && self.streams.is_empty() {

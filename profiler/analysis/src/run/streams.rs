@@ -45,6 +45,11 @@ impl Open {
         self.resolver.start_late(&mut sink(self.id, &mut self.analysis, observer));
     }
 
+    /// The resolver is not told, so that it still finds the withdrawal that is to come.
+    pub fn withdraw_steps(&mut self) {
+        self.analysis.feed(Event::StepsWithdrawn, self.resolver.context());
+    }
+
     fn digest(&self) -> Digest {
         self.analysis.digest(self.resolver.context())
     }

@@ -16,6 +16,8 @@ pub(super) enum IndexChange {
     Put(StoredInterval),
     /// The intervals with these numbers prove to be in this step, or in none.
     Relabel(Range<usize>, Option<u64>),
+    /// The record before this position withdrew the earlier steps.
+    Withdrawal(Position),
 }
 
 pub(super) struct StreamCursor {
@@ -53,6 +55,7 @@ impl StreamCursor {
             Event::Op(op) => {
                 if self.open.ops == 0 {
                     self.first_op_start = op.start;
+                    self.open.first_op = op.id;
                 }
                 self.open.ops += 1;
                 self.open.duration_ns =
@@ -73,6 +76,7 @@ impl StreamCursor {
             Event::StepsWithdrawn => {
                 self.relabel(self.steps_start..self.step_start, None);
                 self.steps_start = self.step_start;
+                self.changes.push(IndexChange::Withdrawal(here));
                 self.relabel_step(context.step);
             }
             Event::Gap => self.close(here, false, context),

@@ -14,9 +14,9 @@ use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use dltop_trace::StreamId;
 use dltop_trace::format::{ChunkKind, Piece, Scanner};
 use dltop_trace::spool::{PartName, Spool};
+use dltop_trace::{OpId, StreamId};
 
 pub use player::Player;
 pub use search::{Hit, Search};
@@ -51,6 +51,8 @@ struct StreamIndex {
     intervals: VecDeque<StoredInterval>,
     /// Whether its earliest intervals have left the index, though their chunks may be kept.
     has_too_many_steps: bool,
+    /// Before this position, what looks like a step is set-up.
+    last_withdrawal: Position,
 }
 
 #[derive(Clone, Copy)]
@@ -90,6 +92,7 @@ pub struct StoredInterval {
     /// Whether nothing is missing between it and the one before.
     adjoins: bool,
     start: Position,
+    first_op: OpId,
     /// The bytes in live tensors at its start.
     live_bytes: u64,
 }
@@ -138,6 +141,11 @@ impl TraceStore {
         })
     }
 
+    /// The interval that holds an op, if that is still in the store.
+    pub fn interval_with(&self, stream: StreamId, op: OpId) -> Option<StoredInterval> {
+        self.with_intervals(stream, |all| all.iter().rfind(|each| each.first_op <= op).copied())
+    }
+
     /// Why the store stops short of the run, if it does.
     pub fn failure(&self) -> Option<String> {
         self.index().failure.clone()
@@ -184,6 +192,7 @@ impl StreamIndex {
                 }
                 self.intervals.push_back(interval);
             }
+            IndexChange::Withdrawal(position) => self.last_withdrawal = position,
             IndexChange::Relabel(numbers, step) => {
                 let newest_first = self.intervals.iter_mut().rev();
                 for interval in newest_first.take_while(|each| each.number >= numbers.start) {

@@ -61,6 +61,7 @@ impl Player {
         let Some((&stream, (reached, goal))) =
             self.streams.iter_mut().find(|(_, (reached, goal))| reached < goal)
         else {
+            self.withdraw_set_up_steps();
             return Ok(false);
         };
         let next = self
@@ -87,6 +88,15 @@ impl Player {
         });
         *reached = start(stored.number + 1).min(*goal);
         Ok(true)
+    }
+
+    fn withdraw_set_up_steps(&mut self) {
+        let index = self.store.index();
+        for (&stream, (reached, _)) in &self.streams {
+            if index.streams.get(&stream).is_some_and(|it| *reached < it.last_withdrawal) {
+                self.analysis.withdraw_steps(stream);
+            }
+        }
     }
 
     /// The progress towards the goal, from 0 to 1.

@@ -92,6 +92,30 @@ pub(super) struct NanOrigins {
     infs: GenerationalMap<OpId, InfChain>,
     /// By the source's op.
     live: BTreeMap<OpId, Live>,
+    last_op: OpId,
+    /// The last op before the step under way.
+    before_step: OpId,
+    withdrawal: Withdrawal,
+}
+
+/// The latest withdrawal of steps, which came after the ops up to `last_op` had noted theirs.
+#[derive(Default)]
+struct Withdrawal {
+    /// The ops up to this one are in no step, and the later ones in step 0.
+    last_set_up_op: OpId,
+    last_op: OpId,
+}
+
+impl Withdrawal {
+    fn with_final_step(&self, op: &FlawedOp) -> FlawedOp {
+        let mut op = op.clone();
+        if op.id <= self.last_set_up_op {
+            op.step = None;
+        } else if op.id <= self.last_op {
+            op.step = Some(0);
+        }
+        op
+    }
 }
 
 impl Default for NanOrigins {
@@ -102,6 +126,9 @@ impl Default for NanOrigins {
             nans: GenerationalMap::new(MAX_RESULTS),
             infs: GenerationalMap::new(MAX_RESULTS),
             live: BTreeMap::new(),
+            last_op: OpId::default(),
+            before_step: OpId::default(),
+            withdrawal: Withdrawal::default(),
         }
     }
 }
@@ -115,19 +142,28 @@ impl Detector for NanOrigins {
     fn event(&mut self, event: &Event, _: Part, context: &Context) {
         match event {
             Event::Op(op) => {
+                self.last_op = op.id;
                 self.is_watched |= op.measured.is_some();
                 if self.is_watched && !op.is_view() {
                     self.op(op, context.step, &context.definitions);
                 }
             }
-            Event::StepBegan(_) if self.is_watched => self.forward_names.age(),
+            Event::StepBegan(_) => {
+                self.before_step = self.last_op;
+                self.forward_names.age();
+            }
+            Event::StepsWithdrawn => {
+                let last_op = self.last_op;
+                let last_set_up_op = context.step.map_or(last_op, |_| self.before_step);
+                self.withdrawal = Withdrawal { last_set_up_op, last_op };
+            }
             _ => {}
         }
     }
 
     fn findings(&self, builder: &mut FindingBuilder<'_>) -> Vec<Finding> {
         let earliest = self.live.values().next();
-        Vec::from_iter(earliest.and_then(|live| finding(&live.first, builder)))
+        Vec::from_iter(earliest.and_then(|live| finding(&live.first, &self.withdrawal, builder)))
     }
 
     /// A NaN spreads from process to process. Those that only received it lose their findings, if
@@ -156,14 +192,19 @@ impl Detector for NanOrigins {
     }
 }
 
-fn finding(tainted: &Tainted, builder: &FindingBuilder<'_>) -> Option<Finding> {
+fn finding(
+    tainted: &Tainted,
+    withdrawal: &Withdrawal,
+    builder: &FindingBuilder<'_>,
+) -> Option<Finding> {
     let Source { op, chain } = &*tainted.source;
+    let copy = |op: &Arc<FlawedOp>| withdrawal.with_final_step(op);
     let origin = NanOrigin {
         cause: op.nan,
-        op: (**op).clone(),
-        chain: chain.iter().flat_map(|chain| &chain.ops).map(|op| (**op).clone()).collect(),
+        op: copy(op),
+        chain: chain.iter().flat_map(|chain| &chain.ops).map(copy).collect(),
         chain_length: chain.as_ref().map_or(0, |chain| chain.length),
-        first_use: tainted.first_use.as_deref().cloned(),
+        first_use: tainted.first_use.as_ref().map(copy),
     };
     let site = |op: &FlawedOp| {
         Some(Site { redundant: 0.0, ..Site::of_cause(op.place()?.clone(), &op.name) })
