@@ -42,7 +42,7 @@ fn every_screen(terminal: &mut Terminal) {
         ("4", "leads to"),
         ("5", "Within step"),
         ("6/title\r", "range]0;title"),
-        ("7", "module]0;title"),
+        ("7/cumsum\r", "module]0;title"),
         ("8", "output"),
     ];
     for (keys, text) in screens {
