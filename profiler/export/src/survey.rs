@@ -28,8 +28,9 @@ impl Survey {
     pub fn note(&mut self, stream: StreamId, event: &Event, context: &Context) {
         self.steps.entry(stream).or_default().note(event, context);
         let started = context.process.started_unix_ns;
-        // A process whose description is lost has no start.
-        if started > 0 && !context.process.capabilities.contains(Capabilities::UNTIMED) {
+        let capabilities = context.process.capabilities;
+        // A process whose description is lost has no capabilities, and no start.
+        if !capabilities.is_empty() && !capabilities.contains(Capabilities::UNTIMED) {
             self.started_unix_ns = Some(self.started_unix_ns.unwrap_or(started).min(started));
         }
         match event {
