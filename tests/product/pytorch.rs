@@ -108,6 +108,8 @@ fn the_python_side_emits_events_from_any_thread_and_never_raises() {
         }
     }
     let ranges = ranges.iter().map(|it| (&*names[&it.name], it.thread.0, it.duration_ns));
+    // Torch 2.4 puts a range of its own around a custom op.
+    let ranges = ranges.filter(|(name, ..)| !name.starts_with("GeneratedBackwardFor_"));
     let expected =
         [("in an op", 0, 1000), ("in the collector", 0, 1000), ("on another thread", 1, 5_000_000)];
     assert_eq!(Vec::from_iter(ranges), expected);
