@@ -11,9 +11,10 @@
 //! for &item in &items {
 //!     analysis.feed_and_observe(item, &mut |id, event, context| survey.note(id, event, context));
 //! }
+//! analysis.finish();
 //! let mut export = Export::chrome(survey, std::io::stdout());
 //! items.into_iter().try_for_each(|item| export.write(item))?;
-//! export.finish()?;
+//! export.finish(&analysis.summary())?;
 //! # Ok::<(), std::io::Error>(())
 //! ```
 
@@ -113,10 +114,9 @@ impl<'a> Export<'a> {
         outcome
     }
 
-    /// Writes what is left.
-    pub fn finish(mut self) -> io::Result<()> {
-        self.analysis.finish();
-        self.format.finish(&self.streams, &self.analysis.summary(), &self.survey)
+    /// Writes what is left. `summary` is that of the first reading.
+    pub fn finish(mut self, summary: &Summary) -> io::Result<()> {
+        self.format.finish(&self.streams, summary, &self.survey)
     }
 
     fn new(survey: Survey, format: impl Format + 'a) -> Self {

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use dltop_analysis::Analysis;
+use dltop_analysis::{Analysis, Summary};
 use dltop_export::{Export, Survey};
 use dltop_import::Plan;
 use dltop_trace::format::{self, Decoder, FILE_HEADER, Item, Piece};
@@ -42,7 +42,7 @@ pub fn run(arguments: &cli::Export) -> Result<ExitCode> {
         survey.keep_names();
     }
 
-    let fill = |export| write(export, trace.path());
+    let fill = |export| write(export, trace.path(), &summary);
     let written = match format {
         ExportFormat::Chrome => to_file(output, &CHROME, |out| fill(Export::chrome(survey, out))),
         ExportFormat::Dot => {
@@ -105,7 +105,7 @@ fn for_each_item(trace: &Path, mut each: impl FnMut(Item) -> io::Result<()>) -> 
     Ok(())
 }
 
-fn write(mut export: Export<'_>, trace: &Path) -> Result<()> {
+fn write(mut export: Export<'_>, trace: &Path, summary: &Summary) -> Result<()> {
     for_each_item(trace, |item| export.write(item))?;
-    Ok(export.finish()?)
+    Ok(export.finish(summary)?)
 }
