@@ -7,8 +7,7 @@ use std::sync::Arc;
 
 use dltop_loops::{Position, SourceOutline};
 use dltop_trace::{
-    Frame, Layout, LayoutId, Location, Name, NameId, Owner, Skeleton, Source, StackId, StepEnd,
-    TensorType,
+    Frame, Layout, LayoutId, Location, Name, NameId, Owner, Skeleton, Source, StackId, TensorType,
 };
 use foldhash::fast::FixedState;
 use foldhash::{HashMap, HashSet};
@@ -191,9 +190,9 @@ impl Definitions {
     }
 
     /// The loop of which a step was a pass, after those around it.
-    pub(crate) fn step_loops(&self, end: &StepEnd) -> Vec<Level> {
-        let mut levels = end.stack.map(|at| self.levels(at)).unwrap_or_default().to_vec();
-        if let Some(line) = end.loop_line {
+    pub(crate) fn step_loops(&self, stack: Option<StackId>, loop_line: Option<u32>) -> Vec<Level> {
+        let mut levels = stack.map(|at| self.levels(at)).unwrap_or_default().to_vec();
+        if let Some(line) = loop_line {
             while levels.pop_if(|level| level.found.line != line).is_some() {}
         }
         levels

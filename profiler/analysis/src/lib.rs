@@ -19,6 +19,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod activity;
 mod definitions;
 mod device;
 mod finding;
@@ -36,6 +37,7 @@ mod summary;
 pub mod text;
 mod timeline;
 
+pub use activity::{Activity, ActivityKind};
 pub use definitions::{Definitions, Tensor};
 pub use device::{DeviceSummary, DeviceTime, KernelTotal, WaitTotal};
 pub use finding::{Advice, Evidence, Finding, OpSpan, Origin, Period, Place, Read, Remedy, Site};

@@ -51,7 +51,7 @@ impl Level {
 pub(crate) type Entries = Arc<[u64]>;
 
 /// The loops that each thread is in.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Threads {
     nesting: HashMap<ThreadId, Nesting>,
     next_entry: u64,
@@ -93,7 +93,7 @@ impl Threads {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Nesting {
     levels: Vec<Level>,
     entries: Entries,

@@ -104,7 +104,7 @@ fn own_times(process: &ProcessSummary) -> Vec<(u64, u64)> {
             latest.map(|(index, time)| (*index, time.own_ns())).collect()
         }
         None => {
-            let steps = process.measured_timeline().iter().filter(|step| !step.is_skipped);
+            let steps = process.measured_timeline().into_iter().filter(|step| !step.is_skipped);
             steps.map(|step| (step.index, own_on_host(&step.figures))).collect()
         }
     }

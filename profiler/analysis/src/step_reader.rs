@@ -114,7 +114,9 @@ impl Collector {
             {
                 step.memory.push((time, bytes));
             }
-            Event::StepEnded(ended) => step.step_loops = ended.loops.iter().map(loop_id).collect(),
+            Event::StepEnded(ended) => {
+                step.step_loops = ended.source.loops.iter().map(loop_id).collect()
+            }
             _ => {}
         }
     }

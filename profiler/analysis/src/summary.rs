@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use dltop_trace::{Capabilities, Role, SessionEnd, StreamId};
+use dltop_trace::{ActivityId, Capabilities, Role, SessionEnd, StreamId};
 
 use crate::profile::Profile;
 use crate::rules::MIN_COMPARABLE_STEPS;
 use crate::{
-    DeviceSummary, Finding, KernelTotal, OpTotal, Rule, SlowestRank, Step, StepFigures, StepLoop,
-    WaitTotal,
+    Activity, ActivityKind, DeviceSummary, Finding, KernelTotal, OpTotal, Rule, SlowestRank, Step,
+    StepFigures, StepLoop, WaitTotal,
 };
 
 /// The state of a run, over all its processes.
@@ -120,19 +120,21 @@ pub struct ProcessSummary {
     pub capabilities: Capabilities,
     /// The whole steps that were counted.
     pub steps: u64,
-    /// Those of them that went by between the windows of a sampled recording, and their time.
-    pub skipped: StepLoop,
+    /// Those of them whose ops were recorded.
+    pub captured_steps: u64,
+    /// The parts of the run that have steps, in the order of their first ones.
+    pub activities: Vec<Activity>,
+    /// The time from its first op to its last that lies in none of those: set-up, and waiting.
+    pub set_up_ns: u64,
     /// Whether there were pauses between windows, in which no op was recorded.
     pub is_sampled: bool,
     /// Whether its tensors' statistics were recorded, without which no NaN can be found.
     pub watches_nan: bool,
-    /// The steps that figures per step rest on: those after the warm-up, or all if there are no
+    /// The steps that figures per step rest on: those after each warm-up, or all if there are no
     /// others. A run with no steps is measured as one.
     pub measured_steps: u64,
     /// The sum of the measured steps.
     pub measured: StepFigures,
-    /// The same steps, by the loop that they were passes of.
-    pub step_loops: Vec<StepLoop>,
     /// The sum of all that was recorded, in steps or not.
     pub whole: StepFigures,
     /// The most memory that its tensors held at once, in bytes.
@@ -161,41 +163,72 @@ impl ProcessSummary {
         total as f64 / self.measured_steps.max(1) as f64
     }
 
-    /// The steps whose ops were recorded.
-    pub fn captured_steps(&self) -> u64 {
-        self.steps - self.skipped.steps
+    /// One of its activities.
+    pub fn activity(&self, id: ActivityId) -> Option<&Activity> {
+        self.activities.iter().find(|activity| activity.id == id)
     }
 
-    /// The mean time of a step. Skipped steps, if there are any, give it: no recording slowed them.
+    /// The measured steps of an activity, or with `None` those of all.
+    pub fn measured_of(&self, id: Option<ActivityId>) -> StepLoop {
+        let all = StepLoop { steps: self.measured_steps, figures: self.measured };
+        id.and_then(|id| self.activity(id)).map_or(all, |activity| activity.measured)
+    }
+
+    /// The activity that stands for it: the training that takes longest, or else whatever does.
+    pub fn main_activity(&self) -> Option<&Activity> {
+        let all = self.activities.iter().rev();
+        all.max_by_key(|it| (it.is_judged, it.kind == ActivityKind::Training, it.total_ns))
+    }
+
+    /// The mean time of a step of its main activity. A run with no steps is measured as one.
     pub fn step_ns(&self) -> f64 {
-        match self.skipped.steps {
-            0 => self.per_step(self.measured.duration_ns),
-            _ => self.skipped.per_step(self.skipped.figures.duration_ns),
-        }
+        let of_activity = self.main_activity().and_then(|activity| activity.step_ns);
+        of_activity.unwrap_or_else(|| self.per_step(self.measured.duration_ns))
     }
 
-    /// Counts the findings that are not of repeats as avoidable, evenly over the steps.
-    pub(crate) fn spread_waste(&mut self) {
-        let others = self.findings.iter().filter(|finding| !finding.rule.finds_repeats());
-        let paid = |finding: &Finding| {
-            finding.share * finding.paid_ns / (finding.paid_ns + finding.absorbed_ns).max(1.0)
-        };
-        let share = others.map(paid).sum::<f64>().min(1.0);
-        let steps =
-            self.timeline.iter_mut().filter(|step| !step.is_skipped).map(|step| &mut step.figures);
-        for figures in steps.chain([&mut self.measured]) {
-            figures.avoidable_ns =
-                figures.avoidable_ns.saturating_add((figures.duration_ns as f64 * share) as u64);
-        }
+    /// The share of its time that some activity, or its set-up, took with this much.
+    pub fn share_of_run(&self, time_ns: u64) -> f64 {
+        let in_steps: f64 = self.activities.iter().map(|it| it.total_ns as f64).sum();
+        time_ns as f64 / (in_steps + self.set_up_ns as f64).max(1.0)
     }
 
     /// Whether it has steps enough for the rules that compare one step with the next.
     pub fn shows_invariants(&self) -> bool {
-        self.captured_steps() > MIN_COMPARABLE_STEPS && self.measured_steps >= MIN_COMPARABLE_STEPS
+        self.activities.iter().any(|it| {
+            it.captured_steps > MIN_COMPARABLE_STEPS && it.measured.steps >= MIN_COMPARABLE_STEPS
+        })
     }
 
-    /// The latest of the measured steps.
-    pub fn measured_timeline(&self) -> &[Step] {
-        &self.timeline[self.timeline.len().saturating_sub(self.measured_steps as usize)..]
+    /// The latest steps of its main activity that were timed, without the warm-up.
+    pub fn measured_timeline(&self) -> Vec<Step> {
+        let Some(activity) = self.main_activity() else { return Vec::new() };
+        let warm_up = activity.captured_steps - activity.measured.steps;
+        let later = activity.timeline.iter().rev().take((activity.steps - warm_up) as usize);
+        later.rev().filter(|step| step.is_timed).copied().collect()
+    }
+
+    /// The process as if it had had one activity alone.
+    pub fn of_activity(&self, id: ActivityId) -> Option<Self> {
+        let activity = self.activity(id)?;
+        let is_its_own = |finding: &&Finding| match &activity.test {
+            _ if finding.activity.is_some() => finding.activities.contains(&id),
+            test => finding.tests.first() == test.as_ref(),
+        };
+        let own_share = |finding: &Finding| match finding.activity == Some(id) {
+            true => Finding { share: finding.activity_share, ..finding.clone() },
+            false => finding.clone(),
+        };
+        Some(Self {
+            steps: activity.steps,
+            captured_steps: activity.captured_steps,
+            activities: vec![activity.clone()],
+            measured_steps: activity.measured.steps.max(1),
+            measured: activity.measured.figures,
+            measured_peak_bytes: activity.peak_bytes,
+            findings: self.findings.iter().filter(is_its_own).map(own_share).collect(),
+            profile: self.profile.of_activity(id).into(),
+            timeline: activity.timeline.clone(),
+            ..self.clone()
+        })
     }
 }

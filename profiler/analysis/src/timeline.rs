@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::nesting::Level;
+use dltop_trace::ActivityId;
 
 /// The steps and metric values kept for charts.
 pub(crate) const KEPT: usize = 1024;
@@ -69,6 +69,8 @@ step_figures! {
 pub struct Step {
     /// The number of steps that its process finished before it.
     pub index: u64,
+    /// The activity that it belongs to.
+    pub activity: Option<ActivityId>,
     /// What happened in it.
     pub figures: StepFigures,
     /// The maximum of the bytes in live tensors during it.
@@ -79,9 +81,11 @@ pub struct Step {
     pub pool_bytes: u64,
     /// The bytes that the operation cache held at its end.
     pub cache_bytes: u64,
-    /// Whether it went by between two windows of a sampled recording, so that only its time and
-    /// the memory at its end are known.
+    /// Whether it has no ops in the trace, as between two windows of a sampled recording. Nothing but
+    /// its time is known then.
     pub is_skipped: bool,
+    /// Whether its time was measured.
+    pub is_timed: bool,
 }
 
 /// Appends to a series that keeps its latest entries only.
@@ -101,18 +105,7 @@ pub(crate) enum Part {
     LaterSteps,
 }
 
-impl Part {
-    /// The part that the figures of a run rest on, and how many steps that is.
-    pub fn measured(steps: u64, warm_up_steps: u64) -> (Self, u64) {
-        match steps {
-            0 => (Self::OutsideSteps, 1),
-            _ if steps <= warm_up_steps => (Self::WarmUp, steps),
-            _ => (Self::LaterSteps, steps - warm_up_steps),
-        }
-    }
-}
-
-/// The steps of one loop, such as a run's training loop or its validation loop.
+/// Some steps, such as those of one activity.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct StepLoop {
@@ -126,44 +119,5 @@ impl StepLoop {
     /// The mean per step of one of its figures.
     pub fn per_step(&self, total: u64) -> f64 {
         total as f64 / self.steps.max(1) as f64
-    }
-}
-
-/// Further loops count as the last of these.
-const MAX_STEP_LOOPS: usize = 256;
-
-#[derive(Default)]
-pub(crate) struct StepLoops {
-    levels: Vec<Option<Level>>,
-    by_part: [Vec<StepLoop>; 3],
-    latest: usize,
-}
-
-impl StepLoops {
-    /// The number of the innermost of `levels`, of which a step has just been a pass.
-    pub fn number(&mut self, levels: &[Level]) -> usize {
-        let level = levels.last().copied();
-        let known = self.levels.iter().position(|known| *known == level);
-        if known.is_none() && self.levels.len() < MAX_STEP_LOOPS {
-            self.levels.push(level);
-        }
-        self.latest = known.unwrap_or(self.levels.len() - 1);
-        self.latest
-    }
-
-    /// The number of the loop that the last step was a pass of.
-    pub fn latest(&self) -> usize {
-        self.latest
-    }
-
-    pub fn count(&mut self, number: usize, part: Part, figures: &StepFigures) {
-        let loops = &mut self.by_part[part as usize];
-        loops.resize(loops.len().max(number + 1), StepLoop::default());
-        loops[number].steps = if part == Part::OutsideSteps { 1 } else { loops[number].steps + 1 };
-        loops[number].figures.add(figures);
-    }
-
-    pub fn list(&self, part: Part) -> Vec<StepLoop> {
-        self.by_part[part as usize].clone()
     }
 }

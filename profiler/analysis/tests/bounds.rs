@@ -70,8 +70,7 @@ fn op(number: u64) -> Op {
 
 fn step(analysis: &mut Analysis, stream: StreamId, op: Op) {
     let (index, time) = (op.id.0, Timestamp(0));
-    let end =
-        StepEnd { cause: StepCause::Explicit, stack: None, loop_line: None, overhead_ns: 0, time };
+    let end = StepEnd::new(StepCause::Explicit, time);
     for record in [StepBegin { index, time }.into(), op.into(), end.into()] {
         analysis.feed(Item::Record(stream, &record));
     }

@@ -44,7 +44,7 @@ fn ops(records: &[Record]) -> Vec<ResolvedOp> {
 
 /// A number begins that step, and a word is any other record.
 fn step_record(word: &str) -> Record {
-    let end = |cause| StepEnd { cause, stack: None, loop_line: None, overhead_ns: 0, time: TIME };
+    let end = |cause| StepEnd::new(cause, TIME);
     match word {
         "op" => op(1, 0).into(),
         "trained" => end(StepCause::Optimizer).into(),

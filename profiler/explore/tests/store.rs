@@ -142,7 +142,7 @@ fn the_index_keeps_the_latest_steps_and_says_so() {
     );
     let (op, stream, store) = (an_op(), StreamId(1), writer.0.store());
     let (cause, time) = (StepCause::Explicit, Timestamp(0));
-    let end = StepEnd { cause, stack: None, loop_line: None, overhead_ns: 0, time };
+    let end = StepEnd::new(cause, time);
     let step = |index| [StepBegin { index, time }.into(), op.clone(), end.into()];
     add_events(&mut writer, stream, (0..100_000).flat_map(step));
     assert_eq!(store.blind_spot(), None);

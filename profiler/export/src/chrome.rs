@@ -101,7 +101,7 @@ impl<W: Write> Format for Chrome<W> {
                 let place = self.slice(stream, lane, label, kernel.start.0, kernel.duration_ns)?;
                 return kernel.op.map_or(Ok(()), |op| self.arrow(stream, "launch", op, place));
             }
-            Event::StepEnded(step) => {
+            Event::StepEnded(step) if !stream.step_goes_on => {
                 let Some(index) = stream.step else { return Ok(()) };
                 let name = format!("step {index}");
                 let label = ("step", name.as_str(), json!({}));

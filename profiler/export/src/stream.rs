@@ -18,6 +18,8 @@ pub(crate) struct Stream {
     pub offset_ns: u64,
     /// The step under way, by the index that the report gives it.
     pub step: Option<u64>,
+    /// Whether that step goes on after the next end, as it has been joined from several.
+    pub step_goes_on: bool,
     id: StreamId,
     steps_begun: u64,
     /// Without the private names in them.
@@ -34,6 +36,7 @@ impl Stream {
             is_timed: !process.capabilities.contains(Capabilities::UNTIMED),
             offset_ns: process.started_unix_ns.saturating_sub(origin),
             step: None,
+            step_goes_on: false,
             id,
             steps_begun: 0,
             names: HashMap::default(),
@@ -47,6 +50,7 @@ impl Stream {
                 self.steps_begun += 1;
                 let steps = survey.steps.get(&self.id).zip(context.step);
                 self.step = steps.and_then(|(steps, index)| steps.index(self.steps_begun, index));
+                self.step_goes_on = steps.is_some_and(|(steps, _)| steps.goes_on(self.steps_begun));
             }
             _ => {}
         }
@@ -54,7 +58,7 @@ impl Stream {
 
     pub fn after(&mut self, event: &Event) {
         match event {
-            Event::StepEnded(_) | Event::StepAbandoned => self.step = None,
+            Event::StepEnded(_) | Event::StepAbandoned if !self.step_goes_on => self.step = None,
             Event::Ended(_) => self.names = HashMap::default(),
             _ => {}
         }

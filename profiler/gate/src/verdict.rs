@@ -288,7 +288,7 @@ fn of_findings(
     counted: &[(&Finding, f64)],
 ) -> (f64, Vec<Blame>) {
     let blame = |&(finding, share): &(&Finding, f64)| {
-        let steps = process.step_loops.get(finding.step_loop).copied().unwrap_or_default();
+        let steps = process.measured_of(finding.activity);
         let of_all = |part: f64, total: u64| part / steps.per_step(total.max(1));
         let value = match budget.measure {
             Measure::RedundantRatio => {
@@ -311,10 +311,9 @@ fn of_findings(
     let of_rule = counted.iter().filter(|(finding, _)| budget.counts(finding.rule));
     // Each step loop is checked alone, or a long validation loop would water a training step down.
     let is_per_step = !matches!(budget.measure, Measure::Findings | Measure::WastedShare);
-    let mut by_loop = BTreeMap::<usize, Vec<Blame>>::new();
+    let mut by_loop = BTreeMap::<_, Vec<Blame>>::new();
     for each in of_rule {
-        let step_loop = if is_per_step { each.0.step_loop } else { 0 };
-        by_loop.entry(step_loop).or_default().push(blame(each));
+        by_loop.entry(each.0.activity.filter(|_| is_per_step)).or_default().push(blame(each));
     }
     let sums =
         by_loop.into_values().map(|all| (all.iter().map(|each| each.value).sum::<f64>(), all));
@@ -323,11 +322,9 @@ fn of_findings(
 
 fn memory(process: &ProcessSummary, measure: Measure) -> f64 {
     let worst = |figure: fn(&StepFigures) -> u64| {
-        process
-            .step_loops
-            .iter()
-            .map(|each| each.per_step(figure(&each.figures)))
-            .fold(0.0, f64::max)
+        let judged = process.activities.iter().filter(|activity| activity.is_judged);
+        let per_step = judged.map(|it| it.measured.per_step(figure(&it.measured.figures)));
+        per_step.reduce(f64::max).unwrap_or_else(|| process.per_step(figure(&process.measured)))
     };
     match measure {
         Measure::Allocations => worst(|figures| figures.allocations),

@@ -27,7 +27,7 @@ pub struct Position {
 }
 
 /// A loop in a source file.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Loop {
     /// The line on which it starts.
     pub line: u32,

@@ -33,6 +33,9 @@ pub struct Config {
     /// Called in the same way when [`Recorder::is_debugging`](crate::Recorder::is_debugging) changes.
     /// A debugger is told that its breakpoints are armed only once this has returned.
     pub on_debug: Option<Box<dyn Fn(bool) + Send + Sync>>,
+    /// Called about ten times a second while somebody watches, on the recorder's own thread and with
+    /// no lock held. What it writes goes to the spool next.
+    pub on_flush: Option<Box<dyn Fn() + Send + Sync>>,
 }
 
 impl Config {
@@ -49,6 +52,7 @@ impl Config {
             limits: Limits::default(),
             on_switch: None,
             on_debug: None,
+            on_flush: None,
         }
     }
 }

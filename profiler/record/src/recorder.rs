@@ -8,6 +8,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, Once, OnceLock, mpsc};
 use std::time::{Duration, Instant, SystemTime};
 use std::{env, fs, io, process};
 
+use dltop_trace::control::STEP_VARIABLE;
 use dltop_trace::spool::{self, Spool};
 use dltop_trace::{End, Home, Process, Timestamp};
 
@@ -47,6 +48,9 @@ struct Shared {
     home: io::Result<Home>,
     socket: OnceLock<PathBuf>,
     on_switch: Option<Box<dyn Fn(bool) + Send + Sync>>,
+    on_flush: Option<Box<dyn Fn() + Send + Sync>>,
+    /// The step that the dltop which started the program has named.
+    default_step: Option<String>,
     recording: AtomicBool,
     /// Whether somebody watches, and every watcher accepts sampled windows of steps.
     allows_sampling: AtomicBool,
@@ -90,13 +94,15 @@ impl Recorder {
             home: config.home.map_or_else(Home::open, Ok),
             socket: OnceLock::new(),
             on_switch: config.on_switch,
+            on_flush: config.on_flush,
+            default_step: env::var(STEP_VARIABLE).ok(),
             recording: AtomicBool::new(false),
             session: Mutex::new(None),
             closing: Mutex::new(None),
             closing_changed: Condvar::new(),
         }));
         if let Some(folder) = spool
-            && let Err(error) = recorder.add_watcher(&folder, None, !config.may_sample)
+            && let Err(error) = recorder.add_watcher(&folder, None, !config.may_sample, None)
         {
             warn(format_args!("cannot record: {error}"));
         }
@@ -260,10 +266,10 @@ impl Recorder {
     }
 
     /// Starts to record for a viewer, and returns the folder of its spool.
-    pub(crate) fn add_viewer(&self, wants_all: bool) -> io::Result<PathBuf> {
+    pub(crate) fn add_viewer(&self, wants_all: bool, step: Option<String>) -> io::Result<PathBuf> {
         let spool = Spool::create(self.home()?)?;
         let folder = spool.path().to_owned();
-        self.add_watcher(&folder, Some(spool), wants_all).map(|()| folder)
+        self.add_watcher(&folder, Some(spool), wants_all, step).map(|()| folder)
     }
 
     pub(crate) fn remove_viewer(&self, folder: &Path) {
@@ -278,6 +284,7 @@ impl Recorder {
         folder: &Path,
         own_spool: Option<Spool>,
         wants_all: bool,
+        step: Option<String>,
     ) -> io::Result<()> {
         let mut slot = lock(&self.0.session);
         match &*lock(&self.0.closing) {
@@ -286,6 +293,9 @@ impl Recorder {
             None => {}
         }
         let is_first = slot.is_none();
+        if !is_first && step.is_some() && step != lock(&self.0.writer).named_step {
+            return Err(io::Error::other("another dltop is recording it, with other steps"));
+        }
         if is_first {
             let recorder = self.clone();
             threads::spawn("dltop-spool", move || recorder.spool_until_unwatched())?;
@@ -293,6 +303,7 @@ impl Recorder {
         let mut writer = lock(&self.0.writer);
         if is_first {
             writer.begin_stream(self.0.limits);
+            writer.named_step = step.or_else(|| self.0.default_step.clone());
         } else {
             writer.begin_segment();
         }
@@ -328,6 +339,9 @@ impl Recorder {
     /// The body of the spooler's thread, which lives as long as one recording.
     fn spool_until_unwatched(&self) {
         loop {
+            if let Some(on_flush) = &self.0.on_flush {
+                on_flush();
+            }
             let mut slot = lock(&self.0.session);
             let Some(session) = &mut *slot else { return };
             let closing = match &*lock(&self.0.closing) {

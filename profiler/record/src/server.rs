@@ -54,18 +54,23 @@ fn serve(socket: UnixStream, recorder: &Recorder) {
     let mut channel = Channel::new(socket);
     // The folder of its spool, while this connection watches.
     let mut watching = None;
+    let mut step = None;
     let (mut watches_nan, mut debugs) = (false, false);
     loop {
         let reply = match channel.receive() {
             Ok(Some(Request::Describe)) => Reply::Described { process: recorder.process() },
             Ok(Some(request @ (Request::Watch | Request::Sample))) if watching.is_none() => {
-                match recorder.add_viewer(request == Request::Watch) {
+                match recorder.add_viewer(request == Request::Watch, step.take()) {
                     Ok(spool) => {
                         watching = Some(spool.clone());
                         Reply::Watching { process: recorder.process(), spool }
                     }
                     Err(error) => Reply::Refused { reason: error.to_string() },
                 }
+            }
+            Ok(Some(Request::NameStep { position })) if watching.is_none() => {
+                step = Some(position);
+                Reply::Described { process: recorder.process() }
             }
             Ok(Some(Request::Optimize { setting })) => {
                 optimize(setting.as_deref()).unwrap_or_else(|reason| Reply::Refused { reason })

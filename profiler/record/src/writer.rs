@@ -23,18 +23,25 @@ pub struct Writer {
     epoch: u64,
     ops: u64,
     pub(crate) progress: Progress,
+    pub(crate) named_step: Option<String>,
 }
 
 /// The step that the next op is in, and what it has allocated, for breakpoints to test.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Progress {
-    pub step: Option<u64>,
+    step: Option<u64>,
+    /// The step that the latest ones will probably be joined into.
+    likely_step: Option<u64>,
     /// Counts the beginnings of steps, whose indices may repeat.
     pub steps_marked: u64,
     pub allocated_bytes: u64,
 }
 
 impl Progress {
+    pub fn step(&self) -> Option<u64> {
+        self.likely_step.or(self.step)
+    }
+
     #[inline]
     fn follow(&mut self, event: &Record) {
         match event {
@@ -42,7 +49,12 @@ impl Progress {
             Record::Alloc(alloc) => self.allocated_bytes += alloc.bytes,
             Record::StepBegin(begin) => {
                 self.step = Some(begin.index);
-                self.steps_marked += 1;
+                self.steps_marked += u64::from(self.likely_step.is_none());
+            }
+            Record::StepDoubts(doubts) => self.likely_step = doubts.likely,
+            Record::StepRevision(revision) => {
+                self.step = self.step.and(Some(revision.from));
+                self.likely_step.take_if(|step| *step >= revision.from);
             }
             Record::StepEnd(_) | Record::Skipped(_) => self.step = None,
             _ => {}
@@ -101,6 +113,12 @@ impl Writer {
         }
     }
 
+    /// The `FILE:LINE` of the loop or function whose passes are this recording's steps, if the user
+    /// has named one.
+    pub fn named_step(&self) -> Option<&str> {
+        self.named_step.as_deref()
+    }
+
     /// Appends an event.
     pub fn emit(&mut self, event: impl Into<Record>) {
         self.append(&mut event.into());
@@ -134,6 +152,7 @@ impl Writer {
             epoch: 0,
             ops: 0,
             progress: Progress::default(),
+            named_step: None,
         }
     }
 
@@ -158,8 +177,8 @@ impl Writer {
 
     pub(crate) fn begin_stream(&mut self, limits: Limits) {
         self.epoch += 1;
-        self.progress.step = None;
-        self.progress.allocated_bytes = 0;
+        self.progress =
+            Progress { steps_marked: self.progress.steps_marked, ..Progress::default() };
         self.stream = Stream::new(limits);
         self.open_segment();
     }

@@ -1,7 +1,7 @@
 //! The report for programs, which `docs/report.schema.json` describes. Fields may be added; none
 //! is ever removed or changed.
 
-use dltop_analysis::{OpTotal, ProcessSummary};
+use dltop_analysis::{Activity, OpTotal, ProcessSummary};
 use dltop_gate::{Entry, Fixed, Reading, Standing, Verdict, Warning};
 use serde_json::{Value, json};
 
@@ -29,6 +29,7 @@ impl Report<'_> {
             "command": summary.command,
             "processes": summary.processes.iter().map(process).collect::<Value>(),
             "steps": summary.steps(),
+            "activities": summary.lead().map_or(json!([]), |lead| lead.activities.iter().map(|it| activity(lead, it)).collect()),
             "totals": {
                 "ops": summary.totals.ops,
                 "redundant_ops": summary.totals.redundant_ops,
@@ -101,11 +102,27 @@ fn process(process: &ProcessSummary) -> Value {
         "role": if worker { "worker" } else { "main" },
         "framework": process.framework,
         "steps": process.steps,
-        "captured_steps": process.captured_steps(),
+        "captured_steps": process.captured_steps,
         "measured_steps": process.measured_steps,
         "step_ns": (process.steps > 0).then_some(step_ns),
         "peak_bytes": process.peak_bytes,
         "device": process.device.as_ref().map(device::json),
+    })
+}
+
+fn activity(process: &ProcessSummary, activity: &Activity) -> Value {
+    let site = activity
+        .site
+        .as_ref()
+        .map(|it| json!({ "file": it.file, "line": it.line, "function": it.function }));
+    json!({
+        "kind": activity.kind,
+        "test": activity.test,
+        "site": site,
+        "steps": activity.steps,
+        "captured_steps": activity.captured_steps,
+        "step_ns": activity.step_ns.map(|time| time as u64),
+        "share": process.share_of_run(activity.total_ns),
     })
 }
 

@@ -87,8 +87,8 @@ fn profile(process: &ProcessSummary) -> Vec<String> {
     let mut facts = vec![process.framework.to_string()];
     facts.push(match (process.steps, process.steps.saturating_sub(process.measured_steps)) {
         (0, _) => format!("no steps found, so its {time} count as one"),
-        (steps, _) if process.skipped.steps > 0 => {
-            format!("{steps} steps of {time}, {} captured", process.captured_steps())
+        (steps, _) if process.captured_steps < steps => {
+            format!("{steps} steps of {time}, {} captured", process.captured_steps)
         }
         (steps, 0) => format!("{} of {time}", text::plural(steps, "step")),
         (steps, warm_up) => format!("{steps} steps, {time} each after {warm_up} of warm-up"),

@@ -30,6 +30,11 @@ pub enum Request {
     Watch,
     /// As [`Request::Watch`], but record only windows of steps.
     Sample,
+    /// Name the steps of the recording that this connection will ask for next.
+    NameStep {
+        /// The loop or the function, as `FILE:LINE`.
+        position: String,
+    },
     /// Report which optimisations are on.
     Optimize {
         /// A setting to apply first, written as for `DLTOP_OPTIMIZE`.
@@ -49,7 +54,7 @@ pub enum Request {
 #[serde(tag = "reply", rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Reply {
-    /// The answer to [`Request::Describe`].
+    /// The answer to [`Request::Describe`] and [`Request::NameStep`].
     Described {
         /// The process.
         process: Process,

@@ -10,7 +10,7 @@ use foldhash::HashMap;
 ///
 /// Call [`GenerationalMap::age`] once a step. A step that outgrows the limit also ages the map, so its
 /// contents depend on counts alone, never on a clock.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct GenerationalMap<K, V> {
     current: HashMap<K, V>,
     previous: HashMap<K, V>,

@@ -13,8 +13,7 @@ fn step(index: u64) -> Vec<Record> {
     vec![
         StepBegin { index, time }.into(),
         Metric { name: NameId(1), value: index as f64, time }.into(),
-        StepEnd { cause: StepCause::Explicit, stack: None, loop_line: None, overhead_ns: 3, time }
-            .into(),
+        StepEnd { overhead_ns: 3, ..StepEnd::new(StepCause::Explicit, time) }.into(),
     ]
 }
 

@@ -45,7 +45,7 @@ pub struct Recording {
     /// How much to record [default: sampled for `run`, and otherwise all]
     #[arg(long, value_enum)]
     pub capture: Option<Capture>,
-    /// Treat each iteration of the Python loop at this line as a step
+    /// Treat each pass of the Python loop at this line as a step, or each call of the function
     #[arg(long, value_name = "FILE:LINE", value_parser = parse_step_location)]
     pub step: Option<String>,
     #[command(flatten)]
@@ -119,6 +119,9 @@ pub struct Attach {
     /// With no screen, record this many steps and detach. Prints the report unless -o is given
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
     pub steps: Option<u64>,
+    /// Treat each pass of the Python loop at this line as a step, or each call of the function
+    #[arg(long, value_name = "FILE:LINE", value_parser = parse_step_location)]
+    pub step: Option<String>,
     #[command(flatten)]
     pub debugging: Debugging,
 }

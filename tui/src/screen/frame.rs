@@ -99,7 +99,7 @@ fn facts(process: &ProcessSummary, model: &Model) -> Vec<String> {
         if process.step_ns() > 0.0 {
             facts.push(format!("{}/step", text::duration(process.step_ns())));
         }
-        let captured = theme::share(process.captured_steps(), process.steps);
+        let captured = theme::share(process.captured_steps, process.steps);
         if captured < 1.0 {
             facts.push(format!("captured {}", text::percent(captured)));
         }

@@ -36,6 +36,13 @@ impl Attached {
         {
             bail!("process {pid} cannot be watched for NaNs: {reason}");
         }
+        if let Some(position) = arguments.step.clone()
+            && let Reply::Refused { reason } = (channel
+                .ask(&Request::NameStep { position }, REPLY_TIMEOUT))
+            .with_context(|| format!("process {pid} does not answer"))?
+        {
+            bail!("the steps of process {pid} cannot be named: {reason}");
+        }
         let request = if capture == Capture::All { Request::Watch } else { Request::Sample };
         let reply = channel.ask(&request, REPLY_TIMEOUT);
         let reply = reply.map_err(|error| match error.kind() {
@@ -69,9 +76,9 @@ impl Source for Attached {
         let mut done = self.leaving || gone && pieces.is_empty();
         let mut outcome = if gone && !self.leaving { Outcome::Gone } else { Outcome::Detached };
         if let Some(limit) = &mut self.limit {
-            pieces =
-                pieces.into_iter().filter_map(|piece| limit.cut(piece)).collect::<Result<_>>()?;
-            if limit.is_reached() {
+            pieces = pieces.into_iter().flat_map(|piece| limit.cut(piece)).collect();
+            if let Some(last) = limit.take_last(done) {
+                pieces.push(last?);
                 done = true;
                 outcome = Outcome::Detached;
             }

@@ -1,59 +1,102 @@
 //! Ends a stream with its last wanted step.
 
+use std::mem;
+use std::time::{Duration, Instant};
+
 use anyhow::Result;
-use dltop_analysis::resolve::{Context, Event, Resolver, SkippedSteps};
-use dltop_trace::Skipped;
+use dltop_analysis::resolve::{Context, Event, Resolver};
 use dltop_trace::format::{Batch, Decoder, Item, Packer, Piece};
+use dltop_trace::{CountedSteps, Record};
+
+/// How long to wait for steps that are likely to be joined into one. If the loop around them makes
+/// only one pass, they never are.
+const PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct StepLimit {
     wanted: u64,
-    left: u64,
+    steps: u64,
+    /// The index of the first step that was seen.
+    first_index: Option<u64>,
+    is_in_doubt: bool,
+    /// Once there are enough steps: what ends with the last of them, and when that came.
+    last: Option<(Result<Piece>, Instant)>,
+    /// The whole pieces from that one on, in case the steps are joined.
+    held: Vec<Piece>,
     decoder: Decoder,
     resolver: Resolver,
 }
 
 impl StepLimit {
     pub fn new(wanted: u64) -> Self {
-        Self { wanted, left: wanted, ..Self::default() }
+        Self { wanted, ..Self::default() }
     }
 
-    pub fn is_reached(&self) -> bool {
-        self.left == 0
-    }
-
-    /// What is wanted of `piece`.
-    pub fn cut(&mut self, piece: Piece) -> Option<Result<Piece>> {
-        if self.is_reached() {
-            return None;
+    /// What is surely wanted of `piece` and of those before it.
+    pub fn cut(&mut self, piece: Piece) -> Vec<Piece> {
+        if self.last.is_some() && !self.is_in_doubt {
+            return Vec::new();
         }
         let mut wanted = Batch::default();
-        self.decoder.decode(&piece, |item| match item {
-            Item::Record(_, record) if self.left > 0 => {
-                let mut shortened = None;
-                self.resolver.feed(record, &mut |event, _: &Context| match event {
-                    Event::StepEnded(_) => self.left -= 1,
-                    Event::StepsWithdrawn => self.left = self.wanted,
-                    Event::Skipped(SkippedSteps { counted: Some(skipped), .. }) => {
-                        if skipped.steps > self.left {
-                            let duration_ns = skipped.duration_ns / skipped.steps * self.left;
-                            shortened = Some(Skipped { steps: self.left, duration_ns, ..skipped });
-                        }
-                        self.left = self.left.saturating_sub(skipped.steps);
-                    }
-                    _ => {}
-                });
-                wanted.push(shortened.map_or_else(|| record.clone(), Into::into));
+        let (mut is_reached, mut was_revised) = (self.last.is_some(), false);
+        let mut decoder = mem::take(&mut self.decoder);
+        decoder.decode(&piece, |item| match item {
+            Item::Record(_, record) if !is_reached || self.is_in_doubt => {
+                let shortened = self.count(record);
+                if is_reached && self.steps < self.wanted {
+                    (is_reached, was_revised) = (false, true);
+                }
+                wanted.push(shortened.unwrap_or_else(|| record.clone()));
+                if !is_reached && self.steps >= self.wanted {
+                    is_reached = true;
+                    was_revised |= self.last.is_some();
+                    let Piece::Chunk(chunk) = &piece else { return };
+                    let last = Packer::default().pack(chunk.header, &wanted);
+                    self.last = Some((last.map(Piece::Chunk).map_err(Into::into), Instant::now()));
+                }
             }
             Item::Gap(..) => self.resolver.gap(&mut |_, _| {}),
             _ => {}
         });
-        Some(match piece {
-            Piece::Chunk(chunk) if self.is_reached() => {
-                Packer::default().pack(chunk.header, &wanted).map(Piece::Chunk).map_err(Into::into)
+        self.decoder = decoder;
+        let mut sure = if was_revised { mem::take(&mut self.held) } else { Vec::new() };
+        if is_reached {
+            self.held.push(piece);
+        } else {
+            self.last = None;
+            sure.push(piece);
+        }
+        sure
+    }
+
+    /// The last piece, once the steps are known to stand, or no more will come.
+    pub fn take_last(&mut self, is_over: bool) -> Option<Result<Piece>> {
+        let stands = |(_, since): &mut (_, Instant)| {
+            is_over || !self.is_in_doubt || since.elapsed() > PATIENCE
+        };
+        self.last.take_if(stands).map(|(piece, _)| piece)
+    }
+
+    /// Counts a record's steps. If they are too many, returns it with fewer.
+    fn count(&mut self, record: &Record) -> Option<Record> {
+        let left = self.wanted.saturating_sub(self.steps);
+        self.resolver.feed(record, &mut |event, _: &Context| match event {
+            Event::StepEnded(step) => {
+                self.first_index.get_or_insert(step.index);
+                self.steps += 1;
             }
-            whole => Ok(whole),
-        })
+            Event::StepsCounted(counted) => self.steps = self.steps.saturating_add(counted.steps),
+            Event::StepsWithdrawn => (self.steps, self.first_index) = (0, None),
+            Event::StepsJoined(from) => {
+                self.steps = from.saturating_sub(self.first_index.unwrap_or(from))
+            }
+            Event::StepsInDoubt(doubts) => self.is_in_doubt = doubts.likely.is_some(),
+            _ => {}
+        });
+        let Record::CountedSteps(counted) = record else { return None };
+        let duration_ns = counted.duration_ns.map(|all| all / counted.steps.max(1) * left);
+        (left > 0 && counted.steps > left)
+            .then(|| CountedSteps { steps: left, duration_ns, ..*counted }.into())
     }
 }
 
@@ -70,8 +113,7 @@ mod tests {
         let pieces = causes.iter().zip(0..).map(|(&cause, index)| {
             let mut batch = Batch::default();
             batch.push(StepBegin { index, time }.into());
-            batch
-                .push(StepEnd { cause, stack: None, loop_line: None, overhead_ns: 0, time }.into());
+            batch.push(StepEnd::new(cause, time).into());
             let header = ChunkHeader {
                 kind: ChunkKind::Events,
                 stream: StreamId(1),
@@ -81,7 +123,7 @@ mod tests {
             };
             Piece::Chunk(Packer::default().pack(header, &batch).unwrap())
         });
-        pieces.filter_map(|piece| limit.cut(piece)).map(Result::unwrap).count()
+        pieces.flat_map(|piece| limit.cut(piece)).count() + limit.take_last(false).iter().len()
     }
 
     #[test]

@@ -23,7 +23,7 @@ impl Span {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Cover {
     /// In order, and apart from each other.
     spans: VecDeque<Span>,

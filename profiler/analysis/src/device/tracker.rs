@@ -15,7 +15,7 @@ use crate::timeline::{self, Part};
 const OPEN_STEPS: usize = 256;
 const MAX_DEVICES: usize = 64;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Device {
     busy: Cover,
     communicating: Cover,
@@ -36,7 +36,7 @@ struct Window {
     waited: DeviceTime,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Tracker {
     kernels: HashMap<(NameId, KernelKind), (u64, u64)>,
     waits: HashMap<NameId, (u64, u64)>,

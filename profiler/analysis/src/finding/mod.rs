@@ -9,7 +9,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use dltop_frameworks::Framework;
-use dltop_trace::{Capabilities, Owner};
+use dltop_trace::{ActivityId, Capabilities, Owner};
 use serde::Serialize;
 
 pub use advice::Advice;
@@ -19,7 +19,7 @@ pub use place::{OpSpan, Origin, Place, Read, Site};
 pub use remedy::Remedy;
 
 use crate::graph::SiteKey;
-use crate::{NanOrigin, Rule, text};
+use crate::{ActivityKind, NanOrigin, Rule, text};
 
 /// Findings that save less of a step than this are shown only on request.
 const MIN_SHARE_SHOWN: f64 = 0.01;
@@ -44,7 +44,7 @@ impl fmt::Display for Period {
     }
 }
 
-/// One cause of waste. Its amounts are means over the measured steps of its step loop.
+/// One cause of waste. Its amounts are means over the measured steps of its activity.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Finding {
@@ -70,12 +70,20 @@ pub struct Finding {
     pub scope: Option<Arc<str>>,
     /// The processes that it was seen in. The figures are those of the worst.
     pub pids: Vec<u32>,
-    /// Which of its process's [`step_loops`](crate::ProcessSummary::step_loops) it is worst in.
-    pub step_loop: usize,
+    /// The activity of the first of those in which it is worst. Its amounts are per step of that.
+    pub activity: Option<ActivityId>,
+    /// All of that process's activities in which it was seen.
+    pub activities: Vec<ActivityId>,
+    /// The kind of its activity, if the process has others.
+    pub activity_kind: Option<ActivityKind>,
+    /// The tests in which it was seen. The figures are those of the first.
+    pub tests: Vec<Arc<str>>,
     /// What its amounts are per.
     pub period: Period,
-    /// Its share of all measured steps, from 0 to 1, if the runtime absorbed nothing.
+    /// Its share of all measured steps, or of its test's, from 0 to 1, if the runtime absorbed nothing.
     pub share: f64,
+    /// The same of one step of its activity.
+    pub activity_share: f64,
     /// For waste of memory, its share of what a step holds or allocates, from 0 to 1.
     pub memory_share: f64,
     /// The time that it costs.
@@ -124,9 +132,13 @@ impl Finding {
             reads: Vec::new(),
             scope: None,
             pids: vec![pid],
-            step_loop: 0,
+            activity: None,
+            activities: Vec::new(),
+            activity_kind: None,
+            tests: Vec::new(),
             period: Period::Step,
             share: 0.0,
+            activity_share: 0.0,
             memory_share: 0.0,
             paid_ns: 0.0,
             absorbed_ns: 0.0,

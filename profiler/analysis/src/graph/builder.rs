@@ -18,7 +18,7 @@ const MAX_NODES: usize = 1 << 17;
 /// A view that takes longer than this has stalled.
 const VIEW_NS: u64 = 20_000;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Builder {
     current: Graph,
     /// The last graph that was closed.
@@ -104,7 +104,7 @@ impl Builder {
         let mut before = self.previous.take();
         if let Some(before) = &mut before {
             let (old, new) = (&before.interval, &graph.interval);
-            graph.follows_a_step = old.is_step() && new.is_step() && old.step_loop == new.step_loop;
+            graph.follows_a_step = old.is_step() && new.is_step() && old.activity == new.activity;
             before.precedes_a_step = graph.follows_a_step;
             graph.follows_a_step &= !mem::take(&mut self.ended_an_epoch);
             before.has_unseen_reads |= graph.has_unseen_reads;
@@ -123,6 +123,13 @@ impl Builder {
             self.previous.take(),
             Graph { released, read_outside, number: self.closed, ..Graph::default() },
         )
+    }
+
+    /// Notes that results of the last graph may be read by ops that no graph has.
+    pub fn note_unseen_reads(&mut self) {
+        if let Some(previous) = &mut self.previous {
+            previous.has_unseen_reads = true;
+        }
     }
 
     /// Takes the last graph that was closed for no step after all.

@@ -16,13 +16,14 @@ use super::Node;
 /// Far more ops than a device is ever behind by, and than one step has signatures.
 const MAX_ENTRIES: usize = 1 << 16;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct DeviceTimes {
     /// In the order of their ids.
     recent: VecDeque<Launcher>,
     by_signature: HashMap<u64, u64>,
 }
 
+#[derive(Clone)]
 struct Launcher {
     op: OpId,
     signature: u64,

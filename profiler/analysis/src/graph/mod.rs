@@ -11,7 +11,7 @@ pub(crate) mod typical;
 use std::cell::OnceCell;
 use std::ops::Deref;
 
-use dltop_trace::{OpId, StackId};
+use dltop_trace::{ActivityId, OpId, StackId};
 use foldhash::HashSet;
 
 pub(crate) use crate::resolve::{Operand, SiteKey, Workspace};
@@ -29,8 +29,7 @@ pub(crate) struct StepInterval {
     pub part: Part,
     /// The loop of which it is a pass, and those around that.
     pub step_loops: Vec<Level>,
-    /// The number of that loop among the process's step loops.
-    pub step_loop: usize,
+    pub activity: Option<ActivityId>,
     /// A stack inside that loop.
     pub stack: Option<StackId>,
     pub figures: StepFigures,
@@ -72,6 +71,7 @@ bitflags::bitflags! {
 }
 
 /// A top-level op that is no view, with what its graph has learned of it.
+#[derive(Clone)]
 pub(crate) struct Node {
     /// Its `duration_ns` becomes its time on its device, or that of a typical call if it stalled.
     pub op: ResolvedOp,
@@ -128,6 +128,7 @@ pub(crate) struct Wait {
 }
 
 /// Memory that an op of an older graph had allocated was freed.
+#[derive(Clone)]
 pub(crate) struct Release {
     pub op: OpId,
     pub bytes: u64,
@@ -135,7 +136,7 @@ pub(crate) struct Release {
     pub before: usize,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Graph {
     /// In the order of their ids.
     pub nodes: Vec<Node>,

@@ -28,7 +28,7 @@ pub(crate) struct Window {
 }
 
 /// The latest durations of each op at each site, for tensors of about the same sizes.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct TypicalTimes(HashMap<u64, Window>);
 
 impl TypicalTimes {

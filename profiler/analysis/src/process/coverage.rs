@@ -6,7 +6,7 @@ use dltop_trace::{OpFlags, Phase, TensorFlags};
 use crate::definitions::Definitions;
 use crate::graph::{Graph, Node, Operand};
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Coverage {
     /// Whether an interval had too many ops to be compared whole.
     pub was_split: bool,

@@ -5,14 +5,11 @@ use std::sync::Arc;
 use dltop_trace::Capabilities;
 
 use super::ProcessAnalysis;
-use super::intervals::Steps;
 use crate::profile::{by_op, spans};
 use crate::resolve::Context;
-use crate::rules::{FindingBuilder, Longest, Scale, Shared};
+use crate::rules::Shared;
 use crate::timeline::Part;
-use crate::{
-    Needs, OpTotal, Period, ProcessSummary, Rule, SpanTotal, StepFigures, Totals, device, text,
-};
+use crate::{OpTotal, ProcessSummary, SpanTotal, StepFigures, Totals, device, text};
 
 /// All that is known of a process.
 #[derive(Clone)]
@@ -56,52 +53,29 @@ impl Digest {
 impl ProcessAnalysis {
     pub fn digest(&self, context: &Context) -> Digest {
         let Context { process, definitions, .. } = context;
-        let (part, measured_steps) = Part::measured(self.steps.captured, self.steps.warming_up);
         let capabilities = process.capabilities;
-        let repeats = self.detectors.repeats();
-        let waste = repeats.waste(part);
-        let measured = StepFigures {
-            redundant_ops: waste.ops,
-            avoidable_ns: waste.paid_ns,
-            absorbed_ns: waste.absorbed_ns,
-            ..self.parts[part as usize].figures
-        };
-        let duration_ns = measured.duration_ns.saturating_add(waste.absorbed_ns);
-        let step_loops = self.steps.loops.list(part);
-        let is_a_worker_without_steps = process.role.is_worker() && part == Part::OutsideSteps;
-        let scale = Scale {
-            pid: process.pid,
-            capabilities,
-            part,
-            period: if is_a_worker_without_steps { Period::Worker } else { Period::Step },
-            step_loops: step_loops.clone(),
-            duration_ns,
-            peak_bytes: context.peak_bytes,
-        };
-        let mut builder = FindingBuilder::new(definitions, &scale);
-        let mut findings = self.detectors.findings(&mut builder);
-        let dilution = self.dilution(measured_steps, duration_ns);
-        let result_bytes = measured.per(measured_steps).result_bytes.max(1);
-        for finding in &mut findings {
-            finding.dilution = dilution;
-            // A trace with no times can only rank findings by their bytes.
-            if capabilities.contains(Capabilities::IMPORTED | Capabilities::UNTIMED) {
-                finding.memory_share = (finding.redundant_bytes / result_bytes as f64).min(1.0);
-            }
+        let outside_tests = self.outside_tests.as_deref().unwrap_or(&self.judged);
+        let mut outcome = outside_tests.outcome(context);
+        let shared = outside_tests.detectors.share(outcome.part, definitions);
+        outcome.add((*self.tests).clone());
+        if self.outside_tests.is_some() {
+            outcome.add(self.judged.outcome(context));
         }
-        let unchecked = self.unchecked(part).chain(builder.unchecked).collect();
-        let device = capabilities
-            .contains(Capabilities::KERNELS)
-            .then(|| self.device.summary(part, definitions));
-        let mut whole = self.current.figures;
-        self.parts.iter().for_each(|part| whole.add(&part.figures));
-        let ops = self.profiler.ops(&waste.ops_by_name, definitions);
-        let redundant_ops = waste.ops_by_name.values().sum();
+        let part = outcome.part;
+        let mut whole = outcome.whole;
+        whole.add(&self.current.figures);
+        let ops = self.profiler.ops(&outcome.redundant_ops, definitions);
+        let redundant_ops = outcome.redundant_ops.values().sum();
         let spans = self.profiler.spans(context);
-        let mut profile = self.profiler.profile(part, |site| repeats.waste_at(site, part), context);
+        let waste_at = |site| outcome.wasteful_sites.get(&site).copied();
+        let mut profile = self.profiler.profile(part, waste_at, context);
         if self.starts_late {
             profile.first_step_ns = None;
         }
+        let is_all_warm_up = part == Part::WarmUp && outcome.captured_steps < outcome.steps;
+        let run_ns = self.last_seen.ns_since(self.first_seen.unwrap_or(self.last_seen));
+        let in_steps = outcome.activities.iter().map(|activity| activity.total_ns);
+        let spots = self.blind_spots(is_all_warm_up, !spans.is_empty());
         Digest {
             totals: Totals {
                 ops: ops.iter().map(|op| op.calls).sum::<u64>() + self.profiler.namesakes(),
@@ -115,9 +89,9 @@ impl ProcessAnalysis {
             },
             ops,
             sources: definitions.user_sources(),
-            blind_spots: self.blind_spots(!spans.is_empty()).chain(builder.blind_spots).collect(),
+            blind_spots: spots.chain(outcome.blind_spots).collect(),
             spans,
-            shared: self.detectors.share(part, definitions),
+            shared,
             began_unix_ns: process.started_unix_ns,
             ended_unix_ns: process.started_unix_ns.saturating_add(self.last_seen.0),
             process: ProcessSummary {
@@ -128,55 +102,43 @@ impl ProcessAnalysis {
                 role: process.role,
                 framework: text::harmless(&process.framework).into(),
                 capabilities,
-                steps: self.steps.captured + self.steps.skipped.steps,
-                skipped: self.steps.skipped,
+                steps: outcome.steps,
+                captured_steps: outcome.captured_steps,
+                set_up_ns: in_steps.chain([outcome.overhead_ns]).fold(run_ns, u64::saturating_sub),
                 is_sampled: self.is_sampled,
                 watches_nan: self.watches_nan,
-                measured_steps,
-                measured,
-                step_loops,
+                measured_steps: outcome.measured.steps.max(1),
+                measured: outcome.measured.figures,
+                activities: outcome.activities,
                 whole: StepFigures { redundant_ops, ..whole },
                 peak_bytes: capabilities
                     .contains(Capabilities::ALLOCATIONS)
                     .then_some(context.peak_bytes),
-                measured_peak_bytes: self.parts[part as usize].peak_bytes,
-                findings,
-                unchecked,
-                device,
-                timeline: self.steps.timeline.iter().copied().collect(),
+                measured_peak_bytes: outcome.measured_peak_bytes,
+                findings: outcome.findings,
+                unchecked: outcome.unchecked,
+                device: capabilities
+                    .contains(Capabilities::KERNELS)
+                    .then(|| self.device.summary(part, definitions)),
+                timeline: self.timeline.iter().copied().collect(),
                 metrics: self.reported.metrics(),
                 switches: self.reported.switches.clone(),
             },
         }
     }
 
-    /// By what factor one stalled step has shrunk every share of the steps' `duration_ns`.
-    fn dilution(&self, measured_steps: u64, duration_ns: u64) -> f64 {
-        let captured = self.steps.timeline.iter().rev().filter(|step| !step.is_skipped);
-        let mut longest = Longest::default();
-        captured.take(measured_steps as usize).for_each(|it| longest.add(it.figures.duration_ns));
-        duration_ns as f64 / duration_ns.saturating_sub(longest.stall_ns()).max(1) as f64
-    }
-
-    /// The rules that read the model's ops, if those could not all be compared.
-    fn unchecked(&self, part: Part) -> impl Iterator<Item = (Rule, &'static str)> {
-        let overflowed = self.detectors.repeats().overflowed;
-        let overflow = overflowed.then_some("the program has too many call stacks");
-        let gap = self.parts[part as usize].coverage.gap().or(overflow);
-        Rule::all().filter(|rule| rule.needs(Needs::OPS)).filter_map(move |rule| Some((rule, gap?)))
-    }
-
-    fn blind_spots(&self, has_spans: bool) -> impl Iterator<Item = &'static str> {
-        let sites = "The program has too many call stacks: the later ones were not looked at.";
+    fn blind_spots(
+        &self,
+        is_all_warm_up: bool,
+        has_spans: bool,
+    ) -> impl Iterator<Item = &'static str> + use<> {
         let steps = "Some steps have too many ops to be compared whole: repeats that lie far \
                      apart were missed.";
         let warm_up = "Every step that sampling captured is one of the warm-up, so the figures and \
                        findings are the warm-up's.";
-        let Steps { captured, warming_up, skipped, .. } = self.steps;
         let spots = [
-            (skipped.steps > 0 && (1..=warming_up).contains(&captured), warm_up),
-            (self.detectors.repeats().overflowed, sites),
-            (self.has_long_steps, steps),
+            (is_all_warm_up && self.is_sampled, warm_up),
+            (self.splits > 0, steps),
             (has_spans, spans::BLIND_SPOT),
         ];
         spots.into_iter().filter_map(|(holds, sentence)| holds.then_some(sentence))

@@ -1,60 +1,83 @@
 //! Cuts a process's run into intervals, and has the rules check each as it ends.
 
-use std::collections::VecDeque;
 use std::mem;
+use std::sync::Arc;
 
-use dltop_trace::Skipped;
-
-use super::{PartOfRun, ProcessAnalysis};
+use super::ProcessAnalysis;
+use super::judged::{Judged, PartOfRun};
 use crate::graph::StepInterval;
-use crate::resolve::{Context, FinishedStep, SkippedSteps};
-use crate::timeline::{self, Part, StepLoops};
-use crate::{Step, StepFigures, StepLoop};
-
-/// The steps so far.
-#[derive(Default)]
-pub(super) struct Steps {
-    pub captured: u64,
-    /// The captured steps that belong to the warm-up.
-    pub warming_up: u64,
-    pub skipped: StepLoop,
-    pub loops: StepLoops,
-    pub timeline: VecDeque<Step>,
-}
+use crate::resolve::{Context, FinishedStep, UncapturedSteps};
+use crate::timeline::{self, Part};
+use crate::{Step, StepFigures};
 
 impl ProcessAnalysis {
     /// What came before a gap proves nothing about what comes after.
     pub(super) fn gap(&mut self, context: &Context) {
         self.end_outside(context);
-        self.detectors.gap();
+        self.forget_graphs(context);
+    }
+
+    fn forget_graphs(&mut self, context: &Context) {
+        let detectors = &mut self.judged.detectors;
+        detectors.gap();
         let (last, since) = self.graphs.forget();
         if let Some(graph) = last {
-            self.detectors.check(&graph, &context.definitions);
+            detectors.check(&graph, &context.definitions);
         }
-        self.detectors.observe(&since);
+        detectors.observe(&since);
+    }
+
+    /// Counts the ops that follow, and gives the rules none of them, nor of the interval so far.
+    pub(super) fn suspend_graphs(&mut self, context: &Context) {
+        if !mem::replace(&mut self.skips_graphs, true) {
+            // The last graph would miss its readers among the ops that are left out.
+            self.graphs.note_unseen_reads();
+            self.forget_graphs(context);
+        }
+    }
+
+    pub(super) fn resume_graphs(&mut self) {
+        self.skips_graphs = false;
+    }
+
+    /// Ends the test under way, and begins the one of this name. Each is judged alone.
+    pub(super) fn switch_test(&mut self, test: Option<Arc<str>>, context: &Context) {
+        self.end_outside(context);
+        self.forget_graphs(context);
+        if let Some(outside) = self.outside_tests.take() {
+            let ended = mem::replace(&mut self.judged, *outside);
+            Arc::make_mut(&mut self.tests).add(ended.outcome(context));
+        }
+        if test.is_some() {
+            let fresh = Judged { test, ..Judged::default() };
+            self.outside_tests = Some(Box::new(mem::replace(&mut self.judged, fresh)));
+        }
+        self.predict_part();
     }
 
     /// Closes an interval that has more ops than a graph holds. A step goes on in another part.
     pub(super) fn split_long_interval(&mut self, context: &Context) {
+        let Judged { detectors, activities, parts, .. } = &mut self.judged;
         if context.step.is_none() {
-            self.parts[Part::OutsideSteps as usize].coverage.was_split = true;
+            parts[Part::OutsideSteps as usize].coverage.was_split = true;
             return self.end_outside(context);
         }
-        self.has_long_steps = true;
-        let (part, step_loop) = (self.step_part(), self.steps.loops.latest());
-        self.parts[part as usize].coverage.was_split = true;
+        self.splits += 1;
+        let part = self.likely_part;
+        parts[part as usize].coverage.was_split = true;
         let interval = StepInterval {
             part,
-            step_loop,
+            activity: activities.latest,
             figures: self.current.figures,
             ..StepInterval::default()
         };
         let (graph, _) = self.graphs.close(interval);
-        self.detectors.interval_ended(graph, &context.definitions);
+        detectors.interval_ended(graph, &context.definitions);
         self.current.figures = graph.interval.figures;
-        self.profiler.count_redundant(part, &self.detectors.repeats().latest);
-        self.detectors.gap();
+        self.profiler.count_redundant(part, &detectors.repeats().latest);
+        detectors.gap();
         self.graphs.forget();
+        self.is_split = true;
     }
 
     /// Closes the interval since the last step, which was no step.
@@ -70,111 +93,113 @@ impl ProcessAnalysis {
                     input_ns: mem::take(&mut self.current.figures.input_ns),
                     ..StepFigures::default()
                 };
-                self.parts[Part::OutsideSteps as usize].figures.add(&wait);
+                self.judged.parts[Part::OutsideSteps as usize].figures.add(&wait);
             }
         }
     }
 
-    pub(super) fn skip(&mut self, skipped: SkippedSteps, context: &Context) {
-        self.last_seen = skipped.time;
-        let Some(Skipped { steps, duration_ns, .. }) = skipped.counted else { return };
-        self.is_sampled = true;
-        self.chart_skipped(steps, duration_ns, context.live_bytes);
-        if steps > 0 {
-            self.steps.skipped.steps =
-                self.steps.skipped.steps.saturating_add(steps).min(u64::MAX / 2);
-            self.steps.skipped.figures.add(&StepFigures { duration_ns, ..StepFigures::default() });
+    pub(super) fn count_uncaptured(&mut self, counted: &UncapturedSteps) {
+        let &UncapturedSteps { index, steps, duration_ns, time, .. } = counted;
+        self.last_seen = self.last_seen.max(time);
+        let activities = &mut self.judged.activities;
+        let id = activities.enter(&counted.source);
+        let part = activities.part(Some(id), self.options.warm_up_steps);
+        activities.add_uncaptured(id, part, steps, duration_ns);
+        if let Some(first) = index.or((!self.starts_late).then_some(0)) {
+            let mut step = Step {
+                activity: Some(id),
+                is_skipped: true,
+                is_timed: duration_ns.is_some(),
+                ..Step::default()
+            };
+            step.figures.duration_ns = duration_ns.unwrap_or(0) / steps.max(1);
+            let last = first.saturating_add(steps);
+            for index in first.max(last.saturating_sub(timeline::KEPT as u64))..last {
+                activities.chart(id, Step { index, ..step });
+                timeline::append(&mut self.timeline, Step { index, ..step });
+            }
         }
-    }
-
-    fn chart_skipped(&mut self, steps: u64, duration_ns: u64, live_bytes: u64) {
-        let first = match self.steps.timeline.back() {
-            Some(step) => step.index.saturating_add(1),
-            // Nothing has said yet which steps these are.
-            None if self.starts_late => return,
-            None => 0,
-        };
-        let step = Step {
-            figures: StepFigures {
-                duration_ns: duration_ns / steps.max(1),
-                ..StepFigures::default()
-            },
-            peak_bytes: live_bytes,
-            live_bytes,
-            is_skipped: true,
-            ..Step::default()
-        };
-        let last = first.saturating_add(steps);
-        for index in first.max(last.saturating_sub(timeline::KEPT as u64))..last {
-            timeline::append(&mut self.steps.timeline, Step { index, ..step });
-        }
+        self.predict_part();
     }
 
     pub(super) fn end_step(&mut self, step: &FinishedStep, context: &Context) {
-        if let Some(stack) = step.stack
+        let source = &step.source;
+        if let Some(stack) = source.stack
             && step.ended_at_stack
         {
             self.graphs.follow(stack, context);
         }
+        let id = self.judged.activities.enter(source);
+        let part = self.judged.activities.part(Some(id), self.options.warm_up_steps);
         self.current.index = step.index;
+        self.current.activity = Some(id);
+        self.current.is_timed = true;
         self.current.figures.duration_ns = step.duration_ns;
+        self.last_seen = self.last_seen.max(step.end);
         let interval = StepInterval {
-            part: self.step_part(),
-            step_loop: self.steps.loops.number(&step.loops),
-            step_loops: step.loops.clone(),
-            stack: step.stack,
+            part,
+            activity: Some(id),
+            step_loops: source.loops.clone(),
+            stack: source.stack,
             ..StepInterval::default()
         };
-        self.steps.warming_up += u64::from(interval.part == Part::WarmUp);
-        self.device.step(step.index, interval.part, step.end);
+        self.device.step(step.index, part, step.end);
+        let overhead_ns = step.wall_ns - step.duration_ns;
         let step = self.close_interval(interval, context);
+        self.judged.activities.add_captured(id, part, step, overhead_ns);
         self.profiler.count_step(&step.figures, &self.reported.switches);
-        timeline::append(&mut self.steps.timeline, step);
-        self.steps.captured += 1;
+        timeline::append(&mut self.timeline, step);
+        self.predict_part();
     }
 
     /// The steps so far only prepared for the real ones, or were parts of the first.
     pub(super) fn withdraw_steps(&mut self) {
         self.graphs.withdraw_last();
+        let Judged { detectors, activities, parts, .. } = &mut self.judged;
         for part in [Part::WarmUp, Part::LaterSteps] {
-            let PartOfRun { figures, .. } = mem::take(&mut self.parts[part as usize]);
-            self.parts[Part::OutsideSteps as usize].figures.add(&figures);
+            let PartOfRun { figures, .. } = mem::take(&mut parts[part as usize]);
+            parts[Part::OutsideSteps as usize].figures.add(&figures);
         }
-        self.steps = Steps::default();
-        self.detectors.withdraw_steps();
+        *activities = Default::default();
+        detectors.withdraw_steps();
+        self.timeline.clear();
         self.device.withdraw_steps();
+        self.predict_part();
     }
 
-    pub(super) fn step_part(&self) -> Part {
-        if self.steps.captured + self.steps.skipped.steps < self.options.warm_up_steps {
-            Part::WarmUp
-        } else {
-            Part::LaterSteps
-        }
+    /// The index after that of the last step.
+    pub(super) fn next_index(&self) -> u64 {
+        self.timeline.back().map_or(0, |step| step.index.saturating_add(1))
+    }
+
+    pub(super) fn predict_part(&mut self) {
+        let activities = &self.judged.activities;
+        self.likely_part = activities.part(activities.latest, self.options.warm_up_steps);
     }
 
     fn close_interval(&mut self, interval: StepInterval, context: &Context) -> Step {
         self.span = None;
         let next = Step { peak_bytes: context.live_bytes, ..Step::default() };
         let mut step = mem::replace(&mut self.current, next);
-        let StepInterval { part, step_loop, .. } = interval;
+        let StepInterval { part, activity, .. } = interval;
+        let Judged { detectors, parts, .. } = &mut self.judged;
+        let of_run = &mut parts[part as usize];
+        of_run.coverage.was_split |= mem::take(&mut self.is_split);
         let (graph, before) = self.graphs.close(StepInterval {
             figures: step.figures,
             peak_bytes: step.peak_bytes,
             ..interval
         });
-        self.detectors.interval_ended(graph, &context.definitions);
+        detectors.interval_ended(graph, &context.definitions);
         step.figures = graph.interval.figures;
-        self.parts[part as usize].coverage.note(graph, &context.definitions);
+        of_run.coverage.note(graph, &context.definitions);
         if let Some(before) = before {
-            self.detectors.check(&before, &context.definitions);
+            detectors.check(&before, &context.definitions);
         }
-        let of_run = &mut self.parts[part as usize];
         of_run.figures.add(&step.figures);
         of_run.peak_bytes = of_run.peak_bytes.max(step.peak_bytes);
-        self.steps.loops.count(step_loop, part, &step.figures);
-        self.profiler.count_redundant(part, &self.detectors.repeats().latest);
-        self.profiler.close_interval(part, step.index, context);
+        self.profiler.count_redundant(part, &detectors.repeats().latest);
+        self.profiler.close_interval(part, activity, step.index, context);
         Step { live_bytes: context.live_bytes, ..step }
     }
 }

@@ -3,67 +3,78 @@
 //! This file hands each event to whatever counts it. [`intervals`] closes steps and what lies
 //! between them, and [`digest`] sums up.
 
+mod activities;
 mod coverage;
 mod digest;
 mod intervals;
+mod judged;
+mod readings;
 mod reported;
 
+use std::collections::VecDeque;
 use std::mem;
+use std::sync::Arc;
 
 use dltop_trace::{Heap, MarkKind, OpFlags, Phase, RangeKind, StreamId, Timestamp};
 
 pub(crate) use digest::Digest;
+pub(crate) use readings::Readings;
 
 use crate::device::Tracker;
 use crate::graph::Builder;
 use crate::profile::Profiler;
 use crate::resolve::{Context, Event, MemoryChange, MemoryEvent, ResolvedOp};
-use crate::rules::Detectors;
 use crate::timeline::Part;
-use crate::{Options, Step, StepFigures};
-use coverage::Coverage;
-use intervals::Steps;
+use crate::{Options, Step};
+use judged::{Judged, Outcome};
 use reported::Reported;
 
-/// What is kept apart for each [`Part`] of a run.
-#[derive(Default)]
-struct PartOfRun {
-    figures: StepFigures,
-    peak_bytes: u64,
-    coverage: Coverage,
-}
-
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct ProcessAnalysis {
     stream: StreamId,
     options: Options,
     profiler: Profiler,
     device: Tracker,
     graphs: Builder,
-    detectors: Detectors,
+    /// The test under way, or else the rest of the process, which waits in `outside_tests` meanwhile.
+    judged: Judged,
+    outside_tests: Option<Box<Judged>>,
+    /// The tests that have ended.
+    tests: Arc<Outcome>,
     /// The figures of the interval under way, which may prove to be no step.
     current: Step,
+    /// The part that this interval belongs to if it is a step of the latest activity.
+    likely_part: Part,
     /// When the first op of that interval started, and when its last one ended.
     span: Option<(Timestamp, Timestamp)>,
+    first_seen: Option<Timestamp>,
     last_seen: Timestamp,
-    steps: Steps,
-    parts: [PartOfRun; 3],
+    /// The latest steps of all activities.
+    timeline: VecDeque<Step>,
     reported: Reported,
     is_sampled: bool,
     watches_nan: bool,
     starts_late: bool,
-    has_long_steps: bool,
+    /// How often a step has had too many ops for one graph.
+    splits: u64,
+    /// Whether the interval under way has. Its part of the run is known only when it ends.
+    is_split: bool,
+    /// Whether ops are left out of the graph.
+    skips_graphs: bool,
     /// Whether it is a pool's worker that has run no op since it finished a task.
     is_between_tasks: bool,
 }
 
 impl ProcessAnalysis {
     pub fn new(stream: StreamId, options: Options) -> Self {
-        Self { stream, options, profiler: Profiler::new(options.profile), ..Self::default() }
+        let mut analysis =
+            Self { stream, options, profiler: Profiler::new(options.profile), ..Self::default() };
+        analysis.predict_part();
+        analysis
     }
 
     pub fn has_steps(&self) -> bool {
-        self.steps.captured > 0 || self.steps.skipped.steps > 0
+        self.judged.activities.latest.is_some() || self.tests.steps > 0
     }
 
     /// Whether its stream would be whole if it were killed now.
@@ -75,8 +86,8 @@ impl ProcessAnalysis {
     pub fn feed(&mut self, event: Event<'_>, context: &Context) {
         self.profiler.observe(&event, context);
         self.graphs.observe(&event, context);
-        let part = context.step.map_or(Part::OutsideSteps, |_| self.step_part());
-        self.detectors.event(&event, part, context);
+        let part = context.step.map_or(Part::OutsideSteps, |_| self.likely_part);
+        self.judged.detectors.event(&event, part, context);
         self.device.observe(&event);
         let definitions = &context.definitions;
         match event {
@@ -91,10 +102,16 @@ impl ProcessAnalysis {
             Event::Metric(it) => self.reported.metric(definitions.name(it.name), it.value),
             Event::Switch(it) => self.reported.switch(definitions.name(it.name), it.on),
 
-            Event::StepBegan(_) | Event::StepAbandoned => self.end_outside(context),
+            Event::StepBegan(time) => {
+                self.first_seen.get_or_insert(time);
+                self.end_outside(context);
+            }
+            Event::StepAbandoned => self.end_outside(context),
             Event::StepEnded(step) => self.end_step(step, context),
             Event::StepsWithdrawn => self.withdraw_steps(),
-            Event::Skipped(skipped) => self.skip(skipped, context),
+            Event::StepsCounted(counted) => self.count_uncaptured(counted),
+            Event::Sampled(time) => (self.is_sampled, self.last_seen) = (true, time),
+            Event::Test(name) => self.switch_test(name.map(|it| definitions.name(it)), context),
             Event::Gap => self.gap(context),
             Event::LateStart => self.starts_late = true,
             Event::Ended(end) => self.last_seen = end.time,
@@ -132,8 +149,12 @@ impl ProcessAnalysis {
         let start = self.span.map_or(op.start, |(start, _)| start.min(op.start));
         let end = Timestamp(op.start.0.saturating_add(op.duration_ns));
         self.span = Some((start, end));
+        self.first_seen.get_or_insert(start);
         self.last_seen = self.last_seen.max(end);
 
+        if self.skips_graphs {
+            return;
+        }
         self.graphs.add_op(op, context);
         if self.graphs.is_full() {
             self.split_long_interval(context);

@@ -8,7 +8,7 @@ use crate::timeline;
 /// Further metrics, and further switches, are left out.
 const MAX_NAMES: usize = 32;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Reported {
     metrics: BTreeMap<Arc<str>, VecDeque<f64>>,
     pub switches: BTreeMap<Arc<str>, bool>,

@@ -12,8 +12,7 @@ pub struct Durations(SmallVec<[(u16, u32); 4]>);
 impl Durations {
     /// The time within which `share` of the calls ended: the median for 0.5.
     pub fn percentile(&self, share: f64) -> Option<u64> {
-        let calls: u64 = self.0.iter().map(|&(_, calls)| u64::from(calls)).sum();
-        let (wanted, mut seen) = ((calls as f64 * share).ceil() as u64, 0);
+        let (wanted, mut seen) = ((self.calls() as f64 * share).ceil() as u64, 0);
         let reaches = |&&(_, calls): &&(u16, u32)| {
             seen += u64::from(calls);
             seen >= wanted
@@ -21,7 +20,11 @@ impl Durations {
         self.0.iter().find(reaches).map(|&(bucket, _)| middle(bucket))
     }
 
-    pub(super) fn count(&mut self, duration_ns: u64) {
+    pub(crate) fn calls(&self) -> u64 {
+        self.0.iter().map(|&(_, calls)| u64::from(calls)).sum()
+    }
+
+    pub(crate) fn count(&mut self, duration_ns: u64) {
         self.raise(bucket(duration_ns), 1);
     }
 

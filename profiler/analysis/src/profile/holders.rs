@@ -8,12 +8,13 @@ use crate::resolve::{Context, PeakLevel, ResolvedOp};
 /// The memory of ops past this many is tied to no site.
 const MAX_OPS: usize = 1 << 20;
 
+#[derive(Clone)]
 struct Holding {
     row: usize,
     bytes: u64,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Holders {
     by_op: HashMap<OpId, Holding>,
     /// For each row of the table.

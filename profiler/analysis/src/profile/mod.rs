@@ -2,6 +2,7 @@
 //!
 //! One table counts every op. The report's totals, the screens, `diff` and `check` all sum its rows.
 
+mod by_activity;
 pub(crate) mod by_op;
 mod durations;
 mod holders;
@@ -11,9 +12,10 @@ mod settings;
 pub(crate) mod spans;
 mod table;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use dltop_trace::{OpFlags, Phase};
+use dltop_trace::{ActivityId, OpFlags, Phase};
 
 pub use durations::Durations;
 pub(crate) use profiler::Profiler;
@@ -54,6 +56,7 @@ pub struct Profile {
     pub loads: Vec<LoadCost>,
     /// The steps under each setting of a runtime's optimisations, the latest last.
     pub settings: Vec<Setting>,
+    by_activity: BTreeMap<ActivityId, by_activity::ActivityCosts>,
 }
 
 impl Profile {
@@ -172,6 +175,13 @@ impl Cost {
         self.calls += 1;
         self.self_ns = self.self_ns.saturating_add(self_ns);
         self.total_ns = self.total_ns.saturating_add(total_ns);
+    }
+
+    /// Takes back a call, but not its self time.
+    fn uncount_call(&mut self, total_ns: u64) {
+        self.calls = self.calls.saturating_sub(1);
+        self.total_ns = self.total_ns.saturating_sub(total_ns);
+        self.durations.uncount(total_ns);
     }
 
     fn count_op(&mut self, op: &ResolvedOp) {

@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, VecDeque};
 use std::mem;
 use std::sync::Arc;
 
-use dltop_trace::{Kernel, Load, LoadCause, NameId, OpId};
+use dltop_trace::{ActivityId, Kernel, Load, LoadCause, NameId, OpId};
 use foldhash::HashMap;
 
+use super::by_activity::ByActivity;
 use super::holders::Holders;
 use super::redundant::{Redundant, RepeatCounts};
 use super::table::{RowKey, Table};
@@ -25,11 +26,11 @@ const MAX_RECENT_OPS: usize = 1 << 18;
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Rows {
     pub site: usize,
-    shape: usize,
+    pub shape: usize,
 }
 
 /// All but the table is kept only at [`Granularity::Full`].
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Profiler {
     granularity: Granularity,
     table: Table,
@@ -37,6 +38,7 @@ pub(crate) struct Profiler {
     recent: VecDeque<(OpId, Rows)>,
     redundant: Redundant,
     holders: Holders,
+    by_activity: ByActivity,
     loads: HashMap<NameId, LoadCost>,
     settings: Vec<Setting>,
     first_step_ns: Option<u64>,
@@ -67,12 +69,14 @@ impl Profiler {
                 self.table.count_inner(op.name, op.self_ns, op.duration_ns);
                 if is_full {
                     self.redundant.note_nested(op);
+                    self.by_activity.count_nested(op);
                 }
             }
             Event::OuterOp(op) => self.table.count_inner(op.name, op.self_ns, op.duration_ns),
             Event::StepsWithdrawn => {
                 self.table.restart_measuring(Part::OutsideSteps);
                 self.redundant.withdraw_steps();
+                self.by_activity.withdraw_steps();
                 self.first_step_ns = None;
                 self.peak_step = None;
             }
@@ -100,7 +104,16 @@ impl Profiler {
     }
 
     /// Ends a step with this index, or what lay between two.
-    pub fn close_interval(&mut self, part: Part, index: u64, context: &Context) {
+    pub fn close_interval(
+        &mut self,
+        part: Part,
+        activity: Option<ActivityId>,
+        index: u64,
+        context: &Context,
+    ) {
+        if self.granularity == Granularity::Full {
+            self.by_activity.close_interval(activity);
+        }
         self.table.close_interval(part);
         if mem::replace(&mut self.peaks_before, context.peaks) != context.peaks {
             self.peak_step = (part != Part::OutsideSteps).then_some(index);
@@ -170,6 +183,7 @@ impl Profiler {
             first_step_ns: self.first_step_ns,
             loads,
             settings: self.settings.clone(),
+            by_activity: self.by_activity.list(definitions),
             ..profile
         }
     }
@@ -178,6 +192,7 @@ impl Profiler {
         let shape = self.table.count_shape(op, &context.definitions);
         self.holders.add(op, site, context);
         self.redundant.note_op(op);
+        self.by_activity.count_op(op, Rows { site, shape });
         if self.recent.len() == MAX_RECENT_OPS {
             self.recent.pop_front();
         }

@@ -12,7 +12,7 @@ const MAX_ROWS: usize = 1 << 16;
 const MAX_INSIDE: usize = 256;
 
 /// The repeats of one row, in each part of the run.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct RepeatCounts {
     within_a_step: [u64; 3],
     across_steps: [u64; 3],
@@ -41,7 +41,7 @@ impl RepeatCounts {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Redundant {
     pub by_rows: HashMap<Rows, RepeatCounts>,
     /// For the ops inside those, by the site's row and their own name.

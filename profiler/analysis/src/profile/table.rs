@@ -28,6 +28,7 @@ pub(super) struct RowKey {
     pub phase: Phase,
 }
 
+#[derive(Clone)]
 pub(super) struct Row {
     pub key: RowKey,
     /// The position of its innermost frame in `Table::calls`.
@@ -48,7 +49,7 @@ impl Row {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Table {
     granularity: Granularity,
     pub rows: Vec<Row>,
@@ -128,9 +129,7 @@ impl Table {
     /// The inner op that ended last has proved to be part of its parent's call. Its self time stays.
     pub fn uncount_namesake(&mut self, name: NameId, duration_ns: u64) {
         if let Some(cost) = self.inner.get_mut(&name) {
-            cost.calls = cost.calls.saturating_sub(1);
-            cost.total_ns = cost.total_ns.saturating_sub(duration_ns);
-            cost.durations.uncount(duration_ns);
+            cost.uncount_call(duration_ns);
             self.namesakes += 1;
         }
     }

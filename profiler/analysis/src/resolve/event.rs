@@ -1,9 +1,9 @@
 //! What a [`Resolver`](super::Resolver) makes of records.
 
 use dltop_trace::{
-    Alloc, Author, DeviceWait, End, Escape, FirstUse, Free, Gauges, InnerOp, Kernel, Load,
-    LoopEntry, Mark, Metric, Name, NameId, OuterOp, Range, Skipped, StackId, Switch, ThreadId,
-    Timestamp,
+    ActivityId, Alloc, Author, DeviceWait, End, Escape, FirstUse, Free, Gauges, InnerOp, Kernel,
+    Load, LoopEntry, Mark, Metric, Name, NameId, OuterOp, Range, StackId, StepCause, StepDoubts,
+    Switch, ThreadId, Timestamp,
 };
 
 use super::call_tree::Children;
@@ -34,8 +34,17 @@ pub enum Event<'a> {
     StepAbandoned,
     /// The steps that have ended were only set-up. A step that is under way becomes step 0.
     StepsWithdrawn,
-    /// A sampled recording left ops out. It follows a `Gap`, and gives only steps that count.
-    Skipped(SkippedSteps),
+    /// The steps from each of these indices on may yet be joined, and no others.
+    StepsInDoubt(&'a StepDoubts),
+    /// The steps from this index on, and the ops between them, were parts of the interval under way.
+    /// If that is a step, it has this index now.
+    StepsJoined(u64),
+    /// Steps have ended that have no ops of their own in the trace.
+    StepsCounted(&'a UncapturedSteps),
+    /// A sampled recording stops or resumes capturing ops at this time. It follows a `Gap`.
+    Sampled(Timestamp),
+    /// A test begins, or with `None` the one under way ends. No step is under way.
+    Test(Option<NameId>),
 
     /// A top-level op ends.
     Op(&'a ResolvedOp),
@@ -74,7 +83,7 @@ pub enum Event<'a> {
     Author(&'a Author),
 }
 
-/// A step that counts, unless it is withdrawn later.
+/// A step that counts, unless it is withdrawn or joined later.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct FinishedStep {
@@ -84,25 +93,43 @@ pub struct FinishedStep {
     pub start: Timestamp,
     /// When it ended.
     pub end: Timestamp,
-    /// The time between those, less the recorder's own.
+    /// How long it took. Where steps overlap, that is more than the time between those two.
+    pub(crate) wall_ns: u64,
+    /// The same, less the recorder's own time.
     pub duration_ns: u64,
-    /// A stack inside the loop of which it is a pass.
-    pub(crate) stack: Option<StackId>,
-    /// Whether the program stood at that stack as the step ended.
+    /// What it was a step of.
+    pub source: StepSource,
+    /// Whether the program stood at the source's stack as the step ended.
     pub(crate) ended_at_stack: bool,
+}
+
+/// What some steps were steps of.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct StepSource {
+    /// Their activity.
+    pub activity: ActivityId,
+    pub(crate) cause: StepCause,
+    /// A stack inside the loop of which they are passes, or in the function of which they are calls.
+    pub(crate) stack: Option<StackId>,
     /// That loop, after those around it.
     pub(crate) loops: Vec<Level>,
 }
 
-/// A part of a run that was timed and not recorded.
-#[derive(Clone, Copy, Debug)]
+/// Steps that were counted and not recorded.
+#[derive(Debug)]
 #[non_exhaustive]
-pub struct SkippedSteps {
-    /// Its steps and their time. `None` if it came before any work that this viewer recorded: a
-    /// viewer that joins between another's windows has missed nothing of its own.
-    pub counted: Option<Skipped>,
-    /// When it ended.
+pub struct UncapturedSteps {
+    /// The index of the first, if anything has said that.
+    pub index: Option<u64>,
+    /// How many.
+    pub steps: u64,
+    /// How long they took together, if that was measured.
+    pub duration_ns: Option<u64>,
+    /// When they were counted.
     pub time: Timestamp,
+    /// What they were steps of.
+    pub source: StepSource,
 }
 
 /// An op that ran inside another.

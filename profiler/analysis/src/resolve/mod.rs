@@ -15,7 +15,9 @@ mod steps;
 
 use dltop_trace::{Capabilities, MarkKind, Op, Phase, Process, Record, Role, ThreadId};
 
-pub use event::{Event, FinishedStep, MemoryChange, MemoryEvent, NestedOp, SkippedSteps};
+pub use event::{
+    Event, FinishedStep, MemoryChange, MemoryEvent, NestedOp, StepSource, UncapturedSteps,
+};
 pub(crate) use memory::PeakLevel;
 pub use memory::{Allocated, BlockOwner, OpMemory, Workspace};
 pub use op::{Operand, ResolvedOp, SiteKey};
@@ -28,6 +30,10 @@ use pending::Pending;
 use scopes::Scopes;
 use steps::Steps;
 
+/// How many indices of [`Event::StepsInDoubt`] a reader follows. The probe lists no more, and a
+/// damaged trace must not multiply the work.
+pub const MAX_DOUBTS: usize = 4;
+
 /// The state of idle threads is dropped after every so many ops, as well as after each step.
 const THREAD_SWEEP_OPS: u64 = 1 << 17;
 
@@ -38,7 +44,7 @@ pub struct Context {
     pub process: Process,
     /// The names, stacks and tensor types that its events refer to.
     pub definitions: Definitions,
-    /// The index of the step under way. That step may yet be abandoned or withdrawn.
+    /// The index of the step under way. That step may yet be abandoned, withdrawn or joined.
     pub step: Option<u64>,
     /// The bytes in live tensors.
     pub live_bytes: u64,
@@ -110,7 +116,14 @@ impl Resolver {
             }
             Record::Skipped(skipped) => {
                 self.gap(sink);
-                Event::Skipped(self.steps.count_skipped(*skipped))
+                return self.steps.skip(*skipped, &self.context, sink);
+            }
+            Record::CountedSteps(counted) => return self.steps.count(counted, context, sink),
+            Record::StepDoubts(doubts) => Event::StepsInDoubt(doubts),
+            Record::StepRevision(revision) => return self.steps.revise(*revision, context, sink),
+            Record::Test(test) => {
+                self.steps.abandon(context, sink);
+                Event::Test(test.name)
             }
             Record::End(end) => {
                 self.gap(sink);

@@ -4,16 +4,18 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use dltop_frameworks::Framework;
-use dltop_trace::{Capabilities, StackId};
+use dltop_trace::{ActivityId, Capabilities, StackId};
 use foldhash::HashSet;
 
-use super::tally::{Cause, Cost, Line, SiteWaste};
+use super::tally::{ByActivity, Cause, Cost, Line, SiteWaste};
 use crate::definitions::Definitions;
 use crate::finding::Details;
 use crate::graph::{SiteKey, StepInterval};
 use crate::nesting::Level;
 use crate::timeline::Part;
 use crate::{Evidence, Finding, OpSpan, Period, Place, Rule, Site, StepLoop};
+
+pub(crate) const TOO_FEW_STEPS: &str = "the run has too few steps";
 
 /// What a process's findings are measured against.
 pub(crate) struct Scale {
@@ -22,8 +24,8 @@ pub(crate) struct Scale {
     /// The part of the run that is measured.
     pub part: Part,
     pub period: Period,
-    /// The measured steps of each step loop.
-    pub step_loops: Vec<StepLoop>,
+    /// The measured steps of each activity, and under `None` those of all.
+    pub steps: BTreeMap<Option<ActivityId>, StepLoop>,
     /// The time of all those steps, with what the cache absorbed.
     pub duration_ns: u64,
     /// The peak memory of the process's tensors.
@@ -33,8 +35,8 @@ pub(crate) struct Scale {
 /// The intervals that one detector has checked.
 #[derive(Clone, Default)]
 pub(crate) struct Basis {
-    /// Their number, in each step loop.
-    steps: Vec<u64>,
+    /// Their number, in each activity.
+    steps: BTreeMap<Option<ActivityId>, u64>,
     duration_ns: u64,
     pub allocated_bytes: u64,
     pub peak_bytes: u64,
@@ -42,8 +44,7 @@ pub(crate) struct Basis {
 
 impl Basis {
     pub fn add(&mut self, interval: &StepInterval) {
-        self.steps.resize(self.steps.len().max(interval.step_loop + 1), 0);
-        let steps = &mut self.steps[interval.step_loop];
+        let steps = self.steps.entry(interval.activity).or_default();
         // All that lies outside steps counts as one step.
         *steps = if interval.is_step() { *steps + 1 } else { 1 };
         let figures = &interval.figures;
@@ -52,9 +53,9 @@ impl Basis {
         self.peak_bytes = self.peak_bytes.max(interval.peak_bytes);
     }
 
-    /// The checked steps of one step loop, or 1 if there are none.
-    pub fn steps(&self, step_loop: usize) -> u64 {
-        self.steps.get(step_loop).copied().unwrap_or(1).max(1)
+    /// The checked steps of one activity, or 1 if there are none.
+    pub fn steps(&self, activity: Option<ActivityId>) -> u64 {
+        self.steps.get(&activity).copied().unwrap_or(1).max(1)
     }
 }
 
@@ -92,10 +93,10 @@ impl<'a> FindingBuilder<'a> {
         self.basis = basis.clone();
     }
 
-    /// Notes that a rule can find nothing, if it has checked fewer steps than this in every loop.
+    /// Notes that a rule can find nothing, if it has checked fewer steps than this in every activity.
     pub(super) fn require_steps(&mut self, rule: Rule, steps: u64) {
-        if self.basis.steps.iter().all(|&checked| checked < steps) {
-            self.unchecked.push((rule, "the run has too few steps"));
+        if self.basis.steps.values().all(|&checked| checked < steps) {
+            self.unchecked.push((rule, TOO_FEW_STEPS));
         }
     }
 
@@ -169,20 +170,24 @@ impl<'a> FindingBuilder<'a> {
         let definitions = self.definitions;
         let lines = by_line(sites, definitions);
         let &(first_site, first_waste) = lines.first()?.sites.first()?;
-        let mut cost = Cost::default();
-        lines.iter().for_each(|line| cost.add(line.cost));
+        let mut whole = Cost::default();
+        lines.iter().for_each(|line| whole.add(line.cost));
+        let wastes = lines.iter().flat_map(|line| &line.sites);
+        let costs = ByActivity::from_iter(wastes.map(|(_, waste)| (waste.activity, waste.cost)));
+        let (activity, cost) = costs.worst(|activity| self.basis.steps(activity));
 
-        let steps = self.basis.steps(cause.step_loop) as f64;
+        let steps = self.basis.steps(activity) as f64;
         let keys = || lines.iter().flat_map(|line| &line.sites).map(|&(site, _)| site);
-        let sites = lines.iter().filter_map(|line| self.site(line, steps)).collect();
+        let sites = lines.iter().filter_map(|line| self.site(line, activity)).collect();
         let stack = definitions.own_places(first_site.stack);
-        let unoptimised_ns = self.basis.duration_ns.saturating_add(cost.absorbed_ns).max(1);
+        let unoptimised_ns = self.basis.duration_ns.saturating_add(whole.absorbed_ns).max(1);
         let mut finding = Finding {
             user_sites: definitions.user_places(keys().map(|site| site.stack)),
             scope: first_waste.scope.map(|scope| definitions.name(scope)),
-            step_loop: cause.step_loop,
+            activity,
+            activities: costs.activities(),
             period,
-            share: (cost.total_ns() as f64 / unoptimised_ns as f64).min(1.0),
+            share: (whole.total_ns() as f64 / unoptimised_ns as f64).min(1.0),
             paid_ns: cost.paid_ns as f64 / steps,
             absorbed_ns: cost.absorbed_ns as f64 / steps,
             includes_backward: cost.includes_backward,
@@ -202,9 +207,14 @@ impl<'a> FindingBuilder<'a> {
         Some(finding)
     }
 
-    fn site(&self, line: &LineWaste<'_>, steps: f64) -> Option<Site> {
-        let (costliest, _) = line.sites[0];
-        let same_op = line.sites.iter().filter(|(site, _)| site.op == costliest.op);
+    fn site(&self, line: &LineWaste<'_>, worst: Option<ActivityId>) -> Option<Site> {
+        let in_worst = line.sites.iter().find(|(_, waste)| waste.activity == worst);
+        let &(costliest, SiteWaste { activity, .. }) = in_worst.unwrap_or(&line.sites[0]);
+        let steps = self.basis.steps(*activity) as f64;
+        let same_op = line
+            .sites
+            .iter()
+            .filter(|(site, it)| site.op == costliest.op && it.activity == *activity);
         let calls = same_op.map(|(_, waste)| waste.cost.ops as f64).sum::<f64>() / steps;
         let max_ops = line.sites.iter().map(|(_, waste)| waste.max_ops);
         Some(Site {

@@ -17,7 +17,7 @@ use crate::{Finding, ProcessSummary};
 /// | Several processes | [`share`](Self::share) and [`check_run`](Self::check_run) |
 ///
 /// It keeps what it needs of earlier steps in its own fields, whose size must be bounded.
-pub(crate) trait Detector: Default + Send {
+pub(crate) trait Detector: Clone + Default + Send {
     /// The rules that it registers.
     const RULES: &[Rule];
 

@@ -12,7 +12,7 @@ use crate::finding::Details;
 use crate::graph::{Graph, Operand};
 use crate::{Advice, Finding, Remedy, text};
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct FrozenCasts {
     /// The size of each weight that was cast in the last step.
     last_step: HashMap<ValueId, u64>,
@@ -64,7 +64,7 @@ impl Detector for FrozenCasts {
 
     fn findings(&self, builder: &mut FindingBuilder<'_>) -> Vec<Finding> {
         let repeated = self.cause.steps.count;
-        let checked_steps = builder.basis.steps(self.cause.step_loop);
+        let checked_steps = builder.basis.steps(self.cause.activity);
         if repeated < MIN_COMPARABLE_STEPS || repeated + 1 < checked_steps {
             return Vec::new();
         }

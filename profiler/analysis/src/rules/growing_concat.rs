@@ -42,6 +42,7 @@ const BUFFER_SAVES: f64 = 0.4;
 const MIN_BUFFER_BYTES: u64 = 1 << 20;
 
 /// A result that the next concatenation may extend.
+#[derive(Clone)]
 struct Link {
     line: Line,
     scope: Option<NameId>,
@@ -75,7 +76,7 @@ impl State {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct GrowingConcats {
     links: HashMap<OpId, Link>,
     causes: BTreeMap<Line, Cause<State>>,
@@ -175,7 +176,7 @@ fn finding(cause: &Cause<State>, builder: &mut FindingBuilder<'_>) -> Option<Fin
     })
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 struct Growth {
     /// How many in a row were given the whole of the last result.
     concatenations: u64,

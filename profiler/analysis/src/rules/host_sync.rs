@@ -34,7 +34,7 @@ const PAGE: Page = Page {
 
 const MIN_READS: usize = 6;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct State {
     the_loop: Option<Level>,
     is_on_host: bool,
@@ -51,7 +51,7 @@ struct Sources {
     data: bool,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct HostSyncs {
     causes: BTreeMap<Line, Cause<State>>,
     has_a_device: bool,

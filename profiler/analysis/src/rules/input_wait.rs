@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use dltop_trace::{Capabilities, NameId};
+use dltop_trace::{ActivityId, Capabilities, NameId};
 use serde::Serialize;
 
 use super::tally::{self, Cause, Cost, Longest};
@@ -38,16 +38,16 @@ const MIN_WAIT_NS: u64 = 2_000_000;
 const MIN_SHARE: f64 = 0.1;
 const MIN_STEPS: u64 = 3;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct State {
     long_waits: u64,
     longest: Longest,
     has_workers: Option<bool>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct InputWaits {
-    by_loop: BTreeMap<usize, Cause<State>>,
+    by_loop: BTreeMap<Option<ActivityId>, Cause<State>>,
 }
 
 impl Detector for InputWaits {
@@ -65,7 +65,7 @@ impl Detector for InputWaits {
             return;
         }
         let Some(stack) = wait.stack.or(interval.stack) else { return };
-        let Some(cause) = tally::entry(&mut self.by_loop, interval.step_loop) else { return };
+        let Some(cause) = tally::entry(&mut self.by_loop, interval.activity) else { return };
         let site = SiteKey { stack, op: NameId::default() };
         cause.charge_at(graph, site, Cost::paid(wait.duration_ns, 0));
         let long_ns = MIN_WAIT_NS.max(tally::fraction_of(interval.figures.duration_ns, MIN_SHARE));
@@ -112,7 +112,7 @@ impl Detector for InputWaits {
 
 fn finding(cause: &Cause<State>, builder: &FindingBuilder<'_>) -> Option<Finding> {
     let State { long_waits, longest, has_workers } = cause.state;
-    let checked_steps = builder.basis.steps(cause.step_loop);
+    let checked_steps = builder.basis.steps(cause.activity);
     if long_waits < MIN_STEPS || long_waits * 3 < checked_steps {
         return None;
     }

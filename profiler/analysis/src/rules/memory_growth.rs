@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use dltop_frameworks::{Idioms, ops};
-use dltop_trace::{Capabilities, OpId, Phase, StackId};
+use dltop_trace::{ActivityId, Capabilities, OpId, Phase, StackId};
 use foldhash::{HashMap, HashSet};
 use serde::Serialize;
 
@@ -44,7 +44,7 @@ const MIN_PLAIN_BYTES: u64 = 128 << 10;
 const MAX_KEPT: usize = 1 << 16;
 
 /// The growth in one step loop, since it last levelled off.
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Growth {
     cause: Cause<()>,
     /// The steps since it began.
@@ -77,17 +77,18 @@ impl Growth {
 }
 
 /// A result that has outlived its step and the next.
+#[derive(Clone)]
 struct Kept {
-    step_loop: usize,
+    activity: Option<ActivityId>,
     graph: u64,
     bytes: u64,
     needs_gradient: bool,
     is_used: bool,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct MemoryGrowth {
-    by_loop: BTreeMap<usize, Growth>,
+    by_loop: BTreeMap<Option<ActivityId>, Growth>,
     kept: HashMap<OpId, Kept>,
     /// How much of `kept` has been freed since the last step that was checked.
     released_bytes: u64,
@@ -109,9 +110,9 @@ impl Detector for MemoryGrowth {
 
     fn check(&mut self, graph: &Graph, _: &Definitions) {
         self.observe(graph);
-        let step_loop = graph.interval.step_loop;
+        let activity = graph.interval.activity;
         let released = std::mem::take(&mut self.released_bytes);
-        let Some(growth) = tally::entry(&mut self.by_loop, step_loop) else { return };
+        let Some(growth) = tally::entry(&mut self.by_loop, activity) else { return };
         let left = graph.nodes.iter().filter(|node| node.held_bytes > 0);
         let added = left.clone().fold(0, |sum, node| node.held_bytes.saturating_add(sum));
         growth.steps += u64::from(growth.steps > 0 || added > 0);
@@ -150,7 +151,7 @@ impl Detector for MemoryGrowth {
             }
             if self.kept.len() < MAX_KEPT {
                 let needs_gradient = node.needs_gradient();
-                let kept = Kept { step_loop, graph: graph.number, bytes, needs_gradient, is_used };
+                let kept = Kept { activity, graph: graph.number, bytes, needs_gradient, is_used };
                 self.kept.insert(node.id, kept);
             }
         }
@@ -217,7 +218,7 @@ impl MemoryGrowth {
             return;
         }
         kept.is_used = true;
-        if let Some(growth) = self.by_loop.get_mut(&kept.step_loop) {
+        if let Some(growth) = self.by_loop.get_mut(&kept.activity) {
             growth.used_bytes = growth.used_bytes.saturating_add(kept.bytes);
         }
     }

@@ -38,7 +38,7 @@ struct Rebuilds {
     was_evicted: bool,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct PlanRebuilds {
     causes: BTreeMap<Line, Cause<Rebuilds>>,
 }

@@ -8,7 +8,7 @@ use crate::graph::Graph;
 use crate::timeline::Part;
 
 /// The instances of one detector in one process, each with the steps that it has checked.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Instances<D>([(D, Basis); 3]);
 
 impl<D: Detector> Instances<D> {
@@ -75,7 +75,7 @@ macro_rules! registry {
         const RULES: &[&[Rule]] = &[$($module::$detector::RULES,)*];
 
         /// Every detector of one process. Each method calls its namesake in [`Detector`].
-        #[derive(Default)]
+        #[derive(Clone, Default)]
         pub(crate) struct Detectors {
             $($module: registry::Instances<$module::$detector>,)*
         }

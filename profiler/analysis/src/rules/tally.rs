@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use dltop_trace::{NameId, Phase, StackId};
+use dltop_trace::{ActivityId, NameId, Phase, StackId};
 
 use crate::definitions::Definitions;
 use crate::graph::{Graph, Node, SiteKey};
@@ -41,6 +41,33 @@ impl Cost {
 
     pub fn total_ns(&self) -> u64 {
         self.paid_ns.saturating_add(self.absorbed_ns)
+    }
+}
+
+/// A cost, by the activity in which it arose.
+#[derive(Default)]
+pub(crate) struct ByActivity(pub BTreeMap<Option<ActivityId>, Cost>);
+
+impl FromIterator<(Option<ActivityId>, Cost)> for ByActivity {
+    fn from_iter<T: IntoIterator<Item = (Option<ActivityId>, Cost)>>(costs: T) -> Self {
+        let mut all = Self::default();
+        costs.into_iter().for_each(|(activity, cost)| all.0.entry(activity).or_default().add(cost));
+        all
+    }
+}
+
+impl ByActivity {
+    /// The activity with most wasted ops for each of its `steps`, and the cost there.
+    pub fn worst(&self, steps: impl Fn(Option<ActivityId>) -> u64) -> (Option<ActivityId>, Cost) {
+        let rate = |&(activity, cost): &(Option<ActivityId>, Cost)| {
+            cost.ops as f64 / steps(activity) as f64
+        };
+        let all = self.0.iter().rev().map(|(&activity, &cost)| (activity, cost));
+        all.max_by(|a, b| rate(a).total_cmp(&rate(b))).unwrap_or_default()
+    }
+
+    pub fn activities(&self) -> Vec<ActivityId> {
+        self.0.keys().copied().flatten().collect()
     }
 }
 
@@ -114,6 +141,8 @@ pub(crate) struct SiteWaste {
     pub cost: Cost,
     pub scope: Option<NameId>,
     pub is_in_input: bool,
+    /// The activity that it last ran in. Its stack seldom lets it run in another.
+    pub activity: Option<ActivityId>,
     /// The maximum of its wasted ops in one interval.
     pub max_ops: u64,
     intervals: IntervalCount,
@@ -125,7 +154,7 @@ pub(crate) struct SiteWaste {
 pub(crate) struct Cause<State> {
     pub sites: BTreeMap<SiteKey, SiteWaste>,
     pub steps: IntervalCount,
-    pub step_loop: usize,
+    pub activity: Option<ActivityId>,
     pub state: State,
 }
 
@@ -136,12 +165,13 @@ impl<State> Cause<State> {
             let waste = self.sites.entry(site).or_default();
             waste.scope = more.scope;
             waste.is_in_input = more.is_in_input;
+            waste.activity = more.activity;
             waste.cost.add(more.cost);
             waste.max_ops = waste.max_ops.saturating_add(more.max_ops);
         }
         if other.steps.count > self.steps.count {
             self.steps = other.steps;
-            self.step_loop = other.step_loop;
+            self.activity = other.activity;
         }
     }
 
@@ -160,8 +190,9 @@ impl<State> Cause<State> {
         cost: Cost,
     ) -> Option<&mut SiteWaste> {
         self.steps.note(graph.number);
-        self.step_loop = graph.interval.step_loop;
+        self.activity = graph.interval.activity;
         let waste = entry(&mut self.sites, site)?;
+        waste.activity = graph.interval.activity;
         if waste.intervals.note(graph.number) {
             waste.ops_in_latest_interval = 0;
         }

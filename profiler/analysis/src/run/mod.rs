@@ -1,6 +1,7 @@
 //! The analysis of a whole run, over all its processes.
 
 mod findings;
+mod shares;
 mod streams;
 
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use dltop_trace::{Outcome, Record, SessionEnd, StreamId};
 
 use crate::profile::{Granularity, by_op, spans};
 use crate::resolve::{Context, Event, RunEvent};
-use crate::{Needs, ProcessSummary, Summary, device, ranks, rules, text};
+use crate::{Needs, Summary, device, ranks, rules, text};
 use streams::{Streams, Unended};
 
 const MAX_BLIND_SPOTS: usize = 64;
@@ -26,7 +27,7 @@ const LATE_START: &str = "The start of the run is not in the trace: what happene
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Options {
-    /// The first steps of each process, which figures per step leave out. 1 by default.
+    /// The first steps of each activity, which figures per step leave out. 1 by default.
     pub warm_up_steps: u64,
     /// How much of [`ProcessSummary::profile`] to keep. None of it by default.
     pub profile: Granularity,
@@ -184,7 +185,7 @@ impl Analysis {
         summary.kernels = device::merge_kernels(devices().flat_map(|device| &device.kernels));
         summary.device_waits = device::merge_waits(devices().flat_map(|device| &device.waits));
         summary.slowest_rank = ranks::slowest(&summary.processes);
-        summary.processes.iter_mut().for_each(ProcessSummary::spread_waste);
+        summary.processes.iter_mut().for_each(shares::settle);
         summary.findings = findings::merge(&summary.processes);
         summary
     }

@@ -6,7 +6,7 @@ use dltop_trace::{Process, Record, Role, StreamId};
 use foldhash::HashMap;
 
 use super::Observer;
-use crate::process::{Digest, ProcessAnalysis};
+use crate::process::{Digest, ProcessAnalysis, Readings};
 use crate::resolve::{Context, Event, Resolver, Sink};
 use crate::{Options, rules};
 
@@ -22,7 +22,7 @@ const FOLDED: &str = "Of the workers that have ended, only the first 64 and the 
 pub(super) struct Open {
     id: StreamId,
     resolver: Resolver,
-    analysis: ProcessAnalysis,
+    analysis: Readings,
     /// How many processes had begun when its last record came.
     last_active: usize,
 }
@@ -51,11 +51,11 @@ impl Open {
     }
 
     fn digest(&self) -> Digest {
-        self.analysis.digest(self.resolver.context())
+        self.analysis.main.digest(self.resolver.context())
     }
 }
 
-fn sink(id: StreamId, analysis: &mut ProcessAnalysis, observer: &mut impl Observer) -> impl Sink {
+fn sink(id: StreamId, analysis: &mut Readings, observer: &mut impl Observer) -> impl Sink {
     move |event: Event<'_>, context: &Context| {
         observer(id, &event, context);
         analysis.feed(event, context);
@@ -97,7 +97,12 @@ impl Streams {
         if !self.holds(id) {
             self.begun += 1;
             let analysis = ProcessAnalysis::new(id, options);
-            let open = Open { id, resolver: Resolver::default(), analysis, last_active: 0 };
+            let open = Open {
+                id,
+                resolver: Resolver::default(),
+                analysis: Readings::new(analysis),
+                last_active: 0,
+            };
             self.open.insert(id, Box::new(open));
         }
         self.get(id)
@@ -143,10 +148,10 @@ impl Streams {
         let some_ended = self.ended.iter().any(|digest| digest.process.steps > 0);
         let kind = |open: &Open| match open.process().role {
             Role::Worker => Unended::LoaderWorker,
-            Role::Main if !open.analysis.has_steps() && some_ended => Unended::Helper,
+            Role::Main if !open.analysis.main.has_steps() && some_ended => Unended::Helper,
             _ => Unended::Other,
         };
-        let open = self.open.values().filter(|open| !open.analysis.is_between_tasks());
+        let open = self.open.values().filter(|open| !open.analysis.main.is_between_tasks());
         let missed = open.map(|open| (open.process().pid, kind(open))).collect();
         while let Some(&id) = self.open.keys().next() {
             self.close(id);

@@ -3,7 +3,7 @@
 use std::mem;
 use std::ops::Range;
 
-use dltop_analysis::resolve::{Context, Event};
+use dltop_analysis::resolve::{Context, Event, MAX_DOUBTS, ResolvedOp};
 use dltop_trace::Timestamp;
 
 use super::{Position, StoredInterval};
@@ -12,12 +12,23 @@ use super::{Position, StoredInterval};
 const MAX_OPS: u64 = 1 << 18;
 
 pub(super) enum IndexChange {
-    /// Adds an interval, or replaces the last one if that has its number.
+    /// Adds an interval, in place of those from its number on.
     Put(StoredInterval),
     /// The intervals with these numbers prove to be in this step, or in none.
     Relabel(Range<usize>, Option<u64>),
     /// The record before this position withdrew the earlier steps.
     Withdrawal(Position),
+}
+
+/// Where a step began that later ones may yet be joined with.
+struct Doubt {
+    from: u64,
+    /// Its first interval, with the ops of all since, and when the first of those started.
+    joined: StoredInterval,
+    first_op_start: Timestamp,
+    step_start: usize,
+    /// Whether one interval can hold all that has come since.
+    is_whole: bool,
 }
 
 pub(super) struct StreamCursor {
@@ -28,6 +39,7 @@ pub(super) struct StreamCursor {
     step_start: usize,
     /// No interval with a lower number is in a step.
     steps_start: usize,
+    doubts: Vec<Doubt>,
     changes: Vec<IndexChange>,
     has_ended: bool,
 }
@@ -39,6 +51,7 @@ impl StreamCursor {
             first_op_start: Timestamp::default(),
             step_start: 0,
             steps_start: 0,
+            doubts: Vec::new(),
             changes: Vec::new(),
             has_ended: false,
         }
@@ -53,13 +66,10 @@ impl StreamCursor {
     pub fn follow(&mut self, event: &Event, context: &Context, here: Position) {
         match event {
             Event::Op(op) => {
-                if self.open.ops == 0 {
-                    self.first_op_start = op.start;
-                    self.open.first_op = op.id;
+                add_op(&mut self.open, &mut self.first_op_start, op);
+                for doubt in &mut self.doubts {
+                    add_op(&mut doubt.joined, &mut doubt.first_op_start, op);
                 }
-                self.open.ops += 1;
-                self.open.duration_ns =
-                    op.start.ns_since(self.first_op_start).saturating_add(op.duration_ns);
                 if self.open.ops == MAX_OPS {
                     self.close(here, true, context);
                 }
@@ -79,7 +89,12 @@ impl StreamCursor {
                 self.changes.push(IndexChange::Withdrawal(here));
                 self.relabel_step(context.step);
             }
-            Event::Gap => self.close(here, false, context),
+            Event::StepsInDoubt(doubts) => self.doubt(&doubts.from),
+            Event::StepsJoined(from) => self.join(*from, context),
+            Event::Gap => {
+                self.doubts.iter_mut().for_each(|doubt| doubt.is_whole = false);
+                self.close(here, false, context);
+            }
             Event::Ended(_) => self.has_ended = true,
             _ => {}
         }
@@ -91,6 +106,33 @@ impl StreamCursor {
             self.changes.push(IndexChange::Put(self.open));
         }
         mem::take(&mut self.changes)
+    }
+
+    fn doubt(&mut self, indices: &[u64]) {
+        self.doubts.retain(|doubt| indices.contains(&doubt.from));
+        for &from in indices.iter().take(MAX_DOUBTS) {
+            if self.doubts.iter().all(|doubt| doubt.from != from) {
+                let Self { open: joined, first_op_start, step_start, .. } = *self;
+                self.doubts.push(Doubt {
+                    from,
+                    joined,
+                    first_op_start,
+                    step_start,
+                    is_whole: true,
+                });
+            }
+        }
+    }
+
+    fn join(&mut self, from: u64, context: &Context) {
+        if let Some(doubt) = self.doubts.iter().find(|doubt| doubt.from == from) {
+            self.step_start = doubt.step_start;
+            if doubt.is_whole && doubt.joined.ops < MAX_OPS {
+                (self.open, self.first_op_start) = (doubt.joined, doubt.first_op_start);
+            }
+        }
+        self.doubts.retain(|doubt| doubt.from < from);
+        self.relabel_step(context.step);
     }
 
     fn relabel_step(&mut self, step: Option<u64>) {
@@ -123,4 +165,14 @@ impl StreamCursor {
         }
         self.open.step = context.step;
     }
+}
+
+#[inline]
+fn add_op(interval: &mut StoredInterval, first_op_start: &mut Timestamp, op: &ResolvedOp) {
+    if interval.ops == 0 {
+        *first_op_start = op.start;
+        interval.first_op = op.id;
+    }
+    interval.ops += 1;
+    interval.duration_ns = op.start.ns_since(*first_op_start).saturating_add(op.duration_ns);
 }

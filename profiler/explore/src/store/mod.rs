@@ -185,7 +185,7 @@ impl StreamIndex {
     fn apply(&mut self, change: IndexChange) {
         match change {
             IndexChange::Put(interval) => {
-                self.intervals.pop_back_if(|last| last.number == interval.number);
+                while self.intervals.pop_back_if(|last| last.number >= interval.number).is_some() {}
                 if self.intervals.len() == MAX_INTERVALS {
                     self.intervals.pop_front();
                     self.has_too_many_steps = true;

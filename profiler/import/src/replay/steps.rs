@@ -37,13 +37,7 @@ impl Steps {
         let Some(has_worked) = self.open.take() else { return };
         let cause = if has_worked { cause } else { StepCause::Abandoned };
         self.next_index += u64::from(cause != StepCause::Abandoned);
-        out.emit(StepEnd {
-            cause,
-            stack: None,
-            loop_line: None,
-            overhead_ns: 0,
-            time: out.time(time),
-        });
+        out.emit(StepEnd::new(cause, out.time(time)));
     }
 
     pub fn optimizer_stepped(&mut self, name: u32, time: u64, out: &mut RecordWriter<'_>) {

@@ -15,7 +15,7 @@ impl StepCounter {
 
     pub fn end(&mut self, writer: &mut Writer, cause: StepCause, time: Timestamp) {
         self.finished += 1;
-        writer.emit(StepEnd { cause, stack: None, loop_line: None, overhead_ns: 0, time });
+        writer.emit(StepEnd::new(cause, time));
     }
 
     /// Starts the count anew: the steps so far were set-up, or parts of a first step that is over.

@@ -294,7 +294,7 @@ impl Translator {
             let cause = if explicit { StepCause::Explicit } else { StepCause::Optimizer };
             let stack = Some(self.stacks.of(writer, &self.fields, true));
             let overhead_ns = self.overhead_ns;
-            writer.emit(StepEnd { cause, stack, loop_line: None, overhead_ns, time });
+            writer.emit(StepEnd { stack, overhead_ns, ..StepEnd::new(cause, time) });
         }
         self.calls.age();
         self.values.age();

@@ -4,10 +4,11 @@
 //! torch or Python, so a sink may encode it at once, or copy it and encode it on another thread.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use dltop_trace::{
-    Alloc, Escape, Free, Gauges, InnerOp, Kernel, Load, MarkKind, RangeKind, Skipped, StepBegin,
-    StepEnd, ThreadId, Timestamp,
+    Alloc, CountedSteps, Escape, Free, Gauges, InnerOp, Kernel, Load, MarkKind, RangeKind, Skipped,
+    StepBegin, StepDoubts, StepEnd, StepRevision, ThreadId, Timestamp,
 };
 
 use crate::op::{Name, TopLevelOp};
@@ -48,6 +49,10 @@ pub enum Event<'a> {
     },
     StepBegin(StepBegin),
     StepEnd(Option<&'static Stack>, StepEnd),
+    CountedSteps(Option<&'static Stack>, CountedSteps),
+    StepDoubts(StepDoubts),
+    StepRevision(StepRevision),
+    Test(Option<Arc<str>>, Timestamp),
     Skipped(Skipped),
     Escape(Escape),
     Alloc(Alloc),

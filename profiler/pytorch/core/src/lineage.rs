@@ -137,6 +137,7 @@ impl<W: WeakHandle> Lineage<W> {
                 argument.graph_place = Some(tracked.graph_place(sink, ids, tensor.address));
             }
             argument.number = None;
+            argument.is_weight = tracked.is_weight;
             argument.contents = tracked.contents;
             argument.digest = tracked.fresh_digest.take();
             argument.is_shared = is_shared && op.hasher.is_some();

@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::{mem, ptr};
 
 use dltop_trace::{
-    Identity, IdentityHasher, OpFlags, OpId, Phase, Scalar, TensorFlags, ThreadId, Timestamp,
-    ValueId,
+    ActivityId, Identity, IdentityHasher, OpFlags, OpId, Phase, Scalar, TensorFlags, ThreadId,
+    Timestamp, ValueId,
 };
 use smallvec::SmallVec;
 
 use crate::confirm::{Digest, InputDigest};
-use crate::schema::{Kind, Schema};
+use crate::schema::{Arithmetic, Kind, Schema};
 use crate::stack::{FrameFlags, Stack};
 use crate::tensor::{Device, TensorInfo, TensorMeta};
 
@@ -98,6 +98,16 @@ pub struct Contents {
     pub value: ValueId,
     pub(crate) value_output: u32,
     pub(crate) is_doubtful: bool,
+    pub(crate) origin: Origin,
+}
+
+/// What a value derives from, as far as the step finder cares.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Origin {
+    /// Whether it derives from a gradient, and from no update since.
+    pub is_from_gradient: bool,
+    /// The newest inference activity that it derives from.
+    pub inference: Option<ActivityId>,
 }
 
 /// A tensor argument, as it was before the op ran.
@@ -116,6 +126,8 @@ pub struct Argument {
     pub is_shared: bool,
     /// Whether this is the first op to find that its main memory is shared.
     pub is_newly_shared: bool,
+    /// Whether its storage has been a leaf of the autograd graph.
+    pub(crate) is_weight: bool,
     /// Its place in the autograd graph, if the op records a gradient for it.
     pub(crate) graph_place: Option<ValueId>,
     /// Its bytes, if it may only wrap a Python number.
@@ -184,6 +196,9 @@ pub struct TopLevelOp {
     pub input_digest: Option<InputDigest>,
     /// The hash of its first result.
     pub result_digest: Option<Digest>,
+    pub(crate) arithmetic: Option<Arithmetic>,
+    /// That of its results.
+    pub(crate) origin: Origin,
     pub(crate) frame_flags: FrameFlags,
     pub(crate) window: u64,
     /// `None` if no other call can equal this one.
@@ -239,6 +254,8 @@ impl TopLevelOp {
             wants_check: false,
             input_digest: None,
             result_digest: None,
+            arithmetic: schema.arithmetic,
+            origin: Origin::default(),
             frame_flags: FrameFlags::empty(),
             window: 0,
             hasher,
@@ -314,6 +331,7 @@ impl TopLevelOp {
             digest: None,
             is_shared: false,
             is_newly_shared: false,
+            is_weight: false,
             graph_place: None,
             number,
             position: position as u8,

@@ -13,8 +13,8 @@ use crate::event::Event;
 use crate::stack::{FrameFlags, Node, Position, Stack};
 
 /// A loop, as one chain of callers reaches it.
-#[derive(Clone, Copy, PartialEq)]
-pub struct Level {
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Level {
     /// The index of the frame that runs it, from the outermost.
     pub(crate) depth: usize,
     caller: Option<&'static Stack>,
@@ -40,7 +40,7 @@ pub(crate) fn user_levels(nodes: &[&'static Node]) -> impl Iterator<Item = Level
 
 /// How far a loop has come.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Progress {
+pub(crate) enum Progress {
     /// A number that rises with each pass.
     At(i64),
     /// Its frame is in the loop's header, between two passes.
@@ -65,8 +65,6 @@ pub struct CallPath {
     pub modules: u64,
     /// The name of the innermost of those.
     pub scope: Option<Arc<str>>,
-    /// The outermost loop that has begun another pass since the last look.
-    pub(crate) advanced: Option<Level>,
     /// The loops outside the framework, outermost first.
     running: Vec<RunningLoop>,
     /// Whether the outermost frame that has changed has only moved forwards in its code.
@@ -86,6 +84,22 @@ impl CallPath {
         self.nodes.last().map(|node| node.flags).unwrap_or_default()
     }
 
+    /// The depth of the frame that a server, a thread pool or a test runner has called.
+    #[inline]
+    pub fn handler(&self) -> Option<usize> {
+        self.nodes.last()?.handler
+    }
+
+    /// The loops outside the framework, outermost first, as of [`Self::follow_loops`].
+    #[inline]
+    pub(crate) fn loops(&self) -> impl Iterator<Item = (Level, Progress)> {
+        self.running.iter().map(|each| (each.level, each.progress))
+    }
+
+    pub(crate) fn last_progress(&self, level: Level) -> Progress {
+        self.loops().find(|(each, _)| *each == level).map_or(Progress::Unknown, |(_, it)| it)
+    }
+
     /// Drops the nodes that no longer match `positions`. The caller then adds the new ones.
     pub fn keep_matching(&mut self, positions: &[Position]) {
         let pairs = self.nodes.iter().zip(positions);
@@ -101,7 +115,7 @@ impl CallPath {
 
     /// How far a loop has come. `read` reads the iterator of the frame at a depth, given what lies
     /// beneath it on that frame's value stack.
-    pub fn progress(&self, level: Level, read: impl Fn(usize, Held) -> Option<i64>) -> Progress {
+    fn progress(&self, level: Level, read: impl Fn(usize, Held) -> Option<i64>) -> Progress {
         if !levels(&self.nodes).any(|each| each == level) {
             return Progress::Unknown;
         }
@@ -122,7 +136,6 @@ impl CallPath {
         &mut self,
         read: impl Fn(usize, Held) -> Option<i64>,
     ) -> Option<Event<'static>> {
-        self.advanced = None;
         let pairs = self.running.iter().zip(user_levels(&self.nodes));
         let kept = pairs.take_while(|(old, new)| old.level == *new).count();
         self.running.truncate(kept);
@@ -147,7 +160,6 @@ impl CallPath {
             known.progress = progress;
         }
         let index = advanced?;
-        self.advanced = Some(self.running[index].level);
         let inner = self.running[..kept].get(index + 1)?.level;
         let (stack, line) = (self.nodes[inner.depth].stack, inner.source_loop.line);
         Some(Event::LoopEntry { thread: self.thread, stack, line })

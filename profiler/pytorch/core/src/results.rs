@@ -1,6 +1,6 @@
 //! What an op leaves in the storages that it made or wrote.
 
-use dltop_trace::OpFlags;
+use dltop_trace::{OpFlags, Phase};
 
 use crate::event::{Now, Sink};
 use crate::op::{Argument, Contents, OpResult, TopLevelOp};
@@ -23,7 +23,11 @@ pub(crate) fn track<W: WeakHandle>(
         value: op.value,
         value_output: output as u32,
         is_doubtful: op.flags.contains(OpFlags::DOUBTFUL) && !op.flags.contains(OpFlags::CONFIRMED),
+        origin: op.origin,
     };
+    // The arguments of a sure view are not looked up.
+    let is_recorded =
+        || op.kind == Kind::View || op.arguments.iter().any(|it| it.graph_place.is_some());
     for (index, written) in op.arguments.iter().enumerate().filter(|(_, it)| it.is_written()) {
         if let Some(tracked) = storages.get(written.tensor.storage.address) {
             tracked.contents = contents(op.results.len() + index);
@@ -56,6 +60,9 @@ pub(crate) fn track<W: WeakHandle>(
                 (tracked, place)
             }
         };
+        // A factory, or an initialiser with gradients off, gives a leaf.
+        tracked.is_weight |=
+            tensor.requires_grad && op.context.phase == Phase::Forward && !is_recorded();
         tracked.set_graph_place(tensor.address, if tensor.requires_grad { place } else { None });
         if result.is_unwatched {
             storages.allocate_unwatched(sink, tensor.storage, now);

@@ -24,6 +24,16 @@ pub enum Kind {
     Unknown,
 }
 
+/// What an op does with numbers, where that shows what a program is doing.
+#[derive(Clone, Copy, Deserialize, PartialEq)]
+#[serde(rename_all = "snake_case")]
+pub enum Arithmetic {
+    /// It is how a layer applies its weights: a matrix product, a convolution, a lookup.
+    Product,
+    /// It is how a gradient is applied: it adds one tensor to another.
+    Sum,
+}
+
 #[derive(Clone, Copy, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Category {
@@ -52,6 +62,7 @@ pub struct Schema {
     pub overload: String,
     /// How its results relate to its inputs.
     pub kind: Kind,
+    pub(crate) arithmetic: Option<Arithmetic>,
     category: Option<Category>,
     writes: Vec<usize>,
     /// The written arguments that it does not read.

@@ -62,8 +62,6 @@ pub struct SourceFile {
     pub text: Option<Arc<str>>,
     /// Its loops.
     pub outline: Arc<SourceOutline>,
-    /// The loop that `--step` names, if it is in this file.
-    pub named_loop: Option<Loop>,
 }
 
 /// A call stack: its innermost frame, linked to the callers.
@@ -96,7 +94,7 @@ impl Hash for Stack {
 bitflags::bitflags! {
     /// What a frame, or any of its callers, is doing.
     #[derive(Clone, Copy, Default)]
-    pub struct FrameFlags: u8 {
+    pub struct FrameFlags: u16 {
         /// Importing a module or constructing an object.
         const SETTING_UP = 1;
         /// Calling an `nn.Module`.
@@ -107,6 +105,17 @@ bitflags::bitflags! {
         const STARTING_BACKWARD = 1 << 3;
         /// Running in a `try`. Only the innermost frame outside the framework counts.
         const CATCHING_ERRORS = 1 << 4;
+        /// Making a `DataLoader`'s batch.
+        const FETCHING = 1 << 5;
+        /// Running a loop outside the framework. Only those from the handler's frame on count.
+        const LOOPING = 1 << 6;
+        /// Starting a thread, or running a loop that is not torch's or the program's own. The
+        /// next function that is either is a handler.
+        const DISPATCHING = 1 << 7;
+        /// Running a task of `asyncio`.
+        const IN_A_TASK = 1 << 8;
+        /// Running code that has no source, outside every loop.
+        const WITHOUT_SOURCE = 1 << 9;
     }
 }
 
@@ -120,9 +129,56 @@ pub struct Node {
     pub owner: Owner,
     /// What the frames up to here are doing.
     pub flags: FrameFlags,
+    /// The depth of the frame that a server, a thread pool or a test runner has called.
+    pub(crate) handler: Option<usize>,
+    depth: usize,
     /// The loops that this frame is running, outermost first.
     pub(crate) loops: Vec<Loop>,
     pub(crate) for_statements: Vec<ForStatement>,
+}
+
+impl Node {
+    /// Works out whether this frame calls handlers, or is one.
+    fn follow_dispatch(&mut self, callers: FrameFlags) {
+        let Stack { file, place, .. } = self.stack;
+        if callers.intersects(FrameFlags::CALLING_A_MODULE | FrameFlags::FETCHING) {
+            return;
+        }
+        let is_own = file.owner != Owner::Framework;
+        if is_own || self.flags.contains(FrameFlags::CALLING_A_MODULE) {
+            self.flags.remove(FrameFlags::DISPATCHING);
+            let is_dispatched = callers.contains(FrameFlags::DISPATCHING)
+                && !(self.handler.is_some() && callers.contains(FrameFlags::LOOPING));
+            if is_dispatched && place.function == "<module>" {
+                // A notebook's cell is a script, and no request.
+                self.handler = None;
+                self.flags.remove(FrameFlags::IN_A_TASK);
+            } else if is_dispatched {
+                self.handler = Some(self.depth);
+                self.flags.remove(FrameFlags::LOOPING);
+            }
+            if is_own && file.text.is_none() && !self.flags.contains(FrameFlags::LOOPING) {
+                self.flags |= FrameFlags::WITHOUT_SOURCE;
+            }
+            if is_own && !self.loops.is_empty() {
+                self.flags |= FrameFlags::LOOPING;
+            }
+        } else if file.path_in_torch.is_empty() {
+            if !self.loops.is_empty() || place.function == "_bootstrap_inner" {
+                self.flags |= FrameFlags::DISPATCHING;
+            }
+            if place.file.contains("/asyncio/") {
+                self.flags |= FrameFlags::IN_A_TASK;
+            }
+            if place.file.contains("/multiprocessing/") {
+                // A spawned process starts as `python -c`.
+                self.flags.remove(FrameFlags::WITHOUT_SOURCE);
+            }
+        } else if file.path_in_torch.starts_with("/nn/parallel/") {
+            // Its threads run the parts of one call.
+            self.flags.remove(FrameFlags::DISPATCHING);
+        }
+    }
 }
 
 /// Every stack that the process has been seen to have.
@@ -168,6 +224,7 @@ impl StackTable {
             ("/nn/modules/module.py", "_wrapped_call_impl") => FrameFlags::CALLING_A_MODULE,
             ("/utils/checkpoint.py", _) => FrameFlags::CHECKPOINTING,
             ("/autograd/__init__.py", _) => FrameFlags::STARTING_BACKWARD,
+            ("/utils/data/dataloader.py", "__next__") => FrameFlags::FETCHING,
             _ => FrameFlags::empty(),
         };
         if file.owner != Owner::Framework {
@@ -180,7 +237,11 @@ impl StackTable {
             Box::leak(Box::new(Stack { number, caller, file, place }))
         });
         self.stacks.insert((caller_number, &stack.place), stack);
-        let node = Node { position, stack, owner: file.owner, flags, loops, for_statements };
+        let depth = caller.map_or(0, |node| node.depth + 1);
+        let (owner, handler) = (file.owner, caller.and_then(|node| node.handler));
+        let mut node =
+            Node { position, stack, owner, flags, handler, depth, loops, for_statements };
+        node.follow_dispatch(caller.map(|node| node.flags).unwrap_or_default());
         self.nodes.insert((caller_number, position), Box::leak(Box::new(node)));
     }
 }

@@ -2,38 +2,22 @@
 
 use std::mem;
 
-use dltop_trace::{
-    Gauges, MarkKind, OpFlags, Owner, Phase, Skipped, StepCause, TensorFlags, ThreadId, Timestamp,
-};
+use dltop_trace::{Gauges, MarkKind, OpFlags, Phase, Skipped, ThreadId, Timestamp};
 
 use crate::borrowed::{self, Borrowed};
 use crate::event::{Event, Now, Sink};
 use crate::lineage::{AutogradNode, ForwardOp, Lineage};
-use crate::op::{Argument, TopLevelOp};
-use crate::path::{CallPath, Level};
-use crate::sampling::{Action, LoopReading, Sampler, StepMarker, Tick, Viewers, WindowEnd};
-use crate::schema::Kind;
+use crate::op::{Origin, TopLevelOp};
+use crate::path::CallPath;
+use crate::sampling::{Sampler, Viewers};
 use crate::stack::{FrameFlags, Stack};
-use crate::steps::{Observation, StepBoundary, Steps};
+use crate::steps::{self, Evidence, NamedStep, Observation, StepBoundary, Steps, TestPhase};
 use crate::tensor::{StorageInfo, WeakHandle};
 
 const FORWARD_MODE: &str = "Forward-mode autograd carries tangents that no op shows, so no repeat is \
                             found while it is on.";
 const GRAPHS: &str = "The program uses CUDA graphs. Their kernels are not seen, so nothing is \
                       compared across a replay, and no result is called dead.";
-const ESTIMATED: &str = "The step loop has no counter, optimiser or loader, so the steps between \
-                         sampled windows are estimated from the number of ops.";
-
-/// Whether torch is to show the probe every op.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Capture {
-    /// It is: a window begins.
-    Everything,
-    /// Only [`Tick`]s are needed.
-    Ticks,
-    /// The same, and none in backward passes.
-    TicksOutsideBackward,
-}
 
 /// What sampling needs of the process. None of it may be slow.
 pub trait Control {
@@ -41,8 +25,8 @@ pub trait Control {
     fn viewers(&self) -> Viewers;
     /// The memory that torch has allocated and not freed.
     fn allocated_bytes(&self) -> u64;
-    /// Changes what torch shows the probe.
-    fn capture(&self, capture: Capture);
+    /// Has torch show the probe every op, or only a sample of them and its ranges.
+    fn capture(&self, is_on: bool);
 }
 
 /// The state of one process's recording.
@@ -84,8 +68,9 @@ impl<W: WeakHandle> State<W> {
     }
 
     /// Starts afresh for a new recording, which has seen nothing so far.
-    pub fn begin_recording(&mut self) {
+    pub fn begin_recording(&mut self, named: Option<NamedStep>) {
         self.begin_gap();
+        self.steps = Steps::new(self.steps.is_enabled(), named, true);
         self.borrowed.stop_counting();
         self.sampler = Sampler::default();
         self.lineage.confirmer = Default::default();
@@ -120,7 +105,7 @@ impl<W: WeakHandle> State<W> {
         if op.context.phase != Phase::Forward {
             return None;
         }
-        self.steps.observe(path, Observation::Op(&op.name), op.start)
+        self.steps.observe(path, Observation::Op(&op.name, Evidence::of_call(op)), op.start)
     }
 
     /// Looks up what an op's arguments hold, and decides whether to check it by bytes. `weak` gives
@@ -145,15 +130,7 @@ impl<W: WeakHandle> State<W> {
         if op.device.is_some() && context.phase == Phase::Backward {
             self.steps.note_autograd_thread(thread);
         }
-        // Torch itself writes weights outside an optimiser only to load or to initialise them.
-        let written_weight = TensorFlags::WRITTEN | TensorFlags::REQUIRES_GRAD;
-        if !context.modes.grad
-            && context.phase == Phase::Forward
-            && op.arguments.iter().any(|argument| argument.flags.contains(written_weight))
-            && path.nodes.last().is_some_and(|node| node.owner != Owner::Framework)
-        {
-            self.steps.learn_training_loop(path);
-        }
+        self.trace_origin(op, path);
         if self.lineage.has_unseen_writers || self.has_extensions {
             op.flags |= OpFlags::DOUBTFUL;
         }
@@ -186,13 +163,13 @@ impl<W: WeakHandle> State<W> {
         weak: impl Fn(usize) -> W,
     ) {
         self.lineage.record(sink, op, next_node, weak);
-        let computes = op.kind == Kind::Ordinary
-            && op.identity.is_some()
-            && !op.flags.contains(OpFlags::VIEW)
-            && !op.arguments.iter().any(Argument::is_written)
-            && op.inputs().any(|(_, meta)| meta.elements() > 1);
-        if computes {
-            self.steps.note_computation(op.context.thread, op.frame_flags);
+        if op.context.phase == Phase::Forward {
+            let now = Now { thread: op.context.thread, time: op.start };
+            self.steps.note(now, Evidence::of_result(op));
+            // What it has shown may give its thread the trace's open step.
+            if self.steps.has_events() {
+                self.steps.write_events(sink);
+            }
         }
     }
 
@@ -211,103 +188,86 @@ impl<W: WeakHandle> State<W> {
         overhead_ns: u64,
         now: Now,
     ) {
-        self.sampler.count(ops, overhead_ns);
-        let may_have_steps = self.steps.is_enabled;
+        self.sampler.charge(overhead_ns);
+        self.steps.count_ops(now.thread, self.lineage.storages.ids.last(), ops);
+        let may_have_steps = self.steps.is_enabled();
         if self.sampler.has_cost_enough(may_have_steps)
             && !self.steps.has_open_pass()
             && let viewers @ Viewers { allow_sampling: true, .. } = control.viewers()
         {
-            let end = self.sampler.pause_outside_steps(may_have_steps, viewers, now);
-            self.end_window(sink, control, &end, now.time);
+            self.sampler.pause_outside_steps(viewers, now.time);
+            self.switch_capture(sink, control, false, now.time);
         }
     }
 
-    /// Writes the boundaries that the step finder has found, and ends the window if it has had enough steps. `has_extensions`
-    /// says whether a C++ extension is loaded that may use tensors without an op.
+    /// Writes what the step finder has found, and begins or ends a window if that calls for it.
+    /// `has_extensions` says whether a C++ extension is loaded that may use tensors without an op.
     pub fn mark_steps(
         &mut self,
         sink: &mut impl Sink,
         control: &impl Control,
         has_extensions: bool,
-        step_loop: Option<LoopReading>,
         now: Now,
     ) {
-        if self.steps.boundaries.is_empty() {
-            return;
-        }
-        self.lineage.storages.sweep_after_step(sink, &mut self.dead, now);
-        self.borrowed.sweep(sink, &mut self.dead, borrowed::PER_STEP, now);
-        self.has_extensions |= has_extensions;
-        if self.lineage.has_unseen_writers || self.has_extensions {
-            self.mark_unseen_reads(sink, now.thread);
-        }
-        let mut has_ended = false;
-        for event in self.steps.boundaries.drain(..) {
-            has_ended |=
-                matches!(&event, Event::StepEnd(_, end) if end.cause != StepCause::Abandoned);
-            sink.push(event);
-        }
-        self.has_marked_unseen_reads = false;
-        if has_ended {
-            self.lineage.begin_step();
-            let is_enough =
-                self.sampler.end_step(self.steps.finished(), control.viewers(), now.time);
-            if is_enough && self.steps.has_open_pass() {
-                let end = self.sampler.pause_after_step(step_loop, now);
-                self.end_window(sink, control, &end, now.time);
+        if self.steps.has_events() && !self.sampler.is_paused() {
+            self.lineage.storages.sweep_after_step(sink, &mut self.dead, now);
+            self.borrowed.sweep(sink, &mut self.dead, borrowed::PER_STEP, now);
+            self.has_extensions |= has_extensions;
+            if self.lineage.has_unseen_writers || self.has_extensions {
+                self.mark_unseen_reads(sink, now.thread);
             }
+            self.has_marked_unseen_reads = false;
         }
-        self.sampler.begin_step(now.time);
-    }
-
-    /// Notes the start of a range that steps can be counted by, within a window.
-    pub fn step_marker(
-        &mut self,
-        sink: &mut impl Sink,
-        marker: StepMarker,
-        in_backward: bool,
-        time: Timestamp,
-    ) {
-        if let Some(duration_ns) = self.sampler.step_marker(marker, in_backward)
-            && self.steps.is_in_mid_step()
-        {
-            sink.push(Event::Skipped(Skipped { steps: 1, duration_ns, time }));
-            self.steps.skip(1);
+        let news = self.steps.write_events(sink);
+        if let Some(id) = news.captured {
+            // The first whole step will be compared with all the parts that are joined into it.
+            if !self.steps.is_in_doubt(id) {
+                self.lineage.begin_step();
+            }
+            let is_exact = self.steps.may_pause(id, now.thread).then(|| self.steps.is_marked(id));
+            if self.sampler.end_step(is_exact, control.viewers(), now.time) {
+                self.switch_capture(sink, control, false, now.time);
+            }
+        } else if news.wants_window {
+            self.resume(sink, control, now.time);
+        } else if self.sampler.is_paused() && self.sampler.take_gauge(now.time) {
+            self.measure_memory(sink, control, now.time);
         }
     }
 
-    /// Between windows, the loop whose iterator the caller should read for [`Self::tick`].
-    pub fn loop_to_read(&self, control: &impl Control, now: Now) -> Option<Level> {
-        self.sampler.loop_to_read(control.viewers(), now)
-    }
-
-    /// Between windows, counts steps, and begins the next window when that is due.
-    pub fn tick(
+    /// Notes what a process that runs tests does from now on. No test repeats another's work.
+    pub fn begin_test_phase(
         &mut self,
         sink: &mut impl Sink,
         control: &impl Control,
-        tick: Tick,
-        reading: Option<LoopReading>,
-        time: Timestamp,
+        phase: Option<TestPhase>,
+        has_extensions: bool,
+        now: Now,
     ) {
-        match self.sampler.tick(tick, reading, control.viewers(), time) {
-            Some(Action::Report(skipped)) => self.report_skipped(sink, control, skipped),
-            Some(Action::Resume(skipped)) => self.begin_window(sink, control, skipped),
-            None => {}
+        let is_test = matches!(phase, Some(TestPhase::Test(_)));
+        if !self.steps.begin_test_phase(phase, now.time) {
+            return;
+        }
+        self.mark_steps(sink, control, has_extensions, now);
+        if is_test {
+            self.resume(sink, control, now.time);
+            self.lineage.forget_computations();
+            self.lineage.confirmer = Default::default();
+        }
+    }
+
+    /// Between windows, begins the next one if that is due.
+    pub fn tick(&mut self, sink: &mut impl Sink, control: &impl Control, time: Timestamp) {
+        if self.sampler.is_pause_over(control.viewers(), time) {
+            self.resume(sink, control, time);
         }
     }
 
     /// Captures from the next op on, if this is between windows. Any thread may ask for that.
-    pub fn resume(&mut self, sink: &mut impl Sink, control: &impl Control) {
-        if let Some(skipped) = self.sampler.resume(false) {
-            self.begin_window(sink, control, skipped);
-        }
-    }
-
-    /// Reports the steps of a pause in which the program ends.
-    pub fn finish_pause(&mut self, sink: &mut impl Sink, control: &impl Control) {
-        if let Some(skipped) = self.sampler.resume(false) {
-            self.report_skipped(sink, control, skipped);
+    pub fn resume(&mut self, sink: &mut impl Sink, control: &impl Control, time: Timestamp) {
+        if self.sampler.is_paused() {
+            self.sampler.resume(time);
+            self.switch_capture(sink, control, true, time);
         }
     }
 
@@ -338,42 +298,57 @@ impl<W: WeakHandle> State<W> {
         sink.blind_spot(GRAPHS);
     }
 
+    /// Follows gradients and the results of inference through an op, and notes an update by hand.
+    #[inline]
+    fn trace_origin(&mut self, op: &mut TopLevelOp, path: &CallPath) {
+        let (phase, thread) = (op.context.phase, op.context.thread);
+        let origins = || op.arguments.iter().map(|argument| argument.contents.origin);
+        let read = origins().filter_map(|origin| origin.inference).max();
+        if let Some(id) = read
+            && (phase == Phase::Backward || op.frame_flags.contains(FrameFlags::STARTING_BACKWARD))
+        {
+            self.steps.note_read(id);
+        }
+        let position = self.steps.position(thread);
+        let is_update = position.after_backward.is_some_and(|before| {
+            steps::is_update(op, path, |weight| weight.contents.producer <= before)
+        });
+        if is_update {
+            self.steps.note(Now { thread, time: op.start }, Evidence::UPDATES);
+        }
+        op.origin = match phase {
+            Phase::Backward => Origin { is_from_gradient: true, inference: None },
+            _ if is_update || phase == Phase::Optimizer => Origin::default(),
+            _ => Origin {
+                is_from_gradient: origins().any(|origin| origin.is_from_gradient),
+                inference: read.max(position.inference),
+            },
+        };
+    }
+
     /// What the program does from here to the next captured op is not seen.
     fn begin_gap(&mut self) {
         self.window += 1;
         self.lineage.forget_all();
-        self.steps.begin_gap();
     }
 
-    fn begin_window(&mut self, sink: &mut impl Sink, control: &impl Control, skipped: Skipped) {
-        self.report_skipped(sink, control, skipped);
-        self.begin_gap();
-        control.capture(Capture::Everything);
-    }
-
-    fn end_window(
+    fn switch_capture(
         &mut self,
         sink: &mut impl Sink,
         control: &impl Control,
-        end: &WindowEnd,
+        is_on: bool,
         time: Timestamp,
     ) {
-        if end.is_estimated {
-            sink.blind_spot(ESTIMATED);
-        }
-        control.capture(match end.can_skip_backward {
-            true => Capture::TicksOutsideBackward,
-            false => Capture::Ticks,
-        });
+        self.steps.write_events(sink);
+        self.steps.set_capturing(is_on);
         self.begin_gap();
-        self.report_skipped(sink, control, Skipped { steps: 0, duration_ns: 0, time });
+        control.capture(is_on);
+        self.measure_memory(sink, control, time);
+        sink.push(Event::Skipped(Skipped { steps: 0, duration_ns: 0, time }));
     }
 
-    fn report_skipped(&mut self, sink: &mut impl Sink, control: &impl Control, skipped: Skipped) {
+    fn measure_memory(&self, sink: &mut impl Sink, control: &impl Control, time: Timestamp) {
         let live_bytes = control.allocated_bytes() + self.borrowed.live_bytes;
-        let gauges = Gauges { live_bytes, pool_bytes: 0, cache_bytes: 0, time: skipped.time };
-        sink.push(Event::Gauges(gauges));
-        sink.push(Event::Skipped(skipped));
-        self.steps.skip(skipped.steps);
+        sink.push(Event::Gauges(Gauges { live_bytes, pool_bytes: 0, cache_bytes: 0, time }));
     }
 }

@@ -19,6 +19,10 @@ const FIRST_UNWATCHED_BLOCK: u64 = 1 << 62;
 pub(crate) struct OpIds(u64);
 
 impl OpIds {
+    pub fn last(&self) -> OpId {
+        OpId(self.0)
+    }
+
     #[inline]
     pub fn next(&mut self) -> OpId {
         self.0 += 1;
@@ -47,6 +51,8 @@ pub(crate) struct Tracked {
     pub is_exposed: bool,
     /// Whether an op has read or exported it since its memory came to be shared.
     pub is_known_as_shared: bool,
+    /// Whether a tensor on it has been a leaf of the autograd graph.
+    pub is_weight: bool,
     /// The cause of a NaN in it that no op has computed. Known only while debugging.
     nan_cause: Option<Cause>,
     unwatched: Option<UnwatchedBlock>,
@@ -78,6 +84,7 @@ impl Tracked {
             return place;
         }
         self.escape(sink, EscapeKind::BecameLeaf);
+        self.is_weight = true;
         let place = ids.next().as_value();
         self.set_graph_place(tensor, Some(place));
         place

@@ -17,7 +17,7 @@ def watch(torch: Any, library: Library) -> None:
         ),
         torch._C._ImperativeEngine: ("run_backward",),
         io.FileIO: ("close",),
-        posix: ("_exit", "write"),
+        posix: ("_exit", "write", "putenv", "unsetenv"),
     }
     functions = {
         name: vars(owner)[name]

@@ -1,5 +1,6 @@
 """What each op writes and whether it is random, from its schema and a short list of exceptions."""
 
+import re
 from typing import Any
 
 # An op tagged as random draws nothing when one of these arguments is zero or false.
@@ -39,6 +40,15 @@ _REPLACING = {
     f"aten::{name}_"
     for name in ("copy", "zero", "fill", "normal", "uniform", "_foreach_zero", "_foreach_copy")
 }
+
+# How a layer applies its weights, and how a gradient is applied by hand.
+_PRODUCTS = {
+    *("linear", "bilinear", "matmul", "mm", "mv", "bmm", "addmm", "addmv", "baddbmm", "einsum"),
+    *("tensordot", "embedding", "embedding_bag", "lstm", "gru", "rnn_tanh", "rnn_relu"),
+    *("_sparse_mm", "_sparse_addmm", "_transformer_encoder_layer_fwd"),
+}
+_PRODUCT_PATTERN = re.compile(r"conv(_transpose)?\dd|convolution|attention|_cell$|_mm$")
+_SUM_PATTERN = re.compile(r"(_foreach_)?(r?sub(tract)?|add(cmul|cdiv)?|lerp)_?")
 
 _FILLINGS = ("zeros", "ones", "full")
 _NAMES_BY_CATEGORY = {
@@ -91,6 +101,11 @@ def _describe(torch: Any, schema: Any) -> dict[str, object]:
         op["kind"] = "import"
     elif name in _VIEWS:
         op["kind"] = "view"
+    short = name.removeprefix("aten::")
+    if short in _PRODUCTS or _PRODUCT_PATTERN.search(short):
+        op["arithmetic"] = "product"
+    elif _SUM_PATTERN.fullmatch(short):
+        op["arithmetic"] = "sum"
     if "empty" in name:
         op["category"] = "blank"
     elif name in _CATEGORIES or torch.Tag.pointwise in tags:

@@ -2,7 +2,7 @@
 
 use std::panic;
 
-use dltop_pytorch_core::{ONE_OP_IN, Tick};
+use dltop_pytorch_core::{ONE_OP_IN, Observation};
 
 use super::process::PROBE;
 use super::ranges::Role;
@@ -34,7 +34,7 @@ impl Observer for Ticker {
             && !probe.is_capturing()
             && !fork::is_in_progress()
         {
-            on_thread(probe, |thread| thread.context.tick(probe, Tick::Op));
+            on_thread(probe, |thread| thread.context.sample(probe, true));
         }
     }
 
@@ -50,8 +50,17 @@ impl<const SCOPE: u8> Observer for Watcher<SCOPE> {
         on_thread(probe, |thread| {
             let Thread { context, schemas, ranges, files, ops, .. } = thread;
             if SCOPE == USER && !probe.is_capturing() {
-                let role = Role::of(call.name(), Scope::User);
-                context.tick(probe, role.map_or(Tick::Op, |role| Tick::Range(role.step_marker())));
+                // If a window begins here, it begins with this range.
+                context.sample(probe, false);
+                let observation = match Role::of(call.name(), Scope::User) {
+                    Some(Role::OptimizerStep) => Some(Observation::OptimizerStep),
+                    Some(Role::Input) => Some(Observation::Fetch),
+                    _ => None,
+                };
+                if let Some(observation) = observation.filter(|_| !probe.is_capturing()) {
+                    context.observe(probe, observation);
+                    return;
+                }
             }
             if !probe.is_capturing() {
                 return;

@@ -2,7 +2,7 @@
 //!
 //! Each slow look at the thread or the process is taken here, between two turns of the probe's lock.
 
-use dltop_pytorch_core::{CallPath, Event, Level, LoopReading, Now, Sink, StepBoundary, Tick};
+use dltop_pytorch_core::{CallPath, Event, Now, Observation, Sink, StepBoundary};
 use dltop_record::thread_id;
 use dltop_trace::Timestamp;
 
@@ -46,11 +46,14 @@ impl Context {
         probe.host.python.with_frames(&mut self.frames, |frames| {
             probe.stacks.trace(frames, path, pending);
             let entry = path.follow_loops(|depth, held| probe.stacks.progress(frames, depth, held));
-            if let Some(entry) = entry {
+            if let Some(entry) = entry.filter(|_| probe.is_capturing()) {
                 pending.push(entry);
             }
             probe.modules.name(frames, path);
         });
+        if path.handler().is_some() {
+            probe.anchors.check_before_a_request(probe, path.thread);
+        }
     }
 
     /// The thread's frames, with `path` left as it is.
@@ -106,44 +109,59 @@ impl Context {
         })
     }
 
-    /// Writes the boundary of a step that this thread has just found.
+    /// Shows the step finder something that is no op, in a window or between two. Returns when that
+    /// was, if somebody watches.
+    pub fn observe(&mut self, probe: &Probe, observation: Observation<'_>) -> Option<Timestamp> {
+        let (time, was_capturing) = (probe.recorder.now(), probe.is_capturing());
+        self.locate(probe);
+        let boundary = self.write_between_windows(probe, |state, sink, path| {
+            let mut boundary = state.steps.observe(path, observation, time);
+            if !was_capturing {
+                // The end of a range is not seen between windows.
+                if observation == Observation::OptimizerStep {
+                    boundary = state.steps.optimizer_ended(path, time).or(boundary);
+                }
+                state.tick(sink, probe, time);
+            }
+            boundary
+        })?;
+        if let Some(boundary) = boundary {
+            self.mark_steps(probe, boundary, time);
+        }
+        if was_capturing {
+            self.write_aside(probe, time, |_, _| ());
+        }
+        Some(time)
+    }
+
+    /// Writes what the step finder has just found on this thread.
     pub fn mark_steps(&mut self, probe: &Probe, boundary: StepBoundary, time: Timestamp) {
-        let has_extensions = probe.host.extensions.any();
-        let step_loop = match boundary.step_loop {
-            Some(level) if probe.recorder.may_sample() => Some(self.read_loop(probe, level)),
-            _ => None,
-        };
+        let has_extensions = probe.is_capturing() && probe.host.extensions.any();
+        let anchor = boundary.anchor.and_then(|depth| self.frames.anchor(depth));
+        probe.anchors.set(self.path.thread, anchor);
         let now = self.at(time);
         self.write_between_windows(probe, |state, sink, _| {
-            state.mark_steps(sink, probe, has_extensions, step_loop, now);
+            state.mark_steps(sink, probe, has_extensions, now);
         });
     }
 
-    /// Between windows, a range or a sampled op is starting.
-    pub fn tick(&mut self, probe: &Probe, tick: Tick) {
-        let now = self.at(probe.recorder.now());
-        let to_read = probe.write_between_windows(|state, sink| {
-            let level = state.loop_to_read(probe, now);
-            if level.is_none() {
-                state.tick(sink, probe, tick, None, now.time);
-            }
-            level
-        });
-        if let Some(level) = to_read.flatten() {
-            let reading = Some(self.read_loop(probe, level));
-            self.write_between_windows(probe, |state, sink, _| {
-                state.tick(sink, probe, tick, reading, now.time);
-            });
+    /// Between windows, a sampled op is starting, or a range that says nothing of steps.
+    pub fn sample(&mut self, probe: &Probe, is_op: bool) {
+        let time = probe.recorder.now();
+        if is_op {
+            self.side_path.thread = self.path.thread;
+            self.look_aside(probe);
         }
-    }
-
-    fn read_loop(&mut self, probe: &Probe, level: Level) -> LoopReading {
-        let path = &mut self.side_path;
-        let progress = probe.host.python.with_frames(&mut self.frames, |frames| {
-            probe.stacks.trace(frames, path, &mut self.pending);
-            path.progress(level, |depth, held| probe.stacks.progress(frames, depth, held))
+        let is_wanted = probe.write_between_windows(|state, sink| {
+            let is_wanted = is_op && state.steps.wants_sample(&self.side_path);
+            if !is_wanted {
+                state.tick(sink, probe, time);
+            }
+            is_wanted
         });
-        LoopReading { level, progress }
+        if is_wanted == Some(true) {
+            self.observe(probe, Observation::Sample);
+        }
     }
 }
 

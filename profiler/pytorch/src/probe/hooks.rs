@@ -2,13 +2,13 @@
 
 use std::ffi::c_int;
 
-use dltop_pytorch_core::{Event, Sink};
+use dltop_pytorch_core::{Event, Observation, Sink};
 use dltop_trace::{EscapeKind, MarkKind, Role};
 
 use super::host::{HOST, Host};
 use super::process::{PROBE, Probe};
 use super::thread::{Thread, on_thread};
-use super::{lifecycle, ops, workers};
+use super::{lifecycle, ops, test_runner, workers};
 use crate::sys::Tensor;
 use crate::sys::python::Gil;
 use crate::sys::python::hooks::{Access, Intercepted};
@@ -30,12 +30,22 @@ pub fn intercept(call: Intercepted<'_>) {
                 on_thread(probe, |thread| end_task(probe, thread));
             }
         }
-        Intercepted::ModuleCall(gil) => learn_module_path(gil),
+        Intercepted::ModuleCall(gil) => {
+            learn_module_path(gil);
+            if host.python.is_calling_an_outermost_module() {
+                let has_grad = host.torch.functions.modes().grad;
+                observe(host, Observation::ModuleCall { has_grad });
+            }
+        }
+        Intercepted::EnvironmentChanged => test_runner::environment_changed(),
         Intercepted::FileOpened { file, descriptor } => file_opened(host, file, descriptor),
         Intercepted::FileClose { file } => while_capturing(|probe, thread| {
             thread.files.close(probe, &mut thread.context, &thread.ranges, file);
         }),
-        Intercepted::Backward => host.switchboard.enter_backward(),
+        Intercepted::Backward => {
+            observe(host, Observation::Backward);
+            host.switchboard.enter_backward();
+        }
         Intercepted::AfterBackward => host.switchboard.leave_backward(),
     }
 }
@@ -43,6 +53,18 @@ pub fn intercept(call: Intercepted<'_>) {
 fn while_capturing(body: impl FnOnce(&'static Probe, &mut Thread)) {
     if let Some(probe) = PROBE.get().filter(|probe| probe.is_capturing()) {
         on_thread(probe, |thread| body(probe, thread));
+    }
+}
+
+/// Shows the step finder a call, unless it is part of an op or of a backward pass.
+fn observe(host: &Host, observation: Observation<'_>) {
+    let probe = PROBE.get().filter(|it| it.recorder.is_recording() && it.role != Role::Worker);
+    if let Some(probe) = probe.filter(|_| host.torch.functions.backward_pass().is_none()) {
+        on_thread(probe, |thread| {
+            if thread.ops.last_time().is_none() {
+                thread.context.observe(probe, observation);
+            }
+        });
     }
 }
 
@@ -110,8 +132,9 @@ fn end_task(probe: &Probe, thread: &mut Thread) {
     thread.ops_at_last_task = context.ops_started;
     let has_extensions = host.extensions.any();
     context.write_between_windows(probe, |state, sink, path| {
-        state.steps.finish_loop();
-        state.mark_steps(sink, probe, has_extensions, None, probe.now());
+        let now = probe.now();
+        state.steps.leave_all(now.time);
+        state.mark_steps(sink, probe, has_extensions, now);
         sink.push(Event::Mark { thread: path.thread, stack: None, kind: MarkKind::TaskDone });
     });
     probe.recorder.flush_and_wait();

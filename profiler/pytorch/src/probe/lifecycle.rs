@@ -4,7 +4,7 @@ use std::mem;
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, OnceLock};
 
-use dltop_pytorch_core::Sink;
+use dltop_pytorch_core::{NamedStep, Sink};
 use dltop_record::{Config, Recorder};
 use dltop_trace::{Capabilities, Home, Owner};
 
@@ -74,17 +74,16 @@ pub fn finish() {
         let mut kernels = gpu::timing::read_the_rest(&probe.recorder);
         // The dead handles stay in the state: dropping them could need the GIL.
         probe.write_between_windows(|state, sink| {
-            state.finish_pause(sink, probe);
             gpu::timing::write_finished(sink, &mut kernels);
-            state.steps.finish_loop();
-            if state.steps.missed_named_loop()
-                && let Some((file, line)) = &probe.host.sources.named_step
-            {
+            let now = probe.now();
+            state.steps.begin_test_phase(None, now.time);
+            state.steps.leave_all(now.time);
+            if let Some(NamedStep { file, line }) = state.steps.missed_named_step() {
                 sink.blind_spot(&format!(
-                    "No step was found: no op ran in a loop at {file}:{line}."
+                    "No step was found: no op ran in a loop or a function at {file}:{line}."
                 ));
             }
-            state.mark_steps(sink, probe, has_extensions, None, probe.now());
+            state.mark_steps(sink, probe, has_extensions, now);
         });
     }
     probe.recorder.finish();
@@ -121,7 +120,14 @@ fn new_probe(host: &'static Host) -> Probe {
         Some(Box::new(|is_on| switchboard.switch(if is_on { Mode::Capturing } else { Mode::Off })));
     config.on_debug = Some(Box::new(|is_debugging| {
         if is_debugging && let Some(probe) = PROBE.get() {
-            probe.write_between_windows(|state, sink| state.resume(sink, probe));
+            probe.write_between_windows(|state, sink| {
+                state.resume(sink, probe, probe.recorder.now())
+            });
+        }
+    }));
+    config.on_flush = Some(Box::new(|| {
+        if let Some(probe) = PROBE.get() {
+            probe.guarded(|| probe.anchors.check_all(probe));
         }
     }));
     let recorder = Recorder::start(config);

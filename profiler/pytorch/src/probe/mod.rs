@@ -3,6 +3,7 @@
 //! Calls come in through `requests`, `callbacks`, `hooks`, `heap` and `fork`. They find the calling
 //! thread's state in `thread`, and what the threads share in `process` and `host`.
 
+mod anchors;
 mod blocks;
 mod callbacks;
 mod context;
@@ -28,6 +29,7 @@ mod schemas;
 mod sources;
 mod stacks;
 mod switchboard;
+mod test_runner;
 mod thread;
 mod unrecorded;
 mod workers;

@@ -3,10 +3,11 @@
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Mutex;
 
-use dltop_pytorch_core::{self as core, Capture, Control, Now, Steps, Viewers};
+use dltop_pytorch_core::{self as core, Control, NamedStep, Now, Steps, Viewers};
 use dltop_record::{Recorder, thread_id};
 use dltop_trace::Role;
 
+use super::anchors::Anchors;
 use super::blocks::Blocks;
 use super::encoder::{Encoder, Tables};
 use super::host::Host;
@@ -14,6 +15,7 @@ use super::lock::lock;
 use super::modules::Modules;
 use super::stacks::Stacks;
 use super::switchboard::Mode;
+use super::test_runner;
 use crate::sys::WeakStorage;
 use crate::sys::os::Leaked;
 
@@ -29,6 +31,7 @@ pub struct Probe {
     pub stacks: Stacks,
     pub modules: Modules,
     pub blocks: Blocks,
+    pub anchors: Anchors,
     /// Locked only while the recorder's writer is. Together they are "the probe's lock".
     shared: Mutex<Shared>,
 }
@@ -43,7 +46,10 @@ struct Shared {
 impl Probe {
     pub fn new(host: &'static Host, role: Role, recorder: Recorder) -> Self {
         let finds_steps = role != Role::Worker;
-        let state = State::new(Steps::new(finds_steps, host.sources.named_step.is_some()));
+        let named = recorder.write(|writer| writer.named_step().and_then(NamedStep::parse));
+        let mut steps = Steps::new(finds_steps, named.flatten(), false);
+        steps.begin_test_phase(test_runner::phase(), recorder.now());
+        let state = State::new(steps);
         let epoch = u64::from(recorder.is_recording());
         Self {
             host,
@@ -52,6 +58,7 @@ impl Probe {
             stacks: Stacks::new(&host.sources, finds_steps),
             modules: Modules::default(),
             blocks: Blocks::default(),
+            anchors: Anchors::default(),
             shared: Mutex::new(Shared { epoch, state, tables: Tables::default() }),
         }
     }
@@ -80,7 +87,7 @@ impl Probe {
             let Shared { epoch, state, tables } = &mut *lock(&self.shared);
             if *epoch != writer.epoch() {
                 *epoch = writer.epoch();
-                state.begin_recording();
+                state.begin_recording(writer.named_step().and_then(NamedStep::parse));
                 self.blocks.forget_all();
             }
             body(state, &mut Encoder::new(writer, tables))
@@ -107,7 +114,7 @@ impl Control for Probe {
         self.blocks.live_bytes()
     }
 
-    fn capture(&self, capture: Capture) {
-        self.host.switchboard.capture(capture);
+    fn capture(&self, is_on: bool) {
+        self.host.switchboard.switch(if is_on { Mode::Capturing } else { Mode::Paused });
     }
 }

@@ -1,11 +1,10 @@
 //! Ranges: the optimiser's step, the wait for a batch, backward nodes, and what users name.
 
-use dltop_pytorch_core::{Event, ForwardOp, Observation, Sink, StepMarker};
+use dltop_pytorch_core::{Event, ForwardOp, Observation, Sink};
 use dltop_trace::torch_ranges::TorchRange;
 use dltop_trace::{Escape, EscapeKind, MarkKind, Phase, RangeKind, Timestamp};
 
 use super::context::Context;
-use super::gpu;
 use super::process::Probe;
 use crate::sys::torch::{Ending, Scope, Starting};
 
@@ -44,14 +43,6 @@ impl Role {
             (None, Scope::Function) => Self::CustomFunction,
             (None, _) => Self::Named,
         })
-    }
-
-    pub fn step_marker(self) -> Option<StepMarker> {
-        match self {
-            Self::OptimizerStep => Some(StepMarker::OptimizerStep),
-            Self::Input => Some(StepMarker::Batch),
-            _ => None,
-        }
     }
 }
 
@@ -108,14 +99,14 @@ impl OpenRanges {
     ) {
         let Some(role) = Role::of(call.name(), scope) else { return };
         match role {
-            Role::OptimizerStep => observe(probe, context, Observation::OptimizerStep, role, None),
-            Role::ZeroGrad => observe(probe, context, Observation::Other, role, None),
+            Role::OptimizerStep => observe(probe, context, Observation::OptimizerStep, None),
+            Role::ZeroGrad => observe(probe, context, Observation::ZeroGrad, None),
             Role::Input => {
                 let mark = match TorchRange::named(call.name()) {
                     Some(TorchRange::Fetch { from_workers: true }) => MarkKind::FetchFromWorkers,
                     _ => MarkKind::Fetch,
                 };
-                observe(probe, context, Observation::Other, role, Some(mark));
+                observe(probe, context, Observation::Fetch, Some(mark));
             }
             Role::Compiled => {
                 probe.write(|state, sink| {
@@ -123,7 +114,7 @@ impl OpenRanges {
                     sink.blind_spot(COMPILED);
                 });
                 if probe.host.torch.functions.backward_pass().is_none() {
-                    observe(probe, context, Observation::CompiledCall, role, None);
+                    observe(probe, context, Observation::CompiledCall, None);
                 }
             }
             _ => {}
@@ -135,8 +126,12 @@ impl OpenRanges {
         let pass = probe.host.torch.functions.backward_pass();
         if self.last_backward != pass {
             self.last_backward = pass;
-            let role = Role::BackwardNode(None);
-            observe(probe, context, Observation::Backward, role, Some(MarkKind::Backward));
+            let entered = probe.recorder.now();
+            let (thread, stack) = (context.path.thread, context.look_aside(probe).stack());
+            context.write_aside(probe, entered, |state, sink| {
+                let stack = stack.or(state.backward_call);
+                sink.push(Event::Mark { thread, stack, kind: MarkKind::Backward });
+            });
         }
         let forward = probe.write(|state, _| state.lineage.run_node(call.node(), pass));
         self.open(probe, context, call, Role::BackwardNode(forward.flatten()));
@@ -160,16 +155,17 @@ impl OpenRanges {
         };
         let name = String::from_utf8_lossy(call.name());
         let ends_update = role == Role::OptimizerStep && !self.has(Role::OptimizerStep);
-        let boundary = probe.write(|state, sink| {
+        let ran_no_op = context.ops_started == ops_before;
+        let boundary = context.write(probe, |state, sink, path| {
             sink.push(Event::Range { name, thread: now.thread, kind, start, duration_ns });
             state.steps.active_until(now, 0);
             // This node ran no op that would show that its forward op was needed.
             if let Role::BackwardNode(Some(forward)) = role
-                && context.ops_started == ops_before
+                && ran_no_op
             {
                 sink.push(Event::Escape(Escape { producer: forward.id, kind: EscapeKind::Read }));
             }
-            if ends_update { state.steps.optimizer_ended(now) } else { None }
+            if ends_update { state.steps.optimizer_ended(path, now.time) } else { None }
         });
         if let Some(boundary) = boundary.flatten() {
             context.mark_steps(probe, boundary, now.time);
@@ -191,34 +187,19 @@ impl OpenRanges {
     }
 }
 
-/// Tells the step finder and the sampler where this thread is, and the trace too if there is a `mark`.
+/// Tells the step finder where this thread is, and the trace too if there is a `mark`.
 fn observe(
     probe: &Probe,
     context: &mut Context,
     observation: Observation<'_>,
-    role: Role,
     mark: Option<MarkKind>,
 ) {
-    let now = context.at(probe.recorder.now());
-    context.locate(probe);
-    let observed =
-        context.write(probe, |state, _, path| state.steps.observe(path, observation, now.time));
-    let Some(boundary) = observed else { return };
-    if let Some(boundary) = boundary {
-        context.mark_steps(probe, boundary, now.time);
-    }
-    let in_backward = probe.host.torch.functions.backward_pass().is_some();
-    let spent_ns = probe.recorder.now().ns_since(now.time);
-    context.overhead_ns += spent_ns;
-    // That boundary may have ended the window.
-    context.write_between_windows(probe, |state, sink, path| {
-        if let Some(marker) = role.step_marker() {
-            state.step_marker(sink, marker, in_backward, now.time);
-        }
+    let Some(time) = context.observe(probe, observation) else { return };
+    let now = context.at(time);
+    context.write(probe, |state, sink, path| {
         if let Some(kind) = mark {
-            let stack = path.stack().or(state.backward_call);
-            sink.push(Event::Mark { thread: now.thread, stack, kind });
+            sink.push(Event::Mark { thread: now.thread, stack: path.stack(), kind });
         }
-        state.steps.active_until(now, gpu::unhidden(spent_ns));
+        state.steps.active_until(now, 0);
     });
 }

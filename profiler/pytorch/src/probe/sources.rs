@@ -1,18 +1,16 @@
 //! The owner, the text and the loops of the files that the program runs. A forked child inherits them.
 
-use std::env;
 use std::ffi::c_int;
 use std::fs::{self, Metadata};
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, SystemTime};
 
-use dltop_loops::{Position, SourceOutline};
+use dltop_loops::SourceOutline;
 use dltop_pytorch_core::SourceFile;
 use dltop_record::read_source;
 use dltop_trace::Owner;
-use dltop_trace::control::STEP_VARIABLE;
 use foldhash::{HashMap, HashSet};
 
 use super::lock::{assert_unlocked, lock};
@@ -28,6 +26,8 @@ type Version = (u64, u64, i64, i64);
 pub struct Cache {
     /// The files that were written after the start, and imported after that.
     imported: HashSet<Version>,
+    /// Whether each folder of a library has a file that imports torch.
+    folders: HashMap<PathBuf, bool>,
     /// By their texts, since parsing is slow.
     outlines: HashMap<Arc<str>, Arc<SourceOutline>>,
 }
@@ -38,8 +38,6 @@ pub struct Sources {
     framework_folders: Vec<String>,
     /// A file that is newer may differ from the code that runs.
     started: SystemTime,
-    /// The file and the line of `--step`.
-    pub named_step: Option<(String, u32)>,
     cache: Mutex<Cache>,
 }
 
@@ -50,12 +48,8 @@ impl Sources {
             Some(since_1970) => SystemTime::UNIX_EPOCH + since_1970,
             None => SystemTime::now() - age_of_process().unwrap_or_default(),
         };
-        let named_step = env::var(STEP_VARIABLE).ok().and_then(|setting| {
-            let (file, line) = setting.rsplit_once(':')?;
-            Some((file.to_owned(), line.parse().ok()?))
-        });
         let started = started + SLACK;
-        Self { torch_folder, framework_folders, started, named_step, cache: Mutex::default() }
+        Self { torch_folder, framework_folders, started, cache: Mutex::default() }
     }
 
     pub fn owner(&self, path: &str) -> Owner {
@@ -92,27 +86,51 @@ impl Sources {
         let is_indirect = path.contains("/../") || path.contains("/./");
         let direct = if is_indirect { fs::canonicalize(path).ok() } else { None };
         let direct = direct.as_deref().unwrap_or(path.as_ref());
-        let owner = self.owner(path);
+        let owner = match self.owner(path) {
+            Owner::Library if !self.uses_torch(path.as_ref()) => Owner::Framework,
+            owner => owner,
+        };
         // Torch's containers loop over layers, which must not be taken for a loop of the user's.
         let is_container =
             path.ends_with("/modules/container.py") || path.ends_with("/modules/transformer.py");
         let is_in_trace = owner != Owner::Framework || is_container;
         let text = if is_in_trace || finds_steps { self.text(path) } else { None };
         let outline = text.as_ref().map(|text| self.outline(path, text)).unwrap_or_default();
-        let named_step = self.named_step.as_ref().filter(|(file, _)| direct.ends_with(file));
         SourceFile {
             name: direct.to_string_lossy().into_owned(),
             path_in_torch: path.strip_prefix(&self.torch_folder).unwrap_or_default().to_owned(),
             owner,
             text: if is_in_trace { text } else { None },
-            named_loop: named_step
-                .and_then(|&(_, line)| outline.loops_at(Position { line, column: 0 }, "").pop()),
             outline,
         }
     }
 
     pub fn lock(&self) -> MutexGuard<'_, Cache> {
         lock(&self.cache)
+    }
+
+    /// Whether a library's file, or one beside it, imports torch. If none does, the library only
+    /// carries the program, as IPython, pytest or a web server does, and its loops are no model's.
+    fn uses_torch(&self, file: &Path) -> bool {
+        let imports_torch = |file: &Path| {
+            let text = fs::read_to_string(file).unwrap_or_default();
+            let mut lines = text.lines().map(str::trim_start);
+            lines.any(|line| line.starts_with("import torch") || line.starts_with("from torch"))
+        };
+        let Some(folder) = file.parent().filter(|it| !it.to_string_lossy().ends_with("-packages"))
+        else {
+            return imports_torch(file);
+        };
+        if let Some(&known) = self.lock().folders.get(folder) {
+            return known;
+        }
+        // A zip file, or a package without its sources, may hold anything.
+        let files = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+        let mut sources = files.filter(|it| it.extension().is_some_and(|it| it == "py"));
+        let uses_torch =
+            !file.is_file() || imports_torch(file) || sources.any(|it| imports_torch(&it));
+        self.lock().folders.insert(folder.to_owned(), uses_torch);
+        uses_torch
     }
 
     /// The text of a file, unless it cannot be read or has changed since Python read it.

@@ -56,6 +56,10 @@ impl Stacks {
         frames.progress(self.memory.as_ref()?, depth, beneath)
     }
 
+    pub fn memory(&self) -> Option<&ProcessMemory> {
+        self.memory.as_ref()
+    }
+
     fn file(&self, path: &str, events: &mut Vec<Event<'static>>) -> &'static SourceFile {
         if let Some(file) = lock(&self.files).get(path) {
             return file;

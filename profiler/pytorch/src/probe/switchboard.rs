@@ -3,11 +3,9 @@
 //! One that is not needed is removed, and not just disabled: autograd copies the whole list twice
 //! for each node that it runs, and builds its own lists from that.
 
+use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU8};
 use std::sync::{Mutex, MutexGuard};
-
-use dltop_pytorch_core::Capture;
 
 use super::lock::lock;
 use crate::sys::torch::{Callback, CallbackHandle, Functions};
@@ -17,7 +15,7 @@ pub enum Mode {
     Capturing,
     /// Between the windows of a sampled recording.
     Paused,
-    /// The same, in a backward pass that is not needed to count steps.
+    /// The same, in a backward pass.
     PausedInBackward,
     Off,
 }
@@ -32,19 +30,16 @@ pub struct Switchboard {
     callbacks: Callbacks,
     mode: AtomicU8,
     handles: Mutex<Handles>,
-    can_skip_backward: AtomicBool,
 }
 
 impl Switchboard {
     /// It gives torch no callback until [`Self::follow_mode`].
     pub fn new(functions: &'static Functions, callbacks: Callbacks) -> Self {
-        let (handles, can_skip_backward) = Default::default();
         Self {
             functions,
             callbacks,
             mode: AtomicU8::new(Mode::Capturing as u8),
-            handles,
-            can_skip_backward,
+            handles: Mutex::default(),
         }
     }
 
@@ -57,21 +52,13 @@ impl Switchboard {
         self.follow_mode();
     }
 
-    /// Does as the sampler says.
-    pub fn capture(&self, capture: Capture) {
-        self.can_skip_backward.store(capture == Capture::TicksOutsideBackward, Relaxed);
-        self.switch(if capture == Capture::Everything { Mode::Capturing } else { Mode::Paused });
-    }
-
     pub fn end_pause(&self) {
         self.switch_from(Mode::Paused, Mode::Capturing);
         self.switch_from(Mode::PausedInBackward, Mode::Capturing);
     }
 
     pub fn enter_backward(&self) {
-        if self.can_skip_backward.load(Relaxed) {
-            self.switch_from(Mode::Paused, Mode::PausedInBackward);
-        }
+        self.switch_from(Mode::Paused, Mode::PausedInBackward);
     }
 
     pub fn leave_backward(&self) {

@@ -23,6 +23,19 @@ pub fn map_for_good(file: &File) {
     };
 }
 
+/// The kernel's number for the calling thread.
+pub fn thread_number() -> i32 {
+    // SAFETY: the call takes no argument, and changes nothing.
+    unsafe { libc::syscall(libc::SYS_gettid) as i32 }
+}
+
+/// Whether the process may still have the thread with that number.
+pub fn has_thread(number: i32) -> bool {
+    // SAFETY: signal 0 is only a check, and is never sent.
+    let result = unsafe { libc::syscall(libc::SYS_tgkill, libc::getpid(), number, 0) };
+    result == 0 || std::io::Error::last_os_error().raw_os_error() != Some(libc::ESRCH)
+}
+
 pub fn is_read_only(descriptor: c_int) -> bool {
     // SAFETY: it takes any number, and changes nothing.
     let flags = unsafe { libc::fcntl(descriptor, libc::F_GETFL) };

@@ -93,7 +93,7 @@ impl Recorder {
                 reason,
                 warning: None,
                 stream: writer.stream().id,
-                step: writer.progress.step,
+                step: writer.progress.step(),
                 op: op.id,
                 name: writer.text(op.name).to_owned(),
                 phase: op.phase,
@@ -168,7 +168,7 @@ impl State {
             inner: &inner.iter().map(|&name| writer.text(name)).collect::<SmallVec<[_; 16]>>(),
             frames: &frames.collect::<SmallVec<[_; 32]>>(),
             module: op.scope.map(|scope| writer.text(scope)),
-            step: progress.step,
+            step: progress.step(),
             allocated_bytes: progress.allocated_bytes,
             ..OpFacts::of(op, measured)
         };

@@ -32,6 +32,10 @@ id! {
     LayoutId(u32)
 }
 id! {
+    /// An activity: the steps of one loop, of one kind of request or of one test.
+    ActivityId(u32)
+}
+id! {
     /// A thread, numbered in the order of appearance.
     ThreadId(u32)
 }

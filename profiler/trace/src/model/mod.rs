@@ -47,6 +47,7 @@ mod ops;
 mod run;
 mod setup;
 mod skeleton;
+mod steps;
 
 pub use appended::appended;
 pub use definitions::*;
@@ -59,6 +60,7 @@ pub use ops::*;
 pub use run::*;
 pub use setup::*;
 pub use skeleton::*;
+pub use steps::*;
 
 /// Lists the record kinds once, with the codes that they are stored under.
 macro_rules! records {
@@ -149,6 +151,10 @@ records! {
     56 => Flaw,
     57 => OuterOp,
     58 => Nested,
+    59 => CountedSteps,
+    60 => StepDoubts,
+    61 => StepRevision,
+    62 => Test,
     64 => OpStatistics,
 }
 
@@ -177,6 +183,8 @@ impl Record {
             Self::DeviceWait(wait) => name(wait.name),
             Self::Mark(mark) => stack(mark.stack),
             Self::StepEnd(end) => stack(end.stack),
+            Self::CountedSteps(counted) => stack(counted.stack),
+            Self::Test(test) => ([test.name, None], None),
             Self::LoopEntry(entry) => stack(Some(entry.stack)),
             Self::Process(_)
             | Self::Name(_)
@@ -188,6 +196,8 @@ impl Record {
             | Self::Skeleton(_)
             | Self::Escape(_)
             | Self::StepBegin(_)
+            | Self::StepDoubts(_)
+            | Self::StepRevision(_)
             | Self::Alloc(_)
             | Self::Free(_)
             | Self::Gauges(_)

@@ -1,50 +1,8 @@
-//! The progress of a run: its steps, its metrics, its beginning and its end.
+//! The progress of a run: its marks, its metrics, its beginning and its end.
 
 use serde::{Deserialize, Serialize};
 
 use super::{NameId, StackId, ThreadId, Timestamp};
-
-/// A step begins. Ops between a [`StepEnd`] and the next `StepBegin` belong to no step.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct StepBegin {
-    /// The number of steps that the process finished before this one.
-    pub index: u64,
-    /// When.
-    pub time: Timestamp,
-}
-
-/// The open step ends.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct StepEnd {
-    /// What made it a step.
-    pub cause: StepCause,
-    /// A stack inside the loop of which the step was an iteration.
-    pub stack: Option<StackId>,
-    /// The line of that loop, which is in the stack's innermost frame. When absent, the loop is
-    /// the innermost one around the stack.
-    pub loop_line: Option<u32>,
-    /// The recorder's own time within the step, which every figure excludes.
-    pub overhead_ns: u64,
-    /// When.
-    pub time: Timestamp,
-}
-
-open_enum! {
-    /// What made an interval of a run a step.
-    StepCause {
-        /// It was not a step after all: it only set things up, or the recording ended in it.
-        Abandoned = 0,
-        /// The program marked it.
-        Explicit = 1,
-        /// It was an iteration of the loop around an optimiser's step.
-        Optimizer = 2,
-        /// It was an iteration of an outermost loop that runs a model.
-        Loop = 3,
-        /// It was an iteration of an outermost loop that runs no model. Such steps stop counting
-        /// once a step of another kind follows: they only prepared for it.
-        BareLoop = 4,
-    }
-}
 
 /// A thread has re-entered a loop, which the stacks of its ops alone would not show.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -87,17 +45,6 @@ open_enum! {
         /// Replaying a CUDA graph, whose work no op shows.
         GraphReplay = 6,
     }
-}
-
-/// Steps that were counted and timed, but not captured. Nothing is known of their ops.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Skipped {
-    /// How many. There may be none, in a process that marks no steps.
-    pub steps: u64,
-    /// How long they took together.
-    pub duration_ns: u64,
-    /// When the last of them ended.
-    pub time: Timestamp,
 }
 
 /// A number that the program reports, such as its loss.

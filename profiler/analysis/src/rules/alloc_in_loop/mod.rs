@@ -57,7 +57,7 @@ enum Kind {
     PerCall,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct State {
     bytes: u64,
     the_loop: Option<Level>,
@@ -73,7 +73,7 @@ struct State {
 }
 
 /// The last buffer that a site allocated.
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct LastBuffer {
     entries: Entries,
     bytes: u64,
@@ -81,7 +81,7 @@ struct LastBuffer {
     unsteady_loops: usize,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct AllocsInLoops {
     last: BTreeMap<SiteKey, LastBuffer>,
     /// The sites with a buffer that outlived its pass, outside the steps that are checked.
@@ -195,7 +195,7 @@ fn finding(kind: Kind, cause: &Cause<State>, builder: &mut FindingBuilder<'_>) -
         || framework.has_optimizations() && !finding.is_absorbed();
     let basis = &builder.basis;
     if is_removable && basis.allocated_bytes > 0 {
-        let per_step = basis.allocated_bytes as f64 / basis.steps(cause.step_loop) as f64;
+        let per_step = basis.allocated_bytes as f64 / basis.steps(cause.activity) as f64;
         finding.memory_share = (finding.redundant_bytes / per_step).min(1.0);
     }
     Some(finding)

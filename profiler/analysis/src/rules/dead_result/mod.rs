@@ -98,7 +98,7 @@ struct State {
     caller: Option<Frame>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct DeadResults {
     /// By the site at which the work ends.
     causes: BTreeMap<(Kind, SiteKey), Cause<State>>,

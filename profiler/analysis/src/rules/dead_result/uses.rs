@@ -33,7 +33,7 @@ impl Calls {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Uses(HashMap<SiteKey, Calls>);
 
 /// The sites of each op in the source, whichever call path reaches it.

@@ -6,7 +6,8 @@
 mod advice;
 mod origin;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use dltop_frameworks::ops;
@@ -80,11 +81,13 @@ struct Tainted {
 }
 
 /// The live results that have their NaN from one source.
+#[derive(Clone)]
 struct Live {
     first: Tainted,
     count: u64,
 }
 
+#[derive(Clone)]
 pub(super) struct NanOrigins {
     is_watched: bool,
     forward_names: GenerationalMap<OpId, NameId>,
@@ -95,26 +98,26 @@ pub(super) struct NanOrigins {
     last_op: OpId,
     /// The last op before the step under way.
     before_step: OpId,
-    withdrawal: Withdrawal,
+    revisions: Revisions,
 }
 
-/// The latest withdrawal of steps, which came after the ops up to `last_op` had noted theirs.
-#[derive(Default)]
-struct Withdrawal {
-    /// The ops up to this one are in no step, and the later ones in step 0.
-    last_set_up_op: OpId,
-    last_op: OpId,
-}
+/// Only the latest revisions of steps are kept.
+const MAX_REVISIONS: usize = 256;
 
-impl Withdrawal {
+/// The revisions of steps that came after some ops had noted theirs: each range of ops, with the
+/// step that it has proved to be in.
+#[derive(Clone, Default)]
+struct Revisions(VecDeque<(RangeInclusive<OpId>, Option<u64>)>);
+
+impl Revisions {
+    fn add(&mut self, after: OpId, last: OpId, step: Option<u64>) {
+        self.0.truncate(MAX_REVISIONS - 1);
+        self.0.push_front((OpId(after.0.saturating_add(1))..=last, step));
+    }
+
     fn with_final_step(&self, op: &FlawedOp) -> FlawedOp {
-        let mut op = op.clone();
-        if op.id <= self.last_set_up_op {
-            op.step = None;
-        } else if op.id <= self.last_op {
-            op.step = Some(0);
-        }
-        op
+        let revised = self.0.iter().find(|(ops, _)| ops.contains(&op.id));
+        FlawedOp { step: revised.map_or(op.step, |&(_, step)| step), ..op.clone() }
     }
 }
 
@@ -128,7 +131,7 @@ impl Default for NanOrigins {
             live: BTreeMap::new(),
             last_op: OpId::default(),
             before_step: OpId::default(),
-            withdrawal: Withdrawal::default(),
+            revisions: Revisions::default(),
         }
     }
 }
@@ -152,10 +155,11 @@ impl Detector for NanOrigins {
                 self.before_step = self.last_op;
                 self.forward_names.age();
             }
-            Event::StepsWithdrawn => {
-                let last_op = self.last_op;
-                let last_set_up_op = context.step.map_or(last_op, |_| self.before_step);
-                self.withdrawal = Withdrawal { last_set_up_op, last_op };
+            Event::StepsWithdrawn | Event::StepsJoined(_) => {
+                if let Event::StepsWithdrawn = event {
+                    self.revisions.add(OpId(0), self.last_op, None);
+                }
+                self.revisions.add(self.before_step, self.last_op, context.step);
             }
             _ => {}
         }
@@ -163,7 +167,7 @@ impl Detector for NanOrigins {
 
     fn findings(&self, builder: &mut FindingBuilder<'_>) -> Vec<Finding> {
         let earliest = self.live.values().next();
-        Vec::from_iter(earliest.and_then(|live| finding(&live.first, &self.withdrawal, builder)))
+        Vec::from_iter(earliest.and_then(|live| finding(&live.first, &self.revisions, builder)))
     }
 
     /// A NaN spreads from process to process. Those that only received it lose their findings, if
@@ -194,11 +198,11 @@ impl Detector for NanOrigins {
 
 fn finding(
     tainted: &Tainted,
-    withdrawal: &Withdrawal,
+    revisions: &Revisions,
     builder: &FindingBuilder<'_>,
 ) -> Option<Finding> {
     let Source { op, chain } = &*tainted.source;
-    let copy = |op: &Arc<FlawedOp>| withdrawal.with_final_step(op);
+    let copy = |op: &Arc<FlawedOp>| revisions.with_final_step(op);
     let origin = NanOrigin {
         cause: op.nan,
         op: copy(op),

@@ -35,7 +35,7 @@ pub(super) struct Tally {
     latest: Window,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct AtStack {
     by_resource: BTreeMap<NameId, Tally>,
     last: Option<NameId>,
@@ -45,7 +45,7 @@ struct AtStack {
 }
 
 /// The loads of one process.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Loads(BTreeMap<StackId, AtStack>);
 
 /// What one process loaded at one stack, in terms that hold in any other.

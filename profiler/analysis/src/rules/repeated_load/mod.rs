@@ -49,7 +49,7 @@ const MIN_RUN: u64 = 4;
 
 type Process<'a> = ProcessView<'a, Vec<Loaded>>;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct RepeatedLoads(Loads);
 
 impl Detector for RepeatedLoads {

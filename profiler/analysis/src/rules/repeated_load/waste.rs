@@ -159,7 +159,7 @@ fn ran_together(a: &Process<'_>, b: &Process<'_>) -> bool {
 fn finding(kind: Kind, waste: Waste<'_>, lead: &ProcessSummary) -> Option<Finding> {
     let (file, loaded) = waste.costliest?;
     let in_workers = waste.workers > 0;
-    let per_step = |total: u64| total as f64 / lead.captured_steps().max(1) as f64;
+    let per_step = |total: u64| total as f64 / lead.captured_steps.max(1) as f64;
     let mut total_ns = waste.paid_ns / waste.workers.max(1) as u64;
     if in_workers && lead.whole.input_ns > 0 {
         total_ns = total_ns.min(lead.whole.input_ns);
@@ -198,7 +198,7 @@ fn finding(kind: Kind, waste: Waste<'_>, lead: &ProcessSummary) -> Option<Findin
     let loads = per_step(waste.loads);
     let place = loaded.stack.last()?.clone();
     let site = Site { place, op: None, calls: loads, redundant: loads, max_redundant_ops: 1 };
-    let evidence = Evidence::new(lead.captured_steps(), details);
+    let evidence = Evidence::new(lead.captured_steps, details);
     Some(Finding {
         remedy,
         the_loop,

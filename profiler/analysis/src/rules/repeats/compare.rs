@@ -28,7 +28,7 @@ struct Instance {
 }
 
 /// What is remembered of the interval before.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Earlier {
     was_step: bool,
     by_site: HashMap<(SiteIndex, ValueId), Instance>,
@@ -95,9 +95,7 @@ impl Repeats {
             let Some(index) = sites[position] else { continue };
             let site = &mut self.sites[index];
             site.count(call, graph.number, interval.part, follows_step);
-            if is_step {
-                site.step_loop = interval.step_loop;
-            }
+            site.tallies[interval.part as usize].activity = interval.activity;
 
             // A repeated write in place is redundant only if the op that made its target was.
             let target_is_redundant = |edge: &Operand| edge.from.is_some_and(|at| redundant[at]);

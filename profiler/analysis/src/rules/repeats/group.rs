@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use dltop_frameworks::layers::DerivedWeight;
-use dltop_trace::{Capabilities, Frame, Location, NameId, Phase, StackId};
+use dltop_trace::{ActivityId, Capabilities, Frame, Location, NameId, Phase, StackId};
 use foldhash::{HashMap, HashSet};
 
 use super::advice::Repetition;
@@ -13,7 +13,7 @@ use super::site::{SiteIndex, SiteState, Source};
 use super::verdict::{Cause, Verdict};
 use super::{Repeat, Repeats, rebinding};
 use crate::definitions::Definitions;
-use crate::rules::tally::Cost;
+use crate::rules::tally::{ByActivity, Cost};
 use crate::rules::{FindingBuilder, Scale};
 use crate::{Evidence, Finding, Origin, Place, Read, Remedy, Site};
 
@@ -38,6 +38,7 @@ struct Member<'a> {
     location: Location,
     call: StackId,
     fix: (Repeat, Fix),
+    activity: Option<ActivityId>,
     cost: Cost,
 }
 
@@ -124,6 +125,7 @@ impl Context<'_> {
             location: caller.map_or(site.location, |frame| frame.location),
             call: caller.map_or(site.own_stack, |frame| frame.id),
             fix: (verdict.repeat, self.fix(site, verdict.cause)),
+            activity: site.tally(self.scale.part).activity,
             cost: site.cost(self.scale.part, verdict.repeat),
             verdict,
         }
@@ -171,12 +173,13 @@ impl Context<'_> {
         let definitions = self.definitions;
         let mut whole = Cost::default();
         group.iter().for_each(|member| whole.add(member.cost));
-        let (step_loop, cost) = self.worst_loop(&group);
+        let costs = ByActivity::from_iter(group.iter().map(|it| (it.activity, it.cost)));
+        let (activity, cost) = costs.worst(|activity| self.steps(activity));
         let reads = self.reads(&group);
-        let (sites, head) = self.lines(&mut group);
-        let per_step = |total: u64| total as f64 / self.steps(step_loop);
+        let (sites, head) = self.lines(&mut group, activity);
+        let per_step = |total: u64| total as f64 / self.steps(activity) as f64;
 
-        let step_ops = self.scale.step_loops.get(step_loop).map_or(0, |it| it.figures.working_ops);
+        let step_ops = self.scale.steps.get(&activity).map_or(0, |it| it.figures.working_ops);
         let is_derived_by =
             |way: &DerivedWeight| definitions.passes_through(head.site.stack, way.file());
         let details = Repetition {
@@ -195,7 +198,8 @@ impl Context<'_> {
         let mut finding = Finding {
             remedy,
             the_loop,
-            step_loop,
+            activity,
+            activities: costs.activities(),
             period,
             user_sites: definitions.user_places(group.iter().map(|member| member.call)),
             scope: head.site.scope.map(|scope| definitions.name(scope)),
@@ -214,23 +218,13 @@ impl Context<'_> {
         finding
     }
 
-    fn steps(&self, step_loop: usize) -> f64 {
-        self.scale.step_loops.get(step_loop).map_or(1, |each| each.steps.max(1)) as f64
-    }
-
-    /// The step loop in which a group has most redundant ops per step, and its cost there.
-    fn worst_loop(&self, group: &[&Member<'_>]) -> (usize, Cost) {
-        let mut costs = BTreeMap::<usize, Cost>::new();
-        group
-            .iter()
-            .for_each(|member| costs.entry(member.site.step_loop).or_default().add(member.cost));
-        let rate = |(step_loop, cost): &(usize, Cost)| cost.ops as f64 / self.steps(*step_loop);
-        costs.into_iter().max_by(|a, b| rate(a).total_cmp(&rate(b))).unwrap_or_default()
+    fn steps(&self, activity: Option<ActivityId>) -> u64 {
+        self.scale.steps.get(&activity).map_or(1, |each| each.steps.max(1))
     }
 
     /// How many results of the costliest op have to be kept.
     fn results(&self, group: &[&Member<'_>], head: &Member<'_>) -> f64 {
-        let key = |it: &Member<'_>| (it.location, it.site.location, it.site.op, it.site.step_loop);
+        let key = |it: &Member<'_>| (it.location, it.site.location, it.site.op, it.activity);
         let alike = group.iter().filter(|member| key(member) == key(head));
         alike.map(|member| self.results_to_keep(member)).sum()
     }
@@ -288,8 +282,13 @@ impl Context<'_> {
         }
     }
 
-    /// The group's lines, the costliest first, and the costliest member on that first line.
-    fn lines<'m>(&self, group: &mut [&'m Member<'m>]) -> (Vec<Site>, &'m Member<'m>) {
+    /// The group's lines, the costliest first, and the costliest member on that first line. A line's
+    /// counts are those of one activity: `worst`, if it runs there.
+    fn lines<'m>(
+        &self,
+        group: &mut [&'m Member<'m>],
+        worst: Option<ActivityId>,
+    ) -> (Vec<Site>, &'m Member<'m>) {
         let line = |member: &Member<'_>| (member.location.file, member.location.line);
         let time = |members: &[&Member<'_>]| -> u128 {
             members.iter().map(|member| u128::from(member.cost.total_ns())).sum()
@@ -298,8 +297,10 @@ impl Context<'_> {
         let mut lines: Vec<_> = group.chunk_by(|a, b| line(a) == line(b)).collect();
         lines.sort_by_key(|members| Reverse(time(members)));
         let costliest_op = |all: &[&'m Member<'m>]| {
-            let ops = all.chunk_by(|a, b| a.site.op == b.site.op);
-            ops.max_by_key(|members| time(members)).unwrap_or(all).to_vec()
+            let activity = all.iter().find(|it| it.activity == worst).unwrap_or(&all[0]).activity;
+            let own: Vec<_> = all.iter().copied().filter(|it| it.activity == activity).collect();
+            let ops = own.chunk_by(|a, b| a.site.op == b.site.op);
+            ops.max_by_key(|members| time(members)).unwrap_or(&own).to_vec()
         };
         let sites = lines.iter().map(|all| self.site(all, &costliest_op(all))).collect();
         (sites, costliest_op(lines[0])[0])
@@ -308,7 +309,8 @@ impl Context<'_> {
     /// Sums up `all` the members on one line, of which `costliest` are one op by different paths.
     fn site(&self, all: &[&Member<'_>], costliest: &[&Member<'_>]) -> Site {
         let tally = |member: &Member<'_>| *member.site.tally(self.scale.part);
-        let steps = all.iter().map(|member| tally(member).intervals).max().unwrap_or(1).max(1);
+        let beside = all.iter().filter(|member| member.activity == costliest[0].activity);
+        let steps = beside.map(|member| tally(member).intervals).max().unwrap_or(1).max(1);
         let per_step = |members: &[&Member<'_>], count: &dyn Fn(&Member<'_>) -> u64| {
             members.iter().map(|member| count(member)).sum::<u64>() as f64 / steps as f64
         };

@@ -14,11 +14,12 @@ mod site;
 mod verdict;
 
 use dltop_frameworks::{Optimization, ops};
-use dltop_trace::{Capabilities, EscapeKind, NameId, OpFlags, OpId, Phase};
+use dltop_trace::{ActivityId, Capabilities, EscapeKind, NameId, OpFlags, OpId, Phase};
 use foldhash::HashMap;
 
 pub(crate) use verdict::MIN_COMPARABLE_STEPS;
 
+use super::tally::Cost;
 use super::{Category, Detector, FindingBuilder, Lifetime, Needs, Page, Rule, Spec};
 use crate::Finding;
 use crate::definitions::Definitions;
@@ -62,7 +63,7 @@ impl Repeat {
 /// Sites past this many are not looked at.
 const MAX_SITES: usize = 1 << 17;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Repeats {
     sites: Vec<SiteState>,
     /// By site, and by whether it recomputes on purpose. `None` if its stack has no line to blame.
@@ -83,6 +84,9 @@ pub(crate) struct Waste {
     pub ops: u64,
     pub paid_ns: u64,
     pub absorbed_ns: u64,
+    pub by_activity: HashMap<Option<ActivityId>, Cost>,
+    /// Which of each site's repeats are waste.
+    pub sites: HashMap<SiteKey, Repeat>,
 }
 
 impl Detector for Repeats {
@@ -130,6 +134,8 @@ impl Repeats {
         for (site, verdict) in self.verdicts(measured).filter(|(site, _)| !site.deliberate) {
             let cost = site.cost(measured, verdict.repeat);
             waste.ops += cost.ops;
+            waste.by_activity.entry(site.tally(measured).activity).or_default().add(cost);
+            waste.sites.insert(site.key(), verdict.repeat);
             waste.paid_ns = waste.paid_ns.saturating_add(cost.paid_ns);
             waste.absorbed_ns = waste.absorbed_ns.saturating_add(cost.absorbed_ns);
             let in_warm_up = match measured {
@@ -139,12 +145,6 @@ impl Repeats {
             *waste.ops_by_name.entry(site.op).or_default() += cost.ops + in_warm_up;
         }
         waste
-    }
-
-    /// Which of a site's repeats are waste, if any are.
-    pub fn waste_at(&self, key: SiteKey, measured: Part) -> Option<Repeat> {
-        let site = &self.sites[(*self.site_indices.get(&(key, false))?)?];
-        Some(verdict::of(site, measured, &self.sites)?.repeat)
     }
 
     fn verdicts(&self, part: Part) -> impl Iterator<Item = (&SiteState, verdict::Verdict)> {

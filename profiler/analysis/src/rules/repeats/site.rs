@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use dltop_trace::{Frame, Location, NameId, OpFlags, Phase, StackId};
+use dltop_trace::{ActivityId, Frame, Location, NameId, OpFlags, Phase, StackId};
 use smallvec::SmallVec;
 
 use super::Repeat;
@@ -19,6 +19,8 @@ pub(super) type SiteIndex = usize;
 pub(super) struct Tally {
     /// The intervals in which it ran.
     pub intervals: u64,
+    /// The activity of the last of them. Its stack seldom lets it run in another.
+    pub activity: Option<ActivityId>,
     pub calls: u64,
     /// The size of all their results.
     pub bytes: u64,
@@ -64,6 +66,7 @@ impl Passes {
 }
 
 /// [`Passes`] for each loop around a site, outermost first.
+#[derive(Clone)]
 pub(super) struct Loops(pub Vec<Passes>);
 
 impl Loops {
@@ -99,6 +102,7 @@ pub(super) enum Source {
     Earlier,
 }
 
+#[derive(Clone)]
 pub(super) struct SiteState {
     pub index: SiteIndex,
     pub stack: StackId,
@@ -109,8 +113,6 @@ pub(super) struct SiteState {
     pub location: Location,
     /// The stack up to that frame. One call of the framework may hold several sites.
     pub own_stack: StackId,
-    /// The step loop that it last ran in.
-    pub step_loop: usize,
     /// Whether it only makes zeros, and no redundant op has read them.
     pub makes_only_zeros: bool,
     pub levels: Arc<[Level]>,
@@ -165,7 +167,6 @@ impl SiteState {
             phase: op.phase,
             location: own_frame.location,
             own_stack: own_frame.id,
-            step_loop: 0,
             makes_only_zeros,
             deliberate: op.flags.contains(OpFlags::DELIBERATE),
             tallies: Default::default(),

@@ -55,7 +55,7 @@ struct Temporary {
 /// An op as it stands in the source. Advice changes it for all its callers.
 type Expression = (Location, NameId);
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct State {
     fused: BTreeSet<FusedOp>,
     /// The ops that are to work in place.
@@ -63,7 +63,7 @@ struct State {
     max_bytes: u64,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Temporaries {
     causes: BTreeMap<Line, Cause<State>>,
     /// Checkpointing runs these without gradients first, which hides what autograd saves.

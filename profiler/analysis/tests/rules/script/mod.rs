@@ -29,7 +29,7 @@ pub fn steps(count: u64) -> impl Iterator<Item = u64> {
                 let stack = Some(recorder.stack_at(loop_line + 1, 0));
                 let cause = StepCause::Explicit;
                 let loop_line = Some(loop_line);
-                recorder.push(StepEnd { cause, stack, loop_line, overhead_ns: 0, time });
+                recorder.push(StepEnd { stack, loop_line, ..StepEnd::new(cause, time) });
                 recorder.finished_steps += 1;
             }
             if pass < count {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use dltop_pytorch_core::{State, Steps, StorageInfo};
 use proptest::prelude::*;
 
-use crate::support::{Handle, Recorded, Switch, at, seeded};
+use crate::support::{Handle, Recorded, at, end_a_step, seeded};
 
 proptest! {
     #![proptest_config(seeded())]
@@ -14,7 +14,7 @@ proptest! {
     fn each_byte_counts_once_until_its_storages_are_freed(
         ranges in prop::collection::vec((1..200_usize, 1..50_usize), 1..30),
     ) {
-        let mut state = State::new(Steps::new(true, false));
+        let mut state = State::new(Steps::new(true, None, false));
         let (mut recorded, handle) = (Recorded::default(), Handle::default());
         let mut bytes = BTreeSet::new();
         for &(data, capacity) in &ranges {
@@ -24,8 +24,7 @@ proptest! {
             prop_assert_eq!(recorded.live_bytes, bytes.len() as i64);
         }
         handle.0.set(true);
-        state.steps.optimizer_ended(at(1));
-        state.mark_steps(&mut recorded, &Switch::new(false), false, None, at(1));
+        end_a_step(&mut state, &mut recorded);
         prop_assert_eq!(recorded.live_bytes, 0);
         // Every handle comes back, to be dropped outside the lock.
         prop_assert_eq!(state.dead.len(), ranges.len());
@@ -34,7 +33,8 @@ proptest! {
 
 #[test]
 fn memory_that_torch_has_allocated_is_not_counted_again_by_its_borrowers() {
-    let (mut state, mut recorded) = (State::new(Steps::new(true, false)), Recorded::default());
+    let (mut state, mut recorded) =
+        (State::new(Steps::new(true, None, false)), Recorded::default());
     let storage = |data, capacity| StorageInfo { address: data, data, capacity, is_foreign: true };
     state.add_borrowed(&mut recorded, storage(100, 50), Handle::default(), true, at(0));
     state.add_borrowed(&mut recorded, storage(120, 40), Handle::default(), false, at(0));

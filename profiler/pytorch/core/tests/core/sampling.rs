@@ -1,61 +1,76 @@
 //! Which steps are captured, and how the others are counted.
 
-use dltop_pytorch_core::ONE_OP_IN;
 use proptest::prelude::*;
 
 use crate::loops::{MODEL_OPS, Machine, PLAIN, Settings};
-use crate::support::seeded;
+use crate::steps::programs;
+use crate::support::{Step, seeded};
 
 const SAMPLED: Settings =
-    Settings { allow_sampling: true, op_ns: 100_000, cost_ns: 20_000, ..PLAIN };
+    Settings { allow_sampling: true, op_ns: 1_000_000, cost_ns: 250_000, ..PLAIN };
 
 fn training(steps: u64) -> String {
     format!("for _ in stream({steps}):\n    model()\n    backward()\n    optimizer()")
 }
 
 /// The number of steps that were captured, and of all that were counted.
-fn counts(machine: &Machine) -> (u64, u64) {
-    let captured = machine.recorded.whole_steps().count() as u64;
-    (captured, captured + machine.recorded.skipped.iter().map(|it| it.steps).sum::<u64>())
+fn counts(machine: &Machine) -> (usize, usize) {
+    let steps = &machine.recorded.steps;
+    (steps.iter().filter(|step| step.is_captured).count(), steps.len())
 }
 
 /// The number of whole steps in each window.
 fn windows(machine: &Machine) -> Vec<usize> {
-    let steps = Vec::from_iter(machine.recorded.whole_steps());
-    let are_near = |a: &&dltop_trace::StepEnd, b: &&dltop_trace::StepEnd| {
-        b.time.ns_since(a.time) < 100_000_000
-    };
-    steps.chunk_by(are_near).map(<[_]>::len).collect()
+    let runs = machine.recorded.steps.chunk_by(|a, b| a.is_captured == b.is_captured);
+    runs.filter(|run| run[0].is_captured).map(<[Step]>::len).collect()
 }
 
 #[test]
 fn the_first_window_has_ten_steps_and_the_others_three() {
-    assert_eq!(windows(&Machine::run(&training(1100), SAMPLED)), [10, 3, 3, 3]);
+    assert_eq!(windows(&Machine::run(&training(400), SAMPLED)), [10, 3, 3, 3]);
 }
 
 #[test]
 fn nothing_is_left_out_if_a_viewer_wants_all_or_recording_is_cheap() {
-    for settings in
-        [Settings { allow_sampling: false, ..SAMPLED }, Settings { cost_ns: 1000, ..SAMPLED }]
-    {
+    for settings in [
+        Settings { allow_sampling: false, ..SAMPLED },
+        Settings { cost_ns: 10_000, ..SAMPLED },
+        Settings { op_ns: 1000, cost_ns: 1000, ..SAMPLED },
+    ] {
         assert_eq!(counts(&Machine::run(&training(500), settings)), (500, 500));
     }
 }
 
 #[test]
-fn each_counter_is_as_exact_as_the_docs_say() {
-    let in_one_sample = u64::from(ONE_OP_IN) / MODEL_OPS;
+fn steps_between_windows_are_timed_truly() {
+    let steps = Machine::run(&training(400), SAMPLED).recorded.steps;
+    let times = Vec::from_iter(steps.iter().filter_map(|step| step.duration_ns));
+    assert!(times.len() > 390 && times.iter().all(|&it| it == (MODEL_OPS + 2) * SAMPLED.op_ns));
+}
+
+#[test]
+fn steps_with_no_module_are_counted_by_their_iterator_or_estimated() {
+    let nested = "for _ in range(40):\n    for _ in range(4):\n        model()\n        backward()\n        \
+                  optimizer()\n    for _ in range(50):\n        functional()";
     for (source, expected, is_estimated) in [
-        (&*training(2000), 2000..=2000, false),
-        ("for _ in range(2000):\n    model()", 2000 - in_one_sample..=2000, false),
-        ("for _ in stream(2000):\n    fetch()\n    model()", 2000..=2001, false),
-        ("for _ in stream(2000):\n    model()", 1900..=2100, true),
+        ("for _ in range(2000):\n    functional()", 1984..=2000, false),
+        ("for _ in stream(2000):\n    functional()", 1960..=2040, true),
+        (nested, 2120..=2200, true),
     ] {
         let machine = Machine::run(source, SAMPLED);
         let (captured, counted) = counts(&machine);
-        assert!(captured < 40 && expected.contains(&counted), "{captured} of {counted}:\n{source}");
+        assert!(
+            captured < 300 && expected.contains(&counted),
+            "{captured} of {counted}:\n{source}"
+        );
         assert_eq!(machine.recorded.blind_spots.contains("estimated"), is_estimated, "{source}");
     }
+}
+
+#[test]
+fn an_activity_that_begins_between_windows_gets_one_at_once() {
+    let source = format!("{}\nfor _ in range(12):\n    infer()", training(30));
+    assert_eq!(windows(&Machine::run(&source, SAMPLED)), [10, 10]);
 }
 
 #[test]
@@ -63,7 +78,7 @@ fn a_new_viewer_gets_a_first_window_at_once() {
     let source = "\
 for _ in stream(2):
     viewer()
-    for _ in stream(100):
+    for _ in stream(50):
         model()
         backward()
         optimizer()";
@@ -73,25 +88,37 @@ for _ in stream(2):
 #[test]
 fn a_worker_is_sampled_by_what_its_ops_cost() {
     let source = "for _ in stream(10000):\n    model()";
-    let machine = Machine::run(source, Settings { is_worker: true, ..SAMPLED });
+    let settings = Settings { is_worker: true, op_ns: 100_000, cost_ns: 20_000, ..SAMPLED };
     // Each window has 50 ms of cost, of which two thirds are measured.
-    assert_eq!(machine.overhead_ns / 33_340_000, 4);
+    assert_eq!(Machine::run(source, settings).overhead_ns / 33_340_000, 4);
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 24, ..seeded() })]
+    #![proptest_config(ProptestConfig { cases: 48, ..seeded() })]
 
     #[test]
-    fn an_optimisers_steps_are_all_counted_within_the_budget(
+    fn windows_keep_within_their_budget(
         steps in 1500..4000_u64,
         op_ns in 200_000..2_000_000_u64,
         cost_percent in 3..40_u64,
     ) {
         let cost_ns = op_ns * cost_percent / 100;
         let machine = Machine::run(&training(steps), Settings { op_ns, cost_ns, ..SAMPLED });
-        prop_assert_eq!(counts(&machine).1, steps);
-        prop_assert_eq!(machine.state.steps.finished(), steps);
-        let after_first_window_ns = machine.overhead_ns - 10 * MODEL_OPS * cost_ns;
-        prop_assert!(after_first_window_ns as f64 * 1.5 < machine.time_ns as f64 * 0.025);
+        prop_assert_eq!(counts(&machine).1 as u64, steps);
+        let first_window_ns = windows(&machine)[0] as u64 * MODEL_OPS * cost_ns;
+        prop_assert!((machine.overhead_ns - first_window_ns) as f64 * 1.5 < machine.time_ns as f64 * 0.025);
+    }
+
+    /// These costs put the edges of windows anywhere in the programs.
+    #[test]
+    fn sampling_finds_the_same_activities_and_steps(
+        op_ns in 500_000..40_000_000_u64,
+        cost_percent in 2..12_u64,
+    ) {
+        let settings = Settings { op_ns, cost_ns: op_ns * cost_percent / 100, ..SAMPLED };
+        let has_modules = |source: &str| source.contains("infer") || source.contains("model");
+        for (name, expected, source) in programs().filter(|it| has_modules(it.2) && !it.2.contains("functional")) {
+            prop_assert_eq!(Machine::run(source, settings).activities(), expected, "{}", name);
+        }
     }
 }

@@ -1,149 +1,113 @@
-//! Which loop has the steps, and where each ends.
-
-use dltop_trace::StepCause::{self, BareLoop, Loop, Optimizer};
+//! Which activities a program has, and where each step ends.
 
 use crate::loops::{MODEL_OPS, Machine, PLAIN, Settings};
 
-/// Runs of equal steps: how many, their cause, and the line of their loop (0 for none).
-type Runs = Vec<(usize, StepCause, u32)>;
-
-fn steps(source: &str, settings: Settings) -> Runs {
-    let machine = Machine::run(source, settings);
-    let steps = machine.recorded.whole_steps().map(|end| (end.cause, end.loop_line.unwrap_or(0)));
-    let steps = Vec::from_iter(steps);
-    steps.chunk_by(PartialEq::eq).map(|run| (run.len(), run[0].0, run[0].1)).collect()
+/// Each program of `programs.txt`: what it is, its activities and its source.
+pub fn programs() -> impl Iterator<Item = (&'static str, &'static str, &'static str)> {
+    include_str!("programs.txt").split("\n== ").skip(1).map(|case| {
+        let (title, source) = case.split_once('\n').unwrap();
+        let (name, activities) = title.rsplit_once(": ").unwrap();
+        (name, activities, source)
+    })
 }
 
-const TRAINING: &str = "\
-for _ in range(5):
-    model()
-    backward()
-    optimizer()";
+fn program(name: &str) -> &'static str {
+    programs().find(|(other, ..)| other.starts_with(name)).unwrap().2
+}
 
-const EPOCHS: &str = "\
-for _ in range(2):
-    for _ in stream(3):
-        fetch()
-        model()
-        backward()
-        optimizer()
-    for _ in stream(2):
-        model()";
-
-const ACCUMULATION: &str = "\
-for _ in range(3):
-    for _ in range(4):
-        model()
-        backward()
-    optimizer()";
-
-const BY_HAND: &str = "\
-for _ in range(2):
-    for _ in range(3):
-        model()
-        backward()
-        by_hand()";
-
-const GENERATION: &str = "\
-for _ in range(3):
-    for _ in range(4):
-        model()";
-
-const UNREADABLE_NESTING: &str = "\
-for _ in stream(3):
-    compute()
-    for _ in stream(4):
-        model()";
-
-const SET_UP: &str = "\
-for _ in range(7):
-    zeros()
-for _ in range(3):
-    compute()
-for _ in range(4):
-    model()
-for _ in range(2):
-    compute()";
-
-const BACKGROUND_THREAD: &str = "\
-background()
-for _ in range(5):
-    model()
-    background()
-    backward()
-    optimizer()";
-
-const ATTACHED: &str = "\
-attach()
-for _ in range(5):
-    model()";
-
-#[test]
-fn each_shape_of_program_has_its_steps() {
-    let epoch = [(3, Optimizer, 2), (2, Loop, 7)];
-    for (source, expected) in [
-        (TRAINING, vec![(5, Optimizer, 1)]),
-        (EPOCHS, [epoch, epoch].concat()),
-        // The innermost loop that holds both the backward pass and the update.
-        (ACCUMULATION, vec![(3, Optimizer, 1)]),
-        (BY_HAND, vec![(6, Optimizer, 2)]),
-        // Only the iterators show these passes, as no op runs between two inner loops.
-        (GENERATION, vec![(3, Loop, 1)]),
-        (UNREADABLE_NESTING, vec![(3, Loop, 1)]),
-        // A loop that computes nothing has no steps, nor has one that does less than an earlier one.
-        (SET_UP, vec![(3, BareLoop, 3), (4, Loop, 5)]),
-        (BACKGROUND_THREAD, vec![(5, Optimizer, 2)]),
-        // The pass in which a recording begins is no step.
-        (ATTACHED, vec![(4, Loop, 2)]),
-    ] {
-        assert_eq!(steps(source, PLAIN), expected, "{source}");
-    }
+fn activities(source: &str, settings: Settings) -> String {
+    Machine::run(source, settings).activities()
 }
 
 #[test]
-fn loops_that_only_prepare_for_the_model_leave_the_count() {
-    assert_eq!(Machine::run(SET_UP, PLAIN).state.steps.finished(), 4);
+fn each_shape_of_program_has_its_activities() {
+    let found =
+        programs().map(|(name, expected, source)| (name, expected, activities(source, PLAIN)));
+    let wrong = Vec::from_iter(found.filter(|(_, expected, found)| expected != found));
+    assert!(wrong.is_empty(), "{wrong:#?}");
 }
 
 #[test]
-fn of_two_training_loops_the_outer_has_the_steps() {
-    let adversarial = "\
-for _ in range(4):
-    for _ in range(3):
-        model()
-        backward()
-        optimizer()
-    model()
-    backward()
-    optimizer()";
-    let machine = Machine::run(adversarial, PLAIN);
-    assert_eq!(machine.state.steps.finished(), 4);
-    assert_eq!(machine.recorded.steps.last().unwrap().loop_line, Some(1));
+fn the_pass_in_which_a_recording_begins_is_no_step() {
+    let attach = |source: &str, at: &str, run: u32| {
+        let line = source.lines().find(|line| line.contains(at)).unwrap();
+        let margin = &line[..line.len() - line.trim_start().len()];
+        let once = format!("{margin}if once({run}):\n{margin}    attach()\n{line}");
+        activities(&source.replacen(line, &once, 1), PLAIN)
+    };
+    assert_eq!(attach(program("a training loop"), "backward", 4), "training@1×15");
+    // In an epoch's last batch, in its validation, and in a decoder's loop.
+    assert_eq!(attach(program("epochs with"), "backward", 11), "inference@9×14 training@2×24");
+    assert_eq!(attach(program("epochs with"), "infer", 1), "inference@7×13 training@2×24");
+    assert_eq!(attach(program("a decoder's"), "model", 5), "training@2×28");
+    // The next prompt shows that its tokens are no steps.
+    assert_eq!(attach(program("generation"), "infer", 0), "inference@1×12");
 }
 
 #[test]
 fn without_source_steps_run_from_one_optimiser_step_to_the_next() {
-    assert_eq!(steps(TRAINING, Settings { has_source: false, ..PLAIN }), [(4, Optimizer, 0)]);
+    let settings = Settings { has_source: false, ..PLAIN };
+    assert_eq!(activities(program("a training loop"), settings), "training@0×19");
+    assert_eq!(activities(program("a decoder's"), settings), "training@0×29");
 }
 
 #[test]
 fn a_named_loop_alone_has_steps() {
     let named = |line| Settings { named_line: Some(line), ..PLAIN };
-    assert_eq!(steps(GENERATION, named(3)), [(12, Loop, 2)]);
-    assert_eq!(steps(EPOCHS, named(8)), [(4, Loop, 7)]);
-    assert!(Machine::run(ATTACHED, named(1)).state.steps.missed_named_loop());
+    assert_eq!(activities(program("generation"), named(3)), "inference@2×56");
+    assert_eq!(activities(program("epochs with"), named(8)), "inference@7×15");
+    assert_eq!(activities(program("epochs with"), named(1)), "training@1×3");
+    assert!(
+        Machine::run(program("loops that only"), named(1))
+            .state
+            .steps
+            .missed_named_step()
+            .is_some()
+    );
 }
 
 #[test]
 fn a_loaders_worker_has_none() {
-    assert_eq!(steps(TRAINING, Settings { is_worker: true, ..PLAIN }), []);
+    assert_eq!(activities(program("a training loop"), Settings { is_worker: true, ..PLAIN }), "");
 }
 
 #[test]
-fn a_step_carries_the_probes_time_within_it() {
-    let machine = Machine::run(GENERATION, PLAIN);
-    let overheads = Vec::from_iter(machine.recorded.whole_steps().map(|end| end.overhead_ns));
-    let whole = 4 * MODEL_OPS * PLAIN.cost_ns;
-    // The last step ends with its last op, before the time that recording that op takes.
-    assert_eq!(overheads, [whole, whole, whole - PLAIN.cost_ns]);
+fn each_test_is_marked_and_a_fixture_is_not() {
+    let tests = Machine::run(program("tests"), PLAIN).recorded.tests;
+    let names = Vec::from_iter(tests.iter().map(|name| name.as_deref().unwrap_or("end")));
+    assert_eq!(names.join(" "), "test_1 end test_2 end test_3 end test_4 end");
+}
+
+#[test]
+fn a_step_has_its_own_time_and_carries_the_probes() {
+    let steps = Machine::run(program("generation"), PLAIN).recorded.steps;
+    // The first is joined from four. The last ends with its last op, before that op is recorded.
+    for (index, step) in steps.iter().enumerate() {
+        assert_eq!(step.duration_ns, Some(4 * MODEL_OPS * PLAIN.op_ns));
+        let recorded_ops = 4 * MODEL_OPS - u64::from(index + 1 == steps.len());
+        assert_eq!(step.overhead_ns, recorded_ops * PLAIN.cost_ns);
+    }
+}
+
+#[test]
+fn a_request_takes_no_time_that_it_waits_for_the_next() {
+    let steps = Machine::run(program("requests that overlap"), PLAIN).recorded.steps;
+    assert!(
+        steps.iter().all(|it| it.is_captured && it.duration_ns == Some(MODEL_OPS * PLAIN.op_ns))
+    );
+}
+
+#[test]
+fn an_update_outside_the_loop_over_small_batches_belongs_to_the_last_of_them() {
+    let source = "\
+for _ in range(5):
+    compute()
+    for _ in range(2):
+        model()
+        backward()
+    by_hand()
+    by_hand()";
+    let steps = Machine::run(source, PLAIN).recorded.steps;
+    let ops = steps.iter().map(|step| step.duration_ns.unwrap() / PLAIN.op_ns - MODEL_OPS - 2);
+    assert_eq!(Vec::from_iter(ops), [0, 2, 1, 2, 1, 2, 1, 2, 1, 2]);
 }

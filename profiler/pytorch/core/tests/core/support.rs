@@ -1,13 +1,14 @@
 //! Stand-ins for what the probe gives the core.
 
 use std::cell::Cell;
+use std::mem::replace;
 use std::rc::Rc;
 use std::sync::{Arc, LazyLock};
 
 use dltop_loops::SourceOutline;
 use dltop_pytorch_core::*;
 use dltop_trace::{
-    EscapeKind, OpId, Owner, Phase, Skipped, StepCause, StepEnd, ThreadId, Timestamp,
+    ActivityId, EscapeKind, OpId, Owner, Phase, StepCause, StepRevision, ThreadId, Timestamp,
 };
 use proptest::test_runner::{Config, RngSeed};
 
@@ -24,28 +25,91 @@ impl WeakHandle for Handle {
     }
 }
 
+/// A step that stands.
+#[derive(Clone, Copy)]
+pub struct Step {
+    pub activity: ActivityId,
+    pub cause: StepCause,
+    /// The line of its loop, or 0.
+    pub line: u32,
+    pub is_captured: bool,
+    pub duration_ns: Option<u64>,
+    pub overhead_ns: u64,
+}
+
 /// What the core has emitted.
 #[derive(Default)]
 pub struct Recorded {
-    pub steps: Vec<StepEnd>,
-    pub skipped: Vec<Skipped>,
+    pub steps: Vec<Step>,
+    is_open: bool,
+    doubts: Vec<u64>,
+    pub tests: Vec<Option<Arc<str>>>,
     pub escapes: Vec<(OpId, EscapeKind)>,
     pub live_bytes: i64,
     pub blind_spots: String,
 }
 
 impl Recorded {
-    /// The steps that were not abandoned.
-    pub fn whole_steps(&self) -> impl Iterator<Item = &StepEnd> {
-        self.steps.iter().filter(|end| end.cause != StepCause::Abandoned)
+    pub fn begin_stream(&mut self) {
+        self.steps.clear();
+        self.doubts.clear();
+        self.is_open = false;
     }
 }
 
 impl Sink for Recorded {
+    /// It also checks what readers of the trace rely on.
     fn push(&mut self, event: Event<'_>) {
         match event {
-            Event::StepEnd(_, end) => self.steps.push(end),
-            Event::Skipped(skipped) => self.skipped.push(skipped),
+            Event::StepBegin(begin) => {
+                assert!(!replace(&mut self.is_open, true), "a step begins inside another");
+                assert_eq!(begin.index, self.steps.len() as u64);
+            }
+            Event::StepEnd(_, end) => {
+                assert!(replace(&mut self.is_open, false), "a step ends that has not begun");
+                self.steps.extend(end.activity.map(|activity| Step {
+                    activity,
+                    cause: end.cause,
+                    line: end.loop_line.unwrap_or(0),
+                    is_captured: true,
+                    duration_ns: end.start.map(|start| end.time.ns_since(start) - end.overhead_ns),
+                    overhead_ns: end.overhead_ns,
+                }));
+            }
+            Event::CountedSteps(_, counted) => {
+                let step = Step {
+                    activity: counted.activity,
+                    cause: counted.cause,
+                    line: counted.loop_line.unwrap_or(0),
+                    is_captured: false,
+                    duration_ns: counted.duration_ns.map(|all| all / counted.steps),
+                    overhead_ns: 0,
+                };
+                self.steps.extend(std::iter::repeat_n(step, counted.steps as usize));
+            }
+            Event::StepDoubts(doubts) => {
+                let mut new = doubts.from.iter().filter(|from| !self.doubts.contains(from));
+                assert!(
+                    new.all(|&from| from + u64::from(self.is_open) >= self.steps.len() as u64
+                        || self.steps[from as usize..].iter().all(|it| !it.is_captured)),
+                    "a doubt comes too late"
+                );
+                self.doubts = doubts.from;
+            }
+            Event::StepRevision(StepRevision { from, joins }) => {
+                let is_idle = from == self.steps.len() as u64;
+                assert!(
+                    !joins || is_idle || self.doubts.contains(&from),
+                    "step {from} was not in doubt"
+                );
+                self.doubts.retain(|other| *other < from);
+                self.steps.truncate(from as usize);
+            }
+            Event::Skipped(_) => self.is_open = false,
+            Event::Test(name, _) => {
+                assert!(!self.is_open, "a step lies across the edge of a test");
+                self.tests.push(name);
+            }
             Event::Escape(escape) => self.escapes.push((escape.producer, escape.kind)),
             Event::Alloc(alloc) => self.live_bytes += alloc.bytes as i64,
             Event::Free(free) => self.live_bytes -= free.bytes as i64,
@@ -57,12 +121,12 @@ impl Sink for Recorded {
 
 pub struct Switch {
     pub viewers: Viewers,
-    pub capture: Cell<Capture>,
+    pub is_capturing: Cell<bool>,
 }
 
 impl Switch {
     pub fn new(allow_sampling: bool) -> Self {
-        Self { viewers: Viewers { joined: 0, allow_sampling }, capture: Capture::Everything.into() }
+        Self { viewers: Viewers { joined: 0, allow_sampling }, is_capturing: true.into() }
     }
 }
 
@@ -75,8 +139,8 @@ impl Control for Switch {
         0
     }
 
-    fn capture(&self, capture: Capture) {
-        self.capture.set(capture);
+    fn capture(&self, is_on: bool) {
+        self.is_capturing.set(is_on);
     }
 }
 
@@ -93,7 +157,8 @@ pub fn schema(op: &str) -> &'static Schema {
     static SCHEMAS: LazyLock<Vec<Schema>> = LazyLock::new(|| {
         let schemas = r#"[
             {"name": "exp"}, {"name": "sin"}, {"name": "add"},
-            {"name": "add_", "writes": [0]},
+            {"name": "add_", "writes": [0], "arithmetic": "sum"},
+            {"name": "linear", "arithmetic": "product"},
             {"name": "dropout", "random_unless": [1]},
             {"name": "batch_norm", "updates": {"arguments": [1], "unless": [2]}},
             {"name": "clone", "kind": "copy"},
@@ -145,13 +210,16 @@ pub fn tensor(address: usize, dtype: &str, shape: &[u64]) -> TensorInfo {
 }
 
 /// The user's script, or with a `path_in_torch` one of torch's files.
-pub fn file(path_in_torch: &str, text: &str, named_line: Option<u32>) -> &'static SourceFile {
-    let outline = Arc::new(SourceOutline::parse("train.py", text));
-    let named_loop = named_line
-        .and_then(|line| outline.loops_at(dltop_loops::Position { line, column: 0 }, "").pop());
+pub fn file(path_in_torch: &str, text: &str) -> &'static SourceFile {
     let owner = if path_in_torch.is_empty() { Owner::User } else { Owner::Framework };
-    let (name, path_in_torch) = (format!("{path_in_torch}.py"), path_in_torch.to_owned());
-    Box::leak(Box::new(SourceFile { name, path_in_torch, owner, text: None, outline, named_loop }))
+    file_of(owner, path_in_torch, text)
+}
+
+pub fn file_of(owner: Owner, path_in_torch: &str, text: &str) -> &'static SourceFile {
+    let outline = Arc::new(SourceOutline::parse("train.py", text));
+    let (name, path_in_torch) = ("train.py".to_owned(), path_in_torch.to_owned());
+    let text = (!text.is_empty()).then(|| text.into());
+    Box::leak(Box::new(SourceFile { name, path_in_torch, owner, text, outline }))
 }
 
 /// Moves a thread to these frames, outermost first: each a file, a function and a line.
@@ -173,4 +241,13 @@ pub fn move_to(
         table.insert(path.nodes.last().copied(), positions[path.nodes.len()], place, file);
         table.extend(&mut path.nodes, &positions);
     }
+}
+
+/// Runs an optimiser in no loop, which ends a step and begins the next.
+pub fn end_a_step(state: &mut State<Handle>, sink: &mut Recorded) {
+    let mut path = CallPath::default();
+    move_to(&mut StackTable::default(), &mut path, &[(file("", "step()"), "<module>", 1)]);
+    state.steps.observe(&path, Observation::OptimizerStep, Timestamp(0));
+    state.steps.optimizer_ended(&path, Timestamp(0));
+    state.mark_steps(sink, &Switch::new(false), false, at(0));
 }

@@ -19,7 +19,7 @@ use dltop_pytorch_core::*;
 use dltop_trace::{EscapeKind, OpFlags, OpId, Scalar, TensorFlags, ThreadId, ValueId};
 use foldhash::fast::FixedState;
 
-use crate::support::{self, F32, Handle, Recorded, Switch, at};
+use crate::support::{self, F32, Handle, Recorded};
 
 /// What the core made of one op.
 pub struct Outcome {
@@ -53,9 +53,9 @@ impl Machine {
     /// Runs statements that are parted by semicolons.
     pub fn run(program: &str) -> Self {
         let mut machine = Self {
-            state: State::new(Steps::new(true, false)),
+            state: State::new(Steps::new(true, None, false)),
             table: StackTable::default(),
-            script: support::file("", "", None),
+            script: support::file("", ""),
             variables: HashMap::new(),
             bytes: HashMap::new(),
             modes: HashSet::new(),
@@ -107,10 +107,12 @@ impl Machine {
                 assert_eq!(forward, Some(self.outcomes[index].id));
             }
             ["step"] => {
-                state.steps.optimizer_ended(at(0));
-                state.mark_steps(sink, &Switch::new(false), false, None, at(0));
+                support::end_a_step(state, sink);
             }
-            ["gap"] => state.begin_recording(),
+            ["gap"] => {
+                state.begin_recording(None);
+                sink.begin_stream();
+            }
             ["graph"] => state.note_graph(sink, ThreadId(0)),
             [mode @ ("autocast" | "compiled" | "tangents")] => {
                 if !self.modes.remove(mode) {

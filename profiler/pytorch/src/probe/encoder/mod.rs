@@ -8,8 +8,8 @@ mod layouts;
 use dltop_pytorch_core::{Event, Name, Sink, Stack, TopLevelOp};
 use dltop_record::Writer;
 use dltop_trace::{
-    Cast, DeviceWait, InnerOp, Input, Kernel, Load, Location, LoopEntry, Mark, NameId, Op, OpFlags,
-    Output, Range, Scalars, StackId, StepEnd, TensorFlags,
+    Cast, CountedSteps, DeviceWait, InnerOp, Input, Kernel, Load, Location, LoopEntry, Mark,
+    NameId, Op, OpFlags, Output, Range, Scalars, StackId, StepEnd, TensorFlags, Test,
 };
 use smallvec::SmallVec;
 
@@ -62,6 +62,16 @@ impl Sink for Encoder<'_> {
                 let stack = stack.map(|stack| self.stack(stack));
                 self.writer.emit(StepEnd { stack, ..end });
             }
+            Event::CountedSteps(stack, counted) => {
+                let stack = stack.map(|stack| self.stack(stack));
+                self.writer.emit(CountedSteps { stack, ..counted });
+            }
+            Event::Test(name, time) => {
+                let name = name.map(|name| self.writer.name(&name));
+                self.writer.emit(Test { name, time });
+            }
+            Event::StepDoubts(doubts) => self.writer.emit(doubts),
+            Event::StepRevision(revision) => self.writer.emit(revision),
             Event::Load { path, stack, load } => {
                 if self.tables.file_names.admits(path) {
                     let (resource, stack) =

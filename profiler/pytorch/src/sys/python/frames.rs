@@ -14,9 +14,9 @@ use super::iterators::Iterators;
 use super::layout::{self, Layout};
 use super::objects::Object;
 use super::text::Strings;
-use crate::sys::Failure;
 use crate::sys::library::Library;
 use crate::sys::peek::{Checked, Direct, Memory};
+use crate::sys::{Failure, os};
 
 /// Frames further out than this are left out.
 const MAX_DEPTH: usize = 1000;
@@ -59,6 +59,28 @@ pub struct Python {
 pub struct FrameBuffer {
     positions: Vec<Position>,
     addresses: Vec<usize>,
+    /// The thread's `PyThreadState`.
+    thread_state: usize,
+}
+
+/// A frame that another thread can look for.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Anchor {
+    os_thread: i32,
+    thread_state: usize,
+    /// The thread's outermost frame.
+    root: usize,
+    frame: usize,
+    code: usize,
+}
+
+impl FrameBuffer {
+    /// One of the calling thread's frames, as they were last read.
+    pub fn anchor(&self, depth: usize) -> Option<Anchor> {
+        let (frame, code) = (*self.addresses.get(depth)?, self.positions[depth].code);
+        let (thread_state, root) = (self.thread_state, self.addresses[0]);
+        Some(Anchor { os_thread: os::thread_number(), thread_state, root, frame, code })
+    }
 }
 
 /// The calling thread's frames, which stay as they are for `'a`. A depth counts from the outermost.
@@ -127,6 +149,42 @@ impl Python {
         body(Frames { python: self, buffer, memory })
     }
 
+    /// Whether the calling thread is starting the call of an `nn.Module`, and is inside no other's.
+    #[inline]
+    pub fn is_calling_an_outermost_module(&self) -> bool {
+        // SAFETY: the same as in `with_frames` and `walk`.
+        let (memory, thread) = unsafe { (Direct::new(), (self.this_thread)()) };
+        let innermost = self.layout.innermost_frame(&memory, thread);
+        let codes =
+            self.callers(&memory, innermost).filter_map(|it| self.layout.position(&memory, it));
+        let mut is_module_call = codes.map(|position| position.code == self.module_call);
+        is_module_call.nth(1) == Some(true) && !is_module_call.any(|it| it)
+    }
+
+    /// Whether a thread has ended, or has surely returned from a frame. That thread may be running,
+    /// so a chain of frames counts only if it leads to the thread's outermost one.
+    pub fn has_left(&self, memory: &Checked, anchor: &Anchor) -> bool {
+        let innermost = self.layout.innermost_frame(memory, anchor.thread_state);
+        match self.callers(memory, innermost).find(|it| [anchor.frame, anchor.root].contains(it)) {
+            _ if !os::has_thread(anchor.os_thread) => true,
+            Some(frame) if frame == anchor.frame => {
+                let code = layout::untag(memory.word(frame + self.layout.code));
+                code != anchor.code && code != 0
+            }
+            found => found.is_some(),
+        }
+    }
+
+    /// A frame, and those that have called it.
+    #[inline]
+    fn callers(&self, memory: &impl Memory, frame: usize) -> impl Iterator<Item = usize> {
+        let caller = move |frame: &usize| Some(memory.word(frame.wrapping_add(self.layout.caller)));
+        let frames = std::iter::successors(Some(frame).filter(|it| *it != 0), move |it| {
+            caller(it).filter(|it| *it != 0)
+        });
+        frames.take(MAX_DEPTH)
+    }
+
     /// # Safety
     ///
     /// `position` must be that of a live frame.
@@ -159,12 +217,12 @@ impl Python {
     }
 
     fn walk(&self, memory: &impl Memory, buffer: &mut FrameBuffer) {
-        let FrameBuffer { positions, addresses } = buffer;
+        let FrameBuffer { positions, addresses, thread_state } = buffer;
         positions.clear();
         addresses.clear();
         // SAFETY: it reads a thread-local, and is documented to work without the GIL.
-        let thread = unsafe { (self.this_thread)() };
-        let mut address = self.layout.innermost_frame(memory, thread);
+        *thread_state = unsafe { (self.this_thread)() };
+        let mut address = self.layout.innermost_frame(memory, *thread_state);
         while address != 0 && positions.len() < MAX_DEPTH {
             if let Some(position) = self.layout.position(memory, address) {
                 positions.push(position);

@@ -37,6 +37,8 @@ pub enum Intercepted<'a> {
     Backward,
     /// Go on after a backward pass.
     AfterBackward,
+    /// Go on after setting or removing a variable of its environment.
+    EnvironmentChanged,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -166,6 +168,18 @@ hook! {
         tell(Intercepted::AfterBackward);
     }
 }
+hook!(
+    SetVariable,
+    fn after() {
+        tell(Intercepted::EnvironmentChanged);
+    }
+);
+hook!(
+    RemoveVariable,
+    fn after() {
+        tell(Intercepted::EnvironmentChanged);
+    }
+);
 
 /// Puts in place those hooks that pass their checks. Only the first call does anything.
 pub(in crate::sys) fn install(samples: &Samples, handler: fn(Intercepted<'_>)) {
@@ -179,6 +193,8 @@ fn patch(samples: &Samples) -> Option<Watched> {
     let patcher = Patcher::new(&memory, samples);
     patcher.function::<Exit>("_exit");
     patcher.function::<Write>("write");
+    patcher.function::<SetVariable>("putenv");
+    patcher.function::<RemoveVariable>("unsetenv");
     patcher.function::<EnterDualLevel>("_enter_dual_level");
     patcher.function::<ExitDualLevel>("_exit_dual_level");
     Objects::calibrate(&memory, samples)?;
@@ -200,7 +216,6 @@ fn patch(samples: &Samples) -> Option<Watched> {
         patcher.function::<IsTracing>("_is_tracing"),
         patcher.function::<TracingState>("_get_tracing_state"),
     ];
-    // Without it, sampling only costs more.
     patcher.function::<Backward>("run_backward");
     Some(Watched {
         reads: always == [Some(true); 6] && !newer.contains(&Some(false)),

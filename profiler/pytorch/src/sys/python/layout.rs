@@ -14,7 +14,7 @@ pub struct Layout {
     /// The offsets to follow from a thread's state to its innermost frame.
     to_frame: &'static [usize],
     pub caller: usize,
-    code: usize,
+    pub code: usize,
     instruction: Instruction,
     /// The byte that says who owns a frame, and its minimum value for a frame that runs no code.
     owner: Option<(usize, u8)>,
@@ -113,9 +113,9 @@ impl Layout {
 
     /// Zero for a thread that runs no Python.
     pub fn innermost_frame(&self, memory: &impl Memory, thread: usize) -> usize {
-        self.to_frame
-            .iter()
-            .fold(thread, |at, offset| if at == 0 { 0 } else { memory.word(at + offset) })
+        self.to_frame.iter().fold(thread, |at, offset| {
+            if at == 0 { 0 } else { memory.word(at.wrapping_add(*offset)) }
+        })
     }
 
     /// The object that should be the iterator of a `for` loop, given what lies beneath it.

@@ -9,7 +9,7 @@ mod objects;
 mod samples;
 mod text;
 
-pub use frames::{FrameBuffer, Frames, Python};
+pub use frames::{Anchor, FrameBuffer, Frames, Python};
 pub(super) use frames::{KnownFrames, calibrate};
 pub use objects::{Gil, Object};
 pub(super) use samples::Samples;

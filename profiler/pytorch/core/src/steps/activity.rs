@@ -1,0 +1,149 @@
+//! The activities that have been found, and what each scope is known to be.
+
+use std::ops::{Index, IndexMut};
+
+use dltop_trace::{ActivityId, StepCause};
+use foldhash::HashMap;
+
+use super::evidence::Evidence;
+use super::scope::Scope;
+use crate::stack::Stack;
+
+/// Further ones count as the last of these.
+const MAX_ACTIVITIES: usize = 1 << 20;
+
+/// What the passes of a scope are.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Role {
+    /// They have shown nothing yet.
+    #[default]
+    Undecided,
+    Steps(ActivityId),
+    /// They hold whole step loops, as epochs do.
+    Around,
+    /// They are parts of the step around them, if there is one.
+    Part,
+}
+
+/// Where a pass first called a module, and whether gradients were on.
+pub(super) type FirstCall = (&'static Stack, bool);
+
+pub(super) struct Activity {
+    pub scope: Scope,
+    pub stack: &'static Stack,
+    /// What its own loop has done.
+    pub evidence: Evidence,
+    /// Whether its steps update weights, in its loop or just after it.
+    pub trains: bool,
+    /// Whether a backward pass has read what it computed.
+    pub is_read: bool,
+    pub steps: u64,
+    pub captured_steps: u64,
+    /// How often its loop has been entered.
+    pub entries: u64,
+    /// The ops of its last captured step, with those inside others.
+    pub ops_per_step: u64,
+    /// The ops that samples stand for, and that no step has been counted for yet.
+    pub sampled_ops: u64,
+    /// How many windows have been begun for it.
+    pub windows: u8,
+    pub first_call: Option<FirstCall>,
+    /// The passes of the same loop with gradients the other way round, as when one loop serves
+    /// for training and for validation.
+    pub twin: Option<ActivityId>,
+}
+
+impl Activity {
+    pub fn is_bare(&self) -> bool {
+        !self.evidence.intersects(Evidence::MODEL) && self.scope != Scope::Test
+    }
+
+    /// Whether its steps show between windows.
+    pub fn is_marked(&self) -> bool {
+        self.evidence.intersects(Evidence::MARKED)
+    }
+
+    pub fn differentiates(&self) -> bool {
+        self.evidence.contains(Evidence::BACKWARD)
+    }
+
+    pub fn cause(&self) -> StepCause {
+        match self.scope {
+            Scope::Test => StepCause::Test,
+            _ if self.trains => StepCause::Optimizer,
+            _ if self.is_bare() => StepCause::BareLoop,
+            Scope::Handler(..) => StepCause::Call,
+            Scope::Loop(_) | Scope::Unseen => StepCause::Loop,
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Activities {
+    all: Vec<Activity>,
+    /// For every scope that has been entered while ops were captured.
+    pub roles: HashMap<Scope, Role>,
+}
+
+impl Activities {
+    pub fn add(&mut self, scope: Scope, stack: &'static Stack, evidence: Evidence) -> ActivityId {
+        if self.all.len() < MAX_ACTIVITIES {
+            self.all.push(Activity {
+                scope,
+                stack,
+                evidence,
+                trains: false,
+                is_read: false,
+                steps: 0,
+                captured_steps: 0,
+                entries: 1,
+                ops_per_step: 0,
+                sampled_ops: 0,
+                windows: 0,
+                first_call: None,
+                twin: None,
+            });
+        }
+        ActivityId(self.all.len() as u32 - 1)
+    }
+
+    pub fn role(&self, scope: Scope) -> Role {
+        self.roles.get(&scope).copied().unwrap_or_default()
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Activity> {
+        self.all.iter_mut()
+    }
+
+    /// The activity that a pass of `id`'s loop belongs to.
+    pub fn for_pass(
+        &mut self,
+        id: ActivityId,
+        call: Option<FirstCall>,
+        evidence: Evidence,
+    ) -> ActivityId {
+        let Some((stack, has_grad)) = call else { return id };
+        let usual = *self[id].first_call.get_or_insert((stack, has_grad));
+        if usual != (stack, !has_grad) || !has_grad && evidence.contains(Evidence::BACKWARD) {
+            return id;
+        }
+        let twin = self[id].twin.unwrap_or_else(|| {
+            self.add(self[id].scope, self[id].stack, Evidence::RUNS_A_MODEL | evidence)
+        });
+        *self[id].twin.insert(twin)
+    }
+}
+
+impl Index<ActivityId> for Activities {
+    type Output = Activity;
+
+    fn index(&self, id: ActivityId) -> &Activity {
+        &self.all[id.0 as usize]
+    }
+}
+
+impl IndexMut<ActivityId> for Activities {
+    fn index_mut(&mut self, id: ActivityId) -> &mut Activity {
+        &mut self.all[id.0 as usize]
+    }
+}

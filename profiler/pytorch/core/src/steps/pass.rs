@@ -1,0 +1,200 @@
+//! Opens and closes a thread's passes.
+
+use dltop_trace::{ActivityId, OpId, StepRevision, Timestamp};
+
+use super::Finder;
+use super::activity::{FirstCall, Role};
+use super::evidence::Evidence;
+use super::ledger::{Finished, Rank, Recorded};
+use super::scope::Scope;
+
+/// What a thread is doing that may prove to be a step.
+#[derive(Clone, Copy)]
+pub(super) struct Pass {
+    /// The position of the entry whose next pass, or whose end, ends it.
+    pub entry: usize,
+    pub activity: Option<ActivityId>,
+    pub evidence: Evidence,
+    pub first_call: Option<FirstCall>,
+    pub start: Timestamp,
+    /// The thread's overhead, and the last op, at its start.
+    pub overhead_before: u64,
+    pub op_before: OpId,
+    /// Its ops so far, with those inside others.
+    pub ops: u64,
+    /// The window, or the pause between two, in which it began.
+    pub period: u64,
+    /// Whether the recording began within it.
+    pub is_partial: bool,
+}
+
+/// How a pass ends.
+#[derive(Clone, Copy)]
+pub(super) enum Ending {
+    /// The next begins now. Between windows, this many may have gone by.
+    Next(u64),
+    /// Something else begins now.
+    Interrupted,
+    /// The thread has left it, at some time since it was last seen.
+    Left,
+}
+
+impl Finder<'_> {
+    /// Opens a pass for whichever entry is likeliest to have steps.
+    pub(super) fn open_pass(&mut self, evidence: Evidence) {
+        let Some((entry, activity)) = self.likeliest_entry(evidence) else { return };
+        self.announce_doubts();
+        self.walk.pass = Some(Pass {
+            entry,
+            activity,
+            evidence: Evidence::empty(),
+            first_call: None,
+            start: self.time,
+            overhead_before: self.walk.overhead_ns,
+            op_before: self.shared.last_op,
+            ops: 0,
+            // A loop's pass may have begun before the window did.
+            period: if self.walk.entries[entry].is_loop() {
+                self.walk.period
+            } else {
+                self.shared.period
+            },
+            is_partial: self.walk.entries[entry].is_partial,
+        });
+        self.walk.last_activity = self.time;
+        self.walk.late_overhead_ns = 0;
+        self.claim();
+        if let Some(id) = activity {
+            self.shared.ask_for_window(id);
+        }
+    }
+
+    /// The innermost entry that is known to have steps, or else the outermost that may.
+    fn likeliest_entry(&self, evidence: Evidence) -> Option<(usize, Option<ActivityId>)> {
+        let is_in_a_step_loop = self.step_loop_around(self.walk.entries.len()).is_some();
+        let mut outermost = None;
+        for (at, entry) in self.walk.entries.iter().enumerate().rev() {
+            let role = self.role(at);
+            if entry.is_spent || role == Role::Around {
+                break;
+            }
+            match role {
+                Role::Steps(id) if !entry.is_enclosed => return Some((at, Some(id))),
+                Role::Part if is_in_a_step_loop => {}
+                _ if entry.scope() == Scope::Unseen || entry.is_enclosed => {}
+                _ if entry.running.may_infer || evidence.contains(Evidence::BACKWARD) => {
+                    outermost = Some((at, None));
+                }
+                _ => {}
+            }
+        }
+        outermost
+    }
+
+    /// Offers the open pass to the trace, if all its ops are captured.
+    pub(super) fn claim(&mut self) {
+        let Some(pass) = self.walk.pass.filter(|pass| self.shared.captures(pass)) else { return };
+        let activity = pass.activity.map(|id| &self.shared.activities[id]);
+        let evidence = pass.evidence | activity.map(|it| it.evidence).unwrap_or_default();
+        let rank = if evidence.contains(Evidence::BACKWARD) {
+            Rank::Training
+        } else if evidence.intersects(Evidence::MODEL) {
+            Rank::Model
+        } else if activity.is_some() {
+            Rank::Bare
+        } else {
+            Rank::Unknown
+        };
+        self.shared.ledger.claim(self.walk.thread, rank, self.time);
+    }
+
+    pub(super) fn abandon_pass(&mut self) {
+        if self.walk.pass.take().is_some() {
+            self.announce_doubts();
+            self.shared.ledger.abandon(self.walk.thread, self.time);
+        }
+    }
+
+    /// Ends the open pass as a step of its activity, if it did enough for that. Returns whether it did.
+    pub(super) fn close_pass(&mut self, ending: Ending) -> bool {
+        let Some(pass) = self.walk.pass else { return false };
+        let Some(id) = pass.activity.filter(|&id| self.is_a_step(&pass, id)) else {
+            self.abandon_pass();
+            return false;
+        };
+        self.announce_doubts();
+        self.walk.pass = None;
+        let shared = &mut *self.shared;
+        let id = shared.activities.for_pass(id, pass.first_call, pass.evidence);
+        let activity = &mut shared.activities[id];
+        let entry = &self.walk.entries[pass.entry];
+        let own = if entry.scope() == activity.scope { entry.evidence } else { Evidence::empty() };
+        activity.evidence |= own | (pass.evidence - Evidence::UPDATES - Evidence::FETCHES);
+        activity.trains |= pass.evidence.contains(Evidence::UPDATES);
+
+        // A request ends with its last op, and not when the next one comes.
+        let has_ended_earlier = matches!(ending, Ending::Left)
+            || matches!((activity.scope, ending), (Scope::Handler(..), Ending::Next(_)));
+        let (end, late_ns) = match has_ended_earlier && shared.is_capturing {
+            true => (self.walk.last_activity, self.walk.late_overhead_ns),
+            false => (self.time, 0),
+        };
+        // Between windows a pass is first seen some way in, so only two such sightings time it.
+        let is_timed = pass.period == shared.period
+            && (shared.is_capturing || !has_ended_earlier && matches!(ending, Ending::Next(_)));
+        let steps = match ending {
+            Ending::Next(passes) if !shared.is_capturing && !activity.is_marked() => passes,
+            _ => 1,
+        };
+        let overhead_ns = (self.walk.overhead_ns - pass.overhead_before).saturating_sub(late_ns);
+        let step = Finished { id, activity, steps, start: pass.start, end, overhead_ns, is_timed };
+        match shared.ledger.finish(self.walk.thread, &step, self.time) {
+            Recorded::Dropped => return false,
+            Recorded::Counted => {}
+            Recorded::Captured => {
+                activity.captured_steps += 1;
+                activity.ops_per_step = pass.ops;
+                shared.news.captured = Some(id);
+            }
+        }
+        activity.steps += steps;
+        shared.ask_for_window(id);
+        true
+    }
+
+    fn is_a_step(&self, pass: &Pass, id: ActivityId) -> bool {
+        let activity = &self.shared.activities[id];
+        let may_be_bare = activity.scope == Scope::Test || !self.shared.has_model;
+        let is_presumed = pass.evidence.contains(Evidence::PRESUMED) && !activity.is_bare();
+        !pass.is_partial
+            && (pass.evidence.intersects(Evidence::MODEL)
+                || is_presumed
+                || may_be_bare && pass.evidence.intersects(Evidence::COMPUTES | Evidence::PRESUMED))
+    }
+
+    /// The first pass that runs a model shows that all steps so far only prepared for it.
+    pub(super) fn note_first_model(&mut self) {
+        if !self.walk.doubts.is_empty() {
+            self.join_steps(0, |_| Role::Undecided);
+        }
+        self.shared.withdraw_bare_steps();
+    }
+}
+
+impl super::Shared {
+    /// Whether every op of a pass has been captured so far.
+    pub(super) fn captures(&self, pass: &Pass) -> bool {
+        self.is_capturing && pass.period == self.period
+    }
+
+    pub(super) fn withdraw_bare_steps(&mut self) {
+        if std::mem::replace(&mut self.has_model, true) || self.ledger.finished == 0 {
+            return;
+        }
+        self.ledger.revise(StepRevision { from: 0, joins: false });
+        for activity in self.activities.iter_mut() {
+            activity.steps = 0;
+            activity.captured_steps = 0;
+        }
+    }
+}
