@@ -15,10 +15,11 @@ macro_rules! python_file {
     };
 }
 
-static FILES: [(&str, &[u8]); 8] = [
+static FILES: [(&str, &[u8]); 9] = [
     python_file!("sitecustomize.py"),
     python_file!("_dltop/__init__.py"),
     python_file!("_dltop/calibration.py"),
+    python_file!("_dltop/cells.py"),
     python_file!("_dltop/events.py"),
     python_file!("_dltop/methods.py"),
     python_file!("_dltop/native.py"),

@@ -10,7 +10,7 @@ import sysconfig
 import threading
 from typing import Any
 
-from . import calibration, events, methods, schemas
+from . import calibration, cells, events, methods, schemas
 from .native import Library, ProbeError
 
 _started = threading.Lock()
@@ -45,6 +45,7 @@ def start(torch: Any, started: float | None) -> None:
             "framework_folders": [os.path.dirname(os.__file__), library.folder],
             "ops": schemas.describe_all(torch),
             "started": started,
+            "cells": cells.earlier(),
         }
         library.call("start", settings)
         events.connect(library)

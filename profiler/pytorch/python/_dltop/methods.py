@@ -1,5 +1,6 @@
 """Shows the probe the built-in functions whose calls say what no op does."""
 
+import builtins
 import io
 import posix
 from typing import Any
@@ -16,6 +17,7 @@ def watch(torch: Any, library: Library) -> None:
             *("_enter_dual_level", "_exit_dual_level"),
         ),
         torch._C._ImperativeEngine: ("run_backward",),
+        builtins: ("exec", "eval"),
         io.FileIO: ("close",),
         posix: ("_exit", "write", "putenv", "unsetenv"),
     }

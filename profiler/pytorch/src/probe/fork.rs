@@ -7,7 +7,7 @@
 //! 1. The set-up lock, which covers the start of the probe and of its recorder.
 //! 2. The list of extensions, which covers the walk over the loader's list of libraries.
 //! 3. The recorder's writer, which covers the shared state.
-//! 4. The switchboard, and the cache of source files.
+//! 4. The switchboard, the cache of source files, and the notebook's cells.
 //! 5. Torch's lock on its list of callbacks.
 //!
 //! The probe's other locks belong to one `Probe`, which a child never touches. A new lock that a
@@ -23,7 +23,7 @@ use dltop_record::Writer;
 use super::host::HOST;
 use super::lifecycle::Setup;
 use super::process::PROBE;
-use super::{extensions, gpu, sources, switchboard};
+use super::{cells, extensions, gpu, sources, switchboard};
 use crate::sys::os;
 use crate::sys::torch::CallbackGuard;
 
@@ -32,6 +32,7 @@ static IS_FORKING: AtomicBool = AtomicBool::new(false);
 /// The fields are dropped, and so unlocked, in the reverse order of their locking.
 struct Locks {
     _callbacks: Option<CallbackGuard>,
+    _cells: MutexGuard<'static, cells::Cells>,
     _sources: Option<MutexGuard<'static, sources::Cache>>,
     _switchboard: Option<MutexGuard<'static, switchboard::Handles>>,
     _writer: Option<MutexGuard<'static, Writer>>,
@@ -64,6 +65,7 @@ extern "C" fn before() {
         _writer: PROBE.get().and_then(|probe| probe.recorder.exclude_writers()),
         _switchboard: host.map(|host| host.switchboard.lock()),
         _sources: host.map(|host| host.sources.lock()),
+        _cells: cells::lock(),
         _callbacks: host.map(|host| host.callback_lock.lock()),
     })));
 }

@@ -8,19 +8,21 @@ use dltop_trace::{EscapeKind, MarkKind, Role};
 use super::host::{HOST, Host};
 use super::process::{PROBE, Probe};
 use super::thread::{Thread, on_thread};
-use super::{lifecycle, ops, test_runner, workers};
+use super::{cells, lifecycle, ops, test_runner, workers};
 use crate::sys::Tensor;
 use crate::sys::python::Gil;
 use crate::sys::python::hooks::{Access, Intercepted};
 
 pub fn intercept(call: Intercepted<'_>) {
-    // This is followed even before the probe is installed, as another thread may run meanwhile.
-    if let Intercepted::ForwardMode { is_on } = call {
-        ops::set_forward_mode(is_on);
+    // These are followed even before the probe is installed, as another thread may run meanwhile.
+    match &call {
+        Intercepted::ForwardMode { is_on } => ops::set_forward_mode(*is_on),
+        Intercepted::Cell(code) => cells::lock().add_running(code),
+        _ => {}
     }
     let Some(host) = HOST.get() else { return };
     match call {
-        Intercepted::ForwardMode { .. } => {}
+        Intercepted::ForwardMode { .. } | Intercepted::Cell(_) => {}
         Intercepted::TensorAccess(tensor, access) => escape(tensor, access),
         Intercepted::GraphCapture => note_graph(None),
         Intercepted::GraphReplay => note_graph(Some(MarkKind::GraphReplay)),

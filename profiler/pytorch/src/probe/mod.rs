@@ -6,6 +6,7 @@
 mod anchors;
 mod blocks;
 mod callbacks;
+mod cells;
 mod context;
 mod encoder;
 mod extensions;

@@ -7,6 +7,7 @@ use dltop_pytorch_core::Schema;
 use dltop_trace::spool;
 use serde::Deserialize;
 
+use super::cells::{self, EarlierCell};
 use super::extensions::Extensions;
 use super::host::{HOST, Host};
 use super::lifecycle::{self, Setup};
@@ -49,6 +50,7 @@ pub struct Settings {
     framework_folders: Vec<String>,
     ops: Vec<Schema>,
     started: Option<f64>,
+    cells: Vec<EarlierCell>,
 }
 
 pub struct Requests;
@@ -91,7 +93,7 @@ fn announce() {
 }
 
 fn install(settings: Settings) -> Result<(), Failure> {
-    let Settings { framework, torch_folder, framework_folders, ops, started } = settings;
+    let Settings { framework, torch_folder, framework_folders, ops, started, cells } = settings;
     let (Some(python), Some(torch), Some(watched)) = (Python::get(), Torch::get(), watched())
     else {
         return Err("the probe was not calibrated".to_owned());
@@ -103,6 +105,7 @@ fn install(settings: Settings) -> Result<(), Failure> {
     let callback_lock = CallbackLock::find(&libraries)?;
     fork::install_handlers();
     let _setup = Setup::lock();
+    cells.into_iter().for_each(|cell| cells::lock().add_earlier(cell));
     cuda::find_torch(&libraries);
     let host = HOST.get_or_init(|| Host {
         framework,

@@ -13,6 +13,7 @@ use dltop_record::read_source;
 use dltop_trace::Owner;
 use foldhash::{HashMap, HashSet};
 
+use super::cells::Cell;
 use super::lock::{assert_unlocked, lock};
 
 /// File times are coarser than the clock.
@@ -102,6 +103,19 @@ impl Sources {
             owner,
             text: if is_in_trace { text } else { None },
             outline,
+        }
+    }
+
+    /// Parses a notebook's cell, so no lock may be held.
+    pub fn load_cell(&self, cell: &Cell) -> SourceFile {
+        assert_unlocked();
+        let Cell { name, text, .. } = cell;
+        SourceFile {
+            name: name.clone(),
+            path_in_torch: String::new(),
+            owner: if text.is_some() { Owner::User } else { Owner::Framework },
+            text: text.clone(),
+            outline: text.as_ref().map(|text| self.outline(name, text)).unwrap_or_default(),
         }
     }
 

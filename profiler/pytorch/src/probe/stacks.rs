@@ -7,6 +7,7 @@ use dltop_pytorch_core::{CallPath, Event, SourceFile, StackTable};
 use dltop_trace::Owner;
 use foldhash::HashMap;
 
+use super::cells;
 use super::lock::{assert_unlocked, lock};
 use super::sources::Sources;
 use crate::sys::{Frames, ProcessMemory};
@@ -44,8 +45,16 @@ impl Stacks {
                 return events.push(Event::BlindSpot(TOO_MANY.into()));
             }
             drop(table);
-            let place = frames.describe(depth);
-            let file = self.file(&place.file, events);
+            let mut place = frames.describe(depth);
+            let cell = cells::lock().find(position.line_table, &place.file);
+            if let Some(cell) = &cell {
+                place.file.clone_from(&cell.name);
+                place.line += cell.lines_before;
+            }
+            let file = self.file(&place.file, events, || match &cell {
+                Some(cell) => self.sources.load_cell(cell),
+                None => self.sources.load(&place.file, self.finds_steps),
+            });
             lock(&self.table).insert(path.nodes.last().copied(), position, place, file);
         }
     }
@@ -60,11 +69,16 @@ impl Stacks {
         self.memory.as_ref()
     }
 
-    fn file(&self, path: &str, events: &mut Vec<Event<'static>>) -> &'static SourceFile {
+    fn file(
+        &self,
+        path: &str,
+        events: &mut Vec<Event<'static>>,
+        load: impl FnOnce() -> SourceFile,
+    ) -> &'static SourceFile {
         if let Some(file) = lock(&self.files).get(path) {
             return file;
         }
-        let file = self.sources.load(path, self.finds_steps);
+        let file = load();
         if file.owner == Owner::User && file.text.is_none() {
             events.push(Event::BlindSpot(NO_SOURCE.into()));
         }

@@ -12,7 +12,7 @@ use serde::Deserialize;
 
 use super::iterators::Iterators;
 use super::layout::{self, Layout};
-use super::objects::Object;
+use super::objects::{Gil, Object};
 use super::text::Strings;
 use crate::sys::library::Library;
 use crate::sys::peek::{Checked, Direct, Memory};
@@ -161,6 +161,18 @@ impl Python {
         is_module_call.nth(1) == Some(true) && !is_module_call.any(|it| it)
     }
 
+    /// Whether the calling thread's innermost function has one of these names.
+    pub(super) fn is_running_one_of(&self, functions: &[&str]) -> bool {
+        // SAFETY: the same as in `with_frames` and `walk`.
+        let (memory, thread) = unsafe { (Direct::new(), (self.this_thread)()) };
+        let frame = self.callers(&memory, self.layout.innermost_frame(&memory, thread)).next();
+        frame.and_then(|it| self.layout.position(&memory, it)).is_some_and(|position| {
+            // SAFETY: the frame keeps the name of its function alive.
+            let name = || unsafe { self.strings.characters(position.name) };
+            functions.iter().any(|function| name().eq(function.chars()))
+        })
+    }
+
     /// Whether a thread has ended, or has surely returned from a frame. That thread may be running,
     /// so a chain of frames counts only if it leads to the thread's outermost one.
     pub fn has_left(&self, memory: &Checked, anchor: &Anchor) -> bool {
@@ -268,6 +280,17 @@ impl<'a> Frames<'a> {
         calls.filter_map(move |(_, &frame)| unsafe {
             Object::new(self.python.first_local(&self.memory, frame))
         })
+    }
+
+    /// The value of a local variable of the frame at `depth`.
+    pub(super) fn local(self, gil: Gil<'a>, depth: usize, name: &str) -> Option<Object<'a>> {
+        let locals = self.buffer.addresses[depth] + self.python.layout.locals;
+        // SAFETY: a frame keeps its code alive, and has a slot for each of that code's variables.
+        // A slot is empty, or keeps its object alive.
+        unsafe {
+            let index = Object::new(self.buffer.positions[depth].code)?.local_index(gil, name)?;
+            Object::new(layout::untag(self.memory.word(locals + 8 * index)))
+        }
     }
 
     /// A number that rises with each pass of a `for` loop of the frame at `depth`, given what lies

@@ -4,10 +4,12 @@ use std::ffi::c_int;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
 
+use super::contents;
+use super::ipython::CellCode;
 use super::methods::{Convention, Hook, Patcher};
 use super::objects::{Arguments, Gil, Object, Objects};
 use super::samples::Samples;
-use crate::sys::peek::Checked;
+use crate::sys::peek::{Checked, Direct, Memory};
 use crate::sys::torch::Tensor;
 
 /// What the program is about to do.
@@ -39,6 +41,8 @@ pub enum Intercepted<'a> {
     AfterBackward,
     /// Go on after setting or removing a variable of its environment.
     EnvironmentChanged,
+    /// Run a part of a notebook's cell.
+    Cell(CellCode<'a>),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -87,6 +91,19 @@ unsafe fn tell_access(gil: Gil<'_>, object: usize, access: Access) {
     }
 }
 
+/// # Safety
+///
+/// The arguments must be those of a call of `exec` or `eval`, by the positional convention.
+unsafe fn tell_cell(gil: Gil<'_>, [array, positional, _]: Arguments) {
+    // SAFETY: the caller's contract. The array has that many objects, which CPython keeps alive.
+    let code = (positional > 0).then(|| unsafe { Object::new(Direct::new().word(array)) });
+    // A panic must not reach Python.
+    let read = std::panic::AssertUnwindSafe(|| CellCode::read(gil, code??));
+    if let Ok(Some(cell)) = std::panic::catch_unwind(read) {
+        tell(Intercepted::Cell(cell));
+    }
+}
+
 /// Declares a hook: by what it tells before the function, or by the parts of its implementation.
 macro_rules! hook {
     ($name:ident, receiver: $access:expr) => {
@@ -102,6 +119,16 @@ macro_rules! hook {
             unsafe fn before(gil: Gil<'_>, _: usize, [tensor, ..]: Arguments) {
                 // SAFETY: by this convention it is the one argument, or a tuple of them.
                 unsafe { tell_access(gil, tensor, $access) }
+            }
+        }
+    };
+    ($name:ident, runs_code) => {
+        hook! {
+            $name,
+            const CONVENTION: Convention = Convention::Positional;
+            unsafe fn before(gil: Gil<'_>, _: usize, arguments: Arguments) {
+                // SAFETY: they are the arguments of a call by that convention.
+                unsafe { tell_cell(gil, arguments) }
             }
         }
     };
@@ -136,6 +163,8 @@ hook!(Write, |_, _| Intercepted::Write);
 // Every call of a module starts by calling one of these two.
 hook!(IsTracing, |gil, _| Intercepted::ModuleCall(gil));
 hook!(TracingState, |gil, _| Intercepted::ModuleCall(gil));
+hook!(Exec, runs_code);
+hook!(Eval, runs_code);
 hook!(Close, |_, file| Intercepted::FileClose { file });
 hook! {
     Exit,
@@ -197,6 +226,9 @@ fn patch(samples: &Samples) -> Option<Watched> {
     patcher.function::<RemoveVariable>("unsetenv");
     patcher.function::<EnterDualLevel>("_enter_dual_level");
     patcher.function::<ExitDualLevel>("_exit_dual_level");
+    contents::prepare();
+    patcher.function::<Exec>("exec");
+    patcher.function::<Eval>("eval");
     Objects::calibrate(&memory, samples)?;
     let always = [
         patcher.function::<Pointer>("data_ptr"),

@@ -36,6 +36,8 @@ pub enum Convention {
     Object,
     /// An array of objects, the number of positional ones, and a tuple of the others' names.
     Array,
+    /// An array of objects, and the number of positional ones. Names may follow.
+    Positional,
 }
 
 /// What is done around a function. No part may panic.
@@ -114,6 +116,7 @@ impl<'a> Patcher<'a> {
                 Convention::Unread => true,
                 Convention::Object => flags & METH_FASTCALL == 0,
                 Convention::Array => flags == METH_FASTCALL | METH_KEYWORDS,
+                Convention::Positional => flags & !METH_KEYWORDS == METH_FASTCALL,
             }
         };
         let definition = definition.filter(is_called_as_expected);

@@ -1,7 +1,9 @@
 //! All that the probe knows of CPython's private layouts, and its hooks in built-in functions.
 
+mod contents;
 mod frames;
 pub mod hooks;
+mod ipython;
 mod iterators;
 mod layout;
 mod methods;
@@ -11,5 +13,6 @@ mod text;
 
 pub use frames::{Anchor, FrameBuffer, Frames, Python};
 pub(super) use frames::{KnownFrames, calibrate};
+pub use ipython::CellCode;
 pub use objects::{Gil, Object};
 pub(super) use samples::Samples;

@@ -1,0 +1,203 @@
+//! Reads what dicts, lists, instances and code objects hold, while the GIL is held.
+//!
+//! No Python code runs meanwhile, so whatever an object holds lives as long as the object does. An
+//! object of another class than the one expected holds nothing.
+
+use std::ffi::{CStr, c_char, c_int, c_long};
+use std::sync::LazyLock;
+
+use super::objects::{Gil, Object};
+use super::text::Strings;
+use crate::sys::library::Library;
+
+static API: LazyLock<Option<Api>> = LazyLock::new(Api::find);
+
+type Length = unsafe extern "C" fn(usize) -> isize;
+type Item = unsafe extern "C" fn(usize, isize) -> usize;
+type Lookup = unsafe extern "C" fn(usize, *const c_char) -> usize;
+
+struct Api {
+    strings: Strings,
+    bool_class: usize,
+    code_class: usize,
+    dict_class: usize,
+    int_class: usize,
+    text_class: usize,
+    /// Tuples and lists: the class, and its functions.
+    sequences: [(usize, Length, Item); 2],
+    bytes_length: Length,
+    int_value: unsafe extern "C" fn(usize, *mut c_int) -> c_long,
+    dict_item: Lookup,
+    attribute: Lookup,
+    attributes: unsafe extern "C" fn(usize, usize) -> usize,
+    of_sys: unsafe extern "C" fn(*const c_char) -> usize,
+    release: unsafe extern "C" fn(usize),
+    clear_error: unsafe extern "C" fn(),
+    stop_collecting: unsafe extern "C" fn() -> c_int,
+    resume_collecting: unsafe extern "C" fn() -> c_int,
+}
+
+/// Looks the functions up. That takes the loader's lock, which a thread with the GIL must not wait for.
+pub fn prepare() {
+    LazyLock::force(&API);
+}
+
+impl Api {
+    fn find() -> Option<Self> {
+        let process = Library::process();
+        // SAFETY: each type is the function's in CPython's public headers, with pointers as words.
+        unsafe {
+            let sequence = |class, length, item| {
+                let class = process.address(class)?;
+                Some((class, process.function(length).ok()?, process.function(item).ok()?))
+            };
+            Some(Self {
+                strings: Strings::find(&process).ok()?,
+                bool_class: process.address(c"PyBool_Type")?,
+                code_class: process.address(c"PyCode_Type")?,
+                dict_class: process.address(c"PyDict_Type")?,
+                int_class: process.address(c"PyLong_Type")?,
+                text_class: process.address(c"PyUnicode_Type")?,
+                sequences: [
+                    sequence(c"PyTuple_Type", c"PyTuple_Size", c"PyTuple_GetItem")?,
+                    sequence(c"PyList_Type", c"PyList_Size", c"PyList_GetItem")?,
+                ],
+                bytes_length: process.function(c"PyBytes_Size").ok()?,
+                int_value: process.function(c"PyLong_AsLongAndOverflow").ok()?,
+                dict_item: process.function(c"PyDict_GetItemString").ok()?,
+                attribute: process.function(c"PyObject_GetAttrString").ok()?,
+                attributes: process.function(c"PyObject_GenericGetDict").ok()?,
+                of_sys: process.function(c"PySys_GetObject").ok()?,
+                release: process.function(c"Py_DecRef").ok()?,
+                clear_error: process.function(c"PyErr_Clear").ok()?,
+                stop_collecting: process.function(c"PyGC_Disable").ok()?,
+                resume_collecting: process.function(c"PyGC_Enable").ok()?,
+            })
+        }
+    }
+
+    /// The new reference that `call` returns. An error that it raises is cleared.
+    ///
+    /// # Safety
+    ///
+    /// `call` must return a new reference, or null.
+    unsafe fn owned(&'static self, _: Gil<'_>, call: impl FnOnce() -> usize) -> Option<Owned> {
+        // SAFETY: the GIL is held, and no error was pending.
+        unsafe {
+            // It may allocate. Up to Python 3.11 that can start a collection, which runs Python code.
+            let was_collecting = (self.stop_collecting)() != 0;
+            let address = call();
+            if address == 0 {
+                (self.clear_error)();
+            }
+            if was_collecting {
+                (self.resume_collecting)();
+            }
+            (address != 0).then(|| Owned(self, address))
+        }
+    }
+}
+
+/// A reference that is released before the GIL is.
+struct Owned(&'static Api, usize);
+
+impl Owned {
+    /// # Safety
+    ///
+    /// The object must be alive for `'a`: by this reference, or by another object's.
+    unsafe fn object<'a>(&self) -> Option<Object<'a>> {
+        // SAFETY: the caller's contract.
+        unsafe { Object::new(self.1) }
+    }
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        // SAFETY: the reference is ours, and the GIL is held. All that it can free is a tuple of names.
+        unsafe { (self.0.release)(self.1) }
+    }
+}
+
+impl<'a> Object<'a> {
+    /// A module that has been imported.
+    pub(super) fn module(gil: Gil<'a>, name: &CStr) -> Option<Self> {
+        // SAFETY: the GIL is held. The function raises nothing, and lends what `sys` holds.
+        unsafe { Object::new((API.as_ref()?.of_sys)(c"modules".as_ptr())) }?.entry(gil, name)
+    }
+
+    /// What a dict holds under a string.
+    pub(super) fn entry(self, _: Gil<'a>, key: &CStr) -> Option<Self> {
+        let api = API.as_ref().filter(|api| self.class() == api.dict_class)?;
+        // SAFETY: it is a dict, and the GIL is held. The function raises nothing, and lends the value.
+        unsafe { Object::new((api.dict_item)(self.address(), key.as_ptr())) }
+    }
+
+    /// What an object holds in its `__dict__`. No property is looked at.
+    pub(super) fn field(self, gil: Gil<'a>, name: &CStr) -> Option<Self> {
+        let api = API.as_ref()?;
+        // SAFETY: the function takes any object and returns a new reference. The object holds another.
+        unsafe { api.owned(gil, || (api.attributes)(self.address(), 0))?.object() }?
+            .entry(gil, name)
+    }
+
+    /// The items of a tuple or a list.
+    pub(super) fn items(self, _: Gil<'a>) -> Vec<Self> {
+        let mut sequences = API.iter().flat_map(|api| api.sequences);
+        let Some((_, length, item)) = sequences.find(|(class, ..)| *class == self.class()) else {
+            return Vec::new();
+        };
+        // SAFETY: the functions are those of its class, each index is in range, and items are lent.
+        unsafe {
+            let indices = 0..length(self.address());
+            indices.filter_map(|index| Object::new(item(self.address(), index))).collect()
+        }
+    }
+
+    pub(super) fn characters(self, _: Gil<'a>) -> Option<impl Iterator<Item = char> + 'a> {
+        let api = API.as_ref().filter(|api| self.class() == api.text_class)?;
+        // SAFETY: it is a `str` that is alive for `'a`.
+        Some(unsafe { api.strings.characters(self.address()) })
+    }
+
+    /// The value of an `int` or a `bool`, unless it is negative or huge.
+    pub(super) fn whole_number(self, _: Gil<'a>) -> Option<u64> {
+        let api =
+            API.as_ref().filter(|it| [it.int_class, it.bool_class].contains(&self.class()))?;
+        // SAFETY: reading an `int` raises no error. One that overflows reads as -1.
+        unsafe { (api.int_value)(self.address(), &mut 0) }.try_into().ok()
+    }
+
+    /// A code object's `co_filename`.
+    pub(super) fn code_file(self, gil: Gil<'a>) -> Option<String> {
+        // SAFETY: the code holds the string.
+        Some(unsafe { self.of_code(gil, c"co_filename")?.object() }?.characters(gil)?.collect())
+    }
+
+    /// A code object's constants, among which is the code of the functions in it.
+    pub(super) fn constants(self, gil: Gil<'a>) -> Vec<Self> {
+        // SAFETY: the code holds the tuple.
+        let tuple = self.of_code(gil, c"co_consts").and_then(|it| unsafe { it.object() });
+        tuple.map(|tuple| tuple.items(gil)).unwrap_or_default()
+    }
+
+    /// The place of a variable among the locals of a frame that runs this code.
+    pub(super) fn local_index(self, gil: Gil<'a>, name: &str) -> Option<usize> {
+        let owned = self.of_code(gil, c"co_varnames")?;
+        // SAFETY: the tuple and its names are not used after `owned` is dropped.
+        let names = unsafe { owned.object() }?.items(gil);
+        names.iter().position(|each| each.characters(gil).is_some_and(|it| it.eq(name.chars())))
+    }
+
+    /// The address and the size of a code object's line table, which is then never freed.
+    pub(super) fn keep_line_table(self, gil: Gil<'a>) -> Option<(usize, usize)> {
+        let table = std::mem::ManuallyDrop::new(self.of_code(gil, c"co_linetable")?);
+        // SAFETY: a line table is `bytes`.
+        Some((table.1, unsafe { (table.0.bytes_length)(table.1) } as usize))
+    }
+
+    fn of_code(self, gil: Gil<'a>, name: &CStr) -> Option<Owned> {
+        let api = API.as_ref().filter(|api| self.class() == api.code_class)?;
+        // SAFETY: the function returns a new reference. A code object's attributes are read in C.
+        unsafe { api.owned(gil, || (api.attribute)(self.address(), name.as_ptr())) }
+    }
+}
