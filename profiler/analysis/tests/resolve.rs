@@ -5,8 +5,8 @@ use std::path::Path;
 
 use dltop_analysis::resolve::{BlockOwner, Context, Event, MemoryChange, ResolvedOp, Resolver};
 use dltop_trace::{
-    Alloc, Free, Heap, InnerOp, Mark, MarkKind, NameId, Op, OpFlags, OpId, Phase, Record, Skipped,
-    StepBegin, StepCause, StepEnd, ThreadId, Timestamp,
+    ActivityId, Alloc, Free, Heap, InnerOp, Mark, MarkKind, NameId, Op, OpFlags, OpId, Phase,
+    Record, Skipped, StepBegin, StepCause, StepEnd, StepRevision, ThreadId, Timestamp,
 };
 
 const TIME: Timestamp = Timestamp(0);
@@ -51,6 +51,8 @@ fn step_record(word: &str) -> Record {
         "bare" => end(StepCause::BareLoop).into(),
         "abandoned" => end(StepCause::Abandoned).into(),
         "skipped" => Skipped { steps: 5, duration_ns: 50, time: TIME }.into(),
+        "named" => StepEnd { activity: Some(ActivityId(3)), ..end(StepCause::Loop) }.into(),
+        "withdraw" | "join" => StepRevision { from: 0, joins: word == "join" }.into(),
         "paused" => Mark { thread: ThreadId(0), stack: None, kind: MarkKind::PeerPaused }.into(),
         index => StepBegin { index: index.parse().unwrap(), time: TIME }.into(),
     }
@@ -67,16 +69,21 @@ fn only_whole_steps_of_the_main_loop_count() {
         ("0 1 trained", "abandoned 1"),
         ("trained 7 trained", "abandoned 7"),
         ("0 paused trained 1 trained", "abandoned 1"),
-        ("0 op skipped trained", "abandoned skipped:5 abandoned"),
+        ("0 op skipped trained", "abandoned counted:5 abandoned"),
         ("skipped 5 op trained", "5"),
-        ("op paused skipped", "skipped:0"),
+        ("op paused skipped", ""),
+        // A recorder that names activities takes its own steps back.
+        ("0 bare 1 named", "0 1"),
+        ("0 bare 1 withdraw named", "0 withdrawn 0"),
+        ("0 named 1 named 2 join named 1 named", "0 1 joined:0 0 1"),
     ];
     for (records, expected) in cases {
         let word = |event: Event<'_>| match event {
             Event::StepEnded(step) => Some(step.index.to_string()),
             Event::StepAbandoned => Some("abandoned".to_owned()),
             Event::StepsWithdrawn => Some("withdrawn".to_owned()),
-            Event::Skipped(skipped) => Some(format!("skipped:{}", skipped.counted?.steps)),
+            Event::StepsCounted(counted) => Some(format!("counted:{}", counted.steps)),
+            Event::StepsJoined(from) => Some(format!("joined:{from}")),
             _ => None,
         };
         let words = resolve(&records.split(' ').map(step_record).collect::<Vec<_>>(), word);

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use dltop_analysis::resolve::{Context, Event, Resolver};
+use dltop_trace::Record;
 use dltop_trace::format::{Batch, Decoder, Item, Packer, Piece};
-use dltop_trace::{CountedSteps, Record};
 
 /// How long to wait for steps that are likely to be joined into one. If the loop around them makes
 /// only one pass, they never are.
@@ -80,12 +80,16 @@ impl StepLimit {
     /// Counts a record's steps. If they are too many, returns it with fewer.
     fn count(&mut self, record: &Record) -> Option<Record> {
         let left = self.wanted.saturating_sub(self.steps);
+        let mut shortened = None;
         self.resolver.feed(record, &mut |event, _: &Context| match event {
             Event::StepEnded(step) => {
                 self.first_index.get_or_insert(step.index);
                 self.steps += 1;
             }
-            Event::StepsCounted(counted) => self.steps = self.steps.saturating_add(counted.steps),
+            Event::StepsCounted(counted) => {
+                self.steps = self.steps.saturating_add(counted.steps);
+                shortened = (1..counted.steps).contains(&left).then(|| counted.first(left).into());
+            }
             Event::StepsWithdrawn => (self.steps, self.first_index) = (0, None),
             Event::StepsJoined(from) => {
                 self.steps = from.saturating_sub(self.first_index.unwrap_or(from))
@@ -93,15 +97,13 @@ impl StepLimit {
             Event::StepsInDoubt(doubts) => self.is_in_doubt = doubts.likely.is_some(),
             _ => {}
         });
-        let Record::CountedSteps(counted) = record else { return None };
-        let duration_ns = counted.duration_ns.map(|all| all / counted.steps.max(1) * left);
-        (left > 0 && counted.steps > left)
-            .then(|| CountedSteps { steps: left, duration_ns, ..*counted }.into())
+        shortened
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use dltop_trace::Record;
     use dltop_trace::format::{ChunkHeader, ChunkKind};
     use dltop_trace::{StepBegin, StepCause, StepEnd, StreamId, Timestamp};
 

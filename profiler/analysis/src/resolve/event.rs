@@ -1,9 +1,9 @@
 //! What a [`Resolver`](super::Resolver) makes of records.
 
 use dltop_trace::{
-    ActivityId, Alloc, Author, DeviceWait, End, Escape, FirstUse, Free, Gauges, InnerOp, Kernel,
-    Load, LoopEntry, Mark, Metric, Name, NameId, OuterOp, Range, StackId, StepCause, StepDoubts,
-    Switch, ThreadId, Timestamp,
+    ActivityId, Alloc, Author, CountedSteps, DeviceWait, End, Escape, FirstUse, Free, Gauges,
+    InnerOp, Kernel, Load, LoopEntry, Mark, Metric, Name, NameId, OuterOp, Range, StackId,
+    StepCause, StepDoubts, Switch, ThreadId, Timestamp,
 };
 
 use super::call_tree::Children;
@@ -130,6 +130,25 @@ pub struct UncapturedSteps {
     pub time: Timestamp,
     /// What they were steps of.
     pub source: StepSource,
+}
+
+impl UncapturedSteps {
+    /// A record of only the first so many.
+    pub fn first(&self, steps: u64) -> CountedSteps {
+        let StepSource { activity, cause, stack, .. } = self.source;
+        CountedSteps {
+            index: self.index.unwrap_or(0),
+            steps,
+            duration_ns: self
+                .duration_ns
+                .map(|all| all / self.steps.max(1) * steps.min(self.steps)),
+            activity,
+            cause,
+            stack,
+            loop_line: self.source.loops.last().map(|level| level.found.line),
+            time: self.time,
+        }
+    }
 }
 
 /// An op that ran inside another.

@@ -49,6 +49,8 @@ pub struct State<W> {
     /// Whether a C++ extension is loaded, as of the last step.
     has_extensions: bool,
     has_marked_unseen_reads: bool,
+    /// Whether `torch.func` has computed gradients, which it does on tensors that hide their storage.
+    has_hidden_gradients: bool,
 }
 
 impl<W: WeakHandle> State<W> {
@@ -64,6 +66,7 @@ impl<W: WeakHandle> State<W> {
             window: 0,
             has_extensions: false,
             has_marked_unseen_reads: false,
+            has_hidden_gradients: false,
         }
     }
 
@@ -125,6 +128,7 @@ impl<W: WeakHandle> State<W> {
         }
         if self.lineage.read_arguments(sink, op, weak) {
             op.flags |= OpFlags::OPAQUE;
+            self.has_hidden_gradients |= op.frame_flags.contains(FrameFlags::STARTING_BACKWARD);
             self.mark_unseen_reads(sink, thread);
         }
         if op.device.is_some() && context.phase == Phase::Backward {
@@ -311,7 +315,9 @@ impl<W: WeakHandle> State<W> {
         }
         let position = self.steps.position(thread);
         let is_update = position.after_backward.is_some_and(|before| {
-            steps::is_update(op, path, |weight| weight.contents.producer <= before)
+            steps::is_update(op, path, self.has_hidden_gradients, |weight| {
+                weight.contents.producer <= before
+            })
         });
         if is_update {
             self.steps.note(Now { thread, time: op.start }, Evidence::UPDATES);

@@ -41,8 +41,13 @@ pub(super) struct Activity {
     pub captured_steps: u64,
     /// How often its loop has been entered.
     pub entries: u64,
-    /// The ops of its last captured step, with those inside others.
-    pub ops_per_step: u64,
+    /// The ops of its captured steps but the first, with those inside others.
+    pub captured_ops: u64,
+    /// Their calls of outermost modules.
+    pub captured_calls: u64,
+    /// Whether only ops show where its passes begin: its calls all lie in an inner loop, and neither
+    /// loop's iterator can be read.
+    pub hides_its_passes: bool,
     /// The ops that samples stand for, and that no step has been counted for yet.
     pub sampled_ops: u64,
     /// How many windows have been begun for it.
@@ -58,9 +63,13 @@ impl Activity {
         !self.evidence.intersects(Evidence::MODEL) && self.scope != Scope::Test
     }
 
+    pub fn ops_per_step(&self) -> u64 {
+        (self.captured_ops / self.captured_steps.saturating_sub(1).max(1)).max(1)
+    }
+
     /// Whether its steps show between windows.
     pub fn is_marked(&self) -> bool {
-        self.evidence.intersects(Evidence::MARKED)
+        self.evidence.intersects(Evidence::MARKED) && !self.hides_its_passes
     }
 
     pub fn differentiates(&self) -> bool {
@@ -97,7 +106,9 @@ impl Activities {
                 steps: 0,
                 captured_steps: 0,
                 entries: 1,
-                ops_per_step: 0,
+                captured_ops: 0,
+                captured_calls: 0,
+                hides_its_passes: false,
                 sampled_ops: 0,
                 windows: 0,
                 first_call: None,
@@ -109,10 +120,6 @@ impl Activities {
 
     pub fn role(&self, scope: Scope) -> Role {
         self.roles.get(&scope).copied().unwrap_or_default()
-    }
-
-    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Activity> {
-        self.all.iter_mut()
     }
 
     /// The activity that a pass of `id`'s loop belongs to.

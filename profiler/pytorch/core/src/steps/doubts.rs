@@ -132,7 +132,9 @@ impl Finder<'_> {
     /// roles. If another thread's steps lie among them, they stay as they are.
     pub(super) fn join_steps(&mut self, first: usize, role: impl Fn(&Activity) -> Role) {
         let doubts = self.walk.doubts.split_off(first);
-        let Some(&Doubt { from, mut pass, is_announced, .. }) = doubts.first() else { return };
+        let Some(&Doubt { from, mut pass, depth, is_announced, .. }) = doubts.first() else {
+            return;
+        };
         let activities = &mut self.shared.activities;
         let dissolved = || doubts.iter().filter_map(|doubt| doubt.activity);
         let ended_early = || {
@@ -140,17 +142,23 @@ impl Finder<'_> {
             all.filter(|id| !dissolved().any(|other| other == *id))
         };
         let mut steps = ended_early().count() as u64;
+        let mut evidence = Evidence::empty();
         for id in dissolved() {
             steps += activities[id].steps;
-            pass.evidence |= activities[id].evidence;
+            evidence |= activities[id].evidence;
             let (scope, role) = (activities[id].scope, role(&activities[id]));
             activities.roles.retain(|_, known| *known != Role::Steps(id));
             activities.roles.insert(scope, role);
         }
-        pass.evidence |= self.walk.pass.map(|open| open.evidence).unwrap_or_default();
+        if let Some(around) = self.walk.entries.iter_mut().take(depth).next_back() {
+            around.evidence |= evidence;
+        }
+        pass.evidence |= evidence | self.walk.pass.map(|open| open.evidence).unwrap_or_default();
         pass.entry = pass.entry.min(self.walk.entries.len().saturating_sub(1));
-        for entry in self.walk.entries.iter_mut().skip(pass.entry) {
+        for (at, entry) in self.walk.entries.iter_mut().enumerate().skip(pass.entry) {
             entry.is_spent = false;
+            entry.holds_steps =
+                self.walk.doubts.iter().any(|it| it.depth > at && it.activity.is_some());
         }
         if is_announced && self.shared.ledger.finished == from + steps {
             for id in dissolved() {
@@ -158,7 +166,6 @@ impl Finder<'_> {
             }
             for id in ended_early() {
                 activities[id].steps -= 1;
-                activities[id].captured_steps = activities[id].captured_steps.saturating_sub(1);
             }
             self.shared.ledger.revise(StepRevision { from, joins: true });
         } else {

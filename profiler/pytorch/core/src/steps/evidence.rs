@@ -124,21 +124,33 @@ impl Evidence {
 }
 
 /// Whether an op that follows a backward pass updates a weight by hand. `is_old` says whether a
-/// value is older than the step: an input that needs a gradient, as in an attack, is not.
+/// value is older than the step: an input that needs a gradient, as in an attack, is not. With
+/// `has_hidden_gradients`, as under `torch.func`, any tensor may be a weight or a gradient.
 pub(crate) fn is_update(
     op: &TopLevelOp,
     path: &CallPath,
+    has_hidden_gradients: bool,
     is_old: impl Fn(&Argument) -> bool,
 ) -> bool {
     if op.context.phase != Phase::Forward {
         return false;
     }
-    let weights =
-        || op.arguments.iter().filter(|it| it.is_weight && !it.contents.origin.is_from_gradient);
-    let reads_gradient = op.arguments.iter().any(|it| it.contents.origin.is_from_gradient);
+    let is_gradient = |argument: &Argument| argument.contents.origin.is_from_gradient;
+    let weights = || op.arguments.iter().filter(|it| it.is_weight && !is_gradient(it));
+    let reads_gradient = op.arguments.iter().any(is_gradient);
     // Torch itself writes weights outside an optimiser only to load or to initialise them.
     let is_own_code = path.nodes.last().is_some_and(|node| node.owner != Owner::Framework);
     let is_assigned = |it: &Argument| it.tensor.requires_grad && !op.context.modes.grad;
-    weights().any(|it| it.is_written() && (reads_gradient || is_own_code && is_assigned(it)))
-        || reads_gradient && op.arithmetic == Some(Arithmetic::Sum) && weights().any(is_old)
+    if weights().any(|it| it.is_written() && (reads_gradient || is_own_code && is_assigned(it))) {
+        return true;
+    }
+    match op.arithmetic {
+        Some(Arithmetic::Sum) if has_hidden_gradients && is_own_code => {
+            let mut tensors = op.inputs().filter(|(_, meta)| meta.elements() > 1);
+            tensors.next().is_some_and(|(it, _)| is_old(it)) && tensors.any(|(it, _)| !is_old(it))
+        }
+        Some(Arithmetic::Sum) => reads_gradient && weights().any(is_old),
+        // NumPy or SciPy is about to do it.
+        _ => op.kind == Kind::Export && weights().any(is_old),
+    }
 }

@@ -57,6 +57,9 @@ impl Finder<'_> {
             pass.first_call = pass.first_call.or(path.stack().map(|stack| (stack, has_grad)));
         }
         self.note(evidence);
+        if !matches!(observation, Observation::Op(..) | Observation::Sample) {
+            self.note_call(observation);
+        }
         self.walk.period = self.shared.period;
         if has_moved && (!self.walk.doubts.is_empty() || self.shared.ledger.has_doubts()) {
             self.announce_doubts();
@@ -215,14 +218,15 @@ impl Finder<'_> {
         if !(holder + 1..self.walk.entries.len()).any(is_new) {
             return;
         }
-        if holder != pass.entry || pass.activity.is_none() {
+        let trains = pass.activity.is_some_and(|id| self.shared.activities[id].differentiates());
+        if !trains && (holder != pass.entry || pass.activity.is_none()) {
             if self.step_loop_around(holder + 1).is_some() || pass.is_partial {
                 return;
             }
             self.decide(holder, Change::None);
         }
         let Some(pass) = self.walk.pass.filter(|it| it.activity.is_some()) else { return };
-        if self.walk.entries[pass.entry].evidence.contains(Evidence::BACKWARD) {
+        if self.walk.entries[holder].evidence.contains(Evidence::BACKWARD) {
             self.join_inputs(pass.entry);
         }
         self.doubt(None, pass.entry + 1);

@@ -34,6 +34,12 @@ pub(super) struct Finished<'a> {
     pub is_timed: bool,
 }
 
+impl<'a> Finished<'a> {
+    pub fn untimed(id: ActivityId, activity: &'a Activity, steps: u64, time: Timestamp) -> Self {
+        Self { id, activity, steps, start: time, end: time, overhead_ns: 0, is_timed: false }
+    }
+}
+
 /// What became of a step.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Recorded {

@@ -38,7 +38,7 @@ use crate::path::CallPath;
 use crate::stack::FrameFlags;
 use activity::{Activities, Role};
 use ledger::Ledger;
-use scope::{Scope, Setting};
+use scope::{Scope, Scopes, Setting};
 use walk::Walk;
 
 /// Past this many threads, those that are in no scope are forgotten.
@@ -86,6 +86,9 @@ struct Shared {
     ledger: Ledger,
     /// Whether a pass has run a model. From then on, one that runs none is no step.
     has_model: bool,
+    has_backward: bool,
+    /// Whether each [lone call](scope::lone_call) has come again.
+    lone_calls: HashMap<Scope, bool>,
     /// Whether the program was running before the recording began.
     began_late: bool,
     is_capturing: bool,
@@ -186,6 +189,7 @@ impl Steps {
         let thread = path.thread;
         if observation == Observation::Backward {
             self.backward_thread = thread;
+            self.shared.has_backward = true;
         }
         let test_setting = self.test.as_mut().map(|test| {
             let runs_it =
@@ -194,12 +198,17 @@ impl Steps {
         });
         let mut finder = self.finder(Now { thread, time });
         let has_unseen_loop = finder.walk.has_unseen_loop;
-        let scopes = match &finder.shared.named {
+        let mut scopes = match &finder.shared.named {
             Some(named) => named.scopes(path),
             None => {
                 scope::scopes(path, test_setting.unwrap_or(Setting::Program { has_unseen_loop }))
             }
         };
+        if test_setting.is_none()
+            && scopes.iter().all(|it| it.scope == Scope::Unseen || !it.may_infer)
+        {
+            finder.add_repeated_call(&mut scopes, path, observation);
+        }
         let has_begun = match observation {
             Observation::Sample => finder.follow_sample(&scopes, path),
             _ => finder.follow(&scopes, path, observation),
@@ -404,6 +413,25 @@ pub(crate) struct Position {
 }
 
 impl Finder<'_> {
+    /// From its second time on, a lone call is a request.
+    fn add_repeated_call(
+        &mut self,
+        scopes: &mut Scopes,
+        path: &CallPath,
+        observation: Observation<'_>,
+    ) {
+        let shared = &mut *self.shared;
+        let Some(call) = scope::lone_call(path).filter(|_| shared.named.is_none()) else { return };
+        // A call with gradients, in a program that trains, is only a part of some step.
+        if matches!(observation, Observation::ModuleCall { has_grad } if !has_grad || !shared.has_backward)
+        {
+            shared.lone_calls.entry(call.scope).and_modify(|again| *again = true).or_default();
+        }
+        if shared.lone_calls.get(&call.scope) == Some(&true) {
+            scopes.insert(scopes.partition_point(|it| it.depth < call.depth), call);
+        }
+    }
+
     /// Whether a thread, between windows, does what only its ops can make sense of.
     fn is_unfamiliar(&self, observation: Observation<'_>) -> bool {
         let entries = &self.walk.entries;

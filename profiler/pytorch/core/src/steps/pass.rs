@@ -22,6 +22,8 @@ pub(super) struct Pass {
     pub op_before: OpId,
     /// Its ops so far, with those inside others.
     pub ops: u64,
+    /// Its calls of outermost modules so far.
+    pub calls: u64,
     /// The window, or the pause between two, in which it began.
     pub period: u64,
     /// Whether the recording began within it.
@@ -53,6 +55,7 @@ impl Finder<'_> {
             overhead_before: self.walk.overhead_ns,
             op_before: self.shared.last_op,
             ops: 0,
+            calls: 0,
             // A loop's pass may have begun before the window did.
             period: if self.walk.entries[entry].is_loop() {
                 self.walk.period
@@ -118,6 +121,11 @@ impl Finder<'_> {
     /// Ends the open pass as a step of its activity, if it did enough for that. Returns whether it did.
     pub(super) fn close_pass(&mut self, ending: Ending) -> bool {
         let Some(pass) = self.walk.pass else { return false };
+        if let Some(id) = self.estimated_activity() {
+            self.shared.activities[id].sampled_ops += pass.ops;
+            self.abandon_pass();
+            return false;
+        }
         let Some(id) = pass.activity.filter(|&id| self.is_a_step(&pass, id)) else {
             self.abandon_pass();
             return false;
@@ -153,7 +161,11 @@ impl Finder<'_> {
             Recorded::Counted => {}
             Recorded::Captured => {
                 activity.captured_steps += 1;
-                activity.ops_per_step = pass.ops;
+                // The first may have been joined from others, or hold what came before its loop.
+                if activity.steps > 0 {
+                    activity.captured_ops += pass.ops;
+                    activity.captured_calls += pass.calls;
+                }
                 shared.news.captured = Some(id);
             }
         }
@@ -165,7 +177,10 @@ impl Finder<'_> {
     fn is_a_step(&self, pass: &Pass, id: ActivityId) -> bool {
         let activity = &self.shared.activities[id];
         let may_be_bare = activity.scope == Scope::Test || !self.shared.has_model;
-        let is_presumed = pass.evidence.contains(Evidence::PRESUMED) && !activity.is_bare();
+        let is_unseen_call =
+            pass.evidence.contains(Evidence::CALLS_A_MODULE) && !self.shared.captures(pass);
+        let is_presumed =
+            (is_unseen_call || pass.evidence.contains(Evidence::PRESUMED)) && !activity.is_bare();
         !pass.is_partial
             && (pass.evidence.intersects(Evidence::MODEL)
                 || is_presumed
@@ -178,6 +193,12 @@ impl Finder<'_> {
             self.join_steps(0, |_| Role::Undecided);
         }
         self.shared.withdraw_bare_steps();
+        for entry in &mut self.walk.entries {
+            entry.holds_steps = false;
+        }
+        if let Some(pass) = &mut self.walk.pass {
+            pass.activity.take_if(|id| self.shared.activities[*id].is_bare());
+        }
     }
 }
 
@@ -192,9 +213,6 @@ impl super::Shared {
             return;
         }
         self.ledger.revise(StepRevision { from: 0, joins: false });
-        for activity in self.activities.iter_mut() {
-            activity.steps = 0;
-            activity.captured_steps = 0;
-        }
+        self.activities.roles.values_mut().for_each(|role| *role = Role::Undecided);
     }
 }

@@ -5,6 +5,7 @@ use dltop_trace::ActivityId;
 use super::Finder;
 use super::activity::Role;
 use super::evidence::Evidence;
+use super::ledger::Finished;
 use super::scope::Scope;
 use super::walk::Change;
 
@@ -131,6 +132,7 @@ impl Finder<'_> {
             if pass.entry < at {
                 pass.is_partial = is_partial;
                 pass.first_call = None;
+                pass.evidence = self.walk.entries[at].evidence;
                 // The ops before the loop stay in the step, as the trace has them. Their time does not.
                 if is_first_pass && start.0 > pass.start {
                     (pass.start, pass.overhead_before) = start;
@@ -141,17 +143,26 @@ impl Finder<'_> {
         }
         self.note_inner_steps(at, id);
         self.claim();
+        // The first time of a lone call went by as no step.
+        let activity = &mut self.shared.activities[id];
+        if self.shared.lone_calls.contains_key(&activity.scope) {
+            activity.steps += 1;
+            self.announce_doubts();
+            let step = Finished::untimed(id, &self.shared.activities[id], 1, self.time);
+            self.shared.ledger.count(&step);
+        }
     }
 
     /// Tells the entries around one that it has the steps of `id`.
     pub(super) fn note_inner_steps(&mut self, at: usize, id: ActivityId) {
-        let differentiates = self.shared.activities[id].differentiates();
+        let activity = &self.shared.activities[id];
+        let (differentiates, is_bare) = (activity.differentiates(), activity.is_bare());
         for outer in 0..at {
             let is_another = self.role(outer) != Role::Steps(id);
             let entry = &mut self.walk.entries[outer];
             entry.holds_steps = true;
             entry.is_spent |= match entry.scope() {
-                Scope::Handler(..) => true,
+                Scope::Handler(..) => !is_bare,
                 Scope::Test => false,
                 Scope::Loop(_) | Scope::Unseen => differentiates && is_another,
             };

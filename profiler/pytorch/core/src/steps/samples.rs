@@ -1,7 +1,9 @@
-//! Counts, between windows, the steps that call no module and run no backward pass.
+//! Counts, between windows, the steps that no call of a module and no backward pass marks.
 //!
-//! Of those the probe sees only one op in [`ONE_OP_IN`]. A long loop's iterator says how many passes
-//! lie between two such ops. Otherwise their number is estimated from the number of ops.
+//! Of their ops the probe sees only one in [`ONE_OP_IN`]. A long loop's iterator says how many passes
+//! lie between two such ops. Otherwise their number is estimated from the number of ops or of calls.
+
+use std::mem;
 
 use dltop_trace::ActivityId;
 
@@ -18,8 +20,8 @@ use crate::stack::FrameFlags;
 /// An iterator misses the passes after a loop's last sample, so it must see this many each time.
 const MIN_SAMPLES_PER_ENTRY: u64 = 32;
 
-const ESTIMATED: &str = "A step loop calls no module and has no long count, so its steps between \
-                         sampled windows are estimated from the number of ops.";
+const ESTIMATED: &str = "Only ops show where the steps of some loop begin, so those between sampled \
+                         windows are estimated from the amount of work.";
 
 impl Steps {
     /// Whether a sampled op tells anything that no call or range will. Only its frames are needed.
@@ -56,10 +58,45 @@ impl Finder<'_> {
         let has_begun = self.follow(scopes, path, Observation::Sample);
         if self.counted_by_iterator().is_some() {
             self.note(Evidence::PRESUMED);
-        } else if let Some(id) = self.unmarked_activity() {
-            self.estimate(id);
+        } else if let Some(id) = self.estimated_activity()
+            && !self.shared.activities[id].hides_its_passes
+        {
+            self.estimate(id, ONE_OP_IN.into());
         }
         has_begun
+    }
+
+    /// Notes a call that is seen between windows too, once the thread has been followed to it.
+    pub(super) fn note_call(&mut self, observation: Observation<'_>) {
+        let Some(pass) = &mut self.walk.pass else { return };
+        let inner = self.walk.entries.get(pass.entry + 1).map(|entry| entry.running);
+        let before = mem::replace(&mut self.walk.loop_of_last_call, inner.map(|it| it.scope));
+        let (Observation::ModuleCall { .. }, Some(id)) = (observation, pass.activity) else {
+            return;
+        };
+        pass.calls += 1;
+        let is_first = pass.calls == 1 && pass.period == self.shared.period;
+        let activity = &mut self.shared.activities[id];
+        if is_first && self.shared.is_capturing {
+            let own = self.walk.entries[pass.entry].running;
+            let is_unread = |running: Running| !matches!(running.progress, Progress::At(_));
+            activity.hides_its_passes |= !activity.differentiates()
+                && activity.scope == own.scope
+                && !pass.evidence.contains(Evidence::FETCHES)
+                && is_unread(own)
+                && inner.is_some_and(|inner| is_unread(inner) && Some(inner.scope) == before);
+        } else if activity.hides_its_passes && !self.shared.is_capturing {
+            let ops = activity.captured_ops / activity.captured_calls.max(1);
+            self.estimate(id, ops);
+        }
+    }
+
+    /// The activity of the open pass, if an estimate stands for that pass.
+    pub(super) fn estimated_activity(&self) -> Option<ActivityId> {
+        let id =
+            self.unmarked_activity().filter(|&id| self.shared.activities[id].captured_ops > 0)?;
+        (!self.shared.captures(&self.walk.pass?) && self.counted_by_iterator().is_none())
+            .then_some(id)
     }
 
     fn unmarked_activity(&self) -> Option<ActivityId> {
@@ -70,33 +107,24 @@ impl Finder<'_> {
     fn counted_by_iterator(&self) -> Option<usize> {
         let (activity, at) =
             (&self.shared.activities[self.unmarked_activity()?], self.walk.pass?.entry);
-        let samples = activity.steps * activity.ops_per_step / u64::from(ONE_OP_IN);
+        let samples = activity.steps * activity.ops_per_step() / u64::from(ONE_OP_IN);
         let is_long = activity.entries == 1 || samples >= MIN_SAMPLES_PER_ENTRY * activity.entries;
         (is_long && matches!(self.walk.entries[at].running.progress, Progress::At(_))).then_some(at)
     }
 
-    fn estimate(&mut self, id: ActivityId) {
+    /// Counts the steps that so many more ops amount to.
+    fn estimate(&mut self, id: ActivityId, ops: u64) {
         let activity = &mut self.shared.activities[id];
-        if activity.captured_steps == 0 || activity.is_bare() && self.shared.has_model {
+        if activity.is_bare() && self.shared.has_model {
             return;
         }
-        let (ops, per_step) =
-            (activity.sampled_ops + u64::from(ONE_OP_IN), activity.ops_per_step.max(1));
+        let (ops, per_step) = (activity.sampled_ops + ops, activity.ops_per_step());
         let steps = ops / per_step;
         activity.sampled_ops = ops % per_step;
         activity.steps += steps;
         if steps > 0 {
-            let (start, end) = (self.time, self.time);
             let ledger = &mut self.shared.ledger;
-            ledger.count(&Finished {
-                id,
-                activity,
-                steps,
-                start,
-                end,
-                overhead_ns: 0,
-                is_timed: false,
-            });
+            ledger.count(&Finished::untimed(id, activity, steps, self.time));
             ledger.events.push(Event::BlindSpot(ESTIMATED.into()));
         }
     }

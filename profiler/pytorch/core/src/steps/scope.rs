@@ -127,6 +127,17 @@ pub(super) fn scopes(path: &CallPath, setting: Setting) -> Scopes {
     scopes
 }
 
+/// The call of the outermost module on a path, if no loop that can be seen and no handler makes it.
+/// It may come again all the same: from `map`, from `timeit` or from code with no source.
+pub(super) fn lone_call(path: &CallPath) -> Option<Running> {
+    let depth = path.nodes.iter().position(|it| it.flags.contains(FrameFlags::CALLING_A_MODULE))?;
+    let node = path.nodes[depth];
+    let scope = Scope::Handler(ptr::from_ref(node.stack).addr(), 0);
+    let is_alone = node.handler.is_none()
+        && !node.flags.intersects(FrameFlags::LOOPING | FrameFlags::SETTING_UP);
+    is_alone.then_some(Running { scope, depth, progress: Progress::Unknown, may_infer: true })
+}
+
 pub(super) fn handler(node: &Node) -> Scope {
     Scope::Handler(ptr::from_ref(node.stack.file).addr(), node.position.first_line)
 }

@@ -145,6 +145,8 @@ pub(super) struct Walk {
     pub doubts: Vec<Doubt>,
     /// Whether an optimiser has stepped in no loop that can be seen.
     pub has_unseen_loop: bool,
+    /// The loop just inside the open pass at its last call.
+    pub loop_of_last_call: Option<Scope>,
     /// The frames at the last observation.
     previous: Vec<&'static Node>,
     /// The frame that the thread is watched for leaving: see [`StepBoundary`](super::StepBoundary).
@@ -177,7 +179,10 @@ impl Walk {
         observation: Observation<'_>,
     ) -> Movement {
         let pairs = || self.entries.iter().map(|entry| &entry.running).zip(scopes);
-        let kept = pairs().take_while(|(old, new)| old.scope == new.scope).count();
+        let is_same = |(old, new): &(&Running, &Running)| {
+            old.scope == new.scope && (old.depth == new.depth || old.scope == Scope::Test)
+        };
+        let kept = pairs().take_while(is_same).count();
         // If its iterator has not moved, a loop has at most begun anew, within one that has.
         let at_or_around = |index: usize| {
             let may_have_moved = |&at: &usize| match (self.entries[at].running, scopes[at]) {
@@ -216,7 +221,7 @@ impl Walk {
         is_whole: bool,
     ) {
         for (entry, running) in self.entries.iter_mut().zip(scopes) {
-            entry.running.progress = running.progress;
+            entry.running = *running;
         }
         let pairs = self.previous.iter().zip(&path.nodes);
         let kept = pairs.take_while(|(old, new)| ptr::eq(**old, **new)).count();

@@ -26,6 +26,9 @@ use crate::support::{self, F32, Handle, Recorded, Step, Switch};
 
 pub const MODEL_OPS: u64 = 16;
 
+/// The lines of torch's file from this one on are in a function that is no module's.
+const IN_A_HELPER: u32 = 100;
+
 /// The addresses of the program's tensors.
 const WEIGHT: usize = 8;
 const LOSS: usize = 16;
@@ -198,7 +201,9 @@ impl Machine {
                 .for_each(|it| self.statement(it)),
             "functional()" => {
                 self.op("linear", &[WEIGHT], SCRATCH, None, |it| it.modes.grad = false);
-                (1..MODEL_OPS).for_each(|_| self.statement("compute()"));
+                for line in 1..MODEL_OPS as u32 {
+                    self.op("exp", &[SCRATCH], SCRATCH + 1, Some(IN_A_HELPER + line), |_| {});
+                }
             }
             "metric()" => {
                 self.observe(Observation::ModuleCall { has_grad: true }, Some(1));
@@ -243,9 +248,11 @@ impl Machine {
             Some(file) => vec![(self.server, "serve", 2), (file, "handle", self.line)],
             None => vec![(self.script, "<module>", self.line)],
         };
-        frames.extend(line_in_module.map(|line| (self.module, "_wrapped_call_impl", line)));
+        let is_in_module = line_in_module.is_some_and(|line| line < IN_A_HELPER);
+        let function = if is_in_module { "_wrapped_call_impl" } else { "helper" };
+        frames.extend(line_in_module.map(|line| (self.module, function, line)));
         support::move_to(&mut self.table, path, &frames);
-        path.modules = line_in_module.is_some().into();
+        path.modules = is_in_module.into();
         path.follow_loops(|_, beneath| {
             Some(passes[beneath.iterators]).filter(|it| it.1).map(|it| it.0)
         });
@@ -277,7 +284,7 @@ impl Machine {
     ) {
         let mut op = support::op(name, change);
         let is_backward = op.context.phase == Phase::Backward;
-        self.ops += u64::from(!is_backward);
+        self.ops += u64::from(!is_backward && !self.switch.is_capturing.get());
         if self.switch.is_capturing.get() {
             op.context.thread = self.thread.path.thread;
             for &address in inputs {

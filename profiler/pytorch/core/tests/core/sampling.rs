@@ -49,13 +49,18 @@ fn steps_between_windows_are_timed_truly() {
 }
 
 #[test]
-fn steps_with_no_module_are_counted_by_their_iterator_or_estimated() {
+fn steps_that_no_call_marks_are_counted_by_their_iterator_or_estimated() {
     let nested = "for _ in range(40):\n    for _ in range(4):\n        model()\n        backward()\n        \
                   optimizer()\n    for _ in range(50):\n        functional()";
     for (source, expected, is_estimated) in [
         ("for _ in range(2000):\n    functional()", 1984..=2000, false),
         ("for _ in stream(2000):\n    functional()", 1960..=2040, true),
         (nested, 2120..=2200, true),
+        (
+            "for _ in stream(500):\n    compute()\n    for _ in stream(4):\n        infer()",
+            490..=510,
+            true,
+        ),
     ] {
         let machine = Machine::run(source, SAMPLED);
         let (captured, counted) = counts(&machine);
@@ -94,7 +99,7 @@ fn a_worker_is_sampled_by_what_its_ops_cost() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 48, ..seeded() })]
+    #![proptest_config(ProptestConfig { cases: 64, ..seeded() })]
 
     #[test]
     fn windows_keep_within_their_budget(
@@ -116,8 +121,8 @@ proptest! {
         cost_percent in 2..12_u64,
     ) {
         let settings = Settings { op_ns, cost_ns: op_ns * cost_percent / 100, ..SAMPLED };
-        let has_modules = |source: &str| source.contains("infer") || source.contains("model");
-        for (name, expected, source) in programs().filter(|it| has_modules(it.2) && !it.2.contains("functional")) {
+        let is_marked = |name: &str| !["no mod", "cannot be read"].iter().any(|it| name.contains(it));
+        for (name, expected, source) in programs().filter(|it| is_marked(it.0)) {
             prop_assert_eq!(Machine::run(source, settings).activities(), expected, "{}", name);
         }
     }

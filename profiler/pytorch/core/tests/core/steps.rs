@@ -37,7 +37,7 @@ fn the_pass_in_which_a_recording_begins_is_no_step() {
     };
     assert_eq!(attach(program("a training loop"), "backward", 4), "training@1×15");
     // In an epoch's last batch, in its validation, and in a decoder's loop.
-    assert_eq!(attach(program("epochs with"), "backward", 11), "inference@9×14 training@2×24");
+    assert_eq!(attach(program("epochs with"), "backward", 11), "inference@9×15 training@2×24");
     assert_eq!(attach(program("epochs with"), "infer", 1), "inference@7×13 training@2×24");
     assert_eq!(attach(program("a decoder's"), "model", 5), "training@2×28");
     // The next prompt shows that its tokens are no steps.
