@@ -214,7 +214,7 @@ fn the_step_loop_can_be_named() {
         sandbox.report(&format!("--capture all --step decoder.py:{line} -- python decoder.py"))
     };
     assert_eq!(named(line_of(&source, "for _ in range(LENGTH)"))["steps"], 12 * 8);
-    assert!(named(1)["blind_spots"].to_string().contains("no op ran in a loop at"));
+    assert!(named(1)["blind_spots"].to_string().contains("no op ran in a loop or a function at"));
 }
 
 /// Checks that the findings on `rules.py` are exactly its marked lines, but for one unseen mark.

@@ -1,11 +1,12 @@
 """Programs whose steps are hard to find. Each returns its true training and inference steps.
 
-`activities.py NAME SCALE` runs one. A larger scale makes it long enough to be sampled.
+`activities.py SCALE [NAME...]` runs each in a process of its own, and prints what it returns.
 """
 
 import asyncio
 import itertools
 import json
+import os
 import queue
 import sys
 import threading
@@ -17,7 +18,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 torch.manual_seed(0)
-N = int(sys.argv[2])
+N = int(sys.argv[1])
 model = nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 16))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 
@@ -232,5 +233,14 @@ def mapped():
     return 0, 2 * N
 
 
-if __name__ == "__main__":
-    print(json.dumps(globals()[sys.argv[1]]()), file=sys.stderr)
+def run(program):
+    if os.fork() == 0:
+        print(json.dumps([program.__name__, os.getpid(), *program()]), flush=True)
+        os._exit(0)
+    os.wait()
+
+
+functions = [each for each in globals().copy().values() if getattr(each, "__module__", "") == __name__]
+programs = functions[functions.index(by_data) : functions.index(run)]
+# A loop here would lie around every program.
+list(map(run, [globals()[name] for name in sys.argv[2:]] or programs))

@@ -3,7 +3,7 @@
 use std::ops::{Index, IndexMut};
 
 use dltop_trace::{ActivityId, StepCause};
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use super::evidence::Evidence;
 use super::scope::Scope;
@@ -48,8 +48,8 @@ pub(super) struct Activity {
     /// Whether only ops show where its passes begin: its calls all lie in an inner loop, and neither
     /// loop's iterator can be read.
     pub hides_its_passes: bool,
-    /// The ops that samples stand for, and that no step has been counted for yet.
-    pub sampled_ops: u64,
+    /// The steps that have been estimated and not yet counted.
+    pub estimate: f64,
     /// How many windows have been begun for it.
     pub windows: u8,
     pub first_call: Option<FirstCall>,
@@ -63,8 +63,9 @@ impl Activity {
         !self.evidence.intersects(Evidence::MODEL) && self.scope != Scope::Test
     }
 
-    pub fn ops_per_step(&self) -> u64 {
-        (self.captured_ops / self.captured_steps.saturating_sub(1).max(1)).max(1)
+    /// How many steps have so much of something, of which its captured steps had `total`.
+    pub fn steps_with(&self, amount: u64, total: u64) -> f64 {
+        amount as f64 * self.captured_steps.saturating_sub(1) as f64 / total.max(1) as f64
     }
 
     /// Whether its steps show between windows.
@@ -92,6 +93,8 @@ pub(super) struct Activities {
     all: Vec<Activity>,
     /// For every scope that has been entered while ops were captured.
     pub roles: HashMap<Scope, Role>,
+    /// The scopes that have been seen to make a second pass while ops were captured.
+    pub repeating: HashSet<Scope>,
 }
 
 impl Activities {
@@ -109,7 +112,7 @@ impl Activities {
                 captured_ops: 0,
                 captured_calls: 0,
                 hides_its_passes: false,
-                sampled_ops: 0,
+                estimate: 0.0,
                 windows: 0,
                 first_call: None,
                 twin: None,

@@ -20,7 +20,12 @@ impl Finder<'_> {
         path: &CallPath,
         observation: Observation<'_>,
     ) -> bool {
-        let Movement { kept, passes } = self.walk.movement(scopes, path, observation);
+        let Movement { mut kept, passes } = self.walk.movement(scopes, path, observation);
+        if passes > 0 && (!self.shared.is_capturing || self.walk.period != self.shared.period) {
+            kept = self.entry_that_repeats(kept - 1) + 1;
+        } else if passes > 0 && self.walk.entries[kept - 1].passes == 0 {
+            self.shared.activities.repeating.insert(self.walk.entries[kept - 1].scope());
+        }
         let has_moved = passes > 0 || kept < self.walk.entries.len() || kept < scopes.len();
         if has_moved {
             self.leave_all_but(kept);

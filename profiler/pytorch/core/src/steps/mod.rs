@@ -45,6 +45,8 @@ use walk::Walk;
 const MAX_THREADS: usize = 256;
 /// Each activity has this many steps captured in a row, if it has as many.
 const FIRST_CAPTURED_STEPS: u64 = 10;
+/// Only captured requests are timed, and their 99th percentile needs a hundred.
+const FIRST_CAPTURED_REQUESTS: u64 = 101;
 /// One with fewer captured steps than this gets a window at once, up to so many times.
 const MIN_CAPTURED_STEPS: u64 = 2;
 const MAX_EXTRA_WINDOWS: u8 = 3;
@@ -319,8 +321,10 @@ impl Steps {
         let next = self.walk(thread).and_then(|walk| walk.pass?.activity);
         let goes_on =
             next.is_some_and(|it| it == id || self.shared.activities[it].twin == Some(id));
-        (goes_on || matches!(activity.scope, Scope::Handler(..)))
-            && activity.captured_steps >= FIRST_CAPTURED_STEPS
+        match activity.scope {
+            Scope::Handler(..) => activity.captured_steps >= FIRST_CAPTURED_REQUESTS,
+            _ => goes_on && activity.captured_steps >= FIRST_CAPTURED_STEPS,
+        }
     }
 
     /// Whether the steps of `id` can be counted exactly between windows.

@@ -122,7 +122,8 @@ impl Finder<'_> {
     pub(super) fn close_pass(&mut self, ending: Ending) -> bool {
         let Some(pass) = self.walk.pass else { return false };
         if let Some(id) = self.estimated_activity() {
-            self.shared.activities[id].sampled_ops += pass.ops;
+            let activity = &mut self.shared.activities[id];
+            activity.estimate += activity.steps_with(pass.ops, activity.captured_ops);
             self.abandon_pass();
             return false;
         }

@@ -61,9 +61,21 @@ impl Finder<'_> {
         } else if let Some(id) = self.estimated_activity()
             && !self.shared.activities[id].hides_its_passes
         {
-            self.estimate(id, ONE_OP_IN.into());
+            let activity = &self.shared.activities[id];
+            self.estimate(id, activity.steps_with(ONE_OP_IN.into(), activity.captured_ops));
         }
         has_begun
+    }
+
+    /// The entry that has gone round between windows, given that the one at `at` seems to have. A
+    /// loop that yields after each pass only seems to, as nothing is seen of the loop that draws on it.
+    pub(super) fn entry_that_repeats(&self, at: usize) -> usize {
+        let outermost = self.step_loop_around(at + 1).map_or(at, |(at, _)| at);
+        let repeats = |at: &usize| {
+            let scope = self.walk.entries[*at].scope();
+            self.role(*at) != Role::Part || self.shared.activities.repeating.contains(&scope)
+        };
+        (outermost..=at).rfind(repeats).unwrap_or(at)
     }
 
     /// Notes a call that is seen between windows too, once the thread has been followed to it.
@@ -76,6 +88,7 @@ impl Finder<'_> {
         };
         pass.calls += 1;
         let is_first = pass.calls == 1 && pass.period == self.shared.period;
+        let inner = inner.filter(|it| self.shared.activities.repeating.contains(&it.scope));
         let activity = &mut self.shared.activities[id];
         if is_first && self.shared.is_capturing {
             let own = self.walk.entries[pass.entry].running;
@@ -86,8 +99,8 @@ impl Finder<'_> {
                 && is_unread(own)
                 && inner.is_some_and(|inner| is_unread(inner) && Some(inner.scope) == before);
         } else if activity.hides_its_passes && !self.shared.is_capturing {
-            let ops = activity.captured_ops / activity.captured_calls.max(1);
-            self.estimate(id, ops);
+            let steps = activity.steps_with(1, activity.captured_calls);
+            self.estimate(id, steps);
         }
     }
 
@@ -107,20 +120,21 @@ impl Finder<'_> {
     fn counted_by_iterator(&self) -> Option<usize> {
         let (activity, at) =
             (&self.shared.activities[self.unmarked_activity()?], self.walk.pass?.entry);
-        let samples = activity.steps * activity.ops_per_step() / u64::from(ONE_OP_IN);
-        let is_long = activity.entries == 1 || samples >= MIN_SAMPLES_PER_ENTRY * activity.entries;
+        let min_steps = activity
+            .steps_with(MIN_SAMPLES_PER_ENTRY * u64::from(ONE_OP_IN), activity.captured_ops);
+        let is_long =
+            activity.entries == 1 || activity.steps as f64 >= min_steps * activity.entries as f64;
         (is_long && matches!(self.walk.entries[at].running.progress, Progress::At(_))).then_some(at)
     }
 
-    /// Counts the steps that so many more ops amount to.
-    fn estimate(&mut self, id: ActivityId, ops: u64) {
+    /// Counts the whole steps that an estimate has come to, with so many more.
+    fn estimate(&mut self, id: ActivityId, more: f64) {
         let activity = &mut self.shared.activities[id];
         if activity.is_bare() && self.shared.has_model {
             return;
         }
-        let (ops, per_step) = (activity.sampled_ops + ops, activity.ops_per_step());
-        let steps = ops / per_step;
-        activity.sampled_ops = ops % per_step;
+        let steps = (activity.estimate + more).round().max(0.0) as u64;
+        activity.estimate += more - steps as f64;
         activity.steps += steps;
         if steps > 0 {
             let ledger = &mut self.shared.ledger;
