@@ -60,6 +60,21 @@ impl Summary {
         self.processes.iter().find(|process| process.steps > 0).or(self.processes.first())
     }
 
+    /// The run as if it had had only these processes, each with one activity alone.
+    pub fn of_activities(&self, only: &[(StreamId, ActivityId)]) -> Self {
+        let narrow = |process: &ProcessSummary| {
+            let (_, id) = only.iter().find(|(stream, _)| *stream == process.stream)?;
+            Some(process.of_activity(*id).unwrap_or_else(|| process.without_steps()))
+        };
+        let processes: Vec<_> = self.processes.iter().filter_map(narrow).collect();
+        Self {
+            findings: crate::run::merge_findings(&processes),
+            slowest_rank: crate::ranks::slowest(&processes),
+            processes,
+            ..self.clone()
+        }
+    }
+
     /// The calls and the time of all kernels, without copies and fills, if kernels can be seen.
     pub fn kernel_totals(&self) -> Option<(u64, u64)> {
         let kernels = self.kernels.iter().filter(|each| each.is_kernel());
@@ -207,7 +222,7 @@ impl ProcessSummary {
         later.rev().filter(|step| step.is_timed).copied().collect()
     }
 
-    /// The process as if it had had one activity alone.
+    /// The process as if it had had one activity alone. Its `whole` leaves out the warm-up.
     pub fn of_activity(&self, id: ActivityId) -> Option<Self> {
         let activity = self.activity(id)?;
         let is_its_own = |finding: &&Finding| match &activity.test {
@@ -218,6 +233,7 @@ impl ProcessSummary {
             true => Finding { share: finding.activity_share, ..finding.clone() },
             false => finding.clone(),
         };
+        let peaks = activity.timeline.iter().map(|step| step.peak_bytes);
         Some(Self {
             steps: activity.steps,
             captured_steps: activity.captured_steps,
@@ -228,7 +244,33 @@ impl ProcessSummary {
             findings: self.findings.iter().filter(is_its_own).map(own_share).collect(),
             profile: self.profile.of_activity(id).into(),
             timeline: activity.timeline.clone(),
-            ..self.clone()
+            whole: activity.measured.figures,
+            peak_bytes: self.peak_bytes.and(peaks.chain([activity.peak_bytes]).max()),
+            device: self.device.as_ref().map(|device| device.of_activity(activity)),
+            ..self.without_steps()
         })
+    }
+
+    /// The process with nothing of what it ran. This copies none of its thousands of tests.
+    fn without_steps(&self) -> Self {
+        Self {
+            framework: self.framework.clone(),
+            steps: 0,
+            captured_steps: 0,
+            activities: Vec::new(),
+            measured_steps: 1,
+            measured: StepFigures::default(),
+            whole: StepFigures::default(),
+            peak_bytes: None,
+            measured_peak_bytes: 0,
+            device: None,
+            findings: Vec::new(),
+            unchecked: self.unchecked.clone(),
+            profile: Arc::default(),
+            timeline: Vec::new(),
+            metrics: self.metrics.clone(),
+            switches: self.switches.clone(),
+            ..*self
+        }
     }
 }

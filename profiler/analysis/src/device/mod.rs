@@ -103,6 +103,20 @@ pub struct DeviceSummary {
     pub steps: Vec<(u64, DeviceTime)>,
 }
 
+impl DeviceSummary {
+    /// Its times in an activity's latest steps. The kernels and waits stay those of the whole run.
+    pub(crate) fn of_activity(&self, activity: &crate::Activity) -> Self {
+        let is_its_own = |(index, _): &&(u64, DeviceTime)| {
+            activity.timeline.binary_search_by_key(index, |step| step.index).is_ok()
+        };
+        let steps: Vec<_> = self.steps.iter().filter(is_its_own).copied().collect();
+        let mut measured = DeviceTime::default();
+        let latest = steps.iter().rev().take(activity.measured.steps as usize);
+        latest.for_each(|(_, time)| measured.add(time));
+        Self { kernels: self.kernels.clone(), waits: self.waits.clone(), measured, steps }
+    }
+}
+
 /// Adds up the kernels of one name, and puts the greatest time first.
 pub(crate) fn merge_kernels<'a>(all: impl Iterator<Item = &'a KernelTotal>) -> Vec<KernelTotal> {
     let mut merged = HashMap::default();

@@ -5,7 +5,7 @@ use foldhash::{HashMap, HashSet};
 use crate::{Finding, ProcessSummary};
 
 /// Ranks findings, and lists one that several processes or tests have in common only once.
-pub(super) fn merge(processes: &[ProcessSummary]) -> Vec<Finding> {
+pub(crate) fn merge(processes: &[ProcessSummary]) -> Vec<Finding> {
     // Processes on different machines can have one pid, so their streams tell them apart.
     let mut findings: Vec<_> = (processes.iter())
         .flat_map(|each| each.findings.iter().map(|finding| (each.stream, finding.clone())))

@@ -12,6 +12,7 @@ use dltop_trace::{Outcome, Record, SessionEnd, StreamId};
 use crate::profile::{Granularity, by_op, spans};
 use crate::resolve::{Context, Event, RunEvent};
 use crate::{Needs, Summary, device, ranks, rules, text};
+pub(crate) use findings::merge as merge_findings;
 use streams::{Streams, Unended};
 
 const MAX_BLIND_SPOTS: usize = 64;
