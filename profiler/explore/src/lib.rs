@@ -23,7 +23,7 @@ pub use graph::{Cut, FoldedGraph, Item, Kind, Node, ROOT};
 pub use lines::{File, Line};
 pub use marks::Mark;
 pub use step::StepView;
-pub use store::{Hit, Player, Search, StoreWriter, StoredInterval, TraceStore};
+pub use store::{Hit, Player, Search, StoreWriter, StoredInterval, TraceStore, Track};
 pub use tree::{Branch, Tree};
 
 use std::hash::{BuildHasher, Hash};

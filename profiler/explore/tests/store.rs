@@ -3,7 +3,10 @@
 use dltop_analysis::{Analysis, Options};
 use dltop_explore::{Player, StoreWriter, TraceStore};
 use dltop_trace::format::{self, Batch, ChunkHeader, ChunkKind, Decoder, Item, Packer, Piece};
-use dltop_trace::{End, Home, Record, StepBegin, StepCause, StepEnd, StreamId, Timestamp};
+use dltop_trace::{
+    ActivityId, CountedSteps, End, Home, Record, Skipped, StepBegin, StepCause, StepDoubts,
+    StepEnd, StepRevision, StreamId, Timestamp,
+};
 
 /// The stored PyTorch trace, as its stream and that stream's records.
 fn records() -> (StreamId, Vec<Record>) {
@@ -151,4 +154,110 @@ fn the_index_keeps_the_latest_steps_and_says_so() {
     }
     assert_eq!(store.step(stream, 0).unwrap().step, Some(300_000 - (1 << 18)));
     assert!(store.blind_spot().is_some());
+}
+
+/// One process's store, which is told of a run in words.
+struct Scripted {
+    writer: (StoreWriter, Analysis),
+    ops: std::vec::IntoIter<Record>,
+    store: TraceStore,
+    _folder: tempfile::TempDir,
+}
+
+const ONLY: StreamId = StreamId(1);
+
+impl Scripted {
+    fn new() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let home = Home::at(&folder.path().join("home")).unwrap();
+        let writer = StoreWriter::new(&home, u64::MAX).unwrap();
+        let mut ops = records().1;
+        ops.retain(|record| matches!(record, Record::Op(_)));
+        let (store, ops) = (writer.store(), ops.into_iter());
+        Self { writer: (writer, Analysis::default()), ops, store, _folder: folder }
+    }
+
+    /// `begin:N` and `join:N` take a step's index, `end:N` an activity, and `count:N` the first of
+    /// ten steps that are not captured.
+    fn run(&mut self, script: &str) {
+        let (cause, time) = (StepCause::Loop, Timestamp(0));
+        let record = |word: &str| -> Record {
+            let (verb, number) = word.split_once(':').unwrap_or((word, "0"));
+            let index: u64 = number.parse().unwrap();
+            let activity = Some(ActivityId(index as u32));
+            match verb {
+                "op" => self.ops.next().unwrap(),
+                "begin" => StepBegin { index, time }.into(),
+                "end" => StepEnd { activity, ..StepEnd::new(cause, time) }.into(),
+                "doubt" => StepDoubts { from: vec![index] }.into(),
+                "join" => StepRevision { from: index, joins: true }.into(),
+                "gap" => Skipped { steps: 0, duration_ns: 0, time }.into(),
+                "count" => {
+                    let (activity, duration_ns, stack, loop_line) =
+                        (ActivityId(0), None, None, None);
+                    CountedSteps {
+                        index,
+                        steps: 10,
+                        duration_ns,
+                        activity,
+                        cause,
+                        stack,
+                        loop_line,
+                        time,
+                    }
+                    .into()
+                }
+                _ => panic!("{word}"),
+            }
+        };
+        let events: Vec<_> = script.split(' ').map(record).collect();
+        add_events(&mut self.writer, ONLY, events);
+    }
+
+    /// The step, the activity and the ops of each interval.
+    fn intervals(&self) -> Vec<(Option<u64>, Option<u32>, u64)> {
+        self.store.with_intervals(ONLY, |all| {
+            all.iter().map(|it| (it.step, it.activity.map(|id| id.0), it.ops)).collect()
+        })
+    }
+}
+
+#[test]
+fn joined_steps_become_one_interval_of_the_activity_that_ends_it() {
+    let mut run = Scripted::new();
+    run.run("begin:0 op end:0 doubt:1 begin:1 op op end:1 op begin:2 op end:1 begin:3 op");
+    let apart = [(Some(1), Some(1), 2), (None, None, 1), (Some(2), Some(1), 1), (Some(3), None, 1)];
+    assert_eq!(run.intervals()[1..], apart);
+    let looked_at = run.store.step(ONLY, 2).unwrap();
+
+    run.run("join:1 op end:2 begin:2 op end:2 begin:3 op end:2");
+    let joined = [(Some(1), Some(2), 6), (Some(2), Some(2), 1), (Some(3), Some(2), 1)];
+    assert_eq!(run.intervals()[1..], joined);
+    assert_eq!(run.store.read(ONLY, 1).unwrap().own().len(), 6);
+    // Its number is now that of step 3.
+    assert_eq!(run.store.find_again(ONLY, &looked_at).unwrap().step, Some(1));
+    assert_eq!(run.store.track(ONLY, Some(ActivityId(1))).latest(), None);
+}
+
+#[test]
+fn a_track_keeps_to_its_activity() {
+    let mut run = Scripted::new();
+    run.run("op begin:0 op end:0 begin:1 op end:1 begin:2 op end:0 op begin:3 op end:1 begin:4 op");
+    let track = run.store.track(ONLY, Some(ActivityId(0)));
+    let found = [track.latest(), track.after(1), track.before(3), track.nearest(2), track.step(3)];
+    assert_eq!(found.map(|it| it.unwrap().step.unwrap()), [2, 2, 0, 2, 2]);
+    assert_eq!((track.extent(), track.after(3), track.before(1)), (Some((1, 3)), None, None));
+    assert_eq!((track.share(3), track.at_share(0.1).unwrap().number), (1.0, 1));
+}
+
+#[test]
+fn playing_to_the_end_of_a_window_counts_no_later_step() {
+    let mut run = Scripted::new();
+    run.run("begin:0 op end:0 gap count:1 gap begin:11 op end:0 gap count:12");
+    let mut player = Player::new(run.store.clone(), Options::default());
+    for step in [0, 11] {
+        player.seek(ONLY, run.store.step(ONLY, step).unwrap().number);
+        while player.advance().unwrap() {}
+        assert_eq!(player.summary().steps(), step + 1);
+    }
 }

@@ -4,7 +4,7 @@ use std::mem;
 use std::ops::Range;
 
 use dltop_analysis::resolve::{Context, Event, MAX_DOUBTS, ResolvedOp};
-use dltop_trace::Timestamp;
+use dltop_trace::{ActivityId, Timestamp};
 
 use super::{Position, StoredInterval};
 
@@ -14,8 +14,9 @@ const MAX_OPS: u64 = 1 << 18;
 pub(super) enum IndexChange {
     /// Adds an interval, in place of those from its number on.
     Put(StoredInterval),
-    /// The intervals with these numbers prove to be in this step, or in none.
-    Relabel(Range<usize>, Option<u64>),
+    /// The intervals with these numbers prove to be in this step, or in none. The step's activity is
+    /// known once it has ended.
+    Relabel(Range<usize>, Option<u64>, Option<ActivityId>),
     /// The record before this position withdrew the earlier steps.
     Withdrawal(Position),
 }
@@ -74,7 +75,14 @@ impl StreamCursor {
                     self.close(here, true, context);
                 }
             }
-            Event::StepBegan(_) | Event::StepEnded(_) => {
+            Event::StepBegan(_) => {
+                self.close(here, true, context);
+                self.step_start = self.open.number;
+            }
+            Event::StepEnded(step) => {
+                let activity = Some(step.source.activity);
+                self.relabel(self.step_start..self.open.number, Some(step.index), activity);
+                self.open.activity = activity;
                 self.close(here, true, context);
                 self.step_start = self.open.number;
             }
@@ -84,7 +92,7 @@ impl StreamCursor {
                 self.step_start = self.open.number;
             }
             Event::StepsWithdrawn => {
-                self.relabel(self.steps_start..self.step_start, None);
+                self.relabel(self.steps_start..self.step_start, None, None);
                 self.steps_start = self.step_start;
                 self.changes.push(IndexChange::Withdrawal(here));
                 self.relabel_step(context.step);
@@ -136,13 +144,13 @@ impl StreamCursor {
     }
 
     fn relabel_step(&mut self, step: Option<u64>) {
-        self.relabel(self.step_start..self.open.number, step);
+        self.relabel(self.step_start..self.open.number, step, None);
         self.open.step = step;
     }
 
-    fn relabel(&mut self, numbers: Range<usize>, step: Option<u64>) {
+    fn relabel(&mut self, numbers: Range<usize>, step: Option<u64>, activity: Option<ActivityId>) {
         if !numbers.is_empty() {
-            self.changes.push(IndexChange::Relabel(numbers, step));
+            self.changes.push(IndexChange::Relabel(numbers, step, activity));
         }
     }
 
@@ -150,7 +158,8 @@ impl StreamCursor {
     fn close(&mut self, at: Position, adjoins: bool, context: &Context) {
         let has_ops = self.open.ops > 0;
         if has_ops {
-            self.changes.push(IndexChange::Put(StoredInterval { is_closed: true, ..self.open }));
+            let closed = StoredInterval { is_closed: true, end: at, ..self.open };
+            self.changes.push(IndexChange::Put(closed));
         }
         if has_ops || !adjoins {
             let number = self.open.number + usize::from(has_ops);
@@ -163,7 +172,7 @@ impl StreamCursor {
                 ..StoredInterval::default()
             };
         }
-        self.open.step = context.step;
+        (self.open.step, self.open.activity) = (context.step, None);
     }
 }
 

@@ -7,6 +7,7 @@ mod cursor;
 mod player;
 mod read;
 mod search;
+mod track;
 mod writer;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -16,10 +17,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use dltop_trace::format::{ChunkKind, Piece, Scanner};
 use dltop_trace::spool::{PartName, Spool};
-use dltop_trace::{OpId, StreamId};
+use dltop_trace::{ActivityId, OpId, StreamId};
 
 pub use player::Player;
 pub use search::{Hit, Search};
+pub use track::Track;
 pub use writer::StoreWriter;
 
 use cursor::IndexChange;
@@ -83,6 +85,8 @@ pub struct StoredInterval {
     pub number: usize,
     /// The number of steps that were finished before it, if it is in one.
     pub step: Option<u64>,
+    /// The activity of that step, once the step has ended.
+    pub activity: Option<ActivityId>,
     /// Its top-level ops so far.
     pub ops: u64,
     /// The time from its first op to the end of its last.
@@ -92,6 +96,8 @@ pub struct StoredInterval {
     /// Whether nothing is missing between it and the one before.
     adjoins: bool,
     start: Position,
+    /// Where it was closed. Between two windows, that is well before the next one starts.
+    end: Position,
     first_op: OpId,
     /// The bytes in live tensors at its start.
     live_bytes: u64,
@@ -119,26 +125,21 @@ impl TraceStore {
         )
     }
 
-    /// The interval with this number, or the nearest that is in the store.
-    pub fn interval(&self, stream: StreamId, number: usize) -> Option<StoredInterval> {
-        self.with_intervals(stream, |all| {
-            all.get(number.saturating_sub(all.front()?.number)).or(all.back()).copied()
-        })
-    }
-
     /// The last whole step, or failing that, the last interval.
     pub fn latest(&self, stream: StreamId) -> Option<StoredInterval> {
-        self.with_intervals(stream, |all| {
-            all.iter().rfind(|each| each.is_closed && each.step.is_some()).or(all.back()).copied()
-        })
+        self.track(stream, None).latest()
     }
 
     /// The recorded step nearest to the one with this index.
     pub fn step(&self, stream: StreamId, step: u64) -> Option<StoredInterval> {
-        self.with_intervals(stream, |all| {
-            let steps = all.iter().rev().filter_map(|each| Some((each.step?.abs_diff(step), each)));
-            steps.min_by_key(|(distance, _)| *distance).map(|(_, each)| *each)
-        })
+        self.track(stream, None).step(step)
+    }
+
+    /// The interval that now holds what this one did. Joining steps gives their numbers to others.
+    pub fn find_again(&self, stream: StreamId, old: &StoredInterval) -> Option<StoredInterval> {
+        let same = self.track(stream, None).nearest(old.number);
+        same.filter(|it| it.first_op == old.first_op)
+            .or_else(|| self.interval_with(stream, old.first_op))
     }
 
     /// The interval that holds an op, if that is still in the store.
@@ -193,11 +194,11 @@ impl StreamIndex {
                 self.intervals.push_back(interval);
             }
             IndexChange::Withdrawal(position) => self.last_withdrawal = position,
-            IndexChange::Relabel(numbers, step) => {
+            IndexChange::Relabel(numbers, step, activity) => {
                 let newest_first = self.intervals.iter_mut().rev();
                 for interval in newest_first.take_while(|each| each.number >= numbers.start) {
                     if numbers.contains(&interval.number) {
-                        interval.step = step;
+                        (interval.step, interval.activity) = (step, activity);
                     }
                 }
             }

@@ -33,7 +33,8 @@ impl Player {
             let index = self.store.index();
             let Some(lead) = index.streams.get(&stream) else { return };
             let so_far = lead.intervals.iter().rev().skip_while(|each| each.number > number);
-            let (step, end) = (so_far.filter_map(|each| each.step).next(), lead.end_of(number));
+            let step = so_far.filter_map(|each| each.step).next();
+            let end = lead.interval(number).filter(|it| it.is_closed).map_or(END, |it| it.end);
             let goal = |(&id, indexed): (&StreamId, &StreamIndex)| {
                 let later = indexed.intervals.iter().find(|each| each.step > step);
                 let has_steps = indexed.intervals.iter().any(|each| each.step.is_some());

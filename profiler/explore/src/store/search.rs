@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use dltop_analysis::{SpanKind, StepTrace, TracedOp};
 use dltop_trace::debug::{Breakpoint, BreakpointTracker, OpFacts};
-use dltop_trace::{OpId, Phase, StreamId};
+use dltop_trace::{ActivityId, OpId, Phase, StreamId};
 
 use super::{StoredInterval, TraceStore};
 
@@ -17,6 +17,8 @@ const BATCH_OPS: u64 = 1 << 15;
 pub struct Search {
     /// The process.
     pub stream: StreamId,
+    /// The one activity whose steps count, if not all do.
+    pub activity: Option<ActivityId>,
     /// Any of these.
     pub breakpoints: Vec<Breakpoint>,
     /// The number of the interval to start in.
@@ -42,6 +44,7 @@ pub struct Hit {
 impl TraceStore {
     /// The nearest hit. It gives up, with none, once `is_cancelled` is set.
     pub fn search(&self, search: &Search, is_cancelled: &AtomicBool) -> io::Result<Option<Hit>> {
+        let track = self.track(search.stream, search.activity);
         let mut next = Some(search.interval);
         while let Some(from) = next
             && !is_cancelled.load(Relaxed)
@@ -49,7 +52,9 @@ impl TraceStore {
             let batch = self.batch(search, from);
             let Some((first, last)) = batch.first().zip(batch.last()) else { break };
             let trace = self.read_as_one(search.stream, first.number, last.number)?;
-            let mut hits = hits(&trace, &batch, &search.breakpoints).into_iter();
+            let mut hits = hits(&trace, &batch, &search.breakpoints)
+                .into_iter()
+                .filter(|hit| track.holds(&batch[hit.interval - first.number]));
             let hit = match search.is_backward {
                 true => hits.rfind(|hit| search.op.is_none_or(|op| hit.op < op)),
                 false => hits.find(|hit| Some(hit.op) > search.op),
