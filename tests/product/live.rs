@@ -87,7 +87,7 @@ fn quitting_a_run_asks_first_and_loses_no_output() {
     sandbox
         .write("job.sh", "echo before; until [ -e go ]; do sleep 0.05; done; echo after; exit 7");
     let mut terminal = Terminal::open(&sandbox, "dltop run -- sh job.sh");
-    terminal.shows(&["Waiting for the first op", "before"]);
+    terminal.shows(&["No op has run so far", "before"]);
     terminal.press("q");
     terminal.shows(&["The program is still running"]);
     terminal.press("l");
@@ -183,6 +183,48 @@ fn a_library_s_waste_shows_live_with_the_user_s_line_and_its_share() {
     ]);
     sandbox.write("stop", "");
     terminal.shows(&["ENDED"]);
+    terminal.press("q");
+    terminal.exits(0);
+}
+
+#[test]
+fn a_sampled_run_narrows_live_and_says_which_steps_it_did_not_capture() {
+    let (sandbox, _) = Sandbox::with_program("validated.py");
+    let line = "dltop run -o t.dltrace -- python validated.py 1000000";
+    let mut terminal = Terminal::open(&sandbox, line);
+    terminal.shows(&["LIVE", "training steps of", "only timed", "gaps: not captured"]);
+    terminal.after("A/inference\r\r6", &["only inference", "inference steps of", "(inference)"]);
+    terminal.after("Ag\r", &["training steps of"]);
+    sandbox.write("stop", "");
+    terminal.shows(&["ENDED"]);
+    terminal.press("q");
+    terminal.exits(0);
+
+    let mut terminal = Terminal::open(&sandbox, "dltop t.dltrace");
+    terminal.shows(&["REPLAY"]);
+    // The first window ends at the step before the first that is missing.
+    let is_missing = |step: &u64| {
+        terminal.after(&format!(":{step}"), &[&format!("go to step: {step}")]);
+        terminal.press("\r");
+        terminal.lacks("go to step");
+        terminal.wait(|screen| match screen.contains(&format!("step {step} was not captured")) {
+            true => Some(true),
+            false => screen.contains(&format!("\n step {step} ")).then_some(false),
+        })
+    };
+    let missing = (0..).find(is_missing).unwrap();
+    terminal.after(&format!(":{}\r", missing - 1), &[&format!(" of {missing} ")]);
+}
+
+#[test]
+fn a_program_without_steps_does_not_read_as_stuck() {
+    let sandbox = Sandbox::new();
+    let waits = "while not os.path.exists('stop'):\n    time.sleep(0.05)";
+    sandbox.write("idle.py", format!("import os, time, torch\ntorch.ones(4).sum()\n{waits}\n"));
+    let mut terminal = Terminal::open(&sandbox, "dltop run -- python idle.py");
+    terminal.shows(&["LIVE", "No loop or request has made a step yet", "idle.py:2"]);
+    sandbox.write("stop", "");
+    terminal.shows(&["ENDED", "No steps were found"]);
     terminal.press("q");
     terminal.exits(0);
 }

@@ -201,3 +201,45 @@ fn pasted_text_is_never_taken_for_keys() {
     terminal.exits(0);
     terminal.is_restored();
 }
+
+#[test]
+fn activities_are_told_apart_and_any_screen_narrows_to_one() {
+    let (sandbox, source) = Sandbox::with_program("validated.py");
+    sandbox.run("dltop record -o t.dltrace -- python validated.py 3").exits(0);
+    let [training, validation] = ["# the training", "# the validation"]
+        .map(|mark| format!("validated.py:{}", line_of(&source, mark)));
+    let only = format!("only inference at {validation}");
+    let mut terminal = Terminal::open(&sandbox, "dltop t.dltrace");
+    terminal.shows(&[
+        "REPLAY",
+        "18 training steps of 27",
+        &format!("inference {validation}"),
+        "set-up",
+        &format!("Step time: training at {training}"),
+        "Where a training step goes",
+        "Memory: training",
+        "of a training step",
+    ]);
+
+    terminal.click(0, &format!("inference {validation}"));
+    terminal.shows(&[&only, "9 inference steps of 27", "Where an inference step goes"]);
+    terminal.lacks("repeated-op");
+    terminal.after("3", &["Ops, in inference", "aten::sigmoid"]);
+    terminal.lacks("aten::tanh");
+    terminal.after("6", &["Timeline: step 26 (inference)"]);
+    terminal.after("[[[", &["Timeline: step 17 (inference)", "6 inference steps of 18"]);
+    terminal.after("]", &["Timeline: step 24 (inference)"]);
+    terminal.after(":1\r", &["step 1 belongs to another activity; the nearest is step 6"]);
+    terminal.after("[7", &["╭ step 6 (inference)", "1 inference step of 7"]);
+    terminal.after("baop:tanh\rc", &["no further op stops"]);
+
+    // The picker knows of the steps that the replay has not reached.
+    terminal.after("A/TRAIN\r", &["/TRAIN: 1 of 2"]);
+    terminal.after("\r", &["only training", "╭ step 9 (training)", "7 training steps of 10"]);
+    terminal.after(":0\rA/nothing", &["No activity matches"]);
+    terminal.escapes_from("/nothing");
+    terminal.after("G\r", &[&only, "╭ step 6 (inference)"]);
+    terminal.after("1", &["esc shows all"]);
+    terminal.escapes_from(&only);
+    terminal.shows(&["6 training steps of 7"]);
+}

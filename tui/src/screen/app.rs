@@ -6,7 +6,6 @@ use std::sync::Arc;
 use anyhow::Result;
 use crossterm::event::MouseEvent;
 use dltop_analysis::{Place, Summary};
-use dltop_trace::StreamId;
 use dltop_trace::debug::Breakpoint;
 use ratatui::buffer::Buffer;
 
@@ -113,8 +112,11 @@ impl App {
         let has_died = self.reader.has_panicked(self.model.state);
         let update = self.reader.take_update();
         assert!(update.is_some() || !has_died, "the analysis has failed");
-        let was_over = self.model.is_over();
+        let (was_over, picked) = (self.model.is_over(), self.model.view.picked());
         let mut has_changed = update.map(|update| self.model.update(update)).is_some();
+        if picked != self.model.view.picked() {
+            self.say("those steps proved to be part of others, so all activities are shown again");
+        }
         // A step that was picked while the trace was being read can now be replayed to.
         if self.model.is_over() && !was_over && self.model.pinned.is_some() {
             self.pin(self.model.pinned);
@@ -189,7 +191,8 @@ impl App {
             Command::Filter => self.ask(Question::Filter, self.model.filter.clone()),
             Command::Save => self.ask(Question::Trace, self.name_for_a_trace()),
             Command::AllFindings => self.model.shows_small_findings ^= true,
-            Command::Narrow => self.narrow(self.next_process()),
+            Command::Narrow => self.narrow_to_next_process(),
+            Command::Only(pick) => self.pick(Some(pick)),
             Command::Back if !self.model.filter.is_empty() => self.model.filter.clear(),
             _ if self.move_in_time(command) || self.debug(command) => {}
             _ => self.pass_on(command),
@@ -211,6 +214,7 @@ impl App {
             Outcome::Ignored if command == Command::Back => match self.came_from {
                 Some(screen) => self.show(screen),
                 None if self.model.pinned.is_some() && !self.model.is_replay => self.pin(None),
+                None if self.screen == Focus::Overview => self.pick(None),
                 None => self.show(Focus::Overview),
             },
             Outcome::Ignored => {}
@@ -265,27 +269,9 @@ impl App {
         self.came_from = from;
     }
 
-    pub fn narrow(&mut self, stream: Option<StreamId>) {
-        let step = self.model.pinned.and(self.model.interval()).and_then(|interval| interval.step);
-        let before = self.model.process().map(|process| process.stream);
-        self.model.narrowed = stream;
-        if self.model.process().map(|process| process.stream) != before {
-            self.model.op = None;
-            self.pin(step.and_then(|step| self.interval_of(step)).map(|interval| interval.number));
-        }
-    }
-
-    fn next_process(&self) -> Option<StreamId> {
-        let mut streams = self.model.summary.processes.iter().map(|process| process.stream);
-        if self.model.narrowed.is_some() {
-            streams.find(|&stream| Some(stream) == self.model.narrowed);
-        }
-        streams.next()
-    }
-
     fn name_for_a_trace(&self) -> String {
-        let pid = self.model.summary.lead().map_or(0, |lead| lead.pid);
-        format!("run-{pid}-{}.dltrace", self.model.summary.steps())
+        let run = self.model.view.run();
+        format!("run-{}-{}.dltrace", run.lead().map_or(0, |lead| lead.pid), run.steps())
     }
 
     pub fn save(&mut self, path: PathBuf) {

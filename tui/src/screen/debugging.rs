@@ -141,7 +141,7 @@ impl App {
         if let Ok((interval, step)) = self.model.step()
             && step.trace.position(op).is_some_and(|at| at < step.trace.first)
         {
-            self.pin(Some(interval.number.saturating_sub(1)));
+            self.pin_anywhere(interval.number.saturating_sub(1));
         }
         self.hold_step();
         self.debugging.pending_op = Some(PendingOp::Op(op));
@@ -152,7 +152,7 @@ impl App {
         let Some(op) = finding.nan_origin().map(|origin| &origin.op) else { return };
         let (Ok(store), Some(process)) = (&self.model.store, self.model.process()) else { return };
         let interval = store.interval_with(process.stream, op.id);
-        self.pin(Some(interval.map_or(0, |interval| interval.number)));
+        self.pin_anywhere(interval.map_or(0, |interval| interval.number));
         self.debugging.pending_op = Some(PendingOp::Op(op.id));
     }
 
@@ -198,13 +198,14 @@ impl App {
                 continue;
             }
             self.model.freeze(false);
+            self.notice = None;
+            self.widen();
             if self.model.process().is_none_or(|process| process.stream != paused.stream) {
                 self.debugging.narrowed_by_pause |= self.model.narrowed.is_none();
                 self.narrow(self.model.process().is_some().then_some(paused.stream));
             }
             self.model.op = Some(paused.op);
             self.model.values = None;
-            self.notice = None;
             self.debugging.pending_op = Some(PendingOp::Pause(paused.op));
             self.show_op();
         }
@@ -236,7 +237,7 @@ impl App {
                 self.say(if by > 0 { "this is the last op" } else { "this is the first op" });
             }
             None => {
-                self.pin(interval.number.checked_add_signed(by));
+                self.pin(self.neighbour(by));
                 self.debugging.pending_op =
                     Some(if by > 0 { PendingOp::First } else { PendingOp::Last });
             }
@@ -266,7 +267,8 @@ impl App {
         let interval = interval.max(self.extent().unwrap_or_default().0);
         self.debugging.search_count += 1;
         let breakpoints = self.model.breakpoints.clone();
-        let search = Search { stream, breakpoints, interval, op, is_backward };
+        let activity = self.model.view.only_in(stream);
+        let search = Search { stream, activity, breakpoints, interval, op, is_backward };
         let is_cancelled = self.debugging.is_cancelled.clone();
         self.debugging.search.want(self.debugging.search_count, || {
             move || store.search(&search, &is_cancelled).map_err(|error| error.to_string())

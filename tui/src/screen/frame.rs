@@ -2,14 +2,13 @@
 //!
 //! ```text
 //! header:    the command, its state and its figures
-//! tabs:      the screens, the process on show and the filter
+//! tabs:      the screens, the process and the activity on show, and the filter
 //! the screen, with any dialogue over it
 //! scrubber:  in a replay, or on a past step
 //! footer:    the keys, a notice or a question
 //! ```
 
-use dltop_analysis::{ProcessSummary, text};
-use dltop_trace::Role;
+use dltop_analysis::{ActivityKind, ProcessSummary, text};
 use ratatui::layout::Constraint::{Fill, Length};
 use ratatui::layout::{Layout, Rect};
 use ratatui::style::{Color, Stylize};
@@ -19,8 +18,8 @@ use super::app::App;
 use super::canvas::Canvas;
 use super::keys::{self, Binding, Command, TABS};
 use super::model::Model;
-use super::theme;
 use super::work::State;
+use super::{names, theme};
 
 const MIN_WIDTH: u16 = 60;
 const MIN_HEIGHT: u16 = 16;
@@ -47,15 +46,6 @@ pub fn draw(canvas: &mut Canvas<'_>, app: &mut App) {
         dialog.draw(canvas, body, &app.model, app.screen);
     }
     footer(canvas, bottom, app);
-}
-
-/// A name that tells a process from the others: `rank 1`, `worker 4211`.
-pub fn process_name(process: &ProcessSummary) -> String {
-    match (process.role, process.rank) {
-        (Role::Main, Some(rank)) => format!("rank {rank}"),
-        (Role::Main, None) => format!("pid {}", process.pid),
-        _ => format!("worker {}", process.pid),
-    }
 }
 
 fn header(canvas: &mut Canvas<'_>, area: Rect, model: &Model) {
@@ -91,14 +81,8 @@ fn facts(process: &ProcessSummary, model: &Model) -> Vec<String> {
     if lost > 0 {
         facts.push(format!("dropped {lost}"));
     }
-    if let Some(step) = process.timeline.last() {
-        facts.push(match model.is_running() {
-            true => format!("step {}", step.index.saturating_add(1)),
-            false => text::plural(process.steps, "step"),
-        });
-        if process.step_ns() > 0.0 {
-            facts.push(format!("{}/step", text::duration(process.step_ns())));
-        }
+    if process.steps > 0 {
+        facts.extend(steps(process, model));
         let captured = theme::share(process.captured_steps, process.steps);
         if captured < 1.0 {
             facts.push(format!("captured {}", text::percent(captured)));
@@ -119,11 +103,36 @@ fn facts(process: &ProcessSummary, model: &Model) -> Vec<String> {
     facts
 }
 
+/// How many steps there have been, and how long one takes.
+fn steps(process: &ProcessSummary, model: &Model) -> Vec<String> {
+    let all = model.view.widened(process).steps;
+    let count = match (model.view.subject(process), process.timeline.last()) {
+        // No test stands for a suite.
+        (Some(main), _) if main.kind == ActivityKind::Test && process.activities.len() > 1 => {
+            let mut tests: Vec<_> = process.activities.iter().flat_map(|it| &it.test).collect();
+            tests.dedup();
+            let tests = text::plural(tests.len() as u64, "test");
+            return vec![format!("{} in {tests}", text::plural(all, "step"))];
+        }
+        (Some(main), _) => {
+            format!("{} of {all}", text::plural(main.steps, &format!("{} step", main.kind)))
+        }
+        (None, Some(last)) if model.is_running() => {
+            format!("step {}", last.index.saturating_add(1))
+        }
+        (None, _) => text::plural(all, "step"),
+    };
+    let step_ns = process.step_ns();
+    let time = (step_ns > 0.0).then(|| format!("{}/step", text::duration(step_ns)));
+    [count].into_iter().chain(time).collect()
+}
+
 fn tab_bar(canvas: &mut Canvas<'_>, area: Rect, app: &App) {
     let model = &app.model;
     let narrowed = model.narrowed.and(model.process());
     let mut notes: Vec<_> =
-        narrowed.map(|it| format!("only {}", process_name(it))).into_iter().collect();
+        narrowed.map(|it| format!("only {}", names::process(it))).into_iter().collect();
+    notes.extend(model.view.activity().map(|it| format!("only {}", names::activity(it))));
     if !model.filter.is_empty() {
         notes.push(format!("/{}", text::harmless(&model.filter)));
     }

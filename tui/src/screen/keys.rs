@@ -3,6 +3,7 @@
 use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 
 use super::model::Model;
+use super::view::Pick;
 use Command::*;
 use Focus::*;
 
@@ -23,6 +24,7 @@ pub enum Focus {
     Quitting,
     Switches,
     Breaks,
+    Activities,
     Picker,
 }
 
@@ -96,6 +98,8 @@ pub enum Command {
     /// A row of a screen's second list.
     OtherRow(usize),
     Column(usize),
+    /// Narrows to an activity.
+    Only(Pick),
     View(usize),
     /// A position on the scrubber, from 0 to 1.
     Scrub(f64),
@@ -173,7 +177,9 @@ pub const BINDINGS: &[Binding] = &[
     bind(&[Switches], &[("a", SwitchAll)], "all", "switch them all off, or on").when(Model::is_running),
     bind(&[Breaks], &[("a", Add), ("enter", Add)], "add", "add a breakpoint"),
     bind(&[Breaks], &[("d", Remove), ("delete", Remove)], "delete", "delete the selected breakpoint"),
-    bind(&[Manual, Choice, Quitting, Switches, Breaks], &[("esc", Back), ("q", Back), ("?", Back)], "close", "close the dialogue"),
+    bind(&[Activities], ENTER, "show", "narrow every screen to the selected activity"),
+    bind(&[Activities], &[("/", Filter)], "filter", "filter the activities by kind, line or test"),
+    bind(&[Manual, Choice, Quitting, Switches, Breaks, Activities], &[("esc", Back), ("q", Back), ("?", Back)], "close", "close the dialogue"),
 
     bind(SCREENS, &[("c", Continue)], "continue", "continue to the next breakpoint").when(Model::is_paused),
     bind(SCREENS, &[("n", NextOp)], "next op", "run one op").when(Model::is_paused),
@@ -219,6 +225,7 @@ pub const BINDINGS: &[Binding] = &[
     bind(&[Processes], PAGING, "", "scroll the output"),
 
     bind(SCREENS, &[("space", Play)], "play", "play or pause the replay").when(|model| model.is_replay),
+    bind(SCREENS, &[("A", Show(Activities))], "activity", "narrow every screen to one activity, or show all again").when(Model::can_pick),
     bind(SCREENS, &[("[", EarlierStep), ("]", LaterStep)], "step", "go to the previous or next step"),
     bind(SCREENS, &[(":", GoToStep)], "", "go to a step by its number"),
     bind(SCREENS, &[("{", Slower), ("}", Faster)], "", "play slower or faster").when(|model| model.is_replay),
@@ -237,7 +244,7 @@ pub const BINDINGS: &[Binding] = &[
     bind(ANYWHERE, &[("↑", Up), ("↓", Down), ("k", Up), ("j", Down)], "", "move up or down"),
     bind(ANYWHERE, &[("g", Top), ("G", Bottom), ("home", Top), ("end", Bottom)], "", "move to the top or the bottom"),
     bind(ANYWHERE, PAGING, "", "move by a page"),
-    bind(SCREENS, &[("esc", Back)], "", "go back: out of a filter, a zoom, a box or a past step"),
+    bind(SCREENS, &[("esc", Back)], "", "go back: out of a filter, a zoom, a box, a past step or an activity"),
     bind(SCREENS, DIGITS, "", "open a screen"),
     bind(SCREENS, &[("tab", NextTab), ("shift-tab", PreviousTab)], "", "open the next screen, or the one before"),
     bind(ANYWHERE, &[("ctrl-z", Suspend)], "", "suspend dltop, while the program runs on"),

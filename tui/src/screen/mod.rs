@@ -12,6 +12,8 @@ mod editor;
 mod frame;
 mod keys;
 mod model;
+mod names;
+mod narrowing;
 mod output;
 mod palette;
 mod picker;
@@ -19,6 +21,7 @@ mod replay;
 mod screens;
 mod terminal;
 mod theme;
+mod view;
 mod widgets;
 mod work;
 

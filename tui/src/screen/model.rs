@@ -5,12 +5,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use dltop_analysis::{Finding, ProcessSummary, Summary};
-use dltop_explore::{Breakdown, StepView, StoredInterval, TraceStore};
+use dltop_explore::{Breakdown, StepView, StoredInterval, TraceStore, Track};
 use dltop_trace::debug::{Breakpoint, Number, Paused, Window};
 use dltop_trace::{OpId, Slot, StreamId};
 
 use super::keys::Focus;
+use super::names;
 use super::output::Output;
+use super::view::{Pick, View};
 use super::widgets::Listings;
 use super::work::{Derived, State, Update};
 
@@ -20,8 +22,13 @@ const STEP_REFRESH: Duration = Duration::from_secs(1);
 /// A stream, an interval of it, and how many findings and which end of the run it was marked with.
 type StepKey = (StreamId, StoredInterval, usize, bool);
 
+/// The process and the activity that the user has picked.
+type Narrowing = (Option<StreamId>, Option<Pick>);
+
 pub struct Model {
+    /// The run at the replay's position, narrowed to the activity that the user has picked.
     pub summary: Arc<Summary>,
+    pub view: View,
     pub state: State,
     pub is_replay: bool,
     pub is_frozen: bool,
@@ -45,9 +52,11 @@ pub struct Model {
     pub values: Option<(Slot, Window, Vec<Vec<Number>>)>,
     /// Counts the summaries.
     version: u64,
-    /// The latest summary, while the screen is frozen.
-    held: Option<Arc<Summary>>,
-    breakdown: Derived<(u64, Option<StreamId>), Breakdown>,
+    /// The latest summary, while the screen is frozen, and whether a replay made it.
+    held: Option<(Arc<Summary>, bool)>,
+    /// The pinned interval as it last was, with its stream.
+    anchor: Option<(StreamId, StoredInterval)>,
+    breakdown: Derived<(u64, Narrowing), Breakdown>,
     step: Derived<StepKey, Result<StepView, String>>,
     step_came: Instant,
 }
@@ -56,6 +65,7 @@ impl Model {
     pub fn new(is_replay: bool, store: Result<TraceStore, String>) -> Self {
         Self {
             summary: Arc::default(),
+            view: View::default(),
             state: State::Reading(None),
             is_replay,
             is_frozen: false,
@@ -74,6 +84,7 @@ impl Model {
             values: None,
             version: 0,
             held: None,
+            anchor: None,
             breakdown: Derived::default(),
             step: Derived::default(),
             step_came: Instant::now(),
@@ -81,26 +92,50 @@ impl Model {
     }
 
     pub fn update(&mut self, update: Update) {
+        let is_replayed = self.is_over();
         self.state = update.state;
-        self.held = update.summary.or(self.held.take());
+        self.held = update.summary.map(|summary| (summary, is_replayed)).or(self.held.take());
         self.freeze(self.is_frozen);
     }
 
     pub fn freeze(&mut self, is_frozen: bool) {
         self.is_frozen = is_frozen;
-        if !is_frozen && let Some(summary) = self.held.take() {
+        if !is_frozen && let Some((summary, is_replayed)) = self.held.take() {
             // Of the workers that have ended, only some stay listed.
             let lists = |summary: &Summary, stream| in_view(summary, Some(stream)).next().is_some();
             self.narrowed.take_if(|&mut only| {
                 !self.is_replay && lists(&self.summary, only) && !lists(&summary, only)
             });
-            self.summary = summary;
+            self.summary = self.view.take_in(summary, is_replayed);
             self.version += 1;
         }
     }
 
+    /// Shows one activity, or with `None`, all.
+    pub fn pick(&mut self, pick: Option<Pick>) {
+        self.summary = self.view.narrow(pick);
+        self.narrowed.take_if(|only| pick.is_some() && self.view.only_in(*only).is_none());
+        self.version += 1;
+    }
+
+    fn narrowing(&self) -> Narrowing {
+        (self.narrowed, self.view.picked())
+    }
+
+    /// Keeps the pin on the same ops when their step is joined with others.
+    fn follow_joins(&mut self) {
+        let stream = self.process().map(|process| process.stream);
+        if let (Ok(store), Some((own, old))) = (&self.store, self.anchor)
+            && (Some(own), Some(old.number)) == (stream, self.pinned)
+        {
+            self.pinned = store.find_again(own, &old).map(|now| now.number).or(self.pinned);
+        }
+        self.anchor = self.pinned.and_then(|_| stream.zip(self.interval()));
+    }
+
     /// Starts the work that a screen needs, and returns whether any result has arrived.
     pub fn catch_up(&mut self, screen: Focus) -> bool {
+        self.follow_joins();
         let has_step = self.step.poll();
         if has_step {
             self.step_came = Instant::now();
@@ -109,7 +144,7 @@ impl Model {
         let has_changed = has_step | has_output | self.breakdown.poll() | self.listings.poll();
         if !matches!(screen, Focus::Findings | Focus::Graph | Focus::Processes | Focus::Inspector) {
             let (summary, narrowed) = (&self.summary, self.narrowed);
-            self.breakdown.want((self.version, narrowed), || {
+            self.breakdown.want((self.version, self.narrowing()), || {
                 let summary = summary.clone();
                 move || Breakdown::of(in_view(&summary, narrowed))
             });
@@ -128,8 +163,8 @@ impl Model {
         };
         let (stream, findings) = (process.stream, process.findings.clone());
         let is_flowing = !self.is_over() && !self.is_paused();
-        let is_fresh = |((shown, at, ..), _): (&StepKey, _)| {
-            *shown == stream
+        let is_fresh = |(key @ (_, at, ..), _): (&StepKey, _)| {
+            self.is_on_track(key)
                 && self.pinned.is_none_or(|_| at.number == interval.number)
                 && self.step_came.elapsed() < STEP_REFRESH
         };
@@ -151,8 +186,8 @@ impl Model {
 
     /// The process whose steps are shown.
     pub fn process(&self) -> Option<&ProcessSummary> {
-        match self.narrowed {
-            Some(_) => self.processes().next(),
+        match self.narrowed.or(self.view.picked().map(|(stream, _)| stream)) {
+            Some(stream) => in_view(&self.summary, Some(stream)).next(),
             None => self.summary.lead(),
         }
     }
@@ -180,6 +215,7 @@ impl Model {
                 .sites
                 .iter()
                 .flat_map(|site| [&*site.place.file, site.op.as_deref().unwrap_or(finding.op())]);
+            let texts = texts.chain(finding.tests.iter().map(|test| &**test));
             (self.shows_small_findings || finding.is_worth_showing())
                 && self.matches(texts.chain([finding.rule.name()]).chain(finding.scope.as_deref()))
         });
@@ -194,12 +230,10 @@ impl Model {
 
     /// The run's costs, or why there are none to show.
     pub fn breakdown(&self) -> Result<&Breakdown, &'static str> {
-        match self.breakdown.get().filter(|((_, narrowed), _)| *narrowed == self.narrowed) {
+        match self.breakdown.get().filter(|((_, of), _)| *of == self.narrowing()) {
             Some((_, breakdown)) if breakdown.by_op.whole().calls > 0 => Ok(breakdown),
             _ if self.summary.totals.ops == 0 => Err(self.why_no_ops()),
-            Some(((version, _), _)) if *version == self.version => {
-                Err("This process has run no op.")
-            }
+            Some(((version, _), _)) if *version == self.version => Err(self.why_none_shown()),
             _ => Err("Adding up…"),
         }
     }
@@ -208,27 +242,57 @@ impl Model {
         match (self.is_over(), self.is_replay) {
             (true, _) => dltop_report::phrases::NO_OPS,
             (false, true) => "Reading…",
-            (false, false) => "Waiting for the first op.",
+            (false, false) => {
+                "No op has run so far. dltop is watching, and a server runs none \
+                 until it gets a request."
+            }
+        }
+    }
+
+    /// Why there is no op to show of a run that has some.
+    fn why_none_shown(&self) -> &'static str {
+        match self.view.picked() {
+            Some(_) => "No step of this activity is recorded.",
+            None => "This process has run no op.",
+        }
+    }
+
+    /// The intervals that can be shown.
+    pub fn track(&self) -> Option<Track<'_>> {
+        let stream = self.process()?.stream;
+        Some(self.store.as_ref().ok()?.track(stream, self.view.only_in(stream)))
+    }
+
+    fn is_on_track(&self, (stream, interval, ..): &StepKey) -> bool {
+        self.process().is_some_and(|process| process.stream == *stream)
+            && self.track().is_some_and(|track| track.holds(interval))
+    }
+
+    /// `step 7`, or among several activities, `step 7 (training)`.
+    pub fn name_of(&self, interval: &StoredInterval) -> String {
+        let process = self.process().and_then(|process| self.view.in_the_run(process.stream));
+        let several = process.filter(|process| process.activities.len() > 1);
+        match several.and_then(|process| process.activity(interval.activity?)) {
+            Some(activity) => format!("{} ({})", interval.name(), names::brief(activity)),
+            None => interval.name(),
         }
     }
 
     /// The interval that is to be shown.
     pub fn interval(&self) -> Option<StoredInterval> {
-        let (store, stream) = (self.store.as_ref().ok()?, self.process()?.stream);
         match self.pinned {
-            Some(number) => store.interval(stream, number),
-            None => store.latest(stream),
+            Some(number) => self.track()?.nearest(number),
+            None => self.track()?.latest(),
         }
     }
 
     /// The interval that has been read, or why there is none to show.
     pub fn step(&self) -> Result<(StoredInterval, &StepView), String> {
         self.store.as_ref().map_err(|why| format!("Steps cannot be kept to look at: {why}."))?;
-        let stream = self.process().map(|process| process.stream);
-        match self.step.get().filter(|((shown, ..), _)| Some(*shown) == stream) {
+        match self.step.get().filter(|(key, _)| self.is_on_track(key)) {
             Some(((_, interval, ..), step)) => Ok((*interval, step.as_ref().as_ref()?)),
             None if self.interval().is_some() => Err("Reading the step…".to_owned()),
-            None if self.summary.totals.ops > 0 => Err("This process has run no op.".to_owned()),
+            None if self.summary.totals.ops > 0 => Err(self.why_none_shown().to_owned()),
             None => Err(self.why_no_ops().to_owned()),
         }
     }
@@ -266,6 +330,16 @@ impl Model {
 
     pub fn has_an_op(&self) -> bool {
         self.op.is_some() || self.is_paused()
+    }
+
+    /// A pause lies in a step that has not ended, whose activity is not known yet.
+    pub fn can_pick(&self) -> bool {
+        let mut processes = self.view.run().processes.iter();
+        let is_one = |of: &ProcessSummary| match (&of.activities[..], self.process()) {
+            ([only], Some(shown)) => shown.activities.first().is_none_or(|it| it.is_like(only)),
+            (all, _) => all.is_empty(),
+        };
+        !self.is_paused() && (self.view.picked().is_some() || !processes.all(is_one))
     }
 
     pub fn has_switches(&self) -> bool {

@@ -28,7 +28,7 @@ impl Palette {
                 // Shades tell the layers of a chart apart instead.
                 match (cell.symbol().chars().next(), cell.fg) {
                     (Some('▄'..='█'), theme::WASTED) => _ = cell.set_char('▒'),
-                    (Some('▄'..='█'), theme::ABSORBED | theme::WAITING) => {
+                    (Some('▄'..='█'), theme::ABSORBED | theme::WAITING | theme::UNSEEN) => {
                         _ = cell.set_char('░');
                     }
                     (Some('▁'..='▇'), _) if cell.bg != Color::Reset => _ = cell.set_char('█'),

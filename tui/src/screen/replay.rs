@@ -48,14 +48,19 @@ impl App {
                 let speed = self.speed() + if command == Command::Faster { 1 } else { -1 };
                 self.replay.speed = Some(speed.clamp(*SPEEDS.start(), *SPEEDS.end()));
             }
-            Command::EarlierStep => self.pin(here.map(|number| number.saturating_sub(1))),
-            Command::LaterStep if here >= self.extent().map(|it| it.1) => self.pin(None),
-            Command::LaterStep => self.pin(here.map(|number| number + 1)),
+            Command::EarlierStep => self.pin(self.neighbour(-1).or(here)),
+            Command::LaterStep => self.pin(self.neighbour(1)),
             Command::Scrub(share) => self.scrub(share),
             Command::GoToStep => self.ask(Question::Step, String::new()),
             _ => return false,
         }
         true
+    }
+
+    /// The number of the next interval if `by` is 1, or of the one before if it is -1.
+    pub fn neighbour(&self, by: isize) -> Option<usize> {
+        let (track, here) = (self.model.track()?, self.model.interval()?.number);
+        if by > 0 { track.after(here) } else { track.before(here) }.map(|it| it.number)
     }
 
     /// Shows the interval with this number, or with `None`, the latest step.
@@ -77,21 +82,38 @@ impl App {
     }
 
     pub fn go_to_step(&mut self, step: u64) {
-        let Some(interval) = self.interval_of(step) else { return self.say("no step is recorded") };
+        let Some(interval) = self.model.track().and_then(|track| track.step(step)) else {
+            return self.say("no step is recorded");
+        };
         self.pin(Some(interval.number));
         if interval.step != Some(step) {
-            self.say(format!("step {step} is not recorded; the nearest is {}", interval.name()));
+            let (why, nearest) = (self.why_not_shown(step), self.model.name_of(&interval));
+            self.say(format!("step {step} {why}; the nearest is {nearest}"));
         }
     }
 
-    pub fn interval_of(&self, step: u64) -> Option<StoredInterval> {
-        self.model.store.as_ref().ok()?.step(self.model.process()?.stream, step)
+    fn why_not_shown(&self, step: u64) -> &'static str {
+        let process = self.model.process().and_then(|it| self.model.view.in_the_run(it.stream));
+        let (Ok(store), Some(process)) = (&self.model.store, process) else {
+            return "is not recorded";
+        };
+        let nearest = store.step(process.stream, step).and_then(|interval| interval.step);
+        let has_run = process.timeline.last().is_some_and(|last| step <= last.index);
+        if nearest == Some(step) {
+            "belongs to another activity"
+        } else if has_run && process.captured_steps < process.steps {
+            "was not captured"
+        } else {
+            "is not recorded"
+        }
     }
 
     /// Goes to a share of the way through the run.
     fn scrub(&mut self, share: f64) {
-        let Some((first, last)) = self.extent() else { return };
-        self.pin((share < 1.0).then(|| first + ((last - first) as f64 * share).round() as usize));
+        let Some(there) = self.model.track().and_then(|track| track.at_share(share)) else {
+            return;
+        };
+        self.pin((share < 1.0).then_some(there.number));
     }
 
     /// Moves on by the intervals whose time has come. Returns whether there were any.
@@ -100,11 +122,8 @@ impl App {
             return false;
         };
         let pace = 2_f64.powi(-self.speed());
-        let (Ok(store), Some(process)) = (&self.model.store, self.model.process()) else {
-            return false;
-        };
-        let next = store.with_intervals(process.stream, |all| {
-            let mut rest = all.iter().skip_while(|each| each.number < here.number);
+        let Some(track) = self.model.track() else { return false };
+        let next = track.split(here.number, |_, mut rest| {
             let is_on = |each: &&StoredInterval| {
                 let length = Duration::from_nanos((each.duration_ns as f64 * pace) as u64);
                 let length =
@@ -113,7 +132,7 @@ impl App {
                 since += if is_over { length } else { Duration::ZERO };
                 !is_over
             };
-            rest.find(is_on).map(|each| each.number)
+            (&mut rest).find(is_on).map(|each| each.number)
         });
         if next != Some(here.number) {
             self.pin(next);
@@ -122,30 +141,23 @@ impl App {
         next != Some(here.number)
     }
 
-    /// The numbers of the first and the last interval in the store.
+    /// The numbers of the first and the last interval that can be shown.
     pub fn extent(&self) -> Option<(usize, usize)> {
-        let (store, stream) = (self.model.store.as_ref().ok()?, self.model.process()?.stream);
-        store.with_intervals(stream, |all| Some((all.front()?.number, all.back()?.number)))
+        self.model.track()?.extent()
     }
 
     fn speed(&mut self) -> i32 {
-        let (Ok(store), Some(process)) = (&self.model.store, self.model.process()) else {
-            return 0;
-        };
+        let Some(track) = self.model.track() else { return 0 };
         *self.replay.speed.get_or_insert_with(|| {
-            let length = |all: &std::collections::VecDeque<StoredInterval>| -> f64 {
-                all.iter()
-                    .filter(|each| each.step.is_some())
-                    .map(|each| each.duration_ns as f64)
-                    .sum()
-            };
-            let share = store.with_intervals(process.stream, length) / MIN_PLAY_NS;
-            (share.log2().round() as i32).clamp(*SPEEDS.start(), 0)
+            let length: f64 = track.split(0, |_, all| {
+                all.filter(|each| each.step.is_some()).map(|each| each.duration_ns as f64).sum()
+            });
+            ((length / MIN_PLAY_NS).log2().round() as i32).clamp(*SPEEDS.start(), 0)
         })
     }
 
     pub fn draw_scrubber(&self, canvas: &mut Canvas<'_>, area: Rect) {
-        let (Some((first, last)), Some(here)) = (self.extent(), self.model.interval()) else {
+        let (Some(intervals), Some(here)) = (self.model.track(), self.model.interval()) else {
             return;
         };
         let state = match (self.replay.playing, self.replay.speed) {
@@ -159,11 +171,12 @@ impl App {
             _ => String::new(),
         };
         let (name, share) = match self.model.pinned {
-            Some(_) => (here.name(), (here.number - first) as f64 / (last - first).max(1) as f64),
+            Some(_) => (self.model.name_of(&here), intervals.share(here.number)),
             None => ("the end".to_owned(), 1.0),
         };
         let state = if self.model.pinned.is_some() { state } else { "space plays".to_owned() };
-        let widths = [Length(name.len().max(10) as u16 + 2), Fill(1), Length(22)];
+        let room = name.len().clamp(10, usize::from(area.width / 3).max(10));
+        let widths = [Length(room as u16 + 2), Fill(1), Length(22)];
         let [left, track, right] = Layout::horizontal(widths).areas(area);
         let cells = usize::from(track.width.saturating_sub(1));
         let done = (share * cells as f64).round() as usize;

@@ -12,6 +12,8 @@ pub const WASTED: Color = Color::Red;
 pub const ABSORBED: Color = Color::Green;
 pub const WAITING: Color = Color::Yellow;
 pub const MEMORY: Color = Color::Magenta;
+/// Time of which nothing more is known.
+pub const UNSEEN: Color = Color::DarkGray;
 pub const GOOD: Color = Color::Green;
 pub const ACCENT: Color = Color::Cyan;
 
@@ -43,6 +45,16 @@ pub fn panel<'a>(title: impl Into<Span<'a>>) -> Block<'a> {
         .border_style(Style::new().dim())
         .padding(Padding::horizontal(1))
         .title(Line::from(vec![" ".into(), title.into().not_dim().bold(), " ".into()]))
+}
+
+/// A panel with a figure in its corner, and as much of the title as that leaves room for.
+pub fn headed<'a>(title: &str, figure: &str, width: u16) -> Block<'a> {
+    let room = usize::from(width).saturating_sub(figure.chars().count() + 6);
+    let title = match title.chars().count() > room {
+        true => title.chars().take(room.saturating_sub(1)).chain(['…']).collect(),
+        false => title.to_owned(),
+    };
+    panel(title).title(corner(figure))
 }
 
 /// A panel's headline figure, for a corner on the right.

@@ -1,5 +1,6 @@
 //! Dialogues, which are drawn over a screen and have the keyboard until they are closed.
 
+mod activities;
 mod prompt;
 mod switches;
 
@@ -17,6 +18,7 @@ use super::screens::Target;
 use super::theme;
 use super::widgets::Cursor;
 use super::work::Request;
+use activities::Picker;
 pub use prompt::{Prompt, Question};
 
 const MAX_WIDTH: u16 = 110;
@@ -36,6 +38,7 @@ pub struct Dialog {
     cursor: Cursor,
     title: String,
     choices: Vec<(String, Option<Target>)>,
+    picker: Picker,
 }
 
 /// A dialogue's selectable rows, each of one line or more, and the notes beneath them.
@@ -47,7 +50,13 @@ struct Contents {
 
 impl Dialog {
     pub fn choice(title: String, choices: Vec<(String, Option<Target>)>) -> Self {
-        Self { focus: Focus::Choice, cursor: Cursor::default(), title, choices }
+        Self {
+            focus: Focus::Choice,
+            cursor: Cursor::default(),
+            title,
+            choices,
+            picker: Picker::default(),
+        }
     }
 
     pub fn focus(&self) -> Focus {
@@ -55,6 +64,9 @@ impl Dialog {
     }
 
     pub fn draw(&mut self, canvas: &mut Canvas<'_>, area: Rect, model: &Model, screen: Focus) {
+        if self.focus == Focus::Activities {
+            return self.picker.draw(canvas, area, &mut self.cursor);
+        }
         let room = usize::from(area.width.min(MAX_WIDTH)) - 6;
         let keys = |focus| {
             let keys = keys::active(focus, model);
@@ -144,7 +156,11 @@ fn glossary(entries: &[(impl AsRef<str>, &str)]) -> Vec<Line<'static>> {
 
 impl App {
     pub fn open(&mut self, focus: Focus) {
-        self.dialog = Some(Dialog { focus, ..Dialog::choice(String::new(), Vec::new()) });
+        let mut dialog = Dialog { focus, ..Dialog::choice(String::new(), Vec::new()) };
+        if focus == Focus::Activities {
+            dialog.picker = Picker::new(&self.model, &mut dialog.cursor);
+        }
+        self.dialog = Some(dialog);
     }
 
     pub fn answer_dialog(&mut self, command: Command) {
@@ -166,6 +182,18 @@ impl App {
                     self.control
                         .send(Request::Optimize(process.pid, switches::setting(process, only)));
                 }
+            }
+            (Focus::Activities, Command::Open) => {
+                if let Some(pick) = dialog.picker.choice(row) {
+                    self.dialog = None;
+                    if !self.model.is_paused() {
+                        self.pick(pick);
+                    }
+                }
+            }
+            (Focus::Activities, Command::Filter) => {
+                let filter = dialog.picker.filter.clone();
+                self.ask(Question::Activity, filter);
             }
             (Focus::Breaks, Command::Add) => self.ask(Question::Breakpoint, String::new()),
             (Focus::Breaks, Command::Remove) if row < self.model.breakpoints.len() => {

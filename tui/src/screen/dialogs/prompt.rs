@@ -17,6 +17,8 @@ use crate::screen::work::Request;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Question {
     Filter,
+    /// The filter of the picker of activities.
+    Activity,
     Step,
     Breakpoint,
     Trace,
@@ -31,7 +33,7 @@ pub struct Prompt {
 impl Prompt {
     pub fn draw(&self, canvas: &mut Canvas<'_>, area: Rect) {
         let question = match self.question {
-            Question::Filter => " /",
+            Question::Filter | Question::Activity => " /",
             Question::Step => " go to step: ",
             Question::Breakpoint => " break at: ",
             Question::Trace => " save the recording as: ",
@@ -64,6 +66,10 @@ impl App {
         if prompt.question == Question::Filter {
             self.model.filter.clone_from(&prompt.answer);
         }
+        if let (Question::Activity, Some(dialog)) = (prompt.question, &mut self.dialog) {
+            dialog.picker.filter.clone_from(&prompt.answer);
+            dialog.cursor.jump(0);
+        }
         self.prompt = (key != "esc").then_some(prompt);
     }
 
@@ -79,6 +85,7 @@ impl App {
         match question {
             _ if answer.trim().is_empty() => {}
             Question::Filter => self.pass_on(Command::Filtered),
+            Question::Activity => {}
             Question::Step => match answer.trim().parse() {
                 Ok(step) => self.go_to_step(step),
                 Err(_) => self.say(format!("{answer} is not the number of a step")),

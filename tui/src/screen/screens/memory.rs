@@ -16,8 +16,9 @@ use super::{Outcome, Screen};
 use crate::screen::canvas::Canvas;
 use crate::screen::keys::Command;
 use crate::screen::model::Model;
-use crate::screen::theme;
+use crate::screen::view::View;
 use crate::screen::widgets::{Columns, Contents, CostTable, Figure};
+use crate::screen::{names, theme};
 
 const VIEWS: [&str; 2] = ["at the peak", "churn"];
 
@@ -61,19 +62,23 @@ impl Screen for Memory {
             Layout::vertical([Length((area.height * 2 / 5).clamp(7, 16)), Fill(1)]).areas(area);
         let widths = [Fill(1), Fill(1), Length(if has_pool { 26 } else { 0 })];
         let [run, step, pool] = Layout::horizontal(widths).areas(top);
-        over_the_run(canvas, run, process);
+        over_the_run(canvas, run, process, &model.view);
         within_step(canvas, step, model);
         pool_panel(canvas, pool, process);
 
         let tree = &breakdown.by_line;
         let peak: u64 = model.processes().filter_map(|process| process.peak_bytes).sum();
+        let activity = model.view.activity();
         let (title, mut figures) = match (self.view, process.profile.peak_step) {
+            (0, _) if activity.is_some() => {
+                ("Its own at the whole run's peak".to_owned(), vec![AT_PEAK])
+            }
             (0, _) if model.processes().count() > 1 => {
                 ("Alive at each process's peak".to_owned(), vec![AT_PEAK])
             }
             (0, Some(step)) => (format!("Alive at the peak, in step {step}"), vec![AT_PEAK]),
             (0, None) => ("Alive at the peak".to_owned(), vec![AT_PEAK]),
-            _ => ("Allocated over the whole run".to_owned(), vec![ALLOCATED, BLOCKS]),
+            _ => (format!("Allocated {}", names::extent(activity)), vec![ALLOCATED, BLOCKS]),
         };
         if has_pool && self.view == 1 {
             figures.extend(POOL);
@@ -81,9 +86,14 @@ impl Screen for Memory {
         let choices = theme::choices(VIEWS, self.view);
         canvas.corner_buttons(&choices, bottom, Command::View);
         let mut panel = theme::panel(title).title(choices);
-        if let (0, unseen @ 1..) = (self.view, peak.saturating_sub(tree.whole().peak_bytes)) {
+        if let (0, unseen @ 1..) = (self.view, peak.saturating_sub(tree.whole().peak_bytes))
+            && activity.is_none()
+        {
             let rest = format!("and {} that no recorded op allocated", text::bytes(unseen as f64));
             panel = panel.title_bottom(theme::corner(rest));
+        }
+        if let (0, Some(step), Some(_)) = (self.view, process.profile.peak_step, activity) {
+            panel = panel.title_bottom(theme::corner(format!("that peak is in step {step}")));
         }
         let inner = canvas.panel(panel, bottom);
         let (unfold_threshold, bar_colour) = (f64::INFINITY, theme::MEMORY);
@@ -109,31 +119,43 @@ impl Screen for Memory {
 }
 
 /// Charts the live tensor memory at the end of each step, beneath that step's peak.
-pub fn over_the_run(canvas: &mut Canvas<'_>, area: Rect, process: &ProcessSummary) {
+pub fn over_the_run(canvas: &mut Canvas<'_>, area: Rect, process: &ProcessSummary, view: &View) {
+    let (process, subject) = (view.headline(process), view.subject(process));
     let peak = text::bytes(process.peak_bytes.unwrap_or(0) as f64);
-    let live = text::bytes(process.timeline.last().map_or(0.0, |step| step.live_bytes as f64));
+    let live = last_captured(process).map(|step| text::bytes(step.live_bytes as f64) + " ");
+    let live = live.unwrap_or_default();
     let mut legend =
-        Line::from(vec![" ■".fg(theme::MEMORY), format!(" live {live} ").into()]).not_dim();
+        Line::from(vec![" ■".fg(theme::MEMORY), format!(" live {live}").into()]).not_dim();
     if area.width >= 30 {
         legend.extend(["■".fg(theme::USEFUL), " peak ".into()]);
     }
-    let inner =
-        canvas.panel(theme::panel("Memory").title(theme::corner(peak)).title_bottom(legend), area);
+    if area.width >= 54 && process.timeline.iter().any(|step| step.is_skipped) {
+        legend.push_span(" gaps: not captured ");
+    }
+    let title = subject.map_or("Memory".to_owned(), |it| format!("Memory: {}", names::brief(it)));
+    let inner = canvas.panel(theme::headed(&title, &peak, area.width).title_bottom(legend), area);
     if process.timeline.is_empty() {
-        return canvas.message("No step has ended.", inner);
+        return canvas.message("There is no step to chart.", inner);
     }
     let layers = |step: &Step| {
-        [step.live_bytes, step.peak_bytes.saturating_sub(step.live_bytes)].map(|it| it as f64)
+        let layers = [step.live_bytes, step.peak_bytes.saturating_sub(step.live_bytes)];
+        (!step.is_skipped).then(|| layers.map(|it| it as f64))
     };
     let columns = process.timeline.iter().map(layers).collect();
     let colours = [theme::MEMORY, theme::USEFUL];
     canvas.render(Columns { columns, colours, write: text::bytes, may_clip: false }, inner);
 }
 
+fn last_captured(process: &ProcessSummary) -> Option<Step> {
+    process.timeline.iter().rfind(|step| !step.is_skipped).copied()
+}
+
 fn within_step(canvas: &mut Canvas<'_>, area: Rect, model: &Model) {
     let step = model.step();
     let title = match &step {
-        Ok((interval, _)) if interval.step.is_some() => format!("Within {}", interval.name()),
+        Ok((interval, _)) if interval.step.is_some() => {
+            format!("Within {}", model.name_of(interval))
+        }
         Ok(_) => "Outside steps".to_owned(),
         Err(_) => "Within a step".to_owned(),
     };
@@ -158,6 +180,7 @@ fn within_step(canvas: &mut Canvas<'_>, area: Rect, model: &Model) {
             *highest = highest.max(level);
         }
     }
+    let columns = columns.into_iter().map(Some).collect();
     canvas.render(
         Columns { columns, colours: [theme::MEMORY], write: text::bytes, may_clip: false },
         inner,
@@ -166,7 +189,7 @@ fn within_step(canvas: &mut Canvas<'_>, area: Rect, model: &Model) {
 
 fn pool_panel(canvas: &mut Canvas<'_>, area: Rect, process: &ProcessSummary) {
     let whole = process.whole;
-    let last = process.timeline.last().copied().unwrap_or_default();
+    let last = last_captured(process).unwrap_or_default();
     let rows = [
         ("reused", text::percent(theme::share(whole.reuses, whole.reuses + whole.allocations))),
         ("spills", theme::count(whole.allocations as f64)),

@@ -8,8 +8,8 @@ use super::{Outcome, Screen};
 use crate::screen::canvas::Canvas;
 use crate::screen::keys::Command;
 use crate::screen::model::Model;
-use crate::screen::theme;
 use crate::screen::widgets::{Contents, CostTable, Figure};
+use crate::screen::{names, theme};
 
 const GROUPINGS: [&str; 5] = ["op", "shape", "module", "line", "kernel"];
 
@@ -62,7 +62,9 @@ impl Screen for Ops {
         self.grouping %= groupings(model).len();
         let choices = theme::choices(groupings(model).iter().copied(), self.grouping);
         canvas.corner_buttons(&choices, area, Command::View);
-        let panel = theme::panel("Ops, over the whole run").title(choices);
+        // Kernels are added up by name for the whole run only.
+        let only = model.view.activity().filter(|_| GROUPINGS[self.grouping] != "kernel");
+        let panel = theme::panel(format!("Ops, {}", names::extent(only))).title(choices);
         let breakdown = match model.breakdown() {
             Ok(breakdown) => breakdown,
             Err(why) => {

@@ -9,11 +9,10 @@ use ratatui::text::Line;
 
 use super::{Outcome, Screen, Target};
 use crate::screen::canvas::Canvas;
-use crate::screen::frame::process_name;
 use crate::screen::keys::Command;
 use crate::screen::model::Model;
-use crate::screen::theme;
 use crate::screen::widgets::{Column, Cursor, Sort, Table, sparkline};
+use crate::screen::{names, theme};
 
 type Figure = (Column, fn(&ProcessSummary) -> u64, fn(f64) -> String);
 
@@ -43,6 +42,9 @@ const FIGURES: [Figure; 8] = [
     (Column::figure("ops", 6, 2), |process| process.whole.working_ops, theme::count),
     (Column::figure("peak", 8, 3), |process| process.peak_bytes.unwrap_or(0), text::bytes),
 ];
+
+/// The columns that describe one activity's steps. The first column has the name.
+const PER_STEP: std::ops::RangeInclusive<usize> = 2..=4;
 
 #[derive(Default)]
 pub struct Processes {
@@ -128,11 +130,19 @@ impl Processes {
             None if slowest.is_some() => "no straggler".to_owned(),
             None => all.first().map(|process| process.framework.to_string()).unwrap_or_default(),
         };
-        let inner = canvas.panel(theme::panel("Processes").title(theme::corner(verdict)), area);
+        let title = match model.process().and_then(|process| model.view.subject(process)) {
+            Some(activity) => format!("Processes: {} steps", names::brief(activity)),
+            None => "Processes".to_owned(),
+        };
+        let inner = canvas.panel(theme::panel(title).title(theme::corner(verdict)), area);
+        let source = |column: usize, process| match PER_STEP.contains(&column) {
+            true => model.view.headline(process),
+            false => process,
+        };
         let mut rows: Vec<_> =
-            all.iter().filter(|process| model.matches([&*process_name(process)])).collect();
+            all.iter().filter(|process| model.matches([&*names::process(process)])).collect();
         if let Some((_, of, _)) = self.sort.column.checked_sub(1).map(|at| FIGURES[at]) {
-            rows.sort_by_key(|process| !of(process));
+            rows.sort_by_key(|process| !of(source(self.sort.column, process)));
         }
         if self.sort.is_reversed {
             rows.reverse();
@@ -162,15 +172,13 @@ impl Processes {
                         _ => "".into(),
                     };
                     let sign = if model.narrowed == Some(process.stream) { "● " } else { "  " };
-                    Line::from(vec![sign.fg(theme::ACCENT), process_name(process).into(), state])
+                    Line::from(vec![sign.fg(theme::ACCENT), names::process(process).into(), state])
                 }
-                Some(Some((_, of, write))) => theme::figure(of(process), *write),
+                Some(Some((_, of, write))) => theme::figure(of(source(column, process)), *write),
                 Some(None) => {
-                    let steps =
-                        process.timeline.iter().skip(process.timeline.len().saturating_sub(width));
-                    sparkline(steps.map(|step| step.figures.duration_ns), top)
-                        .fg(theme::USEFUL)
-                        .into()
+                    let steps = model.view.headline(process).timeline.iter();
+                    let times = steps.map(|step| step.is_timed.then_some(step.figures.duration_ns));
+                    sparkline(&times.collect::<Vec<_>>(), top, width).fg(theme::USEFUL).into()
                 }
             }
         };
@@ -186,7 +194,8 @@ impl Processes {
 }
 
 fn warm_up(canvas: &mut Canvas<'_>, area: Rect, process: &ProcessSummary) {
-    let inner = canvas.panel(theme::panel(format!("What {} loaded", process_name(process))), area);
+    let inner =
+        canvas.panel(theme::panel(format!("What {} loaded", names::process(process))), area);
     let loads = process.profile.loads.iter().map(|load| {
         let time = text::duration(load.duration_ns as f64);
         let times = format!("×{}", load.loads);

@@ -1,5 +1,6 @@
 //! Widgets that several screens share.
 
+mod activities;
 pub mod ansi;
 mod chart;
 mod cost_table;
@@ -7,6 +8,7 @@ mod cursor;
 mod listing;
 mod table;
 
+pub use activities::ActivityRow;
 pub use chart::{Columns, curve, sparkline};
 pub use cost_table::{Contents, CostTable, Figure};
 pub use cursor::Cursor;

@@ -10,8 +10,11 @@ use crate::screen::canvas::Canvas;
 use crate::screen::keys::Command;
 use crate::screen::model::Model;
 use crate::screen::screens::{Outcome, Target};
-use crate::screen::theme;
 use crate::screen::widgets::{Column, Cursor, Table};
+use crate::screen::{names, theme};
+
+/// From this width on, a row says in full what its share is of.
+const WIDE: u16 = 100;
 
 #[derive(Default)]
 pub struct List {
@@ -56,8 +59,14 @@ impl List {
         };
         let rule = widest(|finding| finding.rule.name().to_owned());
         let place = widest(|finding| finding.site().place.to_string());
-        let mut columns = vec![Column::figure("", 5, u8::MAX), Column::text("", rule, u8::MAX)];
-        if inner.width >= 6 + rule + place.min(32) + 24 {
+        let share_of = if inner.width >= WIDE { of_a_step } else { of_a_kind };
+        let whole = widest(share_of) - 1;
+        let mut columns = vec![
+            Column::figure("", 5, u8::MAX),
+            Column::text("", whole, u8::MAX),
+            Column::text("", rule, u8::MAX),
+        ];
+        if inner.width >= 6 + whole + rule + place.min(32) + 24 {
             columns.extend([Column::text("", place.min(32), u8::MAX), Column::filling("", 0)]);
         } else {
             columns.push(Column::filling("", 0));
@@ -66,7 +75,10 @@ impl List {
         Table { columns: &columns, rows: findings.len(), sort: None, cursor }.draw(
             canvas,
             inner,
-            |row, column, _| cell(findings[row], column),
+            |row, column, _| match column {
+                1 => share_of(findings[row]).dim().into(),
+                _ => cell(findings[row], column),
+            },
         );
         if is_active && let Some(finding) = self.selected(model) {
             let text = dltop_report::finding(finding, dltop_report::Style::default());
@@ -101,7 +113,9 @@ fn why_none(model: &Model) -> &'static str {
     match model.summary.totals.ops {
         0 => model.why_no_ops(),
         _ if !model.filter.is_empty() => "No finding matches the filter.",
-        _ if model.summary.steps() == 0 && !model.is_over() => "Waiting for the first step to end.",
+        _ if model.summary.steps() == 0 && !model.is_over() => {
+            "No finding so far. No loop or request has made a step yet, so all ops count as one."
+        }
         _ if !model
             .processes()
             .any(|process| process.capabilities.contains(Capabilities::IDENTITY)) =>
@@ -112,21 +126,37 @@ fn why_none(model: &Model) -> &'static str {
     }
 }
 
+/// What a finding's share is of, where there are several activities: `of a training step`.
+fn of_a_step(finding: &Finding) -> String {
+    let kind = finding.activity_kind.filter(|_| !finding.rule.is_fault());
+    kind.map(|_| format!("of {}", names::a_step(kind))).unwrap_or_default()
+}
+
+fn of_a_kind(finding: &Finding) -> String {
+    let kind = finding.activity_kind.filter(|_| !finding.rule.is_fault());
+    kind.map(|kind| kind.to_string()).unwrap_or_default()
+}
+
 fn cell(finding: &Finding, column: usize) -> Line<'static> {
     let site = finding.site();
     let is_harmless = finding.is_absorbed() || finding.is_deliberate();
     match column {
         0 if finding.rule.is_fault() => finding.rule.subject().fg(theme::WASTED).into(),
-        0 => text::percent(finding.weight())
+        0 => text::percent(finding.activity_share.max(finding.memory_share))
             .fg(if is_harmless { theme::ABSORBED } else { theme::WASTED })
             .into(),
-        1 => finding.rule.name().into(),
-        2 => site.place.to_string().fg(theme::ACCENT).into(),
+        2 => finding.rule.name().into(),
+        3 => site.place.to_string().fg(theme::ACCENT).into(),
         _ => {
             let absorbed = if finding.is_absorbed() { " (absorbed)" } else { "" };
             let calls = text::count(site.calls);
             let advice = format!("{} ×{calls}: {}", finding.op(), finding.advice().hint);
-            Line::from(vec![advice.into(), absorbed.dim()])
+            let tests = match &finding.tests[..] {
+                [] => String::new(),
+                [only] => format!("{}  ", names::test(only)),
+                [first, rest @ ..] => format!("{} +{}  ", names::test(first), rest.len()),
+            };
+            Line::from(vec![tests.bold(), advice.into(), absorbed.dim()])
         }
     }
 }

@@ -200,7 +200,8 @@ impl Screen for Graph {
                 " this trace does not say which op made a tensor, so there are no edges ",
             ),
         };
-        let panel = theme::panel(self.title(step, interval.name())).title_bottom(legend.not_dim());
+        let panel =
+            theme::panel(self.title(step, model.name_of(&interval))).title_bottom(legend.not_dim());
         let inner = canvas.panel(panel, graph_area);
         if self.cut.items.is_empty() {
             let why = if self.location.finding.is_some() {

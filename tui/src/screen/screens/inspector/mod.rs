@@ -198,7 +198,7 @@ fn histogram(canvas: &mut Canvas<'_>, area: Rect, tensor: &TensorReport) {
         let own = &bins[first..((at + 1) * bins.len() / count).max(first + 1)];
         [own.iter().map(|&count| count as f64).sum::<f64>() / own.len() as f64]
     };
-    let columns = (0..count).map(column).collect();
+    let columns = (0..count).map(column).map(Some).collect();
     canvas.render(
         Columns { columns, colours: [theme::USEFUL], write: theme::count, may_clip: false },
         inner,

@@ -6,8 +6,8 @@ use dltop_trace::debug::{Paused, Reason, TensorReport};
 use dltop_trace::{Cause, OpId, Owner, Phase, Slot};
 use ratatui::text::Line;
 
-use crate::screen::frame::process_name;
 use crate::screen::model::Model;
+use crate::screen::names;
 
 pub struct InspectedOp {
     pub op: OpId,
@@ -36,7 +36,7 @@ impl InspectedOp {
                 if model.summary.processes.len() > 1
                     && let Some(process) = own
                 {
-                    subject.title += &format!(", in {}", process_name(process));
+                    subject.title += &format!(", in {}", names::process(process));
                 }
                 Some(subject)
             }

@@ -1,12 +1,14 @@
 //! The Overview screen: how the run is going, what is worth fixing, and what costs most.
 //!
 //! ```text
+//! activities and set-up
 //! step time            | where a step goes
 //! metrics | counts | memory
 //! findings, and what could not be seen
 //! costliest lines | ops | the program's output
 //! ```
 
+mod activities;
 mod panels;
 
 use dltop_analysis::profile::Cost;
@@ -62,8 +64,17 @@ impl Screen for Overview {
         let notes = take(caveats.len() as u16, true);
         let mut bottom = take(5, count == 0 || has_failed(model));
         let timing = take(if area.height < 24 { 7 } else { 8 }, has_steps);
+        let wanted = model.process().map_or(0, |it| activities::height(it, area.height));
+        let mut parts = take(wanted, wanted > 1);
         let gauges = take(if area.height < 24 { 5 } else { 6 }, has_steps);
         bottom += take(5, bottom == 0);
+        if wanted == 1 {
+            // A single activity's line pushes no panel out: at worst it shortens the last.
+            parts = take(1, true);
+            if parts == 0 && bottom > 0 {
+                (parts, bottom) = (1, bottom - 1);
+            }
+        }
         let weights =
             [(timing, 3), (gauges, 2), (bottom, 4)].map(|(rows, weight)| rows.min(1) * weight);
         let extra = |at: usize| {
@@ -72,8 +83,9 @@ impl Screen for Overview {
         let rest = if bottom > 0 { Min(bottom) } else { Length(0) };
         let gauges =
             if bottom > 0 || gauges == 0 { Length(gauges + extra(1)) } else { Min(gauges) };
-        let heights = [Length(timing + extra(0)), gauges, Length(list), Length(notes), rest];
-        let [timing, gauges, list, notes, bottom] = Layout::vertical(heights).areas(area);
+        let heights =
+            [Length(parts), Length(timing + extra(0)), gauges, Length(list), Length(notes), rest];
+        let [parts, timing, gauges, list, notes, bottom] = Layout::vertical(heights).areas(area);
 
         if has_steps && let Some(process) = model.process() {
             // Printed losses are charted only for one trainer: several ranks print into one stream.
@@ -83,12 +95,13 @@ impl Screen for Overview {
                 .iter()
                 .filter(|it| it.role == Role::Main && it.steps > 0)
                 .count();
-            panels::timing(canvas, timing, process);
+            activities::draw(canvas, parts, process, model);
+            panels::timing(canvas, timing, process, &model.view);
             let losses: &[f64] = match &model.output {
                 Some(output) if trainers == 1 => &output.losses,
                 _ => &[],
             };
-            panels::gauges(canvas, gauges, process, losses);
+            panels::gauges(canvas, gauges, process, &model.view, losses);
         }
         self.findings.draw(canvas, list, model, "Worth fixing", true);
         canvas.lines(caveats, notes);
@@ -105,7 +118,9 @@ impl Screen for Overview {
                 false => (("Costliest lines", &breakdown.by_line), by_op),
             };
             let kernels = ("Costliest kernels", &breakdown.by_kernel);
-            let other = if kernels.1.whole().self_ns > 0 { kernels } else { other };
+            // Kernels are added up by name for the whole run only.
+            let has_kernels = kernels.1.whole().self_ns > 0 && model.view.picked().is_none();
+            let other = if has_kernels { kernels } else { other };
             self.line = costliest(canvas, lines, main, model, cursor);
             costliest(canvas, ops, other, model, None);
         }

@@ -1,6 +1,6 @@
 //! The Overview's charts and gauges.
 
-use dltop_analysis::{DeviceSummary, DeviceTime, ProcessSummary, Step, StepFigures, text};
+use dltop_analysis::{Activity, DeviceSummary, ProcessSummary, Step, StepFigures, text};
 use dltop_trace::{Capabilities, Phase};
 use ratatui::layout::Constraint::{Fill, Length};
 use ratatui::layout::{Layout, Rect};
@@ -9,20 +9,22 @@ use ratatui::text::Line;
 
 use crate::screen::canvas::Canvas;
 use crate::screen::screens::memory;
-use crate::screen::theme;
+use crate::screen::view::View;
 use crate::screen::widgets::{Columns, curve};
+use crate::screen::{names, theme};
 
 const MIN_PANEL_WIDTH: u16 = 26;
 
-pub fn timing(canvas: &mut Canvas<'_>, area: Rect, process: &ProcessSummary) {
+pub fn timing(canvas: &mut Canvas<'_>, area: Rect, process: &ProcessSummary, view: &View) {
     if process.capabilities.contains(Capabilities::UNTIMED) {
         let inner = canvas.panel(theme::panel("Step time"), area);
         return canvas.message("This trace has no times.", inner);
     }
     let [left, right] =
         Layout::horizontal([Fill(1), Length((area.width * 2 / 5).min(60))]).areas(area);
-    step_time(canvas, left, process);
-    phase_breakdown(canvas, right, process);
+    let (process, subject) = (view.headline(process), view.subject(process));
+    step_time(canvas, left, process, subject);
+    phase_breakdown(canvas, right, process, subject);
 }
 
 /// `printed_losses` holds the losses in the program's output, which are charted if it reports no
@@ -31,15 +33,17 @@ pub fn gauges(
     canvas: &mut Canvas<'_>,
     area: Rect,
     process: &ProcessSummary,
+    view: &View,
     printed_losses: &[f64],
 ) {
+    let headline = view.headline(process);
     let mut metrics: Vec<_> =
         process.metrics.iter().map(|(name, values)| (&**name, &values[..])).collect();
     metrics.sort_by_key(|(name, _)| !name.contains("loss"));
     if metrics.is_empty() && printed_losses.len() > 1 {
         metrics.push(("loss, as printed", printed_losses));
     }
-    let device = process.device.as_ref().filter(|device| !device.kernels.is_empty());
+    let device = headline.device.as_ref().filter(|device| !device.kernels.is_empty());
     let others = 1 + usize::from(process.peak_bytes.is_some()) + usize::from(device.is_some());
     metrics.truncate(usize::from(area.width / MIN_PANEL_WIDTH).saturating_sub(others));
     let mut widths = vec![Fill(1); metrics.len() + others];
@@ -54,17 +58,17 @@ pub fn gauges(
         let inner = canvas.panel(theme::panel(name).title(theme::corner(last)), area);
         curve(values, theme::GOOD, inner, canvas.buffer);
     }
-    counts(canvas, areas[metrics.len()], process);
+    counts(canvas, areas[metrics.len()], headline, &process.whole);
     let mut rest = areas[metrics.len() + 1..].iter();
     if let Some(device) = device
         && let Some(&area) = rest.next()
     {
-        gpu(canvas, area, device);
+        gpu(canvas, area, device, &headline.timeline);
     }
-    rest.for_each(|&area| memory::over_the_run(canvas, area, process));
+    rest.for_each(|&area| memory::over_the_run(canvas, area, process, view));
 }
 
-fn gpu(canvas: &mut Canvas<'_>, area: Rect, device: &DeviceSummary) {
+fn gpu(canvas: &mut Canvas<'_>, area: Rect, device: &DeviceSummary, steps: &[Step]) {
     let time = device.measured;
     let share = |part| text::percent(theme::share(part, time.duration_ns));
     let mut legend = Line::from(vec![
@@ -79,43 +83,69 @@ fn gpu(canvas: &mut Canvas<'_>, area: Rect, device: &DeviceSummary) {
     }
     let panel = theme::panel("GPU").title(theme::corner(format!("busy {}", share(time.busy_ns))));
     let inner = canvas.panel(panel.title_bottom(legend.not_dim()), area);
-    let layers = |(_, step): &(u64, DeviceTime)| {
+    let layers = |step: &Step| {
+        let at = device.steps.binary_search_by_key(&step.index, |(index, _)| *index).ok()?;
+        let (_, step) = device.steps[at];
         let computing = step.busy_ns.saturating_sub(step.communication_ns);
-        [computing, step.communication_ns, step.idle_ns()].map(|time| time as f64)
+        Some([computing, step.communication_ns, step.idle_ns()].map(|time| time as f64))
     };
-    let columns = device.steps.iter().map(layers).collect();
+    let columns = steps.iter().map(layers).collect();
     let colours = [theme::USEFUL, theme::MEMORY, theme::WAITING];
     canvas.render(Columns { columns, colours, write: text::duration, may_clip: true }, inner);
 }
 
-fn step_time(canvas: &mut Canvas<'_>, area: Rect, process: &ProcessSummary) {
+fn step_time(
+    canvas: &mut Canvas<'_>,
+    area: Rect,
+    process: &ProcessSummary,
+    subject: Option<&Activity>,
+) {
     let key = |colour: Color, name: &str| [" █".fg(colour), format!(" {name} ").into()];
     let mut legend =
         Line::from([key(theme::USEFUL, "useful"), key(theme::WASTED, "wasted")].concat());
     if process.measured.absorbed_ns > 0 {
         legend.extend(key(theme::ABSORBED, "saved by the cache"));
     }
-    let latest = process.timeline.last().map_or(process.measured, |step| step.figures).duration_ns;
-    let panel = theme::panel("Step time").title(theme::corner(text::duration(latest as f64)));
+    if process.timeline.iter().any(|step| step.is_skipped && step.is_timed) {
+        legend.extend(key(theme::UNSEEN, "only timed"));
+    }
+    let timed = process.timeline.iter().rfind(|step| step.is_timed);
+    let latest = timed.map_or(process.step_ns(), |step| step.figures.duration_ns as f64);
+    let title =
+        subject.map_or("Step time".to_owned(), |it| format!("Step time: {}", names::activity(it)));
+    let panel = theme::headed(&title, &text::duration(latest), area.width);
     let inner = canvas.panel(panel.title_bottom(legend.not_dim()), area);
     if process.timeline.is_empty() {
         return canvas.message("No steps were found, so the whole run counts as one.", inner);
     }
     let layers = |step: &Step| {
         let wasted = step.figures.avoidable_ns.min(step.figures.duration_ns);
-        [step.figures.duration_ns - wasted, wasted, step.figures.absorbed_ns]
-            .map(|time| time as f64)
+        let times = match step.is_skipped {
+            true => [0, 0, 0, step.figures.duration_ns],
+            false => [step.figures.duration_ns - wasted, wasted, step.figures.absorbed_ns, 0],
+        };
+        step.is_timed.then(|| times.map(|time| time as f64))
     };
     let columns = process.timeline.iter().map(layers).collect();
-    let colours = [theme::USEFUL, theme::WASTED, theme::ABSORBED];
+    let colours = [theme::USEFUL, theme::WASTED, theme::ABSORBED, theme::UNSEEN];
     canvas.render(Columns { columns, colours, write: text::duration, may_clip: true }, inner);
 }
 
-fn phase_breakdown(canvas: &mut Canvas<'_>, area: Rect, process: &ProcessSummary) {
+fn phase_breakdown(
+    canvas: &mut Canvas<'_>,
+    area: Rect,
+    process: &ProcessSummary,
+    subject: Option<&Activity>,
+) {
     let StepFigures { duration_ns, avoidable_ns, absorbed_ns, .. } = process.measured;
     let share = |time: u64| theme::share(time, duration_ns);
-    let mut panel = theme::panel("Where a step goes");
+    let mut panel =
+        theme::panel(format!("Where {} goes", names::a_step(subject.map(|it| it.kind))));
     let inner = panel.inner(area);
+    if process.steps > 0 && process.captured_steps == 0 {
+        canvas.render(panel, area);
+        return canvas.message("None was captured.", inner);
+    }
     let colours =
         [Phase::Forward, Phase::Backward, Phase::Optimizer, Phase::Input].map(theme::phase);
     let parts = dltop_report::phrases::parts(&process.measured)
@@ -158,11 +188,10 @@ fn phase_breakdown(canvas: &mut Canvas<'_>, area: Rect, process: &ProcessSummary
     canvas.lines(rows.iter().map(line), inner);
 }
 
-fn counts(canvas: &mut Canvas<'_>, area: Rect, process: &ProcessSummary) {
+fn counts(canvas: &mut Canvas<'_>, area: Rect, process: &ProcessSummary, whole: &StepFigures) {
     let captured = process.timeline.iter().rfind(|step| !step.is_skipped);
     let measured = process.measured.per(process.measured_steps);
     let last = captured.map_or(measured, |step| step.figures);
-    let whole = &process.whole;
     let capabilities = |what| process.capabilities.contains(what);
     let cached = capabilities(Capabilities::CACHE);
     let pooled = capabilities(Capabilities::CACHE | Capabilities::ALLOCATIONS);

@@ -81,9 +81,9 @@ impl Timeline {
 
     fn flame<'a>(&self, model: &'a Model) -> Result<(String, &'a Flame), String> {
         match self.view {
-            0 => model
-                .step()
-                .map(|(interval, step)| (format!("Timeline: {}", interval.name()), &step.flame)),
+            0 => model.step().map(|(interval, step)| {
+                (format!("Timeline: {}", model.name_of(&interval)), &step.flame)
+            }),
             view => Ok(("Flame graph".to_owned(), &model.breakdown()?.flames[view - 1])),
         }
     }
