@@ -103,14 +103,23 @@ fn playing_to_a_step_gives_what_the_analysis_knew_then() {
 }
 
 fn add_events(
+    writer: &mut (StoreWriter, Analysis),
+    stream: StreamId,
+    events: impl IntoIterator<Item = Record>,
+) {
+    add_events_after(writer, stream, 0, events);
+}
+
+fn add_events_after(
     (writer, analysis): &mut (StoreWriter, Analysis),
     stream: StreamId,
+    events_before: u64,
     events: impl IntoIterator<Item = Record>,
 ) {
     let mut batch = Batch::default();
     events.into_iter().for_each(|record| batch.push(record));
     let kind = ChunkKind::Events;
-    let header = ChunkHeader { kind, stream, segment: 0, events_before: 0, steps_begun: 0 };
+    let header = ChunkHeader { kind, stream, segment: 0, events_before, steps_begun: 0 };
     let piece = Piece::Chunk(Packer::default().pack(header, &batch).unwrap());
     writer.add(&piece, &mut Decoder::default(), analysis);
 }
@@ -160,6 +169,7 @@ fn the_index_keeps_the_latest_steps_and_says_so() {
 struct Scripted {
     writer: (StoreWriter, Analysis),
     ops: std::vec::IntoIter<Record>,
+    events: u64,
     store: TraceStore,
     _folder: tempfile::TempDir,
 }
@@ -174,7 +184,7 @@ impl Scripted {
         let mut ops = records().1;
         ops.retain(|record| matches!(record, Record::Op(_)));
         let (store, ops) = (writer.store(), ops.into_iter());
-        Self { writer: (writer, Analysis::default()), ops, store, _folder: folder }
+        Self { writer: (writer, Analysis::default()), ops, events: 0, store, _folder: folder }
     }
 
     /// `begin:N` and `join:N` take a step's index, `end:N` an activity, and `count:N` the first of
@@ -189,7 +199,7 @@ impl Scripted {
                 "op" => self.ops.next().unwrap(),
                 "begin" => StepBegin { index, time }.into(),
                 "end" => StepEnd { activity, ..StepEnd::new(cause, time) }.into(),
-                "doubt" => StepDoubts { from: vec![index] }.into(),
+                "doubt" => StepDoubts { from: vec![index], likely: None }.into(),
                 "join" => StepRevision { from: index, joins: true }.into(),
                 "gap" => Skipped { steps: 0, duration_ns: 0, time }.into(),
                 "count" => {
@@ -211,7 +221,9 @@ impl Scripted {
             }
         };
         let events: Vec<_> = script.split(' ').map(record).collect();
-        add_events(&mut self.writer, ONLY, events);
+        let before = self.events;
+        self.events += events.len() as u64;
+        add_events_after(&mut self.writer, ONLY, before, events);
     }
 
     /// The step, the activity and the ops of each interval.
