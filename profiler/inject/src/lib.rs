@@ -62,7 +62,7 @@ impl Target {
         const TRIES: u32 = 50;
         let mut tries = 1..TRIES;
         loop {
-            match tracee::Tracee::stop(self.pid) {
+            match tracee::Tracee::stop(self.pid, self.is_jupyter_kernel) {
                 Ok(thread) => return Ok(thread),
                 Err(error) => match error.raw_os_error() {
                     Some(libc::EPERM) if obstacle().is_none() && tries.next().is_some() => {

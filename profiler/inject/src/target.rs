@@ -31,6 +31,8 @@ pub struct Target {
     pub(crate) pid: u32,
     pub(crate) add_pending_call: u64,
     pub(crate) run_string: u64,
+    /// An idle one runs no Python until its next cell, unless its event loop is woken.
+    pub(crate) is_jupyter_kernel: bool,
     mappings: Vec<Mapping>,
 }
 
@@ -55,10 +57,7 @@ pub fn candidates() -> Vec<Candidate> {
         {
             return None;
         }
-        let command = fs::read(format!("/proc/{pid}/cmdline")).ok()?;
-        let command =
-            String::from_utf8_lossy(&command).split_terminator('\0').map(str::to_owned).collect();
-        Some(Candidate { pid, command })
+        Some(Candidate { pid, command: command(pid).ok()? })
     };
     pids.filter_map(describe).collect()
 }
@@ -103,7 +102,12 @@ impl Target {
             mappings.iter().filter(holds_python).find_map(|mapping| python_functions(pid, mapping));
         let [add_pending_call, run_string] = found
             .ok_or(Error::Unfit("its Python hides its functions, or has been replaced on disk"))?;
-        Ok(Self { pid, add_pending_call, run_string, mappings })
+        let starts_a_kernel = |word: &String| {
+            let name = word.rsplit('/').next().unwrap_or_default().trim_end_matches(".py");
+            ["ipykernel", "ipykernel_launcher"].contains(&name)
+        };
+        let is_jupyter_kernel = command(pid)?.iter().any(starts_a_kernel);
+        Ok(Self { pid, add_pending_call, run_string, is_jupyter_kernel, mappings })
     }
 
     /// Whether a signal frame and a short call fit on the stack below `pointer`. The main stack
@@ -150,6 +154,11 @@ pub(crate) fn status(process: impl Display, field: &str) -> Option<String> {
     status
         .lines()
         .find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(':')?.trim().to_owned()))
+}
+
+fn command(pid: u32) -> io::Result<Vec<String>> {
+    let command = fs::read(format!("/proc/{pid}/cmdline"))?;
+    Ok(String::from_utf8_lossy(&command).split_terminator('\0').map(str::to_owned).collect())
 }
 
 fn belongs_to_this_user(pid: u32) -> bool {

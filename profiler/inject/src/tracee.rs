@@ -79,7 +79,8 @@ enum Stop {
 }
 
 impl Tracee {
-    pub fn stop(pid: u32) -> io::Result<Self> {
+    /// With `wakes_event_loop`, a wait in `epoll_wait` ends as if its time had run out.
+    pub fn stop(pid: u32, wakes_event_loop: bool) -> io::Result<Self> {
         let thread = Thread(pid as pid_t);
         thread.plain_request(libc::PTRACE_SEIZE, libc::PTRACE_O_TRACESYSGOOD as usize)?;
         thread.plain_request(libc::PTRACE_INTERRUPT, 0)?;
@@ -89,7 +90,7 @@ impl Tracee {
         extended_state.truncate(length);
         let mut signal_mask = 0;
         thread.signal_mask(libc::PTRACE_GETSIGMASK, &mut signal_mask)?;
-        let registers = resumable(thread.registers()?);
+        let registers = resumable(thread.registers()?, wakes_event_loop);
         thread.set_registers(registers)?;
         Ok(Self { thread, registers, extended_state, signal_mask, return_path: None })
     }
@@ -173,14 +174,16 @@ impl Tracee {
 }
 
 /// The registers with which a thread resumes from the stop that interrupted it.
-fn resumable(mut registers: Registers) -> Registers {
+fn resumable(mut registers: Registers, wakes_event_loop: bool) -> Registers {
     // Python runs pending calls when a wait for a lock is cut short, such as a wait for another
     // thread.
     if registers.orig_rax == libc::SYS_futex as u64 && RESTARTS.contains(&(registers.rax as i64)) {
         registers.rax = -libc::EINTR as u64;
     } else if registers.orig_rax as i64 >= 0 && registers.rax as i64 == (-libc::EINTR).into() {
         // A few calls, such as `epoll_wait`, fail at any stop. They start again, as the others do.
-        registers.rax = RESTART_UNLESS_HANDLED as u64;
+        // Python runs nothing for that error, but `asyncio` takes a turn if there are no events.
+        let is_woken = wakes_event_loop && registers.orig_rax == libc::SYS_epoll_wait as u64;
+        registers.rax = if is_woken { 0 } else { RESTART_UNLESS_HANDLED as u64 };
     }
     registers
 }
