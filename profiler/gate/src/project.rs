@@ -106,7 +106,12 @@ impl Project {
             code.split_whitespace().collect::<Vec<_>>().join(" ")
         });
         let numbered = self.key_by_number(place);
-        LineKey { code: code.unwrap_or(numbered.code), ..numbered }
+        match code {
+            // A cell's number moves as a line's does.
+            Some(code) if place.is_in_a_cell() => LineKey { file: "Cell".into(), code, ..numbered },
+            Some(code) => LineKey { code, ..numbered },
+            None => numbered,
+        }
     }
 
     /// The name that a line has in a trace without source.

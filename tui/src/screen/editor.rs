@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use dltop_analysis::Place;
 
 pub fn open(place: &Place) -> Result<()> {
+    ensure!(!place.is_in_a_cell(), "{} is a notebook's cell, and has no file", place.file);
     // An absolute path cannot be mistaken for an option, whatever name the trace holds.
     let file = std::path::absolute(Path::new(&*place.file))?;
     ensure!(file.is_file(), "{} is not on this machine", place.file);

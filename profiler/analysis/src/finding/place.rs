@@ -47,6 +47,11 @@ impl Place {
             && self.text().is_some_and(|it| it.ends_with("*args, **kwargs)"))
     }
 
+    /// Whether it is in a notebook's cell, which has a name such as `Cell In[3]` and no file.
+    pub fn is_in_a_cell(&self) -> bool {
+        ["Cell In[", "Cell #"].iter().any(|start| self.file_name().starts_with(start))
+    }
+
     /// The text of the line.
     pub fn text(&self) -> Option<&str> {
         self.source.as_deref()?.lines().nth(self.line.checked_sub(1)? as usize)
