@@ -106,6 +106,7 @@ mod tests {
     /// In each case, what stands between `«` and `»` is to be masked, and nothing else.
     const SOURCE: &[&str] = &[
         r#"API_KEY = "«abc»""#,
+        "get_ipython().run_line_magic('env', 'DB_PASSWORD «abc»')",
         r#"password: str = '«two words»'"#,
         r#"const DB_PASSWORD: &str = "«x»";"#,
         r#"login(token="«hunter2hunter2»", add=True)"#,

@@ -57,6 +57,14 @@ impl<'a> Scan<'a> {
             let (_, password) = arguments.split_once(',')?;
             return self.literals(Name::Certain, password, false);
         }
+        // IPython makes a call of `%env NAME value`.
+        if self.text[..word.start].ends_with("env', '")
+            && let Some(rest) = after.strip_prefix(' ').filter(|rest| !rest.starts_with('='))
+        {
+            let value = prefix_while(rest, |it| !b"'\n".contains(&it));
+            let is_secret = Name::of(spelling)?.should_mask(value, self.context);
+            return (is_secret && !is_placeholder(value)).then(|| self.add(value));
+        }
         let operator = after[usize::from(is_quoted)..].trim_start_matches([']', ' ']);
         if !operator.starts_with(['=', ':']) && !is_flag && !is_quoted {
             return None;
