@@ -25,6 +25,7 @@ mod live;
 mod long_runs;
 mod manual;
 mod nans;
+mod notebooks;
 mod outputs;
 mod outside;
 mod pytorch;

@@ -13,7 +13,7 @@ const SECRET: &str = "swordfish";
 const HEADER_BYTES: usize = 56;
 
 /// The records as they are stored, which a `Decoder` would mask.
-fn stored(sandbox: &Sandbox, trace: &str) -> String {
+pub fn stored(sandbox: &Sandbox, trace: &str) -> String {
     let (mut scanner, mut all) = (format::open(&sandbox.path(trace)).unwrap(), String::new());
     while let Some(Piece::Chunk(chunk)) = scanner.next_piece().unwrap() {
         let mut written = Vec::new();

@@ -42,7 +42,7 @@ def _known(shell: Any) -> Iterator[dict[str, object]]:
         text = _cached_text(file)
         if text is None:
             continue
-        # A cell outside the history, such as the body of `%%capture`, may have the next one's count.
+        # A cell outside the history, as the body of `%%capture` is, may have the next one's count.
         number, opening = None, ""
         for near in filter(lambda each: 0 < each < len(parsed), (count - 1, count)):
             is_body = typed[near].lstrip().startswith("%%")
