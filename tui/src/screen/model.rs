@@ -242,10 +242,7 @@ impl Model {
         match (self.is_over(), self.is_replay) {
             (true, _) => dltop_report::phrases::NO_OPS,
             (false, true) => "Reading…",
-            (false, false) => {
-                "No op has run so far. dltop is watching, and a server runs none \
-                 until it gets a request."
-            }
+            (false, false) => "No op has run so far. A server runs none until a request comes.",
         }
     }
 

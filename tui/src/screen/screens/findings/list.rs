@@ -114,7 +114,7 @@ fn why_none(model: &Model) -> &'static str {
         0 => model.why_no_ops(),
         _ if !model.filter.is_empty() => "No finding matches the filter.",
         _ if model.summary.steps() == 0 && !model.is_over() => {
-            "No finding so far. No loop or request has made a step yet, so all ops count as one."
+            "No loop or request has made a step yet. dltop is watching."
         }
         _ if !model
             .processes()
