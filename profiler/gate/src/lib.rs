@@ -5,20 +5,30 @@
 
 mod baseline;
 mod budget;
+mod definition;
 mod document;
+mod evidence;
+mod memory;
 mod project;
+mod reading;
 mod review;
+mod scope;
 mod settings;
+mod sites;
 mod spelling;
 mod suppression;
+mod test_pattern;
 mod verdict;
 
 pub use baseline::Baseline;
 pub use budget::{Budget, Measure};
 pub use document::Error;
 pub use project::{LineKey, Project};
+pub use reading::{Blame, Reading};
 pub use review::{Entry, Fixed, Review, Standing};
 pub use settings::Settings;
+pub use sites::measured_sites;
 pub use spelling::rule_named;
 pub use suppression::{Warning, drop_suppressed};
-pub use verdict::{Blame, Reading, Verdict, evaluate};
+pub use test_pattern::TestPattern;
+pub use verdict::{Verdict, evaluate};

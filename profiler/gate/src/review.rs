@@ -2,12 +2,13 @@
 
 use std::collections::HashMap;
 
-use dltop_analysis::{Finding, Needs, ProcessSummary, Rule, Summary};
+use dltop_analysis::{Finding, Needs, Rule, Summary};
 use twox_hash::XxHash3_64;
 
 use crate::baseline::{Lines, round_up};
+use crate::evidence::{objections, shows_invariants, was_recorded_for};
+use crate::scope::Scope;
 use crate::suppression::Suppressions;
-use crate::verdict::was_recorded_for;
 use crate::{Baseline, LineKey, Project, Settings, Warning};
 
 /// How a finding counts.
@@ -22,7 +23,7 @@ pub enum Standing {
     Worse,
     /// The baseline has all of it.
     Known,
-    /// A comment or a path pattern covers it.
+    /// A comment or a pattern covers it.
     Suppressed,
     /// It recomputes on purpose.
     Deliberate,
@@ -50,9 +51,9 @@ impl Standing {
 /// A finding with its standing.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct Entry<'a> {
-    /// The finding.
-    pub finding: &'a Finding,
+pub struct Entry {
+    /// The finding. One that is suppressed in only some tests or processes has two entries.
+    pub finding: Finding,
     /// How it counts.
     pub standing: Standing,
     /// The redundant ops that the baseline has for its lines.
@@ -82,8 +83,8 @@ pub struct Review<'a> {
     pub summary: &'a Summary,
     /// The project.
     pub project: &'a Project,
-    /// Every finding, in the run's order.
-    pub entries: Vec<Entry<'a>>,
+    /// Every finding, the greatest first.
+    pub entries: Vec<Entry>,
     /// What has got better since the baseline.
     pub fixed: Vec<Fixed>,
     /// The suppressions that do nothing.
@@ -91,7 +92,7 @@ pub struct Review<'a> {
     /// The baseline.
     pub baseline: Option<&'a Baseline>,
     suppressions: Suppressions<'a>,
-    /// Each line's redundant ops: the maximum over the processes.
+    /// Each line's redundant ops: the maximum over the processes and tests.
     worst: Lines,
 }
 
@@ -113,45 +114,56 @@ impl<'a> Review<'a> {
             suppressions: Suppressions::collect(summary, settings, project),
             worst: Lines::new(),
         };
-        for process in &summary.processes {
-            for (line, ops) in review.lines(process) {
+        for scope in summary.processes.iter().flat_map(Scope::all_of) {
+            for (line, ops) in review.lines(&scope) {
                 let worst = review.worst.entry(line).or_default();
                 *worst = worst.max(ops);
             }
         }
-        review.entries = summary.findings.iter().map(|finding| review.entry(finding)).collect();
+        for is_suppressed in [false, true] {
+            let hides = |finding: &Finding| review.suppressions.hide(finding);
+            for finding in summary.findings_where(|finding| hides(finding) == is_suppressed) {
+                review.entries.push(review.entry(finding, is_suppressed));
+            }
+        }
+        review.entries.sort_by(|a, b| b.finding.weight().total_cmp(&a.finding.weight()));
         number_fingerprints(&mut review.entries);
         // A run that was not seen whole says nothing of what is absent.
-        if crate::verdict::objections(summary).is_empty() {
+        if objections(summary).is_empty() {
             review.fixed = review.improvements();
-            review.warnings = review.suppressions.unused(summary);
+            review.warnings = review.suppressions.unused(summary, &settings.budgets);
         }
         review
     }
 
     /// A baseline that this run passes.
     pub fn as_baseline(&self) -> Baseline {
-        Baseline { lines: self.worst.clone(), memory: crate::verdict::memory_figures(self.summary) }
+        Baseline { lines: self.worst.clone(), memory: crate::memory::worst_figures(self) }
     }
 
-    /// Each of a process's findings that counts, with the share of it that does.
-    pub(crate) fn counted(&self, process: &'a ProcessSummary) -> Vec<(&'a Finding, f64)> {
-        let lines = self.lines(process);
-        let open = process.findings.iter().filter(|finding| self.is_open(finding));
+    /// Each of a scope's findings that counts, with the share of it that does.
+    pub(crate) fn counted<'s>(&self, scope: &Scope<'s>) -> Vec<(&'s Finding, f64)> {
+        let lines = if self.baseline.is_some() { self.lines(scope) } else { Lines::new() };
+        let open = scope.findings.iter().copied().filter(|finding| self.is_open(finding));
         open.map(|finding| (finding, self.excess(finding, &lines)))
             .filter(|(_, share)| *share > 0.0)
             .collect()
+    }
+
+    /// Whether a test is suppressed for all rules, which frees it from the budgets on memory too.
+    pub(crate) fn is_exempt(&self, scope: &Scope<'_>) -> bool {
+        scope.test.is_some_and(|test| self.suppressions.cover_test(test, &[], None))
     }
 
     fn is_open(&self, finding: &Finding) -> bool {
         !finding.is_deliberate() && !self.suppressions.cover(finding)
     }
 
-    fn lines(&self, process: &ProcessSummary) -> Lines {
+    fn lines(&self, scope: &Scope<'_>) -> Lines {
         let mut lines = Lines::new();
         let is_steady = |finding: &&Finding| !finding.rule.needs(Needs::CLOCK);
         for finding in
-            process.findings.iter().filter(is_steady).filter(|finding| self.is_open(finding))
+            scope.findings.iter().copied().filter(is_steady).filter(|finding| self.is_open(finding))
         {
             for site in &finding.sites {
                 *lines.entry((self.project.key(&site.place), finding.rule)).or_default() +=
@@ -176,7 +188,7 @@ impl<'a> Review<'a> {
         if beyond > 0.0 { beyond / all } else { 0.0 }
     }
 
-    fn entry(&self, finding: &'a Finding) -> Entry<'a> {
+    fn entry(&self, finding: Finding, is_suppressed: bool) -> Entry {
         let mut lines: Vec<_> = finding
             .sites
             .iter()
@@ -189,9 +201,9 @@ impl<'a> Review<'a> {
         let known_ops = self.baseline.map_or(0.0, known);
         let standing = match self.baseline {
             _ if finding.is_deliberate() => Standing::Deliberate,
-            _ if self.suppressions.cover(finding) => Standing::Suppressed,
+            _ if is_suppressed => Standing::Suppressed,
             None => Standing::Open,
-            Some(_) if self.excess(finding, &self.worst) == 0.0 => Standing::Known,
+            Some(_) if self.excess(&finding, &self.worst) == 0.0 => Standing::Known,
             Some(_) if known_ops > 0.0 => Standing::Worse,
             Some(_) => Standing::New,
         };
@@ -212,7 +224,7 @@ impl<'a> Review<'a> {
                 now,
             })
         };
-        let shows_invariants = self.summary.lead().is_some_and(ProcessSummary::shows_invariants);
+        let shows_invariants = shows_invariants(self.summary);
         known
             .filter(|((_, rule), _)| shows_invariants || !rule.needs(Needs::CONSECUTIVE_STEPS))
             .filter(|((_, rule), _)| was_recorded_for(*rule, self.summary))
@@ -228,13 +240,15 @@ fn look_up(lines: &Lines, wanted: &(LineKey, Rule)) -> f64 {
 }
 
 /// Numbers the findings that share a fingerprint, in the order of their lines and loops.
-fn number_fingerprints(entries: &mut [Entry<'_>]) {
+fn number_fingerprints(entries: &mut [Entry]) {
     let mut in_order: Vec<_> = entries.iter_mut().collect();
-    in_order.sort_by_key(|Entry { finding, .. }| {
+    in_order.sort_by_key(|Entry { finding, standing, .. }| {
         let first_line = finding.sites.iter().map(|site| site.place.line).min();
         (
             first_line,
             finding.the_loop().map(|at| at.line),
+            // Suppressing one of its tests must not rename it in the others.
+            (!finding.tests.is_empty()).then_some(*standing == Standing::Suppressed),
             finding.user_sites.first().map(|at| at.line),
         )
     });

@@ -8,8 +8,8 @@ use globset::GlobBuilder;
 use toml::de::DeTable;
 
 use crate::document::{Document, Error, Key, Value};
-use crate::suppression::PathIgnore;
-use crate::{Budget, Measure, rule_named};
+use crate::suppression::{PathIgnore, TestIgnore};
+use crate::{Budget, Measure, TestPattern, rule_named};
 
 const OTHER_KEYS: [&str; 5] = ["deny", "baseline", "warm-up-steps", "ignore", "rules"];
 
@@ -26,6 +26,7 @@ pub struct Settings {
     /// The first steps to leave out.
     pub warm_up_steps: Option<u64>,
     pub(crate) ignores: Vec<PathIgnore>,
+    pub(crate) ignored_tests: Vec<TestIgnore>,
 }
 
 impl Settings {
@@ -56,6 +57,12 @@ impl Settings {
     pub fn set(&mut self, budget: Budget) {
         self.budgets.retain(|other| (other.measure, other.rule) != (budget.measure, budget.rule));
         self.budgets.push(budget);
+    }
+
+    /// Suppresses the findings of some tests, as `--ignore-test` asks.
+    pub fn ignore_test(&mut self, pattern: TestPattern) {
+        let position = "--ignore-test".to_owned();
+        self.ignored_tests.push(TestIgnore { pattern, position, rule: None });
     }
 
     fn of(document: &Document) -> Result<Option<Self>, Error> {
@@ -162,6 +169,13 @@ impl Settings {
     ) -> Result<(), Error> {
         for item in document.items(value) {
             let pattern = document.string(key, item)?;
+            let position = document.position(item);
+            if pattern.contains("::") {
+                let pattern =
+                    TestPattern::parse(pattern).map_err(|why| document.wrong(key, item, &why))?;
+                self.ignored_tests.push(TestIgnore { pattern, position, rule });
+                continue;
+            }
             let plain = pattern.trim_start_matches("./").trim_matches('/');
             if plain.trim().is_empty() {
                 return Err(document.wrong(key, item, "a pattern must name a file or a folder"));
@@ -174,7 +188,6 @@ impl Settings {
             let glob =
                 glob.map_err(|error| document.wrong(key, item, &error.kind().to_string()))?;
             let pattern = pattern.to_owned();
-            let position = document.position(item);
             self.ignores.push(PathIgnore { pattern, position, rule, glob: glob.compile_matcher() });
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! Findings that a project has chosen to live with: by a comment, or by path.
+//! Findings that a project has chosen to live with: by a comment, by path or by test.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -9,8 +9,9 @@ use std::sync::Arc;
 use dltop_analysis::{Finding, Place, Remedy, Rule, Summary};
 use globset::GlobMatcher;
 
-use crate::verdict::was_recorded_for;
-use crate::{Project, Settings, rule_named};
+use crate::definition::Definition;
+use crate::evidence::was_recorded_for;
+use crate::{Budget, Project, Settings, TestPattern, rule_named};
 
 /// A pattern from a configuration's `ignore`.
 #[derive(Clone, Debug)]
@@ -19,6 +20,14 @@ pub(crate) struct PathIgnore {
     pub position: String,
     pub rule: Option<Rule>,
     pub glob: GlobMatcher,
+}
+
+/// One that names tests.
+#[derive(Clone, Debug)]
+pub(crate) struct TestIgnore {
+    pub pattern: TestPattern,
+    pub position: String,
+    pub rule: Option<Rule>,
 }
 
 /// A suppression that does nothing.
@@ -36,6 +45,8 @@ struct Comment {
     line: u32,
     /// The statement that it covers: the one beside it, or the next if it stands alone.
     target: RangeInclusive<u32>,
+    /// The function or class that starts there, which may be a test.
+    definition: Option<Definition>,
     /// `None` for a comment that names no rule, and so ignores all.
     rule: Result<Option<Rule>, String>,
     used: Cell<bool>,
@@ -45,6 +56,7 @@ pub(crate) struct Suppressions<'a> {
     project: &'a Project,
     comments: BTreeMap<Arc<str>, Vec<Comment>>,
     paths: Vec<(&'a PathIgnore, Cell<bool>)>,
+    tests: Vec<(&'a TestIgnore, Cell<bool>)>,
     settings_folder: Option<&'a Path>,
 }
 
@@ -57,12 +69,18 @@ impl<'a> Suppressions<'a> {
                 .map(|(file, source)| (file.clone(), comments(project, file, source)))
                 .collect(),
             paths: settings.ignores.iter().map(|ignore| (ignore, Cell::new(false))).collect(),
+            tests: settings.ignored_tests.iter().map(|ignore| (ignore, Cell::new(false))).collect(),
             settings_folder: settings.file.as_deref().and_then(Path::parent),
         }
     }
 
+    /// Whether a finding is left out of reports. One that is deliberate never is.
+    pub fn hide(&self, finding: &Finding) -> bool {
+        !finding.is_deliberate() && self.cover(finding)
+    }
+
     /// Whether a comment stands at one of a finding's own lines or at each call that leads to it,
-    /// or whether all its lines are in ignored files.
+    /// all its lines are in ignored files, or its test is ignored. It must be one process's own.
     pub fn cover(&self, finding: &Finding) -> bool {
         let sites = || finding.sites.iter().map(|site| &site.place);
         let second_caller = match &finding.remedy {
@@ -74,11 +92,36 @@ impl<'a> Suppressions<'a> {
         let own = sites().chain(finding.the_loop()).chain(second_caller).filter(commented).count();
         let calls = finding.user_sites.iter().filter(commented).count();
         let ignored = sites().filter(|place| self.is_ignored(place, finding.rule)).count();
-        own > 0 || calls > 0 && calls == finding.user_sites.len() || ignored == finding.sites.len()
+        let is_ignored =
+            |test: &Arc<str>| self.cover_test(test, &finding.stack, Some(finding.rule));
+        finding.tests.first().is_some_and(is_ignored)
+            || own > 0
+            || calls > 0 && calls == finding.user_sites.len()
+            || ignored == finding.sites.len()
+    }
+
+    /// Whether a pattern, or a comment at its definition, suppresses a rule in a test, or with
+    /// `None` all rules. `stack` has frames that the test has run.
+    pub fn cover_test(&self, test: &str, stack: &[Place], rule: Option<Rule>) -> bool {
+        let is_for = |only: Option<Rule>| only.is_none() || only == rule;
+        let patterns =
+            self.tests.iter().filter(|(it, _)| is_for(it.rule) && it.pattern.matches(test));
+        let comments = self.comments.values().flatten().filter(|comment| {
+            comment.rule.as_ref().is_ok_and(|&only| is_for(only))
+                && comment.definition.as_ref().is_some_and(|it| it.defines(test, stack))
+        });
+        let marks = patterns.map(|(_, used)| used).chain(comments.map(|comment| &comment.used));
+        marks.inspect(|used| used.set(true)).count() > 0
     }
 
     /// The suppressions that have covered nothing, of the rules that could have found something.
-    pub fn unused(&self, summary: &Summary) -> Vec<Warning> {
+    pub fn unused(&self, summary: &Summary, budgets: &[Budget]) -> Vec<Warning> {
+        let activities = summary.processes.iter().flat_map(|process| &process.activities);
+        let tests: Vec<_> = activities.filter_map(|activity| activity.test.as_deref()).collect();
+        // A test with no finding may be ignored for the memory that it takes.
+        if budgets.iter().any(|budget| !budget.measure.is_of_findings()) {
+            tests.iter().for_each(|test| _ = self.cover_test(test, &[], None));
+        }
         let could_find =
             |rule: Option<Rule>| rule.is_none_or(|rule| was_recorded_for(rule, summary));
         let mut warnings = Vec::new();
@@ -104,6 +147,16 @@ impl<'a> Suppressions<'a> {
                     position: ignore.position.clone(),
                     message: format!("unused suppression: no finding is in `{}`", ignore.pattern),
                 });
+            }
+        }
+        for (TestIgnore { pattern, position, rule }, used) in &self.tests {
+            if !used.get() && could_find(*rule) {
+                let problem = match tests.iter().any(|test| pattern.matches(test)) {
+                    true => "no finding is in",
+                    false => "no test that ran an op matches",
+                };
+                let message = format!("unused suppression: {problem} `{}`", pattern.text());
+                warnings.push(Warning { position: position.clone(), message });
             }
         }
         warnings
@@ -137,16 +190,16 @@ impl<'a> Suppressions<'a> {
 /// Removes from a run the findings that a [`Review`](crate::Review) would call suppressed.
 pub fn drop_suppressed(summary: &mut Arc<Summary>, settings: &Settings, project: &Project) {
     let suppressions = Suppressions::collect(summary, settings, project);
-    let stands = |finding: &Finding| finding.is_deliberate() || !suppressions.cover(finding);
+    let stands = |finding: &Finding| !suppressions.hide(finding);
     if summary.processes.iter().flat_map(|process| &process.findings).all(stands) {
         return;
     }
     let summary = Arc::make_mut(summary);
-    summary.findings.retain(stands);
+    summary.findings = summary.findings_where(stands);
     summary.processes.iter_mut().for_each(|process| process.findings.retain(stands));
 }
 
-fn comments(project: &Project, file: &str, source: &Arc<str>) -> Vec<Comment> {
+fn comments(project: &Project, file: &Arc<str>, source: &Arc<str>) -> Vec<Comment> {
     let lines: Vec<&str> = source.lines().collect();
     let is_code = |line: &&str| {
         let line = line.trim_start();
@@ -166,9 +219,11 @@ fn comments(project: &Project, file: &str, source: &Arc<str>) -> Vec<Comment> {
         let ahead =
             if code.trim().is_empty() { lines[index..].iter().position(is_code) } else { None };
         let target = outline.statement_on(line + ahead.unwrap_or(0) as u32);
+        let definition = Definition::at(file, &lines, (*target.start() as usize).saturating_sub(1));
         found.extend(rules.into_iter().map(|rule| Comment {
             line,
             target: target.clone(),
+            definition: definition.clone(),
             rule,
             used: Cell::new(false),
         }));

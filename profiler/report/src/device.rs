@@ -3,7 +3,8 @@
 use std::cmp::Reverse;
 
 use dltop_analysis::{
-    DeviceSummary, DeviceTime, KernelTotal, ProcessSummary, SlowestRank, Summary, WaitTotal, text,
+    Activity, DeviceSummary, DeviceTime, KernelTotal, ProcessSummary, SlowestRank, Summary,
+    WaitTotal, text,
 };
 use serde_json::{Value, json};
 
@@ -23,7 +24,23 @@ pub fn short_name(name: &str) -> String {
 
 /// How a process's device spent the measured steps, in one line.
 pub fn activity(process: &ProcessSummary) -> Option<String> {
-    let time = process.device.as_ref().filter(|device| !device.kernels.is_empty())?.measured;
+    describe(process.device.as_ref()?, process.measured_steps)
+}
+
+/// The same for one activity of several, as far as the device's latest steps go back.
+pub(crate) fn time_in(process: &ProcessSummary, only: Option<&Activity>) -> Option<String> {
+    let Some(only) = only.filter(|_| process.activities.len() > 1 && process.device.is_some())
+    else {
+        return activity(process);
+    };
+    let device = process.of_activity(only.id)?.device?;
+    let steps = only.measured.steps.min(device.steps.len() as u64);
+    describe(&device, steps).filter(|_| steps > 0)
+}
+
+fn describe(device: &DeviceSummary, steps: u64) -> Option<String> {
+    let time = (!device.kernels.is_empty()).then_some(device.measured)?;
+    let per_step = |total: u64| total as f64 / steps.max(1) as f64;
     let mut line =
         format!("GPU busy {}, idle {}", share(time.busy_ns, &time), share(time.idle_ns(), &time));
     if time.communication_ns > 0 {
@@ -32,8 +49,8 @@ pub fn activity(process: &ProcessSummary) -> Option<String> {
         line += &format!("; communication {all}, and {exposed} with nothing beside it");
     }
     if time.waits > 0 {
-        let waits = text::counted(process.per_step(time.waits), "synchronisation");
-        line += &format!("; {waits} a step, {}", text::duration(process.per_step(time.wait_ns)));
+        let waits = text::counted(per_step(time.waits), "synchronisation");
+        line += &format!("; {waits} a step, {}", text::duration(per_step(time.wait_ns)));
     }
     Some(line)
 }

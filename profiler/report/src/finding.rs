@@ -32,8 +32,8 @@ pub fn finding(finding: &Finding, style: Style) -> String {
 }
 
 /// The same, with how it stands against the baseline.
-pub(crate) fn entry(entry: &Entry<'_>, style: Style) -> String {
-    render(entry.finding, phrases::standing(entry), style)
+pub(crate) fn entry(entry: &Entry, style: Style) -> String {
+    render(&entry.finding, phrases::standing(entry), style)
 }
 
 fn render(finding: &Finding, standing: Option<String>, style: Style) -> String {
@@ -118,6 +118,8 @@ pub fn facts(finding: &Finding, advice: &Advice) -> Vec<(&'static str, String)> 
         facts.push(("also", format!("{} more", text::plural(hidden as u64, "line"))));
     }
     facts.extend(advice.notes.iter().cloned());
+    let heading = if finding.tests.len() == 1 { "test" } else { "tests" };
+    facts.extend(phrases::tests(finding).map(|tests| (heading, tests)));
     if finding.pids.len() > 1 {
         facts.push(("seen in", format!("{} processes", finding.pids.len())));
     }
@@ -137,7 +139,7 @@ pub(crate) fn cost(finding: &Finding) -> Option<String> {
     if time_ns == 0.0 && finding.memory_share > 0.0 {
         return Some(format!("{memory_share} of the memory: {bytes} a {period}"));
     }
-    let mut cost = format!("{} of a step", text::percent(finding.share));
+    let mut cost = phrases::share(finding);
     if period != Period::Step {
         cost += &format!("; per {period}");
     }

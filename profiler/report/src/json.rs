@@ -1,10 +1,14 @@
 //! The report for programs, which `docs/report.schema.json` describes. Fields may be added; none
 //! is ever removed or changed.
 
-use dltop_analysis::{Activity, OpTotal, ProcessSummary};
+use std::collections::HashMap;
+
+use dltop_analysis::{Activity, Finding, OpTotal, ProcessSummary, Summary};
 use dltop_gate::{Entry, Fixed, Reading, Standing, Verdict, Warning};
+use dltop_trace::ActivityId;
 use serde_json::{Value, json};
 
+use crate::activities::{self, Activities};
 use crate::{Report, device};
 
 impl Report<'_> {
@@ -12,12 +16,16 @@ impl Report<'_> {
     pub fn json(&self) -> Value {
         let review = self.review;
         let summary = review.summary;
+        let (activities, index) = (Activities::of_run(summary), ActivityIndex::of(summary));
         let entries = |suppressed: bool| -> Value {
             let of_kind = review
                 .entries
                 .iter()
                 .filter(|each| suppressed == (each.standing == Standing::Suppressed));
-            of_kind.filter(|entry| self.is_large_enough(entry)).map(finding).collect()
+            of_kind
+                .filter(|entry| self.is_large_enough(entry))
+                .map(|it| finding(it, &index))
+                .collect()
         };
         let warning = |Warning { position, message, .. }: &Warning| json!({ "position": position, "message": message });
         let mut report = json!({
@@ -29,7 +37,8 @@ impl Report<'_> {
             "command": summary.command,
             "processes": summary.processes.iter().map(process).collect::<Value>(),
             "steps": summary.steps(),
-            "activities": summary.lead().map_or(json!([]), |lead| lead.activities.iter().map(|it| activity(lead, it)).collect()),
+            "activities": activities.json(),
+            "set_up_share": activities.set_up_share(),
             "totals": {
                 "ops": summary.totals.ops,
                 "redundant_ops": summary.totals.redundant_ops,
@@ -89,13 +98,15 @@ fn reading(reading: &Reading) -> Value {
         "passed": reading.passes(),
         "pid": reading.pid,
         "rank": reading.rank,
+        "test": reading.test,
         "blame": blame.collect::<Value>(),
     })
 }
 
 fn process(process: &ProcessSummary) -> Value {
     let worker = process.role.is_worker();
-    let step_ns = process.step_ns() as u64;
+    let step_ns = mean_step_ns(process) as u64;
+    let activities = Activities::of([process]);
     json!({
         "pid": process.pid,
         "rank": process.rank,
@@ -105,25 +116,39 @@ fn process(process: &ProcessSummary) -> Value {
         "captured_steps": process.captured_steps,
         "measured_steps": process.measured_steps,
         "step_ns": (process.steps > 0).then_some(step_ns),
+        "activities": activities.json(),
+        "set_up_share": activities.set_up_share(),
         "peak_bytes": process.peak_bytes,
         "device": process.device.as_ref().map(device::json),
     })
 }
 
-fn activity(process: &ProcessSummary, activity: &Activity) -> Value {
-    let site = activity
-        .site
-        .as_ref()
-        .map(|it| json!({ "file": it.file, "line": it.line, "function": it.function }));
-    json!({
-        "kind": activity.kind,
-        "test": activity.test,
-        "site": site,
-        "steps": activity.steps,
-        "captured_steps": activity.captured_steps,
-        "step_ns": activity.step_ns.map(|time| time as u64),
-        "share": process.share_of_run(activity.total_ns),
-    })
+/// The mean over the measured steps of all its activities, captured or not.
+fn mean_step_ns(process: &ProcessSummary) -> f64 {
+    let (mut steps, mut time_ns) = (0.0, 0.0);
+    for activity in process.activities.iter().filter(|activity| activity.is_judged) {
+        let Some(step_ns) = activity.step_ns else { continue };
+        let uncaptured = activity.steps.saturating_sub(activity.captured_steps);
+        let own = activity.measured.steps as f64 + uncaptured as f64;
+        (steps, time_ns) = (steps + own, time_ns + own * step_ns);
+    }
+    if steps > 0.0 { time_ns / steps } else { process.step_ns() }
+}
+
+/// The activities of a run, by their process's id and their own.
+pub(crate) struct ActivityIndex<'a>(HashMap<(u32, ActivityId), &'a Activity>);
+
+impl<'a> ActivityIndex<'a> {
+    pub fn of(summary: &'a Summary) -> Self {
+        let of_process = |process: &'a ProcessSummary| {
+            process.activities.iter().map(|activity| ((process.pid, activity.id), activity))
+        };
+        Self(summary.processes.iter().rev().flat_map(of_process).collect())
+    }
+
+    fn get(&self, finding: &Finding) -> Option<&'a Activity> {
+        self.0.get(&(*finding.pids.first()?, finding.activity?)).copied()
+    }
 }
 
 fn op(op: &OpTotal) -> Value {
@@ -136,8 +161,8 @@ fn op(op: &OpTotal) -> Value {
     })
 }
 
-pub(crate) fn finding(entry: &Entry<'_>) -> Value {
-    let finding = entry.finding;
+pub(crate) fn finding(entry: &Entry, activities: &ActivityIndex<'_>) -> Value {
+    let finding = &entry.finding;
     let advice = finding.advice();
     json!({
         "rule": finding.rule.name(),
@@ -145,6 +170,9 @@ pub(crate) fn finding(entry: &Entry<'_>) -> Value {
         "fingerprint": entry.fingerprint,
         "standing": entry.standing.name(),
         "share": finding.share,
+        "activity": activities.get(finding).map(activities::identity_json),
+        "activity_share": finding.activity_share,
+        "tests": finding.tests,
         "memory_share": finding.memory_share,
         "deliberate": finding.is_deliberate(),
         "sites": finding.sites,

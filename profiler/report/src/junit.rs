@@ -2,6 +2,7 @@
 
 use dltop_gate::Entry;
 
+use crate::heading::heading;
 use crate::{Report, Style, phrases};
 
 struct Case {
@@ -14,7 +15,7 @@ struct Case {
 }
 
 impl Report<'_> {
-    /// In a check, a case for each budget; in a profile, one for each finding, which fails.
+    /// In a check, a case for each budget, or for each test that fails it; in a profile, one for each finding, which fails.
     pub fn junit(&self) -> String {
         let cases = self.cases();
         let count = |outcome| cases.iter().filter(|case| case.outcome == Some(outcome)).count();
@@ -51,9 +52,8 @@ impl Report<'_> {
     }
 
     fn cases(&self) -> Vec<Case> {
-        let detail = |entry: &Entry<'_>| {
-            crate::finding::entry(entry, Style { short_paths: true, ..Style::default() })
-        };
+        let style = Style { short_paths: true, ..Style::default() };
+        let detail = |entry: &Entry| crate::finding::entry(entry, style);
         let summary = self.review.summary;
         let mut objections = self.objections().to_vec();
         if objections.is_empty() && summary.totals.ops == 0 {
@@ -64,7 +64,7 @@ impl Report<'_> {
             name: "the run was seen whole".to_owned(),
             outcome: (!objections.is_empty()).then_some("error"),
             message: objections.join("; "),
-            detail: phrases::heading(summary).join("\n"),
+            detail: heading(summary).join("\n"),
         }];
         let Some(verdict) = self.verdict else {
             cases.extend(self.shown().map(|entry| Case {
@@ -79,8 +79,13 @@ impl Report<'_> {
         cases.extend(verdict.readings.iter().map(|reading| {
             let budget = reading.budget;
             let message = phrases::reading(self.review, reading);
-            let is_cause = |entry: &&Entry<'_>| budget.counts(entry.finding.rule);
-            let causes = self.shown().filter(is_cause).map(detail);
+            let is_cause = |entry: &&Entry| {
+                budget.counts(entry.finding.rule) && entry.finding.tests.is_empty()
+            };
+            let causes: Vec<_> = match reading.test {
+                Some(_) => reading.findings.iter().map(|it| crate::finding(it, style)).collect(),
+                None => self.shown().filter(is_cause).map(detail).collect(),
+            };
             Case {
                 class: "budget",
                 name: phrases::subject(self.review, reading),

@@ -1,10 +1,12 @@
 //! Presents an analysis: to people, to programs, and to CI services.
 
+mod activities;
 pub mod device;
 pub mod diff;
 pub mod explain;
 mod finding;
 mod github;
+mod heading;
 mod json;
 mod junit;
 mod line_hash;
@@ -29,7 +31,7 @@ pub struct Report<'a> {
     pub review: &'a Review<'a>,
     /// What the gate decided.
     pub verdict: Option<&'a Verdict>,
-    /// Whether to include the findings under 1% of a step, and every op. A check includes them.
+    /// Whether to include the findings under 1% of a step, every op and every activity. A check includes them.
     pub all: bool,
 }
 
@@ -45,15 +47,15 @@ impl<'a> Report<'a> {
     }
 
     /// The findings to show in full, greatest first.
-    fn shown(&self) -> impl Iterator<Item = &'a Entry<'a>> {
-        let is_wanted = |entry: &&Entry<'_>| match self.verdict {
+    fn shown(&self) -> impl Iterator<Item = &'a Entry> {
+        let is_wanted = |entry: &&Entry| match self.verdict {
             Some(_) => entry.standing.counts(),
             None => entry.standing != Standing::Suppressed,
         };
         self.review.entries.iter().filter(is_wanted).filter(|entry| self.is_large_enough(entry))
     }
 
-    fn is_large_enough(&self, entry: &Entry<'_>) -> bool {
+    fn is_large_enough(&self, entry: &Entry) -> bool {
         self.all || entry.finding.is_worth_showing()
     }
 
@@ -63,10 +65,8 @@ impl<'a> Report<'a> {
     }
 
     /// Whether a finding is among the causes of a failed check.
-    fn fails(&self, entry: &Entry<'_>) -> bool {
-        let mut failed =
-            self.verdict.iter().flat_map(|verdict| &verdict.readings).filter(|each| !each.passes());
-        entry.standing.counts() && failed.any(|reading| reading.budget.counts(entry.finding.rule))
+    fn fails(&self, entry: &Entry) -> bool {
+        entry.standing.counts() && self.verdict.is_some_and(|it| it.is_failed_by(&entry.finding))
     }
 }
 

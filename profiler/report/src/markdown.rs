@@ -1,8 +1,9 @@
 //! The report for a job summary or a pull request's comment.
 
-use dltop_analysis::text;
 use dltop_gate::{Entry, Verdict};
 
+use crate::activities::Activities;
+use crate::heading::{basis, heading};
 use crate::table::Table;
 use crate::{Report, Style, device, log, phrases};
 
@@ -14,12 +15,15 @@ impl Report<'_> {
     pub fn markdown(&self) -> String {
         let summary = self.review.summary;
         let title = self.verdict.map_or("profile".to_owned(), phrases::conclusion);
-        let mut blocks =
-            vec![format!("## dltop: {}", escape(&title)), bullets(phrases::heading(summary))];
+        let mut blocks = vec![format!("## dltop: {}", escape(&title)), bullets(heading(summary))];
         if let Some(verdict) = self.verdict
             && !verdict.readings.is_empty()
         {
-            blocks.push(self.budgets(verdict));
+            blocks.extend([self.budgets(verdict), bullets([basis(summary)])]);
+        }
+        if self.verdict.is_none() {
+            let table = Activities::of_run(summary).table(self.all);
+            blocks.extend(table.map(|table| format!("### Activities\n\n{}", table.markdown())));
         }
         let shown: Vec<_> = self.shown().collect();
         blocks.extend(shown.iter().take(MAX_FINDINGS).map(|entry| self.section(entry)));
@@ -73,12 +77,12 @@ impl Report<'_> {
         table.markdown()
     }
 
-    fn section(&self, entry: &Entry<'_>) -> String {
-        let finding = entry.finding;
+    fn section(&self, entry: &Entry) -> String {
+        let finding = &entry.finding;
         let at = phrases::position(self.review, &finding.site().place);
         let mut heading = format!("{} at {at}", finding.rule.name());
         if !finding.rule.is_fault() {
-            heading += &format!(": {} of a step", text::percent(finding.share));
+            heading += &format!(": {}", phrases::share(finding));
         }
         let detail = crate::finding::entry(entry, Style { short_paths: true, ..Style::default() });
         let longest_run =

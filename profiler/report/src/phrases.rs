@@ -1,10 +1,11 @@
 //! The wording that several formats and the screens share.
 
-use dltop_analysis::{Advice, Place, ProcessSummary, StepFigures, Summary, text};
+use dltop_analysis::{ActivityKind, Advice, Finding, Place, StepFigures, Summary, text};
 use dltop_gate::{Entry, Fixed, Reading, Review, Standing, Verdict};
 use dltop_trace::{Capabilities, Outcome, SessionEnd};
 
-use crate::device;
+/// A sentence names this many of a finding's tests, and counts the rest.
+const MAX_TESTS_NAMED: usize = 5;
 
 /// What to say of a run in which no op was seen.
 pub const NO_OPS: &str = "No ops were seen. dltop sees PyTorch in a Python that it starts, unless \
@@ -55,84 +56,6 @@ pub fn parts(figures: &StepFigures) -> [(&'static str, u64); 5] {
     ]
 }
 
-/// What ran and how it went, a line each.
-pub(crate) fn heading(summary: &Summary) -> Vec<String> {
-    let mut about = vec![summary.command.join(" ")];
-    let is_own =
-        summary.lead().is_none_or(|lead| !lead.capabilities.contains(Capabilities::IMPORTED));
-    if is_own {
-        about.extend(summary.end.as_ref().map(outcome));
-    }
-    if summary.processes.len() > 1 {
-        about.push(format!("{} processes", summary.processes.len()));
-    }
-    about.retain(|part| !part.is_empty());
-    let mut lines = vec![about.join(", ")];
-    if let Some(lead) = summary.lead()
-        && summary.totals.ops > 0
-    {
-        lines.extend(profile(lead));
-    }
-    lines.extend(summary.lead().and_then(device::activity));
-    lines.extend(summary.slowest_rank.as_ref().map(device::slowest_rank));
-    lines
-}
-
-fn profile(process: &ProcessSummary) -> Vec<String> {
-    if process.capabilities.contains(Capabilities::UNTIMED) {
-        return vec![format!("{}, {}", process.framework, text::plural(process.steps, "step"))];
-    }
-    let figures = &process.measured;
-    let time = text::duration(process.step_ns());
-    let mut facts = vec![process.framework.to_string()];
-    facts.push(match (process.steps, process.steps.saturating_sub(process.measured_steps)) {
-        (0, _) => format!("no steps found, so its {time} count as one"),
-        (steps, _) if process.captured_steps < steps => {
-            format!("{steps} steps of {time}, {} captured", process.captured_steps)
-        }
-        (steps, 0) => format!("{} of {time}", text::plural(steps, "step")),
-        (steps, warm_up) => format!("{steps} steps, {time} each after {warm_up} of warm-up"),
-    });
-    facts.extend(process.peak_bytes.map(|peak| format!("peak {}", text::bytes(peak as f64))));
-    let share = |time: u64| text::percent(time as f64 / figures.duration_ns.max(1) as f64);
-    if process.capabilities.contains(Capabilities::SPANS) {
-        return vec![facts.join(", ")];
-    }
-    let present = parts(figures).into_iter().filter(|(_, time)| *time > 0);
-    let parts: Vec<_> = present.map(|(part, time)| format!("{part} {}", share(time))).collect();
-    let mut waste = format!("avoidable {}", share(figures.avoidable_ns));
-    if figures.absorbed_ns > 0 {
-        waste += &format!(
-            ", and the cache saves {} a step",
-            text::duration(process.per_step(figures.absorbed_ns))
-        );
-    }
-    let can_tell =
-        process.capabilities.contains(Capabilities::IDENTITY) || figures.avoidable_ns > 0;
-    let shares = [parts.join(", "), if can_tell { waste } else { String::new() }];
-    let shares: Vec<_> = shares.into_iter().filter(|it| !it.is_empty()).collect();
-    vec![facts.join(", "), shares.join("; ")]
-}
-
-/// What the figures of a check rest on.
-pub(crate) fn basis(summary: &Summary) -> Option<String> {
-    let lead = summary.lead()?;
-    let caveat =
-        if lead.shows_invariants() { "" } else { "; that is too few to find step-invariant work" };
-    let basis = match (lead.steps, lead.steps.saturating_sub(lead.measured_steps)) {
-        (0, _) => "no steps were found, so the whole run counts as one".to_owned(),
-        (steps, 0) => format!(
-            "measured over all of {}, with no warm-up left out",
-            text::plural(steps, "step")
-        ),
-        (_, warm_up) => format!(
-            "measured over {}, after {warm_up} of warm-up",
-            text::plural(lead.measured_steps, "step")
-        ),
-    };
-    Some(basis + caveat)
-}
-
 /// `train.py:12`, from the root of the project.
 pub(crate) fn position(review: &Review<'_>, place: &Place) -> String {
     format!("{}:{}", review.project.path(&place.file), place.line)
@@ -140,12 +63,12 @@ pub(crate) fn position(review: &Review<'_>, place: &Place) -> String {
 
 /// The line at which a CI service should show a finding: one in the repository, if there is any.
 /// It is the first of the finding's lines, so that timing cannot move it.
-pub(crate) fn anchor<'a>(review: &Review<'_>, entry: &Entry<'a>) -> (String, &'a Place) {
+pub(crate) fn anchor<'a>(review: &Review<'_>, entry: &'a Entry) -> (String, &'a Place) {
     let own = |place: &'a Place| Some((review.project.own_path(&place.file)?, place));
     let first = |places: &mut dyn Iterator<Item = &'a Place>| {
         places.filter_map(own).min_by(|a, b| (&a.0, a.1.line).cmp(&(&b.0, b.1.line)))
     };
-    let finding = entry.finding;
+    let finding = &entry.finding;
     let elsewhere = finding.user_site.as_ref().unwrap_or(&finding.site().place);
     first(&mut finding.sites.iter().map(|site| &site.place))
         .or_else(|| first(&mut finding.user_sites.iter()))
@@ -153,18 +76,43 @@ pub(crate) fn anchor<'a>(review: &Review<'_>, entry: &Entry<'a>) -> (String, &'a
 }
 
 /// A finding in three sentences.
-pub(crate) fn message(review: &Review<'_>, entry: &Entry<'_>) -> String {
-    let finding = entry.finding;
+pub(crate) fn message(review: &Review<'_>, entry: &Entry) -> String {
+    let finding = &entry.finding;
     let at = position(review, &finding.site().place);
     let standing =
         standing(entry).map(|standing| format!(" It is {standing}.")).unwrap_or_default();
     let cost = crate::finding::cost(finding).map(|cost| format!(" It costs {cost}."));
     let Advice { title, suggestion, .. } = finding.advice();
-    format!("{title}, at {at}.{}{standing} Help: {suggestion}.", cost.unwrap_or_default())
+    let tests = tests(finding).map(|tests| format!(", in {tests}")).unwrap_or_default();
+    format!("{title}, at {at}{tests}.{}{standing} Help: {suggestion}.", cost.unwrap_or_default())
+}
+
+/// The tests in which a finding was seen, first the one that its figures are of.
+pub(crate) fn tests(finding: &Finding) -> Option<String> {
+    let named = &finding.tests[..finding.tests.len().min(MAX_TESTS_NAMED)];
+    match finding.tests.len() - named.len() {
+        _ if named.is_empty() => None,
+        0 => Some(named.join(", ")),
+        more => Some(format!("{} and {more} more", named.join(", "))),
+    }
+}
+
+/// A finding's share of the time: `18% of a training step`.
+pub fn share(finding: &Finding) -> String {
+    let (share, whole) = match finding.activity_kind {
+        _ if !finding.tests.is_empty() && finding.evidence.steps <= 1 => {
+            (finding.share, "the test")
+        }
+        _ if !finding.tests.is_empty() => (finding.activity_share, "a step of the test"),
+        Some(ActivityKind::Training) => (finding.activity_share, "a training step"),
+        Some(ActivityKind::Inference) => (finding.activity_share, "an inference step"),
+        _ => (finding.activity_share, "a step"),
+    };
+    format!("{} of {whole}", text::percent(share))
 }
 
 /// How a finding stands against the baseline.
-pub(crate) fn standing(entry: &Entry<'_>) -> Option<String> {
+pub(crate) fn standing(entry: &Entry) -> Option<String> {
     match entry.standing {
         Standing::New => Some("new since the baseline".to_owned()),
         Standing::Worse => Some(format!(
@@ -183,6 +131,9 @@ pub(crate) fn subject(review: &Review<'_>, reading: &Reading) -> String {
     }
     subject.extend(reading.budget.rule.map(|rule| format!(" ({})", rule.name())));
     subject.extend(reading.rank.map(|rank| format!(", rank {rank}")));
+    // Which test is worst changes from run to run, and a service follows a result by this name.
+    let test = reading.test.as_ref().filter(|_| !reading.passes());
+    subject.extend(test.map(|test| format!(", in {test}")));
     subject
 }
 
@@ -219,7 +170,10 @@ pub(crate) fn blame(review: &Review<'_>, reading: &Reading) -> Vec<String> {
 pub(crate) fn conclusion(verdict: &Verdict) -> String {
     match verdict.status() {
         0 => "check passed".to_owned(),
-        1 => "check failed".to_owned(),
+        1 => match verdict.failed_tests().len() as u64 {
+            0 => "check failed".to_owned(),
+            tests => format!("check failed in {}", text::plural(tests, "test")),
+        },
         _ => format!("no verdict: {}", verdict.objections.join("; ")),
     }
 }

@@ -18,9 +18,8 @@ impl Report<'_> {
     pub fn sarif(&self) -> Value {
         let rules: Value = Rule::all().map(rule).chain([memory_rule()]).collect();
         // Known findings stay, or a service would close their alerts as fixed.
-        let is_listed = |entry: &&Entry<'_>| {
-            entry.standing != Standing::Suppressed && self.is_large_enough(entry)
-        };
+        let is_listed =
+            |entry: &&Entry| entry.standing != Standing::Suppressed && self.is_large_enough(entry);
         let findings = self.review.entries.iter().filter(is_listed).map(|entry| self.result(entry));
         let readings = || self.verdict.iter().flat_map(|verdict| &verdict.readings);
         let results: Value =
@@ -45,8 +44,8 @@ impl Report<'_> {
         })
     }
 
-    fn result(&self, entry: &Entry<'_>) -> Value {
-        let finding = entry.finding;
+    fn result(&self, entry: &Entry) -> Value {
+        let finding = &entry.finding;
         let advice = finding.advice();
         let (file, anchor) = phrases::anchor(self.review, entry);
         let marks = advice.marks.iter().map(|(place, label)| (place, label.as_str()));
@@ -79,6 +78,9 @@ impl Report<'_> {
             "relatedLocations": related,
             "partialFingerprints": fingerprints(&entry.fingerprint, anchor),
         });
+        if !finding.tests.is_empty() {
+            result["properties"] = json!({ "tests": finding.tests });
+        }
         match entry.standing {
             Standing::New => result["baselineState"] = "new".into(),
             Standing::Worse => result["baselineState"] = "updated".into(),
@@ -93,8 +95,9 @@ impl Report<'_> {
             return None;
         }
         let blamed = reading.blame.first()?;
-        let fingerprint =
+        let mut fingerprint =
             format!("{}:{}", reading.budget.measure.threshold(), reading.rank.unwrap_or(0));
+        fingerprint.extend(reading.test.as_ref().map(|test| format!(":{test}")));
         Some(json!({
             "ruleId": MEMORY_RULE,
             "ruleIndex": Rule::all().count(),

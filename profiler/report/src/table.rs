@@ -9,12 +9,27 @@ use crate::markdown::escape;
 /// A first column wider than this pushes only its own row out of line.
 const MAX_WIDTH: usize = 72;
 
-/// A first column of names, and figures beside it. The first row is the header.
-pub(crate) struct Table(pub Vec<Vec<String>>);
+/// Rows, of which the first is the header, and the number of columns of names before the figures.
+pub(crate) struct Table(pub Vec<Vec<String>>, usize);
 
 impl Table {
     pub fn new(header: &[&str]) -> Self {
-        Self(vec![header.iter().map(|&title| title.to_owned()).collect()])
+        Self(vec![header.iter().map(|&title| title.to_owned()).collect()], 1)
+    }
+
+    pub fn with_names(self, columns: usize) -> Self {
+        Self(self.0, columns)
+    }
+
+    /// Drops the columns that have only a header. Every row must be whole.
+    pub fn without_empty_columns(mut self) -> Self {
+        for column in (1..self.0[0].len()).rev() {
+            if self.0[1..].iter().all(|row| row[column].is_empty()) {
+                self.0.iter_mut().for_each(|row| _ = row.remove(column));
+                self.1 -= usize::from(column < self.1);
+            }
+        }
+        self
     }
 
     /// The costliest ops, or `all`.
@@ -63,7 +78,11 @@ impl Table {
         let line = |row: &Vec<String>| {
             let padded = row.iter().zip(&widths).enumerate().map(|(column, (cell, width))| {
                 let padding = " ".repeat(width.saturating_sub(cell.width()));
-                if column == 0 { format!("{cell}{padding}") } else { format!("{padding}{cell}") }
+                if column < self.1 {
+                    format!("{cell}{padding}")
+                } else {
+                    format!("{padding}{cell}")
+                }
             });
             padded.collect::<Vec<_>>().join("   ").trim_end().to_owned()
         };
@@ -75,7 +94,10 @@ impl Table {
             format!("| {} |", row.iter().map(|cell| escape(cell)).collect::<Vec<_>>().join(" | "))
         };
         let mut lines: Vec<_> = self.0.iter().map(line).collect();
-        lines.insert(1, format!("|:--|{}", "--:|".repeat(self.0[0].len() - 1)));
+        lines.insert(
+            1,
+            format!("|{}{}", ":--|".repeat(self.1), "--:|".repeat(self.0[0].len() - self.1)),
+        );
         lines.join("\n")
     }
 }

@@ -3,6 +3,8 @@
 use dltop_analysis::text;
 use dltop_gate::{Standing, Verdict};
 
+use crate::activities::Activities;
+use crate::heading::{basis, heading};
 use crate::table::Table;
 use crate::{Report, Style, device, log, phrases, wrap};
 
@@ -12,7 +14,8 @@ impl Report<'_> {
         let summary = self.review.summary;
         let mut sections = Vec::new();
         if self.verdict.is_none() {
-            sections.push(phrases::heading(summary).join("\n"));
+            sections.push(heading(summary).join("\n"));
+            sections.extend(Activities::of_run(summary).table(self.all).map(|table| table.text()));
             if summary.totals.ops > 0 {
                 sections.push(Table::of_ops(summary, self.all).text());
             }
@@ -76,7 +79,7 @@ impl Report<'_> {
                     .map(|budget| format!("?     not measured  ({origin}--{budget})")),
             );
         } else {
-            lines.extend(phrases::basis(self.review.summary));
+            lines.push(basis(self.review.summary));
         }
         lines.push(phrases::conclusion(verdict));
         lines.join("\n")

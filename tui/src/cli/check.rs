@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use dltop_gate::{Budget, Measure};
+use dltop_gate::{Budget, Measure, TestPattern};
 
 use super::{Configuration, Format, Input, Recording};
 
@@ -23,9 +23,18 @@ pub struct Check {
     #[command(flatten)]
     pub configuration: Configuration,
     #[command(flatten)]
+    pub ignored: IgnoredTests,
+    #[command(flatten)]
     pub input: Input,
     #[command(flatten)]
     pub thresholds: Thresholds,
+}
+
+#[derive(Args)]
+pub struct IgnoredTests {
+    /// Leave out the tests of this name, such as `test_model.py::test_twice` or `::test_det*`
+    #[arg(long = "ignore-test", value_name = "PATTERN", value_parser = TestPattern::parse)]
+    pub patterns: Vec<TestPattern>,
 }
 
 #[derive(Args)]

@@ -6,12 +6,13 @@ use std::path::PathBuf;
 use clap::{Args, ValueEnum};
 
 use super::Recording;
+use super::check::IgnoredTests;
 
 #[derive(Args)]
 pub struct Report {
     #[command(flatten)]
     pub recording: Recording,
-    /// Include the findings under 1% of a step, and every op
+    /// Include the findings under 1% of a step, every op and every activity
     #[arg(long)]
     pub all: bool,
     /// How to print it
@@ -19,6 +20,8 @@ pub struct Report {
     pub format: Format,
     #[command(flatten)]
     pub configuration: Configuration,
+    #[command(flatten)]
+    pub ignored: IgnoredTests,
     #[command(flatten)]
     pub input: Input,
 }

@@ -24,7 +24,8 @@ const BASELINE: Kind =
     Kind { name: "a dltop baseline", is_one: Baseline::is_one, is_private: false };
 
 pub fn report(arguments: &cli::Report) -> Result<ExitCode> {
-    let (settings, project) = configure(&arguments.configuration)?;
+    let (mut settings, project) = configure(&arguments.configuration)?;
+    arguments.ignored.patterns.iter().for_each(|it| settings.ignore_test(it.clone()));
     let summary =
         summarise(&arguments.input, &arguments.recording, options(&settings, Granularity::Ops))?;
     let review = Review::new(&summary, &settings, &project, None);
@@ -35,6 +36,7 @@ pub fn report(arguments: &cli::Report) -> Result<ExitCode> {
 pub fn check(arguments: &cli::Check) -> Result<ExitCode> {
     let (mut settings, project) = configure(&arguments.configuration)?;
     arguments.thresholds.budgets().for_each(|budget| settings.set(budget));
+    arguments.ignored.patterns.iter().for_each(|it| settings.ignore_test(it.clone()));
     // Check the files first, so that a mistake is reported before the command runs.
     let known = arguments.baseline.as_ref().or(settings.baseline.as_ref());
     let mut baseline = match known {
@@ -50,8 +52,9 @@ pub fn check(arguments: &cli::Check) -> Result<ExitCode> {
     if checks_nans && !arguments.input.command.is_empty() {
         recording.debugging.watch = Some(cli::Watch::Nan);
     }
-    let mut summary =
-        summarise(&arguments.input, &recording, options(&settings, Granularity::Sites))?;
+    let limits_memory = settings.budgets.iter().any(|budget| !budget.measure.is_of_findings());
+    let profile = if limits_memory { Granularity::Full } else { Granularity::Ops };
+    let mut summary = summarise(&arguments.input, &recording, options(&settings, profile))?;
     for attempt in arguments.input.files.iter().filter_map(|path| saving::later_attempt(path)) {
         let name = text::harmless(&attempt.file_name().unwrap_or_default().to_string_lossy());
         summary
@@ -85,7 +88,7 @@ pub fn diff(arguments: &cli::Diff) -> Result<ExitCode> {
     let (settings, project) = configure(&arguments.configuration)?;
     let open = |path| Traces::open(std::slice::from_ref(path));
     let (old, new) = (open(&arguments.old)?, open(&arguments.new)?);
-    let options = options(&settings, Granularity::Sites);
+    let options = options(&settings, Granularity::Full);
     let (old, new) = (old.summarise(options)?, new.summarise(options)?);
     let [old, new] = [&old, &new].map(|summary| Review::new(summary, &settings, &project, None));
     let diff = Diff::new(&old, &new);

@@ -1,20 +1,23 @@
 //! What changed between two runs.
 
 mod render;
+mod subject;
 
 use std::collections::BTreeMap;
 
 use dltop_analysis::profile::{Cost, SiteCost};
-use dltop_analysis::{Place, ProcessSummary, Summary};
+use dltop_analysis::{Place, StepLoop, Summary};
 use dltop_gate::{Entry, LineKey, Project, Review};
 use dltop_trace::{Capabilities, Outcome, Role};
+use subject::Subject;
 
 /// With fewer measured steps than this, the spread of their times means little.
-const ENOUGH_STEPS: u64 = 5;
+const ENOUGH_STEPS: usize = 5;
 
 /// Two runs side by side. Each pair holds the old run's figure, then the new one's.
 pub struct Diff<'a> {
     reviews: [&'a Review<'a>; 2],
+    subjects: [Option<Subject<'a>>; 2],
     times: [Option<Spread>; 2],
     totals: [Figures; 2],
     /// By op, by module and by line: the rows whose counts differ, the greatest change first.
@@ -49,23 +52,24 @@ struct Figures {
 }
 
 /// A finding in the old run, the new one, or both.
-struct Change<'a>([Option<&'a Entry<'a>>; 2]);
+struct Change<'a>([Option<&'a Entry>; 2]);
 
 impl<'a> Diff<'a> {
-    /// Compares the leading process of each run. Both analyses must have kept their sites.
+    /// Compares the main activity of each run. Both analyses must have kept their full profiles.
     pub fn new(old: &'a Review<'a>, new: &'a Review<'a>) -> Self {
         let reviews = [old, new];
-        let leads = reviews.map(|review| review.summary.lead());
-        let is_mixed = has_source(old.summary) != has_source(new.summary);
+        let (subjects, differences) = subject::choose(reviews);
+        let leads = subjects.each_ref().map(Option::as_ref);
+        let is_mixed = has_source(leads[0]) != has_source(leads[1]);
         let key: Key = if is_mixed { Project::key_by_number } else { Project::key };
         let by_line = group(leads, |side, site| {
-            Some(key(reviews[side].project, leads[side]?.profile.place(site)?))
+            Some(key(reviews[side].project, leads[side]?.process.profile.place(site)?))
         });
         let mut diff = Self {
             reviews,
             times: leads.map(|lead| Spread::of(lead?)),
             totals: leads.map(|lead| lead.map(Figures::of_whole).unwrap_or_default()),
-            warnings: warnings([old.summary, new.summary], &by_line),
+            warnings: warnings([old.summary, new.summary], leads, &by_line),
             groups: [
                 ("op", changed(group(leads, |_, site| Some(site.op.to_string())))),
                 (
@@ -82,7 +86,9 @@ impl<'a> Diff<'a> {
                 ),
             ],
             findings: changes(old, new, key),
+            subjects,
         };
+        diff.warnings.extend(differences);
         let mixed = "only one run has source, so lines are matched by their numbers";
         if is_mixed {
             diff.warnings.push(mixed.to_owned());
@@ -94,17 +100,18 @@ impl<'a> Diff<'a> {
     /// Whether the middle halves of the two runs' step times lie apart.
     fn time_differs(&self) -> Option<bool> {
         let [old, new] = [self.times[0]?, self.times[1]?];
-        let enough = |review: &&Review<'_>| {
-            review.summary.lead().is_some_and(|lead| lead.measured_steps >= ENOUGH_STEPS)
-        };
-        self.reviews.iter().all(enough).then_some(new.high < old.low || old.high < new.low)
+        let enough = |subject: &Subject<'_>| subject.times().len() >= ENOUGH_STEPS;
+        self.subjects
+            .iter()
+            .flatten()
+            .all(enough)
+            .then_some(new.high < old.low || old.high < new.low)
     }
 }
 
 impl Spread {
-    fn of(process: &ProcessSummary) -> Option<Self> {
-        let mut times: Vec<_> =
-            process.measured_timeline().iter().map(|step| step.figures.duration_ns).collect();
+    fn of(subject: &Subject<'_>) -> Option<Self> {
+        let mut times = subject.times();
         times.sort_unstable();
         let last = times.len().checked_sub(1)?;
         let quantile = |share: f64| {
@@ -118,24 +125,24 @@ impl Spread {
 }
 
 impl Figures {
-    fn new(cost: &Cost, process: &ProcessSummary) -> Self {
+    fn new(cost: &Cost, steps: &StepLoop) -> Self {
         Self {
-            calls: process.per_step(cost.calls),
-            duration_ns: process.per_step(cost.total_ns),
-            result_bytes: process.per_step(cost.result_bytes),
-            allocations: process.per_step(cost.allocations),
-            allocated_bytes: process.per_step(cost.allocated_bytes),
+            calls: steps.per_step(cost.calls),
+            duration_ns: steps.per_step(cost.total_ns),
+            result_bytes: steps.per_step(cost.result_bytes),
+            allocations: steps.per_step(cost.allocations),
+            allocated_bytes: steps.per_step(cost.allocated_bytes),
             peak_bytes: cost.high_water_bytes as f64,
         }
     }
 
-    fn of_whole(process: &ProcessSummary) -> Self {
+    fn of_whole(subject: &Subject<'_>) -> Self {
         let mut cost = Cost::default();
-        measured_sites(process).for_each(|site| cost.add(&site.measured));
-        cost.allocations = process.measured.allocations;
-        cost.allocated_bytes = process.measured.allocated_bytes;
-        cost.high_water_bytes = process.measured_peak_bytes;
-        Self::new(&cost, process)
+        subject.sites.iter().for_each(|site| cost.add(&site.measured));
+        cost.allocations = subject.steps.figures.allocations;
+        cost.allocated_bytes = subject.steps.figures.allocated_bytes;
+        cost.high_water_bytes = subject.peak_bytes;
+        Self::new(&cost, &subject.steps)
     }
 
     fn counts(&self) -> [f64; 4] {
@@ -145,7 +152,7 @@ impl Figures {
 
 impl Change<'_> {
     fn kind(&self) -> &'static str {
-        let size = |entry: &Entry<'_>| (entry.finding.redundant_ops, entry.finding.redundant_bytes);
+        let size = |entry: &Entry| (entry.finding.redundant_ops, entry.finding.redundant_bytes);
         match self.0 {
             [Some(old), Some(new)] if size(old) == size(new) => "unchanged",
             [Some(_), Some(_)] => "changed",
@@ -155,30 +162,27 @@ impl Change<'_> {
     }
 }
 
-fn has_source(run: &Summary) -> bool {
-    let mut calls = run.lead().into_iter().flat_map(|lead| &lead.profile.calls);
+fn has_source(subject: Option<&Subject<'_>>) -> bool {
+    let mut calls = subject.into_iter().flat_map(|it| &it.process.profile.calls);
     calls.any(|call| call.place.source.is_some())
 }
 
-fn measured_sites(process: &ProcessSummary) -> impl Iterator<Item = &SiteCost> {
-    process.profile.sites.iter().filter(|site| site.measured.calls > 0)
-}
-
 fn group<K: Ord>(
-    leads: [Option<&ProcessSummary>; 2],
+    leads: [Option<&Subject<'_>>; 2],
     key: impl Fn(usize, &SiteCost) -> Option<K>,
 ) -> BTreeMap<K, [Figures; 2]> {
     let mut sums = BTreeMap::<K, [Cost; 2]>::new();
     for (side, lead) in leads.into_iter().enumerate() {
-        for site in lead.into_iter().flat_map(measured_sites) {
+        for site in lead.into_iter().flat_map(|lead| &lead.sites) {
             if let Some(key) = key(side, site) {
                 sums.entry(key).or_default()[side].add(&site.measured);
             }
         }
     }
     let per_step = |sums: [Cost; 2]| {
-        [0, 1]
-            .map(|side| leads[side].map(|lead| Figures::new(&sums[side], lead)).unwrap_or_default())
+        [0, 1].map(|side| {
+            leads[side].map(|lead| Figures::new(&sums[side], &lead.steps)).unwrap_or_default()
+        })
     };
     sums.into_iter().map(|(key, sums)| (key, per_step(sums))).collect()
 }
@@ -193,7 +197,7 @@ fn changed(rows: impl IntoIterator<Item = Row>) -> Vec<Row> {
 
 /// Pairs the findings that have one fingerprint, or else one rule and a line in common.
 fn changes<'a>(old: &'a Review<'a>, new: &'a Review<'a>, key: Key) -> Vec<Change<'a>> {
-    let lines = |entry: &Entry<'_>| {
+    let lines = |entry: &Entry| {
         entry.finding.sites.iter().map(|site| key(new.project, &site.place)).collect::<Vec<_>>()
     };
     let mut unpaired: Vec<_> = old.entries.iter().map(|entry| (entry, lines(entry))).collect();
@@ -203,7 +207,7 @@ fn changes<'a>(old: &'a Review<'a>, new: &'a Review<'a>, key: Key) -> Vec<Change
             changes.iter_mut().zip(&new.entries).filter(|(change, _)| change.0[0].is_none())
         {
             let own = lines(entry);
-            let fits = |(other, theirs): &(&Entry<'_>, Vec<LineKey>)| match exactly {
+            let fits = |(other, theirs): &(&Entry, Vec<LineKey>)| match exactly {
                 true => other.fingerprint == entry.fingerprint,
                 false => {
                     other.finding.rule == entry.finding.rule
@@ -218,9 +222,13 @@ fn changes<'a>(old: &'a Review<'a>, new: &'a Review<'a>, key: Key) -> Vec<Change
 }
 
 /// Why the runs may not be comparable, a clause each.
-fn warnings(summaries: [&Summary; 2], by_line: &BTreeMap<LineKey, [Figures; 2]>) -> Vec<String> {
+fn warnings(
+    summaries: [&Summary; 2],
+    subjects: [Option<&Subject<'_>>; 2],
+    by_line: &BTreeMap<LineKey, [Figures; 2]>,
+) -> Vec<String> {
     let mut warnings = Vec::new();
-    for (name, summary) in ["old", "new"].into_iter().zip(summaries) {
+    for ((name, summary), subject) in ["old", "new"].into_iter().zip(summaries).zip(subjects) {
         warnings.extend(
             summary.flaws.iter().map(|flaw| format!("the {name} run is incomplete: {flaw}")),
         );
@@ -239,12 +247,12 @@ fn warnings(summaries: [&Summary; 2], by_line: &BTreeMap<LineKey, [Figures; 2]>)
             };
             warnings.extend(unknown.into_iter().filter(|(holds, _)| *holds).map(warning));
         }
-        match summary.lead() {
+        match subject {
             _ if summary.totals.ops == 0 => warnings.push(format!("the {name} run has no ops")),
-            Some(lead) if lead.steps == 0 => {
+            Some(subject) if subject.activity.is_none() => {
                 warnings.push(format!("the {name} run has no steps, and counts as one"));
             }
-            Some(lead) if lead.measured_steps < ENOUGH_STEPS => {
+            Some(subject) if subject.times().len() < ENOUGH_STEPS => {
                 warnings.push(format!(
                     "the {name} run has too few steps to show how their times spread"
                 ));

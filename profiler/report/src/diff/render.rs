@@ -4,8 +4,9 @@ use dltop_analysis::text;
 use serde_json::{Value, json};
 
 use super::{Change, Diff, Figures, Row, Spread};
+use crate::json::ActivityIndex;
 use crate::table::Table;
-use crate::{log, markdown, phrases};
+use crate::{activities, log, markdown, phrases};
 
 const TOP_ROWS: usize = 10;
 const MAX_NAME_CHARS: usize = 56;
@@ -38,14 +39,19 @@ impl Diff<'_> {
                 "peak_bytes": each.peak_bytes,
             })
         };
+        let indexes = self.reviews.map(|review| ActivityIndex::of(review.summary));
         let finding = |change: &Change<'_>| {
-            let [old, new] = change.0.map(|entry| entry.map(crate::json::finding));
+            let [old, new] = [0, 1]
+                .map(|side| change.0[side].map(|it| crate::json::finding(it, &indexes[side])));
             json!({ "change": change.kind(), "old": old, "new": new })
         };
         let mut diff = json!({
             "schema": 1,
             "comparable": self.warnings.is_empty(),
             "warnings": self.warnings,
+            "activity": pair(self.subjects.each_ref().map(|it| {
+                it.as_ref().and_then(|it| it.activity).map(activities::identity_json).into()
+            })),
             "step_ns": pair(self.times.map(|time| time.map(spread).into())),
             "step_time_differs": self.time_differs(),
             "totals": pair(self.totals.map(figures)),
@@ -69,8 +75,10 @@ impl Diff<'_> {
             .zip(self.reviews)
             .map(|(name, run)| format!("{name}: {}", run.summary.command.join(" ")));
         let warnings = self.warnings.iter().map(|warning| format!("warning: {warning}"));
-        let mut blocks =
-            vec![list(commands.chain(warnings).collect()), table(&self.totals_table())];
+        let mut blocks = vec![
+            list(commands.chain(self.compared()).chain(warnings).collect()),
+            table(&self.totals_table()),
+        ];
         let mut findings: Vec<_> =
             self.findings.iter().map(|change| self.describe(change)).collect();
         if findings.is_empty() {
@@ -80,6 +88,15 @@ impl Diff<'_> {
         let groups = self.groups.iter().filter(|(_, rows)| !rows.is_empty());
         blocks.extend(groups.map(|(kind, rows)| table(&group_table(kind, rows, all))));
         blocks
+    }
+
+    /// Whose steps the figures are of, if there is a choice.
+    fn compared(&self) -> Option<String> {
+        self.subjects.iter().flatten().find(|subject| subject.is_one_of_several)?;
+        let activities = self.subjects.iter().flatten().filter_map(|subject| subject.activity);
+        let mut names: Vec<_> = activities.map(activities::name).collect();
+        names.dedup();
+        Some(format!("compared: {}", names.join(", then ")))
     }
 
     fn totals_table(&self) -> Table {
@@ -105,14 +122,16 @@ impl Diff<'_> {
         let mut row = |name: &str, [old, new]: [f64; 2], write: fn(f64) -> String| {
             table.0.push(vec![name.to_owned(), write(old), write(new), change(old, new)]);
         };
-        let leads = self.reviews.map(|review| review.summary.lead());
+        let leads = self.subjects.each_ref().map(Option::as_ref);
         row("top-level ops", self.totals.map(|each| each.calls), text::count);
         row(
             "redundant ops",
-            leads.map(|lead| lead.map_or(0.0, |lead| lead.per_step(lead.measured.redundant_ops))),
+            leads.map(|lead| {
+                lead.map_or(0.0, |lead| lead.steps.per_step(lead.steps.figures.redundant_ops))
+            }),
             text::count,
         );
-        if leads.iter().all(|lead| lead.is_some_and(|lead| lead.peak_bytes.is_some())) {
+        if leads.iter().all(|lead| lead.is_some_and(|lead| lead.process.peak_bytes.is_some())) {
             row("allocations", self.totals.map(|each| each.allocations), text::count);
             row("bytes allocated", self.totals.map(|each| each.allocated_bytes), text::bytes);
             row("peak memory", self.totals.map(|each| each.peak_bytes), text::bytes);
@@ -121,20 +140,21 @@ impl Diff<'_> {
     }
 
     fn describe(&self, change: &Change<'_>) -> String {
-        let present = || change.0.iter().flatten().map(|entry| entry.finding);
+        let present = || change.0.iter().flatten().map(|entry| &entry.finding);
         let sizes = present().map(|finding| {
             if finding.rule.is_fault() {
                 return finding.advice().title;
             }
             let (ops, bytes) =
                 (text::count(finding.redundant_ops), text::bytes(finding.redundant_bytes));
-            format!("{ops} ops, {bytes}, {} of a step", text::percent(finding.share))
+            format!("{ops} ops, {bytes}, {}", phrases::share(finding))
         });
         let sizes = sizes.collect::<Vec<_>>().join(" → ");
         let describe = |finding: &dltop_analysis::Finding| {
             let at = phrases::position(self.reviews[1], &finding.site().place);
+            let tests = phrases::tests(finding).map(|it| format!(", in {it}")).unwrap_or_default();
             format!(
-                "{}: {} `{}` at {at}: {sizes}",
+                "{}: {} `{}` at {at}{tests}: {sizes}",
                 change.kind(),
                 finding.rule.name(),
                 finding.op()
