@@ -68,3 +68,28 @@ fn it_shows_what_a_hoist_changed_and_warns_of_unlike_runs() {
         .prints("warning: the runs differ in their framework")
         .prints("different programs");
 }
+
+#[test]
+fn it_compares_like_activities_however_many_steps_each_has() {
+    let (sandbox, _) = Sandbox::with_program("validates.py");
+    for (name, flags, steps) in [
+        ("short", "", "8 3"),
+        ("long", "", "20 30"),
+        ("sampled", "--capture sampled ", "400 30"),
+        ("none", "", "8 0"),
+    ] {
+        let command = format!("dltop record {flags}-o {name} -- python validates.py {steps}");
+        sandbox.run(&command).exits(0);
+    }
+    for (other, is_comparable) in [("long", true), ("sampled", true), ("none", false)] {
+        let diff = sandbox.run(&format!("dltop diff --format json short {other}")).exits(0).json();
+        assert_eq!(diff["comparable"], is_comparable, "{other}: {}", diff["warnings"]);
+        assert_eq!(diff["activity"]["new"]["kind"], "training");
+        assert_eq!(diff["totals"]["old"]["calls"], diff["totals"]["new"]["calls"], "{other}");
+        assert!(list(&diff["by_line"]).is_empty(), "{other}: {}", diff["by_line"]);
+    }
+    sandbox
+        .run("dltop diff short none")
+        .prints("compared: training at validates.py:")
+        .prints("warning: the activities differ: only the old run has inference at validates.py:");
+}

@@ -3,7 +3,7 @@
 use dltop_trace::Record;
 use serde_json::json;
 
-use crate::support::{Sandbox, in_repository, list};
+use crate::support::{Sandbox, in_repository, line_of, list};
 use crate::traces::rewrite;
 
 const MARKUP: &str = "<img src=x>&\"]]>|`*[a](b)*```{0}%0A,::@me";
@@ -139,4 +139,46 @@ fn every_rule_has_a_page() {
             .prints(&format!("ignore[{rule}]"));
     }
     sandbox.run("dltop explain host_sync").refuses("did you mean `host-sync`?");
+}
+
+#[test]
+fn a_report_divides_the_run_among_activities_and_leads_with_the_training() {
+    let (sandbox, source) = Sandbox::with_program("validates.py");
+    let [training, validation] =
+        ["# trains", "# validates"].map(|mark| format!("validates.py:{}", line_of(&source, mark)));
+    for form in ["--alone", "--child"] {
+        sandbox.run(&format!("dltop record -o t -- python validates.py 8 30 {form}")).exits(0);
+        let headline = format!("training at {training}: 8 steps, ");
+        sandbox.run("dltop report t").prints(&headline).prints(&validation).prints("\nset-up");
+        sandbox
+            .run("dltop report --format markdown t")
+            .prints(&headline)
+            .prints(&format!("| inference | {validation} | 30 |"));
+        sandbox.run("dltop check t").exits(1).prints("7 training steps and 29 inference steps");
+
+        let report = sandbox.report("t");
+        let activities = list(&report["activities"]);
+        let of_kind = |kind| activities.iter().find(|it| it["kind"] == kind).unwrap();
+        assert_eq!([&of_kind("training")["steps"], &of_kind("inference")["steps"]], [8, 30]);
+        assert!(of_kind("inference")["step_ns"].as_f64() > Some(2e7));
+        let shares = activities.iter().map(|it| &it["share"]).chain([&report["set_up_share"]]);
+        assert!((shares.map(|it| it.as_f64().unwrap()).sum::<f64>() - 1.0).abs() < 1e-9);
+        let repeat = list(&report["findings"]).iter().find(|it| it["rule"] == "repeated-op");
+        let repeat = repeat.unwrap();
+        assert_eq!(repeat["activity"]["site"], of_kind("training")["site"]);
+        if form == "--alone" {
+            assert_eq!(report["processes"][0]["activities"], report["activities"]);
+            assert!(repeat["activity_share"].as_f64() > repeat["share"].as_f64());
+            sandbox.run("dltop report --all t").prints("% of a training step: ");
+        }
+    }
+}
+
+#[test]
+fn requests_have_the_percentiles_that_were_measured() {
+    let (sandbox, _) = Sandbox::with_program("validates.py");
+    sandbox.run("dltop record -o t -- python validates.py 0 30 --serve").exits(0);
+    sandbox.run("dltop report t").prints("set-up and waiting").prints(", p95 ").omits("p99");
+    let percentiles = &sandbox.report("t")["activities"][0]["percentiles"];
+    assert!(percentiles["p50_ns"].is_u64() && percentiles["p99_ns"].is_null(), "{percentiles}");
 }

@@ -39,6 +39,7 @@ mod secrets;
 mod spans;
 mod support;
 mod terminal;
+mod test_suites;
 mod traces;
 #[path = "../../tui/src/whole_file.rs"]
 #[allow(dead_code, reason = "the commands use the rest")]
