@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::support::{Ran, Sandbox, in_repository, list};
+use crate::support::{Ran, Sandbox, in_repository, line_of, list};
 
 const SUITE: &str = include_str!("../programs/suite.py");
 const PYTEST: &str = "python -m pytest -q -p no:cacheprovider";
@@ -48,7 +48,7 @@ fn each_test_is_judged_alone_and_named_in_every_format() {
     }
     sandbox
         .run("dltop check --max-allocated-bytes 4MiB t.dltrace")
-        .prints("tests/test_model.py:17 (4.0 MiB)")
+        .prints(&format!("tests/test_model.py:{} (4.0 MiB)", line_of(SUITE, "# the keys")))
         .prints("measured over 10 tests, each test alone")
         .prints("check failed in 1 test");
 
@@ -84,7 +84,9 @@ fn a_pattern_suppresses_a_test_and_leaves_its_finding_to_the_others() {
     sandbox.write("dltop.toml", "");
 
     let of_decoder = |report: &Value, key: &str| {
-        let is_it = |it: &&Value| it["rule"] == "repeated-op" && it["sites"][0]["line"] == 17;
+        let is_it = |it: &&Value| {
+            it["rule"] == "repeated-op" && it["sites"][0]["line"] == line_of(SUITE, "# the keys")
+        };
         list(&report[key]).iter().find(is_it).unwrap().clone()
     };
     let both = of_decoder(&deny(""), "findings");

@@ -10,13 +10,20 @@ def classifier():
     return nn.Sequential(nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 4))
 
 
+class Decoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.key, self.query = nn.Linear(128, 128), nn.Linear(128, 128)
+
+    def forward(self, memory, state, length):
+        for _ in range(length):
+            keys = self.key(memory)  # the keys
+            state = self.query((state @ keys.T).softmax(-1) @ keys)
+        return state
+
+
 def decode(length):
-    key, query = nn.Linear(128, 128), nn.Linear(128, 128)
-    memory, state = torch.randn(512, 128), torch.randn(4, 128)
-    for _ in range(length):
-        keys = key(memory)  # the keys
-        state = query((state @ keys.T).softmax(-1) @ keys)
-    return state
+    return Decoder()(torch.randn(512, 128), torch.randn(4, 128), length)
 
 
 def test_deterministic():
