@@ -26,7 +26,9 @@ pub(crate) fn heading(summary: &Summary) -> Vec<String> {
         if summary.totals.ops > 0 {
             lines.extend(facts(process, activity, &activities));
             lines.extend(shares(process, activity));
-            lines.extend(activities.line());
+            // Spans do not show whether a loop trains.
+            let knows_kind = !process.capabilities.contains(Capabilities::SPANS);
+            lines.extend(activities.line().filter(|_| knows_kind));
         }
         lines.extend(device::time_in(process, activity));
     }
