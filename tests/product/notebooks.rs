@@ -175,11 +175,15 @@ fn a_cell_can_name_the_step_and_be_left_out_of_the_trace() {
 fn notebooks_that_jupyter_executes_are_whole_and_kept_apart() {
     let sandbox = Sandbox::new();
     write_notebook(&sandbox, "a.ipynb", &[SET_UP, &training(6)]);
-    write_notebook(&sandbox, "b.ipynb", &[SET_UP, &training(7)]);
+    // The probe looks for cells that have ended every 100 ms, and this one only waits.
+    let waiting = training(7).replace("loss.back", "await asyncio.sleep(0.15); loss.back");
+    write_notebook(&sandbox, "b.ipynb", &[&format!("import asyncio\n{SET_UP}"), &waiting]);
     let line = "dltop record -o t.dltrace -- python -m jupyter execute a.ipynb b.ipynb";
     Ran::of(&mut command(&sandbox, line)).exits(0);
     let report = sandbox.report("t.dltrace");
     assert_eq!(report["complete"], true, "{}", report["flaws"]);
+    let steps: Vec<_> = list(&report["processes"]).iter().map(|each| &each["steps"]).collect();
+    assert_eq!(steps, [6, 7]);
     let files = list(&report["findings"]).iter().map(|finding| &finding["sites"][0]["file"]);
     let mut files: Vec<_> = files.filter_map(Value::as_str).collect();
     files.sort_unstable();

@@ -152,7 +152,11 @@ impl Node {
             if is_dispatched && place.function == "<module>" {
                 // A notebook's cell is a script, and no request.
                 self.handler = None;
-                self.flags.remove(FrameFlags::IN_A_TASK);
+                // One that awaits leaves the stack in the middle of its steps, as any task does.
+                let has = |word| file.text.as_ref().is_some_and(|text| text.contains(word));
+                if !has("await ") && !has("async ") {
+                    self.flags.remove(FrameFlags::IN_A_TASK);
+                }
             } else if is_dispatched {
                 self.handler = Some(self.depth);
                 self.flags.remove(FrameFlags::LOOPING);
