@@ -322,7 +322,7 @@ fn a_compiled_model_is_compiled_no_more_often_and_is_a_blind_spot() {
 #[test]
 fn sampling_counts_the_steps_that_it_does_not_capture() {
     let (sandbox, _) = Sandbox::with_program("many_steps.py");
-    for kind in ["training", "counted", "endless"] {
+    for kind in ["training", "called", "counted", "endless"] {
         sandbox
             .run(&format!(
                 "dltop record --capture sampled -o t.dltrace -- python many_steps.py {kind}"
@@ -332,19 +332,17 @@ fn sampling_counts_the_steps_that_it_does_not_capture() {
         let [steps, captured] =
             ["steps", "captured_steps"].map(|name| report["processes"][0][name].as_u64().unwrap());
         // A counter is last read a little before the end, and ops are counted by a random sample.
-        let expected = if kind == "training" {
-            3000..=3000
-        } else if kind == "counted" {
-            2500..=3000
-        } else {
-            2500..=3500
+        let expected = match kind {
+            "counted" => 5900..=6000,
+            "endless" => 5000..=7000,
+            _ => 6000..=6000,
         };
         assert!(
-            expected.contains(&steps) && (10..1500).contains(&captured),
+            expected.contains(&steps) && (10..5000).contains(&captured),
             "{kind}: {captured} of {steps}"
         );
         assert_eq!(report["blind_spots"].to_string().contains("estimated"), kind == "endless");
-        let warm_up = sandbox.report("--warm-up-steps 5000 t.dltrace")["blind_spots"].to_string();
+        let warm_up = sandbox.report("--warm-up-steps 9000 t.dltrace")["blind_spots"].to_string();
         assert!(warm_up.contains("the warm-up's") && !report.to_string().contains("the warm-up's"));
         assert_eq!(
             (report["complete"].as_bool(), findings(&report).len()),

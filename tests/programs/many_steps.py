@@ -1,18 +1,24 @@
-"""Runs 3,000 short steps, in a loop of the kind that is named."""
+"""Runs 6,000 short steps, in a loop of the kind that is named."""
 
 import sys
 
 import torch
 from torch import nn
 
-STEPS = 3000
+STEPS = 6000
 torch.manual_seed(0)
 model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(8)))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
 
 
-def forward():
+def forward(model=model):
     return model(torch.randn(4, 8) + torch.linspace(0, 1, 8).exp()).sum()
+
+
+def without_modules(x):
+    for layer in model:
+        x = nn.functional.linear(x, layer.weight, layer.bias)
+    return x
 
 
 def training():
@@ -29,16 +35,20 @@ def training():
 def counted():
     total = 0.0
     for _ in range(STEPS):
-        total += forward().item()
+        total += forward(without_modules).item()
     return total
 
 
 @torch.no_grad()
-def endless():
+def called(model=model):
     results = []
     while len(results) < STEPS:
-        results.append(forward().item())
+        results.append(forward(model).item())
     return sum(results)
+
+
+def endless():
+    return called(without_modules)
 
 
 print(globals()[sys.argv[1]]())

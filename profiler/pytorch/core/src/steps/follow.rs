@@ -241,6 +241,17 @@ impl Finder<'_> {
     }
 
     fn leave(&mut self, at: usize) {
+        // A loop over a loader that has only one batch is a validation loop all the same.
+        let Entry { evidence, passes, is_partial, .. } = self.walk.entries[at];
+        if evidence.contains(Evidence::FETCHES | Evidence::RUNS_A_MODEL)
+            && !evidence.contains(Evidence::BACKWARD)
+            && passes == 0
+            && !is_partial
+            && self.role(at) == Role::Undecided
+            && self.step_loop_around(at).is_some()
+        {
+            self.decide(at, Change::None);
+        }
         let Some(pass) = self.walk.pass.filter(|pass| pass.entry == at) else {
             match self.steps_of(at) {
                 Some(id) => self.end_step(at, id, Ending::Left),
