@@ -204,20 +204,20 @@ fn a_kernel_is_joined_while_idle_and_while_busy_and_can_be_interrupted() {
     sandbox.logs("In[2]: ok");
     let pid: i32 = sandbox.read("training.log").lines().next().unwrap().parse().unwrap();
 
-    // The last step ends with its cell, though no op follows. The first after joining is left out.
-    let line = format!("dltop attach {pid} --steps 5 -o idle.dltrace");
+    // The last step ends with its cell, though no op follows.
+    let line = format!("dltop attach {pid} --steps 6 -o idle.dltrace");
     let mut dltop = Running(sandbox.command(&line).spawn().unwrap());
-    eventually(|| (sandbox.spools() > 0).then_some(()).ok_or("it is not attached".into()));
+    sandbox.is_recorded_to("idle.dltrace");
     run("train_6()");
     eventually(|| dltop.0.try_wait().unwrap().ok_or("it waits for a step".into()));
-    assert_eq!(loops(&sandbox.report("idle.dltrace")), ["Cell In[2]:2 5"]);
+    assert_eq!(loops(&sandbox.report("idle.dltrace")), ["Cell In[2]:2 6"]);
 
     run(&format!("%%time\nprint('training', flush=True)\n{}", training(1_000_000_000)));
     sandbox.logs("training");
     let report = sandbox.run(&format!("dltop attach {pid} --steps 6")).exits(0).out;
     quotes(&report, "Cell In[4]:4", 1_000_000_000);
 
-    let _watching = Running(sandbox.command(&line.replace(" 5 ", " 999999 ")).spawn().unwrap());
+    let _watching = Running(sandbox.command(&line.replace(" 6 ", " 999999 ")).spawn().unwrap());
     eventually(|| (sandbox.spools() > 0).then_some(()).ok_or("it is not attached".into()));
     kill_process(Pid::from_raw(pid).unwrap(), Signal::INT).unwrap();
     sandbox.logs("In[4]: KeyboardInterrupt");

@@ -8,6 +8,8 @@ use std::process::{Child, Command, ExitStatus};
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
+use dltop_trace::StreamId;
+use dltop_trace::format::Piece;
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -143,6 +145,20 @@ impl Sandbox {
         eventually(|| {
             Some(self.read("training.log")).filter(|log| !log.contains(text)).map_or(Ok(()), Err)
         });
+    }
+
+    /// Waits until a process's first records have reached a trace that is being saved.
+    #[track_caller]
+    pub fn is_recorded_to(&self, name: &str) {
+        let path = self.path(&format!("{name}.partial"));
+        let has_a_process = || {
+            let mut scanner = dltop_trace::format::open(&path).ok()?;
+            let mut pieces = std::iter::from_fn(|| scanner.next_piece().ok()?);
+            pieces
+                .any(|it| matches!(it, Piece::Chunk(it) if it.header.stream != StreamId::SESSION))
+                .then_some(())
+        };
+        eventually(|| has_a_process().ok_or("no process is recorded".into()));
     }
 
     /// The spools that exist.

@@ -4,6 +4,7 @@
 """
 
 import asyncio
+import inspect
 import itertools
 import json
 import os
@@ -240,7 +241,7 @@ def run(program):
     os.wait()
 
 
-functions = [each for each in globals().copy().values() if getattr(each, "__module__", "") == __name__]
+functions = list(filter(inspect.isfunction, globals().values()))
 programs = functions[functions.index(by_data) : functions.index(run)]
 # A loop here would lie around every program.
 list(map(run, [globals()[name] for name in sys.argv[2:]] or programs))

@@ -217,9 +217,9 @@ impl ProcessSummary {
     /// The latest steps of its main activity that were timed, without the warm-up.
     pub fn measured_timeline(&self) -> Vec<Step> {
         let Some(activity) = self.main_activity() else { return Vec::new() };
-        let warm_up = activity.captured_steps - activity.measured.steps;
-        let later = activity.timeline.iter().rev().take((activity.steps - warm_up) as usize);
-        later.rev().filter(|step| step.is_timed).copied().collect()
+        let has_later = activity.timeline.iter().any(|step| !step.is_warm_up);
+        let is_measured = |step: &&Step| step.is_timed && !(step.is_warm_up && has_later);
+        activity.timeline.iter().filter(is_measured).copied().collect()
     }
 
     /// The process as if it had had one activity alone. Its `whole` leaves out the warm-up.

@@ -86,6 +86,8 @@ pub struct Step {
     pub is_skipped: bool,
     /// Whether its time was measured.
     pub is_timed: bool,
+    /// Whether it is of its activity's warm-up.
+    pub is_warm_up: bool,
 }
 
 /// Appends to a series that keeps its latest entries only.

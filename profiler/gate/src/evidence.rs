@@ -94,7 +94,7 @@ fn missing_evidence(
         let is_about = |rule: Rule| budget.rule.map_or(rule.finds_repeats(), |only| only == rule);
         // Which worker gets a suite's long tests is chance, and must not decide the verdict.
         let is_made_up_for = |gap: &(Rule, &str)| {
-            gap.1.ends_with("too few steps")
+            gap.1 == dltop_analysis::TOO_FEW_STEPS
                 && runs_tests(process)
                 && suite.iter().any(|worker| !worker.unchecked.contains(gap))
         };

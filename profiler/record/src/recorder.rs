@@ -267,6 +267,11 @@ impl Recorder {
 
     /// Starts to record for a viewer, and returns the folder of its spool.
     pub(crate) fn add_viewer(&self, wants_all: bool, step: Option<String>) -> io::Result<PathBuf> {
+        // A recording that its last viewer has left ends at the next flush. This one is a new one.
+        let is_ending = || lock(&self.0.session).as_ref().is_some_and(|it| it.watchers.is_empty());
+        for _ in (0..20).take_while(|_| is_ending()) {
+            std::thread::sleep(FLUSH_INTERVAL / 4);
+        }
         let spool = Spool::create(self.home()?)?;
         let folder = spool.path().to_owned();
         self.add_watcher(&folder, Some(spool), wants_all, step).map(|()| folder)

@@ -10,6 +10,11 @@ use crate::resolve::{Context, FinishedStep, UncapturedSteps};
 use crate::timeline::{self, Part};
 use crate::{Step, StepFigures};
 
+/// Of the steps between two windows, charts get so many, and then one in each such interval. All of
+/// them would push every window out of the charts of a program with short steps.
+const UNCAPTURED_IN_A_ROW: usize = 128;
+const CHART_INTERVAL_NS: u64 = 100_000_000;
+
 impl ProcessAnalysis {
     /// What came before a gap proves nothing about what comes after.
     pub(super) fn gap(&mut self, context: &Context) {
@@ -110,11 +115,17 @@ impl ProcessAnalysis {
                 activity: Some(id),
                 is_skipped: true,
                 is_timed: duration_ns.is_some(),
+                is_warm_up: part == Part::WarmUp,
                 ..Step::default()
             };
             step.figures.duration_ns = duration_ns.unwrap_or(0) / steps.max(1);
             let last = first.saturating_add(steps);
-            for index in first.max(last.saturating_sub(timeline::KEPT as u64))..last {
+            self.next_index = last;
+            let room = UNCAPTURED_IN_A_ROW.saturating_sub(self.uncaptured_in_a_row);
+            let is_due = time.ns_since(self.last_charted) >= CHART_INTERVAL_NS;
+            for index in (first..last).take(room.max(is_due.into())) {
+                self.uncaptured_in_a_row += 1;
+                self.last_charted = time;
                 activities.chart(id, Step { index, ..step });
                 timeline::append(&mut self.timeline, Step { index, ..step });
             }
@@ -134,6 +145,9 @@ impl ProcessAnalysis {
         self.current.index = step.index;
         self.current.activity = Some(id);
         self.current.is_timed = true;
+        self.current.is_warm_up = part == Part::WarmUp;
+        self.uncaptured_in_a_row = 0;
+        self.next_index = step.index.saturating_add(1);
         self.current.figures.duration_ns = step.duration_ns;
         self.last_seen = self.last_seen.max(step.end);
         let interval = StepInterval {
@@ -163,13 +177,9 @@ impl ProcessAnalysis {
         *activities = Default::default();
         detectors.withdraw_steps();
         self.timeline.clear();
+        self.next_index = 0;
         self.device.withdraw_steps();
         self.predict_part();
-    }
-
-    /// The index after that of the last step.
-    pub(super) fn next_index(&self) -> u64 {
-        self.timeline.back().map_or(0, |step| step.index.saturating_add(1))
     }
 
     pub(super) fn predict_part(&mut self) {

@@ -51,6 +51,11 @@ pub(crate) struct ProcessAnalysis {
     last_seen: Timestamp,
     /// The latest steps of all activities.
     timeline: VecDeque<Step>,
+    /// The index after that of the last step.
+    next_index: u64,
+    /// How many steps that has had since a captured one, and when it had the last.
+    uncaptured_in_a_row: usize,
+    last_charted: Timestamp,
     reported: Reported,
     is_sampled: bool,
     watches_nan: bool,

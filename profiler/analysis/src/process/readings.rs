@@ -36,7 +36,7 @@ impl Readings {
                 self.copies.retain(|(from, _)| doubts.from.contains(from));
                 for &from in doubts.from.iter().take(MAX_DOUBTS) {
                     // A viewer that has joined late may have missed the first of those steps.
-                    let is_ahead = self.main.next_index() <= from;
+                    let is_ahead = self.main.next_index <= from;
                     if is_ahead && self.copies.iter().all(|(other, _)| *other != from) {
                         self.copies.push((from, self.main.clone()));
                     }
@@ -45,7 +45,7 @@ impl Readings {
             Event::StepsJoined(from) => {
                 match self.copies.iter().position(|(other, _)| *other == from) {
                     Some(at) => self.main = self.copies.remove(at).1,
-                    None if self.main.next_index() > from => {
+                    None if self.main.next_index > from => {
                         self.main.feed(Event::StepsWithdrawn, context);
                     }
                     None => {}

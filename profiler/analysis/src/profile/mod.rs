@@ -24,14 +24,12 @@ pub use settings::Setting;
 use crate::Place;
 use crate::resolve::ResolvedOp;
 
-/// How much of a [`Profile`] to keep. Each level costs more time and memory than the one before.
+/// How much of a [`Profile`] to keep. All of it costs time and memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Granularity {
     /// None of it. The summary still has each op's totals.
     #[default]
     Ops,
-    /// Its calls and sites, without their percentiles, repeats, device time and memory at the peak.
-    Sites,
     /// All of it.
     Full,
 }

@@ -152,7 +152,6 @@ impl Profiler {
         let definitions = &context.definitions;
         let mut profile = match self.granularity {
             Granularity::Ops => return Profile::default(),
-            Granularity::Sites => return self.table.profile(definitions),
             Granularity::Full => self.table.profile(definitions),
         };
         let wasted = |site: usize, counts: &RepeatCounts| {

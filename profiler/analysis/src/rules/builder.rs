@@ -15,7 +15,8 @@ use crate::nesting::Level;
 use crate::timeline::Part;
 use crate::{Evidence, Finding, OpSpan, Period, Place, Rule, Site, StepLoop};
 
-pub(crate) const TOO_FEW_STEPS: &str = "the run has too few steps";
+/// Why a rule is [unchecked](crate::ProcessSummary::unchecked) in a short run.
+pub const TOO_FEW_STEPS: &str = "the run has too few steps";
 
 /// What a process's findings are measured against.
 pub(crate) struct Scale {

@@ -22,7 +22,8 @@ mod registry;
 mod rule;
 mod tally;
 
-pub(crate) use builder::{FindingBuilder, Scale, TOO_FEW_STEPS};
+pub use builder::TOO_FEW_STEPS;
+pub(crate) use builder::{FindingBuilder, Scale};
 use detector::{Detector, Lifetime, ProcessView};
 pub use nan_origin::{FlawedOp, NanOrigin, TensorStatistics};
 pub(crate) use repeats::{MIN_COMPARABLE_STEPS, Repeat, Repeats};

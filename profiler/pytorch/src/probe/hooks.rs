@@ -22,7 +22,12 @@ pub fn intercept(call: Intercepted<'_>) {
     }
     let Some(host) = HOST.get() else { return };
     match call {
-        Intercepted::ForwardMode { .. } | Intercepted::Cell(_) => {}
+        Intercepted::ForwardMode { .. } => {}
+        Intercepted::Cell(_) => {
+            if let Some(probe) = PROBE.get() {
+                probe.write_between_windows(|state, _| state.steps.note_fresh_start());
+            }
+        }
         Intercepted::TensorAccess(tensor, access) => escape(tensor, access),
         Intercepted::GraphCapture => note_graph(None),
         Intercepted::GraphReplay => note_graph(Some(MarkKind::GraphReplay)),

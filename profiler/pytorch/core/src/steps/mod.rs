@@ -243,6 +243,11 @@ impl Steps {
         }
     }
 
+    /// Notes that the program begins a notebook's cell. The loops that follow are seen from their start.
+    pub fn note_fresh_start(&mut self) {
+        self.shared.began_late = false;
+    }
+
     /// Ends every thread's steps, as their loops are over.
     pub fn leave_all(&mut self, time: Timestamp) {
         for at in 0..self.walks.len() {
