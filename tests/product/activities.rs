@@ -57,10 +57,7 @@ fn attach(sandbox: &Sandbox, server: &Running, flags: &str, requests: u32) -> Va
     eventually(|| (sandbox.spools() == 0).then_some(()).ok_or("it is still watched".into()));
     let line = format!("dltop attach {} {flags} -o t.dltrace", server.0.id());
     let mut dltop = Running(sandbox.command(&line).spawn().unwrap());
-    // The trace is begun once the server records.
-    eventually(|| {
-        sandbox.path("t.dltrace.partial").exists().then_some(()).ok_or("no trace".into())
-    });
+    sandbox.is_recorded_to("t.dltrace");
     for _ in 0..requests {
         UnixStream::connect(sandbox.path("socket")).unwrap().read_to_end(&mut Vec::new()).unwrap();
     }

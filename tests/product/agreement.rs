@@ -89,6 +89,26 @@ fn a_set_up_loop_is_no_step_and_a_layer_keeps_its_backward_time() {
     assert!(pairs.iter().all(|(backward, forward)| backward == forward));
 }
 
+#[test]
+fn steps_that_are_joined_are_one_for_every_reader_and_for_the_rules() {
+    let (sandbox, source) = Sandbox::with_program("prompts.py");
+    sandbox.run("dltop record -o t.dltrace -- python prompts.py").exits(0);
+    let (lead, intervals) = analyse(&sandbox);
+    let expected = of_summary(&lead);
+    assert_eq!(expected.steps, [0, 1, 2]);
+    assert_eq!(of_store(&intervals, None), expected);
+    assert_eq!(of_chrome(&sandbox, &lead), expected);
+    assert_eq!(of_parquet(&sandbox, &lead), expected);
+    let ops = intervals.iter().filter(|(step, _)| step.is_some()).map(|(_, it)| it.own().len());
+    let ops = Vec::from_iter(ops);
+    assert_eq!(ops, [ops[2]; 3]);
+
+    // That needs three whole steps.
+    let [finding] = &lead.findings[..] else { panic!("{:?}", lead.findings) };
+    assert_eq!((finding.rule.name(), finding.redundant_ops), ("step-invariant", 8.0));
+    assert_eq!(finding.site().place.line as usize, line_of(&source, "# the same"));
+}
+
 fn pieces(sandbox: &Sandbox) -> impl Iterator<Item = Piece> {
     let mut scanner = format::open(&sandbox.path("t.dltrace")).unwrap();
     std::iter::from_fn(move || scanner.next_piece().unwrap())

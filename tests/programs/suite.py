@@ -1,5 +1,8 @@
 """A test suite with real waste in one test, and repeats on purpose in others."""
 
+import os
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
@@ -50,4 +53,5 @@ def test_overfits():
 class TestDecoder:
     @pytest.mark.parametrize("length", [8, 16], ids=["<b>&|*::{0}%0A", "long"])
     def test_length(self, length):
-        assert decode(length).shape == (4, 128)
+        with mock.patch.dict(os.environ, clear=True):
+            assert decode(length).shape == (4, 128)

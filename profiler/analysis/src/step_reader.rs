@@ -115,7 +115,7 @@ impl Collector {
                 step.memory.push((time, bytes));
             }
             Event::StepEnded(ended) => {
-                step.step_loops = ended.source.loops.iter().map(loop_id).collect()
+                step.step_loops = ended.source.loops.iter().map(loop_id).collect();
             }
             _ => {}
         }

@@ -92,7 +92,8 @@ impl StepLimit {
             }
             Event::StepsWithdrawn => (self.steps, self.first_index) = (0, None),
             Event::StepsJoined(from) => {
-                self.steps = from.saturating_sub(self.first_index.unwrap_or(from))
+                self.is_in_doubt = false;
+                self.steps = from.saturating_sub(self.first_index.unwrap_or(from));
             }
             Event::StepsInDoubt(doubts) => self.is_in_doubt = doubts.likely.is_some(),
             _ => {}
@@ -103,37 +104,66 @@ impl StepLimit {
 
 #[cfg(test)]
 mod tests {
-    use dltop_trace::Record;
     use dltop_trace::format::{ChunkHeader, ChunkKind};
-    use dltop_trace::{StepBegin, StepCause, StepEnd, StreamId, Timestamp};
+    use dltop_trace::{
+        StepBegin, StepCause, StepDoubts, StepEnd, StepRevision, StreamId, Timestamp,
+    };
 
     use super::*;
 
-    /// How many of these steps pass a limit, when each comes in a chunk of its own.
-    fn passed(wanted: u64, causes: &[StepCause]) -> usize {
-        let (mut limit, time) = (StepLimit::new(wanted), Timestamp(0));
-        let pieces = causes.iter().zip(0..).map(|(&cause, index)| {
+    /// A number begins that step.
+    fn record(word: &str) -> Record {
+        let time = Timestamp(0);
+        match word {
+            "bare" => StepEnd::new(StepCause::BareLoop, time).into(),
+            "end" => StepEnd::new(StepCause::Loop, time).into(),
+            "abandoned" => StepEnd::new(StepCause::Abandoned, time).into(),
+            "doubt" => StepDoubts { from: vec![0], likely: Some(0) }.into(),
+            "sure" => StepDoubts { from: Vec::new(), likely: None }.into(),
+            "join" => StepRevision { from: 0, joins: true }.into(),
+            index => StepBegin { index: index.parse().unwrap(), time }.into(),
+        }
+    }
+
+    /// How many records pass a limit of two steps when they come in chunks of this size, and whether
+    /// that is the end.
+    fn passed(words: &str, chunk_size: usize) -> (usize, bool) {
+        let (mut limit, mut pieces) = (StepLimit::new(2), Vec::new());
+        for (words, number) in Vec::from_iter(words.split(' ')).chunks(chunk_size).zip(0..) {
             let mut batch = Batch::default();
-            batch.push(StepBegin { index, time }.into());
-            batch.push(StepEnd::new(cause, time).into());
+            words.iter().for_each(|word| batch.push(record(word)));
             let header = ChunkHeader {
                 kind: ChunkKind::Events,
                 stream: StreamId(1),
                 segment: 0,
-                events_before: 2 * index,
-                steps_begun: index,
+                events_before: number * chunk_size as u64,
+                steps_begun: 0,
             };
-            Piece::Chunk(Packer::default().pack(header, &batch).unwrap())
-        });
-        pieces.flat_map(|piece| limit.cut(piece)).count() + limit.take_last(false).iter().len()
+            pieces.extend(limit.cut(Piece::Chunk(Packer::default().pack(header, &batch).unwrap())));
+        }
+        let last = limit.take_last(false).map(Result::unwrap);
+        let (mut decoder, mut records) = (Decoder::default(), 0);
+        for piece in pieces.iter().chain(&last) {
+            decoder.decode(piece, |item| records += usize::from(matches!(item, Item::Record(..))));
+        }
+        (records, last.is_some())
     }
 
     #[test]
-    fn passes_of_a_bare_loop_count_only_until_a_model_s_steps_follow() {
-        let (bare, trained) = ([StepCause::BareLoop; 6], [StepCause::Optimizer; 6]);
-        assert_eq!(passed(4, &trained), 4);
-        assert_eq!(passed(4, &bare), 4);
-        assert_eq!(passed(4, &[&bare[..2], &trained].concat()), 2 + 4);
-        assert_eq!(passed(4, &[&[StepCause::Abandoned][..], &trained].concat()), 1 + 4);
+    fn a_stream_ends_with_its_last_wanted_step_once_that_stands() {
+        for (wanted, rest) in [
+            ("0 end 1 end", "2 end"),
+            ("0 bare 1 bare", "2 end"),
+            ("0 bare 1 end 1 end", "2 end"),
+            ("0 abandoned 0 end 1 end", "2 end"),
+            ("0 doubt end 1 end", "2 end sure 3 end"),
+            ("0 doubt end 1 end 2 end 3 join end 1 end", "2 end"),
+        ] {
+            for chunk_size in [1, 2, 3, 100] {
+                let expected = (wanted.split(' ').count(), true);
+                assert_eq!(passed(&format!("{wanted} {rest}"), chunk_size), expected, "{wanted}");
+            }
+        }
+        assert_eq!(passed("0 doubt end 1 end 2 end", 1), (4, false));
     }
 }

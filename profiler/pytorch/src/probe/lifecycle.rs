@@ -121,7 +121,7 @@ fn new_probe(host: &'static Host) -> Probe {
     config.on_debug = Some(Box::new(|is_debugging| {
         if is_debugging && let Some(probe) = PROBE.get() {
             probe.write_between_windows(|state, sink| {
-                state.resume(sink, probe, probe.recorder.now())
+                state.resume(sink, probe, probe.recorder.now());
             });
         }
     }));

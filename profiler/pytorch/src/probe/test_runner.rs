@@ -29,6 +29,9 @@ pub fn environment_changed() {
     let (phase, now) = (phase(), probe.now());
     let has_extensions = phase.is_some() && probe.host.extensions.any();
     probe.write_between_windows(|state, sink| {
-        state.begin_test_phase(sink, probe, phase, has_extensions, now);
+        // Pytest goes on from a test to its teardown. It is the test that has cleared its environment.
+        if phase.is_some() || !state.steps.is_in_a_test() {
+            state.begin_test_phase(sink, probe, phase, has_extensions, now);
+        }
     });
 }

@@ -96,9 +96,9 @@ impl Finder<'_> {
         let is_long = activity.trains && activity.steps > MAX_INNER_TRAINING_STEPS;
         if is_long && self.walk.doubts.iter().any(|doubt| doubt.activity == Some(id)) {
             self.walk.doubts.clear();
-            // The loop around one of small batches may yet prove to hold their update.
-            let holds_update = activity.evidence.contains(Evidence::UPDATES);
-            self.mark_as_around(if holds_update { entry } else { entry.saturating_sub(1) });
+            // The loop around one of small batches may have its steps too.
+            let own = (0..entry).find(|&at| self.role(at) == Role::Steps(id));
+            self.mark_as_around(own.unwrap_or(entry));
         }
     }
 

@@ -92,7 +92,7 @@ impl Ledger {
         let owners_rank = self.owner.and_then(|(owner, _)| self.rank(owner));
         let rank = self.release(thread);
         let shares_the_step = rank >= Some(Rank::Model) && rank >= owners_rank;
-        if !self.is_owner(thread) && !(shares_the_step && self.owner.is_some()) {
+        if !(self.is_owner(thread) || shares_the_step && self.owner.is_some()) {
             if step.activity.is_bare() && self.owner.is_some() {
                 return Recorded::Dropped;
             }

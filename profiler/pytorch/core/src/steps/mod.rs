@@ -281,6 +281,11 @@ impl Steps {
         true
     }
 
+    /// Whether a test is under way, and not only one of its fixtures.
+    pub fn is_in_a_test(&self) -> bool {
+        self.test.as_ref().is_some_and(|test| test.phase != TestPhase::Fixture)
+    }
+
     /// The step that the user has named, if none was found there.
     pub fn missed_named_step(&self) -> Option<&NamedStep> {
         self.shared.named.as_ref().filter(|_| self.shared.is_enabled && self.finished() == 0)

@@ -194,7 +194,7 @@ impl Machine {
             "teacher()" => self.model(false, LOSS),
             "infer()" => self.model(false, SCRATCH),
             "phase()" if self.thread.passes.iter().nth_back(1).unwrap().0 % 2 == 1 => {
-                self.statement("infer()")
+                self.statement("infer()");
             }
             "phase()" => ["model()", "backward()", "optimizer()"]
                 .into_iter()

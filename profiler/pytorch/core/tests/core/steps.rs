@@ -100,7 +100,8 @@ fn a_request_takes_no_time_that_it_waits_for_the_next() {
 #[test]
 fn an_update_outside_the_loop_over_small_batches_belongs_to_the_last_of_them() {
     let source = "\
-for _ in range(5):
+for _ in range(1):
+  for _ in range(100):
     compute()
     for _ in range(2):
         model()
@@ -109,5 +110,5 @@ for _ in range(5):
     by_hand()";
     let steps = Machine::run(source, PLAIN).recorded.steps;
     let ops = steps.iter().map(|step| step.duration_ns.unwrap() / PLAIN.op_ns - MODEL_OPS - 2);
-    assert_eq!(Vec::from_iter(ops), [0, 2, 1, 2, 1, 2, 1, 2, 1, 2]);
+    assert_eq!(Vec::from_iter(ops), [vec![0, 2], [1, 2].repeat(99)].concat());
 }
