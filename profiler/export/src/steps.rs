@@ -43,8 +43,11 @@ impl FinalSteps {
             }
             Event::StepsJoined(from) => {
                 let doubt = self.doubts.iter().find(|(other, _)| other == from);
-                let first = doubt.map_or(current, |&(_, first)| first);
-                while self.joined.pop_if(|(steps, _)| *steps.start() >= first).is_some() {}
+                let mut first = doubt.map_or(current, |&(_, first)| first);
+                while let Some((inner, _)) = self.joined.pop_if(|(steps, _)| *steps.end() >= first)
+                {
+                    first = first.min(*inner.start());
+                }
                 self.joined.push((first..=self.begun, context.step));
                 self.doubts.retain(|(other, _)| other < from);
             }

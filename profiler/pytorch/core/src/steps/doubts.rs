@@ -160,23 +160,22 @@ impl Finder<'_> {
             entry.holds_steps =
                 self.walk.doubts.iter().any(|it| it.depth > at && it.activity.is_some());
         }
-        if is_announced && self.shared.ledger.finished == from + steps {
-            for id in dissolved() {
-                activities[id].steps = 0;
-            }
-            for id in ended_early() {
-                activities[id].steps -= 1;
-            }
-            self.shared.ledger.revise(StepRevision { from, joins: true });
-        } else {
-            // What is left of the pass would be a step with few of its ops.
-            pass.is_partial = true;
+        let is_revised = is_announced && self.shared.ledger.finished == from + steps;
+        if is_revised {
+            dissolved().for_each(|id| activities[id].steps = 0);
+            ended_early().for_each(|id| activities[id].steps -= 1);
         }
-        if !self.shared.captures(&pass) {
-            self.abandon_pass();
-        }
+        // Otherwise what is left of the pass would be a step with few of its ops.
+        pass.is_partial |= !is_revised;
+        // The steps join the interval under way, so that must be a step by then.
         self.walk.pass = Some(pass);
         self.claim();
+        if is_revised {
+            self.shared.ledger.revise(StepRevision { from, joins: true });
+        }
+        if !self.shared.captures(&pass) {
+            self.shared.ledger.abandon(self.walk.thread, self.time);
+        }
     }
 
     /// Tells the trace which steps are in doubt. It must know before the first of them ends.

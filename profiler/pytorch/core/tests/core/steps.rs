@@ -16,7 +16,9 @@ fn program(name: &str) -> &'static str {
 }
 
 fn activities(source: &str, settings: Settings) -> String {
-    Machine::run(source, settings).activities()
+    let machine = Machine::run(source, settings);
+    assert!(!machine.recorded.has_joined_outside, "{source}");
+    machine.activities()
 }
 
 #[test]

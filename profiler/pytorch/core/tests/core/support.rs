@@ -43,6 +43,8 @@ pub struct Recorded {
     pub steps: Vec<Step>,
     is_open: bool,
     doubts: Vec<u64>,
+    /// Whether steps have been joined to what is no step, as only a gap may cause.
+    pub has_joined_outside: bool,
     pub tests: Vec<Option<Arc<str>>>,
     pub escapes: Vec<(OpId, EscapeKind)>,
     pub live_bytes: i64,
@@ -102,6 +104,7 @@ impl Sink for Recorded {
                     !joins || is_idle || self.doubts.contains(&from),
                     "step {from} was not in doubt"
                 );
+                self.has_joined_outside |= joins && !self.is_open;
                 self.doubts.retain(|other| *other < from);
                 self.steps.truncate(from as usize);
             }
