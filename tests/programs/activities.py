@@ -94,6 +94,26 @@ def by_numpy():
     return 2 * N, 0
 
 
+def by_sign():
+    for _ in range(2):
+        for _ in range(N):
+            model.zero_grad()
+            model(batch()).square().mean().backward()
+            for p in model.parameters():
+                p.data = torch.where(p.grad > 0, p.data - 0.001, p.data + 0.001)
+    return 2 * N, 0
+
+
+def by_number():
+    weight = torch.tensor(0.0, requires_grad=True)
+    for _ in range(2):
+        for _ in range(N):
+            weight.grad = None
+            (weight - 1).square().backward()
+            weight.data -= 0.01 * weight.grad.item()
+    return 2 * N, 0
+
+
 def by_closure():
     search = torch.optim.LBFGS(model.parameters(), max_iter=3, line_search_fn="strong_wolfe")
 
@@ -208,6 +228,20 @@ def tasks():
 
     async def serve():
         await asyncio.gather(*(handle() for _ in range(2 * N)))
+
+    asyncio.run(serve())
+    return 0, 2 * N
+
+
+def tasks_that_await_between_calls():
+    async def handle():
+        y = model(batch())
+        await asyncio.sleep(0)
+        return model(y).sum().item()
+
+    async def serve():
+        for _ in range(N // 2):
+            await asyncio.gather(*(handle() for _ in range(4)))
 
     asyncio.run(serve())
     return 0, 2 * N

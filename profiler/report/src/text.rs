@@ -51,7 +51,9 @@ impl Report<'_> {
         }
         if small > 0 {
             let count = text::plural(small, "finding");
-            sections.push(format!("{count} under 1% of a step: `dltop report --all` shows them"));
+            let has_one = self.review.summary.processes.iter().all(|it| it.activities.len() < 2);
+            let whole = if has_one { "a step" } else { "the time in steps" };
+            sections.push(format!("{count} under 1% of {whole}: `dltop report --all` shows them"));
         }
         log::inert(&sections.join("\n\n"))
     }

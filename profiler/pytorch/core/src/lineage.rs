@@ -3,6 +3,8 @@
 //! A computation is its op, its arguments and its inputs' numbers, and it gets the number of the
 //! first op that did it. Addresses and version counters play no part.
 
+use std::mem;
+
 use dltop_trace::{EscapeKind, GenerationalMap, Identity, OpFlags, OpId, Phase, ValueId};
 
 use crate::confirm::{Confirmer, DEVICE_READ_BYTES};
@@ -134,7 +136,12 @@ impl<W: WeakHandle> Lineage<W> {
                 argument.is_newly_shared = true;
             }
             if tensor.requires_grad && records_gradients {
+                let was_weight = tracked.is_weight;
                 argument.graph_place = Some(tracked.graph_place(sink, ids, tensor.address));
+                if tracked.is_weight && !was_weight {
+                    op.reads_a_new_weight |=
+                        mem::take(&mut tracked.contents.origin.is_from_gradient);
+                }
             }
             argument.number = None;
             argument.is_weight = tracked.is_weight;

@@ -199,6 +199,8 @@ pub struct TopLevelOp {
     pub(crate) arithmetic: Option<Arithmetic>,
     /// That of its results.
     pub(crate) origin: Origin,
+    /// Whether it is the first to take for a weight what has been computed from a gradient.
+    pub(crate) reads_a_new_weight: bool,
     pub(crate) frame_flags: FrameFlags,
     pub(crate) window: u64,
     /// `None` if no other call can equal this one.
@@ -256,6 +258,7 @@ impl TopLevelOp {
             result_digest: None,
             arithmetic: schema.arithmetic,
             origin: Origin::default(),
+            reads_a_new_weight: false,
             frame_flags: FrameFlags::empty(),
             window: 0,
             hasher,

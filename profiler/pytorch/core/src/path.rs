@@ -65,6 +65,8 @@ pub struct CallPath {
     pub modules: u64,
     /// The name of the innermost of those.
     pub scope: Option<Arc<str>>,
+    /// The address of the handler's frame, if a task of `asyncio` runs that.
+    pub task: Option<usize>,
     /// The loops outside the framework, outermost first.
     running: Vec<RunningLoop>,
     /// Whether the outermost frame that has changed has only moved forwards in its code.

@@ -116,6 +116,8 @@ bitflags::bitflags! {
         const IN_A_TASK = 1 << 8;
         /// Running code that has no source, outside every loop.
         const WITHOUT_SOURCE = 1 << 9;
+        /// Running the `setUp` or `tearDown` of a `unittest` case, which pytest counts as the test's.
+        const IN_A_FIXTURE = 1 << 10;
     }
 }
 
@@ -227,6 +229,7 @@ impl StackTable {
         flags |= match (&*file.path_in_torch, &*place.function) {
             ("/nn/modules/module.py", "_wrapped_call_impl") => FrameFlags::CALLING_A_MODULE,
             ("/utils/checkpoint.py", _) => FrameFlags::CHECKPOINTING,
+            ("", "_callSetUp" | "_callTearDown" | "_callCleanup") => FrameFlags::IN_A_FIXTURE,
             ("/autograd/__init__.py", _) => FrameFlags::STARTING_BACKWARD,
             ("/utils/data/dataloader.py", "__next__") => FrameFlags::FETCHING,
             _ => FrameFlags::empty(),

@@ -234,6 +234,8 @@ impl<W: WeakHandle> State<W> {
             }
         } else if news.wants_window {
             self.resume(sink, control, now.time);
+            self.steps.capture_new_pass(now);
+            self.steps.write_events(sink);
         } else if self.sampler.is_paused() && self.sampler.take_gauge(now.time) {
             self.measure_memory(sink, control, now.time);
         }
@@ -319,7 +321,8 @@ impl<W: WeakHandle> State<W> {
                 weight.contents.producer <= before
             })
         });
-        if is_update {
+        // However it was computed, the last step has updated that weight.
+        if is_update || op.reads_a_new_weight && phase == Phase::Forward {
             self.steps.note(Now { thread, time: op.start }, Evidence::UPDATES);
         }
         op.origin = match phase {

@@ -85,7 +85,6 @@ impl Tracked {
         }
         self.escape(sink, EscapeKind::BecameLeaf);
         self.is_weight = true;
-        self.contents.origin.is_from_gradient = false;
         let place = ids.next().as_value();
         self.set_graph_place(tensor, Some(place));
         place

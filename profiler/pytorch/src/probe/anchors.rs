@@ -41,6 +41,12 @@ impl Anchors {
     pub fn check_all(&self, probe: &Probe) {
         let all = lock(&self.0).clone();
         self.check(probe, all);
+        probe.write_between_windows(|state, sink| {
+            let now = Now { thread: ThreadId::default(), time: probe.recorder.now() };
+            if state.steps.leave_idle_tasks(now.time) {
+                state.mark_steps(sink, probe, false, now);
+            }
+        });
     }
 
     fn check(&self, probe: &Probe, anchors: Vec<(ThreadId, Anchor)>) {

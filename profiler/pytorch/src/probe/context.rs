@@ -2,7 +2,7 @@
 //!
 //! Each slow look at the thread or the process is taken here, between two turns of the probe's lock.
 
-use dltop_pytorch_core::{CallPath, Event, Now, Observation, Sink, StepBoundary};
+use dltop_pytorch_core::{CallPath, Event, FrameFlags, Now, Observation, Sink, StepBoundary};
 use dltop_record::thread_id;
 use dltop_trace::Timestamp;
 
@@ -51,6 +51,8 @@ impl Context {
             }
             probe.modules.name(frames, path);
         });
+        let in_a_task = path.handler().filter(|_| path.flags().contains(FrameFlags::IN_A_TASK));
+        path.task = in_a_task.and_then(|depth| self.frames.address(depth));
         if path.handler().is_some() {
             probe.anchors.check_before_a_request(probe, path.thread);
         }

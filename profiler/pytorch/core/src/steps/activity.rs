@@ -50,6 +50,10 @@ pub(super) struct Activity {
     pub hides_its_passes: bool,
     /// The steps that have been estimated and not yet counted.
     pub estimate: f64,
+    /// What its last two steps took after their last ops.
+    pub tails_ns: [u64; 2],
+    /// Whether the thread's next op or call followed at once when it last left its loop.
+    pub ends_promptly: bool,
     /// How many windows have been begun for it.
     pub windows: u8,
     pub first_call: Option<FirstCall>,
@@ -113,6 +117,8 @@ impl Activities {
                 captured_calls: 0,
                 hides_its_passes: false,
                 estimate: 0.0,
+                tails_ns: [0; 2],
+                ends_promptly: false,
                 windows: 0,
                 first_call: None,
                 twin: None,

@@ -78,7 +78,7 @@ impl Evidence {
     /// Whether it has a forward and a backward pass of its own.
     pub(super) fn differentiates(self) -> bool {
         self.contains(Self::BACKWARD)
-            && self.intersects(Self::COMPUTES | Self::RUNS_A_MODEL | Self::PRESUMED)
+            && self.intersects(Self::COMPUTES | Self::RUNS_A_MODEL | Self::PRESUMED | Self::UPDATES)
     }
 
     /// Whether a backward pass may yet follow its forward pass.
@@ -140,7 +140,8 @@ pub(crate) fn is_update(
     let reads_gradient = op.arguments.iter().any(is_gradient);
     // Torch itself writes weights outside an optimiser only to load or to initialise them.
     let is_own_code = path.nodes.last().is_some_and(|node| node.owner != Owner::Framework);
-    let is_assigned = |it: &Argument| it.tensor.requires_grad && !op.context.modes.grad;
+    let is_assigned =
+        |it: &Argument| is_old(it) || it.tensor.requires_grad && !op.context.modes.grad;
     if weights().any(|it| it.is_written() && (reads_gradient || is_own_code && is_assigned(it))) {
         return true;
     }
@@ -149,8 +150,8 @@ pub(crate) fn is_update(
             let mut tensors = op.inputs().filter(|(_, meta)| meta.elements() > 1);
             tensors.next().is_some_and(|(it, _)| is_old(it)) && tensors.any(|(it, _)| !is_old(it))
         }
-        Some(Arithmetic::Sum) => reads_gradient && weights().any(is_old),
+        Some(Arithmetic::Sum) => reads_gradient && weights().any(&is_old),
         // NumPy or SciPy is about to do it.
-        _ => op.kind == Kind::Export && weights().any(is_old),
+        _ => op.kind == Kind::Export && weights().any(&is_old),
     }
 }

@@ -28,6 +28,17 @@ impl Finder<'_> {
         }
         let has_moved = passes > 0 || kept < self.walk.entries.len() || kept < scopes.len();
         if has_moved {
+            // Where one loop is all that another does, its last pass lasts until it begins anew.
+            let begins_anew = passes > 0
+                && scopes.get(kept).is_some_and(|inner| {
+                    self.walk.entries.get(kept).is_some_and(|it| it.scope() == inner.scope)
+                        && inner.scope.fills(scopes[kept - 1].scope)
+                });
+            if begins_anew {
+                self.leave_all_but(kept + 1);
+                self.leave(kept, Ending::Next(1));
+                self.walk.entries.pop();
+            }
             self.leave_all_but(kept);
             if passes > 0 {
                 self.go_round(kept - 1, passes, self.walk.entries[kept - 1].change(path));
@@ -37,8 +48,8 @@ impl Finder<'_> {
                 self.shared.began_late && self.walk.is_new() && self.shared.ledger.finished == 0;
             let is_in_model = matches!(observation, Observation::Op(..)) && path.modules != 0;
             for &running in &scopes[kept..] {
-                let is_partial =
-                    is_late && (is_in_model || !matches!(running.scope, Scope::Handler(..)));
+                let is_partial = self.walk.is_resumed
+                    || is_late && (is_in_model || !matches!(running.scope, Scope::Handler(..)));
                 self.enter(running, path, is_partial);
             }
         }
@@ -91,7 +102,7 @@ impl Finder<'_> {
 
     pub(super) fn leave_all_but(&mut self, kept: usize) {
         while self.walk.entries.len() > kept {
-            self.leave(self.walk.entries.len() - 1);
+            self.leave(self.walk.entries.len() - 1, Ending::Left);
             self.walk.entries.pop();
             if let [test] = &mut self.walk.entries[..]
                 && test.scope() == Scope::Test
@@ -216,7 +227,6 @@ impl Finder<'_> {
         let is_new = |at: usize| {
             let entry = &self.walk.entries[at];
             entry.running.may_infer
-                && entry.passes == 0
                 && !entry.evidence.intersects(Evidence::MODEL)
                 && self.role(at) == Role::Undecided
         };
@@ -240,7 +250,7 @@ impl Finder<'_> {
         }
     }
 
-    fn leave(&mut self, at: usize) {
+    fn leave(&mut self, at: usize, ending: Ending) {
         // A loop over a loader that has only one batch is a validation loop all the same.
         let Entry { evidence, passes, is_partial, .. } = self.walk.entries[at];
         if evidence.contains(Evidence::FETCHES | Evidence::RUNS_A_MODEL)
@@ -254,7 +264,7 @@ impl Finder<'_> {
         }
         let Some(pass) = self.walk.pass.filter(|pass| pass.entry == at) else {
             match self.steps_of(at) {
-                Some(id) => self.end_step(at, id, Ending::Left),
+                Some(id) => self.end_step(at, id, ending),
                 None => self.end_without_a_step(at),
             }
             return self.settle_doubts(at);
@@ -278,7 +288,7 @@ impl Finder<'_> {
             Some(id) if self.goes_on_after(at, id) => {
                 self.walk.pass = self.walk.pass.map(|pass| Pass { entry: at - 1, ..pass });
             }
-            Some(id) => self.end_step(at, id, Ending::Left),
+            Some(id) => self.end_step(at, id, ending),
             None => self.end_without_a_step(at),
         }
         self.settle_doubts(at);

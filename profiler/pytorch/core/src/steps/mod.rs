@@ -8,6 +8,7 @@
 //! | [`follow`] | Acts on both |
 //! | [`roles`] | Decides what a scope's passes are |
 //! | [`pass`], [`doubts`] | Open and close passes, and join those that prove to be parts of one |
+//! | [`tasks`] | Tells apart the coroutines that take turns on one thread |
 //! | [`ledger`] | Writes the steps of all threads as one sequence |
 //!
 //! The finder also runs between the windows of a sampled recording, on calls and [`samples`].
@@ -21,6 +22,7 @@ mod pass;
 mod roles;
 mod samples;
 mod scope;
+mod tasks;
 mod walk;
 
 use std::mem;
@@ -39,6 +41,7 @@ use crate::stack::FrameFlags;
 use activity::{Activities, Role};
 use ledger::Ledger;
 use scope::{Scope, Scopes, Setting};
+use tasks::{Tasks, Turn};
 use walk::Walk;
 
 /// Past this many threads, those that are in no scope are forgotten.
@@ -137,6 +140,7 @@ pub struct Steps {
     /// The position of the thread that was looked up last.
     latest: usize,
     test: Option<RunningTest>,
+    tasks: Tasks,
     /// Autograd's thread for a device, and the thread that began the last backward pass.
     autograd_thread: Option<ThreadId>,
     backward_thread: ThreadId,
@@ -194,11 +198,14 @@ impl Steps {
             self.shared.has_backward = true;
         }
         let test_setting = self.test.as_mut().map(|test| {
-            let runs_it =
-                test.phase != TestPhase::Fixture && *test.thread.get_or_insert(thread) == thread;
+            let runs_it = test.phase != TestPhase::Fixture
+                && !path.flags().contains(FrameFlags::IN_A_FIXTURE)
+                && *test.thread.get_or_insert(thread) == thread;
             if runs_it { Setting::Test } else { Setting::BesideATest }
         });
-        let mut finder = self.finder(Now { thread, time });
+        let turn = self.follow_task(path, observation, time);
+        let mut finder = self.finder(Now { thread: self.tasks.alias(thread), time });
+        finder.walk.is_resumed = turn == Turn::Resumed;
         let has_unseen_loop = finder.walk.has_unseen_loop;
         let mut scopes = match &finder.shared.named {
             Some(named) => named.scopes(path),
@@ -227,7 +234,7 @@ impl Steps {
         if !is_enabled || named.is_some() || self.test.is_some() || path.nodes.is_empty() {
             return None;
         }
-        let mut finder = self.finder(Now { thread: path.thread, time });
+        let mut finder = self.finder(Now { thread: self.tasks.alias(path.thread), time });
         finder.end_update(path);
         finder.boundary(path, false)
     }
@@ -313,6 +320,11 @@ impl Steps {
         self.shared.ledger.end_window();
     }
 
+    /// The window that begins now is for the pass that a thread has just opened.
+    pub(crate) fn capture_new_pass(&mut self, now: Now) {
+        self.finder(Now { thread: self.tasks.alias(now.thread), ..now }).capture_new_pass();
+    }
+
     pub(crate) fn has_open_pass(&self) -> bool {
         self.walks.iter().any(|walk| walk.pass.is_some())
     }
@@ -351,7 +363,7 @@ impl Steps {
     #[inline]
     pub(crate) fn note(&mut self, now: Now, evidence: Evidence) {
         if self.shared.is_enabled && !evidence.is_empty() {
-            self.finder(now).note(evidence);
+            self.finder(Now { thread: self.tasks.alias(now.thread), ..now }).note(evidence);
         }
     }
 
@@ -398,7 +410,8 @@ impl Steps {
     #[inline]
     fn waiting_for(&mut self, thread: ThreadId) -> Option<&mut Walk> {
         let is_autograd = self.autograd_thread == Some(thread);
-        let at = self.find(if is_autograd { self.backward_thread } else { thread })?;
+        let thread = if is_autograd { self.backward_thread } else { thread };
+        let at = self.find(self.tasks.alias(thread))?;
         Some(&mut self.walks[at])
     }
 
@@ -474,7 +487,9 @@ impl Finder<'_> {
         };
         let outermost =
             entries.first().filter(|it| !matches!(it.scope(), Scope::Test | Scope::Unseen));
-        let anchor = outermost.filter(|_| !may_suspend()).map(|entry| entry.running.depth);
+        let anchor = outermost
+            .filter(|_| !may_suspend() && self.walk.thread == path.thread)
+            .map(|entry| entry.running.depth);
         let has_news = has_begun
             | (mem::replace(&mut self.walk.anchor, anchor) != anchor)
             | !self.shared.ledger.events.is_empty()

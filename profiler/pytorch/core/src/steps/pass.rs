@@ -3,10 +3,11 @@
 use dltop_trace::{ActivityId, OpId, StepRevision, Timestamp};
 
 use super::Finder;
-use super::activity::{FirstCall, Role};
+use super::activity::{Activity, FirstCall, Role};
 use super::evidence::Evidence;
 use super::ledger::{Finished, Rank, Recorded};
 use super::scope::Scope;
+use super::walk::Walk;
 
 /// What a thread is doing that may prove to be a step.
 #[derive(Clone, Copy)]
@@ -28,6 +29,8 @@ pub(super) struct Pass {
     pub period: u64,
     /// Whether the recording began within it.
     pub is_partial: bool,
+    /// Whether it has been joined from many, so that its ends hardly count in its time.
+    pub is_joined: bool,
 }
 
 /// How a pass ends.
@@ -39,6 +42,52 @@ pub(super) enum Ending {
     Interrupted,
     /// The thread has left it, at some time since it was last seen.
     Left,
+}
+
+/// When a step ended.
+struct Timing {
+    end: Timestamp,
+    /// The probe's own time that came after that.
+    late_ns: u64,
+    is_timed: bool,
+}
+
+impl Timing {
+    fn in_a_window(
+        walk: &Walk,
+        pass: &Pass,
+        activity: &mut Activity,
+        ending: Ending,
+        now: Timestamp,
+    ) -> Self {
+        let (last_op, late_ns) = (walk.last_activity, walk.late_overhead_ns);
+        let tail_ns = now.ns_since(last_op).saturating_sub(late_ns);
+        match (activity.scope, ending) {
+            (_, Ending::Interrupted) => Self { end: now, late_ns: 0, is_timed: true },
+            // A request ends with its last op, and not when the next one comes.
+            (Scope::Handler(..), _) => Self { end: last_op, late_ns, is_timed: true },
+            (_, Ending::Next(_)) => {
+                activity.tails_ns = [activity.tails_ns[1], tail_ns];
+                Self { end: now, late_ns: 0, is_timed: true }
+            }
+            // Nothing shows where a loop's last pass ends. It gets no more than those before it took.
+            (_, Ending::Left) => {
+                let own_ns = activity.tails_ns.into_iter().fold(tail_ns, u64::min);
+                let end = Timestamp(last_op.0 + own_ns);
+                activity.ends_promptly = tail_ns - own_ns <= end.ns_since(pass.start) / 10;
+                Self { end, late_ns, is_timed: true }
+            }
+        }
+    }
+
+    fn between_windows(activity: &Activity, ending: Ending, now: Timestamp) -> Self {
+        let is_timed = match (activity.scope, ending) {
+            (Scope::Handler(..), _) | (_, Ending::Interrupted) => false,
+            (_, Ending::Next(_)) => true,
+            (_, Ending::Left) => activity.ends_promptly,
+        };
+        Self { end: now, late_ns: 0, is_timed }
+    }
 }
 
 impl Finder<'_> {
@@ -63,6 +112,7 @@ impl Finder<'_> {
                 self.shared.period
             },
             is_partial: self.walk.entries[entry].is_partial,
+            is_joined: false,
         });
         self.walk.last_activity = self.time;
         self.walk.late_overhead_ns = 0;
@@ -92,6 +142,17 @@ impl Finder<'_> {
             }
         }
         outermost
+    }
+
+    /// A window has begun for what the thread has just begun, so that pass is captured after all.
+    pub(super) fn capture_new_pass(&mut self) {
+        let Some(pass) = self.walk.pass.as_mut().filter(|pass| pass.start == self.time) else {
+            return;
+        };
+        pass.period = self.shared.period;
+        pass.evidence -= Evidence::PRESUMED;
+        self.walk.period = self.shared.period;
+        self.claim();
     }
 
     /// Offers the open pass to the trace, if all its ops are captured.
@@ -141,16 +202,12 @@ impl Finder<'_> {
         activity.evidence |= own | (pass.evidence - Evidence::UPDATES - Evidence::FETCHES);
         activity.trains |= pass.evidence.contains(Evidence::UPDATES);
 
-        // A request ends with its last op, and not when the next one comes.
-        let has_ended_earlier = matches!(ending, Ending::Left)
-            || matches!((activity.scope, ending), (Scope::Handler(..), Ending::Next(_)));
-        let (end, late_ns) = match has_ended_earlier && shared.is_capturing {
-            true => (self.walk.last_activity, self.walk.late_overhead_ns),
-            false => (self.time, 0),
+        let Timing { end, late_ns, is_timed } = match shared.is_capturing {
+            true => Timing::in_a_window(self.walk, &pass, activity, ending, self.time),
+            false => Timing::between_windows(activity, ending, self.time),
         };
-        // Between windows a pass is first seen some way in, so only two such sightings time it.
-        let is_timed = pass.period == shared.period
-            && (shared.is_capturing || !has_ended_earlier && matches!(ending, Ending::Next(_)));
+        // Between windows a pass is first seen some way in, so one across a window's edge has a wrong time.
+        let is_timed = is_timed && (pass.period == shared.period || pass.is_joined);
         let steps = match ending {
             Ending::Next(passes) if !shared.is_capturing && !activity.is_marked() => passes,
             _ => 1,

@@ -88,7 +88,9 @@ impl Finder<'_> {
         let may_accumulate = entry.running.may_infer && !self.is_amid_a_step(at);
         match self.step_loop_around(at) {
             None => updates || may_accumulate,
-            Some((outer, _)) if self.walk.entries[outer].scope() == Scope::Unseen => updates,
+            Some((outer, _)) if self.walk.entries[outer].scope() == Scope::Unseen => {
+                updates || may_accumulate
+            }
             // That loop has yet to show that it goes round at all.
             Some((outer, id)) if self.shared.activities[id].differentiates() => {
                 let is_new = self.shared.activities[id].entries == 1;

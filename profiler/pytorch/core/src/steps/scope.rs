@@ -20,6 +20,17 @@ pub(super) enum Scope {
     Unseen,
 }
 
+impl Scope {
+    /// Whether it is a loop that makes up the whole body of the loop `outer`.
+    pub fn fills(self, outer: Self) -> bool {
+        let (Self::Loop(inner), Self::Loop(outer)) = (self, outer) else { return false };
+        let (own, around) = (inner.source_loop, outer.source_loop);
+        inner.depth == outer.depth
+            && own.line == around.line + 1
+            && own.last_line == around.last_line
+    }
+}
+
 /// A scope on a thread's stack.
 #[derive(Clone, Copy)]
 pub(super) struct Running {

@@ -145,6 +145,8 @@ pub(super) struct Walk {
     pub doubts: Vec<Doubt>,
     /// Whether an optimiser has stepped in no loop that can be seen.
     pub has_unseen_loop: bool,
+    /// Whether it is a task that goes on with a request which has been counted.
+    pub is_resumed: bool,
     /// The loop just inside the open pass at its last call.
     pub loop_of_last_call: Option<Scope>,
     /// The frames at the last observation.

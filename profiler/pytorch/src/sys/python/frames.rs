@@ -75,6 +75,11 @@ pub struct Anchor {
 }
 
 impl FrameBuffer {
+    /// A number that tells one of those frames from all others that are alive.
+    pub fn address(&self, depth: usize) -> Option<usize> {
+        self.addresses.get(depth).copied()
+    }
+
     /// One of the calling thread's frames, as they were last read.
     pub fn anchor(&self, depth: usize) -> Option<Anchor> {
         let (frame, code) = (*self.addresses.get(depth)?, self.positions[depth].code);
