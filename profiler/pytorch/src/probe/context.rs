@@ -21,6 +21,9 @@ pub struct Context {
     frames: FrameBuffer,
     /// The probe's own time on this thread.
     pub overhead_ns: u64,
+    /// Between windows, when the loops' iterators were last read, and how long they can go unread.
+    last_reading: Timestamp,
+    reading_interval_ns: u64,
     /// Counts the top-level ops.
     pub ops_started: u64,
     /// What was found without the lock, to be written at its next turn.
@@ -42,10 +45,16 @@ impl Context {
 
     /// Brings `path` up to date: its frames, its loops' passes and its module.
     pub fn locate(&mut self, probe: &Probe) {
+        self.follow(probe, true);
+    }
+
+    fn follow(&mut self, probe: &Probe, reads_iterators: bool) {
         let Self { path, pending, .. } = self;
         probe.host.python.with_frames(&mut self.frames, |frames| {
             probe.stacks.trace(frames, path, pending);
-            let entry = path.follow_loops(|depth, held| probe.stacks.progress(frames, depth, held));
+            let entry = path.follow_loops(|depth, held| {
+                reads_iterators.then(|| probe.stacks.progress(frames, depth, held))?
+            });
             if let Some(entry) = entry.filter(|_| probe.is_capturing()) {
                 pending.push(entry);
             }
@@ -115,7 +124,13 @@ impl Context {
     /// was, if somebody watches.
     pub fn observe(&mut self, probe: &Probe, observation: Observation<'_>) -> Option<Timestamp> {
         let (time, was_capturing) = (probe.recorder.now(), probe.is_capturing());
-        self.locate(probe);
+        let is_due = time.ns_since(self.last_reading) >= self.reading_interval_ns;
+        let reads_iterators = is_due || was_capturing || observation == Observation::Sample;
+        self.follow(probe, reads_iterators);
+        if reads_iterators {
+            self.last_reading = time;
+        }
+        let mut interval_ns = 0;
         let boundary = self.write_between_windows(probe, |state, sink, path| {
             let mut boundary = state.steps.observe(path, observation, time);
             if !was_capturing {
@@ -123,10 +138,12 @@ impl Context {
                 if observation == Observation::OptimizerStep {
                     boundary = state.steps.optimizer_ended(path, time).or(boundary);
                 }
+                interval_ns = state.steps.reading_interval_ns(path.thread);
                 state.tick(sink, probe, time);
             }
             boundary
         })?;
+        self.reading_interval_ns = interval_ns;
         if let Some(boundary) = boundary {
             self.mark_steps(probe, boundary, time);
         }

@@ -45,6 +45,10 @@ pub(super) struct Activity {
     pub captured_ops: u64,
     /// Their calls of outermost modules.
     pub captured_calls: u64,
+    /// Whether its calls alone do not show where its passes begin, so that its iterator must.
+    pub needs_iterator: bool,
+    /// What its last captured step took.
+    pub step_ns: u64,
     /// Whether only ops show where its passes begin: its calls all lie in an inner loop, and neither
     /// loop's iterator can be read.
     pub hides_its_passes: bool,
@@ -115,6 +119,8 @@ impl Activities {
                 entries: 1,
                 captured_ops: 0,
                 captured_calls: 0,
+                needs_iterator: false,
+                step_ns: 0,
                 hides_its_passes: false,
                 estimate: 0.0,
                 tails_ns: [0; 2],

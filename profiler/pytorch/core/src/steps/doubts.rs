@@ -14,8 +14,9 @@ use super::scope::Scope;
 
 /// A reader follows the run once more for each index that is in doubt.
 const MAX_ANNOUNCED: usize = 4;
-/// A loop that trains for longer than this is no part of a step, as a GAN's loop for its critic is.
-const MAX_INNER_TRAINING_STEPS: u64 = 128;
+/// A loop that trains, or has gradients off, for more steps than this is no part of a training step,
+/// as a GAN's loop for its critic or a teacher's is.
+pub(super) const MAX_INNER_STEPS: u64 = 128;
 
 #[derive(Clone, Copy)]
 pub(super) struct Doubt {
@@ -93,7 +94,7 @@ impl Finder<'_> {
     /// Takes the loops around a long training loop for epochs.
     pub(super) fn settle_long_training(&mut self, entry: usize, id: ActivityId) {
         let activity = &self.shared.activities[id];
-        let is_long = activity.trains && activity.steps > MAX_INNER_TRAINING_STEPS;
+        let is_long = activity.trains && activity.steps > MAX_INNER_STEPS;
         if is_long && self.walk.doubts.iter().any(|doubt| doubt.activity == Some(id)) {
             self.walk.doubts.clear();
             // The loop around one of small batches may have its steps too.
@@ -104,8 +105,18 @@ impl Finder<'_> {
 
     /// Joins the steps that a backward pass of an entry has read, or that ran one themselves.
     pub(super) fn join_inputs(&mut self, entry: usize) {
-        let is_input = |it: &Activity| it.is_read || it.differentiates();
         let first_within = self.first_doubt_within(entry);
+        // No op shows what has read a result from before a gap. With gradients on, and before any
+        // backward pass, it is most likely that one.
+        let is_unseen =
+            self.walk.doubts.get(first_within).is_some_and(|doubt| {
+                doubt.activity.is_some() && !self.shared.captures(&doubt.pass)
+            });
+        let is_input = |it: &Activity| match it.evidence.contains(Evidence::RECORDS_GRADIENTS) {
+            _ if it.differentiates() => true,
+            true => it.is_read || is_unseen,
+            false => it.is_read && it.steps <= MAX_INNER_STEPS,
+        };
         let Some((mut first, _)) = self.doubted(first_within).find(|(_, it)| is_input(it)) else {
             return;
         };

@@ -344,6 +344,8 @@ impl Steps {
         let goes_on =
             next.is_some_and(|it| it == id || self.shared.activities[it].twin == Some(id));
         match activity.scope {
+            // Only its ops can show whether a backward pass depends on it.
+            _ if self.is_in_doubt(id) && activity.steps <= doubts::MAX_INNER_STEPS => false,
             Scope::Handler(..) => activity.captured_steps >= FIRST_CAPTURED_REQUESTS,
             _ => goes_on && activity.captured_steps >= FIRST_CAPTURED_STEPS,
         }

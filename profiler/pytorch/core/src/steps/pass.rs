@@ -219,6 +219,7 @@ impl Finder<'_> {
             Recorded::Counted => {}
             Recorded::Captured => {
                 activity.captured_steps += 1;
+                activity.step_ns = end.ns_since(pass.start).saturating_sub(overhead_ns);
                 // The first may have been joined from others, or hold what came before its loop.
                 if activity.steps > 0 {
                     activity.captured_ops += pass.ops;

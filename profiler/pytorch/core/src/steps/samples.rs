@@ -5,7 +5,7 @@
 
 use std::mem;
 
-use dltop_trace::ActivityId;
+use dltop_trace::{ActivityId, ThreadId};
 
 use super::activity::Role;
 use super::evidence::{Evidence, Observation};
@@ -20,10 +20,27 @@ use crate::stack::FrameFlags;
 /// An iterator misses the passes after a loop's last sample, so it must see this many each time.
 const MIN_SAMPLES_PER_ENTRY: u64 = 32;
 
+/// A pass that only an iterator shows is seen this late at most, or an eighth of a step.
+const MAX_READING_INTERVAL_NS: u64 = 1_000_000;
+
 const ESTIMATED: &str = "Only ops show where the steps of some loop begin, so those between sampled \
                          windows are estimated from the amount of work.";
 
 impl Steps {
+    /// Between windows, how long a thread's calls can do without a reading of its loops' iterators,
+    /// which takes several system calls for each loop.
+    pub fn reading_interval_ns(&self, thread: ThreadId) -> u64 {
+        let Some(walk) = self.walk(self.tasks.alias(thread)) else { return 0 };
+        let activity =
+            walk.pass.and_then(|pass| pass.activity).map(|id| &self.shared.activities[id]);
+        match activity.filter(|_| !walk.has_false_jumps) {
+            Some(it) if !it.is_marked() || !walk.doubts.is_empty() && !it.trains => 0,
+            Some(it) if it.needs_iterator => MAX_READING_INTERVAL_NS.min(it.step_ns / 8),
+            Some(_) => u64::MAX,
+            None => 0,
+        }
+    }
+
     /// Whether a sampled op tells anything that no call or range will. Only its frames are needed.
     pub fn wants_sample(&self, path: &CallPath) -> bool {
         let hidden =
@@ -93,11 +110,14 @@ impl Finder<'_> {
         if is_first && self.shared.is_capturing {
             let own = self.walk.entries[pass.entry].running;
             let is_unread = |running: Running| !matches!(running.progress, Progress::At(_));
-            activity.hides_its_passes |= !activity.differentiates()
+            let is_amid_calls = inner.is_some_and(|inner| Some(inner.scope) == before)
                 && activity.scope == own.scope
-                && !pass.evidence.contains(Evidence::FETCHES)
+                && !pass.evidence.contains(Evidence::FETCHES);
+            activity.needs_iterator |= is_amid_calls;
+            activity.hides_its_passes |= is_amid_calls
+                && !activity.differentiates()
                 && is_unread(own)
-                && inner.is_some_and(|inner| is_unread(inner) && Some(inner.scope) == before);
+                && inner.is_some_and(is_unread);
         } else if activity.hides_its_passes && !self.shared.is_capturing {
             let steps = activity.steps_with(1, activity.captured_calls);
             self.estimate(id, steps);

@@ -147,6 +147,8 @@ pub(super) struct Walk {
     pub has_unseen_loop: bool,
     /// Whether it is a task that goes on with a request which has been counted.
     pub is_resumed: bool,
+    /// Whether only iterators have shown that what looked like another pass was none.
+    pub has_false_jumps: bool,
     /// The loop just inside the open pass at its last call.
     pub loop_of_last_call: Option<Scope>,
     /// The frames at the last observation.
@@ -175,7 +177,7 @@ impl Walk {
     /// Compares the entries with the `scopes` that are running now.
     #[inline]
     pub fn movement(
-        &self,
+        &mut self,
         scopes: &[Running],
         path: &CallPath,
         observation: Observation<'_>,
@@ -209,7 +211,10 @@ impl Walk {
         }
         let has_recurred = || kept == scopes.len() && self.recurs(kept, path, observation);
         let went_round = self.jumped_in(kept, path).or_else(|| has_recurred().then(|| kept - 1));
-        went_round.and_then(at_or_around).unwrap_or(Movement { kept, passes: 0 })
+        let movement = went_round.and_then(at_or_around);
+        let is_call = !matches!(observation, Observation::Op(..));
+        self.has_false_jumps |= is_call && went_round.is_some() && movement.is_none();
+        movement.unwrap_or(Movement { kept, passes: 0 })
     }
 
     /// Notes the observation, once the entries are those of `scopes`. `is_whole` says whether every
@@ -222,8 +227,12 @@ impl Walk {
         observation: Observation<'_>,
         is_whole: bool,
     ) {
-        for (entry, running) in self.entries.iter_mut().zip(scopes) {
-            entry.running = *running;
+        let in_open_pass = self.pass.map(|pass| pass.entry);
+        for (at, (entry, running)) in self.entries.iter_mut().zip(scopes).enumerate() {
+            // Between windows, the step loop's last reading stands until its pass ends.
+            let is_unread = running.progress == Progress::Unknown && in_open_pass == Some(at);
+            let progress = if is_unread { entry.running.progress } else { running.progress };
+            entry.running = Running { progress, ..*running };
         }
         let pairs = self.previous.iter().zip(&path.nodes);
         let kept = pairs.take_while(|(old, new)| ptr::eq(**old, **new)).count();

@@ -63,6 +63,10 @@ struct Thread {
     passes: Vec<(i64, bool)>,
     /// The script as a handler sees it, with none of the loops around the handler.
     handler: Option<&'static SourceFile>,
+    /// Between windows, when its iterators were last read, and whether they are now.
+    last_reading_ns: u64,
+    reading_interval_ns: u64,
+    skips_reading: bool,
 }
 
 pub struct Machine {
@@ -243,7 +247,7 @@ impl Machine {
     }
 
     fn move_to(&mut self, line_in_module: Option<u32>) {
-        let Thread { path, passes, handler } = &mut self.thread;
+        let Thread { path, passes, handler, skips_reading, .. } = &mut self.thread;
         let mut frames = match *handler {
             Some(file) => vec![(self.server, "serve", 2), (file, "handle", self.line)],
             None => vec![(self.script, "<module>", self.line)],
@@ -254,7 +258,7 @@ impl Machine {
         support::move_to(&mut self.table, path, &frames);
         path.modules = is_in_module.into();
         path.follow_loops(|_, beneath| {
-            Some(passes[beneath.iterators]).filter(|it| it.1).map(|it| it.0)
+            Some(passes[beneath.iterators]).filter(|it| it.1 && !*skips_reading).map(|it| it.0)
         });
     }
 
@@ -264,9 +268,18 @@ impl Machine {
     }
 
     fn observe(&mut self, observation: Observation<'_>, line_in_module: Option<u32>) {
+        let (is_paused, thread) = (!self.switch.is_capturing.get(), &mut self.thread);
+        thread.skips_reading = is_paused
+            && observation != Observation::Sample
+            && self.time_ns - thread.last_reading_ns < thread.reading_interval_ns;
         self.move_to(line_in_module);
+        if !mem::take(&mut self.thread.skips_reading) {
+            self.thread.last_reading_ns = self.time_ns;
+        }
         let now = self.now();
         let boundary = self.state.steps.observe(&self.thread.path, observation, now.time);
+        let interval_ns = self.state.steps.reading_interval_ns(now.thread);
+        self.thread.reading_interval_ns = if is_paused { interval_ns } else { 0 };
         self.state.tick(&mut self.recorded, &self.switch, now.time);
         if boundary.is_some() {
             self.mark_steps();

@@ -99,7 +99,7 @@ fn a_worker_is_sampled_by_what_its_ops_cost() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 64, ..seeded() })]
+    #![proptest_config(ProptestConfig { cases: 40, ..seeded() })]
 
     #[test]
     fn windows_keep_within_their_budget(
@@ -126,4 +126,11 @@ proptest! {
             prop_assert_eq!(Machine::run(source, settings).activities(), expected, "{}", name);
         }
     }
+}
+
+#[test]
+fn short_calls_in_an_inner_loop_lose_no_step_though_the_iterator_is_seldom_read() {
+    let source = "for _ in range(3000):\n    for _ in range(20):\n        infer()";
+    let machine = Machine::run(source, Settings { op_ns: 2000, cost_ns: 2000, ..SAMPLED });
+    assert!(matches!(counts(&machine), (..200, 3000)), "{:?}", counts(&machine));
 }

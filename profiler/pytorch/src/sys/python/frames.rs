@@ -61,6 +61,7 @@ pub struct FrameBuffer {
     addresses: Vec<usize>,
     /// The thread's `PyThreadState`.
     thread_state: usize,
+    os_thread: OnceLock<i32>,
 }
 
 /// A frame that another thread can look for.
@@ -84,7 +85,13 @@ impl FrameBuffer {
     pub fn anchor(&self, depth: usize) -> Option<Anchor> {
         let (frame, code) = (*self.addresses.get(depth)?, self.positions[depth].code);
         let (thread_state, root) = (self.thread_state, self.addresses[0]);
-        Some(Anchor { os_thread: os::thread_number(), thread_state, root, frame, code })
+        Some(Anchor {
+            os_thread: *self.os_thread.get_or_init(os::thread_number),
+            thread_state,
+            root,
+            frame,
+            code,
+        })
     }
 }
 
@@ -234,7 +241,7 @@ impl Python {
     }
 
     fn walk(&self, memory: &impl Memory, buffer: &mut FrameBuffer) {
-        let FrameBuffer { positions, addresses, thread_state } = buffer;
+        let FrameBuffer { positions, addresses, thread_state, .. } = buffer;
         positions.clear();
         addresses.clear();
         // SAFETY: it reads a thread-local, and is documented to work without the GIL.
