@@ -74,6 +74,7 @@ impl Finder<'_> {
             if !holds_doubts || !may_infer || change == Change::Function {
                 return self.set_role(at, Role::Around);
             }
+            self.walk.loop_of_last_call = self.doubted(first).last().map(|(_, it)| it.scope);
             self.join_steps(first, |_| Role::Part);
             self.give_steps(at);
         } else if may_infer && self.may_infer(at, change) {
