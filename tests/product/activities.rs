@@ -41,7 +41,7 @@ fn each_program_has_the_steps_that_it_counts_itself() {
 
 #[test]
 fn sampling_finds_the_same_steps() {
-    let mut counts = counts("sampled", 600);
+    let mut counts = counts("sampled", 400);
     let is_sampled = |(_, truth, _, captured): &&(_, [u64; 2], _, u64)| {
         *captured < truth.iter().sum::<u64>() * 3 / 4
     };

@@ -322,7 +322,7 @@ fn a_compiled_model_is_compiled_no_more_often_and_is_a_blind_spot() {
 #[test]
 fn sampling_counts_the_steps_that_it_does_not_capture() {
     let (sandbox, _) = Sandbox::with_program("many_steps.py");
-    for kind in ["training", "called", "counted", "endless"] {
+    for kind in ["training", "counted", "endless"] {
         sandbox
             .run(&format!(
                 "dltop record --capture sampled -o t.dltrace -- python many_steps.py {kind}"

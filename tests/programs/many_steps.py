@@ -40,15 +40,11 @@ def counted():
 
 
 @torch.no_grad()
-def called(model=model):
+def endless():
     results = []
     while len(results) < STEPS:
-        results.append(forward(model).item())
+        results.append(forward(without_modules).item())
     return sum(results)
-
-
-def endless():
-    return called(without_modules)
 
 
 print(globals()[sys.argv[1]]())

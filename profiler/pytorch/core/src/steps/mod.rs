@@ -9,9 +9,10 @@
 //! | [`roles`] | Decides what a scope's passes are |
 //! | [`pass`], [`doubts`] | Open and close passes, and join those that prove to be parts of one |
 //! | [`tasks`] | Tells apart the coroutines that take turns on one thread |
+//! | [`test_phases`] | Starts afresh for each test |
 //! | [`ledger`] | Writes the steps of all threads as one sequence |
 //!
-//! The finder also runs between the windows of a sampled recording, on calls and [`samples`].
+//! The finder also runs between the [`windows`] of a sampled recording, on calls and [`samples`].
 
 mod activity;
 mod doubts;
@@ -23,10 +24,11 @@ mod roles;
 mod samples;
 mod scope;
 mod tasks;
+mod test_phases;
 mod walk;
+mod windows;
 
 use std::mem;
-use std::sync::Arc;
 
 use dltop_trace::{ActivityId, OpId, ThreadId, Timestamp};
 use foldhash::HashMap;
@@ -34,25 +36,20 @@ use foldhash::HashMap;
 pub(crate) use evidence::is_update;
 pub use evidence::{Evidence, Observation};
 pub use scope::NamedStep;
+pub use test_phases::TestPhase;
 
-use crate::event::{Event, Now, Sink};
+use crate::event::{Now, Sink};
 use crate::path::CallPath;
 use crate::stack::FrameFlags;
-use activity::{Activities, Role};
+use activity::Activities;
 use ledger::Ledger;
 use scope::{Scope, Scopes, Setting};
 use tasks::{Tasks, Turn};
+use test_phases::RunningTest;
 use walk::Walk;
 
 /// Past this many threads, those that are in no scope are forgotten.
 const MAX_THREADS: usize = 256;
-/// Each activity has this many steps captured in a row, if it has as many.
-const FIRST_CAPTURED_STEPS: u64 = 10;
-/// Only captured requests are timed, and their 99th percentile needs a hundred.
-const FIRST_CAPTURED_REQUESTS: u64 = 101;
-/// One with fewer captured steps than this gets a window at once, up to so many times.
-const MIN_CAPTURED_STEPS: u64 = 2;
-const MAX_EXTRA_WINDOWS: u8 = 3;
 
 /// The step finder has news. The thread that brought it gathers what
 /// [`State::mark_steps`](crate::State::mark_steps) needs, which is slow, and then calls that.
@@ -61,15 +58,6 @@ pub struct StepBoundary {
     /// The depth of a frame with whose return the thread leaves all its steps. No op need follow
     /// that, so the caller watches the frame, and then calls [`Steps::leave`].
     pub anchor: Option<usize>,
-}
-
-/// What a process that runs tests is doing.
-#[derive(Clone, PartialEq)]
-pub enum TestPhase {
-    /// Running the test of this name.
-    Test(Arc<str>),
-    /// Preparing for one, or clearing up.
-    Fixture,
 }
 
 /// What has happened that bears on more than steps.
@@ -103,33 +91,12 @@ struct Shared {
     news: News,
 }
 
-impl Shared {
-    fn ask_for_window(&mut self, id: ActivityId) {
-        let activity = &mut self.activities[id];
-        if !self.is_capturing
-            && activity.captured_steps < MIN_CAPTURED_STEPS
-            && activity.windows < MAX_EXTRA_WINDOWS
-            && !mem::replace(&mut self.news.wants_window, true)
-        {
-            activity.windows += 1;
-        }
-    }
-}
-
 /// One thread's state and the shared one, at one moment.
 struct Finder<'a> {
     walk: &'a mut Walk,
     others: [&'a [Walk]; 2],
     shared: &'a mut Shared,
     time: Timestamp,
-}
-
-struct RunningTest {
-    phase: TestPhase,
-    /// The first thread to run an op in it.
-    thread: Option<ThreadId>,
-    /// The roles outside tests. Each test finds its own loops.
-    outer_roles: HashMap<Scope, Role>,
 }
 
 /// The step finder. All threads share it.
@@ -197,12 +164,7 @@ impl Steps {
             self.backward_thread = thread;
             self.shared.has_backward = true;
         }
-        let test_setting = self.test.as_mut().map(|test| {
-            let runs_it = test.phase != TestPhase::Fixture
-                && !path.flags().contains(FrameFlags::IN_A_FIXTURE)
-                && *test.thread.get_or_insert(thread) == thread;
-            if runs_it { Setting::Test } else { Setting::BesideATest }
-        });
+        let test_setting = self.test.as_mut().map(|test| test.setting(path));
         let turn = self.follow_task(path, observation, time);
         let mut finder = self.finder(Now { thread: self.tasks.alias(thread), time });
         finder.walk.is_resumed = turn == Turn::Resumed;
@@ -262,37 +224,6 @@ impl Steps {
         }
     }
 
-    /// Notes that the process has gone on to another part of its tests, or has finished them.
-    /// Returns whether that is news.
-    pub fn begin_test_phase(&mut self, phase: Option<TestPhase>, time: Timestamp) -> bool {
-        if !self.shared.is_enabled || self.test.as_ref().map(|test| &test.phase) == phase.as_ref() {
-            return false;
-        }
-        self.leave_all(time);
-        let shared = &mut self.shared;
-        if let Some(test) = self.test.take() {
-            shared.activities.roles = test.outer_roles;
-            if test.phase != TestPhase::Fixture {
-                shared.ledger.events.push(Event::Test(None, time));
-            }
-        }
-        let Some(phase) = phase else { return true };
-        if let TestPhase::Test(name) = &phase {
-            if shared.named.is_none() {
-                shared.withdraw_bare_steps();
-            }
-            shared.ledger.events.push(Event::Test(Some(name.clone()), time));
-        }
-        let outer_roles = mem::take(&mut shared.activities.roles);
-        self.test = Some(RunningTest { phase, thread: None, outer_roles });
-        true
-    }
-
-    /// Whether a test is under way, and not only one of its fixtures.
-    pub fn is_in_a_test(&self) -> bool {
-        self.test.as_ref().is_some_and(|test| test.phase != TestPhase::Fixture)
-    }
-
     /// The step that the user has named, if none was found there.
     pub fn missed_named_step(&self) -> Option<&NamedStep> {
         self.shared.named.as_ref().filter(|_| self.shared.is_enabled && self.finished() == 0)
@@ -311,49 +242,6 @@ impl Steps {
     pub(crate) fn write_events(&mut self, sink: &mut impl Sink) -> News {
         self.shared.ledger.events.drain(..).for_each(|event| sink.push(event));
         mem::take(&mut self.shared.news)
-    }
-
-    /// A window begins or ends. The passes that are open go on, but are only counted.
-    pub(crate) fn set_capturing(&mut self, is_capturing: bool) {
-        self.shared.is_capturing = is_capturing;
-        self.shared.period += 1;
-        self.shared.ledger.end_window();
-    }
-
-    /// The window that begins now is for the pass that a thread has just opened.
-    pub(crate) fn capture_new_pass(&mut self, now: Now) {
-        self.finder(Now { thread: self.tasks.alias(now.thread), ..now }).capture_new_pass();
-    }
-
-    pub(crate) fn has_open_pass(&self) -> bool {
-        self.walks.iter().any(|walk| walk.pass.is_some())
-    }
-
-    /// Whether the latest step of `id` is likely to be joined with others.
-    pub(crate) fn is_in_doubt(&self, id: ActivityId) -> bool {
-        let mut doubts = self.walks.iter().flat_map(|walk| &walk.doubts);
-        !self.shared.activities[id].trains
-            && doubts.any(|doubt| doubt.activity.is_none_or(|it| it == id))
-    }
-
-    /// Whether a window may end after a step of `id` on `thread`: more such steps are coming, and
-    /// enough have been captured.
-    pub(crate) fn may_pause(&self, id: ActivityId, thread: ThreadId) -> bool {
-        let activity = &self.shared.activities[id];
-        let next = self.walk(thread).and_then(|walk| walk.pass?.activity);
-        let goes_on =
-            next.is_some_and(|it| it == id || self.shared.activities[it].twin == Some(id));
-        match activity.scope {
-            // Only its ops can show whether a backward pass depends on it.
-            _ if self.is_in_doubt(id) && activity.steps <= doubts::MAX_INNER_STEPS => false,
-            Scope::Handler(..) => activity.captured_steps >= FIRST_CAPTURED_REQUESTS,
-            _ => goes_on && activity.captured_steps >= FIRST_CAPTURED_STEPS,
-        }
-    }
-
-    /// Whether the steps of `id` can be counted exactly between windows.
-    pub(crate) fn is_marked(&self, id: ActivityId) -> bool {
-        self.shared.activities[id].is_marked()
     }
 
     /// Notes that `thread` runs backward ops on a device, for the thread that began the pass.
@@ -458,25 +346,6 @@ impl Finder<'_> {
         }
         if shared.lone_calls.get(&call.scope) == Some(&true) {
             scopes.insert(scopes.partition_point(|it| it.depth < call.depth), call);
-        }
-    }
-
-    /// Whether a thread, between windows, does what only its ops can make sense of.
-    fn is_unfamiliar(&self, observation: Observation<'_>) -> bool {
-        let entries = &self.walk.entries;
-        match observation {
-            Observation::Backward => {
-                let activity = self.walk.pass.map(|pass| pass.activity);
-                activity.is_some_and(|id| {
-                    id.is_none_or(|id| !self.shared.activities[id].differentiates())
-                })
-            }
-            Observation::ModuleCall { .. } => {
-                let first = self.walk.pass.map_or(entries.len(), |pass| pass.entry);
-                (first..entries.len())
-                    .any(|at| entries[at].running.may_infer && self.role(at) == Role::Undecided)
-            }
-            _ => false,
         }
     }
 

@@ -110,7 +110,11 @@ impl Finder<'_> {
     fn may_infer(&self, at: usize, change: Change) -> bool {
         let entries = &self.walk.entries;
         let around = self.step_loop_around(at).map(|(_, id)| &self.shared.activities[id]);
-        if entries[at].evidence.intersects(Evidence::RUNS_A_MODEL) {
+        // Evolution strategies step an optimiser with no backward pass.
+        let searches = entries[at].evidence.contains(Evidence::COMPUTES | Evidence::UPDATES);
+        if entries[at].evidence.contains(Evidence::RUNS_A_MODEL)
+            || searches && !self.shared.has_backward
+        {
             let is_free =
                 around.is_none_or(|it| it.differentiates() && self.role(at) != Role::Part);
             let is_enclosed = around.is_some() || !entries[0].is_loop() && at > 0;

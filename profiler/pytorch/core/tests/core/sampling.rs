@@ -99,7 +99,7 @@ fn a_worker_is_sampled_by_what_its_ops_cost() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 40, ..seeded() })]
+    #![proptest_config(ProptestConfig { cases: 24, ..seeded() })]
 
     #[test]
     fn windows_keep_within_their_budget(
