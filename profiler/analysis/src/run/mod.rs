@@ -30,7 +30,7 @@ const LATE_START: &str = "The start of the run is not in the trace: what happene
 pub struct Options {
     /// The first steps of each activity, which figures per step leave out. 1 by default.
     pub warm_up_steps: u64,
-    /// How much of [`ProcessSummary::profile`] to keep. None of it by default.
+    /// How much of the [profile](crate::ProcessSummary::profile) to keep. None of it by default.
     pub profile: Granularity,
 }
 
