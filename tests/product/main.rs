@@ -5,6 +5,7 @@ mod agreement;
 mod attaching;
 mod baselines;
 mod check;
+mod compiling;
 #[path = "../../tui/src/source/debugger.rs"]
 #[allow(dead_code, reason = "the screens use the rest")]
 mod debugger;

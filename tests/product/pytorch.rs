@@ -306,20 +306,6 @@ fn ranks_behind_a_shell_script_are_one_trace_with_one_finding_and_the_same_weigh
 }
 
 #[test]
-fn a_compiled_model_is_compiled_no_more_often_and_is_a_blind_spot() {
-    let (sandbox, _) = Sandbox::with_program("compiled.py");
-    let watched = sandbox.run("dltop record -o t.dltrace -- python compiled.py").exits(0);
-    assert_eq!(watched.prints("unique_graphs").out, sandbox.run("python compiled.py").exits(0).out);
-    let report = sandbox.report("t.dltrace");
-    assert!(
-        report["blind_spots"].to_string().contains("torch.compile"),
-        "{}",
-        report["blind_spots"]
-    );
-    assert_eq!((&report["steps"], findings(&report)), (&6.into(), [].into()));
-}
-
-#[test]
 fn sampling_counts_the_steps_that_it_does_not_capture() {
     let (sandbox, _) = Sandbox::with_program("many_steps.py");
     for kind in ["training", "counted", "endless"] {

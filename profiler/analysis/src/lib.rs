@@ -20,6 +20,7 @@
 //! ```
 
 mod activity;
+mod compiled;
 mod definitions;
 mod device;
 mod finding;
@@ -38,6 +39,7 @@ pub mod text;
 mod timeline;
 
 pub use activity::{Activity, ActivityKind};
+pub use compiled::{CompilationSummary, Compiled, Region, RegionFigures};
 pub use definitions::{Definitions, Tensor};
 pub use device::{DeviceSummary, DeviceTime, KernelTotal, WaitTotal};
 pub use finding::{Advice, Evidence, Finding, OpSpan, Origin, Period, Place, Read, Remedy, Site};

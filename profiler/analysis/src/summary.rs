@@ -8,8 +8,8 @@ use dltop_trace::{ActivityId, Capabilities, Role, SessionEnd, StreamId};
 use crate::profile::Profile;
 use crate::rules::MIN_COMPARABLE_STEPS;
 use crate::{
-    Activity, ActivityKind, DeviceSummary, Finding, KernelTotal, OpTotal, Rule, SlowestRank, Step,
-    StepFigures, StepLoop, WaitTotal,
+    Activity, ActivityKind, Compiled, DeviceSummary, Finding, KernelTotal, OpTotal, Rule,
+    SlowestRank, Step, StepFigures, StepLoop, WaitTotal,
 };
 
 /// The state of a run, over all its processes.
@@ -158,6 +158,8 @@ pub struct ProcessSummary {
     pub measured_peak_bytes: u64,
     /// What it had a GPU do, if its source of events can see that.
     pub device: Option<DeviceSummary>,
+    /// What it has compiled, over its whole run.
+    pub compiled: Arc<Compiled>,
     /// Its own findings, in no order.
     pub findings: Vec<Finding>,
     /// The rules whose findings it may lack though the waste is there, each with the reason as a clause.
@@ -264,6 +266,7 @@ impl ProcessSummary {
             peak_bytes: None,
             measured_peak_bytes: 0,
             device: None,
+            compiled: self.compiled.clone(),
             findings: Vec::new(),
             unchecked: self.unchecked.clone(),
             profile: Arc::default(),

@@ -91,6 +91,11 @@ pub(crate) fn times(mean: f64) -> String {
     if count(mean) == "1" { "once".to_owned() } else { counted(mean, "time") }
 }
 
+/// Some lines of a file, from `first` on: `model.py:12-15`.
+pub fn lines(first: &crate::Place, last_line: u32) -> String {
+    if last_line > first.line { format!("{first}-{last_line}") } else { first.to_string() }
+}
+
 /// A kernel's name without the parts of a C++ signature that only add noise.
 pub fn kernel(name: &str) -> String {
     let noise = ["void ", "at::native::", "(anonymous namespace)::"];

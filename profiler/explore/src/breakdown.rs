@@ -6,7 +6,7 @@ use dltop_trace::{Capabilities, Phase};
 use foldhash::HashMap;
 
 use crate::flame::phase_name;
-use crate::{Branch, File, Flame, Tree, lines, spans};
+use crate::{Branch, File, Flame, Tree, lines, regions, spans};
 
 /// The costs of some processes together, over their whole run.
 #[derive(Debug, Default)]
@@ -24,6 +24,8 @@ pub struct Breakdown {
     pub by_stack: Tree,
     /// What devices ran, and the waits for them.
     pub by_kernel: Tree,
+    /// Compiled regions over their passes, their compilations and their lines.
+    pub by_region: Tree,
     /// The flame graphs of `by_stack` and `by_module`.
     pub flames: [Flame; 2],
     /// The files that led to an op: the user's own first, and then the costliest.
@@ -42,6 +44,7 @@ impl Breakdown {
                 &mut profiles
             };
             kind.push(&*process.profile);
+            process.compiled.regions.iter().for_each(|it| regions::add(&mut all.by_region, it));
             if let Some(device) = &process.device {
                 all.add_device(device);
             }
@@ -68,9 +71,9 @@ impl Breakdown {
         all
     }
 
-    fn trees(&mut self) -> [&mut Tree; 6] {
-        let Self { by_op, by_shape, by_module, by_line, by_stack, by_kernel, .. } = self;
-        [by_op, by_shape, by_module, by_line, by_stack, by_kernel]
+    fn trees(&mut self) -> [&mut Tree; 7] {
+        let Self { by_op, by_shape, by_module, by_line, by_stack, by_kernel, by_region, .. } = self;
+        [by_op, by_shape, by_module, by_line, by_stack, by_kernel, by_region]
     }
 
     fn add_device(&mut self, device: &DeviceSummary) {

@@ -131,7 +131,7 @@ impl<'a> Lane<'a> {
         self.path.clear();
         self.nested.clear();
         let tint = match span.kind {
-            SpanKind::Range(RangeKind::Input) => Tint::Waiting,
+            SpanKind::Range(RangeKind::Input | RangeKind::Compiling) => Tint::Waiting,
             _ => Tint::Group,
         };
         if self.push(self.ranges.len(), bar(span, tint, None)) {

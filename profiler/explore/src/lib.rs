@@ -11,6 +11,7 @@ mod graph;
 mod lanes;
 mod lines;
 mod marks;
+mod regions;
 mod spans;
 mod step;
 mod store;

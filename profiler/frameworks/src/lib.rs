@@ -10,6 +10,7 @@
 //! assert_eq!(Framework::PyTorch.idioms().no_grad, "torch.no_grad()");
 //! ```
 
+pub mod dynamo;
 mod fused;
 mod idioms;
 pub mod layers;

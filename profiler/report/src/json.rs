@@ -49,6 +49,8 @@ impl Report<'_> {
             },
             "ops": summary.ops.iter().map(op).collect::<Value>(),
             "spans": summary.spans.iter().map(crate::spans::json).collect::<Value>(),
+            "compiled_regions": crate::compiled::regions_json(summary),
+            "compilations": crate::compiled::compilations_json(summary),
             "kernels": summary.kernels.iter().map(device::kernel_json).collect::<Value>(),
             "device_waits": summary.device_waits.iter().map(device::wait_json).collect::<Value>(),
             "slowest_rank": summary.slowest_rank.as_ref().map(device::slowest_rank_json),

@@ -1,6 +1,7 @@
 //! Presents an analysis: to people, to programs, and to CI services.
 
 mod activities;
+mod compiled;
 pub mod device;
 pub mod diff;
 pub mod explain;

@@ -42,7 +42,9 @@ impl Report<'_> {
         }
         if self.verdict.is_none() {
             let spans = crate::spans::table(summary, self.all, "· ").map(|table| ("Spans", table));
-            let tables = spans.into_iter().chain(device::tables(summary, self.all));
+            let regions =
+                crate::compiled::table(summary, self.all).map(|it| ("Compiled regions", it));
+            let tables = spans.into_iter().chain(regions).chain(device::tables(summary, self.all));
             blocks.extend(
                 tables.map(|(title, table)| format!("### {title}\n\n{}", table.markdown())),
             );
@@ -81,7 +83,7 @@ impl Report<'_> {
         let finding = &entry.finding;
         let at = phrases::position(self.review, &finding.site().place);
         let mut heading = format!("{} at {at}", finding.rule.name());
-        if !finding.rule.is_fault() {
+        if finding.has_cost() {
             heading += &format!(": {}", phrases::share(finding));
         }
         let detail = crate::finding::entry(entry, Style { short_paths: true, ..Style::default() });

@@ -19,6 +19,7 @@ impl Report<'_> {
             if summary.totals.ops > 0 {
                 sections.push(Table::of_ops(summary, self.all).text());
             }
+            sections.extend(crate::compiled::table(summary, self.all).map(|table| table.text()));
             sections.extend(crate::spans::table(summary, self.all, "  ").map(|table| table.text()));
             sections
                 .extend(device::tables(summary, self.all).iter().map(|(_, table)| table.text()));

@@ -196,7 +196,7 @@ pub const BINDINGS: &[Binding] = &[
     bind(&[Findings, Ops, Memory], ENTER, "source", "open the line on the Source screen"),
     bind(&[Overview, Findings], &[("d", Dataflow)], "graph", "show the finding's ops in the graph"),
     bind(&[Findings], PAGING, "", "scroll the finding"),
-    bind(&[Ops], &[("v", NextView)], "group", "group by op, shape, module, line or GPU kernel"),
+    bind(&[Ops], &[("v", NextView)], "group", "group by op, shape, module, line, region or GPU kernel"),
     bind(&[Memory], &[("v", NextView)], "view", "list what is alive at the peak, or the churn"),
     bind(&[Ops, Memory], LEFT_RIGHT, "fold", "fold or unfold a row"),
     bind(&[Ops, Memory, Processes], ANGLE_BRACKETS, "sort", "sort by another column"),

@@ -98,6 +98,10 @@ pub struct Finding {
     pub redundant_bytes: f64,
     /// About how much memory the remedy keeps alive.
     pub kept_bytes: f64,
+    /// Whether it has a cost that cannot be measured, and so is shown whatever its share.
+    pub(crate) has_unmeasured_cost: bool,
+    /// Whether its rule has worked out its shares from all steps, and not from the captured ones.
+    pub(crate) is_of_all_steps: bool,
     pub(crate) the_loop: Option<Place>,
     /// What the source of its events can see.
     pub(crate) capabilities: Capabilities,
@@ -146,6 +150,8 @@ impl Finding {
             redundant_ops: 0.0,
             redundant_bytes: 0.0,
             kept_bytes: 0.0,
+            has_unmeasured_cost: false,
+            is_of_all_steps: false,
             the_loop: None,
             capabilities,
             is_in_input: false,
@@ -198,7 +204,12 @@ impl Finding {
 
     /// Whether it is large enough to be shown by default. One stalled step does not hide it.
     pub fn is_worth_showing(&self) -> bool {
-        self.weight().max(self.share * self.dilution) >= MIN_SHARE_SHOWN
+        self.has_unmeasured_cost || self.weight().max(self.share * self.dilution) >= MIN_SHARE_SHOWN
+    }
+
+    /// Whether it has figures to show. A fault has none, nor has a cost that is not measured.
+    pub fn has_cost(&self) -> bool {
+        !self.rule.is_fault() && (self.share > 0.0 || !self.has_unmeasured_cost)
     }
 
     /// Whether the runtime absorbs most of it.

@@ -83,6 +83,10 @@ pub enum Remedy {
         /// The op that carries the graph into the next step, if one does.
         site: Option<Place>,
     },
+    /// Compile for shapes that change.
+    DynamicShapes,
+    /// Give a compiled function a tensor in place of a Python number.
+    PassAsTensor,
     /// Give the data loader workers, or more of them.
     AddWorkers,
     /// Keep the data loader's workers from one epoch to the next.

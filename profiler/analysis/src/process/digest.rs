@@ -115,6 +115,7 @@ impl ProcessAnalysis {
                     .contains(Capabilities::ALLOCATIONS)
                     .then_some(context.peak_bytes),
                 measured_peak_bytes: outcome.measured_peak_bytes,
+                compiled: self.compiled.summary(definitions).into(),
                 findings: outcome.findings,
                 unchecked: outcome.unchecked,
                 device: capabilities

@@ -3,10 +3,13 @@
 use std::mem;
 use std::sync::Arc;
 
+use dltop_trace::Timestamp;
+
 use super::ProcessAnalysis;
 use super::judged::{Judged, PartOfRun};
 use crate::graph::StepInterval;
 use crate::resolve::{Context, FinishedStep, UncapturedSteps};
+use crate::rules::EndedSteps;
 use crate::timeline::{self, Part};
 use crate::{Step, StepFigures};
 
@@ -110,6 +113,9 @@ impl ProcessAnalysis {
         let id = activities.enter(&counted.source);
         let part = activities.part(Some(id), self.options.warm_up_steps);
         activities.add_uncaptured(id, part, steps, duration_ns);
+        let start = duration_ns.map(|duration_ns| Timestamp(time.0.saturating_sub(duration_ns)));
+        let ended = EndedSteps { activity: id, part, count: steps, start, duration_ns, end: time };
+        self.judged.detectors.steps_ended(&ended);
         if let Some(first) = index.or((!self.starts_late).then_some(0)) {
             let mut step = Step {
                 activity: Some(id),
@@ -158,6 +164,14 @@ impl ProcessAnalysis {
             ..StepInterval::default()
         };
         self.device.step(step.index, part, step.end);
+        self.judged.detectors.steps_ended(&EndedSteps {
+            activity: id,
+            part,
+            count: 1,
+            start: Some(Timestamp(step.end.0.saturating_sub(step.wall_ns))),
+            duration_ns: Some(step.duration_ns),
+            end: step.end,
+        });
         let overhead_ns = step.wall_ns - step.duration_ns;
         let step = self.close_interval(interval, context);
         self.judged.activities.add_captured(id, part, step, overhead_ns);

@@ -25,7 +25,7 @@ use crate::graph::Builder;
 use crate::profile::Profiler;
 use crate::resolve::{Context, Event, MemoryChange, MemoryEvent, ResolvedOp};
 use crate::timeline::Part;
-use crate::{Options, Step};
+use crate::{Options, Step, compiled};
 use judged::{Judged, Outcome};
 use reported::Reported;
 
@@ -35,6 +35,7 @@ pub(crate) struct ProcessAnalysis {
     options: Options,
     profiler: Profiler,
     device: Tracker,
+    compiled: compiled::Tracker,
     graphs: Builder,
     /// The test under way, or else the rest of the process, which waits in `outside_tests` meanwhile.
     judged: Judged,
@@ -90,6 +91,7 @@ impl ProcessAnalysis {
     #[inline]
     pub fn feed(&mut self, event: Event<'_>, context: &Context) {
         self.profiler.observe(&event, context);
+        self.compiled.observe(&event, context);
         self.graphs.observe(&event, context);
         let part = context.step.map_or(Part::OutsideSteps, |_| self.likely_part);
         self.judged.detectors.event(&event, part, context);

@@ -1,9 +1,10 @@
 //! What a [`Resolver`](super::Resolver) makes of records.
 
 use dltop_trace::{
-    ActivityId, Alloc, Author, CountedSteps, DeviceWait, End, Escape, FirstUse, Free, Gauges,
-    InnerOp, Kernel, Load, LoopEntry, Mark, Metric, Name, NameId, OuterOp, Range, StackId,
-    StepCause, StepDoubts, Switch, ThreadId, Timestamp,
+    ActivityId, Alloc, Author, Compilation, CompiledLines, CountedSteps, DeviceWait, End, Escape,
+    FirstUse, Free, Gauges, GraphBreak, InnerOp, Kernel, Load, LoopEntry, Mark, Metric, Name,
+    NameId, OuterOp, Range, RegionCall, StackId, StepCause, StepDoubts, Switch, ThreadId,
+    Timestamp,
 };
 
 use super::call_tree::Children;
@@ -60,6 +61,15 @@ pub enum Event<'a> {
     DeviceWait(&'a DeviceWait),
     /// Tensor memory is allocated, freed or measured.
     Memory(&'a MemoryEvent),
+
+    /// A compilation ends, or a viewer that has joined learns of an earlier one. Each comes once.
+    Compilation(&'a Compilation),
+    /// Lines are part of a compiled region. The same ones may come again.
+    CompiledLines(&'a CompiledLines),
+    /// The compiler cannot put something in a graph. The same may come again.
+    GraphBreak(&'a GraphBreak),
+    /// A compiled region has run.
+    RegionCall(&'a RegionCall),
 
     /// An op's result is used in a way that no op shows.
     Escape(&'a Escape),

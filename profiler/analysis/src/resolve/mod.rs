@@ -13,7 +13,9 @@ mod run;
 mod scopes;
 mod steps;
 
-use dltop_trace::{Capabilities, MarkKind, Op, Phase, Process, Record, Role, ThreadId};
+use dltop_trace::{
+    Capabilities, MarkKind, Op, OpId, Phase, Process, RangeKind, Record, Role, ThreadId,
+};
 
 pub use event::{
     Event, FinishedStep, MemoryChange, MemoryEvent, NestedOp, StepSource, UncapturedSteps,
@@ -85,6 +87,8 @@ pub struct Resolver {
     scopes: Scopes,
     pending: Pending,
     ops: u64,
+    /// The number of the latest compilation.
+    last_compilation: Option<u32>,
     /// The threads of the latest op and of the latest forward op, which are never taken for idle.
     last_thread: ThreadId,
     model_thread: ThreadId,
@@ -138,8 +142,26 @@ impl Resolver {
                 Event::Mark(mark)
             }
 
+            Record::Compilation(compilation) => {
+                // All of them are written again for each viewer that joins.
+                if self.last_compilation >= Some(compilation.number) {
+                    return;
+                }
+                self.last_compilation = Some(compilation.number);
+                Event::Compilation(compilation)
+            }
+            Record::CompiledLines(lines) => Event::CompiledLines(lines),
+            Record::GraphBreak(found) => Event::GraphBreak(found),
+            Record::RegionCall(call) => Event::RegionCall(call),
+
             Record::OuterOp(op) => Event::OuterOp(op),
-            Record::Range(range) => Event::Range(range),
+            Record::Range(range) => {
+                if range.kind == RangeKind::Compiling {
+                    // What the compiler has allocated is not the next op's.
+                    self.memory.claim(range.thread, OpId::default(), context);
+                }
+                Event::Range(range)
+            }
             Record::Kernel(kernel) => Event::Kernel(kernel),
             Record::DeviceWait(wait) => Event::DeviceWait(wait),
             Record::Escape(escape) => Event::Escape(escape),

@@ -1,5 +1,7 @@
 //! The trait behind which every rule stands.
 
+use dltop_trace::{ActivityId, Timestamp};
+
 use super::{FindingBuilder, Rule};
 use crate::definitions::Definitions;
 use crate::graph::Graph;
@@ -13,7 +15,7 @@ use crate::{Finding, ProcessSummary};
 /// | It reads | Methods |
 /// |---|---|
 /// | Each step's dataflow | [`check`](Self::check), and the three around it |
-/// | Events as they come | [`event`](Self::event) |
+/// | Events as they come | [`event`](Self::event), and [`steps_ended`](Self::steps_ended) |
 /// | Several processes | [`share`](Self::share) and [`check_run`](Self::check_run) |
 ///
 /// It keeps what it needs of earlier steps in its own fields, whose size must be bounded.
@@ -30,6 +32,9 @@ pub(crate) trait Detector: Clone + Default + Send {
     /// Sees an event as it comes, with the part of the run that is under way.
     #[inline]
     fn event(&mut self, _event: &Event, _part: Part, _context: &Context) {}
+
+    /// Sees each step end, captured or not.
+    fn steps_ended(&mut self, _steps: &EndedSteps) {}
 
     /// Sees a graph as soon as its interval ends, and may add to the interval's figures. The graph
     /// does not yet know what the next interval does with its results.
@@ -71,6 +76,17 @@ pub(crate) trait Detector: Clone + Default + Send {
 
     /// Adds, changes or removes findings in view of all processes. The main ones come first.
     fn check_run(_processes: &mut [ProcessView<'_, Self::Shared>]) {}
+}
+
+/// One step, or several in a row that were only counted.
+pub(crate) struct EndedSteps {
+    pub activity: ActivityId,
+    pub part: Part,
+    pub count: u64,
+    /// When they began and how long they took, if they were timed.
+    pub start: Option<Timestamp>,
+    pub duration_ns: Option<u64>,
+    pub end: Timestamp,
 }
 
 /// How much of a process's run one instance of a detector sees.

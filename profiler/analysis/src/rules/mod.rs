@@ -4,12 +4,14 @@
 mod alloc_in_loop;
 mod dead_result;
 mod frozen_casts;
+mod graph_break;
 mod growing_concat;
 mod host_sync;
 mod input_wait;
 mod memory_growth;
 mod nan_origin;
 mod plan_rebuild;
+mod recompile;
 mod repeated_load;
 mod repeats;
 mod temporaries;
@@ -24,6 +26,7 @@ mod tally;
 
 pub use builder::TOO_FEW_STEPS;
 pub(crate) use builder::{FindingBuilder, Scale};
+pub(crate) use detector::EndedSteps;
 use detector::{Detector, Lifetime, ProcessView};
 pub use nan_origin::{FlawedOp, NanOrigin, TensorStatistics};
 pub(crate) use repeats::{MIN_COMPARABLE_STEPS, Repeat, Repeats};
@@ -38,6 +41,9 @@ use crate::process::Digest;
 use crate::resolve::{Context, Event};
 use crate::timeline::Part;
 
+/// Why the rules on `torch.compile` are unchecked in a trace that an older probe wrote.
+const NO_COMPILATIONS: &str = "the trace does not show what was compiled";
+
 // If two detectors find waste at one site, the earlier gets it. So those that save more come first.
 registry::registry! {
     repeats::Repeats,
@@ -50,6 +56,8 @@ registry::registry! {
     host_sync::HostSyncs,
     memory_growth::MemoryGrowth,
     repeated_load::RepeatedLoads,
+    recompile::Recompilations,
+    graph_break::GraphBreaks,
     input_wait::InputWaits,
     nan_origin::NanOrigins,
 }

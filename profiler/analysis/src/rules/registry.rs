@@ -92,6 +92,10 @@ macro_rules! registry {
                 $(self.$module.of_mut(part).event(event, part, context);)*
             }
 
+            pub fn steps_ended(&mut self, steps: &EndedSteps) {
+                $(self.$module.of_mut(steps.part).steps_ended(steps);)*
+            }
+
             pub fn interval_ended(&mut self, graph: &mut Graph, definitions: &Definitions) {
                 $(self.$module.of_mut(graph.interval.part).interval_ended(graph, definitions);)*
             }

@@ -11,6 +11,7 @@ use dltop_trace::{
     StepBegin, StepDoubts, StepEnd, StepRevision, ThreadId, Timestamp,
 };
 
+use crate::compiler::CompilerEvent;
 use crate::op::{Name, TopLevelOp};
 use crate::stack::Stack;
 
@@ -53,6 +54,7 @@ pub enum Event<'a> {
     StepDoubts(StepDoubts),
     StepRevision(StepRevision),
     Test(Option<Arc<str>>, Timestamp),
+    Compiler(CompilerEvent),
     Skipped(Skipped),
     Escape(Escape),
     Alloc(Alloc),

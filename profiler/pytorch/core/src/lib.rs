@@ -8,6 +8,7 @@
 #![forbid(unsafe_code)]
 
 mod borrowed;
+pub mod compiler;
 mod confirm;
 mod event;
 mod lineage;
@@ -22,6 +23,7 @@ mod steps;
 mod storages;
 mod tensor;
 
+pub use compiler::CompilerEvent;
 pub use confirm::{Digest, InputDigest, MAX_HASHED_BYTES};
 pub use event::{Event, Now, Sink};
 pub use lineage::{AutogradNode, ForwardOp, Lineage};

@@ -209,6 +209,23 @@ impl StackTable {
         self.nodes.len() >= MAX_NODES
     }
 
+    /// The stack of a frame on top of `caller`. No thread need ever have been there.
+    pub fn stack(
+        &mut self,
+        caller: Option<&'static Stack>,
+        file: &'static SourceFile,
+        place: &Description,
+    ) -> &'static Stack {
+        let caller_number = caller.map(|stack| stack.number);
+        if let Some(known) = self.stacks.get(&(caller_number, place)).copied() {
+            return known;
+        }
+        let (number, place) = (self.stacks.len() as u32, place.clone());
+        let stack = &*Box::leak(Box::new(Stack { number, caller, file, place }));
+        self.stacks.insert((caller_number, &stack.place), stack);
+        stack
+    }
+
     /// Adds the node for a frame that `caller` has called, unless another thread has by now.
     pub fn insert(
         &mut self,
@@ -239,11 +256,7 @@ impl StackTable {
         }
         let loops = file.outline.loops_at(at, &place.function);
         let for_statements = file.outline.for_statements_at(at);
-        let stack = self.stacks.get(&(caller_number, &place)).copied().unwrap_or_else(|| {
-            let (number, caller) = (self.stacks.len() as u32, caller.map(|node| node.stack));
-            Box::leak(Box::new(Stack { number, caller, file, place }))
-        });
-        self.stacks.insert((caller_number, &stack.place), stack);
+        let stack = self.stack(caller.map(|node| node.stack), file, &place);
         let depth = caller.map_or(0, |node| node.depth + 1);
         let (owner, handler) = (file.owner, caller.and_then(|node| node.handler));
         let mut node =

@@ -10,7 +10,7 @@ import sysconfig
 import threading
 from typing import Any
 
-from . import calibration, cells, events, methods, schemas
+from . import calibration, cells, compiler, events, methods, schemas
 from .native import Library, ProbeError
 
 _started = threading.Lock()
@@ -27,6 +27,7 @@ def attach(torch: Any, home: str) -> None:
     library.call("attach", home)
     start(torch, None)
     library.call("listen", None)
+    compiler.tell_the_past(library)
 
 
 def start(torch: Any, started: float | None) -> None:
@@ -45,6 +46,7 @@ def start(torch: Any, started: float | None) -> None:
             "framework_folders": [os.path.dirname(os.__file__), library.folder],
             "ops": schemas.describe_all(torch),
             "started": started,
+            "sees_compilations": compiler.watch(torch, library),
             "cells": cells.earlier(),
         }
         library.call("start", settings)

@@ -22,6 +22,7 @@ pub struct Host {
     pub extensions: Extensions,
     pub switchboard: Switchboard,
     pub callback_lock: CallbackLock,
+    pub sees_compilations: bool,
     pub watched: Watched,
     pub sees_allocations: bool,
 }

@@ -111,6 +111,7 @@ fn config(framework: String, capabilities: Capabilities) -> Config {
 fn new_probe(host: &'static Host) -> Probe {
     let mut capabilities = Capabilities::IDENTITY | Capabilities::WHOLE_STACKS;
     capabilities.set(Capabilities::ALLOCATIONS, host.sees_allocations);
+    capabilities.set(Capabilities::COMPILATIONS, host.sees_compilations);
     capabilities.set(Capabilities::KERNELS, gpu::may_time());
     capabilities.set(Capabilities::EVERY_READ, host.watched.reads);
     let mut config = config(host.framework.clone(), capabilities);
@@ -145,6 +146,7 @@ fn new_probe(host: &'static Host) -> Probe {
             host.watched.reads,
             "Reads from outside torch cannot be seen here, so no dead result is looked for.",
         ),
+        (host.sees_compilations, "The compilations of torch.compile cannot be seen here."),
         (host.watched.files, "Files cannot be watched here, so no repeated load is found."),
         (
             host.watched.modules,

@@ -7,6 +7,7 @@ mod anchors;
 mod blocks;
 mod callbacks;
 mod cells;
+mod compiler;
 mod context;
 mod encoder;
 mod extensions;

@@ -9,6 +9,7 @@ use dltop_trace::Role;
 
 use super::anchors::Anchors;
 use super::blocks::Blocks;
+use super::compiler::Compiler;
 use super::encoder::{Encoder, Tables};
 use super::host::Host;
 use super::lock::lock;
@@ -30,6 +31,7 @@ pub struct Probe {
     pub recorder: Recorder,
     pub stacks: Stacks,
     pub modules: Modules,
+    pub compiler: Compiler,
     pub blocks: Blocks,
     pub anchors: Anchors,
     /// Locked only while the recorder's writer is. Together they are "the probe's lock".
@@ -57,6 +59,7 @@ impl Probe {
             recorder,
             stacks: Stacks::new(&host.sources, finds_steps),
             modules: Modules::default(),
+            compiler: Compiler::default(),
             blocks: Blocks::default(),
             anchors: Anchors::default(),
             shared: Mutex::new(Shared { epoch, state, tables: Tables::default() }),

@@ -1,9 +1,10 @@
 //! Ranges: the optimiser's step, the wait for a batch, backward nodes, and what users name.
 
-use dltop_pytorch_core::{Event, ForwardOp, Observation, Sink};
+use dltop_pytorch_core::{CompilerEvent, Event, ForwardOp, Observation, Sink};
 use dltop_trace::torch_ranges::TorchRange;
-use dltop_trace::{Escape, EscapeKind, MarkKind, Phase, RangeKind, Timestamp};
+use dltop_trace::{Escape, EscapeKind, MarkKind, Phase, RangeKind, RegionCall, StackId, Timestamp};
 
+use super::compiler::regions::{self, Region};
 use super::context::Context;
 use super::process::Probe;
 use crate::sys::torch::{Ending, Scope, Starting};
@@ -53,6 +54,9 @@ struct OpenRange {
     /// The thread's counters at its start.
     overhead_before: u64,
     ops_before: u64,
+    in_regions_before: u64,
+    /// The compiled region that it is the forward or the backward pass of.
+    region: Option<Region>,
 }
 
 /// The ranges that a thread is in.
@@ -61,11 +65,18 @@ pub struct OpenRanges {
     open: Vec<OpenRange>,
     /// The backward pass that this thread was last seen in.
     last_backward: Option<i32>,
+    /// The thread's time in compiled regions and compilations that have ended.
+    in_regions_ns: u64,
 }
 
 impl OpenRanges {
     pub fn has(&self, role: Role) -> bool {
         self.open.iter().any(|range| range.role == role)
+    }
+
+    /// Notes time that is not the own time of the regions around it.
+    pub fn leave_out_of_regions(&mut self, duration_ns: u64) {
+        self.in_regions_ns += duration_ns;
     }
 
     /// The op that made the innermost backward node.
@@ -98,6 +109,7 @@ impl OpenRanges {
         scope: Scope,
     ) {
         let Some(role) = Role::of(call.name(), scope) else { return };
+        let mut region = None;
         match role {
             Role::OptimizerStep => observe(probe, context, Observation::OptimizerStep, None),
             Role::ZeroGrad => observe(probe, context, Observation::ZeroGrad, None),
@@ -115,11 +127,18 @@ impl OpenRanges {
                 });
                 if probe.host.torch.functions.backward_pass().is_none() {
                     observe(probe, context, Observation::CompiledCall, None);
+                    region =
+                        probe.compiler.regions.starting(probe, call.name(), &context.path.nodes);
+                }
+                if call.name() == regions::FORWARD_NODE
+                    && let Some(around) = self.open.iter().rev().find_map(|range| range.region)
+                {
+                    probe.compiler.regions.add_node(probe.host.torch.functions.next_node(), around);
                 }
             }
             _ => {}
         }
-        self.open(probe, context, call, role);
+        self.open(probe, context, call, role, region);
     }
 
     pub fn start_node(&mut self, probe: &Probe, context: &mut Context, call: &Starting<'_>) {
@@ -134,14 +153,18 @@ impl OpenRanges {
             });
         }
         let forward = probe.write(|state, _| state.lineage.run_node(call.node(), pass));
-        self.open(probe, context, call, Role::BackwardNode(forward.flatten()));
+        let is_compiled = call.name() == regions::BACKWARD_NODE;
+        let region = is_compiled.then(|| probe.compiler.regions.of_node(call.node())).flatten();
+        self.open(probe, context, call, Role::BackwardNode(forward.flatten()), region);
     }
 
     pub fn end(&mut self, probe: &Probe, context: &mut Context, call: &Ending<'_>) {
         let Some(at) = self.open.iter().rposition(|range| range.record == call.address()) else {
             return;
         };
-        let OpenRange { role, start, overhead_before, ops_before, .. } = self.open.remove(at);
+        let OpenRange {
+            role, start, overhead_before, ops_before, in_regions_before, region, ..
+        } = self.open.remove(at);
         let now = context.at(probe.recorder.now());
         let duration_ns =
             now.time.ns_since(start).saturating_sub(context.overhead_ns - overhead_before);
@@ -153,10 +176,18 @@ impl OpenRanges {
             Role::BackwardNode(_) => RangeKind::BackwardNode,
             _ => RangeKind::Named,
         };
+        let region_call = region.map(|Region { stack, flags }| {
+            let self_ns = duration_ns.saturating_sub(self.in_regions_ns - in_regions_before);
+            self.leave_out_of_regions(self_ns);
+            CompilerEvent::Call(stack, RegionCall { stack: StackId::default(), flags, self_ns })
+        });
         let name = String::from_utf8_lossy(call.name());
         let ends_update = role == Role::OptimizerStep && !self.has(Role::OptimizerStep);
         let ran_no_op = context.ops_started == ops_before;
         let boundary = context.write(probe, |state, sink, path| {
+            if let Some(event) = region_call {
+                sink.push(Event::Compiler(event));
+            }
             sink.push(Event::Range { name, thread: now.thread, kind, start, duration_ns });
             state.steps.active_until(now, 0);
             // This node ran no op that would show that its forward op was needed.
@@ -172,7 +203,14 @@ impl OpenRanges {
         }
     }
 
-    fn open(&mut self, probe: &Probe, context: &Context, call: &Starting<'_>, role: Role) {
+    fn open(
+        &mut self,
+        probe: &Probe,
+        context: &Context,
+        call: &Starting<'_>,
+        role: Role,
+        region: Option<Region>,
+    ) {
         self.open.retain(|range| range.record != call.address());
         if self.open.len() == MAX_OPEN {
             self.open.remove(0);
@@ -183,6 +221,8 @@ impl OpenRanges {
             start: probe.recorder.now(),
             overhead_before: context.overhead_ns,
             ops_before: context.ops_started,
+            in_regions_before: self.in_regions_ns,
+            region,
         });
     }
 }

@@ -15,7 +15,7 @@ use super::python_events::PythonEvent;
 use super::schemas::Schemas;
 use super::sources::Sources;
 use super::switchboard::Switchboard;
-use super::{callbacks, fork, heap, hooks};
+use super::{callbacks, compiler, fork, heap, hooks};
 use crate::sys::entry::Handler;
 use crate::sys::python::hooks::{Intercepted, watched};
 use crate::sys::torch::CallbackLock;
@@ -39,6 +39,7 @@ pub enum Request {
     /// Opens the socket without waiting for an op.
     Listen(()),
     Emit(PythonEvent),
+    Compiler(compiler::Message),
     Forked(()),
     Finish(()),
 }
@@ -50,6 +51,7 @@ pub struct Settings {
     framework_folders: Vec<String>,
     ops: Vec<Schema>,
     started: Option<f64>,
+    sees_compilations: bool,
     cells: Vec<EarlierCell>,
 }
 
@@ -66,6 +68,7 @@ impl Handler for Requests {
             Request::StandDown { framework, reason } => lifecycle::stand_down(framework, &reason),
             Request::Listen(()) => _ = lifecycle::start(),
             Request::Emit(event) => event.emit(),
+            Request::Compiler(message) => message.handle(),
             Request::Forked(()) => {
                 if let Some(host) = HOST.get() {
                     // A child that was forked between its parent's windows has its own first window.
@@ -93,7 +96,7 @@ fn announce() {
 }
 
 fn install(settings: Settings) -> Result<(), Failure> {
-    let Settings { framework, torch_folder, framework_folders, ops, started, cells } = settings;
+    let Settings { framework, torch_folder, framework_folders, ops, started, cells, .. } = settings;
     let (Some(python), Some(torch), Some(watched)) = (Python::get(), Torch::get(), watched())
     else {
         return Err("the probe was not calibrated".to_owned());
@@ -116,6 +119,7 @@ fn install(settings: Settings) -> Result<(), Failure> {
         sources: Sources::new(torch_folder, framework_folders, started),
         switchboard: Switchboard::new(&torch.functions, callbacks::all()),
         callback_lock,
+        sees_compilations: settings.sees_compilations,
         watched,
         sees_allocations: heap::watch(&libraries),
     });

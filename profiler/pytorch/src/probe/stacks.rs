@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 
 use dltop_loops::Held;
-use dltop_pytorch_core::{CallPath, Event, SourceFile, StackTable};
+use dltop_pytorch_core::{CallPath, Description, Event, SourceFile, Stack, StackTable};
 use dltop_trace::Owner;
 use foldhash::HashMap;
 
@@ -46,17 +46,24 @@ impl Stacks {
             }
             drop(table);
             let mut place = frames.describe(depth);
-            let cell = cells::lock().find(position.line_table, &place.file);
-            if let Some(cell) = &cell {
-                place.file.clone_from(&cell.name);
-                place.line += cell.lines_before;
-            }
-            let file = self.file(&place.file, events, || match &cell {
-                Some(cell) => self.sources.load_cell(cell),
-                None => self.sources.load(&place.file, self.finds_steps),
-            });
+            let file = self.locate(&mut place, position.line_table, events);
             lock(&self.table).insert(path.nodes.last().copied(), position, place, file);
         }
+    }
+
+    /// The stack of a frame that the compiler has traced, and no thread has run.
+    pub fn invent(&self, caller: Option<&'static Stack>, mut place: Description) -> &'static Stack {
+        let file = self.locate(&mut place, 0, &mut Vec::new());
+        self.on_top_of(caller, file, &place)
+    }
+
+    pub fn on_top_of(
+        &self,
+        caller: Option<&'static Stack>,
+        file: &'static SourceFile,
+        place: &Description,
+    ) -> &'static Stack {
+        lock(&self.table).stack(caller, file, place)
     }
 
     /// Reads the iterator of a `for` loop. It takes several system calls.
@@ -67,6 +74,24 @@ impl Stacks {
 
     pub fn memory(&self) -> Option<&ProcessMemory> {
         self.memory.as_ref()
+    }
+
+    /// The file of a place. If that is a notebook's cell, the place is put in the cell's terms.
+    fn locate(
+        &self,
+        place: &mut Description,
+        line_table: usize,
+        events: &mut Vec<Event<'static>>,
+    ) -> &'static SourceFile {
+        let cell = cells::lock().find(line_table, &place.file);
+        if let Some(cell) = &cell {
+            place.file.clone_from(&cell.name);
+            place.line += cell.lines_before;
+        }
+        self.file(&place.file, events, || match &cell {
+            Some(cell) => self.sources.load_cell(cell),
+            None => self.sources.load(&place.file, self.finds_steps),
+        })
     }
 
     fn file(

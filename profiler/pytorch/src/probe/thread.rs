@@ -5,6 +5,7 @@ use std::{mem, ptr};
 
 use dltop_pytorch_core::{Event, Now, Sink};
 
+use super::compiler::Compiling;
 use super::context::Context;
 use super::files::OpenFiles;
 use super::ops::OpenOps;
@@ -20,6 +21,7 @@ pub struct Thread {
     pub schemas: SchemaCache,
     pub ops: OpenOps,
     pub ranges: OpenRanges,
+    pub compiling: Option<Compiling>,
     pub files: OpenFiles,
     /// In a pool's worker, how many ops had started when the last task ended.
     pub ops_at_last_task: u64,
@@ -37,9 +39,18 @@ thread_local! {
     static LOCAL: Local = Local::default();
 }
 
-/// Runs `body` with the calling thread's state, unless the thread is inside the probe already, or
-/// is ending. A panic in it ends the recording, and never reaches torch.
+/// Runs `body` with the calling thread's state, unless the thread is inside the probe already, is
+/// ending, or is compiling. A panic in it ends the recording, and never reaches torch.
 pub fn on_thread(probe: &'static Probe, body: impl FnOnce(&mut Thread)) {
+    even_while_compiling(probe, |thread| {
+        // The compiler runs the model's modules, ops and backward pass on tensors that it makes up.
+        if thread.compiling.is_none() {
+            body(thread);
+        }
+    });
+}
+
+pub fn even_while_compiling(probe: &'static Probe, body: impl FnOnce(&mut Thread)) {
     probe.guarded(|| {
         let _ = LOCAL.try_with(|local| {
             let Ok(mut thread) = local.thread.try_borrow_mut() else { return };

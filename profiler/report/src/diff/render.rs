@@ -142,7 +142,7 @@ impl Diff<'_> {
     fn describe(&self, change: &Change<'_>) -> String {
         let present = || change.0.iter().flatten().map(|entry| &entry.finding);
         let sizes = present().map(|finding| {
-            if finding.rule.is_fault() {
+            if !finding.has_cost() {
                 return finding.advice().title;
             }
             let (ops, bytes) =

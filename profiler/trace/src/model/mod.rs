@@ -37,6 +37,7 @@ macro_rules! open_enum {
 }
 
 mod appended;
+mod compiler;
 mod definitions;
 mod device;
 mod ids;
@@ -50,6 +51,7 @@ mod skeleton;
 mod steps;
 
 pub use appended::appended;
+pub use compiler::*;
 pub use definitions::*;
 pub use device::*;
 pub use ids::*;
@@ -156,6 +158,10 @@ records! {
     61 => StepRevision,
     62 => Test,
     64 => OpStatistics,
+    65 => Compilation,
+    66 => CompiledLines,
+    67 => GraphBreak,
+    68 => RegionCall,
 }
 
 impl Record {
@@ -181,6 +187,10 @@ impl Record {
             Self::Switch(switch) => name(switch.name),
             Self::Kernel(kernel) => name(kernel.name),
             Self::DeviceWait(wait) => name(wait.name),
+            Self::Compilation(compilation) => stack(Some(compilation.stack)),
+            Self::CompiledLines(lines) => stack(Some(lines.stack)),
+            Self::GraphBreak(found) => stack(Some(found.stack)),
+            Self::RegionCall(call) => stack(Some(call.stack)),
             Self::Mark(mark) => stack(mark.stack),
             Self::StepEnd(end) => stack(end.stack),
             Self::CountedSteps(counted) => stack(counted.stack),

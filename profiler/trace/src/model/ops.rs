@@ -230,6 +230,8 @@ open_enum! {
         Input = 3,
         /// A compiled region, whose kernels cannot be seen.
         Compiled = 4,
+        /// The compiler's work, whose ops are not recorded.
+        Compiling = 5,
     }
 }
 

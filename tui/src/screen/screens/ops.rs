@@ -11,7 +11,7 @@ use crate::screen::model::Model;
 use crate::screen::widgets::{Contents, CostTable, Figure};
 use crate::screen::{names, theme};
 
-const GROUPINGS: [&str; 5] = ["op", "shape", "module", "line", "kernel"];
+const GROUPINGS: [&str; 6] = ["op", "shape", "module", "line", "region", "kernel"];
 
 const SELF: Figure = Figure::new("self", 90, |cost| cost.self_ns, text::duration);
 const TOTAL: Figure = Figure::new("total", 70, |cost| cost.total_ns, text::duration);
@@ -38,6 +38,9 @@ const OTHERS: [Figure; 5] = [
     Figure::new("bytes", 20, |cost| cost.result_bytes, text::bytes),
 ];
 const ON_GPU: Figure = Figure::new("on GPU", 95, |cost| cost.device_ns, text::duration);
+const RUNNING: Figure = Figure::new("running", 90, SELF.of, text::duration);
+const COMPILING: Figure =
+    Figure::new("compile", 85, |cost| cost.total_ns.saturating_sub(cost.self_ns), text::duration);
 const REPEATS: Figure = Figure {
     colour: theme::WASTED,
     ..Figure::new("repeats", 60, |cost| cost.repeats, theme::count)
@@ -53,17 +56,22 @@ const fn percentile(figure: Figure) -> Figure {
 
 #[derive(Default)]
 pub struct Ops {
+    /// The position among the groupings that this run has, and among all.
+    choice: usize,
     grouping: usize,
     tables: [CostTable; GROUPINGS.len()],
 }
 
 impl Screen for Ops {
     fn draw(&mut self, canvas: &mut Canvas<'_>, area: Rect, model: &mut Model) {
-        self.grouping %= groupings(model).len();
-        let choices = theme::choices(groupings(model).iter().copied(), self.grouping);
+        let offered = groupings(model);
+        self.choice %= offered.len();
+        self.grouping = offered[self.choice];
+        let choices = theme::choices(offered.iter().map(|&at| GROUPINGS[at]), self.choice);
         canvas.corner_buttons(&choices, area, Command::View);
-        // Kernels are added up by name for the whole run only.
-        let only = model.view.activity().filter(|_| GROUPINGS[self.grouping] != "kernel");
+        // Regions and kernels are added up for the whole run only.
+        let is_of_the_run = matches!(GROUPINGS[self.grouping], "region" | "kernel");
+        let only = model.view.activity().filter(|_| !is_of_the_run);
         let panel = theme::panel(format!("Ops, {}", names::extent(only))).title(choices);
         let breakdown = match model.breakdown() {
             Ok(breakdown) => breakdown,
@@ -92,6 +100,10 @@ impl Screen for Ops {
             1 => (&breakdown.by_shape, 1, f64::INFINITY),
             2 => (&breakdown.by_module, 1, 0.2),
             3 => (&breakdown.by_line, 0, f64::INFINITY),
+            4 => {
+                figures = vec![RUNNING, COMPILING, OTHERS[0]];
+                (&breakdown.by_region, 0, 0.2)
+            }
             _ => {
                 figures = vec![Figure { of: SELF.of, ..ON_GPU }, percentile(TOTAL), OTHERS[0]];
                 (&breakdown.by_kernel, 0, f64::INFINITY)
@@ -116,16 +128,21 @@ impl Screen for Ops {
     }
 
     fn act(&mut self, command: Command, _: &mut Model) -> Outcome {
-        self.grouping = match command {
-            Command::NextView => self.grouping + 1,
-            Command::View(grouping) => grouping,
+        self.choice = match command {
+            Command::NextView => self.choice + 1,
+            Command::View(choice) => choice,
             _ => return self.tables[self.grouping].act(command),
         };
         Outcome::Done
     }
 }
 
-fn groupings(model: &Model) -> &'static [&'static str] {
-    let has_kernels = !model.summary.kernels.is_empty();
-    &GROUPINGS[..GROUPINGS.len() - usize::from(!has_kernels)]
+/// The positions of the groupings that this run has something for.
+fn groupings(model: &Model) -> Vec<usize> {
+    let is_offered = |&at: &usize| match GROUPINGS[at] {
+        "region" => model.processes().any(|process| !process.compiled.regions.is_empty()),
+        "kernel" => !model.summary.kernels.is_empty(),
+        _ => true,
+    };
+    (0..GROUPINGS.len()).filter(is_offered).collect()
 }

@@ -2,12 +2,14 @@
 
 mod alloc_in_loop;
 mod dead_result;
+mod graph_break;
 mod growing_concat;
 mod host_sync;
 mod input_wait;
 mod memory_growth;
 mod nan_origin;
 mod plan_rebuild;
+mod recompile;
 mod repeated_load;
 mod repeated_op;
 mod step_invariant;

@@ -2,6 +2,7 @@
 //!
 //! Each op is recorded at the line that calls it, and a tensor's memory is freed as it is dropped.
 
+mod compiler;
 mod op;
 mod recorder;
 mod tensor;
@@ -9,10 +10,11 @@ mod tensor;
 use std::panic::Location;
 
 use dltop_trace::{
-    Capabilities, Load, LoadCause, Mark, MarkKind, Phase, Range, RangeKind, Role, StepBegin,
-    StepCause, StepEnd,
+    Capabilities, CountedSteps, Load, LoadCause, Mark, MarkKind, Phase, Range, RangeKind, Role,
+    StepBegin, StepCause, StepEnd, Timestamp,
 };
 
+pub use compiler::{Compile, graph_break};
 pub use op::op;
 pub use recorder::record;
 use recorder::{THREAD, with};
@@ -101,5 +103,13 @@ pub fn wait_for_batch(duration_ns: u64) {
         let name = recorder.name("next batch");
         let start = recorder.spend(duration_ns);
         recorder.push(Range { name, thread: THREAD, kind: RangeKind::Input, start, duration_ns });
+    });
+}
+
+/// Ends steps whose ops were not captured. It is given the time, after half a second of theirs.
+pub fn count(steps: impl FnOnce(Timestamp) -> CountedSteps) {
+    with(|recorder| {
+        recorder.spend(500_000_000);
+        recorder.push(steps(recorder.now()));
     });
 }

@@ -178,7 +178,7 @@ impl Finder<'_> {
         }
         // Otherwise what is left of the pass would be a step with few of its ops.
         pass.is_partial |= !is_revised;
-        pass.is_joined = true;
+        pass.is_long = true;
         // The steps join the interval under way, so that must be a step by then.
         self.walk.pass = Some(pass);
         self.claim();

@@ -137,6 +137,14 @@ impl Steps {
         }
     }
 
+    /// Notes that a thread has been compiling until `now`.
+    pub fn compiled_until(&mut self, now: Now) {
+        self.active_until(now, 0);
+        if let Some(pass) = self.waiting_for(now.thread).and_then(|walk| walk.pass.as_mut()) {
+            pass.is_long = true;
+        }
+    }
+
     /// Notes time that the probe took on `thread` before the program's work.
     #[inline]
     pub fn charge(&mut self, thread: ThreadId, overhead_ns: u64) {

@@ -29,8 +29,8 @@ pub(super) struct Pass {
     pub period: u64,
     /// Whether the recording began within it.
     pub is_partial: bool,
-    /// Whether it has been joined from many, so that its ends hardly count in its time.
-    pub is_joined: bool,
+    /// Whether it has been joined from many or has compiled, so that its ends hardly count in its time.
+    pub is_long: bool,
 }
 
 /// How a pass ends.
@@ -112,7 +112,7 @@ impl Finder<'_> {
                 self.shared.period
             },
             is_partial: self.walk.entries[entry].is_partial,
-            is_joined: false,
+            is_long: false,
         });
         self.walk.last_activity = self.time;
         self.walk.late_overhead_ns = 0;
@@ -207,7 +207,7 @@ impl Finder<'_> {
             false => Timing::between_windows(activity, ending, self.time),
         };
         // Between windows a pass is first seen some way in, so one across a window's edge has a wrong time.
-        let is_timed = is_timed && (pass.period == shared.period || pass.is_joined);
+        let is_timed = is_timed && (pass.period == shared.period || pass.is_long);
         let steps = match ending {
             Ending::Next(passes) if !shared.is_capturing && !activity.is_marked() => passes,
             _ => 1,

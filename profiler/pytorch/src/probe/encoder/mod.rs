@@ -5,7 +5,7 @@
 mod file_names;
 mod layouts;
 
-use dltop_pytorch_core::{Event, Name, Sink, Stack, TopLevelOp};
+use dltop_pytorch_core::{CompilerEvent, Event, Name, Sink, Stack, TopLevelOp};
 use dltop_record::Writer;
 use dltop_trace::{
     Cast, CountedSteps, DeviceWait, InnerOp, Input, Kernel, Load, Location, LoopEntry, Mark,
@@ -70,6 +70,7 @@ impl Sink for Encoder<'_> {
                 let name = name.map(|name| self.writer.name(&name));
                 self.writer.emit(Test { name, time });
             }
+            Event::Compiler(event) => self.compiler(event),
             Event::StepDoubts(doubts) => self.writer.emit(doubts),
             Event::StepRevision(revision) => self.writer.emit(revision),
             Event::Load { path, stack, load } => {
@@ -162,6 +163,21 @@ impl<'a> Encoder<'a> {
             self.writer.emit(DeviceWait { name, thread, start, duration_ns });
         }
         self.writer.emit(record);
+    }
+
+    fn compiler(&mut self, event: CompilerEvent) {
+        macro_rules! emit {
+            ($stack:ident, $record:ident) => {{
+                $record.stack = self.stack($stack);
+                self.writer.emit($record);
+            }};
+        }
+        match event {
+            CompilerEvent::Compilation(stack, mut record) => emit!(stack, record),
+            CompilerEvent::Lines(stack, mut record) => emit!(stack, record),
+            CompilerEvent::GraphBreak(stack, mut record) => emit!(stack, record),
+            CompilerEvent::Call(stack, mut record) => emit!(stack, record),
+        }
     }
 
     #[inline]

@@ -142,6 +142,7 @@ fn cell(finding: &Finding, column: usize) -> Line<'static> {
     let is_harmless = finding.is_absorbed() || finding.is_deliberate();
     match column {
         0 if finding.rule.is_fault() => finding.rule.subject().fg(theme::WASTED).into(),
+        0 if !finding.has_cost() => "?".fg(theme::WASTED).into(),
         0 => text::percent(finding.activity_share.max(finding.memory_share))
             .fg(if is_harmless { theme::ABSORBED } else { theme::WASTED })
             .into(),
