@@ -3,6 +3,7 @@
 A line that ends with the name of a rule must have a finding of it, and no other line may.
 """
 
+import functools
 import glob
 import hashlib
 import os
@@ -22,7 +23,16 @@ def keeping(graph, _inputs):
     return graph
 
 
+def decorated(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
 @torch.compile(backend=keeping)
+@decorated
 def first_of_all(length):
     return torch.arange(length) * 2
 

@@ -197,6 +197,14 @@ impl Tracker {
             figures: *figures,
         };
         let mut regions: Vec<_> = self.regions.values().map(region).collect();
+        for Region { function, lines, .. } in &mut regions {
+            let Some(function) = function else { continue };
+            // Its own lines come first, and then the others in its file.
+            lines.sort_by_key(|(at, _)| match at.file == function.file {
+                true => (false, at.line < function.line, at.line),
+                false => (true, at.owner != Owner::User, 0),
+            });
+        }
         regions.sort_by_key(|it| Reverse((it.figures.running_ns(), it.figures.compile_ns)));
         Compiled { regions, compilations: self.compilations.clone() }
     }

@@ -12,12 +12,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import os
 import re
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from types import FrameType
+from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
 from .native import Library
@@ -27,6 +28,7 @@ _AUTOGRAD = "torch._functorch._aot_autograd.runtime_wrappers"
 
 _MAX_GUARDS = 8
 _MAX_LINES = 64
+_MAX_WRAPPERS = 16
 # Lines that are this close count as one stretch.
 _MAX_GAP = 4
 
@@ -134,6 +136,7 @@ def _wrap_tracing(original: Callable[[Any], _Manager]) -> Callable[[Any], _Manag
                 with contextlib.suppress(Exception):
                     compilation.note_failed_attempt(error, caller.f_locals["tracer"])
                 raise
+            compilation.is_given_up = False
             with contextlib.suppress(Exception):
                 compilation.lines = _lines(caller.f_locals["tracer"].output.graph)
 
@@ -222,11 +225,15 @@ class _Compilation:
             obstacle = _graph_break(str(error), getattr(error, "real_stack", None) or [])
             breaks = [{**obstacle, "skipped": function["function"]}]
 
+        is_resumed = function["function"] != code.co_name
+        if not breaks and not is_resumed:
+            # With a break, Dynamo goes on to compile the wrapped function as a region of its own.
+            code = _behind_wrappers(code, variables["locals"])
         config = dynamo.config
         forward = {
             "id": _id(self.context.compile_id),
-            "function": function,
-            "is_resumed": function["function"] != code.co_name,
+            "function": _place(code.co_filename, code.co_firstlineno, code.co_name),
+            "is_resumed": is_resumed,
             "is_static": config.assume_static_by_default and not config.automatic_dynamic_shapes,
             "outcome": outcome,
             "guards": [_text(guard) for guard in guards[:_MAX_GUARDS]],
@@ -251,6 +258,25 @@ def _from_metrics(metrics: Any) -> _Json:
         "guards": [_text(guard)] if guard else [],
         "duration_ns": int((metrics.entire_frame_compile_time_s or 0) * 1e9),
     }
+
+
+def _behind_wrappers(code: CodeType, variables: dict[str, object]) -> CodeType:
+    """The function that a decorator's wrapper passes all its arguments on to, or else `code`."""
+    takes_all = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+    kinds = (FunctionType, MethodType, _torch.nn.Module)
+    captured = [variables.get(name) for name in code.co_freevars]
+    callees: list[Any] = [it for it in captured if issubclass(type(it), kinds)]
+    if code.co_flags & takes_all != takes_all or code.co_argcount > 1 or len(callees) != 1:
+        return code
+    callee = callees[0]
+    if type(callee) is MethodType:
+        callee = callee.__func__
+    elif type(callee) is not FunctionType:
+        callee = inspect.getattr_static(callee, "forward")
+    for _ in range(_MAX_WRAPPERS):
+        if type(callee) is FunctionType:
+            code, callee = callee.__code__, vars(callee).get("__wrapped__")
+    return code
 
 
 def _lines(graph: Any) -> list[_Json]:

@@ -28,7 +28,7 @@ impl Details for Recompiles {
     fn advice(&self, finding: &Finding) -> Advice {
         let is_own = self.function.owner != Owner::Framework;
         let function =
-            if is_own { format!("`{}`", name_of(&self.function)) } else { "the model".to_owned() };
+            format!("{}`{}`", if is_own { "" } else { "torch's " }, name_of(&self.function));
         let change = self.change();
         let (title, label) = match self.versions_at_limit {
             Some(_) => (

@@ -108,7 +108,7 @@ fn record_forward(
     (start, duration_ns): (Timestamp, u64),
     more_flags: RegionFlags,
 ) -> Region {
-    let Forward { id: (number, version), function, guards, breaks, lines, .. } = forward;
+    let Forward { id, function, guards, breaks, lines, .. } = forward;
     let outcome = CompileOutcome::from(forward.outcome);
     let call = innermost(compiler::entering(callers));
     let stack = probe.stacks.invent(call, function.into());
@@ -116,7 +116,7 @@ fn record_forward(
     flags.set(RegionFlags::RESUMED, forward.is_resumed);
     let region = Region { stack, flags };
     let runs_at = innermost(callers).filter(|_| outcome == CompileOutcome::Compiled);
-    probe.compiler.regions.add(number, region, runs_at);
+    probe.compiler.regions.add(id, region, runs_at);
 
     let lines = lines.into_iter().map(|lines| {
         let record = CompiledLines { stack: StackId::default(), last_line: lines.last_line, flags };
@@ -130,7 +130,7 @@ fn record_forward(
         thread: context.path.thread,
         stack: StackId::default(),
         flags: flags | more_flags,
-        version,
+        version: id.1,
         outcome,
         guards: guards.iter().map(|guard| compiler::guard_text(guard)).collect(),
         start,
@@ -143,7 +143,7 @@ fn record_forward(
 
 fn end_backward(probe: &Probe, thread: &mut Thread, id: CompileId, outcome: CompileOutcome) {
     let Some(Compiling { start, callers, name }) = &mut thread.compiling else { return };
-    let Some(mut region) = probe.compiler.regions.numbered(id.0) else { return };
+    let Some(mut region) = probe.compiler.regions.numbered(id) else { return };
     // On a GPU, the backward pass has a thread of its own, with none of the program's frames.
     if let call @ Some(_) = innermost(compiler::entering(callers)) {
         region = region.called_by(probe, call);

@@ -5,6 +5,7 @@ use std::sync::Mutex;
 use dltop_pytorch_core::{AutogradNode, Node, Stack, compiler};
 use dltop_trace::{GenerationalMap, RegionFlags};
 
+use super::messages::CompileId;
 use crate::probe::lock::lock;
 use crate::probe::process::Probe;
 
@@ -36,18 +37,18 @@ impl Region {
 pub struct Regions(Mutex<Tables>);
 
 struct Tables {
-    /// By Dynamo's number for the function.
-    by_number: GenerationalMap<u32, Region>,
+    /// The functions behind one decorator are versions of its wrapper, and so share a number.
+    by_id: GenerationalMap<CompileId, Region>,
     /// The function that was compiled at each stack, or `None` if several were. Only this tells the
     /// regions of a torch that does not number its ranges.
-    by_caller: GenerationalMap<&'static Stack, Option<u32>>,
+    by_caller: GenerationalMap<&'static Stack, Option<Region>>,
     by_node: GenerationalMap<AutogradNode, Region>,
 }
 
 impl Default for Regions {
     fn default() -> Self {
         Self(Mutex::new(Tables {
-            by_number: GenerationalMap::new(MAX_ENTRIES),
+            by_id: GenerationalMap::new(MAX_ENTRIES),
             by_caller: GenerationalMap::new(MAX_ENTRIES),
             by_node: GenerationalMap::new(MAX_ENTRIES),
         }))
@@ -56,29 +57,32 @@ impl Default for Regions {
 
 impl Regions {
     /// `caller` is the stack at which it will run, if it was compiled.
-    pub fn add(&self, number: u32, region: Region, caller: Option<&'static Stack>) {
-        let Tables { by_number, by_caller, .. } = &mut *lock(&self.0);
-        by_number.insert(number, region);
+    pub fn add(&self, id: CompileId, region: Region, caller: Option<&'static Stack>) {
+        let Tables { by_id, by_caller, .. } = &mut *lock(&self.0);
+        by_id.insert(id, region);
         if let Some(caller) = caller {
-            let is_only_one = by_caller.get(caller).is_none_or(|known| *known == Some(number));
-            by_caller.insert(caller, is_only_one.then_some(number));
+            let is_same =
+                |known: Region| known.stack == region.stack && known.flags == region.flags;
+            let is_only_one = by_caller.get(caller).is_none_or(|known| known.is_some_and(is_same));
+            by_caller.insert(caller, is_only_one.then_some(region));
         }
     }
 
-    pub fn numbered(&self, number: u32) -> Option<Region> {
-        lock(&self.0).by_number.get(number).copied()
+    pub fn numbered(&self, id: CompileId) -> Option<Region> {
+        lock(&self.0).by_id.get(id).copied()
     }
 
     /// The region whose range has this name, and starts in these frames.
     pub fn starting(&self, probe: &Probe, name: &[u8], nodes: &[&'static Node]) -> Option<Region> {
         // The rest is `: 3/1`, for the second version of the fourth function.
         let id = str::from_utf8(name.strip_prefix(REGION)?).ok()?;
-        let number = match id.rsplit([' ', '/']).nth(1) {
-            Some(number) => number.parse().ok(),
+        let mut numbers = id.rsplit([' ', '/']).map_while(|number| number.parse().ok());
+        let region = match numbers.next().zip(numbers.next()) {
+            Some((version, number)) => self.numbered((number, version)),
             None => lock(&self.0).by_caller.get(nodes.last()?.stack).and_then(|it| *it),
         };
         let call = compiler::entering(nodes).last().map(|node| node.stack);
-        match number.and_then(|number| self.numbered(number)) {
+        match region {
             Some(region) => Some(region.called_by(probe, call)),
             None => Some(Region { stack: call?, flags: RegionFlags::UNNAMED }),
         }
