@@ -48,7 +48,7 @@ fn lines(region: &Region) -> String {
     let mut listed: Vec<_> = region.lines.iter().take(MAX_STRETCHES).map(stretch).collect();
     match region.lines.len() {
         0 => listed.extend(region.place().map(Place::to_string)),
-        ..=MAX_STRETCHES => {}
+        1..=MAX_STRETCHES => {}
         all => listed.push(format!("{} more", all - MAX_STRETCHES)),
     }
     listed.join(", ")
