@@ -24,6 +24,7 @@ mod definitions;
 mod device;
 mod finding;
 mod graph;
+pub mod memory;
 mod nesting;
 mod process;
 pub mod profile;

@@ -156,6 +156,8 @@ pub struct ProcessSummary {
     pub peak_bytes: Option<u64>,
     /// The most that they held in the measured steps.
     pub measured_peak_bytes: u64,
+    /// What its memory is held for, if its source of events can tell. It is of the whole run.
+    pub memory: Option<Arc<crate::memory::MemoryAccount>>,
     /// What it had a GPU do, if its source of events can see that.
     pub device: Option<DeviceSummary>,
     /// Its own findings, in no order.
@@ -262,6 +264,7 @@ impl ProcessSummary {
             measured: StepFigures::default(),
             whole: StepFigures::default(),
             peak_bytes: None,
+            memory: self.memory.clone(),
             measured_peak_bytes: 0,
             device: None,
             findings: Vec::new(),

@@ -106,6 +106,9 @@ fn missing_evidence(
 
 /// Whether a run was recorded with the options that a rule needs.
 pub(crate) fn was_recorded_for(rule: Rule, summary: &Summary) -> bool {
+    if rule.needs(Needs::A_FAILURE) {
+        return summary.findings.iter().any(|it| it.rule == rule && !it.is_deliberate());
+    }
     !rule.needs(Needs::STATISTICS) || summary.processes.iter().any(|process| process.watches_nan)
 }
 

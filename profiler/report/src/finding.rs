@@ -37,10 +37,10 @@ pub(crate) fn entry(entry: &Entry, style: Style) -> String {
 }
 
 fn render(finding: &Finding, standing: Option<String>, style: Style) -> String {
-    let level = if finding.rule.is_fault() {
-        Level::ERROR
-    } else if finding.is_deliberate() {
+    let level = if finding.is_deliberate() {
         Level::INFO
+    } else if finding.rule.is_fault() {
+        Level::ERROR
     } else {
         Level::WARNING
     };

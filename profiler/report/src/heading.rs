@@ -55,8 +55,8 @@ fn facts(
             warm_up => format!("{count}, {time} each after {warm_up} of warm-up"),
         },
     };
-    let peak = process.peak_bytes.filter(|_| is_timed);
-    let peak = peak.map(|it| format!(", peak {}", text::bytes(it as f64))).unwrap_or_default();
+    let peak = crate::memory::peak(process).filter(|_| is_timed);
+    let peak = peak.map(|it| format!(", peak {it}")).unwrap_or_default();
     let framework = &process.framework;
     match activity.filter(|_| all.rows.len() > 1).map(activities::name) {
         None => vec![format!("{framework}, {steps}{peak}")],

@@ -12,6 +12,7 @@ mod junit;
 mod line_hash;
 mod log;
 mod markdown;
+mod memory;
 pub mod phrases;
 mod sarif;
 mod spans;
@@ -22,6 +23,7 @@ use dltop_gate::{Entry, Review, Standing, Verdict};
 use unicode_width::UnicodeWidthStr;
 
 pub use finding::{Mark, facts, finding, marks, span};
+pub use memory::process_name;
 
 /// What to present: a profile, or with a verdict, the result of a check.
 #[derive(Clone, Copy)]

@@ -43,6 +43,7 @@ impl Report<'_> {
         if self.verdict.is_none() {
             let spans = crate::spans::table(summary, self.all, "· ").map(|table| ("Spans", table));
             let tables = spans.into_iter().chain(device::tables(summary, self.all));
+            let tables = tables.chain(crate::memory::tables(summary, self.all));
             blocks.extend(
                 tables.map(|(title, table)| format!("### {title}\n\n{}", table.markdown())),
             );

@@ -198,6 +198,7 @@ pub(crate) fn notes(review: &Review<'_>) -> Vec<(&'static str, String)> {
     {
         notes.push(("watched", "no NaN was found that the program does not replace".to_owned()));
     }
+    notes.extend(crate::memory::note_of_kill(review.summary).map(|note| ("killed", note)));
     let warnings =
         review.warnings.iter().map(|each| format!("{}: {}", each.position, each.message));
     notes.extend(warnings.map(|warning| ("warning", warning)));

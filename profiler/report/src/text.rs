@@ -22,6 +22,8 @@ impl Report<'_> {
             sections.extend(crate::spans::table(summary, self.all, "  ").map(|table| table.text()));
             sections
                 .extend(device::tables(summary, self.all).iter().map(|(_, table)| table.text()));
+            let memory = crate::memory::tables(summary, self.all);
+            sections.extend(memory.iter().map(|(_, table)| table.text()));
         }
         sections.push(self.findings_text(style));
         let mut notes = phrases::notes(self.review);

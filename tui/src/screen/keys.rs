@@ -197,7 +197,7 @@ pub const BINDINGS: &[Binding] = &[
     bind(&[Overview, Findings], &[("d", Dataflow)], "graph", "show the finding's ops in the graph"),
     bind(&[Findings], PAGING, "", "scroll the finding"),
     bind(&[Ops], &[("v", NextView)], "group", "group by op, shape, module, line or GPU kernel"),
-    bind(&[Memory], &[("v", NextView)], "view", "list what is alive at the peak, or the churn"),
+    bind(&[Memory], &[("v", NextView)], "view", "list what is alive by line or module, the churn, or processes"),
     bind(&[Ops, Memory], LEFT_RIGHT, "fold", "fold or unfold a row"),
     bind(&[Ops, Memory, Processes], ANGLE_BRACKETS, "sort", "sort by another column"),
     bind(&[Ops, Memory, Processes], &[("r", Reverse)], "", "reverse the order"),

@@ -191,7 +191,7 @@ impl Finding {
         self.rule == other.rule && self.has_site_at(&other.site().place)
     }
 
-    /// Whether the program recomputes on purpose.
+    /// Whether the program does it on purpose.
     pub fn is_deliberate(&self) -> bool {
         matches!(self.remedy, Remedy::Deliberate)
     }

@@ -36,7 +36,7 @@ pub enum Remedy {
     },
     /// Compute it once and keep it. There is no loop to move it above.
     Keep,
-    /// Leave it: it recomputes on purpose, to save memory.
+    /// Leave it: the program does it on purpose, as checkpointing recomputes to save memory.
     Deliberate,
     /// Convert the frozen weights to autocast's type once.
     CastWeights,

@@ -38,10 +38,12 @@ impl Builder {
     #[inline]
     pub fn observe(&mut self, event: &Event, context: &Context) {
         match event {
-            &Event::Memory(&MemoryEvent { change: MemoryChange::Free(free, owner), .. })
-                if free.to != Heap::Borrowed =>
-            {
-                self.release(free, owner);
+            &Event::Memory(&MemoryEvent {
+                change: MemoryChange::Free(free, owner),
+                is_collected,
+                ..
+            }) if free.to != Heap::Borrowed => {
+                self.release(free, owner, is_collected);
             }
             &Event::Escape(&Escape { producer, kind }) => {
                 if self.node(producer).is_none() && self.current.read_outside.len() < MAX_NODES {
@@ -145,7 +147,7 @@ impl Builder {
         self.ended_an_epoch |= mem::take(&mut self.current.wait).duration_ns > 0;
     }
 
-    fn release(&mut self, free: Free, owner: BlockOwner) {
+    fn release(&mut self, free: Free, owner: BlockOwner, is_collected: bool) {
         let owner = match owner {
             BlockOwner::Op(owner) => owner,
             BlockOwner::BeforeTheTrace => {
@@ -161,7 +163,12 @@ impl Builder {
             }
         } else if self.current.released.len() < MAX_NODES {
             let before = self.current.nodes.len();
-            self.current.released.push(Release { op: owner, bytes: free.bytes, before });
+            self.current.released.push(Release {
+                op: owner,
+                bytes: free.bytes,
+                before,
+                is_collected,
+            });
         }
     }
 

@@ -134,6 +134,8 @@ pub(crate) struct Release {
     pub bytes: u64,
     /// The position of the next op to end.
     pub before: usize,
+    /// Whether Python's collector freed it.
+    pub is_collected: bool,
 }
 
 #[derive(Clone, Default)]

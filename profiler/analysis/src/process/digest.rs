@@ -114,6 +114,7 @@ impl ProcessAnalysis {
                 peak_bytes: capabilities
                     .contains(Capabilities::ALLOCATIONS)
                     .then_some(context.peak_bytes),
+                memory: self.memory.account(context),
                 measured_peak_bytes: outcome.measured_peak_bytes,
                 findings: outcome.findings,
                 unchecked: outcome.unchecked,

@@ -35,6 +35,7 @@ pub(crate) struct ProcessAnalysis {
     options: Options,
     profiler: Profiler,
     device: Tracker,
+    memory: crate::memory::History,
     graphs: Builder,
     /// The test under way, or else the rest of the process, which waits in `outside_tests` meanwhile.
     judged: Judged,
@@ -94,6 +95,7 @@ impl ProcessAnalysis {
         let part = context.step.map_or(Part::OutsideSteps, |_| self.likely_part);
         self.judged.detectors.event(&event, part, context);
         self.device.observe(&event);
+        self.memory.observe(&event, context);
         let definitions = &context.definitions;
         match event {
             Event::Op(op) => self.add_op(op, context),

@@ -60,6 +60,10 @@ pub enum Event<'a> {
     DeviceWait(&'a DeviceWait),
     /// Tensor memory is allocated, freed or measured.
     Memory(&'a MemoryEvent),
+    /// The memory of the whole process is measured.
+    Resident(&'a dltop_trace::Resident),
+    /// An allocator refuses a request.
+    FailedAlloc(&'a dltop_trace::FailedAlloc),
 
     /// An op's result is used in a way that no op shows.
     Escape(&'a Escape),
@@ -189,6 +193,8 @@ pub struct MemoryEvent {
     pub live_bytes: Option<u64>,
     /// What changed.
     pub change: MemoryChange,
+    /// Whether it is a free that Python's collector has caused.
+    pub is_collected: bool,
 }
 
 /// What a [`MemoryEvent`] is about.

@@ -137,11 +137,23 @@ pub(super) struct Memory {
     owners: HashMap<u64, OpId>,
     /// Blocks with lower numbers were allocated in a part of the run that the trace lacks.
     earliest: u64,
+    /// The blocks that the collector is freeing.
+    collected: SmallVec<[u64; 4]>,
 }
 
 impl Memory {
     pub fn start_late(&mut self) {
         self.earliest = u64::MAX;
+    }
+
+    pub fn note_collected(&mut self, block: u64) {
+        self.collected.truncate(MAX_SEARCHED);
+        self.collected.insert(0, block);
+    }
+
+    /// Whether a thread has run no op, and so works for another thread's.
+    pub fn is_helper(&self, thread: ThreadId) -> bool {
+        !self.by_thread.contains_key(&thread)
     }
 
     /// The other threads count again as having run no op.
@@ -153,27 +165,45 @@ impl Memory {
 
     #[inline]
     pub fn allocate(&mut self, alloc: Alloc, context: &mut Context) -> MemoryEvent {
-        // Borrowed blocks are numbered apart.
-        if alloc.from != Heap::Borrowed {
+        if context.has_holdings() {
+            context.holdings.allocate(&alloc, &context.definitions);
+        }
+        let change = MemoryChange::Alloc(alloc);
+        if is_found(alloc.from) {
+            let live_bytes = alloc.from.counts_as_live().then(|| {
+                set_live_bytes(context.live_bytes.saturating_add(alloc.bytes), context);
+                context.live_bytes
+            });
+            return MemoryEvent { time: alloc.time, live_bytes, change, is_collected: false };
+        }
+        // These are numbered apart.
+        if !matches!(alloc.from, Heap::Borrowed | Heap::Pinned) {
             self.earliest = self.earliest.min(alloc.block);
         }
         let unclaimed = self.by_thread.get_mut(&alloc.thread).unwrap_or(&mut self.of_helpers);
         unclaimed.add(alloc);
         let mut live_bytes = None;
-        if counts_as_live(alloc.from) {
+        if alloc.from.counts_as_live() {
             unclaimed.live.raise(alloc.bytes, 0, context.peaks);
             set_live_bytes(context.live_bytes.saturating_add(alloc.bytes), context);
             let high_water = &mut unclaimed.totals.high_water_bytes;
             *high_water = context.live_bytes.max(*high_water);
             live_bytes = Some(context.live_bytes);
         }
-        MemoryEvent { time: alloc.time, live_bytes, change: MemoryChange::Alloc(alloc) }
+        MemoryEvent { time: alloc.time, live_bytes, change, is_collected: false }
     }
 
     #[inline]
     pub fn free(&mut self, free: Free, context: &mut Context) -> MemoryEvent {
+        if context.has_holdings() {
+            context.holdings.free(&free);
+        }
+        let collected = self.collected.iter().position(|&block| block == free.block);
+        let is_collected = collected.map(|at| self.collected.remove(at)).is_some();
         let owner = match self.owners.remove(&free.block) {
             Some(op) => BlockOwner::Op(op),
+            None if free.to == Heap::Earlier => BlockOwner::BeforeTheTrace,
+            None if is_found(free.to) => BlockOwner::Nobody,
             None if free.block < self.earliest && free.to != Heap::Borrowed => {
                 BlockOwner::BeforeTheTrace
             }
@@ -184,11 +214,16 @@ impl Memory {
             }
         };
         let mut live_bytes = None;
-        if counts_as_live(free.to) {
+        if free.to.counts_as_live() {
             context.live_bytes = context.live_bytes.saturating_sub(free.bytes);
             live_bytes = Some(context.live_bytes);
         }
-        MemoryEvent { time: free.time, live_bytes, change: MemoryChange::Free(free, owner) }
+        MemoryEvent {
+            time: free.time,
+            live_bytes,
+            change: MemoryChange::Free(free, owner),
+            is_collected,
+        }
     }
 
     /// Ties what is unclaimed to an op that has ended.
@@ -239,7 +274,7 @@ impl Unclaimed {
         match alloc.from {
             Heap::System => totals.from_system.add(1, alloc.bytes),
             Heap::Pool => totals.from_pool.add(1, alloc.bytes),
-            Heap::Unwatched => {
+            Heap::Unwatched | Heap::Pinned => {
                 totals.unwatched_bytes = totals.unwatched_bytes.saturating_add(alloc.bytes);
             }
             _ => {}
@@ -257,7 +292,7 @@ impl Unclaimed {
         let latest = self.blocks.iter().rposition(|each| each.block == block);
         let found = latest.map(|at| self.blocks.remove(at)).or_else(|| self.older.remove(&block));
         let Some(Alloc { bytes, from, .. }) = found else { return false };
-        if counts_as_live(from) {
+        if from.counts_as_live() {
             self.live.lower(bytes, peaks);
         }
         if from != Heap::Borrowed && bytes > NUMBER_BYTES {
@@ -276,8 +311,16 @@ impl Unclaimed {
 /// Gauges are absolute, so they correct the count after a gap or a late start.
 pub(super) fn measure(gauges: Gauges, context: &mut Context) -> MemoryEvent {
     set_live_bytes(gauges.live_bytes, context);
+    if context.has_holdings() {
+        context.holdings.measure(gauges.live_bytes);
+    }
     let live_bytes = Some(gauges.live_bytes);
-    MemoryEvent { time: gauges.time, live_bytes, change: MemoryChange::Gauges(gauges) }
+    MemoryEvent {
+        time: gauges.time,
+        live_bytes,
+        change: MemoryChange::Gauges(gauges),
+        is_collected: false,
+    }
 }
 
 fn set_live_bytes(bytes: u64, context: &mut Context) {
@@ -288,7 +331,7 @@ fn set_live_bytes(bytes: u64, context: &mut Context) {
     }
 }
 
-/// The blocks of an allocator that is not watched do not count, since their frees come late.
-fn counts_as_live(heap: Heap) -> bool {
-    heap != Heap::Unwatched
+/// Whether a heap's blocks are found where they are, and belong to no op.
+fn is_found(heap: Heap) -> bool {
+    matches!(heap, Heap::Mapped | Heap::Earlier | Heap::Inherited)
 }

@@ -6,6 +6,7 @@
 
 mod call_tree;
 mod event;
+mod holdings;
 mod memory;
 mod op;
 mod pending;
@@ -13,11 +14,12 @@ mod run;
 mod scopes;
 mod steps;
 
-use dltop_trace::{Capabilities, MarkKind, Op, Phase, Process, Record, Role, ThreadId};
+use dltop_trace::{Capabilities, MarkKind, Op, Phase, Process, RangeKind, Record, Role, ThreadId};
 
 pub use event::{
     Event, FinishedStep, MemoryChange, MemoryEvent, NestedOp, StepSource, UncapturedSteps,
 };
+pub(crate) use holdings::Span;
 pub(crate) use memory::PeakLevel;
 pub use memory::{Allocated, BlockOwner, OpMemory, Workspace};
 pub use op::{Operand, ResolvedOp, SiteKey};
@@ -25,6 +27,7 @@ pub use run::RunEvent;
 
 use crate::Definitions;
 use call_tree::CallTree;
+use holdings::Holdings;
 use memory::Memory;
 use pending::Pending;
 use scopes::Scopes;
@@ -52,6 +55,8 @@ pub struct Context {
     pub peak_bytes: u64,
     /// How many times `peak_bytes` has risen.
     pub(crate) peaks: u64,
+    /// What those bytes are held for, if the source says enough to tell.
+    pub(crate) holdings: Holdings,
 }
 
 impl Default for Context {
@@ -66,7 +71,15 @@ impl Default for Context {
             capabilities: Capabilities::empty(),
         };
         let definitions = Definitions::default();
-        Self { process, definitions, step: None, live_bytes: 0, peak_bytes: 0, peaks: 0 }
+        let holdings = Holdings::default();
+        Self { process, definitions, step: None, live_bytes: 0, peak_bytes: 0, peaks: 0, holdings }
+    }
+}
+
+impl Context {
+    #[inline]
+    pub(crate) fn has_holdings(&self) -> bool {
+        self.process.capabilities.contains(Capabilities::HOLDINGS)
     }
 }
 
@@ -108,14 +121,26 @@ impl Resolver {
             Record::Alloc(alloc) => Event::Memory(&self.memory.allocate(*alloc, context)),
             Record::Free(free) => Event::Memory(&self.memory.free(*free, context)),
             Record::Gauges(gauges) => Event::Memory(&memory::measure(*gauges, context)),
+            Record::Holding(holding) => {
+                return context.holdings.name(holding, &context.definitions);
+            }
+            Record::BackwardEnd(_) => return context.holdings.end_backward(),
+            Record::Collected(collected) => return self.memory.note_collected(collected.block),
+            Record::Resident(resident) => Event::Resident(resident),
+            Record::FailedAlloc(failed) => Event::FailedAlloc(failed),
 
-            Record::StepBegin(begin) => return self.steps.begin(*begin, context, sink),
+            Record::StepBegin(begin) => {
+                context.holdings.begin_step();
+                return self.steps.begin(*begin, context, sink);
+            }
             Record::StepEnd(end) => {
+                context.holdings.end_step();
                 self.steps.end(*end, context, sink);
                 return self.forget_idle_threads();
             }
             Record::Skipped(skipped) => {
-                self.gap(sink);
+                context.holdings.pause();
+                self.interrupt(sink);
                 return self.steps.skip(*skipped, &self.context, sink);
             }
             Record::CountedSteps(counted) => return self.steps.count(counted, context, sink),
@@ -131,7 +156,10 @@ impl Resolver {
             }
             Record::Mark(mark) => {
                 match mark.kind {
-                    MarkKind::Backward => self.pending.backward_call = mark.stack,
+                    MarkKind::Backward => {
+                        self.pending.backward_call = mark.stack;
+                        context.holdings.begin_backward();
+                    }
                     MarkKind::PeerPaused => self.steps.note_paused_peer(),
                     _ => {}
                 }
@@ -139,7 +167,12 @@ impl Resolver {
             }
 
             Record::OuterOp(op) => Event::OuterOp(op),
-            Record::Range(range) => Event::Range(range),
+            Record::Range(range) => {
+                if range.kind == RangeKind::Optimizer {
+                    context.holdings.end_update();
+                }
+                Event::Range(range)
+            }
             Record::Kernel(kernel) => Event::Kernel(kernel),
             Record::DeviceWait(wait) => Event::DeviceWait(wait),
             Record::Escape(escape) => Event::Escape(escape),
@@ -177,6 +210,12 @@ impl Resolver {
 
     /// Says that records are missing here, or that no more will come.
     pub fn gap(&mut self, sink: &mut impl Sink) {
+        self.context.holdings.pause();
+        self.context.holdings.lose_events();
+        self.interrupt(sink);
+    }
+
+    fn interrupt(&mut self, sink: &mut impl Sink) {
         self.steps.abandon(&mut self.context, sink);
         self.call_tree = CallTree::default();
         self.pending.nested_ns = 0;
@@ -191,7 +230,11 @@ impl Resolver {
 
     /// Prepares to read from another place in the same stream. Only the definitions are kept.
     pub(crate) fn seek(&mut self) {
-        let context = Context { step: None, ..std::mem::take(&mut self.context) };
+        let context = Context {
+            step: None,
+            holdings: Holdings::default(),
+            ..std::mem::take(&mut self.context)
+        };
         *self = Self { context, ..Self::default() };
     }
 
@@ -262,6 +305,10 @@ impl Resolver {
             measured: pending.measured.take().filter(|measured| measured.op == op.id),
         };
         pending.clear_casts();
+        if context.has_holdings() {
+            let is_its_thread = |thread| thread == op.thread || self.memory.is_helper(thread);
+            context.holdings.claim(&resolved, is_its_thread, &context.definitions);
+        }
         if resolved.is_work() {
             self.steps.note_work();
         }

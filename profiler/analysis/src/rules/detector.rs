@@ -89,4 +89,6 @@ pub(crate) struct ProcessView<'a, Shared> {
     /// When its recording began and ended, in nanoseconds since 1970.
     pub began_unix_ns: u64,
     pub ended_unix_ns: u64,
+    /// How the whole command ended, if it has.
+    pub end: Option<dltop_trace::SessionEnd>,
 }

@@ -9,9 +9,11 @@ mod host_sync;
 mod input_wait;
 mod memory_growth;
 mod nan_origin;
+mod out_of_memory;
 mod plan_rebuild;
 mod repeated_load;
 mod repeats;
+mod resident_growth;
 mod temporaries;
 
 // What the rules have in common.
@@ -49,6 +51,8 @@ registry::registry! {
     frozen_casts::FrozenCasts,
     host_sync::HostSyncs,
     memory_growth::MemoryGrowth,
+    resident_growth::ResidentGrowth,
+    out_of_memory::OutOfMemory,
     repeated_load::RepeatedLoads,
     input_wait::InputWaits,
     nan_origin::NanOrigins,

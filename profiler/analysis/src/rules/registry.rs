@@ -131,13 +131,14 @@ macro_rules! registry {
         }
 
         /// Lets each detector see all the processes of a run, the main ones first.
-        pub(crate) fn check_run(digests: &mut [Digest]) {
+        pub(crate) fn check_run(digests: &mut [Digest], end: Option<dltop_trace::SessionEnd>) {
             $(
                 let views = digests.iter_mut().map(|digest| ProcessView {
                     summary: &mut digest.process,
                     shared: &digest.shared.$module,
                     began_unix_ns: digest.began_unix_ns,
                     ended_unix_ns: digest.ended_unix_ns,
+                    end,
                 });
                 $module::$detector::check_run(&mut views.collect::<Vec<_>>());
             )*

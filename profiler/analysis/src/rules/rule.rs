@@ -48,6 +48,8 @@ bitflags::bitflags! {
         const STATISTICS = 1 << 3;
         /// The start of the run. Its findings are dropped from a trace that lacks that.
         const START_OF_RUN = 1 << 4;
+        /// An error in the program. A run that has none says nothing of the rule.
+        const A_FAILURE = 1 << 7;
     }
 }
 

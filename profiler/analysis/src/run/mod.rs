@@ -159,7 +159,7 @@ impl Analysis {
                 digest.process.findings.retain(|it| !it.rule.needs(Needs::START_OF_RUN));
             }
         }
-        rules::check_run(&mut digests);
+        rules::check_run(&mut digests, self.end);
 
         let mut summary = Summary {
             command: self.command.clone(),

@@ -142,6 +142,10 @@ fn push_block(table: &mut Table, stream: &Stream, memory: &MemoryEvent) -> io::R
         Heap::System => "system",
         Heap::Pool => "pool",
         Heap::Borrowed => "borrowed",
+        Heap::Mapped => "mapped",
+        Heap::Earlier => "earlier",
+        Heap::Inherited => "inherited",
+        Heap::Pinned => "pinned",
         _ => "unwatched",
     };
     let (step, time) = (stream.step, when(stream, memory.time));

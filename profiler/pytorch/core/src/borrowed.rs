@@ -1,6 +1,7 @@
-//! Counts the memory that tensors borrow from NumPy, buffers and DLPack.
+//! Counts the memory that tensors borrow from NumPy, buffers, DLPack and mapped files, and pinned
+//! memory.
 //!
-//! Torch neither allocates nor frees it. It counts from the first op that reads it, until its
+//! No allocator that is watched hands it out. It counts from when it is first seen, until its
 //! storage is found dead. Several storages may borrow the same bytes, which count once.
 
 use std::collections::BTreeMap;
@@ -20,11 +21,23 @@ const NEWEST: usize = 8;
 pub(crate) const PER_OP: usize = 2;
 pub(crate) const PER_STEP: usize = 1024;
 
+/// A block as the trace knows it.
+#[derive(Clone, Copy)]
+pub struct Counted {
+    /// Its number.
+    pub block: u64,
+    /// Its size.
+    pub bytes: u64,
+    /// Where it came from.
+    pub from: Heap,
+}
+
 struct Block<W> {
     storage: W,
     /// The start of each range of its memory that no earlier block covers.
     pieces: SmallVec<[usize; 1]>,
     counted_bytes: u64,
+    from: Heap,
 }
 
 pub(crate) struct Borrowed<W> {
@@ -42,14 +55,14 @@ impl<W: WeakHandle> Borrowed<W> {
         Self { blocks: BTreeMap::new(), pieces: BTreeMap::new(), added: 0, turn: 0, live_bytes: 0 }
     }
 
-    /// Adds a storage whose memory is shared with code outside torch. If torch's allocator has
-    /// counted that memory, it only keeps later borrowers from being counted too.
+    /// Adds a storage whose memory is shared with code outside torch. With no heap, torch's allocator
+    /// has counted that memory, and it only keeps later borrowers from being counted too.
     pub fn add(
         &mut self,
         sink: &mut impl Sink,
         dead: &mut Vec<W>,
         (storage, handle): (StorageInfo, W),
-        is_counted_already: bool,
+        heap: Option<Heap>,
         now: Now,
     ) {
         let memory = storage.data..storage.data + storage.capacity;
@@ -72,14 +85,14 @@ impl<W: WeakHandle> Borrowed<W> {
         let block = FIRST_NUMBER + self.added;
         self.added += 1;
         self.pieces.extend(gaps.iter().map(|gap| (gap.start, (gap.end, block))));
-        let bytes =
-            if is_counted_already { 0 } else { gaps.iter().map(|it| it.len() as u64).sum() };
+        let bytes = if heap.is_none() { 0 } else { gaps.iter().map(|it| it.len() as u64).sum() };
         let pieces = gaps.iter().map(|gap| gap.start).collect();
-        self.blocks.insert(block, Block { storage: handle, pieces, counted_bytes: bytes });
+        let from = heap.unwrap_or(Heap::Borrowed);
+        self.blocks.insert(block, Block { storage: handle, pieces, counted_bytes: bytes, from });
         if bytes > 0 {
-            self.live_bytes += bytes;
+            self.live_bytes += if from.counts_as_live() { bytes } else { 0 };
             let Now { thread, time } = now;
-            sink.push(Event::Alloc(Alloc { thread, block, bytes, from: Heap::Borrowed, time }));
+            sink.push(Event::Alloc(Alloc { thread, block, bytes, from, time }));
         }
     }
 
@@ -98,11 +111,23 @@ impl<W: WeakHandle> Borrowed<W> {
         }
     }
 
-    /// A new recording has no allocation for any of these, so it gets no free either.
-    pub fn stop_counting(&mut self) {
-        for block in self.blocks.values_mut() {
-            block.counted_bytes = 0;
-        }
+    /// The block that counts a storage, if one piece of a live block covers it.
+    pub fn block_of(&self, storage: StorageInfo) -> Option<Counted> {
+        let memory = storage.data..storage.data + storage.capacity;
+        let (piece, block) = self.overlapping(&memory).next()?;
+        let Block { storage, counted_bytes: bytes, from, .. } = self.blocks.get(&block)?;
+        let covers = piece.start <= memory.start && memory.end <= piece.end;
+        (covers && *bytes > 0 && !storage.is_dead()).then_some(Counted {
+            block,
+            bytes: *bytes,
+            from: *from,
+        })
+    }
+
+    /// A new recording has no allocation for any of these, so it counts them anew.
+    pub fn forget_all(&mut self, dead: &mut Vec<W>) {
+        dead.extend(std::mem::take(&mut self.blocks).into_values().map(|block| block.storage));
+        self.pieces.clear();
         self.live_bytes = 0;
     }
 
@@ -115,15 +140,17 @@ impl<W: WeakHandle> Borrowed<W> {
 
     fn free_if_dead(&mut self, sink: &mut impl Sink, dead: &mut Vec<W>, block: u64, now: Now) {
         let freed = self.blocks.extract_if(block..=block, |_, it| it.storage.is_dead()).next();
-        let Some((_, Block { storage, pieces, counted_bytes: bytes })) = freed else { return };
+        let Some((_, Block { storage, pieces, counted_bytes: bytes, from })) = freed else {
+            return;
+        };
         for start in &pieces {
             self.pieces.remove(start);
         }
         dead.push(storage);
         if bytes > 0 {
-            self.live_bytes -= bytes;
+            self.live_bytes -= if from.counts_as_live() { bytes } else { 0 };
             let Now { thread, time } = now;
-            sink.push(Event::Free(Free { thread, block, bytes, to: Heap::Borrowed, time }));
+            sink.push(Event::Free(Free { thread, block, bytes, to: from, time }));
         }
     }
 }

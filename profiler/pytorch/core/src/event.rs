@@ -10,6 +10,7 @@ use dltop_trace::{
     Alloc, CountedSteps, Escape, Free, Gauges, InnerOp, Kernel, Load, MarkKind, RangeKind, Skipped,
     StepBegin, StepDoubts, StepEnd, StepRevision, ThreadId, Timestamp,
 };
+use dltop_trace::{BackwardEnd, Collected, FailedAlloc, Holding, Resident};
 
 use crate::op::{Name, TopLevelOp};
 use crate::stack::Stack;
@@ -58,6 +59,11 @@ pub enum Event<'a> {
     Alloc(Alloc),
     Free(Free),
     Gauges(Gauges),
+    Holding(Option<Arc<str>>, Holding),
+    BackwardEnd(BackwardEnd),
+    Collected(Collected),
+    Resident(Resident),
+    FailedAlloc(Option<&'static Stack>, FailedAlloc),
     Load {
         path: &'a str,
         stack: Option<&'static Stack>,

@@ -22,6 +22,7 @@ mod steps;
 mod storages;
 mod tensor;
 
+pub use borrowed::Counted;
 pub use confirm::{Digest, InputDigest, MAX_HASHED_BYTES};
 pub use event::{Event, Now, Sink};
 pub use lineage::{AutogradNode, ForwardOp, Lineage};

@@ -112,6 +112,11 @@ impl<W: WeakHandle> Lineage<W> {
         }
         // A backward formula reads its saved tensors through new ones, which are no new leaves.
         let records_gradients = op.context.modes.grad && op.context.phase != Phase::Backward;
+        let context = op.context;
+        let writes_weights = !context.modes.grad
+            && !context.in_custom_function
+            && !context.in_compiled_region
+            && context.phase != Phase::Backward;
         let mut saw_unusual = false;
         for (index, argument) in op.arguments.iter_mut().enumerate() {
             let tensor = &argument.tensor;
@@ -133,7 +138,11 @@ impl<W: WeakHandle> Lineage<W> {
             let is_shared = tracked.is_exposed || storage.is_foreign;
             if is_shared && !tracked.is_known_as_shared && meta.device.is_cpu() {
                 tracked.is_known_as_shared = true;
-                argument.is_newly_shared = true;
+                argument.wants_count = true;
+            }
+            argument.wants_count |= !mem::replace(&mut tracked.is_counted, true);
+            if tensor.requires_grad && writes_weights && argument.is_written() {
+                argument.is_new_parameter = !mem::replace(&mut tracked.is_known_as_parameter, true);
             }
             if tensor.requires_grad && records_gradients {
                 let was_weight = tracked.is_weight;

@@ -124,8 +124,10 @@ pub struct Argument {
     pub digest: Option<Digest>,
     /// Whether code outside torch can write its memory.
     pub is_shared: bool,
-    /// Whether this is the first op to find that its main memory is shared.
-    pub is_newly_shared: bool,
+    /// Whether this is the first op to see its storage, or to find that its main memory is shared.
+    pub wants_count: bool,
+    /// Whether this is the first op to write it as an initialiser or an update does.
+    pub is_new_parameter: bool,
     /// Whether its storage has been a leaf of the autograd graph.
     pub(crate) is_weight: bool,
     /// Its place in the autograd graph, if the op records a gradient for it.
@@ -333,7 +335,8 @@ impl TopLevelOp {
             cast_ns: 0,
             digest: None,
             is_shared: false,
-            is_newly_shared: false,
+            wants_count: false,
+            is_new_parameter: false,
             is_weight: false,
             graph_place: None,
             number,

@@ -2,9 +2,9 @@
 
 use std::mem;
 
-use dltop_trace::{Gauges, MarkKind, OpFlags, Phase, Skipped, ThreadId, Timestamp};
+use dltop_trace::{Gauges, Heap, MarkKind, OpFlags, Phase, Skipped, ThreadId, Timestamp};
 
-use crate::borrowed::{self, Borrowed};
+use crate::borrowed::{self, Borrowed, Counted};
 use crate::event::{Event, Now, Sink};
 use crate::lineage::{AutogradNode, ForwardOp, Lineage};
 use crate::op::{Origin, TopLevelOp};
@@ -74,7 +74,8 @@ impl<W: WeakHandle> State<W> {
     pub fn begin_recording(&mut self, named: Option<NamedStep>) {
         self.begin_gap();
         self.steps = Steps::new(self.steps.is_enabled(), named, true);
-        self.borrowed.stop_counting();
+        self.borrowed.forget_all(&mut self.dead);
+        self.lineage.storages.forget_counts();
         self.sampler = Sampler::default();
         self.lineage.confirmer = Default::default();
     }
@@ -277,16 +278,21 @@ impl<W: WeakHandle> State<W> {
         }
     }
 
-    /// Counts main memory that torch shares with other code, unless torch has allocated it.
+    /// Counts main memory that torch shares with other code. It has no heap if torch has allocated it.
     pub fn add_borrowed(
         &mut self,
         sink: &mut impl Sink,
         storage: StorageInfo,
         handle: W,
-        is_torchs: bool,
+        heap: Option<Heap>,
         now: Now,
     ) {
-        self.borrowed.add(sink, &mut self.dead, (storage, handle), is_torchs, now);
+        self.borrowed.add(sink, &mut self.dead, (storage, handle), heap, now);
+    }
+
+    /// The block that counts such memory already.
+    pub fn borrowed_block(&self, storage: StorageInfo) -> Option<Counted> {
+        self.borrowed.block_of(storage)
     }
 
     /// Records, once a step, that code runs which may read tensors without an op.
@@ -356,7 +362,8 @@ impl<W: WeakHandle> State<W> {
         sink.push(Event::Skipped(Skipped { steps: 0, duration_ns: 0, time }));
     }
 
-    fn measure_memory(&self, sink: &mut impl Sink, control: &impl Control, time: Timestamp) {
+    /// Records how much memory is live, which between windows no event says.
+    pub fn measure_memory(&self, sink: &mut impl Sink, control: &impl Control, time: Timestamp) {
         let live_bytes = control.allocated_bytes() + self.borrowed.live_bytes;
         sink.push(Event::Gauges(Gauges { live_bytes, pool_bytes: 0, cache_bytes: 0, time }));
     }

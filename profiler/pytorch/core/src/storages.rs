@@ -51,6 +51,10 @@ pub(crate) struct Tracked {
     pub is_exposed: bool,
     /// Whether an op has read or exported it since its memory came to be shared.
     pub is_known_as_shared: bool,
+    /// Whether an op has made or read it in this recording, so that its memory is counted.
+    pub is_counted: bool,
+    /// Whether an op has initialised or updated it as a weight, in this recording.
+    pub is_known_as_parameter: bool,
     /// Whether a tensor on it has been a leaf of the autograd graph.
     pub is_weight: bool,
     /// The cause of a NaN in it that no op has computed. Known only while debugging.
@@ -184,6 +188,7 @@ impl<W: WeakHandle> Storages<W> {
         let (_, tracked) = self.by_address.entry(storage.address).or_insert_with(new);
         tracked.data = storage.data;
         tracked.contents = contents;
+        tracked.is_counted = true;
         tracked
     }
 
@@ -235,6 +240,14 @@ impl<W: WeakHandle> Storages<W> {
             self.sweep_at = 0;
         }
         self.sweep(sink, dead, now);
+    }
+
+    /// A new recording has been told of none of them.
+    pub(crate) fn forget_counts(&mut self) {
+        for (_, tracked) in self.by_address.values_mut() {
+            (tracked.is_counted, tracked.is_known_as_shared) = (false, false);
+            tracked.is_known_as_parameter = false;
+        }
     }
 
     /// What happened while nobody watched is unknown, so every value arrives anew.

@@ -14,7 +14,7 @@ def watch(torch: Any, library: Library) -> None:
         base: ("data_ptr", "const_data_ptr", "untyped_storage", "apply_", "map_", "map2_"),
         torch._C: (
             *("_to_dlpack", "_to_dlpack_versioned", "_is_tracing", "_get_tracing_state"),
-            *("_enter_dual_level", "_exit_dual_level"),
+            *("_enter_dual_level", "_exit_dual_level", "_set_grad_enabled"),
         ),
         torch._C._ImperativeEngine: ("run_backward",),
         builtins: ("exec", "eval"),

@@ -162,6 +162,7 @@ impl Context {
         self.write_between_windows(probe, |state, sink, _| {
             state.mark_steps(sink, probe, has_extensions, now);
         });
+        probe.meter.at_boundary(probe);
     }
 
     /// Between windows, a sampled op is starting, or a range that says nothing of steps.

@@ -8,7 +8,7 @@ use dltop_trace::{EscapeKind, MarkKind, Role};
 use super::host::{HOST, Host};
 use super::process::{PROBE, Probe};
 use super::thread::{Thread, on_thread};
-use super::{cells, lifecycle, ops, test_runner, workers};
+use super::{cells, census, lifecycle, ops, test_runner, workers};
 use crate::sys::Tensor;
 use crate::sys::python::Gil;
 use crate::sys::python::hooks::{Access, Intercepted};
@@ -42,6 +42,12 @@ pub fn intercept(call: Intercepted<'_>) {
             if host.python.is_calling_an_outermost_module() {
                 let has_grad = host.torch.functions.modes().grad;
                 observe(host, Observation::ModuleCall { has_grad });
+                while_capturing(|probe, it| census::module_called(probe, &mut it.context, gil));
+            }
+        }
+        Intercepted::GradMode(gil) => {
+            if PROBE.get().is_some_and(|probe| probe.census.wants_optimizer()) {
+                while_capturing(|probe, it| census::optimizer_running(probe, &mut it.context, gil));
             }
         }
         Intercepted::EnvironmentChanged => test_runner::environment_changed(),
@@ -49,11 +55,17 @@ pub fn intercept(call: Intercepted<'_>) {
         Intercepted::FileClose { file } => while_capturing(|probe, thread| {
             thread.files.close(probe, &mut thread.context, &thread.ranges, file);
         }),
-        Intercepted::Backward => {
+        Intercepted::Backward(gil) => {
             observe(host, Observation::Backward);
+            while_capturing(|probe, it| census::backward_starting(probe, &mut it.context, gil));
+            PROBE.get().inspect(|probe| probe.census.enter_backward());
             host.switchboard.enter_backward();
         }
-        Intercepted::AfterBackward => host.switchboard.leave_backward(),
+        Intercepted::AfterBackward => {
+            host.switchboard.leave_backward();
+            PROBE.get().inspect(|probe| probe.census.leave_backward());
+            while_capturing(|probe, thread| census::backward_ended(probe, &mut thread.context));
+        }
     }
 }
 

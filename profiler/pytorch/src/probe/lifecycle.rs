@@ -71,6 +71,7 @@ pub fn finish() {
     let Some(probe) = PROBE.get() else { return };
     if probe.recorder.is_recording() {
         let has_extensions = probe.host.extensions.any();
+        probe.meter.now(probe);
         let mut kernels = gpu::timing::read_the_rest(&probe.recorder);
         // The dead handles stay in the state: dropping them could need the GIL.
         probe.write_between_windows(|state, sink| {
@@ -111,6 +112,7 @@ fn config(framework: String, capabilities: Capabilities) -> Config {
 fn new_probe(host: &'static Host) -> Probe {
     let mut capabilities = Capabilities::IDENTITY | Capabilities::WHOLE_STACKS;
     capabilities.set(Capabilities::ALLOCATIONS, host.sees_allocations);
+    capabilities.set(Capabilities::HOLDINGS, host.sees_allocations);
     capabilities.set(Capabilities::KERNELS, gpu::may_time());
     capabilities.set(Capabilities::EVERY_READ, host.watched.reads);
     let mut config = config(host.framework.clone(), capabilities);
@@ -128,6 +130,7 @@ fn new_probe(host: &'static Host) -> Probe {
     config.on_flush = Some(Box::new(|| {
         if let Some(probe) = PROBE.get() {
             probe.guarded(|| probe.anchors.check_all(probe));
+            probe.guarded(|| probe.meter.by_the_clock(probe));
         }
     }));
     let recorder = Recorder::start(config);

@@ -9,10 +9,12 @@ use dltop_trace::Role;
 
 use super::anchors::Anchors;
 use super::blocks::Blocks;
+use super::census::Census;
 use super::encoder::{Encoder, Tables};
 use super::host::Host;
 use super::lock::lock;
 use super::modules::Modules;
+use super::resident::Meter;
 use super::stacks::Stacks;
 use super::switchboard::Mode;
 use super::test_runner;
@@ -31,6 +33,8 @@ pub struct Probe {
     pub stacks: Stacks,
     pub modules: Modules,
     pub blocks: Blocks,
+    pub census: Census,
+    pub meter: Meter,
     pub anchors: Anchors,
     /// Locked only while the recorder's writer is. Together they are "the probe's lock".
     shared: Mutex<Shared>,
@@ -58,6 +62,8 @@ impl Probe {
             stacks: Stacks::new(&host.sources, finds_steps),
             modules: Modules::default(),
             blocks: Blocks::default(),
+            census: Census::default(),
+            meter: Meter::default(),
             anchors: Anchors::default(),
             shared: Mutex::new(Shared { epoch, state, tables: Tables::default() }),
         }
@@ -89,6 +95,8 @@ impl Probe {
                 *epoch = writer.epoch();
                 state.begin_recording(writer.named_step().and_then(NamedStep::parse));
                 self.blocks.forget_all();
+                self.census.begin_late_recording();
+                self.meter.begin_recording();
             }
             body(state, &mut Encoder::new(writer, tables))
         })
@@ -115,6 +123,8 @@ impl Control for Probe {
     }
 
     fn capture(&self, is_on: bool) {
+        self.census.look_again();
+        self.census.set_updating(false);
         self.host.switchboard.switch(if is_on { Mode::Capturing } else { Mode::Paused });
     }
 }

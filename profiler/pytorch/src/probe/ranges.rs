@@ -99,7 +99,10 @@ impl OpenRanges {
     ) {
         let Some(role) = Role::of(call.name(), scope) else { return };
         match role {
-            Role::OptimizerStep => observe(probe, context, Observation::OptimizerStep, None),
+            Role::OptimizerStep => {
+                observe(probe, context, Observation::OptimizerStep, None);
+                probe.census.set_updating(true);
+            }
             Role::ZeroGrad => observe(probe, context, Observation::ZeroGrad, None),
             Role::Input => {
                 let mark = match TorchRange::named(call.name()) {
@@ -155,6 +158,9 @@ impl OpenRanges {
         };
         let name = String::from_utf8_lossy(call.name());
         let ends_update = role == Role::OptimizerStep && !self.has(Role::OptimizerStep);
+        if ends_update {
+            probe.census.set_updating(false);
+        }
         let ran_no_op = context.ops_started == ops_before;
         let boundary = context.write(probe, |state, sink, path| {
             sink.push(Event::Range { name, thread: now.thread, kind, start, duration_ns });

@@ -9,6 +9,7 @@ pub mod cuda;
 pub mod entry;
 mod library;
 pub mod os;
+pub mod own_memory;
 mod peek;
 pub mod python;
 pub mod torch;

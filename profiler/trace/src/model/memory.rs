@@ -47,6 +47,23 @@ open_enum! {
         /// Memory that a tensor borrows from NumPy, a buffer or DLPack. It counts as live from the
         /// first op that reads the tensor, and is not attributed to any op.
         Borrowed = 3,
+        /// A mapped file or shared memory, from when a tensor on it is first seen.
+        Mapped = 4,
+        /// Allocated before a recording that began in mid-run. It counts from when it is first seen.
+        Earlier = 5,
+        /// Allocated before the process's first op, as by the parent that forked it.
+        Inherited = 6,
+        /// An op's result in main memory from another allocator, as pinned memory is. Its [`Free`]
+        /// may come as late as the end of the step.
+        Pinned = 7,
+    }
+}
+
+impl Heap {
+    /// Whether its blocks count in [`Gauges::live_bytes`], and so towards budgets. The kernel shares
+    /// mapped and inherited pages, and the frees of an unwatched allocator come late.
+    pub fn counts_as_live(self) -> bool {
+        !matches!(self, Self::Unwatched | Self::Mapped | Self::Inherited)
     }
 }
 

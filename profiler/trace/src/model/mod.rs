@@ -39,6 +39,7 @@ macro_rules! open_enum {
 mod appended;
 mod definitions;
 mod device;
+mod holdings;
 mod ids;
 mod imported;
 mod memory;
@@ -52,6 +53,7 @@ mod steps;
 pub use appended::appended;
 pub use definitions::*;
 pub use device::*;
+pub use holdings::*;
 pub use ids::*;
 pub use imported::*;
 pub use memory::*;
@@ -156,6 +158,11 @@ records! {
     61 => StepRevision,
     62 => Test,
     64 => OpStatistics,
+    70 => Holding,
+    71 => BackwardEnd,
+    72 => Collected,
+    73 => Resident,
+    74 => FailedAlloc,
 }
 
 impl Record {
@@ -181,6 +188,8 @@ impl Record {
             Self::Switch(switch) => name(switch.name),
             Self::Kernel(kernel) => name(kernel.name),
             Self::DeviceWait(wait) => name(wait.name),
+            Self::Holding(holding) => ([holding.module, None], None),
+            Self::FailedAlloc(failed) => stack(failed.stack),
             Self::Mark(mark) => stack(mark.stack),
             Self::StepEnd(end) => stack(end.stack),
             Self::CountedSteps(counted) => stack(counted.stack),
@@ -201,6 +210,9 @@ impl Record {
             | Self::Alloc(_)
             | Self::Free(_)
             | Self::Gauges(_)
+            | Self::BackwardEnd(_)
+            | Self::Collected(_)
+            | Self::Resident(_)
             | Self::End(_)
             | Self::SessionBegin(_)
             | Self::SessionEnd(_)

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use dltop_pytorch_core::{State, Steps, StorageInfo};
+use dltop_trace::Heap;
 use proptest::prelude::*;
 
 use crate::support::{Handle, Recorded, at, end_a_step, seeded};
@@ -19,7 +20,7 @@ proptest! {
         let mut bytes = BTreeSet::new();
         for &(data, capacity) in &ranges {
             let storage = StorageInfo { address: data, data, capacity, is_foreign: true };
-            state.add_borrowed(&mut recorded, storage, handle.clone(), false, at(0));
+            state.add_borrowed(&mut recorded, storage, handle.clone(), Some(Heap::Borrowed), at(0));
             bytes.extend(data..data + capacity);
             prop_assert_eq!(recorded.live_bytes, bytes.len() as i64);
         }
@@ -36,7 +37,13 @@ fn memory_that_torch_has_allocated_is_not_counted_again_by_its_borrowers() {
     let (mut state, mut recorded) =
         (State::new(Steps::new(true, None, false)), Recorded::default());
     let storage = |data, capacity| StorageInfo { address: data, data, capacity, is_foreign: true };
-    state.add_borrowed(&mut recorded, storage(100, 50), Handle::default(), true, at(0));
-    state.add_borrowed(&mut recorded, storage(120, 40), Handle::default(), false, at(0));
+    state.add_borrowed(&mut recorded, storage(100, 50), Handle::default(), None, at(0));
+    state.add_borrowed(
+        &mut recorded,
+        storage(120, 40),
+        Handle::default(),
+        Some(Heap::Borrowed),
+        at(0),
+    );
     assert_eq!(recorded.live_bytes, 10);
 }

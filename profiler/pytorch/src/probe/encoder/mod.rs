@@ -85,6 +85,17 @@ impl Sink for Encoder<'_> {
             Event::Alloc(alloc) => self.writer.emit(alloc),
             Event::Free(free) => self.writer.emit(free),
             Event::Gauges(gauges) => self.writer.emit(gauges),
+            Event::Holding(module, holding) => {
+                let module = module.map(|module| self.writer.name(&module));
+                self.writer.emit(dltop_trace::Holding { module, ..holding });
+            }
+            Event::BackwardEnd(end) => self.writer.emit(end),
+            Event::Collected(collected) => self.writer.emit(collected),
+            Event::Resident(resident) => self.writer.emit(resident),
+            Event::FailedAlloc(stack, failed) => {
+                let stack = stack.map(|stack| self.stack(stack));
+                self.writer.emit(dltop_trace::FailedAlloc { stack, ..failed });
+            }
             Event::BlindSpot(sentence) => self.writer.blind_spot(&sentence),
         }
     }

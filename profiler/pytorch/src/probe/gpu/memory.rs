@@ -19,6 +19,11 @@ pub fn watch(hook: impl FnOnce() -> bool) {
     }
 }
 
+/// Whether the frees of a device's blocks are seen.
+pub fn is_counted(device: Device) -> bool {
+    device.cuda_index().is_some() && MEMORY.is_on()
+}
+
 /// Stands down if the allocator has reported nothing by the time that an op has a new result.
 pub fn check_result(device: Device, storage: StorageInfo) {
     if device.cuda_index().is_some() && storage.capacity > 0 && !HAS_REPORTED.load(Relaxed) {

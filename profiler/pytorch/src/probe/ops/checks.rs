@@ -3,17 +3,17 @@
 use std::ops::Range;
 
 use dltop_pytorch_core::{InputDigest, MAX_HASHED_BYTES, TensorInfo, TopLevelOp};
-use dltop_trace::OpFlags;
+use dltop_trace::{Heap, OpFlags};
 
 use super::arguments::Tensors;
 use super::device::Devices;
 use crate::probe::context::Context;
-use crate::probe::hashing;
 use crate::probe::process::Probe;
+use crate::probe::{census, hashing};
 use crate::sys::Tensor;
 
-/// Hashes again the arguments whose producers were hashed, and counts memory that has proved to be
-/// shared. Returns the time spent waiting for devices.
+/// Hashes again the arguments whose producers were hashed, and counts memory that is seen for the
+/// first time. Returns the time spent waiting for devices.
 pub fn check_inputs(
     probe: &Probe,
     context: &mut Context,
@@ -29,8 +29,10 @@ pub fn check_inputs(
         {
             probe.write(|state, sink| state.lineage.note_stale(sink, op, index));
         }
-        if op.arguments[index].is_newly_shared {
-            note_shared(probe, context, tensor);
+        if op.arguments[index].is_new_parameter {
+            census::weight_written(probe, context, tensor);
+        } else if op.arguments[index].wants_count {
+            count(probe, context, tensor);
         }
     }
     waited_ns
@@ -68,21 +70,29 @@ pub fn note_exported(probe: &Probe, context: &mut Context, tensor: Tensor<'_>) {
     if meta.is_some_and(|meta| meta.device.is_cpu())
         && probe.write(|state, _| state.lineage.storages.mark_shared(storage.address)) == Some(true)
     {
-        note_shared(probe, context, tensor);
+        count(probe, context, tensor);
     }
 }
 
-/// Counts main memory that torch shares with other code, but for mapped files and shared memory.
-fn note_shared(probe: &Probe, context: &mut Context, tensor: Tensor<'_>) {
+/// Counts the new results in main memory that another allocator has made.
+#[inline]
+pub fn count_pinned(probe: &Probe, context: &mut Context, op: &TopLevelOp, tensors: &Tensors<'_>) {
+    for (result, tensor) in op.results.iter().zip(tensors) {
+        if result.alias_of.is_none()
+            && result.tensor.meta.as_ref().is_some_and(|meta| meta.device.is_cpu())
+            && !result.tensor.storage.is_foreign
+            && let Some(storage) = tensor.storage().filter(|storage| !storage.is_torchs())
+        {
+            census::count(probe, context, storage, Heap::Pinned);
+        }
+    }
+}
+
+fn count(probe: &Probe, context: &mut Context, tensor: Tensor<'_>) {
     let Some(storage) = tensor.storage() else { return };
     let info = storage.info();
-    if !probe.host.sees_allocations || info.capacity == 0 {
-        return;
-    }
-    let is_torchs = probe.blocks.has(info.data);
-    if is_torchs || info.is_foreign && !storage.is_mapped() {
-        context.write(probe, |state, sink, _| {
-            state.add_borrowed(sink, info, storage.downgrade(), is_torchs, probe.now());
-        });
+    // A block from between two windows stays without a number, unless it is given a purpose.
+    if info.is_foreign || !probe.blocks.has(info.data) {
+        census::count(probe, context, storage, Heap::Borrowed);
     }
 }

@@ -18,6 +18,7 @@ pub use top_level::set_forward_mode;
 use top_level::{Timing, TopLevel};
 
 use super::context::{Context, write_all};
+use super::encoder::Encoder;
 use super::files::OpenFiles;
 use super::process::Probe;
 use super::ranges::OpenRanges;
@@ -62,6 +63,16 @@ impl OpenOps {
     /// Keeps an event until the open top-level op ends.
     pub fn defer(&mut self, event: Event<'static>) {
         self.deferred.push(event);
+    }
+
+    /// Writes those events now.
+    pub fn write_deferred(&mut self, sink: &mut Encoder<'_>) {
+        write_all(sink, &mut self.deferred);
+    }
+
+    /// Whether the thread is in an op that is to be recorded.
+    pub fn is_captured(&mut self) -> bool {
+        self.top.op().is_some()
     }
 
     pub fn start(

@@ -10,7 +10,7 @@ use dltop_pytorch_core::{Event, Kind, Name, OpContext, Schema, Sink, TopLevelOp}
 use dltop_trace::{OpFlags, Phase, Timestamp};
 
 use super::arguments::{Tensors, read_arguments, read_results, weak_handles};
-use super::checks::{check_inputs, hash_shared_inputs, note_exported, span_to_hash};
+use super::checks::{check_inputs, count_pinned, hash_shared_inputs, note_exported, span_to_hash};
 use super::cost::CallbackCost;
 use super::debug::Examined;
 use super::device::{self, Devices};
@@ -82,7 +82,11 @@ impl TopLevel {
             if op.context.phase != Phase::Backward || op.flags.contains(OpFlags::DELIBERATE) {
                 files.follow(&context.path);
             }
-            if op.arguments.iter().any(|it| it.digest.is_some() || it.is_newly_shared) {
+            if op
+                .arguments
+                .iter()
+                .any(|it| it.digest.is_some() || it.wants_count || it.is_new_parameter)
+            {
                 waited_ns += check_inputs(probe, context, op, &tensors);
             }
             op.finish_arguments();
@@ -122,6 +126,7 @@ impl TopLevel {
         let mut tensors = Tensors::new();
         read_results(op, &mut tensors, call);
         note_unwatched(probe, op);
+        count_pinned(probe, context, op, &tensors);
 
         let span = span_to_hash(op);
         // On a device, the results are not there until the stream has been waited for.

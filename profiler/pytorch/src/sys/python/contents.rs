@@ -28,6 +28,10 @@ struct Api {
     bytes_length: Length,
     int_value: unsafe extern "C" fn(usize, *mut c_int) -> c_long,
     dict_item: Lookup,
+    dict_next: unsafe extern "C" fn(usize, *mut isize, *mut usize, *mut usize) -> c_int,
+    is_subclass: unsafe extern "C" fn(usize, usize) -> c_int,
+    builtin_class: usize,
+    call: unsafe extern "C" fn(usize) -> usize,
     attribute: Lookup,
     attributes: unsafe extern "C" fn(usize, usize) -> usize,
     of_sys: unsafe extern "C" fn(*const c_char) -> usize,
@@ -65,6 +69,10 @@ impl Api {
                 bytes_length: process.function(c"PyBytes_Size").ok()?,
                 int_value: process.function(c"PyLong_AsLongAndOverflow").ok()?,
                 dict_item: process.function(c"PyDict_GetItemString").ok()?,
+                dict_next: process.function(c"PyDict_Next").ok()?,
+                is_subclass: process.function(c"PyType_IsSubtype").ok()?,
+                builtin_class: process.address(c"PyCFunction_Type")?,
+                call: process.function(c"PyObject_CallNoArgs").ok()?,
                 attribute: process.function(c"PyObject_GetAttrString").ok()?,
                 attributes: process.function(c"PyObject_GenericGetDict").ok()?,
                 of_sys: process.function(c"PySys_GetObject").ok()?,
@@ -113,7 +121,8 @@ impl Owned {
 
 impl Drop for Owned {
     fn drop(&mut self) {
-        // SAFETY: the reference is ours, and the GIL is held. All that it can free is a tuple of names.
+        // SAFETY: the reference is ours, and the GIL is held. It can free a tuple of names, or a list
+        // of objects that others hold too.
         unsafe { (self.0.release)(self.1) }
     }
 }
@@ -130,6 +139,43 @@ impl<'a> Object<'a> {
         let api = API.as_ref().filter(|api| self.class() == api.dict_class)?;
         // SAFETY: it is a dict, and the GIL is held. The function raises nothing, and lends the value.
         unsafe { Object::new((api.dict_item)(self.address(), key.as_ptr())) }
+    }
+
+    /// The keys and values of a dict, or of an instance of a subclass.
+    pub(super) fn pairs(self, _: Gil<'a>) -> Vec<(Self, Self)> {
+        let (mut pairs, mut position, mut key, mut value) = (Vec::new(), 0, 0, 0);
+        let Some(api) = API.as_ref() else { return pairs };
+        // SAFETY: both classes are alive, and the GIL is held. The dict lends its keys and values.
+        unsafe {
+            let is_dict = (api.is_subclass)(self.class(), api.dict_class) != 0;
+            while is_dict
+                && (api.dict_next)(self.address(), &mut position, &mut key, &mut value) != 0
+            {
+                pairs.extend(Object::new(key).zip(Object::new(value)));
+            }
+        }
+        pairs
+    }
+
+    /// Lends `body` all the objects that the collector tracks. No collection runs for it.
+    pub(super) fn with_all_tracked(
+        gil: Gil<'a>,
+        body: impl for<'b> FnOnce(Gil<'b>, Vec<Object<'b>>),
+    ) {
+        let function = Self::module(gil, c"gc").and_then(|gc| gc.field(gil, c"get_objects"));
+        let Some((api, function)) = API.as_ref().zip(function) else { return };
+        if function.class() != api.builtin_class {
+            return;
+        }
+        // SAFETY: the call returns a new reference, to a list that keeps its items alive until `body`
+        // has returned.
+        unsafe {
+            if let Some(owned) = api.owned(gil, || (api.call)(function.address()))
+                && let Some(list) = owned.object()
+            {
+                body(gil, list.items(gil));
+            }
+        }
     }
 
     /// What an object holds in its `__dict__`. No property is looked at.

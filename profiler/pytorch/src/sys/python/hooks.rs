@@ -36,7 +36,9 @@ pub enum Intercepted<'a> {
     FileClose {
         file: usize,
     },
-    Backward,
+    /// Switch gradients on or off.
+    GradMode(Gil<'a>),
+    Backward(Gil<'a>),
     /// Go on after a backward pass.
     AfterBackward,
     /// Go on after setting or removing a variable of its environment.
@@ -163,6 +165,7 @@ hook!(Write, |_, _| Intercepted::Write);
 // Every call of a module starts by calling one of these two.
 hook!(IsTracing, |gil, _| Intercepted::ModuleCall(gil));
 hook!(TracingState, |gil, _| Intercepted::ModuleCall(gil));
+hook!(GradMode, |gil, _| Intercepted::GradMode(gil));
 hook!(Exec, runs_code);
 hook!(Eval, runs_code);
 hook!(Close, |_, file| Intercepted::FileClose { file });
@@ -189,8 +192,8 @@ hook! {
 }
 hook! {
     Backward,
-    unsafe fn before(_: Gil<'_>, _: usize, _: Arguments) {
-        tell(Intercepted::Backward);
+    unsafe fn before(gil: Gil<'_>, _: usize, _: Arguments) {
+        tell(Intercepted::Backward(gil));
     }
 
     fn after() {
@@ -248,6 +251,7 @@ fn patch(samples: &Samples) -> Option<Watched> {
         patcher.function::<IsTracing>("_is_tracing"),
         patcher.function::<TracingState>("_get_tracing_state"),
     ];
+    patcher.function::<GradMode>("_set_grad_enabled");
     patcher.function::<Backward>("run_backward");
     Some(Watched {
         reads: always == [Some(true); 6] && !newer.contains(&Some(false)),

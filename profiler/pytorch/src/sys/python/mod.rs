@@ -8,6 +8,7 @@ mod iterators;
 mod layout;
 mod methods;
 mod objects;
+mod owners;
 mod samples;
 mod text;
 
@@ -15,4 +16,5 @@ pub use frames::{Anchor, FrameBuffer, Frames, Python};
 pub(super) use frames::{KnownFrames, calibrate};
 pub use ipython::CellCode;
 pub use objects::{Gil, Object};
+pub use owners::with_every_tensor;
 pub(super) use samples::Samples;

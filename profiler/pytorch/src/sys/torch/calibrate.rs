@@ -122,7 +122,11 @@ fn layouts(memory: &Checked, samples: &Samples) -> Option<(tensor::Layout, stora
         dtypes,
     };
     let data = memory.search(samples.storage, capacity, |at| holds(at, &[samples.data]))?;
-    checks.iter().all(|&passed| passed).then_some((tensors, storage::Layout { data, capacity }))
+    let of_pointer = |offset| memory.word(samples.storage + data + offset);
+    let cpu_deleter =
+        (of_pointer(storage::DELETED) == samples.data).then(|| of_pointer(storage::DELETER));
+    let storages = storage::Layout { data, capacity, cpu_deleter };
+    checks.iter().all(|&passed| passed).then_some((tensors, storages))
 }
 
 impl RawObserver for Calibration {

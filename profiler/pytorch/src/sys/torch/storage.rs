@@ -16,9 +16,15 @@ pub(super) const WEAK_MASK: u32 = u32::MAX >> 1;
 /// This follows a storage's size, in bytes from it.
 pub(super) const RESIZABLE: usize = 9;
 
+/// These follow the address of a storage's memory: the function that frees it, and its argument.
+pub(super) const DELETER: usize = 8;
+pub(super) const DELETED: usize = 16;
+
 pub(super) struct Layout {
     pub data: usize,
     pub capacity: usize,
+    /// The function that frees what the allocator of main memory hands out, if it was found.
+    pub cpu_deleter: Option<usize>,
 }
 
 /// A storage that is alive for `'a`.
@@ -44,6 +50,13 @@ impl<'a> Storage<'a> {
 
     pub fn device(&self) -> Device {
         self.device
+    }
+
+    /// Whether it is known to have come from the allocator of main memory that is watched.
+    #[inline]
+    pub fn is_torchs(&self) -> bool {
+        let deleter = self.memory.word(self.address + self.layout.data + DELETER);
+        self.layout.cpu_deleter == Some(deleter)
     }
 
     /// Whether it has these bytes. An op may have resized it.

@@ -17,6 +17,7 @@ pub struct Functions {
     remove: unsafe extern "C" fn(u64),
     pub(super) name: unsafe extern "C" fn(usize) -> *const c_char,
     pub(super) requires_grad: unsafe extern "C" fn(usize) -> bool,
+    pub(super) gradient: unsafe extern "C" fn(usize) -> usize,
     thread: unsafe extern "C" fn() -> u64,
     next_node: unsafe extern "C" fn() -> u64,
     backward_pass: unsafe extern "C" fn() -> i32,
@@ -42,6 +43,7 @@ impl Functions {
                 remove: torch.function(c"_ZN2at14removeCallbackEm")?,
                 name: torch.function(c"_ZNK2at14RecordFunction4nameEv")?,
                 requires_grad: c10.function(c"_ZNK3c1010TensorImpl13requires_gradEv")?,
+                gradient: c10.function(c"_ZNK3c1010TensorImpl4gradEv")?,
                 thread: torch.function(c"_ZN2at14RecordFunction15currentThreadIdEv")?,
                 next_node: torch.function(c"_ZN2at15sequence_number4peekEv")?,
                 backward_pass: torch

@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 use super::Torch;
 use super::storage::{STRONG, Storage};
 use crate::sys::peek::{Direct, Memory};
+use crate::sys::python::Gil;
 
 /// Sizes and strides lie within the tensor up to this rank, and behind a pointer above it.
 const INLINE_RANK: usize = 5;
@@ -63,6 +64,16 @@ impl<'a> Tensor<'a> {
             requires_grad: unsafe { (self.torch.functions.requires_grad)(self.address) },
             storage: self.storage().map(|storage| storage.info()).unwrap_or_default(),
             meta: self.meta(),
+        }
+    }
+
+    /// Its `grad`, which only a backward pass changes without the GIL. None may be running.
+    pub fn gradient(&self, _: Gil<'a>) -> Option<Self> {
+        // SAFETY: the function returns the address of an `at::Tensor` that this one holds, or of an
+        // undefined one. That is a pointer to a `TensorImpl`, which it keeps alive.
+        unsafe {
+            let held = (self.torch.functions.gradient)(self.address);
+            Self::new(self.torch, self.memory.word(held))
         }
     }
 

@@ -4,7 +4,17 @@
 //! over the run | within one step | the pool
 //! the lines that held memory at the peak, or that allocate the most
 //! ```
+//!
+//! Where the trace says what memory is held for:
+//!
+//! ```text
+//! over the run | within one step, or resident | by kind
+//! by line or by module, at the peak or in one step; the lines that allocate the most; processes
+//! ```
 
+mod account;
+
+use dltop_analysis::memory::{MemoryAccount, Picture};
 use dltop_analysis::{ProcessSummary, Step, text};
 use dltop_trace::Capabilities;
 use ratatui::layout::Constraint::{Fill, Length};
@@ -12,15 +22,20 @@ use ratatui::layout::{Layout, Rect};
 use ratatui::style::Stylize;
 use ratatui::text::Line;
 
-use super::{Outcome, Screen};
+use super::{Outcome, Screen, Target};
 use crate::screen::canvas::Canvas;
 use crate::screen::keys::Command;
 use crate::screen::model::Model;
 use crate::screen::view::View;
-use crate::screen::widgets::{Columns, Contents, CostTable, Figure};
+use crate::screen::widgets::{Columns, Contents, CostTable, Cursor, Figure};
 use crate::screen::{names, theme};
 
 const VIEWS: [&str; 2] = ["at the peak", "churn"];
+/// Those of a process that has an account. Each has a cursor, but for churn.
+const ACCOUNT_VIEWS: [&str; 4] = ["lines", "churn", "modules", "processes"];
+const CHURN: usize = 1;
+const MODULES: usize = 2;
+const PROCESSES: usize = 3;
 
 const AT_PEAK: Figure = Figure::new("alive", 90, |cost| cost.peak_bytes, text::bytes);
 const ALLOCATED: Figure = Figure::new(
@@ -41,6 +56,7 @@ const POOL: [Figure; 3] = [
 pub struct Memory {
     view: usize,
     tables: [CostTable; VIEWS.len()],
+    cursors: [Cursor; ACCOUNT_VIEWS.len()],
 }
 
 impl Screen for Memory {
@@ -60,11 +76,28 @@ impl Screen for Memory {
         let has_pool = process.capabilities.contains(Capabilities::CACHE);
         let [top, bottom] =
             Layout::vertical([Length((area.height * 2 / 5).clamp(7, 16)), Fill(1)]).areas(area);
-        let widths = [Fill(1), Fill(1), Length(if has_pool { 26 } else { 0 })];
-        let [run, step, pool] = Layout::horizontal(widths).areas(top);
-        over_the_run(canvas, run, process, &model.view);
-        within_step(canvas, step, model);
-        pool_panel(canvas, pool, process);
+        let names = views(model);
+        self.view = self.view.min(names.len() - 1);
+        if let Some(account) = &process.memory {
+            let widths = [Fill(1), Fill(1), Length(if area.width >= 110 { 36 } else { 25 })];
+            let [run, middle, kinds] = Layout::horizontal(widths).areas(top);
+            over_the_run(canvas, run, process, &model.view);
+            match self.view {
+                PROCESSES => account::resident(canvas, middle, account),
+                _ => within_step(canvas, middle, model),
+            }
+            let moment = Moment::shown(account, process, model);
+            account::kinds(canvas, kinds, moment.picture, account, &moment.brief);
+            if self.view != CHURN {
+                return self.draw_account(canvas, bottom, &moment, model);
+            }
+        } else {
+            let widths = [Fill(1), Fill(1), Length(if has_pool { 26 } else { 0 })];
+            let [run, step, pool] = Layout::horizontal(widths).areas(top);
+            over_the_run(canvas, run, process, &model.view);
+            within_step(canvas, step, model);
+            pool_panel(canvas, pool, process);
+        }
 
         let tree = &breakdown.by_line;
         let peak: u64 = model.processes().filter_map(|process| process.peak_bytes).sum();
@@ -83,7 +116,7 @@ impl Screen for Memory {
         if has_pool && self.view == 1 {
             figures.extend(POOL);
         }
-        let choices = theme::choices(VIEWS, self.view);
+        let choices = theme::choices(names.iter().copied(), self.view);
         canvas.corner_buttons(&choices, bottom, Command::View);
         let mut panel = theme::panel(title).title(choices);
         if let (0, unseen @ 1..) = (self.view, peak.saturating_sub(tree.whole().peak_bytes))
@@ -108,13 +141,88 @@ impl Screen for Memory {
         self.tables[self.view].draw(canvas, inner, &contents, model);
     }
 
-    fn act(&mut self, command: Command, _: &mut Model) -> Outcome {
+    fn act(&mut self, command: Command, model: &mut Model) -> Outcome {
+        let count = views(model).len();
         self.view = match command {
-            Command::NextView => (self.view + 1) % VIEWS.len(),
-            Command::View(view) => view,
-            _ => return self.tables[self.view].act(command),
+            Command::NextView => (self.view + 1) % count,
+            Command::View(view) => view.min(count - 1),
+            _ if count == VIEWS.len() || self.view == CHURN => {
+                return self.tables[self.view.min(CHURN)].act(command);
+            }
+            _ => return self.act_in_account(command, model),
         };
         Outcome::Done
+    }
+}
+
+impl Memory {
+    fn draw_account(
+        &mut self,
+        canvas: &mut Canvas<'_>,
+        area: Rect,
+        moment: &Moment<'_>,
+        model: &Model,
+    ) {
+        let choices = theme::choices(ACCOUNT_VIEWS, self.view);
+        canvas.corner_buttons(&choices, area, Command::View);
+        let title = if self.view == PROCESSES { "Each process's memory" } else { &moment.title };
+        let inner = canvas.panel(theme::panel(title).title(choices), area);
+        let cursor = &mut self.cursors[self.view];
+        let (heading, mut rows) = match self.view {
+            PROCESSES => return account::processes(canvas, inner, model, cursor),
+            MODULES => ("module", account::modules(moment.picture, !model.filter.is_empty())),
+            _ => ("line", account::lines(moment.picture)),
+        };
+        if rows.is_empty() && moment.picture.kinds.total() > 0 {
+            return canvas.message("Only the totals of so old a step are kept.", inner);
+        }
+        rows.retain(|row| model.matches([&*row.name, &*row.code]));
+        account::parts(canvas, inner, heading, &rows, cursor);
+    }
+
+    fn act_in_account(&mut self, command: Command, model: &Model) -> Outcome {
+        let cursor = &mut self.cursors[self.view];
+        let command = cursor.second_click(command);
+        if command == Command::Open && self.view == 0 {
+            let process = model.process();
+            let account = process.and_then(|it| Some((it, it.memory.as_deref()?)));
+            let rows =
+                account.map(|(it, all)| account::lines(Moment::shown(all, it, model).picture));
+            let mut rows =
+                rows.into_iter().flatten().filter(|row| model.matches([&*row.name, &*row.code]));
+            let place = rows.nth(cursor.selected).and_then(|row| row.place);
+            return Outcome::go(place.map(Target::Line), "this row has no line");
+        }
+        if cursor.act(command) { Outcome::Done } else { Outcome::Ignored }
+    }
+}
+
+fn views(model: &Model) -> &'static [&'static str] {
+    if model.process().is_some_and(|it| it.memory.is_some()) { &ACCOUNT_VIEWS } else { &VIEWS }
+}
+
+/// The moment whose tensors are shown.
+struct Moment<'a> {
+    picture: &'a Picture,
+    title: String,
+    brief: String,
+}
+
+impl<'a> Moment<'a> {
+    /// The peak of the step that the user has gone to, or of the activity, or else of the run.
+    fn shown(account: &'a MemoryAccount, process: &ProcessSummary, model: &Model) -> Self {
+        let pinned = model.pinned.and_then(|_| model.interval()?.step);
+        let steps = process.timeline.iter().filter(|_| model.view.activity().is_some());
+        let largest = steps.max_by_key(|step| step.peak_bytes).map(|step| step.index);
+        if let Some((step, picture)) =
+            pinned.or(largest).and_then(|it| Some((it, account.step(it)?)))
+        {
+            let title = format!("Alive at the peak of step {step}");
+            return Self { picture, title, brief: format!("Step {step}") };
+        }
+        let step = account.peak_step.map(|step| format!(", in step {step}")).unwrap_or_default();
+        let title = format!("Alive at the peak{step}");
+        Self { picture: &account.peak, title, brief: "Peak".to_owned() }
     }
 }
 

@@ -1,11 +1,15 @@
 //! The rule `memory-growth`: memory that each step leaves behind.
 
+mod cycles;
+
 use std::collections::BTreeMap;
 
 use dltop_frameworks::{Idioms, ops};
 use dltop_trace::{ActivityId, Capabilities, OpId, Phase, StackId};
 use foldhash::{HashMap, HashSet};
 use serde::Serialize;
+
+use cycles::Cycles;
 
 use super::tally::{self, Cause, Cost};
 use super::{Detector, FindingBuilder, Needs, Page, Rule, Spec};
@@ -14,7 +18,7 @@ use crate::finding::Details;
 use crate::graph::{Graph, Node, Release, SiteKey, UseFlags};
 use crate::{Advice, Finding, Place, Remedy, Site, text};
 
-const RULE: Rule = Rule(&Spec {
+pub(super) const RULE: Rule = Rule(&Spec {
     // The steps that a trace lacks may show the memory being freed.
     needs: Needs::OPS.union(Needs::START_OF_RUN),
     needs_of_imports: Some(Capabilities::ALLOCATIONS),
@@ -27,17 +31,20 @@ const PAGE: Page = Page {
     needs: "Seven steps",
     fires: "Five steps or more have each left memory behind that is still in use, and it has not \
             levelled off. Usually a result that needs a gradient is kept, and with it all that its \
-            graph saved.",
+            graph saved. Results that pile up until Python's collector frees them are held by a \
+            reference cycle. A process, or a loader's worker, that grows steadily by 64 MiB or more \
+            apart from its tensors grows outside torch.",
     quiet: "Warm-up, and a buffer of plain results that fills and then turns over. Under 32 KiB a \
             step of graph, or 128 KiB of plain results. Results that are read later, and a graph \
-            that a later backward pass frees.",
+            that a later backward pass frees. Resident memory that rises only because `malloc` \
+            keeps what was freed, a file is paged in, or a buffer that was allocated whole is filled.",
     saving: "The bytes that a step leaves behind. It ranks by the total growth, as a share of \
              the peak.",
     before: "total += loss",
     after: "total += loss.detach()",
 };
 
-const MIN_RISES: u64 = 5;
+pub(super) const MIN_RISES: u64 = 5;
 const MIN_GRAPH_BYTES: u64 = 32 << 10;
 const MIN_PLAIN_BYTES: u64 = 128 << 10;
 /// Results past this many are counted, and assumed to stay alive.
@@ -80,6 +87,7 @@ impl Growth {
 #[derive(Clone)]
 struct Kept {
     activity: Option<ActivityId>,
+    site: Option<SiteKey>,
     graph: u64,
     bytes: u64,
     needs_gradient: bool,
@@ -92,6 +100,7 @@ pub(super) struct MemoryGrowth {
     kept: HashMap<OpId, Kept>,
     /// How much of `kept` has been freed since the last step that was checked.
     released_bytes: u64,
+    cycles: BTreeMap<Option<ActivityId>, Cycles>,
 }
 
 impl Detector for MemoryGrowth {
@@ -151,7 +160,14 @@ impl Detector for MemoryGrowth {
             }
             if self.kept.len() < MAX_KEPT {
                 let needs_gradient = node.needs_gradient();
-                let kept = Kept { activity, graph: graph.number, bytes, needs_gradient, is_used };
+                let kept = Kept {
+                    activity,
+                    site: node.site(),
+                    graph: graph.number,
+                    bytes,
+                    needs_gradient,
+                    is_used,
+                };
                 self.kept.insert(node.id, kept);
             }
         }
@@ -162,7 +178,24 @@ impl Detector for MemoryGrowth {
 
     fn findings(&self, builder: &mut FindingBuilder<'_>) -> Vec<Finding> {
         builder.require_steps(RULE, MIN_RISES);
-        self.by_loop.values().filter_map(|growth| finding(growth, builder)).collect()
+        let mut found: Vec<_> = self.cycles.values().filter_map(|it| it.finding(builder)).collect();
+        let mut leaks: Vec<_> =
+            self.by_loop.values().filter_map(|it| finding(it, builder)).collect();
+        leaks.sort_by(|a, b| b.memory_share.total_cmp(&a.memory_share));
+        found.append(&mut leaks);
+        // One line may leak in several loops, and what waits for the next collection looks like a leak.
+        let mut causes: Vec<Finding> = Vec::new();
+        for finding in found {
+            match causes.iter_mut().find(|cause| cause.is_like(&finding)) {
+                Some(cause) => {
+                    cause.activities.extend(finding.activities);
+                    cause.activities.sort_unstable();
+                    cause.activities.dedup();
+                }
+                None => causes.push(finding),
+            }
+        }
+        causes
     }
 }
 
@@ -170,8 +203,14 @@ impl MemoryGrowth {
     fn release(&mut self, graph: &Graph) {
         // A full buffer frees old results, even if the trace did not see it fill.
         self.released_bytes = self.released_bytes.saturating_add(graph.released_from_before);
-        for &Release { op, bytes, .. } in &graph.released {
+        for &Release { op, bytes, is_collected, .. } in &graph.released {
             let Some(kept) = self.kept.get_mut(&op) else { continue };
+            if is_collected
+                && !kept.is_used
+                && let Some(cycles) = tally::entry(&mut self.cycles, kept.activity)
+            {
+                cycles.add(graph, kept, bytes);
+            }
             kept.bytes = kept.bytes.saturating_sub(bytes);
             self.released_bytes = self.released_bytes.saturating_add(bytes);
             if kept.bytes == 0 {
@@ -267,7 +306,7 @@ fn finding(growth: &Growth, builder: &FindingBuilder<'_>) -> Option<Finding> {
     } else {
         (Remedy::Manual, detached_at.clone().zip(Some(ops::DETACH)))
     };
-    let details = Leak { grown_bytes, was_freed_before, detached_at };
+    let details = Leak { held_by: "program", grown_bytes, was_freed_before, detached_at };
     let mut finding = builder.finding_without_claim(RULE, &growth.cause, details)?;
     if let Some((place, op)) = keeper
         && !finding.has_site_at(&place)
@@ -284,6 +323,7 @@ fn finding(growth: &Growth, builder: &FindingBuilder<'_>) -> Option<Finding> {
 
 #[derive(Debug, Serialize)]
 struct Leak {
+    held_by: &'static str,
     /// The total growth.
     grown_bytes: u64,
     was_freed_before: bool,
