@@ -24,6 +24,7 @@ mod keys;
 mod live;
 mod long_runs;
 mod manual;
+mod memory;
 mod nans;
 mod notebooks;
 mod outputs;

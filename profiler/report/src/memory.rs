@@ -141,8 +141,9 @@ fn by_kind(summary: &Summary, process: &ProcessSummary, account: &MemoryAccount)
         }
     };
     for kind in MemoryKind::ALL {
-        row(kind.name(), &|it| it.kinds[kind], true);
+        row(kind.name(), &|it| it.of_known_kind()[kind], true);
     }
+    row("of any kind, not captured", &|it| it.kinds.other - it.of_known_kind().other, false);
     row("all tensors", &|it| it.kinds.total(), true);
     row("of those, on a GPU", &|it| it.only(|it| it.is_on_device).kinds.total(), false);
     row("of those, mapped or shared", &|it| it.bytes_of(Provenance::Mapped), false);
@@ -199,6 +200,7 @@ fn picture_json(picture: &Picture) -> Value {
     let of_module = |(module, kinds)| with_kinds(json!({ "module": module }), kinds);
     let parts = json!({
         "mapped": picture.bytes_of(Provenance::Mapped),
+        "unrecorded": picture.kinds.other - picture.of_known_kind().other,
         "on_device": picture.only(|holder| holder.is_on_device).kinds.total(),
         "lines": lines.collect::<Vec<_>>(),
         "modules": modules.map(of_module).collect::<Value>(),

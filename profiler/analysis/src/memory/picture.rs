@@ -207,6 +207,12 @@ impl Picture {
         self.only(|holder| holder.provenance == provenance).kinds.total()
     }
 
+    /// Its kinds, without what counts as other only because its allocation was not captured.
+    pub fn of_known_kind(&self) -> Kinds {
+        let unrecorded = self.only(|holder| holder.provenance == Provenance::Unrecorded).kinds;
+        Kinds { other: self.kinds.other.saturating_sub(unrecorded.other), ..self.kinds }
+    }
+
     /// By line, the largest first.
     pub fn by_line(&self) -> Vec<LineHolding> {
         let mut lines = BTreeMap::new();

@@ -62,6 +62,8 @@ pub enum Event<'a> {
     Memory(&'a MemoryEvent),
     /// The memory of the whole process is measured.
     Resident(&'a dltop_trace::Resident),
+    /// The process is about to exit.
+    Exiting(dltop_trace::ExitCause),
     /// An allocator refuses a request.
     FailedAlloc(&'a dltop_trace::FailedAlloc),
 

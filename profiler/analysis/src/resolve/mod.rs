@@ -127,6 +127,7 @@ impl Resolver {
             Record::BackwardEnd(_) => return context.holdings.end_backward(),
             Record::Collected(collected) => return self.memory.note_collected(collected.block),
             Record::Resident(resident) => Event::Resident(resident),
+            Record::Exit(exit) => Event::Exiting(exit.cause),
             Record::FailedAlloc(failed) => Event::FailedAlloc(failed),
 
             Record::StepBegin(begin) => {

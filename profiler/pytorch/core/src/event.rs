@@ -10,7 +10,7 @@ use dltop_trace::{
     Alloc, CountedSteps, Escape, Free, Gauges, InnerOp, Kernel, Load, MarkKind, RangeKind, Skipped,
     StepBegin, StepDoubts, StepEnd, StepRevision, ThreadId, Timestamp,
 };
-use dltop_trace::{BackwardEnd, Collected, FailedAlloc, Holding, Resident};
+use dltop_trace::{BackwardEnd, Collected, Exit, FailedAlloc, Holding, Resident};
 
 use crate::op::{Name, TopLevelOp};
 use crate::stack::Stack;
@@ -63,6 +63,7 @@ pub enum Event<'a> {
     BackwardEnd(BackwardEnd),
     Collected(Collected),
     Resident(Resident),
+    Exit(Exit),
     FailedAlloc(Option<&'static Stack>, FailedAlloc),
     Load {
         path: &'a str,

@@ -10,7 +10,7 @@ import sysconfig
 import threading
 from typing import Any
 
-from . import calibration, cells, events, methods, schemas
+from . import calibration, cells, ending, events, methods, schemas
 from .native import Library, ProbeError
 
 _started = threading.Lock()
@@ -53,6 +53,7 @@ def start(torch: Any, started: float | None) -> None:
     except Exception as error:
         library.call("stand_down", {"framework": framework, "reason": str(error)})
     atexit.register(library.tell, "finish")
+    atexit.register(ending.report)
 
 
 def _require_a_known_platform() -> None:

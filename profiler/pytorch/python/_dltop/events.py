@@ -27,6 +27,11 @@ def blind_spot(sentence: str) -> None:
     _emit("blind_spot", sentence)
 
 
+def exiting(cause: int) -> None:
+    """Says why Python exits, as one of the codes in `ending.py`."""
+    _emit("exit", cause)
+
+
 def _emit(kind: str, fields: object) -> None:
     if _library is not None:
         _library.tell("emit", {kind: fields})

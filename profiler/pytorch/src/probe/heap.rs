@@ -4,7 +4,7 @@
 use std::cell::Cell;
 
 use dltop_pytorch_core::{Event, Now, Sink};
-use dltop_trace::{Alloc, Collected, DevicePool, FailedAlloc, Free, Heap};
+use dltop_trace::{Alloc, Collected, DevicePool, Exit, ExitCause, FailedAlloc, Free, Heap};
 
 use super::blocks::Block;
 use super::gpu::memory;
@@ -119,6 +119,13 @@ fn refused(bytes: u64, device: Option<DevicePool>) {
             sink.push(Event::FailedAlloc(own.or(state.backward_call), failed));
         });
     });
+}
+
+/// The process is about to exit.
+pub fn note_exit(cause: ExitCause) {
+    if let Some(probe) = PROBE.get() {
+        probe.write_between_windows(|_, sink| sink.push(Event::Exit(Exit { cause })));
+    }
 }
 
 fn while_recording(address: usize, body: impl FnOnce(&'static Probe)) {

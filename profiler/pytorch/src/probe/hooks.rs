@@ -3,12 +3,12 @@
 use std::ffi::c_int;
 
 use dltop_pytorch_core::{Event, Observation, Sink};
-use dltop_trace::{EscapeKind, MarkKind, Role};
+use dltop_trace::{EscapeKind, ExitCause, MarkKind, Role};
 
 use super::host::{HOST, Host};
 use super::process::{PROBE, Probe};
 use super::thread::{Thread, on_thread};
-use super::{cells, census, lifecycle, ops, test_runner, workers};
+use super::{cells, census, heap, lifecycle, ops, test_runner, workers};
 use crate::sys::Tensor;
 use crate::sys::python::Gil;
 use crate::sys::python::hooks::{Access, Intercepted};
@@ -31,7 +31,10 @@ pub fn intercept(call: Intercepted<'_>) {
         Intercepted::TensorAccess(tensor, access) => escape(tensor, access),
         Intercepted::GraphCapture => note_graph(None),
         Intercepted::GraphReplay => note_graph(Some(MarkKind::GraphReplay)),
-        Intercepted::Exit => lifecycle::finish(),
+        Intercepted::Exit { has_failed } => {
+            heap::note_exit(if has_failed { ExitCause::Error } else { ExitCause::Done });
+            lifecycle::finish();
+        }
         Intercepted::Write => {
             if let Some(probe) = PROBE.get().filter(|probe| probe.role == Role::PoolWorker) {
                 on_thread(probe, |thread| end_task(probe, thread));

@@ -15,6 +15,8 @@ pub enum PythonEvent {
     Range { name: String, duration_ns: u64 },
     /// A sentence for the user on something that cannot be seen.
     BlindSpot(String),
+    /// Python is about to exit.
+    Exit(dltop_trace::ExitCause),
 }
 
 impl PythonEvent {
@@ -29,6 +31,7 @@ impl PythonEvent {
                 let range = Event::Range { name: name.into(), thread, kind, start, duration_ns };
                 thread::emit(probe, |_| range);
             }
+            Self::Exit(cause) => super::heap::note_exit(cause),
             // Between windows only steps are recorded.
             Self::Range { .. } => {}
             // This does not wait for the open op, whose events are dropped if its window ends.

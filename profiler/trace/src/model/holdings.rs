@@ -111,3 +111,22 @@ pub struct DevicePool {
     /// The bytes that it has taken from the driver.
     pub reserved_bytes: u64,
 }
+
+/// The process is about to exit. It tells a failed request that was caught from one that was not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Exit {
+    /// Why.
+    pub cause: ExitCause,
+}
+
+open_enum! {
+    /// Why a process exits.
+    ExitCause {
+        /// No error is known.
+        Done = 0,
+        /// An error that nothing caught, or a status other than 0.
+        Error = 1,
+        /// An allocator's error, or one that was raised while that was handled.
+        OutOfMemory = 2,
+    }
+}

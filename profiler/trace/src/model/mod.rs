@@ -163,6 +163,7 @@ records! {
     72 => Collected,
     73 => Resident,
     74 => FailedAlloc,
+    75 => Exit,
 }
 
 impl Record {
@@ -213,6 +214,7 @@ impl Record {
             | Self::BackwardEnd(_)
             | Self::Collected(_)
             | Self::Resident(_)
+            | Self::Exit(_)
             | Self::End(_)
             | Self::SessionBegin(_)
             | Self::SessionEnd(_)

@@ -2,8 +2,11 @@
 
 use super::Refusal;
 use crate::finding::Details;
-use crate::memory::MemoryKind;
+use crate::memory::{Kinds, MemoryKind};
 use crate::{Advice, Finding, text};
+
+/// About what Python, torch and the usual libraries take before a program has loaded anything.
+const LIBRARY_BYTES: u64 = 1 << 30;
 
 fn size(bytes: u64) -> String {
     text::bytes(bytes as f64)
@@ -35,19 +38,24 @@ impl Details for Refusal {
 
         let held = match self.held.total() {
             0 => "no tensor had memory there".to_owned(),
-            total => format!("tensors had {}: {}", size(total), self.held.list()),
+            total => {
+                let other = self.held.other - self.unrecorded_bytes;
+                let unknown = Some(self.unrecorded_bytes).filter(|&bytes| bytes > 0);
+                let unknown = unknown.map(|bytes| format!("of unknown kind {}", size(bytes)));
+                let parts = [Kinds { other, ..self.held }.list()].into_iter().chain(unknown);
+                let parts: Vec<_> = parts.filter(|part| !part.is_empty()).collect();
+                format!("tensors had {}: {}", size(total), parts.join(", "))
+            }
         };
         advice = advice.note("held", held);
-        if !self.lines.is_empty() {
+        if !self.holders.is_empty() {
             let lines =
-                self.lines.iter().map(|it| format!("{} {}", it.name(), size(it.kinds.total())));
+                self.holders.iter().map(|it| format!("{} {}", it.name(), size(it.kinds.total())));
             advice = advice.note("most by", lines.collect::<Vec<_>>().join(", "));
         }
         if let Some(step) = self.last_captured_step {
-            let unknown = size(self.unrecorded_bytes);
             let sentence = format!(
-                "the kinds of {unknown} are unknown, as this step was not captured; an earlier one \
-                 peaked with {}",
+                "this step was not captured whole; an earlier one peaked with {}",
                 step.list()
             );
             advice = advice.note("sampled", sentence);
@@ -79,6 +87,7 @@ impl Refusal {
         let (request, held) = (self.requested_bytes, self.held.total());
         let kinds = self.last_captured_step.unwrap_or(self.held);
         let outside = self.anonymous_bytes.unwrap_or(0).saturating_sub(held);
+        let is_mostly_outside = outside > held.max(request).saturating_add(LIBRARY_BYTES);
         let smaller = "check the shapes at this line for a broadcast or a size that is not meant, \
                        or else compute it in slices";
         if self.limit_bytes.is_some_and(|limit| request > limit) {
@@ -97,13 +106,13 @@ impl Refusal {
             );
             return ("avoid fragmentation", sentence);
         }
-        if request >= held.max(outside) {
+        if request >= held && !is_mostly_outside {
             return (
                 "ask for less",
                 format!("the request is larger than all that was held: {smaller}"),
             );
         }
-        if outside > held {
+        if is_mostly_outside {
             let sentence = format!(
                 "{} of the process is no tensor's: look at NumPy arrays and Python objects, such as \
                  a dataset that is loaded whole",

@@ -4,7 +4,7 @@ mod advice;
 
 use std::sync::Arc;
 
-use dltop_trace::{FailedAlloc, NameId, Outcome, Resident, StackId};
+use dltop_trace::{ExitCause, FailedAlloc, NameId, Outcome, Resident, Role, StackId};
 use serde::Serialize;
 
 use super::{
@@ -13,7 +13,7 @@ use super::{
 use crate::memory::{Holder, Kinds, LineHolding, Picture, Provenance};
 use crate::resolve::{Context, Event, ResolvedOp};
 use crate::timeline::Part;
-use crate::{Evidence, Finding, OpSpan, Remedy, Site};
+use crate::{Definitions, Evidence, Finding, OpSpan, Remedy, Site};
 
 const RULE: Rule = Rule(&Spec {
     category: Category::Fault,
@@ -57,7 +57,7 @@ struct Refusal {
     step: Option<u64>,
     /// The tensors on that device, and the lines that had most of them.
     held: Kinds,
-    lines: Vec<LineHolding>,
+    holders: Vec<LineHolding>,
     /// How much of that was allocated in steps that were not captured.
     unrecorded_bytes: u64,
     /// If much was, the tensors at the peak of the last step that was.
@@ -84,19 +84,16 @@ struct Failure {
     steps_since: u64,
 }
 
-impl Failure {
-    fn is_survived(&self) -> bool {
-        self.ops_since >= OPS_OF_A_SURVIVOR || self.steps_since >= STEPS_OF_A_SURVIVOR
-    }
-}
-
 #[derive(Clone, Default)]
 pub(super) struct OutOfMemory {
     /// A failure whose op has not ended yet.
     in_op: Option<Failure>,
-    /// The latest of the failures in a row, and the latest of those that the program has survived.
+    /// The latest failure, and the one before it, which stands for all that the program has survived.
     latest: Option<Failure>,
     survived: Option<Failure>,
+    exit: Option<ExitCause>,
+    /// A loader's worker hands an error to its parent, and goes on whether that survives or not.
+    is_worker: bool,
     resident: Option<Resident>,
     last_stack: Option<StackId>,
     last_captured_step: Option<Picture>,
@@ -109,7 +106,7 @@ pub(super) struct OutOfMemory {
 impl Detector for OutOfMemory {
     const RULES: &[Rule] = &[RULE];
     const LIFETIME: Lifetime = Lifetime::Process;
-    type Shared = ();
+    type Shared = Option<ExitCause>;
 
     #[inline]
     fn event(&mut self, event: &Event, _: Part, context: &Context) {
@@ -127,6 +124,7 @@ impl Detector for OutOfMemory {
             Event::StepsCounted(counted) => self.count_steps(counted.steps, context),
             Event::Sampled(_) => self.is_sampled = true,
             Event::Resident(resident) => self.resident = Some(**resident),
+            Event::Exiting(cause) => self.exit = Some(*cause),
             Event::FailedAlloc(request) => self.fail(request, context),
             _ => {}
         }
@@ -137,13 +135,28 @@ impl Detector for OutOfMemory {
         if let Some(failure) = all.in_op.take() {
             all.add(failure);
         }
+        let has_gone_on = |failure: &mut Failure| {
+            failure.ops_since >= OPS_OF_A_SURVIVOR || failure.steps_since >= STEPS_OF_A_SURVIVOR
+        };
+        if self.exit != Some(ExitCause::OutOfMemory)
+            && !self.is_worker
+            && let Some(latest) = all.latest.take_if(has_gone_on)
+        {
+            all.survive(latest);
+        }
         [all.latest, all.survived].iter().flatten().filter_map(|it| finding(it, builder)).collect()
     }
 
+    fn share(&self, _: &Definitions) -> Self::Shared {
+        self.exit
+    }
+
     /// A program that exits with success has caught its last failure too.
-    fn check_run(processes: &mut [ProcessView<'_, ()>]) {
-        for ProcessView { summary, end, .. } in processes {
-            if end.is_none_or(|end| (end.outcome, end.code) != (Outcome::Exited, 0)) {
+    fn check_run(processes: &mut [ProcessView<'_, Self::Shared>]) {
+        for ProcessView { summary, shared, end, .. } in processes {
+            // A launcher can succeed though its child has failed, and Python's status is not seen.
+            let status = end.map(|end| (end.outcome, end.code));
+            if status != Some((Outcome::Exited, 0)) || **shared != Some(ExitCause::Done) {
                 continue;
             }
             let is_fatal = |it: &Finding| it.rule == RULE && !it.is_deliberate();
@@ -178,8 +191,7 @@ impl OutOfMemory {
                 self.add(failure);
             }
         } else if let Some(latest) = &mut self.latest {
-            latest.ops_since += 1;
-            self.settle();
+            latest.ops_since += u64::from(op.is_work());
         }
     }
 
@@ -192,21 +204,17 @@ impl OutOfMemory {
         self.steps = self.steps.saturating_add(steps);
         if let Some(latest) = &mut self.latest {
             latest.steps_since = latest.steps_since.saturating_add(steps);
-            self.settle();
         }
     }
 
-    fn add(&mut self, failure: Failure) {
-        // The program has lived to ask again.
-        if let Some(latest) = self.latest.replace(failure) {
-            self.survive(latest);
+    fn add(&mut self, mut failure: Failure) {
+        match self.latest.take() {
+            Some(latest) if self.is_worker => failure.refusal.failures += latest.refusal.failures,
+            // The program has lived to ask again.
+            Some(latest) => self.survive(latest),
+            None => {}
         }
-    }
-
-    fn settle(&mut self) {
-        if let Some(latest) = self.latest.take_if(|it| it.is_survived()) {
-            self.survive(latest);
-        }
+        self.latest = Some(failure);
     }
 
     fn survive(&mut self, mut failure: Failure) {
@@ -216,6 +224,7 @@ impl OutOfMemory {
     }
 
     fn fail(&mut self, request: &FailedAlloc, context: &Context) {
+        self.is_worker = context.process.role == Role::Worker;
         let (pool, resident) = (request.device, self.resident.filter(|_| request.device.is_none()));
         let is_there = |holder: &Holder| holder.is_on_device == pool.is_some();
         let mut picture = context.holdings.picture(None).only(is_there);
@@ -229,8 +238,7 @@ impl OutOfMemory {
             let rest = (Arc::new(holder), Kinds { other, ..Kinds::default() });
             picture = Picture::of(picture.parts.iter().cloned().chain([rest]));
         }
-        let unrecorded = picture.only(|holder| holder.provenance == Provenance::Unrecorded);
-        let unrecorded_bytes = unrecorded.kinds.other;
+        let unrecorded_bytes = picture.kinds.other - picture.of_known_kind().other;
         let last_step = self.last_captured_step.as_ref().map(|step| step.only(is_there).kinds);
         let refusal = Refusal {
             requested_bytes: request.bytes,
@@ -238,7 +246,7 @@ impl OutOfMemory {
             inputs: Vec::new(),
             step: context.step,
             held: picture.kinds,
-            lines: picture.by_line().into_iter().take(MAX_LINES).collect(),
+            holders: picture.by_line().into_iter().take(MAX_LINES).collect(),
             unrecorded_bytes,
             last_captured_step: last_step.filter(|_| unrecorded_bytes > picture.kinds.total() / 10),
             grown_bytes: self.after_steps[1].saturating_sub(self.after_steps[0]),

@@ -71,3 +71,63 @@ fn graphs_that_are_freed_now_and_then_are_not_said_to_stay() {
     assert!(advice.title.ends_with("more in use, until it is all freed at once"));
     assert!(!advice.label.contains("never freed"));
 }
+
+#[test]
+fn results_that_wait_for_the_collector_are_one_finding_with_those_that_still_wait() {
+    let summary = check(|| {
+        let mut garbage = Vec::new();
+        for step in steps(30) {
+            garbage.push(random(LARGE)); // waste: memory-growth manual
+            if step == 8 {
+                memory::collect(&mut garbage);
+            }
+            random(&[8, 16]).sum().item();
+        }
+    });
+    assert!(only_finding(&summary).advice().title.ends_with("only a reference cycle holds"));
+}
+
+#[test]
+fn a_cycle_that_is_collected_in_each_step_piles_nothing_up() {
+    check(|| {
+        let mut garbage = Vec::new();
+        for _ in steps(20) {
+            memory::collect(&mut garbage);
+            garbage.push(random(LARGE)); // quiet: memory-growth
+            garbage[0].print();
+        }
+    });
+}
+
+#[test]
+fn steady_growth_outside_torch_is_found_at_its_loop() {
+    let summary = check(|| {
+        for step in steps(12) {
+            memory::measure(500 + 20 * step, 500 + 20 * step); // waste: memory-growth manual
+        }
+    });
+    assert_eq!(
+        only_finding(&summary).advice().title,
+        "each step leaves 20.0 MiB more in use outside torch"
+    );
+}
+
+#[test]
+fn resident_memory_that_rises_for_other_reasons_is_no_leak() {
+    let curves: [fn(u64) -> (u64, u64); 6] = [
+        |step| (500 + 20 * step, 500),
+        |step| (500, 500 + 20 * step),
+        |step| (500 + 100 * step.min(12), 500 + 100 * step.min(12)),
+        |step| (500 + step / 25 * 900, 500 + step / 25 * 900),
+        |step| (500 + step % 10 * 100, 500 + step % 10 * 100),
+        |step| (500 + step, 500 + step),
+    ];
+    for curve in curves {
+        check(|| {
+            for (resident, allocated) in steps(40).map(curve) {
+                memory::measure(resident, allocated);
+                random(&[4]).print(); // quiet: memory-growth
+            }
+        });
+    }
+}

@@ -7,6 +7,7 @@ mod host_sync;
 mod input_wait;
 mod memory_growth;
 mod nan_origin;
+mod out_of_memory;
 mod plan_rebuild;
 mod repeated_load;
 mod repeated_op;

@@ -2,6 +2,7 @@
 //!
 //! Each op is recorded at the line that calls it, and a tensor's memory is freed as it is dropped.
 
+pub mod memory;
 mod op;
 mod recorder;
 mod tensor;

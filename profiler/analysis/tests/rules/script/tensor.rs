@@ -84,6 +84,11 @@ pub fn concat(first: &Tensor, second: &Tensor) -> Tensor {
 }
 
 impl Tensor {
+    /// The number and the size of its block.
+    pub(super) fn block(&self) -> (u64, u64) {
+        self.storage._block.as_ref().map(|block| (block.number, block.bytes)).unwrap()
+    }
+
     /// Makes a new [`weight`] need a gradient.
     pub fn trainable(mut self) -> Self {
         Rc::get_mut(&mut self.storage).unwrap().needs_gradient = true;

@@ -91,6 +91,7 @@ impl Sink for Encoder<'_> {
             }
             Event::BackwardEnd(end) => self.writer.emit(end),
             Event::Collected(collected) => self.writer.emit(collected),
+            Event::Exit(exit) => self.writer.emit(exit),
             Event::Resident(resident) => self.writer.emit(resident),
             Event::FailedAlloc(stack, failed) => {
                 let stack = stack.map(|stack| self.stack(stack));

@@ -23,7 +23,9 @@ pub enum Intercepted<'a> {
     GraphCapture,
     GraphReplay,
     /// End the process by `os._exit`, which runs no exit handler.
-    Exit,
+    Exit {
+        has_failed: bool,
+    },
     /// Call `os.write`.
     Write,
     /// Perhaps call an `nn.Module`.
@@ -174,10 +176,10 @@ hook! {
     const CONVENTION: Convention = Convention::Array;
     unsafe fn before(gil: Gil<'_>, _: usize, arguments: Arguments) {
         // SAFETY: they are the arguments of a call by that convention.
-        let is_valid = |objects: &Objects| unsafe { objects.is_one_int(gil, arguments, "status") };
+        let status = |objects: &Objects| unsafe { objects.one_int(gil, arguments, "status") };
         // A call with a wrong argument raises an error, and the program goes on.
-        if Objects::get().is_none_or(is_valid) {
-            tell(Intercepted::Exit);
+        if let Some(status) = Objects::get().map_or(Some(0), status) {
+            tell(Intercepted::Exit { has_failed: status != 0 });
         }
     }
 }

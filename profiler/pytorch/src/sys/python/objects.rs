@@ -147,12 +147,12 @@ impl Objects {
         }
     }
 
-    /// Whether a call has one argument, by position or as `name`, and that is an `int` which fits C's.
+    /// A call's one argument, by position or as `name`, if that is an `int` which fits C's.
     ///
     /// # Safety
     ///
     /// The arguments must be those of a call in progress, by the convention that passes an array.
-    pub unsafe fn is_one_int(&self, gil: Gil<'_>, arguments: Arguments, name: &str) -> bool {
+    pub unsafe fn one_int(&self, gil: Gil<'_>, arguments: Arguments, name: &str) -> Option<c_int> {
         let [array, positional, names] = arguments;
         // SAFETY: `names` is null or a tuple of strings, the array holds an object for each argument,
         // and reading an `int` raises no error.
@@ -162,13 +162,13 @@ impl Objects {
                 || named == 1
                     && self.strings.characters((self.tuple_item)(names, 0)).ne(name.chars())
             {
-                return false;
+                return None;
             }
-            let Some(argument) = Object::new(Direct::new().word(array)) else { return false };
+            let argument = Object::new(Direct::new().word(array));
+            let argument = argument.filter(|&it| self.is(gil, it, self.int_class))?;
             let mut overflow = 0;
-            self.is(gil, argument, self.int_class)
-                && c_int::try_from((self.int_value)(argument.address, &mut overflow)).is_ok()
-                && overflow == 0
+            let value = (self.int_value)(argument.address, &mut overflow);
+            c_int::try_from(value).ok().filter(|_| overflow == 0)
         }
     }
 
