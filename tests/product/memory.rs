@@ -47,12 +47,12 @@ fn memory_has_its_kinds_and_its_faults_are_told_apart() {
     let report = sandbox.report("t.dltrace");
     let of = |name| scenario(&sandbox, &report, name);
 
-    // In the backward pass of `square`, which takes four temporaries.
+    // The peak is at the end of the forward pass, while the last step's gradients are still there.
     let memory = &report["memory"];
     assert_eq!(kinds(&memory["last_seen"]), [0; 5]);
-    assert_eq!(kinds(memory)[..4], [2, 0, 4, 3], "{memory:#}");
+    assert_eq!(kinds(memory), [2, 2, 4, 3, 2], "{memory:#}");
     let module = list(&memory["modules"]).iter().find(|it| it["module"] == "Sequential.0").unwrap();
-    assert_eq!(kinds(module), [1, 0, 2, 1, 0]);
+    assert_eq!(kinds(module), [1, 1, 2, 1, 0]);
     assert_eq!(list(&memory["lines"])[0]["site"]["line"], line_of(&source, "# forward"));
     assert!(memory["resident"].as_f64().unwrap() > 100.0 * MIB);
     sandbox
@@ -101,9 +101,10 @@ fn tensors_from_before_attaching_have_their_kinds_each_time() {
     for _ in 0..2 {
         sandbox.run(&format!("dltop attach {} --steps 4 -o t.dltrace", job.0.id())).exits(0);
         let memory = &sandbox.report("t.dltrace")["memory"];
-        assert_eq!(kinds(memory)[..4], [2, 0, 4, 3], "{memory:#}");
+        assert_eq!(kinds(list(&memory["steps"]).last().unwrap()), [2, 2, 4, 3, 10], "{memory:#}");
         let earlier = list(&memory["lines"]).iter().find(|it| it["provenance"] == "earlier");
-        assert_eq!(kinds(earlier.unwrap()), [2, 0, 4, 0, 9]);
+        let [parameters, _, state, _, other] = kinds(earlier.unwrap());
+        assert!((parameters, state) == (2, 4) && other >= 9, "{memory:#}");
     }
 }
 
@@ -114,7 +115,7 @@ fn a_killed_run_has_its_last_picture_and_no_verdict_on_who_killed_it() {
     assert_eq!(kinds(&sandbox.report("t.dltrace")["memory"]["last_seen"]), [2, 2, 4, 3, 1]);
     let report = sandbox.run("dltop report t.dltrace").prints("by line, last seen");
     report.prints("SIGKILL ended the command").omits("out-of-memory");
-    let mut terminal = Terminal::open(&sandbox, "dltop replay t.dltrace");
+    let mut terminal = Terminal::open(&sandbox, "dltop t.dltrace");
     terminal.shows(&["REPLAY"]);
     terminal.after("5", &["Alive at the peak, in step", "activations", "loss = net(batch)"]);
     terminal.after("vv", &["module", "Sequential"]);

@@ -15,11 +15,12 @@ macro_rules! python_file {
     };
 }
 
-static FILES: [(&str, &[u8]); 9] = [
+static FILES: &[(&str, &[u8])] = &[
     python_file!("sitecustomize.py"),
     python_file!("_dltop/__init__.py"),
     python_file!("_dltop/calibration.py"),
     python_file!("_dltop/cells.py"),
+    python_file!("_dltop/ending.py"),
     python_file!("_dltop/events.py"),
     python_file!("_dltop/methods.py"),
     python_file!("_dltop/native.py"),
@@ -75,7 +76,7 @@ fn unpack_in(parent: &Path) -> io::Result<PathBuf> {
     FILES.hash(&mut hasher);
     let folder = parent.join(format!("probe-{:016x}", hasher.finish()));
     fs::create_dir_all(folder.join("_dltop"))?;
-    for (name, bytes) in FILES {
+    for &(name, bytes) in FILES {
         let path = folder.join(name);
         if fs::read(&path).ok().as_deref() != Some(bytes) {
             // A running program may have the file mapped, so it is replaced and never rewritten.

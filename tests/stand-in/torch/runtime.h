@@ -34,6 +34,7 @@ cudaError_t cudaMalloc(void** address, size_t size) {
 }
 
 cudaError_t cudaFree(void*) { return cudaSuccess; }
+cudaError_t cudaMemGetInfo(size_t* free, size_t* total) { return *total = CAPACITY, answer(free, CAPACITY - allocated); }
 cudaError_t cudaHostAlloc(void** address, size_t size, unsigned) { return answer(address, malloc(size)); }
 cudaError_t cudaFreeHost(void* address) { return free(address), cudaSuccess; }
 cudaError_t cudaMemsetAsync(void* target, int byte, size_t size, cudaStream_t) { return memset(behind(target), byte, size), cudaSuccess; }

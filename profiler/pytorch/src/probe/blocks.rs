@@ -47,7 +47,7 @@ impl Table {
         }
         self.live_bytes += block.live_bytes();
         self.host_bytes += block.host_bytes();
-        // Only a block that was freed as the recording began can still be here.
+        // Only a block that was allocated as the last recording ended can still be here.
         if let Some(stale) = self.by_address.insert(address, block) {
             self.subtract(stale);
         }
@@ -142,7 +142,7 @@ impl Blocks {
         self.unrecorded[0].bytes() + lock(&self.table).host_bytes
     }
 
-    /// Frees were not seen while nobody watched.
+    /// Frees are not seen while nobody watches.
     pub fn forget_all(&self) {
         self.unrecorded.iter().for_each(Unrecorded::clear);
         let mut table = lock(&self.table);

@@ -118,8 +118,13 @@ fn new_probe(host: &'static Host) -> Probe {
     let mut config = config(host.framework.clone(), capabilities);
     let (role, switchboard) = (host.with_frames(workers::role), &host.switchboard);
     config.role = role;
-    config.on_switch =
-        Some(Box::new(|is_on| switchboard.switch(if is_on { Mode::Capturing } else { Mode::Off })));
+    config.on_switch = Some(Box::new(|is_on| {
+        switchboard.switch(if is_on { Mode::Capturing } else { Mode::Off });
+        // As the next recording begins, its first blocks may be in the table already.
+        if !is_on && let Some(probe) = PROBE.get() {
+            probe.blocks.forget_all();
+        }
+    }));
     config.on_debug = Some(Box::new(|is_debugging| {
         if is_debugging && let Some(probe) = PROBE.get() {
             probe.write_between_windows(|state, sink| {

@@ -94,7 +94,6 @@ impl Probe {
             if *epoch != writer.epoch() {
                 *epoch = writer.epoch();
                 state.begin_recording(writer.named_step().and_then(NamedStep::parse));
-                self.blocks.forget_all();
                 self.census.begin_late_recording();
                 self.meter.begin_recording();
             }

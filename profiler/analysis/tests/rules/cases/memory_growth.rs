@@ -102,9 +102,8 @@ fn a_cycle_that_is_collected_in_each_step_piles_nothing_up() {
 #[test]
 fn steady_growth_outside_torch_is_found_at_its_loop() {
     let summary = check(|| {
-        for step in steps(12) {
-            memory::measure(500 + 20 * step, 500 + 20 * step); // waste: memory-growth manual
-        }
+        let sizes = steps(12).map(|step| 500 + 20 * step);
+        sizes.for_each(|size| memory::measure(size, size)); // waste: memory-growth manual
     });
     assert_eq!(
         only_finding(&summary).advice().title,

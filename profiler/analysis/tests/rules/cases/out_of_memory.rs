@@ -69,7 +69,7 @@ fn what_a_backward_pass_frees_was_saved_and_what_stays_is_not() {
         let (layer, batch) = (weight(LARGE).trainable(), random(LARGE));
         for _ in steps(3) {
             let mask = random(LARGE);
-            let loss = batch.linear(&layer).zip("mul", &mask);
+            let loss = mask.linear(&layer).zip("mul", &batch);
             drop(mask);
             loss.print();
             backward(loss);
