@@ -21,6 +21,7 @@ static FILES: &[(&str, &[u8])] = &[
     python_file!("_dltop/calibration.py"),
     python_file!("_dltop/cells.py"),
     python_file!("_dltop/compiler.py"),
+    python_file!("_dltop/ending.py"),
     python_file!("_dltop/events.py"),
     python_file!("_dltop/methods.py"),
     python_file!("_dltop/native.py"),

@@ -45,6 +45,7 @@ impl Report<'_> {
             let regions =
                 crate::compiled::table(summary, self.all).map(|it| ("Compiled regions", it));
             let tables = spans.into_iter().chain(regions).chain(device::tables(summary, self.all));
+            let tables = tables.chain(crate::memory::tables(summary, self.all));
             blocks.extend(
                 tables.map(|(title, table)| format!("### {title}\n\n{}", table.markdown())),
             );

@@ -36,6 +36,7 @@ pub(crate) struct ProcessAnalysis {
     profiler: Profiler,
     device: Tracker,
     compiled: compiled::Tracker,
+    memory: crate::memory::History,
     graphs: Builder,
     /// The test under way, or else the rest of the process, which waits in `outside_tests` meanwhile.
     judged: Judged,
@@ -96,6 +97,7 @@ impl ProcessAnalysis {
         let part = context.step.map_or(Part::OutsideSteps, |_| self.likely_part);
         self.judged.detectors.event(&event, part, context);
         self.device.observe(&event);
+        self.memory.observe(&event, context);
         let definitions = &context.definitions;
         match event {
             Event::Op(op) => self.add_op(op, context),

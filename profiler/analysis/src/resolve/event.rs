@@ -61,6 +61,12 @@ pub enum Event<'a> {
     DeviceWait(&'a DeviceWait),
     /// Tensor memory is allocated, freed or measured.
     Memory(&'a MemoryEvent),
+    /// The memory of the whole process is measured.
+    Resident(&'a dltop_trace::Resident),
+    /// The process is about to exit.
+    Exiting(dltop_trace::ExitCause),
+    /// An allocator refuses a request.
+    FailedAlloc(&'a dltop_trace::FailedAlloc),
 
     /// A compilation ends, or a viewer that has joined learns of an earlier one. Each comes once.
     Compilation(&'a Compilation),
@@ -199,6 +205,8 @@ pub struct MemoryEvent {
     pub live_bytes: Option<u64>,
     /// What changed.
     pub change: MemoryChange,
+    /// Whether it is a free that Python's collector has caused.
+    pub is_collected: bool,
 }
 
 /// What a [`MemoryEvent`] is about.

@@ -10,10 +10,12 @@ mod host_sync;
 mod input_wait;
 mod memory_growth;
 mod nan_origin;
+mod out_of_memory;
 mod plan_rebuild;
 mod recompile;
 mod repeated_load;
 mod repeats;
+mod resident_growth;
 mod temporaries;
 
 // What the rules have in common.
@@ -55,6 +57,8 @@ registry::registry! {
     frozen_casts::FrozenCasts,
     host_sync::HostSyncs,
     memory_growth::MemoryGrowth,
+    resident_growth::ResidentGrowth,
+    out_of_memory::OutOfMemory,
     repeated_load::RepeatedLoads,
     recompile::Recompilations,
     graph_break::GraphBreaks,

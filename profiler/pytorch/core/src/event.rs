@@ -10,6 +10,7 @@ use dltop_trace::{
     Alloc, CountedSteps, Escape, Free, Gauges, InnerOp, Kernel, Load, MarkKind, RangeKind, Skipped,
     StepBegin, StepDoubts, StepEnd, StepRevision, ThreadId, Timestamp,
 };
+use dltop_trace::{BackwardEnd, Collected, Exit, FailedAlloc, Holding, Resident};
 
 use crate::compiler::CompilerEvent;
 use crate::op::{Name, TopLevelOp};
@@ -60,6 +61,12 @@ pub enum Event<'a> {
     Alloc(Alloc),
     Free(Free),
     Gauges(Gauges),
+    Holding(Option<Arc<str>>, Holding),
+    BackwardEnd(BackwardEnd),
+    Collected(Collected),
+    Resident(Resident),
+    Exit(Exit),
+    FailedAlloc(Option<&'static Stack>, FailedAlloc),
     Load {
         path: &'a str,
         stack: Option<&'static Stack>,

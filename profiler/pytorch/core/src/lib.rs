@@ -24,6 +24,7 @@ mod storages;
 mod tensor;
 
 pub use compiler::CompilerEvent;
+pub use borrowed::Counted;
 pub use confirm::{Digest, InputDigest, MAX_HASHED_BYTES};
 pub use event::{Event, Now, Sink};
 pub use lineage::{AutogradNode, ForwardOp, Lineage};

@@ -163,6 +163,7 @@ impl Context {
             state.mark_steps(sink, probe, has_extensions, now);
         });
         probe.compiler.history.tell_new_viewers(probe);
+        probe.meter.at_boundary(probe);
     }
 
     /// Between windows, a sampled op is starting, or a range that says nothing of steps.

@@ -3,12 +3,12 @@
 use std::ffi::c_int;
 
 use dltop_pytorch_core::{Event, Observation, Sink};
-use dltop_trace::{EscapeKind, MarkKind, Role};
+use dltop_trace::{EscapeKind, ExitCause, MarkKind, Role};
 
 use super::host::{HOST, Host};
 use super::process::{PROBE, Probe};
 use super::thread::{Thread, on_thread};
-use super::{cells, lifecycle, ops, test_runner, workers};
+use super::{cells, census, heap, lifecycle, ops, test_runner, workers};
 use crate::sys::Tensor;
 use crate::sys::python::Gil;
 use crate::sys::python::hooks::{Access, Intercepted};
@@ -31,7 +31,10 @@ pub fn intercept(call: Intercepted<'_>) {
         Intercepted::TensorAccess(tensor, access) => escape(tensor, access),
         Intercepted::GraphCapture => note_graph(None),
         Intercepted::GraphReplay => note_graph(Some(MarkKind::GraphReplay)),
-        Intercepted::Exit => lifecycle::finish(),
+        Intercepted::Exit { has_failed } => {
+            heap::note_exit(if has_failed { ExitCause::Error } else { ExitCause::Done });
+            lifecycle::finish();
+        }
         Intercepted::Write => {
             if let Some(probe) = PROBE.get().filter(|probe| probe.role == Role::PoolWorker) {
                 on_thread(probe, |thread| end_task(probe, thread));
@@ -42,6 +45,12 @@ pub fn intercept(call: Intercepted<'_>) {
             if host.python.is_calling_an_outermost_module() {
                 let has_grad = host.torch.functions.modes().grad;
                 observe(host, Observation::ModuleCall { has_grad });
+                while_capturing(|probe, it| census::module_called(probe, &mut it.context, gil));
+            }
+        }
+        Intercepted::GradMode(gil) => {
+            if PROBE.get().is_some_and(|probe| probe.census.wants_optimizer()) {
+                while_capturing(|probe, it| census::optimizer_running(probe, &mut it.context, gil));
             }
         }
         Intercepted::EnvironmentChanged => test_runner::environment_changed(),
@@ -49,11 +58,17 @@ pub fn intercept(call: Intercepted<'_>) {
         Intercepted::FileClose { file } => while_capturing(|probe, thread| {
             thread.files.close(probe, &mut thread.context, &thread.ranges, file);
         }),
-        Intercepted::Backward => {
+        Intercepted::Backward(gil) => {
             observe(host, Observation::Backward);
+            while_capturing(|probe, it| census::backward_starting(probe, &mut it.context, gil));
+            PROBE.get().inspect(|probe| probe.census.enter_backward());
             host.switchboard.enter_backward();
         }
-        Intercepted::AfterBackward => host.switchboard.leave_backward(),
+        Intercepted::AfterBackward => {
+            host.switchboard.leave_backward();
+            PROBE.get().inspect(|probe| probe.census.leave_backward());
+            while_capturing(|probe, thread| census::backward_ended(probe, &mut thread.context));
+        }
     }
 }
 

@@ -71,6 +71,7 @@ pub fn finish() {
     let Some(probe) = PROBE.get() else { return };
     if probe.recorder.is_recording() {
         let has_extensions = probe.host.extensions.any();
+        probe.meter.now(probe);
         let mut kernels = gpu::timing::read_the_rest(&probe.recorder);
         // The dead handles stay in the state: dropping them could need the GIL.
         probe.write_between_windows(|state, sink| {
@@ -112,13 +113,19 @@ fn new_probe(host: &'static Host) -> Probe {
     let mut capabilities = Capabilities::IDENTITY | Capabilities::WHOLE_STACKS;
     capabilities.set(Capabilities::ALLOCATIONS, host.sees_allocations);
     capabilities.set(Capabilities::COMPILATIONS, host.sees_compilations);
+    capabilities.set(Capabilities::HOLDINGS, host.sees_allocations);
     capabilities.set(Capabilities::KERNELS, gpu::may_time());
     capabilities.set(Capabilities::EVERY_READ, host.watched.reads);
     let mut config = config(host.framework.clone(), capabilities);
     let (role, switchboard) = (host.with_frames(workers::role), &host.switchboard);
     config.role = role;
-    config.on_switch =
-        Some(Box::new(|is_on| switchboard.switch(if is_on { Mode::Capturing } else { Mode::Off })));
+    config.on_switch = Some(Box::new(|is_on| {
+        switchboard.switch(if is_on { Mode::Capturing } else { Mode::Off });
+        // As the next recording begins, its first blocks may be in the table already.
+        if !is_on && let Some(probe) = PROBE.get() {
+            probe.blocks.forget_all();
+        }
+    }));
     config.on_debug = Some(Box::new(|is_debugging| {
         if is_debugging && let Some(probe) = PROBE.get() {
             probe.write_between_windows(|state, sink| {
@@ -129,6 +136,7 @@ fn new_probe(host: &'static Host) -> Probe {
     config.on_flush = Some(Box::new(|| {
         if let Some(probe) = PROBE.get() {
             probe.guarded(|| probe.anchors.check_all(probe));
+            probe.guarded(|| probe.meter.by_the_clock(probe));
         }
     }));
     let recorder = Recorder::start(config);

@@ -10,10 +10,12 @@ use dltop_trace::Role;
 use super::anchors::Anchors;
 use super::blocks::Blocks;
 use super::compiler::Compiler;
+use super::census::Census;
 use super::encoder::{Encoder, Tables};
 use super::host::Host;
 use super::lock::lock;
 use super::modules::Modules;
+use super::resident::Meter;
 use super::stacks::Stacks;
 use super::switchboard::Mode;
 use super::test_runner;
@@ -33,6 +35,8 @@ pub struct Probe {
     pub modules: Modules,
     pub compiler: Compiler,
     pub blocks: Blocks,
+    pub census: Census,
+    pub meter: Meter,
     pub anchors: Anchors,
     /// Locked only while the recorder's writer is. Together they are "the probe's lock".
     shared: Mutex<Shared>,
@@ -61,6 +65,8 @@ impl Probe {
             modules: Modules::default(),
             compiler: Compiler::default(),
             blocks: Blocks::default(),
+            census: Census::default(),
+            meter: Meter::default(),
             anchors: Anchors::default(),
             shared: Mutex::new(Shared { epoch, state, tables: Tables::default() }),
         }
@@ -91,7 +97,8 @@ impl Probe {
             if *epoch != writer.epoch() {
                 *epoch = writer.epoch();
                 state.begin_recording(writer.named_step().and_then(NamedStep::parse));
-                self.blocks.forget_all();
+                self.census.begin_late_recording();
+                self.meter.begin_recording();
             }
             body(state, &mut Encoder::new(writer, tables))
         })
@@ -118,6 +125,8 @@ impl Control for Probe {
     }
 
     fn capture(&self, is_on: bool) {
+        self.census.look_again();
+        self.census.set_updating(false);
         self.host.switchboard.switch(if is_on { Mode::Capturing } else { Mode::Paused });
     }
 }

@@ -71,6 +71,8 @@ bitflags::bitflags! {
         const SPANS = 1 << 7;
         /// Each [`Compilation`](super::Compilation) of a compiled region is reported.
         const COMPILATIONS = 1 << 10;
+        /// It says what memory is held for, by [`Holding`](super::Holding)s.
+        const HOLDINGS = 1 << 11;
         /// It is another tool's trace, which has no source and may name functions instead of lines.
         const IMPORTED = 1 << 12;
         /// It has no clock: every time is zero.

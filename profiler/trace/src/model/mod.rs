@@ -40,6 +40,7 @@ mod appended;
 mod compiler;
 mod definitions;
 mod device;
+mod holdings;
 mod ids;
 mod imported;
 mod memory;
@@ -54,6 +55,7 @@ pub use appended::appended;
 pub use compiler::*;
 pub use definitions::*;
 pub use device::*;
+pub use holdings::*;
 pub use ids::*;
 pub use imported::*;
 pub use memory::*;
@@ -162,6 +164,12 @@ records! {
     66 => CompiledLines,
     67 => GraphBreak,
     68 => RegionCall,
+    70 => Holding,
+    71 => BackwardEnd,
+    72 => Collected,
+    73 => Resident,
+    74 => FailedAlloc,
+    75 => Exit,
 }
 
 impl Record {
@@ -191,6 +199,8 @@ impl Record {
             Self::CompiledLines(lines) => stack(Some(lines.stack)),
             Self::GraphBreak(found) => stack(Some(found.stack)),
             Self::RegionCall(call) => stack(Some(call.stack)),
+            Self::Holding(holding) => ([holding.module, None], None),
+            Self::FailedAlloc(failed) => stack(failed.stack),
             Self::Mark(mark) => stack(mark.stack),
             Self::StepEnd(end) => stack(end.stack),
             Self::CountedSteps(counted) => stack(counted.stack),
@@ -211,6 +221,10 @@ impl Record {
             | Self::Alloc(_)
             | Self::Free(_)
             | Self::Gauges(_)
+            | Self::BackwardEnd(_)
+            | Self::Collected(_)
+            | Self::Resident(_)
+            | Self::Exit(_)
             | Self::End(_)
             | Self::SessionBegin(_)
             | Self::SessionEnd(_)

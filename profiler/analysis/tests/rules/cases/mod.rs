@@ -8,6 +8,7 @@ mod host_sync;
 mod input_wait;
 mod memory_growth;
 mod nan_origin;
+mod out_of_memory;
 mod plan_rebuild;
 mod recompile;
 mod repeated_load;

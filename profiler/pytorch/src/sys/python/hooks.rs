@@ -23,7 +23,9 @@ pub enum Intercepted<'a> {
     GraphCapture,
     GraphReplay,
     /// End the process by `os._exit`, which runs no exit handler.
-    Exit,
+    Exit {
+        has_failed: bool,
+    },
     /// Call `os.write`.
     Write,
     /// Perhaps call an `nn.Module`.
@@ -36,7 +38,9 @@ pub enum Intercepted<'a> {
     FileClose {
         file: usize,
     },
-    Backward,
+    /// Switch gradients on or off.
+    GradMode(Gil<'a>),
+    Backward(Gil<'a>),
     /// Go on after a backward pass.
     AfterBackward,
     /// Go on after setting or removing a variable of its environment.
@@ -163,6 +167,7 @@ hook!(Write, |_, _| Intercepted::Write);
 // Every call of a module starts by calling one of these two.
 hook!(IsTracing, |gil, _| Intercepted::ModuleCall(gil));
 hook!(TracingState, |gil, _| Intercepted::ModuleCall(gil));
+hook!(GradMode, |gil, _| Intercepted::GradMode(gil));
 hook!(Exec, runs_code);
 hook!(Eval, runs_code);
 hook!(Close, |_, file| Intercepted::FileClose { file });
@@ -171,10 +176,10 @@ hook! {
     const CONVENTION: Convention = Convention::Array;
     unsafe fn before(gil: Gil<'_>, _: usize, arguments: Arguments) {
         // SAFETY: they are the arguments of a call by that convention.
-        let is_valid = |objects: &Objects| unsafe { objects.is_one_int(gil, arguments, "status") };
+        let status = |objects: &Objects| unsafe { objects.one_int(gil, arguments, "status") };
         // A call with a wrong argument raises an error, and the program goes on.
-        if Objects::get().is_none_or(is_valid) {
-            tell(Intercepted::Exit);
+        if let Some(status) = Objects::get().map_or(Some(0), status) {
+            tell(Intercepted::Exit { has_failed: status != 0 });
         }
     }
 }
@@ -189,8 +194,8 @@ hook! {
 }
 hook! {
     Backward,
-    unsafe fn before(_: Gil<'_>, _: usize, _: Arguments) {
-        tell(Intercepted::Backward);
+    unsafe fn before(gil: Gil<'_>, _: usize, _: Arguments) {
+        tell(Intercepted::Backward(gil));
     }
 
     fn after() {
@@ -248,6 +253,7 @@ fn patch(samples: &Samples) -> Option<Watched> {
         patcher.function::<IsTracing>("_is_tracing"),
         patcher.function::<TracingState>("_get_tracing_state"),
     ];
+    patcher.function::<GradMode>("_set_grad_enabled");
     patcher.function::<Backward>("run_backward");
     Some(Watched {
         reads: always == [Some(true); 6] && !newer.contains(&Some(false)),
