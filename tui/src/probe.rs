@@ -15,11 +15,12 @@ macro_rules! python_file {
     };
 }
 
-static FILES: [(&str, &[u8]); 9] = [
+static FILES: [(&str, &[u8]); 10] = [
     python_file!("sitecustomize.py"),
     python_file!("_dltop/__init__.py"),
     python_file!("_dltop/calibration.py"),
     python_file!("_dltop/cells.py"),
+    python_file!("_dltop/collector.py"),
     python_file!("_dltop/events.py"),
     python_file!("_dltop/methods.py"),
     python_file!("_dltop/native.py"),

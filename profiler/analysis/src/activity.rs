@@ -7,6 +7,7 @@ use dltop_trace::ActivityId;
 use serde::Serialize;
 
 use crate::profile::Durations;
+use crate::time::Account;
 use crate::{Place, Step, StepLoop};
 
 /// What an activity does.
@@ -63,6 +64,8 @@ pub struct Activity {
     pub durations: Durations,
     /// The time of all its steps.
     pub total_ns: u64,
+    /// Where the time of its steps after the warm-up went, if they were sampled.
+    pub time: Option<Arc<Account>>,
     /// The most memory that tensors held in the measured steps, in bytes.
     pub peak_bytes: u64,
     /// Its latest steps, the oldest first.

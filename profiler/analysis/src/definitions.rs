@@ -13,6 +13,7 @@ use foldhash::fast::FixedState;
 use foldhash::{HashMap, HashSet};
 
 use crate::nesting::Level;
+use crate::time::SampledStack;
 use crate::{Place, text};
 
 /// Frames and loops further out than this are left out.
@@ -54,6 +55,7 @@ pub struct Definitions {
     files: HashMap<NameId, File>,
     user_files: HashSet<NameId>,
     levels: RefCell<HashMap<StackId, Arc<[Level]>>>,
+    sampled: RefCell<HashMap<Option<StackId>, Arc<SampledStack>>>,
 }
 
 impl Definitions {
@@ -139,6 +141,22 @@ impl Definitions {
             self.own_frames(Some(stack)).map(|each| self.place(&each.location)).collect();
         places.reverse();
         places
+    }
+
+    /// A sample's stack as places.
+    pub fn sampled_stack(&self, stack: Option<StackId>) -> Arc<SampledStack> {
+        let describe = || {
+            let is_framework = |frame: &&Frame| frame.location.owner == Owner::Framework;
+            let inner = self.frames(stack).take_while(is_framework);
+            let inner: Vec<_> = inner.map(|frame| self.place(&frame.location)).collect();
+            let mut frames = stack.map(|stack| self.own_places(stack)).unwrap_or_default();
+            let innermost = frames.pop();
+            frames.retain(|frame| !frame.only_forwards());
+            frames.extend(innermost);
+            let (callee, innermost) = (inner.last().cloned(), inner.first().cloned());
+            Arc::new(SampledStack { frames, callee, innermost })
+        };
+        self.sampled.borrow_mut().entry(stack).or_insert_with(describe).clone()
     }
 
     /// The innermost line of the user's own on each stack, each once and in order.

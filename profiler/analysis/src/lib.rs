@@ -35,6 +35,7 @@ mod step_reader;
 mod step_trace;
 mod summary;
 pub mod text;
+pub mod time;
 mod timeline;
 
 pub use activity::{Activity, ActivityKind};

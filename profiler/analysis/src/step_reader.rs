@@ -27,11 +27,18 @@ impl StepReader {
         self.resolver.feed(record, &mut |event, context| self.collector.add(event, context));
     }
 
-    /// Takes in a record from after the step. Only the kernels that the step launched are kept.
+    /// Takes in a record from after the step. Only its kernels and its samples are kept.
     pub fn feed_later(&mut self, record: &Record) {
         let last_op = self.collector.step.ops.last().map(|op| op.id);
         self.resolver.feed(record, &mut |event, context| {
-            if matches!(&event, Event::Kernel(it) if it.op.is_some() && it.op <= last_op) {
+            let is_its_own = match event {
+                Event::Kernel(kernel) => kernel.op.is_some() && kernel.op <= last_op,
+                Event::Sample(sample) => {
+                    self.collector.times.is_some_and(|(_, end)| sample.start < end)
+                }
+                _ => false,
+            };
+            if is_its_own {
                 self.collector.add(event, context);
             }
         });
@@ -49,6 +56,8 @@ impl StepReader {
         step.spans.clear();
         step.kernels.clear();
         step.memory.clear();
+        step.samples.clear();
+        self.collector.times = None;
     }
 
     /// Returns the step, and is ready for another.
@@ -58,6 +67,17 @@ impl StepReader {
         step.capabilities = self.resolver.context().process.capabilities;
         // A step under way has no end yet to name its loop, and is likely in that of the last.
         self.collector.step.step_loops.clone_from(&step.step_loops);
+        let ops = step.ops.get(step.first).zip(step.ops.last());
+        let of_ops = ops.map(|(first, last)| {
+            (first.start, Timestamp(last.start.0.saturating_add(last.duration_ns)))
+        });
+        let (start, end) = self.collector.times.take().or(of_ops).unwrap_or_default();
+        step.samples.retain_mut(|(sample, _)| {
+            let end = sample.end().min(end);
+            sample.start = sample.start.max(start);
+            sample.duration_ns = end.ns_since(sample.start);
+            sample.duration_ns > 0
+        });
         // A kernel may be written well after the step that launched it.
         let first = step.ops.get(step.first).map(|op| op.id);
         step.kernels.retain(|(_, kernel)| kernel.op.is_none() || kernel.op >= first);
@@ -74,6 +94,7 @@ impl Default for StepTrace {
             spans: Vec::new(),
             kernels: Vec::new(),
             memory: Vec::new(),
+            samples: Vec::new(),
             step_loops: Vec::new(),
         }
     }
@@ -82,6 +103,8 @@ impl Default for StepTrace {
 #[derive(Default)]
 struct Collector {
     step: StepTrace,
+    /// When the step began and ended, once it has.
+    times: Option<(Timestamp, Timestamp)>,
     stacks: HashMap<Option<StackId>, Arc<[StackFrame]>>,
 }
 
@@ -114,7 +137,13 @@ impl Collector {
             {
                 step.memory.push((time, bytes));
             }
+            Event::Sample(sample)
+                if step.samples.len() < MAX_EVENTS && context.is_outside_ops(sample) =>
+            {
+                step.samples.push((*sample, definitions.sampled_stack(sample.stack)));
+            }
             Event::StepEnded(ended) => {
+                self.times = Some((ended.start, ended.end));
                 step.step_loops = ended.source.loops.iter().map(loop_id).collect();
             }
             _ => {}

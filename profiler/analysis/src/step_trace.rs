@@ -3,9 +3,12 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use dltop_trace::{Capabilities, Kernel, NameId, OpId, RangeKind, StackId, ThreadId, Timestamp};
+use dltop_trace::{
+    Capabilities, Kernel, NameId, OpId, RangeKind, Sample, StackId, ThreadId, Timestamp,
+};
 
 use crate::resolve::ResolvedOp;
+use crate::time::SampledStack;
 use crate::{Finding, Place};
 
 /// All that happened in a step, or between two.
@@ -24,6 +27,8 @@ pub struct StepTrace {
     pub kernels: Vec<(Arc<str>, Kernel)>,
     /// The bytes in live tensors, after each change.
     pub memory: Vec<(Timestamp, u64)>,
+    /// What its threads did outside ops.
+    pub samples: Vec<(Sample, Arc<SampledStack>)>,
     /// The loop of which a step is a pass, and those around it.
     pub step_loops: Vec<LoopId>,
 }

@@ -7,6 +7,7 @@ use dltop_trace::{ActivityId, Capabilities, Role, SessionEnd, StreamId};
 
 use crate::profile::Profile;
 use crate::rules::MIN_COMPARABLE_STEPS;
+use crate::time::Account;
 use crate::{
     Activity, ActivityKind, DeviceSummary, Finding, KernelTotal, OpTotal, Rule, SlowestRank, Step,
     StepFigures, StepLoop, WaitTotal,
@@ -141,6 +142,9 @@ pub struct ProcessSummary {
     pub activities: Vec<Activity>,
     /// The time from its first op to its last that lies in none of those: set-up, and waiting.
     pub set_up_ns: u64,
+    /// The sampled work of its threads that have no steps. A loader's worker has only such threads.
+    pub beside_steps: Arc<Account>,
+    pub(crate) time_without_steps: Option<Arc<Account>>,
     /// Whether there were pauses between windows, in which no op was recorded.
     pub is_sampled: bool,
     /// Whether its tensors' statistics were recorded, without which no NaN can be found.
@@ -187,6 +191,17 @@ impl ProcessSummary {
     pub fn measured_of(&self, id: Option<ActivityId>) -> StepLoop {
         let all = StepLoop { steps: self.measured_steps, figures: self.measured };
         id.and_then(|id| self.activity(id)).map_or(all, |activity| activity.measured)
+    }
+
+    /// Where the time of all its steps went, if they were sampled. A run with no steps counts as one.
+    pub fn time(&self) -> Option<Account> {
+        let of_activities = self.activities.iter().filter_map(|activity| activity.time.as_deref());
+        Account::sum(of_activities.chain(self.time_without_steps.as_deref()))
+    }
+
+    /// The same for its main activity alone.
+    pub fn main_time(&self) -> Option<&Account> {
+        self.main_activity().map_or(&self.time_without_steps, |main| &main.time).as_deref()
     }
 
     /// The activity that stands for it: the training that takes longest, or else whatever does.
@@ -258,6 +273,8 @@ impl ProcessSummary {
             steps: 0,
             captured_steps: 0,
             activities: Vec::new(),
+            beside_steps: Arc::default(),
+            time_without_steps: None,
             measured_steps: 1,
             measured: StepFigures::default(),
             whole: StepFigures::default(),

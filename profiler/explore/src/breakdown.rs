@@ -6,7 +6,7 @@ use dltop_trace::{Capabilities, Phase};
 use foldhash::HashMap;
 
 use crate::flame::phase_name;
-use crate::{Branch, File, Flame, Tree, lines, spans};
+use crate::{Branch, File, Flame, Sampled, Tree, lines, spans};
 
 /// The costs of some processes together, over their whole run.
 #[derive(Debug, Default)]
@@ -26,7 +26,9 @@ pub struct Breakdown {
     pub by_kernel: Tree,
     /// The flame graphs of `by_stack` and `by_module`.
     pub flames: [Flame; 2],
-    /// The files that led to an op: the user's own first, and then the costliest.
+    /// All the time of their steps, if they were sampled.
+    pub sampled: Option<Sampled>,
+    /// The files that led to an op or a sample: the user's own first, and then the costliest.
     pub files: Vec<File>,
 }
 
@@ -35,6 +37,8 @@ impl Breakdown {
     pub fn of<'a>(processes: impl IntoIterator<Item = &'a ProcessSummary>) -> Self {
         let (mut all, mut profiles) = (Self::default(), Vec::new());
         let mut of_spans = Vec::new();
+        let processes: Vec<_> = processes.into_iter().collect();
+        all.sampled = Sampled::of(&processes);
         for process in processes {
             let kind = if process.capabilities.contains(Capabilities::SPANS) {
                 &mut of_spans
@@ -63,6 +67,7 @@ impl Breakdown {
             let branch = all.by_line.line(0, &line.place);
             all.by_line.branches[branch].cost.total_ns = line.through.total_ns;
         }
+        all.sampled.iter().for_each(|sampled| lines::add_samples(&mut all.files, sampled));
         all.trees().into_iter().for_each(Tree::order);
         all.flames = [&all.by_stack, &all.by_module].map(Flame::of);
         all

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use dltop_trace::Phase;
+use dltop_trace::{Phase, TimeKind};
 
 use crate::{Mark, Tree};
 
@@ -53,6 +53,8 @@ pub enum Tint {
     Marked(Mark),
     /// An op inside a marked op.
     Within(Mark),
+    /// Sampled time of one kind.
+    Time(TimeKind),
     /// A wait, or an exchange with other ranks.
     Waiting,
 }
@@ -86,6 +88,7 @@ impl Flame {
                 let branch = &tree.branches[position];
                 let is_most = |some: u64| some * 2 > branch.cost.calls;
                 let tint = match branch.phase {
+                    _ if let Some(kind) = branch.kind => Tint::Time(kind),
                     _ if branch.is_op && is_most(branch.cost.cache_hits) => {
                         Tint::Marked(Mark::CacheHit)
                     }

@@ -7,7 +7,7 @@ use dltop_analysis::{Span, SpanKind, StepTrace, TracedOp, text};
 use dltop_trace::{Capabilities, KernelKind, Phase, RangeKind, ThreadId};
 
 use crate::flame::phase_name;
-use crate::{Bar, Flame, Mark, Row, Tint};
+use crate::{Bar, Flame, Mark, Row, Tint, sampled};
 
 const MAX_DEPTH: usize = 64;
 
@@ -62,6 +62,7 @@ pub(crate) fn flame(trace: &StepTrace, marks: &[Option<Mark>]) -> Flame {
         }
         lanes.push((format!("thread {}", thread.0), lane.rows));
     }
+    lanes.extend(sampled::lanes(&trace.samples));
     lanes.extend(streams(trace, marks));
 
     let bars = || lanes.iter().flat_map(|(_, rows)| rows).flatten();

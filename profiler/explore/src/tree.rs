@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use dltop_analysis::Place;
 use dltop_analysis::profile::Cost;
-use dltop_trace::Phase;
+use dltop_trace::{Phase, TimeKind};
 use foldhash::HashMap;
 
 /// Costs under nested headings. The first branch is the root, and each comes after its parent.
@@ -30,6 +30,8 @@ pub struct Branch {
     pub place: Option<Place>,
     /// The part of a step that it belongs to, in a tree that keeps them apart.
     pub phase: Option<Phase>,
+    /// For sampled time, its kind.
+    pub kind: Option<TimeKind>,
     /// Whether it is an op.
     pub is_op: bool,
     /// What it cost.

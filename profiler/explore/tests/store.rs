@@ -206,6 +206,7 @@ impl Scripted {
                     let (activity, duration_ns, stack, loop_line) =
                         (ActivityId(0), None, None, None);
                     CountedSteps {
+                        thread: None,
                         index,
                         steps: 10,
                         duration_ns,

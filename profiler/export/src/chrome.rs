@@ -3,9 +3,9 @@
 use std::fmt;
 use std::io::{self, BufWriter, Write};
 
-use dltop_analysis::resolve::{Event, MemoryEvent, ResolvedOp};
-use dltop_analysis::{Definitions, Summary, text};
-use dltop_trace::{GenerationalMap, OpId, StreamId, Timestamp};
+use dltop_analysis::resolve::{Context, Event, MemoryEvent, ResolvedOp};
+use dltop_analysis::{Definitions, Summary, text, time};
+use dltop_trace::{GenerationalMap, OpId, Sample, SampleFlags, StreamId, TimeKind, Timestamp};
 use foldhash::HashMap;
 use serde_json::{Value, json};
 
@@ -26,6 +26,8 @@ enum Lane {
     /// Named ranges need not nest with ops.
     Ranges(u32),
     Device(u32, u32),
+    /// By the kernel's number for the thread.
+    Samples(u32),
 }
 
 struct Track {
@@ -115,6 +117,33 @@ impl<W: Write> Format for Chrome<W> {
         };
         self.slice(stream, lane, (category, stream.name(name), json!({})), start.0, duration_ns)
             .map(drop)
+    }
+
+    fn sample(&mut self, stream: &Stream, sample: &Sample, context: &Context) -> io::Result<()> {
+        // Between windows there are no ops to show the time in ops.
+        let is_unseen_op =
+            sample.kind == TimeKind::Ops && !sample.flags.contains(SampleFlags::CAPTURED);
+        if !context.is_outside_ops(sample) && !is_unseen_op {
+            return Ok(());
+        }
+        let what = time::what(sample.kind, sample.state);
+        let line = context
+            .definitions
+            .own_location(sample.stack)
+            .map(|at| (stream.name(at.file), at.line));
+        let name = match line {
+            Some((file, line)) => {
+                format!("{what} {}:{line}", file.rsplit('/').next().unwrap_or(file))
+            }
+            None => what.to_owned(),
+        };
+        let arguments = json!({
+            "kind": time::kind_key(sample.kind),
+            "state": time::state_key(sample.state),
+            "line": line.map(|(file, line)| format!("{file}:{line}")),
+        });
+        let (lane, label) = (Lane::Samples(sample.os_thread), ("sample", &*name, arguments));
+        self.slice(stream, lane, label, sample.start.0, sample.duration_ns).map(drop)
     }
 
     fn finish(&mut self, _: &HashMap<StreamId, Stream>, _: &Summary, _: &Survey) -> io::Result<()> {
@@ -217,6 +246,7 @@ impl<W: Write> Chrome<W> {
                 Lane::Steps => "steps".to_owned(),
                 Lane::Thread(thread) => format!("thread {thread}"),
                 Lane::Ranges(thread) => format!("thread {thread} ranges"),
+                Lane::Samples(thread) => format!("Python thread {thread}, sampled"),
                 Lane::Device(device, stream) => format!("GPU {device} stream {stream}"),
             };
             self.name(stream, id, "thread_name", &title)?;

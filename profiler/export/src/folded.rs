@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::io::{self, BufWriter, Write};
 
-use dltop_analysis::resolve::{Event, ResolvedOp};
-use dltop_analysis::{Definitions, Summary, text};
-use dltop_trace::{NameId, Phase, StackId, StreamId, ThreadId};
+use dltop_analysis::resolve::{Context, Event, ResolvedOp};
+use dltop_analysis::{Definitions, Summary, text, time};
+use dltop_trace::{NameId, Phase, Sample, SampleFlags, StackId, StreamId, ThreadId};
 use foldhash::HashMap;
 
 use crate::stream::{self, Stream};
@@ -31,6 +31,8 @@ struct Process {
     numbers: HashMap<Path, usize>,
     threads: HashMap<ThreadId, Thread>,
     sites: HashMap<(Option<StackId>, Option<NameId>, Phase), Site>,
+    /// The sampled time outside ops, by its line of the output.
+    sampled: HashMap<(Option<StackId>, &'static str), (String, u64)>,
 }
 
 struct Site {
@@ -60,6 +62,12 @@ impl<W: Write> Folded<W> {
 
     fn close(&mut self, stream: &Stream) {
         let Some(process) = self.processes.remove(&stream.number) else { return };
+        for (line, weight) in process.sampled.values() {
+            add(
+                self.lines.entry(stream.title()).or_default().entry(line.clone()).or_default(),
+                *weight,
+            );
+        }
         for Site { frames, weights } in process.sites.values() {
             for (&path, &weight) in weights.iter().filter(|(_, weight)| **weight > 0) {
                 let mut line = frames.clone();
@@ -119,6 +127,23 @@ impl<W: Write> Format for Folded<W> {
         Ok(())
     }
 
+    /// Ops are only in windows, so the samples between those are left out too.
+    fn sample(&mut self, stream: &Stream, sample: &Sample, context: &Context) -> io::Result<()> {
+        if context.is_outside_ops(sample) && sample.flags.contains(SampleFlags::CAPTURED) {
+            let what = time::what(sample.kind, sample.state);
+            let new = || {
+                let calls = calls(stream, "outside ops", sample.stack, &context.definitions);
+                (format!("{};{what}", calls.join(";")), 0)
+            };
+            let process = self.processes.entry(stream.number).or_default();
+            add(
+                &mut process.sampled.entry((sample.stack, what)).or_insert_with(new).1,
+                sample.duration_ns,
+            );
+        }
+        Ok(())
+    }
+
     fn finish(
         &mut self,
         streams: &HashMap<StreamId, Stream>,
@@ -166,16 +191,27 @@ impl Process {
 
 /// The phase, the Python frames and the module of an op.
 fn frames(stream: &Stream, op: &ResolvedOp, definitions: &Definitions) -> String {
-    let calls = definitions.own_frames(op.stack).map(|frame| {
+    let mut frames = calls(stream, stream::phase(op.phase), op.stack, definitions);
+    frames.extend(op.scope.map(|scope| escape(stream.name(scope))));
+    frames.join(";")
+}
+
+/// `root`, and then the frames of a stack that are outside the framework.
+fn calls(
+    stream: &Stream,
+    root: &str,
+    stack: Option<StackId>,
+    definitions: &Definitions,
+) -> Vec<String> {
+    let calls = definitions.own_frames(stack).map(|frame| {
         let at = &frame.location;
         let function = at.function.map_or("", |function| stream.name(function));
         escape(&format!("{function} ({}:{})", stream.name(at.file), at.line))
     });
     let mut frames: Vec<_> = calls.collect();
-    frames.push(stream::phase(op.phase).to_owned());
+    frames.push(root.to_owned());
     frames.reverse();
-    frames.extend(op.scope.map(|scope| escape(stream.name(scope))));
-    frames.join(";")
+    frames
 }
 
 fn escape(frame: &str) -> String {

@@ -31,8 +31,8 @@ use std::path::Path;
 
 use dltop_analysis::resolve::{Context, Event};
 use dltop_analysis::{Analysis, Definitions, Summary};
-use dltop_trace::StreamId;
 use dltop_trace::format::Item;
+use dltop_trace::{Sample, StreamId};
 use foldhash::HashMap;
 
 use stream::Stream;
@@ -48,6 +48,8 @@ trait Format {
         event: &Event,
         definitions: &Definitions,
     ) -> io::Result<()>;
+
+    fn sample(&mut self, stream: &Stream, sample: &Sample, context: &Context) -> io::Result<()>;
 
     fn finish(
         &mut self,
@@ -85,7 +87,7 @@ impl<'a> Export<'a> {
     pub const CHROME_START: &'static str = chrome::START;
 
     /// The folders that [`Export::parquet`] makes.
-    pub const TABLES: [&'static str; 4] = parquet::TABLES;
+    pub const TABLES: [&'static str; 5] = parquet::TABLES;
 
     /// Takes in the next thing read from the trace.
     pub fn write(&mut self, item: Item) -> io::Result<()> {
@@ -101,7 +103,10 @@ impl<'a> Export<'a> {
                 }
             };
             stream.before(event, context, survey);
-            format.event(stream, event, &context.definitions)?;
+            match event {
+                Event::Sample(sample) => format.sample(stream, sample, context)?,
+                _ => format.event(stream, event, &context.definitions)?,
+            }
             stream.after(event);
             Ok(())
         };

@@ -229,3 +229,21 @@ pub fn only_moves_values(op: &str) -> bool {
     ];
     OPS.contains(&out_of_place(op))
 }
+
+/// Whether Python source starts with the call of a function that makes a tensor of a list.
+pub fn constructs_a_tensor(code: &str) -> bool {
+    let function = code.split_once('(').and_then(|(name, _)| name.rsplit_once('.'));
+    function.is_some_and(|(module, name)| {
+        ["torch", "th", "T"].contains(&module)
+            && (["tensor", "as_tensor"].contains(&name) || name.ends_with("Tensor"))
+    })
+}
+
+/// Whether a line of Python returns items of its object's own tables, and calls nothing.
+pub fn only_indexes(line: &str) -> bool {
+    let code = line.split('#').next().unwrap_or_default().trim();
+    code.starts_with("return ")
+        && code.contains("self.")
+        && code.contains('[')
+        && !code.contains('(')
+}

@@ -126,7 +126,7 @@ impl Budget {
     pub fn counts(&self, rule: Rule) -> bool {
         match self.rule {
             Some(only) => only == rule,
-            None if self.measure == Measure::WastedShare => true,
+            None if self.measure == Measure::WastedShare => rule.claims_a_saving(),
             None => self.measure.is_of_findings() && rule.finds_repeats(),
         }
     }

@@ -34,7 +34,7 @@ pub use config::{Config, Limits};
 pub use debug::{AtZero, Examination, OpTraits, Readings, Stop, first_element};
 pub use recorder::{Recorder, is_writing};
 pub use source::read_source;
-pub use threads::thread_id;
+pub use threads::{spawn, thread_id};
 pub use writer::Writer;
 
 /// Locks whatever a panic elsewhere left behind: the recorder must not add a panic of its own.

@@ -15,7 +15,7 @@ pub fn thread_id() -> ThreadId {
 
 /// Starts a thread that takes none of the program's signals. Its own SIGPIPE and SIGXFSZ then
 /// arrive as errors, and cannot end the program.
-pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
+pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: `sigfillset` initialises `all` before it is read, and `before` is only written.
     unsafe {

@@ -186,10 +186,16 @@ impl<'a> Activities<'a> {
                 row["percentiles"][format!("{name}_ns")] = timed(time_ns);
             }
             row["share"] = self.share(activity).into();
+            row["time"] = activity.time.as_deref().map(crate::time::kinds_json).into();
             row
         };
         self.rows.iter().map(row).collect()
     }
+}
+
+/// The process that has the run's main activity.
+pub(crate) fn main_process(summary: &Summary) -> Option<&ProcessSummary> {
+    Activities::of_run(summary).main().map(|main| main.process).or(summary.lead())
 }
 
 /// What tells an activity from the others, for programs.

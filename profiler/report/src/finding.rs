@@ -127,10 +127,10 @@ pub fn facts(finding: &Finding, advice: &Advice) -> Vec<(&'static str, String)> 
     facts
 }
 
-/// What a finding costs, in one clause. A fault has no cost.
+/// What a finding costs, in one clause. A fault has none.
 pub(crate) fn cost(finding: &Finding) -> Option<String> {
     let &Finding { rule, period, absorbed_ns, .. } = finding;
-    if rule.is_fault() {
+    if !finding.has_a_cost() {
         return None;
     }
     let time_ns = finding.paid_ns + absorbed_ns;

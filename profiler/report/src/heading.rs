@@ -79,8 +79,9 @@ fn shares(process: &ProcessSummary, activity: Option<&Activity>) -> Option<Strin
     }
     let figures = &steps.figures;
     let share = |time: u64| text::percent(time as f64 / figures.duration_ns.max(1) as f64);
-    let present = phrases::parts(figures).into_iter().filter(|(_, time)| *time > 0);
-    let parts: Vec<_> = present.map(|(part, time)| format!("{part} {}", share(time))).collect();
+    let account = activity.map_or(process.main_time(), |activity| activity.time.as_deref());
+    let part = |part: &phrases::Part| format!("{} {}", part.name, text::percent(part.share));
+    let parts: Vec<_> = phrases::parts(figures, account).iter().map(part).collect();
     let mut waste = format!("avoidable {}", share(figures.avoidable_ns));
     if figures.absorbed_ns > 0 {
         let saved = text::duration(steps.per_step(figures.absorbed_ns));

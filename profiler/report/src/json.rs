@@ -56,6 +56,10 @@ impl Report<'_> {
             "suppressed": entries(true),
             "unused_suppressions": review.warnings.iter().map(warning).collect::<Value>(),
         });
+        crate::time::add_json(&mut report, summary);
+        let diagnosis = self.diagnosis().into_iter();
+        report["diagnosis"] =
+            diagnosis.map(|(label, text)| json!({ "label": label, "text": text })).collect();
         if let Some(verdict) = self.verdict {
             report["check"] = check(verdict, &review.fixed);
         }

@@ -2,6 +2,7 @@
 
 mod activities;
 pub mod device;
+pub mod diagnosis;
 pub mod diff;
 pub mod explain;
 mod finding;
@@ -17,6 +18,7 @@ mod sarif;
 mod spans;
 mod table;
 mod text;
+mod time;
 
 use dltop_gate::{Entry, Review, Standing, Verdict};
 use unicode_width::UnicodeWidthStr;
@@ -53,6 +55,14 @@ impl<'a> Report<'a> {
             None => entry.standing != Standing::Suppressed,
         };
         self.review.entries.iter().filter(is_wanted).filter(|entry| self.is_large_enough(entry))
+    }
+
+    /// The lines that open a profile. A check has its verdict in their place.
+    fn diagnosis(&self) -> Vec<(&'static str, String)> {
+        let process =
+            activities::main_process(self.review.summary).filter(|_| self.verdict.is_none());
+        let findings: Vec<_> = self.shown().map(|entry| &entry.finding).collect();
+        process.map(|process| diagnosis::of(process, &findings)).unwrap_or_default()
     }
 
     fn is_large_enough(&self, entry: &Entry) -> bool {

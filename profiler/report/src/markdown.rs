@@ -15,7 +15,12 @@ impl Report<'_> {
     pub fn markdown(&self) -> String {
         let summary = self.review.summary;
         let title = self.verdict.map_or("profile".to_owned(), phrases::conclusion);
-        let mut blocks = vec![format!("## dltop: {}", escape(&title)), bullets(heading(summary))];
+        let mut blocks = vec![format!("## dltop: {}", escape(&title))];
+        let diagnosis = self.diagnosis().into_iter();
+        blocks.extend(
+            diagnosis.map(|(label, sentence)| format!("**{label}:** {}", escape(&sentence))),
+        );
+        blocks.push(bullets(heading(summary)));
         if let Some(verdict) = self.verdict
             && !verdict.readings.is_empty()
         {
@@ -24,6 +29,8 @@ impl Report<'_> {
         if self.verdict.is_none() {
             let table = Activities::of_run(summary).table(self.all);
             blocks.extend(table.map(|table| format!("### Activities\n\n{}", table.markdown())));
+            let lines = crate::time::table(summary, self.all);
+            blocks.extend(lines.map(|table| format!("### Lines\n\n{}", table.markdown())));
         }
         let shown: Vec<_> = self.shown().collect();
         blocks.extend(shown.iter().take(MAX_FINDINGS).map(|entry| self.section(entry)));
@@ -81,7 +88,7 @@ impl Report<'_> {
         let finding = &entry.finding;
         let at = phrases::position(self.review, &finding.site().place);
         let mut heading = format!("{} at {at}", finding.rule.name());
-        if !finding.rule.is_fault() {
+        if finding.has_a_cost() {
             heading += &format!(": {}", phrases::share(finding));
         }
         let detail = crate::finding::entry(entry, Style { short_paths: true, ..Style::default() });

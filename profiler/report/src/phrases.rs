@@ -1,11 +1,16 @@
 //! The wording that several formats and the screens share.
 
+use dltop_analysis::time::{self, Account};
 use dltop_analysis::{ActivityKind, Advice, Finding, Place, StepFigures, Summary, text};
 use dltop_gate::{Entry, Fixed, Reading, Review, Standing, Verdict};
-use dltop_trace::{Capabilities, Outcome, SessionEnd};
+use dltop_trace::{Capabilities, Outcome, Phase, SessionEnd, TimeKind};
+
+use crate::{activities, diagnosis};
 
 /// A sentence names this many of a finding's tests, and counts the rest.
 const MAX_TESTS_NAMED: usize = 5;
+/// With this much of a step outside ops, to have no finding is no sign of health.
+const MIN_OUTSIDE_OPS: f64 = 0.2;
 
 /// What to say of a run in which no op was seen.
 pub const NO_OPS: &str = "No ops were seen. dltop sees PyTorch in a Python that it starts, unless \
@@ -19,12 +24,18 @@ pub fn no_ops(summary: &Summary) -> &'static str {
 }
 
 /// What to say when there is no finding to show. It claims no more than the trace can tell.
-pub fn no_findings(summary: &Summary) -> &'static str {
-    if summary.processes.iter().any(|process| process.capabilities.contains(Capabilities::IDENTITY))
-    {
-        "Nothing worth hoisting"
-    } else {
-        "No findings, but this trace cannot show repeated work"
+pub fn no_findings(summary: &Summary) -> String {
+    let has = |capability| summary.processes.iter().any(|it| it.capabilities.contains(capability));
+    if !has(Capabilities::IDENTITY) {
+        return "No findings, but this trace cannot show repeated work".to_owned();
+    }
+    let outside = activities::main_process(summary).and_then(diagnosis::outside_ops);
+    match outside.filter(|&share| share >= MIN_OUTSIDE_OPS) {
+        Some(share) => format!(
+            "Nothing worth hoisting, but {} of a step lies outside ops",
+            text::percent(share)
+        ),
+        None => "Nothing worth hoisting".to_owned(),
     }
 }
 
@@ -38,22 +49,58 @@ pub fn outcome(end: &SessionEnd) -> String {
     }
 }
 
-/// The parts of a step, each with its time. Together they are the whole step.
-pub fn parts(figures: &StepFigures) -> [(&'static str, u64); 5] {
-    let named = [figures.forward_ns, figures.backward_ns, figures.optimizer_ns, figures.input_ns];
-    // Threads that work side by side can add up to more than the step.
-    let scale =
-        (figures.duration_ns as f64 / named.iter().map(|&time| time as f64).sum::<f64>()).min(1.0);
-    let named = named.map(|time| (time as f64 * scale) as u64);
-    let between = named.into_iter().fold(figures.duration_ns, u64::saturating_sub);
-    let [forward, backward, optimizer, input] = named;
-    [
-        ("forward", forward),
-        ("backward", backward),
-        ("optimiser", optimizer),
-        ("input wait", input),
-        ("between ops", between),
-    ]
+/// A part of a step.
+#[derive(Clone, Copy)]
+#[non_exhaustive]
+pub struct Part {
+    /// Its name.
+    pub name: &'static str,
+    /// Its kind of time.
+    pub kind: TimeKind,
+    /// For ops, their phase.
+    pub phase: Option<Phase>,
+    /// Its share of the step.
+    pub share: f64,
+}
+
+/// The parts of a step that take any time. Together they are the whole step. Samples divide it where
+/// there are any, and the captured ops then divide the ops' share.
+pub fn parts(figures: &StepFigures, account: Option<&Account>) -> Vec<Part> {
+    let part = |name, kind, phase, share| Part { name, kind, phase, share };
+    let phases = [
+        ("forward", Phase::Forward, figures.forward_ns as f64),
+        ("backward", Phase::Backward, figures.backward_ns as f64),
+        ("optimiser", Phase::Optimizer, figures.optimizer_ns as f64),
+    ];
+    let ops_ns: f64 = phases.iter().map(|(.., time_ns)| time_ns).sum();
+    let ops = |whole: f64| {
+        phases.map(|(name, phase, time_ns)| {
+            part(name, TimeKind::Ops, Some(phase), whole * time_ns / ops_ns.max(1.0))
+        })
+    };
+    let mut parts = Vec::new();
+    if let Some(account) = account {
+        for (kind, time_ns) in account.kinds() {
+            match kind {
+                TimeKind::Ops if ops_ns > 0.0 => parts.extend(ops(account.share(time_ns))),
+                _ => parts.push(part(time::kind_name(kind), kind, None, account.share(time_ns))),
+            }
+        }
+    } else {
+        // Threads that work side by side can add up to more than the step.
+        let (input_ns, duration_ns) = (figures.input_ns as f64, figures.duration_ns as f64);
+        let whole_ns = duration_ns.max(ops_ns + input_ns).max(1.0);
+        parts.extend(ops(ops_ns / whole_ns));
+        parts.push(part("input wait", TimeKind::Input, None, input_ns / whole_ns));
+        parts.push(part(
+            "between ops",
+            TimeKind::Other,
+            None,
+            (duration_ns - ops_ns - input_ns) / whole_ns,
+        ));
+    }
+    parts.retain(|part| part.share > 0.0);
+    parts
 }
 
 /// `train.py:12`, from the root of the project.

@@ -14,8 +14,10 @@ impl Report<'_> {
         let summary = self.review.summary;
         let mut sections = Vec::new();
         if self.verdict.is_none() {
+            sections.push(labelled(self.diagnosis(), style));
             sections.push(heading(summary).join("\n"));
             sections.extend(Activities::of_run(summary).table(self.all).map(|table| table.text()));
+            sections.extend(crate::time::table(summary, self.all).map(|table| table.text()));
             if summary.totals.ops > 0 {
                 sections.push(Table::of_ops(summary, self.all).text());
             }
@@ -28,10 +30,7 @@ impl Report<'_> {
         if self.verdict.is_none() && !summary.is_complete() {
             notes.push(("incomplete", summary.flaws.join("; ")));
         }
-        let note = |(kind, note)| {
-            wrap(&format!("{kind}: {note}"), style.width.saturating_sub(2)).join("\n  ")
-        };
-        sections.push(notes.into_iter().map(note).collect::<Vec<_>>().join("\n"));
+        sections.push(labelled(notes, style));
         sections.extend(self.verdict.map(|verdict| self.verdict_text(verdict)));
         sections.retain(|section| !section.is_empty());
         log::inert(&sections.join("\n\n")) + "\n"
@@ -47,7 +46,10 @@ impl Report<'_> {
         if self.review.summary.totals.ops == 0 {
             sections.push(wrap(phrases::no_ops(self.review.summary), style.width).join("\n"));
         } else if sections.is_empty() && self.verdict.is_none() {
-            sections.push(phrases::no_findings(self.review.summary).to_lowercase());
+            sections.push({
+                let sentence = phrases::no_findings(self.review.summary);
+                sentence[..1].to_lowercase() + &sentence[1..]
+            });
         }
         if small > 0 {
             let count = text::plural(small, "finding");
@@ -86,4 +88,12 @@ impl Report<'_> {
         lines.push(phrases::conclusion(verdict));
         lines.join("\n")
     }
+}
+
+/// Sentences, each after its label.
+fn labelled(sentences: Vec<(&str, String)>, style: Style) -> String {
+    let lines = |(label, sentence)| {
+        wrap(&format!("{label}: {sentence}"), style.width.saturating_sub(2)).join("\n  ")
+    };
+    sentences.into_iter().map(lines).collect::<Vec<_>>().join("\n")
 }

@@ -191,6 +191,7 @@ impl App {
             Command::Filter => self.ask(Question::Filter, self.model.filter.clone()),
             Command::Save => self.ask(Question::Trace, self.name_for_a_trace()),
             Command::AllFindings => self.model.shows_small_findings ^= true,
+            Command::SlowestStep => self.dialog = Dialog::of_the_slowest_step(&self.model),
             Command::Narrow => self.narrow_to_next_process(),
             Command::Only(pick) => self.pick(Some(pick)),
             Command::Back if !self.model.filter.is_empty() => self.model.filter.clear(),
@@ -250,6 +251,11 @@ impl App {
                 self.screens.graph.remember();
                 self.go_to_op(op);
                 self.visit(Focus::Graph);
+            }
+            Target::Step(index) => {
+                self.screens.timeline.show_one_step();
+                self.visit(Focus::Timeline);
+                self.go_to_step(index);
             }
             Target::Node(key) => self.screens.graph.show_node(key),
             Target::Process(stream) => self.narrow(stream),

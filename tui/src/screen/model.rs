@@ -339,6 +339,12 @@ impl Model {
         !self.is_paused() && (self.view.picked().is_some() || !processes.all(is_one))
     }
 
+    pub fn has_a_slowest_step(&self) -> bool {
+        self.process()
+            .and_then(ProcessSummary::main_time)
+            .is_some_and(|it| it.slowest.is_some() && it.steps > 1)
+    }
+
     pub fn has_switches(&self) -> bool {
         self.process().is_some_and(|process| !process.switches.is_empty())
     }

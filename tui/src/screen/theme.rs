@@ -2,7 +2,7 @@
 //! dark or light. Yellow and grey fill areas but never colour words, which some themes would hide.
 
 use dltop_explore::Mark;
-use dltop_trace::Phase;
+use dltop_trace::{Phase, TimeKind};
 use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, BorderType, Padding};
@@ -26,6 +26,15 @@ pub fn phase(phase: Phase) -> Color {
         Phase::Optimizer => Color::Cyan,
         Phase::Input => WAITING,
         _ => USEFUL,
+    }
+}
+
+pub fn time(kind: TimeKind) -> Color {
+    match kind {
+        TimeKind::Ops => USEFUL,
+        TimeKind::Python => Color::Green,
+        TimeKind::Collector | TimeKind::Compile => Color::LightRed,
+        _ => WAITING,
     }
 }
 

@@ -103,6 +103,8 @@ pub struct Finding {
     pub(crate) capabilities: Capabilities,
     /// Whether its time is part of the wait for a batch.
     pub(crate) is_in_input: bool,
+    /// Whether its shares are from an [`Account`](crate::time::Account) of all steps, captured or not.
+    pub(crate) is_sampled: bool,
     /// By what factor one stalled step has shrunk `share`.
     pub(crate) dilution: f64,
     /// Its ops and their stacks in the first of its processes, sorted.
@@ -149,6 +151,7 @@ impl Finding {
             the_loop: None,
             capabilities,
             is_in_input: false,
+            is_sampled: false,
             dilution: 1.0,
             keys: Vec::new(),
         }
@@ -198,7 +201,13 @@ impl Finding {
 
     /// Whether it is large enough to be shown by default. One stalled step does not hide it.
     pub fn is_worth_showing(&self) -> bool {
-        self.weight().max(self.share * self.dilution) >= MIN_SHARE_SHOWN
+        self.rule.is_always_shown()
+            || self.weight().max(self.share * self.dilution) >= MIN_SHARE_SHOWN
+    }
+
+    /// Whether its cost is measured. A fault has none, and a setting's may be unknown.
+    pub fn has_a_cost(&self) -> bool {
+        !self.rule.is_fault() && !(self.rule.is_always_shown() && self.weight() == 0.0)
     }
 
     /// Whether the runtime absorbs most of it.

@@ -85,6 +85,8 @@ pub enum Remedy {
     },
     /// Give the data loader workers, or more of them.
     AddWorkers,
+    /// Index whole batches out of data that is in memory, and not its rows one by one.
+    SliceBatches,
     /// Keep the data loader's workers from one epoch to the next.
     PersistWorkers,
     /// Turn on an optimisation of the runtime, or leave it on.

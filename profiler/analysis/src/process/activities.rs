@@ -7,6 +7,7 @@ use dltop_trace::{ActivityId, Owner, StepCause};
 
 use crate::profile::Durations;
 use crate::resolve::StepSource;
+use crate::time::Tallies;
 use crate::timeline::{self, Part};
 use crate::{Activity, ActivityKind, Definitions, Step, StepLoop};
 
@@ -59,6 +60,7 @@ pub(super) struct Activities {
     tallies: BTreeMap<ActivityId, Tally>,
     /// The activity of the last step.
     pub latest: Option<ActivityId>,
+    pub times: Tallies,
 }
 
 impl Activities {
@@ -180,6 +182,7 @@ impl Activities {
                 durations: timed.durations.clone(),
                 total_ns: (warm_up.timed_ns.saturating_add(later.timed_ns))
                     .saturating_add((untimed as f64 * step_ns.unwrap_or(0.0)) as u64),
+                time: self.times.account(id, definitions).map(Arc::new),
                 peak_bytes: measured.peak_bytes,
                 timeline: tally
                     .timeline

@@ -55,11 +55,12 @@ impl ProcessAnalysis {
         let Context { process, definitions, .. } = context;
         let capabilities = process.capabilities;
         let outside_tests = self.outside_tests.as_deref().unwrap_or(&self.judged);
-        let mut outcome = outside_tests.outcome(context);
+        let beside_steps = Arc::new(self.threads.beside_steps(definitions));
+        let mut outcome = outside_tests.outcome(&beside_steps, context);
         let shared = outside_tests.detectors.share(outcome.part, definitions);
         outcome.add((*self.tests).clone());
         if self.outside_tests.is_some() {
-            outcome.add(self.judged.outcome(context));
+            outcome.add(self.judged.outcome(&beside_steps, context));
         }
         let part = outcome.part;
         let mut whole = outcome.whole;
@@ -109,6 +110,10 @@ impl ProcessAnalysis {
                 watches_nan: self.watches_nan,
                 measured_steps: outcome.measured.steps.max(1),
                 measured: outcome.measured.figures,
+                time_without_steps: (outcome.steps == 0 && !process.role.is_worker())
+                    .then(|| self.threads.as_one_step(definitions).map(Arc::new))
+                    .flatten(),
+                beside_steps,
                 activities: outcome.activities,
                 whole: StepFigures { redundant_ops, ..whole },
                 peak_bytes: capabilities

@@ -3,10 +3,13 @@
 use std::mem;
 use std::sync::Arc;
 
+use dltop_trace::{ActivityId, Capabilities, StepCause, Timestamp};
+
 use super::ProcessAnalysis;
 use super::judged::{Judged, PartOfRun};
 use crate::graph::StepInterval;
-use crate::resolve::{Context, FinishedStep, UncapturedSteps};
+use crate::resolve::{Context, FinishedStep, StepSource, UncapturedSteps};
+use crate::time::{Account, Slot};
 use crate::timeline::{self, Part};
 use crate::{Step, StepFigures};
 
@@ -49,9 +52,10 @@ impl ProcessAnalysis {
     pub(super) fn switch_test(&mut self, test: Option<Arc<str>>, context: &Context) {
         self.end_outside(context);
         self.forget_graphs(context);
+        self.threads.settle_all(&mut self.judged.activities.times, &context.definitions);
         if let Some(outside) = self.outside_tests.take() {
             let ended = mem::replace(&mut self.judged, *outside);
-            Arc::make_mut(&mut self.tests).add(ended.outcome(context));
+            Arc::make_mut(&mut self.tests).add(ended.outcome(&Account::default(), context));
         }
         if test.is_some() {
             let fresh = Judged { test, ..Judged::default() };
@@ -103,13 +107,18 @@ impl ProcessAnalysis {
         }
     }
 
-    pub(super) fn count_uncaptured(&mut self, counted: &UncapturedSteps) {
+    pub(super) fn count_uncaptured(&mut self, counted: &UncapturedSteps, context: &Context) {
         let &UncapturedSteps { index, steps, duration_ns, time, .. } = counted;
         self.last_seen = self.last_seen.max(time);
         let activities = &mut self.judged.activities;
         let id = activities.enter(&counted.source);
         let part = activities.part(Some(id), self.options.warm_up_steps);
         activities.add_uncaptured(id, part, steps, duration_ns);
+        let start = duration_ns.map(|duration_ns| Timestamp(time.0.saturating_sub(duration_ns)));
+        let slot =
+            Slot { steps, start, ..slot(&counted.source, id, part, index.unwrap_or(0), time) };
+        self.await_samples(&counted.source, slot, context);
+        let activities = &mut self.judged.activities;
         if let Some(first) = index.or((!self.starts_late).then_some(0)) {
             let mut step = Step {
                 activity: Some(id),
@@ -159,11 +168,21 @@ impl ProcessAnalysis {
         };
         self.device.step(step.index, part, step.end);
         let overhead_ns = step.wall_ns - step.duration_ns;
+        let start = Some(Timestamp(step.end.0.saturating_sub(step.wall_ns)));
+        let slot = Slot { start, overhead_ns, ..slot(source, id, part, step.index, step.end) };
+        self.await_samples(source, slot, context);
         let step = self.close_interval(interval, context);
         self.judged.activities.add_captured(id, part, step, overhead_ns);
         self.profiler.count_step(&step.figures, &self.reported.switches);
         timeline::append(&mut self.timeline, step);
         self.predict_part();
+    }
+
+    fn await_samples(&mut self, source: &StepSource, slot: Slot, context: &Context) {
+        if context.process.capabilities.contains(Capabilities::SAMPLES) {
+            let tallies = &mut self.judged.activities.times;
+            self.threads.add_steps(source.thread, slot, tallies, &context.definitions);
+        }
     }
 
     /// The steps so far only prepared for the real ones, or were parts of the first.
@@ -176,6 +195,7 @@ impl ProcessAnalysis {
         }
         *activities = Default::default();
         detectors.withdraw_steps();
+        self.threads.withdraw_steps();
         self.timeline.clear();
         self.next_index = 0;
         self.device.withdraw_steps();
@@ -211,5 +231,20 @@ impl ProcessAnalysis {
         self.profiler.count_redundant(part, &detectors.repeats().latest);
         self.profiler.close_interval(part, activity, step.index, context);
         Step { live_bytes: context.live_bytes, ..step }
+    }
+}
+
+/// One step whose start is not known.
+fn slot(source: &StepSource, activity: ActivityId, part: Part, index: u64, end: Timestamp) -> Slot {
+    Slot {
+        activity,
+        trains: source.cause == StepCause::Optimizer,
+        is_warm_up: part == Part::WarmUp,
+        is_in_a_loop: !matches!(source.cause, StepCause::Call | StepCause::Test),
+        index,
+        steps: 1,
+        start: None,
+        end,
+        overhead_ns: 0,
     }
 }

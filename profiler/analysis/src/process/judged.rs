@@ -11,6 +11,7 @@ use super::coverage::Coverage;
 use crate::graph::SiteKey;
 use crate::resolve::Context;
 use crate::rules::{Detectors, FindingBuilder, Longest, Repeat, Scale};
+use crate::time::Account;
 use crate::timeline::Part;
 use crate::{Activity, Finding, Needs, Period, Rule, StepFigures, StepLoop};
 
@@ -54,7 +55,8 @@ pub(super) struct Outcome {
 }
 
 impl Judged {
-    pub fn outcome(&self, context: &Context) -> Outcome {
+    /// `beside_steps` is the work of the threads that have no steps.
+    pub fn outcome(&self, beside_steps: &Account, context: &Context) -> Outcome {
         let Context { process, definitions, .. } = context;
         let part = self.activities.measured_part();
         let activities = self.activities.list(self.test.as_ref(), definitions);
@@ -80,12 +82,12 @@ impl Judged {
             duration_ns: figures.duration_ns.saturating_add(waste.absorbed_ns),
             peak_bytes: context.peak_bytes,
         };
-        let mut builder = FindingBuilder::new(definitions, &scale);
+        let mut builder = FindingBuilder::new(definitions, &scale, &activities, beside_steps);
         let mut findings = self.detectors.findings(&mut builder);
         let dilution = dilution(judged(), scale.duration_ns);
         let result_bytes = measured.per_step(figures.result_bytes).max(1.0);
         for finding in &mut findings {
-            finding.dilution = dilution;
+            finding.dilution = if finding.is_sampled { 1.0 } else { dilution };
             finding.tests.extend(self.test.clone());
             // A trace with no times can only rank findings by their bytes.
             if process.capabilities.contains(Capabilities::IMPORTED | Capabilities::UNTIMED) {
@@ -98,6 +100,7 @@ impl Judged {
             self.detectors.repeats().overflowed.then_some(
                 "The program has too many call stacks: the later ones were not looked at.",
             );
+        let FindingBuilder { unchecked, blind_spots, .. } = builder;
         let mut outcome = Outcome {
             part,
             steps: activities.iter().map(|activity| activity.steps).sum(),
@@ -107,8 +110,8 @@ impl Judged {
             whole,
             overhead_ns: self.activities.overhead_ns(),
             findings,
-            unchecked: self.unchecked(part).chain(builder.unchecked).collect(),
-            blind_spots: overflow.into_iter().chain(builder.blind_spots).collect(),
+            unchecked: self.unchecked(part).chain(unchecked).collect(),
+            blind_spots: overflow.into_iter().chain(blind_spots).collect(),
             redundant_ops: waste.ops_by_name,
             wasteful_sites: waste.sites,
             activities,

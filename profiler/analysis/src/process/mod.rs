@@ -24,6 +24,7 @@ use crate::device::Tracker;
 use crate::graph::Builder;
 use crate::profile::Profiler;
 use crate::resolve::{Context, Event, MemoryChange, MemoryEvent, ResolvedOp};
+use crate::time::Threads;
 use crate::timeline::Part;
 use crate::{Options, Step};
 use judged::{Judged, Outcome};
@@ -36,6 +37,7 @@ pub(crate) struct ProcessAnalysis {
     profiler: Profiler,
     device: Tracker,
     graphs: Builder,
+    threads: Threads,
     /// The test under way, or else the rest of the process, which waits in `outside_tests` meanwhile.
     judged: Judged,
     outside_tests: Option<Box<Judged>>,
@@ -102,6 +104,9 @@ impl ProcessAnalysis {
                 let input_ns = &mut self.current.figures.input_ns;
                 *input_ns = input_ns.saturating_add(range.duration_ns);
             }
+            Event::Sample(sample) => {
+                self.threads.add_sample(sample, &mut self.judged.activities.times, definitions);
+            }
             Event::Load(load) => self.last_seen = self.last_seen.max(load.start),
             Event::Mark(mark) if mark.kind == MarkKind::TaskDone => self.is_between_tasks = true,
             Event::Metric(it) => self.reported.metric(definitions.name(it.name), it.value),
@@ -114,12 +119,15 @@ impl ProcessAnalysis {
             Event::StepAbandoned => self.end_outside(context),
             Event::StepEnded(step) => self.end_step(step, context),
             Event::StepsWithdrawn => self.withdraw_steps(),
-            Event::StepsCounted(counted) => self.count_uncaptured(counted),
+            Event::StepsCounted(counted) => self.count_uncaptured(counted, context),
             Event::Sampled(time) => (self.is_sampled, self.last_seen) = (true, time),
             Event::Test(name) => self.switch_test(name.map(|it| definitions.name(it)), context),
             Event::Gap => self.gap(context),
             Event::LateStart => self.starts_late = true,
-            Event::Ended(end) => self.last_seen = end.time,
+            Event::Ended(end) => {
+                self.last_seen = end.time;
+                self.threads.settle_all(&mut self.judged.activities.times, definitions);
+            }
             Event::Restarted => self.restart(),
             _ => {}
         }

@@ -1,9 +1,9 @@
 //! What a [`Resolver`](super::Resolver) makes of records.
 
 use dltop_trace::{
-    ActivityId, Alloc, Author, CountedSteps, DeviceWait, End, Escape, FirstUse, Free, Gauges,
-    InnerOp, Kernel, Load, LoopEntry, Mark, Metric, Name, NameId, OuterOp, Range, StackId,
-    StepCause, StepDoubts, Switch, ThreadId, Timestamp,
+    ActivityId, Alloc, Author, Collection, CountedSteps, DeviceWait, End, Escape, FirstUse, Free,
+    Gauges, InnerOp, Kernel, Load, LoopEntry, Mark, Metric, Name, NameId, OuterOp, Range, Sample,
+    SlowSetting, StackId, StepCause, StepDoubts, Switch, ThreadId, Timestamp,
 };
 
 use super::call_tree::Children;
@@ -61,6 +61,13 @@ pub enum Event<'a> {
     /// Tensor memory is allocated, freed or measured.
     Memory(&'a MemoryEvent),
 
+    /// A thread's stack was sampled. It may come some time before or after its step's end.
+    Sample(&'a Sample),
+    /// A run of Python's garbage collector ends.
+    Collection(&'a Collection),
+    /// A setting slows the step under way.
+    SlowSetting(&'a SlowSetting),
+
     /// An op's result is used in a way that no op shows.
     Escape(&'a Escape),
     /// A thread is about to do something that is no op.
@@ -109,6 +116,8 @@ pub struct FinishedStep {
 pub struct StepSource {
     /// Their activity.
     pub activity: ActivityId,
+    /// The thread that ran them.
+    pub thread: ThreadId,
     pub(crate) cause: StepCause,
     /// A stack inside the loop of which they are passes, or in the function of which they are calls.
     pub(crate) stack: Option<StackId>,
@@ -135,7 +144,7 @@ pub struct UncapturedSteps {
 impl UncapturedSteps {
     /// A record of only the first so many.
     pub fn first(&self, steps: u64) -> CountedSteps {
-        let StepSource { activity, cause, stack, .. } = self.source;
+        let StepSource { activity, thread, cause, stack, .. } = self.source;
         CountedSteps {
             index: self.index.unwrap_or(0),
             steps,
@@ -147,6 +156,7 @@ impl UncapturedSteps {
             stack,
             loop_line: self.source.loops.last().map(|level| level.found.line),
             time: self.time,
+            thread: Some(thread),
         }
     }
 }

@@ -13,7 +13,10 @@ mod run;
 mod scopes;
 mod steps;
 
-use dltop_trace::{Capabilities, MarkKind, Op, Phase, Process, Record, Role, ThreadId};
+use dltop_trace::{
+    Capabilities, MarkKind, Op, Phase, Process, Record, Role, Sample, SampleFlags, ThreadId,
+    TimeKind,
+};
 
 pub use event::{
     Event, FinishedStep, MemoryChange, MemoryEvent, NestedOp, StepSource, UncapturedSteps,
@@ -46,12 +49,23 @@ pub struct Context {
     pub definitions: Definitions,
     /// The index of the step under way. That step may yet be abandoned, withdrawn or joined.
     pub step: Option<u64>,
+    /// The thread of the latest forward op.
+    pub model_thread: ThreadId,
     /// The bytes in live tensors.
     pub live_bytes: u64,
     /// The maximum of `live_bytes` so far.
     pub peak_bytes: u64,
     /// How many times `peak_bytes` has risen.
     pub(crate) peaks: u64,
+}
+
+impl Context {
+    /// Whether a sample shows time that no op does. Other threads' waits for work are no such time.
+    pub fn is_outside_ops(&self, sample: &Sample) -> bool {
+        let is_idle = sample.kind == TimeKind::Other
+            && (sample.thread != Some(self.model_thread) || self.process.role.is_worker());
+        !is_idle && !sample.flags.contains(SampleFlags::IN_OP)
+    }
 }
 
 impl Default for Context {
@@ -66,7 +80,15 @@ impl Default for Context {
             capabilities: Capabilities::empty(),
         };
         let definitions = Definitions::default();
-        Self { process, definitions, step: None, live_bytes: 0, peak_bytes: 0, peaks: 0 }
+        Self {
+            process,
+            definitions,
+            step: None,
+            model_thread: ThreadId::default(),
+            live_bytes: 0,
+            peak_bytes: 0,
+            peaks: 0,
+        }
     }
 }
 
@@ -85,9 +107,8 @@ pub struct Resolver {
     scopes: Scopes,
     pending: Pending,
     ops: u64,
-    /// The threads of the latest op and of the latest forward op, which are never taken for idle.
+    /// The thread of the latest op. Neither it nor the model's is ever taken for idle.
     last_thread: ThreadId,
-    model_thread: ThreadId,
 }
 
 impl Resolver {
@@ -142,6 +163,9 @@ impl Resolver {
             Record::Range(range) => Event::Range(range),
             Record::Kernel(kernel) => Event::Kernel(kernel),
             Record::DeviceWait(wait) => Event::DeviceWait(wait),
+            Record::Sample(sample) => Event::Sample(sample),
+            Record::Collection(collection) => Event::Collection(collection),
+            Record::SlowSetting(setting) => Event::SlowSetting(setting),
             Record::Escape(escape) => Event::Escape(escape),
             Record::LoopEntry(entry) => Event::LoopEntry(entry),
             Record::Load(load) => Event::Load(load),
@@ -218,7 +242,7 @@ impl Resolver {
         }
         self.last_thread = op.thread;
         if op.phase == Phase::Forward {
-            self.model_thread = op.thread;
+            self.context.model_thread = op.thread;
         }
 
         let Self { context, pending, .. } = self;
@@ -270,7 +294,7 @@ impl Resolver {
 
     /// Threads come and go, and no record says when one has gone.
     fn forget_idle_threads(&mut self) {
-        let active = [self.last_thread, self.model_thread];
+        let active = [self.last_thread, self.context.model_thread];
         self.memory.forget_threads_except(&active);
         self.pending.forget_threads_except(&active);
         self.call_tree.forget_idle_threads();

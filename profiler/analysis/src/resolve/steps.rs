@@ -75,7 +75,13 @@ impl Steps {
             wall_ns,
             duration_ns: wall_ns.saturating_sub(end.overhead_ns),
             ended_at_stack: end.loop_line.is_none() && end.activity.is_none(),
-            source: StepSource { activity, cause: end.cause, stack: end.stack, loops },
+            source: StepSource {
+                activity,
+                thread: end.thread.unwrap_or(context.model_thread),
+                cause: end.cause,
+                stack: end.stack,
+                loops,
+            },
         };
         sink(Event::StepEnded(&step), context);
         self.next_index = Some(step.index.saturating_add(1));
@@ -108,7 +114,8 @@ impl Steps {
     pub fn count(&mut self, counted: &CountedSteps, context: &Context, sink: &mut impl Sink) {
         let &CountedSteps { index, steps, activity, cause, stack, loop_line, time, .. } = counted;
         let loops = context.definitions.step_loops(stack, loop_line);
-        let source = StepSource { activity, cause, stack, loops };
+        let thread = counted.thread.unwrap_or(context.model_thread);
+        let source = StepSource { activity, thread, cause, stack, loops };
         let duration_ns = counted.duration_ns.filter(|_| !self.has_paused_peer);
         self.has_paused_peer &= context.step.is_some();
         // A viewer that joins between another's windows has missed nothing of its own.
@@ -129,6 +136,7 @@ impl Steps {
         }
         let source = self.last.clone().unwrap_or_else(|| StepSource {
             activity: self.number(None),
+            thread: context.model_thread,
             cause: StepCause::Optimizer,
             stack: None,
             loops: Vec::new(),

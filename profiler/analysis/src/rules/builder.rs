@@ -12,8 +12,9 @@ use crate::definitions::Definitions;
 use crate::finding::Details;
 use crate::graph::{SiteKey, StepInterval};
 use crate::nesting::Level;
+use crate::time::Account;
 use crate::timeline::Part;
-use crate::{Evidence, Finding, OpSpan, Period, Place, Rule, Site, StepLoop};
+use crate::{Activity, Evidence, Finding, OpSpan, Period, Place, Rule, Site, StepLoop};
 
 /// Why a rule is [unchecked](crate::ProcessSummary::unchecked) in a short run.
 pub const TOO_FEW_STEPS: &str = "the run has too few steps";
@@ -64,6 +65,9 @@ impl Basis {
 pub(crate) struct FindingBuilder<'a> {
     pub definitions: &'a Definitions,
     pub scale: &'a Scale,
+    pub activities: &'a [Activity],
+    /// The work of the threads that have no steps.
+    pub beside_steps: &'a Account,
     /// What the current detector has checked.
     pub basis: Basis,
     /// What the rules know that they could not see, a sentence each.
@@ -77,10 +81,17 @@ pub(crate) struct FindingBuilder<'a> {
 }
 
 impl<'a> FindingBuilder<'a> {
-    pub fn new(definitions: &'a Definitions, scale: &'a Scale) -> Self {
+    pub fn new(
+        definitions: &'a Definitions,
+        scale: &'a Scale,
+        activities: &'a [Activity],
+        beside_steps: &'a Account,
+    ) -> Self {
         Self {
             definitions,
             scale,
+            activities,
+            beside_steps,
             basis: Basis::default(),
             blind_spots: Vec::new(),
             unchecked: Vec::new(),

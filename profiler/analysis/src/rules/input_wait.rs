@@ -2,15 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use dltop_trace::{ActivityId, Capabilities, NameId};
+use dltop_frameworks::ops;
+use dltop_trace::{ActivityId, Capabilities, NameId, Role, TimeKind};
 use serde::Serialize;
 
+use super::sampled::{self, Suspect};
 use super::tally::{self, Cause, Cost, Longest};
 use super::{Detector, FindingBuilder, Needs, Page, ProcessView, Rule, Spec};
 use crate::definitions::Definitions;
 use crate::finding::Details;
 use crate::graph::{Graph, SiteKey};
-use crate::{Advice, Finding, Remedy, text};
+use crate::time::{Account, Entry};
+use crate::{Advice, Evidence, Finding, Place, Remedy, text};
 
 const RULE: Rule = Rule(&Spec {
     needs: Needs::CLOCK,
@@ -25,7 +28,8 @@ const PAGE: Page = Page {
     about: "Steps wait for their data.",
     needs: "Four steps",
     fires: "A third of the steps or more, and at least three, spend a tenth of their time and at \
-            least 2 ms waiting for a batch. This rule depends on the clock.",
+            least 2 ms waiting for a batch. Samples of the loader and its workers name the slow line \
+            in the dataset or the collate function. This rule depends on the clock.",
     quiet: "The first batch of each epoch. A wait that other findings, in the loader or its \
             workers, account for. Only a loader's waits are seen, not a plain generator's.",
     saving: "The measured wait, less what those findings claim. All of it goes only if there are \
@@ -37,6 +41,11 @@ const PAGE: Page = Page {
 const MIN_WAIT_NS: u64 = 2_000_000;
 const MIN_SHARE: f64 = 0.1;
 const MIN_STEPS: u64 = 3;
+const MIN_SAMPLES: u64 = 10;
+const MAX_SLOW_LINES: usize = 3;
+/// Of the time in making batches.
+const MIN_SHARE_OF_A_LINE: f64 = 0.15;
+const MIN_SHARE_OF_ROWS: f64 = 0.8;
 
 #[derive(Clone, Default)]
 struct State {
@@ -88,6 +97,8 @@ impl Detector for InputWaits {
         let max_wait_share = (mains.iter())
             .map(|main| main.measured.input_ns as f64 / main.measured.duration_ns.max(1) as f64)
             .fold(0.0, f64::max);
+        let in_loaders = workers.iter().filter(|worker| worker.role == Role::Worker);
+        let workers_time = Account::sum(in_loaders.map(|worker| &*worker.beside_steps));
         let mut in_workers = 0.0_f64;
         if max_wait_share > 0.0 {
             for worker in workers {
@@ -106,6 +117,15 @@ impl Detector for InputWaits {
                 finding.reduce(fraction);
                 fraction < 0.5
             });
+            for finding in main.findings.iter_mut().filter(|finding| finding.rule == RULE) {
+                let Some(waits) = finding.evidence.details::<Waits>().cloned() else { continue };
+                let activity = main.activities.iter().find(|it| Some(it.id) == finding.activity);
+                let account = match waits.has_workers {
+                    Some(true) => workers_time.as_ref(),
+                    _ => activity.and_then(|activity| activity.time.as_deref()),
+                };
+                account.into_iter().for_each(|account| explain(finding, waits.clone(), account));
+            }
         }
     }
 }
@@ -118,7 +138,14 @@ fn finding(cause: &Cause<State>, builder: &FindingBuilder<'_>) -> Option<Finding
     }
     let total_ns = cause.sites.values().map(|it| it.cost.paid_ns).fold(0, u64::saturating_add);
     let wait_ns = total_ns.saturating_sub(longest.stall_ns()) / checked_steps;
-    let details = Waits { wait_ns, long_waits, checked_steps, has_workers };
+    let details = Waits {
+        wait_ns,
+        long_waits,
+        checked_steps,
+        has_workers,
+        slow_lines: Vec::new(),
+        fetches_rows: false,
+    };
     let mut finding = builder.finding_without_claim(RULE, cause, details)?;
     finding.reduce(longest.stall_ns() as f64 / (finding.paid_ns * checked_steps as f64).max(1.0));
     // A wait is no op.
@@ -126,20 +153,84 @@ fn finding(cause: &Cause<State>, builder: &FindingBuilder<'_>) -> Option<Finding
     Some(Finding { remedy: Remedy::AddWorkers, spans: Vec::new(), ..finding })
 }
 
-#[derive(Debug, Serialize)]
+/// Adds what the samples of making a batch show.
+fn explain(finding: &mut Finding, mut waits: Waits, account: &Account) {
+    let mut making = Suspect::new(account, |entry| entry.kind == TimeKind::Input);
+    let (whole_ns, samples) = (making.time_ns(), making.samples());
+    // Indexing a tensor, and the loader's own loops over rows.
+    let is_bookkeeping = |entry: &&&Entry| match &entry.stack.innermost {
+        Some(innermost) => innermost.file.contains("/torch/utils/data/"),
+        None => entry.stack.line().and_then(Place::text).is_some_and(ops::only_indexes),
+    };
+    let bookkeeping_ns: f64 =
+        making.entries.iter().filter(is_bookkeeping).map(|it| it.time_ns).sum();
+    if samples < MIN_SAMPLES {
+        return;
+    }
+    waits.fetches_rows = bookkeeping_ns >= whole_ns * MIN_SHARE_OF_ROWS;
+    // With no frame of the dataset's, a sample stands at whichever line started the loader.
+    making.entries.retain(|entry| {
+        entry.stack.callee.as_ref().is_none_or(|callee| {
+            !callee.file.contains("/torch/utils/data/")
+                && !callee.file.contains("/multiprocessing/")
+        })
+    });
+    let lines = making.lines().into_iter().take(MAX_SLOW_LINES);
+    let slow = lines.map(|line| SlowLine {
+        site: line.place.clone(),
+        share: line.time_ns / whole_ns,
+        callee: line.entries[0].stack.callee_name(),
+    });
+    waits.slow_lines = slow.filter(|line| line.share >= MIN_SHARE_OF_A_LINE).collect();
+    finding.sites.extend(waits.slow_lines.iter().map(|line| sampled::site(line.site.clone())));
+    if waits.fetches_rows {
+        finding.remedy = Remedy::SliceBatches;
+    }
+    finding.evidence = Evidence::new(finding.evidence.steps, waits);
+}
+
+#[derive(Clone, Debug, Serialize)]
+struct SlowLine {
+    site: Place,
+    /// Of the time in making batches.
+    share: f64,
+    callee: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize)]
 struct Waits {
     /// A step's whole wait, with the part that other findings explain.
     wait_ns: u64,
     long_waits: u64,
     checked_steps: u64,
     has_workers: Option<bool>,
+    slow_lines: Vec<SlowLine>,
+    /// Whether the time goes into taking rows one by one and stacking them again.
+    fetches_rows: bool,
 }
 
 impl Details for Waits {
     fn advice(&self, finding: &Finding) -> Advice {
         let idioms = finding.framework().idioms();
         let title = format!("a step waits {} for its batch", text::duration(self.wait_ns as f64));
-        let advice = Advice::new(title, "the model is idle until the batch comes");
+        let mut advice = Advice::new(title, "the model is idle until the batch comes");
+        for SlowLine { site, share, callee } in &self.slow_lines {
+            let callee = callee.as_ref().map(|callee| format!(", in {callee}")).unwrap_or_default();
+            advice =
+                advice.mark(site, &format!("{} of making a batch{callee}", text::percent(*share)));
+        }
+        let steps = text::plural(self.checked_steps, "step");
+        let evidence =
+            format!("a long wait in {} of {steps}, first batches left out", self.long_waits);
+        let advice = advice.note("evidence", evidence);
+        if self.fetches_rows {
+            let help = "the time goes into taking rows one by one and stacking them again, which \
+                        more workers do not mend: index whole batches, as `data[indices]` for \
+                        `indices` in `torch.randperm(len(data)).split(batch_size)`";
+            return advice
+                .help("slice whole batches", help)
+                .note("assumes", "the data is in memory");
+        }
         let advice = match (self.has_workers, idioms.add_workers, idioms.raise_workers) {
             (Some(false), Some(add_workers), _) => advice.help("load in workers", add_workers),
             (Some(true), _, Some(raise_workers)) => advice.help(
@@ -154,11 +245,17 @@ impl Details for Waits {
                 "give the loader more workers, or make each item cheaper to load",
             ),
         };
-        let steps = text::plural(self.checked_steps, "step");
-        let evidence =
-            format!("a long wait in {} of {steps}, first batches left out", self.long_waits);
+        let mut advice = advice;
+        if let Some(slowest) = self.slow_lines.first().filter(|line| line.share >= 0.5) {
+            let line = finding.near(&slowest.site);
+            advice.hint = format!("speed up {line}, or {}", advice.hint);
+            advice.suggestion = format!(
+                "make {line} cheaper, or do its work once ahead of the run; or {}",
+                advice.suggestion
+            );
+        }
         let assumption = "there are idle cores to load on; workers each get a copy of the \
                           dataset, and their own random numbers";
-        advice.note("evidence", evidence).note("assumes", assumption)
+        advice.note("assumes", assumption)
     }
 }

@@ -2,16 +2,20 @@
 //! its wording.
 
 mod alloc_in_loop;
+mod checkpoint_stall;
 mod dead_result;
 mod frozen_casts;
+mod gc_pause;
 mod growing_concat;
 mod host_sync;
 mod input_wait;
 mod memory_growth;
 mod nan_origin;
 mod plan_rebuild;
+mod python_time;
 mod repeated_load;
 mod repeats;
+mod slow_setting;
 mod temporaries;
 
 // What the rules have in common.
@@ -20,6 +24,7 @@ mod callers;
 mod detector;
 mod registry;
 mod rule;
+mod sampled;
 mod tally;
 
 pub use builder::TOO_FEW_STEPS;
@@ -51,6 +56,10 @@ registry::registry! {
     memory_growth::MemoryGrowth,
     repeated_load::RepeatedLoads,
     input_wait::InputWaits,
+    python_time::PythonTimes,
+    gc_pause::GcPauses,
+    checkpoint_stall::CheckpointStalls,
+    slow_setting::SlowSettings,
     nan_origin::NanOrigins,
 }
 

@@ -59,6 +59,8 @@ pub(super) enum Category {
     /// Ops whose results nothing reads.
     DeadResults,
     OtherWaste,
+    /// Where time goes. It may all be needed, so it is not counted as avoidable.
+    Time,
     /// The program is wrong. The finding has no cost, and ranks first.
     Fault,
 }
@@ -72,6 +74,7 @@ pub(super) struct Spec {
     pub absorber: Option<Optimization>,
     pub subject: &'static str,
     pub counts_calls: bool,
+    pub is_always_shown: bool,
 }
 
 impl Spec {
@@ -85,7 +88,13 @@ impl Spec {
             absorber: None,
             subject: "op",
             counts_calls: true,
+            is_always_shown: false,
         }
+    }
+
+    /// A rule that reads samples of Python's stacks.
+    pub const fn sampled(page: Page, subject: &'static str) -> Self {
+        Self { needs: Needs::CLOCK, subject, counts_calls: false, ..Self::new(page) }
     }
 }
 
@@ -118,6 +127,16 @@ impl Rule {
     /// Whether its findings are faults, which have no cost and rank first.
     pub fn is_fault(self) -> bool {
         self.0.category == Category::Fault
+    }
+
+    /// Whether the time of its findings is time that need not be spent.
+    pub fn claims_a_saving(self) -> bool {
+        self.0.category != Category::Time
+    }
+
+    /// Whether its findings cost more than can be measured, so that no share is too small to show.
+    pub fn is_always_shown(self) -> bool {
+        self.0.is_always_shown
     }
 
     /// Whether it needs this of a run.

@@ -15,7 +15,9 @@ fn relate_to_activities(process: &mut ProcessSummary) {
     let by_id: BTreeMap<_, _> = process.activities.iter().map(|it| (it.id, it)).collect();
     let in_steps_ns: f64 = by_id.values().map(|activity| activity.total_ns as f64).sum();
     for finding in &mut process.findings {
-        finding.activity_share = finding.share;
+        if !finding.is_sampled {
+            finding.activity_share = finding.share;
+        }
         if finding.activities.is_empty() {
             finding.activities.extend(finding.activity);
         }
@@ -24,12 +26,15 @@ fn relate_to_activities(process: &mut ProcessSummary) {
         else {
             continue;
         };
+        finding.activity_kind = Some(activity.kind);
+        if finding.is_sampled {
+            continue;
+        }
         let figures = &activity.measured.figures;
         let step_ns =
             activity.measured.per_step(figures.duration_ns.saturating_add(figures.absorbed_ns));
         finding.activity_share =
             ((finding.paid_ns + finding.absorbed_ns) / step_ns.max(1.0)).min(1.0);
-        finding.activity_kind = Some(activity.kind);
         // Windows favour a short activity, so its captured steps are no fair part of all.
         if process.is_sampled && activity.test.is_none() {
             finding.share =
@@ -45,8 +50,11 @@ fn spread_waste(process: &mut ProcessSummary) {
     };
     let mut shares = BTreeMap::<Option<ActivityId>, f64>::new();
     // A test's finding that has no activity is no share of the other tests.
-    let is_spread =
-        |it: &&Finding| !it.rule.finds_repeats() && (it.activity.is_some() || it.tests.is_empty());
+    let is_spread = |it: &&Finding| {
+        it.rule.claims_a_saving()
+            && !it.rule.finds_repeats()
+            && (it.activity.is_some() || it.tests.is_empty())
+    };
     for finding in process.findings.iter().filter(is_spread) {
         *shares.entry(finding.activity).or_default() += paid(finding);
     }

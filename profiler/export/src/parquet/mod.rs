@@ -5,16 +5,16 @@ mod table;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use dltop_analysis::resolve::{Event, MemoryChange, MemoryEvent, NestedOp, ResolvedOp};
-use dltop_analysis::{Definitions, Finding, Summary, text};
-use dltop_trace::{Heap, StreamId, Timestamp};
+use dltop_analysis::resolve::{Context, Event, MemoryChange, MemoryEvent, NestedOp, ResolvedOp};
+use dltop_analysis::{Definitions, Finding, Summary, text, time};
+use dltop_trace::{Heap, Sample, StreamId, Timestamp};
 use foldhash::HashMap;
 
 use crate::stream::{self, Stream};
 use crate::{Format, Survey};
 use table::{Cell, Table};
 
-pub(crate) const TABLES: [&str; 4] = ["ops", "allocations", "kernels", "findings"];
+pub(crate) const TABLES: [&str; 5] = ["ops", "allocations", "kernels", "samples", "findings"];
 
 const OPS: &str = "step:int64 thread:int64 name:text depth:int64 start_ns:int64 duration_ns:int64 \
                    id:int64 phase:text scope:text file:text line:int64 function:text inputs:text \
@@ -23,6 +23,8 @@ const ALLOCATIONS: &str = "step:int64 thread:int64 time_ns:int64 is_free:boolean
                            bytes:int64 heap:text live_bytes:int64";
 const KERNELS: &str =
     "op:int64 name:text kind:text device:int64 stream:int64 start_ns:int64 duration_ns:int64";
+const SAMPLES: &str = "step:int64 thread:int64 os_thread:int64 start_ns:int64 duration_ns:int64 \
+                       kind:text state:text file:text line:int64 function:text";
 const FINDINGS: &str = "rule:text title:text suggestion:text file:text line:int64 function:text \
                         loop_line:int64 share:double memory_share:double paid_ns:double \
                         redundant_ops:double redundant_bytes:double deliberate:boolean";
@@ -36,8 +38,8 @@ macro_rules! row {
 
 pub(crate) struct Tables {
     folder: PathBuf,
-    /// The first three tables of each process that has not ended.
-    open: HashMap<u64, [Table; 3]>,
+    /// The first four tables of each process that has not ended.
+    open: HashMap<u64, [Table; 4]>,
 }
 
 impl Tables {
@@ -47,7 +49,7 @@ impl Tables {
 
     fn create(&self, stream: &Stream, table: usize) -> io::Result<Table> {
         let (rank, columns) =
-            (stream.rank.unwrap_or(0), [OPS, ALLOCATIONS, KERNELS, FINDINGS][table]);
+            (stream.rank.unwrap_or(0), [OPS, ALLOCATIONS, KERNELS, SAMPLES, FINDINGS][table]);
         let path = format!("{}/rank={rank}/process-{}.parquet", TABLES[table], stream.number);
         Table::create(&self.folder.join(path), &format!("process:int64 pid:int64 {columns}"))
     }
@@ -59,7 +61,8 @@ impl Tables {
 
 impl Format for Tables {
     fn begin(&mut self, stream: &Stream) -> io::Result<()> {
-        let tables = [self.create(stream, 0)?, self.create(stream, 1)?, self.create(stream, 2)?];
+        let create = |table| self.create(stream, table);
+        let tables = [create(0)?, create(1)?, create(2)?, create(3)?];
         self.open.insert(stream.number, tables);
         Ok(())
     }
@@ -70,7 +73,7 @@ impl Format for Tables {
         event: &Event,
         definitions: &Definitions,
     ) -> io::Result<()> {
-        let Some([ops, allocations, kernels]) = self.open.get_mut(&stream.number) else {
+        let Some([ops, allocations, kernels, _]) = self.open.get_mut(&stream.number) else {
             return Ok(());
         };
         match *event {
@@ -108,6 +111,24 @@ impl Format for Tables {
         }
     }
 
+    fn sample(&mut self, stream: &Stream, sample: &Sample, context: &Context) -> io::Result<()> {
+        let Some([.., samples]) = self.open.get_mut(&stream.number) else { return Ok(()) };
+        let at = context.definitions.own_location(sample.stack);
+        samples.push(row![
+            stream,
+            stream.step,
+            sample.thread.map(|thread| thread.0),
+            sample.os_thread,
+            when(stream, sample.start),
+            sample.duration_ns,
+            time::kind_key(sample.kind),
+            time::state_key(sample.state),
+            at.map(|at| stream.name(at.file)),
+            at.map(|at| at.line),
+            at.and_then(|at| at.function).map(|function| stream.name(function)),
+        ])
+    }
+
     fn finish(
         &mut self,
         streams: &HashMap<StreamId, Stream>,
@@ -117,7 +138,7 @@ impl Format for Tables {
         streams.values().try_for_each(|stream| self.close(stream))?;
         for process in &summary.processes {
             let Some(stream) = streams.get(&process.stream) else { continue };
-            let mut table = self.create(stream, 3)?;
+            let mut table = self.create(stream, 4)?;
             process
                 .findings
                 .iter()

@@ -7,8 +7,8 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use dltop_trace::{
-    Alloc, CountedSteps, Escape, Free, Gauges, InnerOp, Kernel, Load, MarkKind, RangeKind, Skipped,
-    StepBegin, StepDoubts, StepEnd, StepRevision, ThreadId, Timestamp,
+    Alloc, Collection, CountedSteps, Escape, Free, Gauges, InnerOp, Kernel, Load, MarkKind,
+    RangeKind, Skipped, StepBegin, StepDoubts, StepEnd, StepRevision, ThreadId, Timestamp,
 };
 
 use crate::op::{Name, TopLevelOp};
@@ -58,6 +58,7 @@ pub enum Event<'a> {
     Alloc(Alloc),
     Free(Free),
     Gauges(Gauges),
+    Collection(Collection),
     Load {
         path: &'a str,
         stack: Option<&'static Stack>,

@@ -14,6 +14,7 @@ mod lineage;
 mod op;
 mod path;
 mod results;
+pub mod samples;
 mod sampling;
 mod schema;
 mod stack;

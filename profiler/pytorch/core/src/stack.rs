@@ -6,6 +6,7 @@
 use std::hash::{Hash, Hasher};
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use dltop_loops::{ForStatement, Loop, SourceOutline};
 use dltop_trace::Owner;
@@ -131,6 +132,8 @@ pub struct Node {
     pub owner: Owner,
     /// What the frames up to here are doing.
     pub flags: FrameFlags,
+    /// Whether an op has been seen to start with this as the innermost frame.
+    pub has_run_an_op: AtomicBool,
     /// The depth of the frame that a server, a thread pool or a test runner has called.
     pub(crate) handler: Option<usize>,
     depth: usize,
@@ -246,8 +249,18 @@ impl StackTable {
         self.stacks.insert((caller_number, &stack.place), stack);
         let depth = caller.map_or(0, |node| node.depth + 1);
         let (owner, handler) = (file.owner, caller.and_then(|node| node.handler));
-        let mut node =
-            Node { position, stack, owner, flags, handler, depth, loops, for_statements };
+        let has_run_an_op = AtomicBool::new(false);
+        let mut node = Node {
+            position,
+            stack,
+            owner,
+            flags,
+            has_run_an_op,
+            handler,
+            depth,
+            loops,
+            for_statements,
+        };
         node.follow_dispatch(caller.map(|node| node.flags).unwrap_or_default());
         self.nodes.insert((caller_number, position), Box::leak(Box::new(node)));
     }

@@ -10,7 +10,7 @@ import sysconfig
 import threading
 from typing import Any
 
-from . import calibration, cells, events, methods, schemas
+from . import calibration, cells, collector, events, methods, schemas
 from .native import Library, ProbeError
 
 _started = threading.Lock()
@@ -39,6 +39,7 @@ def start(torch: Any, started: float | None) -> None:
         _require_a_known_platform()
         calibration.run(torch, library)
         methods.watch(torch, library)
+        collector.watch(library)
         settings = {
             "framework": framework,
             "torch_folder": os.path.dirname(torch.__file__),

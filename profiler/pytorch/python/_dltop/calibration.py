@@ -106,5 +106,6 @@ def _show_frames(torch: Any, library: Library) -> None:
         "first_line": code.co_firstlineno,
         "line": caller.f_lineno,
         "module_call": id(module_call),
+        "switch_interval": round(sys.getswitchinterval() * 1e6),
     }
     library.calibrate("check_frames", frames)

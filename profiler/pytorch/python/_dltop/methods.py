@@ -1,6 +1,7 @@
 """Shows the probe the built-in functions whose calls say what no op does."""
 
 import builtins
+import gc
 import io
 import posix
 from typing import Any
@@ -14,9 +15,10 @@ def watch(torch: Any, library: Library) -> None:
         base: ("data_ptr", "const_data_ptr", "untyped_storage", "apply_", "map_", "map2_"),
         torch._C: (
             *("_to_dlpack", "_to_dlpack_versioned", "_is_tracing", "_get_tracing_state"),
-            *("_enter_dual_level", "_exit_dual_level"),
+            *("_enter_dual_level", "_exit_dual_level", "set_anomaly_enabled", "set_num_threads"),
         ),
         torch._C._ImperativeEngine: ("run_backward",),
+        gc: ("collect",),
         builtins: ("exec", "eval"),
         io.FileIO: ("close",),
         posix: ("_exit", "write", "putenv", "unsetenv"),

@@ -13,9 +13,13 @@ class ProbeError(Exception):
 class Library:
     def __init__(self) -> None:
         self.folder = os.path.dirname(os.path.dirname(__file__))
-        self._request = ctypes.CDLL(os.path.join(self.folder, "libdltop_probe.so")).dltop_request
+        self._library = ctypes.CDLL(os.path.join(self.folder, "libdltop_probe.so"))
+        self._request = self._library.dltop_request
         self._request.argtypes = [ctypes.c_char_p, ctypes.c_char_p, ctypes.c_size_t]
         self._request.restype = ctypes.c_bool
+
+    def address(self, symbol: str) -> int:
+        return ctypes.addressof(ctypes.c_char.in_dll(self._library, symbol))
 
     def calibrate(self, name: str, arguments: object) -> None:
         """A request that carries addresses, each of which must be that of a live object."""

@@ -9,6 +9,7 @@ use dltop_trace::Timestamp;
 use super::encoder::Encoder;
 use super::gpu;
 use super::process::{Probe, State};
+use super::settings::Environment;
 use crate::sys::WeakStorage;
 use crate::sys::python::FrameBuffer;
 
@@ -30,12 +31,14 @@ pub struct Context {
     pending: Vec<Event<'static>>,
     /// To be dropped once nothing is locked or borrowed.
     pub dead: Vec<WeakStorage>,
+    environment: Option<Environment>,
 }
 
 impl Context {
-    pub fn new() -> Self {
+    pub fn new(probe: &Probe) -> Self {
         let mut context = Self::default();
         context.path.thread = thread_id();
+        probe.sampler.name_thread(context.path.thread);
         context
     }
 
@@ -161,7 +164,15 @@ impl Context {
         let now = self.at(time);
         self.write_between_windows(probe, |state, sink, _| {
             state.mark_steps(sink, probe, has_extensions, now);
+            probe.sampler.note_activities(state.steps.activities());
         });
+        if probe.is_capturing() && probe.sampler.has_steps() {
+            self.record_settings(probe);
+        }
+    }
+
+    pub fn record_settings(&mut self, probe: &Probe) {
+        self.environment.get_or_insert_with(Environment::read).record(probe);
     }
 
     /// Between windows, a sampled op is starting, or a range that says nothing of steps.

@@ -7,7 +7,7 @@
 //! 1. The set-up lock, which covers the start of the probe and of its recorder.
 //! 2. The list of extensions, which covers the walk over the loader's list of libraries.
 //! 3. The recorder's writer, which covers the shared state.
-//! 4. The switchboard, the cache of source files, and the notebook's cells.
+//! 4. The switchboard, the cache of source files, the notebook's cells, and the callers of settings.
 //! 5. Torch's lock on its list of callbacks.
 //!
 //! The probe's other locks belong to one `Probe`, which a child never touches. A new lock that a
@@ -23,7 +23,7 @@ use dltop_record::Writer;
 use super::host::HOST;
 use super::lifecycle::Setup;
 use super::process::PROBE;
-use super::{cells, extensions, gpu, sources, switchboard};
+use super::{cells, extensions, gpu, settings, sources, switchboard};
 use crate::sys::os;
 use crate::sys::torch::CallbackGuard;
 
@@ -32,6 +32,7 @@ static IS_FORKING: AtomicBool = AtomicBool::new(false);
 /// The fields are dropped, and so unlocked, in the reverse order of their locking.
 struct Locks {
     _callbacks: Option<CallbackGuard>,
+    _setters: MutexGuard<'static, settings::Setters>,
     _cells: MutexGuard<'static, cells::Cells>,
     _sources: Option<MutexGuard<'static, sources::Cache>>,
     _switchboard: Option<MutexGuard<'static, switchboard::Handles>>,
@@ -66,6 +67,7 @@ extern "C" fn before() {
         _switchboard: host.map(|host| host.switchboard.lock()),
         _sources: host.map(|host| host.sources.lock()),
         _cells: cells::lock(),
+        _setters: settings::lock(),
         _callbacks: host.map(|host| host.callback_lock.lock()),
     })));
 }

@@ -8,7 +8,7 @@ use dltop_trace::{EscapeKind, MarkKind, Role};
 use super::host::{HOST, Host};
 use super::process::{PROBE, Probe};
 use super::thread::{Thread, on_thread};
-use super::{cells, lifecycle, ops, test_runner, workers};
+use super::{cells, collector, lifecycle, ops, settings, test_runner, workers};
 use crate::sys::Tensor;
 use crate::sys::python::Gil;
 use crate::sys::python::hooks::{Access, Intercepted};
@@ -17,12 +17,16 @@ pub fn intercept(call: Intercepted<'_>) {
     // These are followed even before the probe is installed, as another thread may run meanwhile.
     match &call {
         Intercepted::ForwardMode { is_on } => ops::set_forward_mode(*is_on),
+        Intercepted::ForcedCollection { is_over } => collector::set_forced(!is_over),
         Intercepted::Cell(code) => cells::lock().add_running(code),
         _ => {}
     }
     let Some(host) = HOST.get() else { return };
     match call {
-        Intercepted::ForwardMode { .. } => {}
+        Intercepted::ForwardMode { .. } | Intercepted::ForcedCollection { .. } => {}
+        Intercepted::CollectionStarts => collector::starts(),
+        Intercepted::CollectionEnded { freed } => collector::ended(freed),
+        Intercepted::Sets(kind) => settings::note_setter(host, kind),
         Intercepted::Cell(_) => {
             if let Some(probe) = PROBE.get() {
                 probe.write_between_windows(|state, _| state.steps.note_fresh_start());
@@ -51,6 +55,10 @@ pub fn intercept(call: Intercepted<'_>) {
         }),
         Intercepted::Backward => {
             observe(host, Observation::Backward);
+            // Anomaly mode may be on for a part of the step alone.
+            if host.torch.functions.is_detecting_anomalies() {
+                while_capturing(|probe, thread| thread.context.record_settings(probe));
+            }
             host.switchboard.enter_backward();
         }
         Intercepted::AfterBackward => host.switchboard.leave_backward(),

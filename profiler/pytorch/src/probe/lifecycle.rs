@@ -12,7 +12,7 @@ use super::host::{HOST, Host};
 use super::lock::lock;
 use super::process::{PROBE, Probe};
 use super::switchboard::Mode;
-use super::{gpu, workers};
+use super::{gpu, sampler, workers};
 
 /// Locked while the probe is installed or started.
 pub struct Setup {
@@ -46,6 +46,7 @@ pub fn start() -> Option<&'static Probe> {
     let mut setup = Setup::lock();
     if !mem::replace(&mut setup.has_tried, true) {
         PROBE.set(new_probe(host));
+        sampler::start();
     }
     PROBE.get()
 }
@@ -113,11 +114,14 @@ fn new_probe(host: &'static Host) -> Probe {
     capabilities.set(Capabilities::ALLOCATIONS, host.sees_allocations);
     capabilities.set(Capabilities::KERNELS, gpu::may_time());
     capabilities.set(Capabilities::EVERY_READ, host.watched.reads);
+    capabilities.set(Capabilities::SAMPLES, sampler::is_possible());
     let mut config = config(host.framework.clone(), capabilities);
     let (role, switchboard) = (host.with_frames(workers::role), &host.switchboard);
     config.role = role;
-    config.on_switch =
-        Some(Box::new(|is_on| switchboard.switch(if is_on { Mode::Capturing } else { Mode::Off })));
+    config.on_switch = Some(Box::new(|is_on| {
+        switchboard.switch(if is_on { Mode::Capturing } else { Mode::Off });
+        sampler::start();
+    }));
     config.on_debug = Some(Box::new(|is_debugging| {
         if is_debugging && let Some(probe) = PROBE.get() {
             probe.write_between_windows(|state, sink| {
@@ -128,6 +132,7 @@ fn new_probe(host: &'static Host) -> Probe {
     config.on_flush = Some(Box::new(|| {
         if let Some(probe) = PROBE.get() {
             probe.guarded(|| probe.anchors.check_all(probe));
+            sampler::start();
         }
     }));
     let recorder = Recorder::start(config);
@@ -144,6 +149,10 @@ fn new_probe(host: &'static Host) -> Probe {
         (
             host.watched.reads,
             "Reads from outside torch cannot be seen here, so no dead result is looked for.",
+        ),
+        (
+            sampler::is_possible(),
+            "Python's stacks are not sampled, so the time between ops has no lines.",
         ),
         (host.watched.files, "Files cannot be watched here, so no repeated load is found."),
         (

@@ -13,6 +13,7 @@ use super::encoder::{Encoder, Tables};
 use super::host::Host;
 use super::lock::lock;
 use super::modules::Modules;
+use super::sampler::{self, Sampler};
 use super::stacks::Stacks;
 use super::switchboard::Mode;
 use super::test_runner;
@@ -32,6 +33,8 @@ pub struct Probe {
     pub modules: Modules,
     pub blocks: Blocks,
     pub anchors: Anchors,
+    pub sampler: Sampler,
+    pub is_sampling_stacks: bool,
     /// Locked only while the recorder's writer is. Together they are "the probe's lock".
     shared: Mutex<Shared>,
 }
@@ -59,6 +62,8 @@ impl Probe {
             modules: Modules::default(),
             blocks: Blocks::default(),
             anchors: Anchors::default(),
+            sampler: Sampler::default(),
+            is_sampling_stacks: sampler::is_possible(),
             shared: Mutex::new(Shared { epoch, state, tables: Tables::default() }),
         }
     }

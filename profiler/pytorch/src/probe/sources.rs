@@ -83,7 +83,34 @@ impl Sources {
 
     /// Reads and parses a file, so no lock may be held. The framework's are read only for `finds_steps`.
     pub fn load(&self, path: &str, finds_steps: bool) -> SourceFile {
+        let file = self.load_text(path, None);
+        let is_unread = file.owner == Owner::Framework && file.text.is_none();
+        let text = if is_unread && finds_steps { self.text(path) } else { file.text.clone() };
+        SourceFile {
+            outline: text.map(|text| self.outline(path, &text)).unwrap_or_default(),
+            ..file
+        }
+    }
+
+    /// Parses a notebook's cell, so no lock may be held.
+    pub fn load_cell(&self, cell: &Cell) -> SourceFile {
+        let file = self.load_text(&cell.name, Some(cell));
+        let outline = file.text.as_ref().map(|text| self.outline(&cell.name, text));
+        SourceFile { outline: outline.unwrap_or_default(), ..file }
+    }
+
+    /// A file or a cell with the text that the trace is to carry, and without its loops.
+    pub fn load_text(&self, path: &str, cell: Option<&Cell>) -> SourceFile {
         assert_unlocked();
+        if let Some(Cell { name, text, .. }) = cell {
+            return SourceFile {
+                name: name.clone(),
+                path_in_torch: String::new(),
+                owner: if text.is_some() { Owner::User } else { Owner::Framework },
+                text: text.clone(),
+                outline: Arc::default(),
+            };
+        }
         let is_indirect = path.contains("/../") || path.contains("/./");
         let direct = if is_indirect { fs::canonicalize(path).ok() } else { None };
         let direct = direct.as_deref().unwrap_or(path.as_ref());
@@ -94,28 +121,12 @@ impl Sources {
         // Torch's containers loop over layers, which must not be taken for a loop of the user's.
         let is_container =
             path.ends_with("/modules/container.py") || path.ends_with("/modules/transformer.py");
-        let is_in_trace = owner != Owner::Framework || is_container;
-        let text = if is_in_trace || finds_steps { self.text(path) } else { None };
-        let outline = text.as_ref().map(|text| self.outline(path, text)).unwrap_or_default();
         SourceFile {
             name: direct.to_string_lossy().into_owned(),
             path_in_torch: path.strip_prefix(&self.torch_folder).unwrap_or_default().to_owned(),
             owner,
-            text: if is_in_trace { text } else { None },
-            outline,
-        }
-    }
-
-    /// Parses a notebook's cell, so no lock may be held.
-    pub fn load_cell(&self, cell: &Cell) -> SourceFile {
-        assert_unlocked();
-        let Cell { name, text, .. } = cell;
-        SourceFile {
-            name: name.clone(),
-            path_in_torch: String::new(),
-            owner: if text.is_some() { Owner::User } else { Owner::Framework },
-            text: text.clone(),
-            outline: text.as_ref().map(|text| self.outline(name, text)).unwrap_or_default(),
+            text: if owner != Owner::Framework || is_container { self.text(path) } else { None },
+            outline: Arc::default(),
         }
     }
 

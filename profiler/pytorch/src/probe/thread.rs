@@ -45,7 +45,7 @@ pub fn on_thread(probe: &'static Probe, body: impl FnOnce(&mut Thread)) {
             let Ok(mut thread) = local.thread.try_borrow_mut() else { return };
             let owner = ptr::from_ref(probe).addr();
             if thread.owner != owner {
-                *thread = Thread { owner, context: Context::new(), ..Thread::default() };
+                *thread = Thread { owner, context: Context::new(probe), ..Thread::default() };
             }
             body(&mut thread);
             if !local.late.borrow().is_empty() {

@@ -29,6 +29,7 @@ enum Request<R> {
     BeginCalibration(calibrate::Samples),
     EndCalibration(()),
     WatchMethods(Samples),
+    WatchCollector(()),
     Probe(R),
 }
 
@@ -71,6 +72,7 @@ pub unsafe fn serve<H: Handler>(request: *const c_char, failure: *mut u8, capaci
                 hooks::install(&samples, H::intercept);
                 Ok(())
             }
+            Request::WatchCollector(()) => python::collector::prepare(),
             Request::Probe(request) => H::serve(request),
         }
     });

@@ -11,11 +11,12 @@ mod library;
 pub mod os;
 mod peek;
 pub mod python;
+pub mod scheduler;
 pub mod torch;
 
 pub(crate) use entry::export_entry_point;
 pub use library::libraries_since;
-pub use peek::Checked as ProcessMemory;
+pub use peek::{Blocks as MemoryBlocks, Checked as ProcessMemory};
 pub use python::{Frames, Python};
 pub use torch::{Storage, Tensor, Torch, WeakStorage};
 

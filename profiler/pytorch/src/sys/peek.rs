@@ -1,5 +1,6 @@
 //! Ways to read the process's memory: through the kernel, which cannot fault, and directly.
 
+use std::cell::RefCell;
 use std::fs::File;
 use std::io;
 use std::marker::PhantomData;
@@ -98,5 +99,32 @@ impl Memory for Direct<'_> {
     fn bytes<const N: usize>(&self, address: usize) -> [u8; N] {
         // SAFETY: the contract of `Direct::new`.
         unsafe { (address as *const [u8; N]).read() }
+    }
+}
+
+/// Reads through the kernel a block at a time, and keeps each block until [`Blocks::forget`]. A wrong
+/// address reads as zeros.
+#[derive(Default)]
+pub struct Blocks(RefCell<Vec<(usize, [u8; BLOCK])>>);
+
+/// It divides a page, so a block is readable whole or not at all.
+const BLOCK: usize = 2048;
+
+impl Blocks {
+    pub fn forget(&self) {
+        self.0.borrow_mut().clear();
+    }
+}
+
+impl Memory for Blocks {
+    /// `address` must be a multiple of `N`, or the result is zeros.
+    fn bytes<const N: usize>(&self, address: usize) -> [u8; N] {
+        let (start, mut blocks) = (address & !(BLOCK - 1), self.0.borrow_mut());
+        let at = blocks.iter().rposition(|(each, _)| *each == start).unwrap_or_else(|| {
+            let (_, block) = blocks.push_mut((start, [0; BLOCK]));
+            copy(start, block);
+            blocks.len() - 1
+        });
+        blocks[at].1[address - start..].first_chunk().copied().unwrap_or([0; N])
     }
 }

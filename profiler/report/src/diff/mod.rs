@@ -2,6 +2,7 @@
 
 mod render;
 mod subject;
+mod time;
 
 use std::collections::BTreeMap;
 
@@ -18,6 +19,7 @@ const ENOUGH_STEPS: usize = 5;
 pub struct Diff<'a> {
     reviews: [&'a Review<'a>; 2],
     subjects: [Option<Subject<'a>>; 2],
+    key: Key,
     times: [Option<Spread>; 2],
     totals: [Figures; 2],
     /// By op, by module and by line: the rows whose counts differ, the greatest change first.
@@ -67,6 +69,7 @@ impl<'a> Diff<'a> {
         });
         let mut diff = Self {
             reviews,
+            key,
             times: leads.map(|lead| Spread::of(lead?)),
             totals: leads.map(|lead| lead.map(Figures::of_whole).unwrap_or_default()),
             warnings: warnings([old.summary, new.summary], leads, &by_line),

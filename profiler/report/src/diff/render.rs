@@ -57,6 +57,7 @@ impl Diff<'_> {
             "totals": pair(self.totals.map(figures)),
             "findings": self.findings.iter().map(finding).collect::<Value>(),
         });
+        self.add_time_json(&mut diff);
         for (kind, rows) in &self.groups {
             let row = |(name, [old, new]): &Row| json!({ "name": name, "old": figures(*old), "new": figures(*new) });
             diff[format!("by_{kind}")] = rows.iter().map(row).collect();
@@ -85,6 +86,7 @@ impl Diff<'_> {
             findings.push("no finding is new, gone or changed".to_owned());
         }
         blocks.push(list(findings));
+        blocks.extend(self.time_table(all).as_ref().map(table));
         let groups = self.groups.iter().filter(|(_, rows)| !rows.is_empty());
         blocks.extend(groups.map(|(kind, rows)| table(&group_table(kind, rows, all))));
         blocks
@@ -119,6 +121,7 @@ impl Diff<'_> {
             });
             table.0.push(vec!["time, middle half".to_owned(), old, new, String::new()]);
         }
+        self.add_time_rows(&mut table);
         let mut row = |name: &str, [old, new]: [f64; 2], write: fn(f64) -> String| {
             table.0.push(vec![name.to_owned(), write(old), write(new), change(old, new)]);
         };
@@ -142,8 +145,11 @@ impl Diff<'_> {
     fn describe(&self, change: &Change<'_>) -> String {
         let present = || change.0.iter().flatten().map(|entry| &entry.finding);
         let sizes = present().map(|finding| {
-            if finding.rule.is_fault() {
+            if !finding.has_a_cost() {
                 return finding.advice().title;
+            }
+            if finding.redundant_ops == 0.0 && finding.redundant_bytes == 0.0 {
+                return phrases::share(finding);
             }
             let (ops, bytes) =
                 (text::count(finding.redundant_ops), text::bytes(finding.redundant_bytes));
@@ -194,7 +200,7 @@ fn group_table(kind: &str, rows: &[Row], all: bool) -> Table {
     table.and_more(rows.len() - listed.len())
 }
 
-fn change(old: f64, new: f64) -> String {
+pub(super) fn change(old: f64, new: f64) -> String {
     match new - old {
         0.0 => "none".to_owned(),
         _ if old == 0.0 => "from none".to_owned(),

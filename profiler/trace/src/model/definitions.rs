@@ -69,6 +69,8 @@ bitflags::bitflags! {
         /// for each span around it, and their names as its scope. A step with the index 0 restarts
         /// the count. If a later segment lacks this flag, all that came before was set-up.
         const SPANS = 1 << 7;
+        /// Its threads' stacks are [sampled](super::Sample).
+        const SAMPLES = 1 << 20;
         /// It is another tool's trace, which has no source and may name functions instead of lines.
         const IMPORTED = 1 << 12;
         /// It has no clock: every time is zero.

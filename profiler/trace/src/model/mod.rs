@@ -45,6 +45,7 @@ mod memory;
 mod numbers;
 mod ops;
 mod run;
+mod samples;
 mod setup;
 mod skeleton;
 mod steps;
@@ -58,6 +59,7 @@ pub use memory::*;
 pub use numbers::*;
 pub use ops::*;
 pub use run::*;
+pub use samples::*;
 pub use setup::*;
 pub use skeleton::*;
 pub use steps::*;
@@ -156,6 +158,10 @@ records! {
     61 => StepRevision,
     62 => Test,
     64 => OpStatistics,
+
+    80 => Sample,
+    81 => Collection,
+    82 => SlowSetting,
 }
 
 impl Record {
@@ -182,6 +188,8 @@ impl Record {
             Self::Kernel(kernel) => name(kernel.name),
             Self::DeviceWait(wait) => name(wait.name),
             Self::Mark(mark) => stack(mark.stack),
+            Self::Sample(sample) => stack(sample.stack),
+            Self::SlowSetting(setting) => stack(setting.stack),
             Self::StepEnd(end) => stack(end.stack),
             Self::CountedSteps(counted) => stack(counted.stack),
             Self::Test(test) => ([test.name, None], None),
@@ -195,6 +203,7 @@ impl Record {
             | Self::Author(_)
             | Self::Skeleton(_)
             | Self::Escape(_)
+            | Self::Collection(_)
             | Self::StepBegin(_)
             | Self::StepDoubts(_)
             | Self::StepRevision(_)

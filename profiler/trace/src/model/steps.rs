@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{ActivityId, NameId, StackId, Timestamp};
+use super::{ActivityId, NameId, StackId, ThreadId, Timestamp};
 
 /// A step begins. Ops between a [`StepEnd`] and the next `StepBegin` belong to no step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,13 +33,16 @@ pub struct StepEnd {
     /// When it started, which is before its [`StepBegin`] if it overlaps another thread's step.
     #[serde(deserialize_with = "crate::appended")]
     pub start: Option<Timestamp>,
+    /// The thread that ran it. When absent, it is that of the last forward op.
+    #[serde(deserialize_with = "crate::appended")]
+    pub thread: Option<ThreadId>,
 }
 
 impl StepEnd {
     /// The end of a step of which only the cause is known.
     pub fn new(cause: StepCause, time: Timestamp) -> Self {
-        let (stack, loop_line, activity, start) = Default::default();
-        Self { cause, stack, loop_line, overhead_ns: 0, time, activity, start }
+        let (stack, loop_line, activity, start, thread) = Default::default();
+        Self { cause, stack, loop_line, overhead_ns: 0, time, activity, start, thread }
     }
 }
 
@@ -84,6 +87,9 @@ pub struct CountedSteps {
     pub loop_line: Option<u32>,
     /// When they were counted.
     pub time: Timestamp,
+    /// As in [`StepEnd`].
+    #[serde(deserialize_with = "crate::appended")]
+    pub thread: Option<ThreadId>,
 }
 
 /// Says which steps a [`StepRevision`] may yet join. It holds until the next record of its kind.

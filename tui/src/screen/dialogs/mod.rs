@@ -2,6 +2,7 @@
 
 mod activities;
 mod prompt;
+mod slowest;
 mod switches;
 
 use dltop_analysis::text;

@@ -41,6 +41,7 @@ pub enum Target {
     /// In the graph: the ops of a finding, one op, or the box with a key.
     OpsOf(Box<Finding>),
     Op(OpId),
+    Step(u64),
     Node(u64),
     Process(Option<StreamId>),
 }
@@ -71,7 +72,7 @@ pub struct Screens {
     ops: ops::Ops,
     pub source: source::Source,
     memory: memory::Memory,
-    timeline: timeline::Timeline,
+    pub timeline: timeline::Timeline,
     pub graph: graph::Graph,
     processes: processes::Processes,
     pub inspector: inspector::Inspector,

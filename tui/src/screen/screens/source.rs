@@ -6,7 +6,7 @@
 //! ```
 
 use dltop_analysis::{Place, text};
-use dltop_explore::File;
+use dltop_explore::{File, Line as SourceLine};
 use dltop_trace::{Capabilities, Owner};
 use ratatui::layout::Constraint::{Fill, Length};
 use ratatui::layout::{Layout, Rect};
@@ -22,6 +22,20 @@ use crate::screen::widgets::{Column, Cursor, Table};
 
 /// From this width on, the files are listed beside the one that is open.
 const WIDE: u16 = 130;
+
+/// What shares are of: the sampled steps if there are any, and else the time in ops.
+#[derive(Clone, Copy)]
+struct Wholes {
+    steps_ns: Option<u64>,
+    ops_ns: u64,
+}
+
+impl Wholes {
+    fn share(self, in_steps_ns: u64, in_ops_ns: u64) -> f64 {
+        self.steps_ns
+            .map_or(theme::share(in_ops_ns, self.ops_ns), |all| theme::share(in_steps_ns, all))
+    }
+}
 
 #[derive(Default)]
 pub struct Source {
@@ -60,7 +74,7 @@ impl Source {
         area: Rect,
         file: &File,
         model: &Model,
-        whole_ns: u64,
+        wholes: Wholes,
     ) {
         let listing = model.listings.get(&file.place);
         let text = |number: u32| listing.map_or("", |listing| listing.text(number));
@@ -82,11 +96,15 @@ impl Source {
             Column::figure(title, if is_known { 8 } else { 0 }, importance)
         };
         let columns = [
-            Column::figure("share", 5, u8::MAX),
-            Column::figure("time", 8, 2),
+            match wholes.steps_ns {
+                Some(_) => Column::figure("of steps", 8, u8::MAX),
+                None => Column::figure("of ops", 6, u8::MAX),
+            },
+            Column::figure("in ops", 8, 2),
             optional("alloc", capabilities(Capabilities::ALLOCATIONS), 3),
             optional("repeats", file.lines.values().any(|line| line.through.repeats > 0), 4),
             optional("on GPU", file.lines.values().any(|line| line.through.device_ns > 0), 5),
+            optional("beside", file.lines.values().any(|line| line.beside_steps.is_some()), 6),
             Column::figure("", 5, u8::MAX),
             Column::filling("", 44),
         ];
@@ -95,10 +113,13 @@ impl Source {
             let number = self.rows[row];
             let is_here = |place: &Place| place.line == number && place.file == file.place.file;
             let line = file.lines.get(&number);
-            let (share, cost) = line
-                .map(|line| (theme::share(line.through.total_ns, whole_ns), &line.through))
-                .unzip();
-            match (column, share.zip(cost)) {
+            let time = |sampled: &Option<Box<SourceLine>>| {
+                sampled.as_ref().map_or(0, |it| it.through.total_ns)
+            };
+            let share =
+                |line: &SourceLine| wholes.share(time(&line.in_steps), line.through.total_ns);
+            match (column, line.map(|line| (share(line), &line.through))) {
+                (0, Some((0.0, _))) if wholes.steps_ns.is_some() => "·".dim().into(),
                 (0, Some((share @ 0.1.., _))) => {
                     text::percent(share).fg(theme::ACCENT).bold().into()
                 }
@@ -112,15 +133,18 @@ impl Source {
                     theme::count(cost.repeats as f64).fg(theme::WASTED).into()
                 }
                 (4, Some((_, cost))) => theme::figure(cost.device_ns, text::duration),
-                (5, _)
+                (5, _) => line
+                    .map(|it| theme::figure(time(&it.beside_steps), text::duration))
+                    .unwrap_or_default(),
+                (6, _)
                     if findings.iter().any(|it| {
                         it.is_worth_showing() && it.sites.iter().any(|site| is_here(&site.place))
                     }) =>
                 {
                     format!("!{number}").fg(theme::WASTED).bold().into()
                 }
-                (5, _) => number.to_string().dim().into(),
-                (6, _) => match (listing, line) {
+                (6, _) => number.to_string().dim().into(),
+                (7, _) => match (listing, line) {
                     (Some(listing), _) => listing.line(number, 0, None).into(),
                     (None, Some(line)) => {
                         let op = line.ops.first().map(|(op, _)| &**op);
@@ -161,12 +185,16 @@ impl Screen for Source {
             }
         };
         self.place.take_if(|place| place.file != file.place.file);
-        let whole_ns = breakdown.by_stack.whole().total_ns;
+        let steps_ns = breakdown.sampled.as_ref().map(|sampled| sampled.steps.whole().total_ns);
+        let wholes = Wholes {
+            steps_ns: steps_ns.filter(|&it| it > 0),
+            ops_ns: breakdown.by_stack.whole().total_ns,
+        };
         let widths = [Length(if area.width >= WIDE { 34 } else { 0 }), Fill(1)];
         let [list, right] = Layout::horizontal(widths).areas(area);
         let [code, calls] =
             Layout::vertical([Fill(1), Length((area.height / 5).clamp(4, 9))]).areas(right);
-        files(canvas, list, &breakdown.files, position, whole_ns);
+        files(canvas, list, &breakdown.files, position, wholes);
 
         let path = file
             .place
@@ -184,25 +212,27 @@ impl Screen for Source {
             panel = panel.title_bottom(theme::corner(format!("esc returns to {caller}")));
         }
         let inner = canvas.panel(panel, code);
-        self.listing(canvas, inner, file, model, whole_ns);
+        self.listing(canvas, inner, file, model, wholes);
 
         let Some(selected) = self.selected() else {
             return canvas.message("No line matches the filter.", inner);
         };
         canvas.select(Some(&selected), format!("{}:{}", selected.file, selected.line));
-        let inner = canvas.panel(theme::panel(format!("Line {} leads to", selected.line)), calls);
-        let Some(line) = file.lines.get(&selected.line) else {
-            return canvas.line("no op".dim(), inner);
-        };
-        let callees =
-            line.callees.iter().map(|(place, time)| (*time, callee(place).fg(theme::ACCENT)));
-        let mut parts: Vec<_> =
-            callees.chain(line.ops.iter().map(|(op, time)| (*time, (**op).into()))).collect();
-        parts.sort_by_key(|(time, _)| !time);
-        let row = |(time, name)| {
-            Line::from(vec![format!("{:>8}  ", text::duration(time as f64)).into(), name])
-        };
-        canvas.lines(parts.into_iter().map(row), inner);
+        let line = file.lines.get(&selected.line);
+        let in_steps = line.and_then(|line| line.in_steps.as_deref()).zip(wholes.steps_ns);
+        let beside = line.and_then(|line| line.beside_steps.as_deref());
+        let widths =
+            [Fill(1), if in_steps.is_some() || beside.is_some() { Fill(1) } else { Length(0) }];
+        let [of_ops, sampled] = Layout::horizontal(widths).areas(calls);
+        let time = |time_ns| text::duration(time_ns as f64);
+        parts(canvas, of_ops, format!("Line {} leads to", selected.line), line, time);
+        match in_steps {
+            Some((line, all)) => {
+                let share = |time_ns| text::percent(theme::share(time_ns, all));
+                parts(canvas, sampled, "Its share of the steps".to_owned(), Some(line), share);
+            }
+            None => parts(canvas, sampled, "Its time beside the steps".to_owned(), beside, time),
+        }
     }
 
     fn act(&mut self, command: Command, model: &mut Model) -> Outcome {
@@ -214,13 +244,14 @@ impl Screen for Source {
         let number = selected.as_ref().map_or(0, |place| place.line);
         let next = match self.cursor.second_click(command) {
             Command::Open => {
-                let callees = file.lines.get(&number).into_iter().flat_map(|line| &line.callees);
+                let callees =
+                    file.lines.get(&number).map(SourceLine::all_callees).unwrap_or_default();
                 let choice = |(place, time): &(Place, u64)| {
                     let label = format!("{}, {}", callee(place), text::duration(*time as f64));
                     (label, Some(Target::Line(place.clone())))
                 };
                 let none = "this line calls no other outside the framework";
-                return Outcome::among("Step into", callees.map(choice).collect(), none);
+                return Outcome::among("Step into", callees.iter().map(choice).collect(), none);
             }
             Command::Back if !self.callers.is_empty() => self.callers.pop(),
             Command::Left => Some(files[(position + files.len() - 1) % files.len()].place.clone()),
@@ -246,6 +277,26 @@ impl Screen for Source {
     }
 }
 
+/// Lists what a line's time goes to.
+fn parts(
+    canvas: &mut Canvas<'_>,
+    area: Rect,
+    title: String,
+    line: Option<&SourceLine>,
+    write: impl Fn(u64) -> String,
+) {
+    let inner = canvas.panel(theme::panel(title), area);
+    let Some(line) = line.filter(|line| line.through.calls > 0) else {
+        return canvas.line("no op".dim(), inner);
+    };
+    let callees = line.callees.iter().map(|(place, time)| (*time, callee(place).fg(theme::ACCENT)));
+    let mut parts: Vec<_> =
+        callees.chain(line.ops.iter().map(|(op, time)| (*time, (**op).into()))).collect();
+    parts.sort_by_key(|(time, _)| !time);
+    let row = |(time, name)| Line::from(vec![format!("{:>8}  ", write(time)).into(), name]);
+    canvas.lines(parts.into_iter().map(row), inner);
+}
+
 /// The file that holds `place`, or else the first file.
 fn open_file<'a>(files: &'a [File], place: Option<&Place>) -> Option<(usize, &'a File)> {
     let position =
@@ -257,11 +308,11 @@ fn callee(place: &Place) -> String {
     format!("{place}  {}", place.function.as_deref().unwrap_or_default())
 }
 
-fn files(canvas: &mut Canvas<'_>, area: Rect, files: &[File], open: usize, whole_ns: u64) {
+fn files(canvas: &mut Canvas<'_>, area: Rect, files: &[File], open: usize, wholes: Wholes) {
     let inner = canvas.panel(theme::panel("Files"), area);
     let first = (open + 1).saturating_sub(inner.height.into());
     for ((at, file), row) in files.iter().enumerate().skip(first).zip(inner.rows()) {
-        let share = text::percent(theme::share(file.total_ns, whole_ns));
+        let share = text::percent(wholes.share(file.in_steps_ns, file.total_ns));
         let line = Line::from(format!("{share:>5} {}", file.place.file_name()));
         canvas.line(if file.place.owner == Owner::User { line.bold() } else { line }, row);
         canvas.button(row, Command::OtherRow(at));

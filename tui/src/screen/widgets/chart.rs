@@ -9,6 +9,9 @@ use ratatui::widgets::{Axis, Chart, Dataset, GraphType, Widget};
 
 const EIGHTHS: [&str; 9] = [" ", "▁", "▂", "▃", "▄", "▅", "▆", "▇", "█"];
 
+/// Tops a column that is taller than the chart.
+const CLIPPED: &str = "▲";
+
 const AXIS_WIDTH: u16 = 9;
 /// In a full chart, a gap takes this many columns at most, so that it pushes out little.
 const MAX_GAP: usize = 3;
@@ -92,6 +95,9 @@ impl<const N: usize> Widget for Columns<N> {
                     Color::Reset
                 });
             }
+            if tops[N - 1] > usize::from(area.height) * 8 && area.height > 0 {
+                buffer[(x, area.top())].set_symbol(CLIPPED).set_bg(Color::Reset);
+            }
         }
     }
 }
@@ -141,6 +147,7 @@ mod tests {
     fn what_was_not_measured_leaves_a_gap_and_has_no_say_in_the_scale() {
         let steps = [Some(40.0), None, None, None, None, None, Some(40.0), Some(80.0)];
         assert_eq!(drawn(&steps, 8), "▄     ▄█");
+        assert_eq!(drawn(&[Some(40.0), Some(40.0), Some(90.0)], 3), "▄▄▲");
         assert_eq!(drawn(&steps, 7), "▄   ▄█ ");
         assert!(drawn(&[None; 9], 20).starts_with("Not measured"));
         assert_eq!(sparkline(&[Some(8), None, Some(4)], 8.0, 5), "█ ▄");

@@ -10,6 +10,7 @@ use dltop_trace::{
 
 use super::activity::Activity;
 use super::scope::Scope;
+use super::tasks;
 use crate::event::Event;
 use crate::stack::Stack;
 
@@ -96,7 +97,7 @@ impl Ledger {
             if step.activity.is_bare() && self.owner.is_some() {
                 return Recorded::Dropped;
             }
-            self.count(step);
+            self.count(thread, step);
             return Recorded::Counted;
         }
         let end = StepEnd {
@@ -104,6 +105,7 @@ impl Ledger {
             overhead_ns: step.overhead_ns,
             activity: Some(step.id),
             start: Some(step.start),
+            thread: tasks::real(thread),
             ..StepEnd::new(step.activity.cause(), step.end)
         };
         self.events.push(Event::StepEnd(stack(step.activity), end));
@@ -114,7 +116,7 @@ impl Ledger {
     }
 
     /// Writes steps that have no ops in the trace.
-    pub fn count(&mut self, step: &Finished<'_>) {
+    pub fn count(&mut self, thread: ThreadId, step: &Finished<'_>) {
         let duration_ns = step.end.ns_since(step.start).saturating_sub(step.overhead_ns);
         let counted = CountedSteps {
             index: self.finished + u64::from(self.owner.is_some()),
@@ -125,6 +127,7 @@ impl Ledger {
             stack: None,
             loop_line: loop_line(step.activity),
             time: step.end,
+            thread: tasks::real(thread),
         };
         self.events.push(Event::CountedSteps(stack(step.activity), counted));
         self.finished += step.steps;

@@ -80,6 +80,7 @@ struct Shared {
     /// Whether a pass has run a model. From then on, one that runs none is no step.
     has_model: bool,
     has_backward: bool,
+    stepping_activities: usize,
     /// Whether each [lone call](scope::lone_call) has come again.
     lone_calls: HashMap<Scope, bool>,
     /// Whether the program was running before the recording began.
@@ -125,6 +126,11 @@ impl Steps {
     /// How many steps have ended.
     pub fn finished(&self) -> u64 {
         self.shared.ledger.finished
+    }
+
+    /// How many activities have ended a step.
+    pub fn activities(&self) -> usize {
+        self.shared.stepping_activities
     }
 
     /// Notes that a thread worked until `now`, and that the probe then took `overhead_ns`.

@@ -228,6 +228,7 @@ impl Finder<'_> {
                 shared.news.captured = Some(id);
             }
         }
+        shared.stepping_activities += usize::from(activity.steps == 0);
         activity.steps += steps;
         shared.ask_for_window(id);
         true

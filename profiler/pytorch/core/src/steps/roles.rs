@@ -156,7 +156,7 @@ impl Finder<'_> {
             activity.steps += 1;
             self.announce_doubts();
             let step = Finished::untimed(id, &self.shared.activities[id], 1, self.time);
-            self.shared.ledger.count(&step);
+            self.shared.ledger.count(self.walk.thread, &step);
         }
     }
 

@@ -158,7 +158,7 @@ impl Finder<'_> {
         activity.steps += steps;
         if steps > 0 {
             let ledger = &mut self.shared.ledger;
-            ledger.count(&Finished::untimed(id, activity, steps, self.time));
+            ledger.count(self.walk.thread, &Finished::untimed(id, activity, steps, self.time));
             ledger.events.push(Event::BlindSpot(ESTIMATED.into()));
         }
     }

@@ -45,6 +45,11 @@ pub(super) struct Tasks {
     aliases: Vec<(ThreadId, ThreadId)>,
 }
 
+/// `None` for a task's alias.
+pub(super) fn real(thread: ThreadId) -> Option<ThreadId> {
+    (thread.0 <= u32::MAX / 2).then_some(thread)
+}
+
 impl Tasks {
     /// What the step finder knows a thread as, just now.
     #[inline]
@@ -57,7 +62,7 @@ impl Steps {
     /// Ends the requests of tasks that have long been idle. Returns whether there were any.
     pub fn leave_idle_tasks(&mut self, time: Timestamp) -> bool {
         let idle = self.walks.iter().filter(|walk| {
-            walk.thread.0 > u32::MAX / 2
+            real(walk.thread).is_none()
                 && walk.entries.len() == 1
                 && time.ns_since(walk.last_seen) > IDLE_NS
         });

@@ -81,6 +81,7 @@ impl Sink for Encoder<'_> {
             }
             Event::StepBegin(begin) => self.writer.emit(begin),
             Event::Skipped(skipped) => self.writer.emit(skipped),
+            Event::Collection(collection) => self.writer.emit(collection),
             Event::Escape(escape) => self.writer.emit(escape),
             Event::Alloc(alloc) => self.writer.emit(alloc),
             Event::Free(free) => self.writer.emit(free),

@@ -9,4 +9,4 @@ mod parts;
 pub mod reads;
 pub mod timing;
 
-pub use parts::{forget_the_parent, may_time, name_blind_spots, unhidden};
+pub use parts::{forget_the_parent, is_in_use, may_time, name_blind_spots, unhidden};

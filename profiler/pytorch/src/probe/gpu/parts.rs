@@ -29,6 +29,8 @@ pub static IS_BUSY: AtomicBool = AtomicBool::new(false);
 /// Whether a read has been left out, since it would have had to wait.
 pub static WAS_TOO_BUSY: AtomicBool = AtomicBool::new(false);
 
+static IS_IN_USE: AtomicBool = AtomicBool::new(false);
+
 /// One of the three things that the probe does on a GPU.
 pub struct Part {
     name: &'static str,
@@ -72,6 +74,7 @@ pub fn name_blind_spots(sink: &mut impl Sink, device: Device) {
     if device.cuda_index().is_none() {
         return sink.blind_spot(OTHER);
     }
+    IS_IN_USE.store(true, Relaxed);
     if TIMES.is_on() {
         sink.blind_spot(TIMED);
     }
@@ -85,6 +88,11 @@ pub fn name_blind_spots(sink: &mut impl Sink, device: Device) {
             sink.blind_spot(sentence);
         }
     }
+}
+
+/// Whether an op has run on an NVIDIA GPU.
+pub fn is_in_use() -> bool {
+    IS_IN_USE.load(Relaxed)
 }
 
 /// Whether ops on a GPU will be timed there, as far as can be said before the first.

@@ -209,6 +209,7 @@ fn look_up(
     // A backward op has its forward op's stack, unless checkpointing recomputes it with gradients on.
     if op.context.phase != Phase::Backward || op.context.modes.grad {
         context.locate(probe);
+        probe.sampler.note_op(&context.path);
     }
     let weak = weak_handles(tensors);
     let boundary = context.write(probe, |state, sink, path| {

@@ -14,12 +14,13 @@ use super::iterators::Iterators;
 use super::layout::{self, Layout};
 use super::objects::{Gil, Object};
 use super::text::Strings;
+use super::threads;
 use crate::sys::library::Library;
 use crate::sys::peek::{Checked, Direct, Memory};
 use crate::sys::{Failure, os};
 
 /// Frames further out than this are left out.
-const MAX_DEPTH: usize = 1000;
+pub(super) const MAX_DEPTH: usize = 1000;
 
 static PYTHON: OnceLock<Python> = OnceLock::new();
 
@@ -38,6 +39,8 @@ pub struct KnownFrames {
     /// The code that every call of an `nn.Module` runs, which the Python side keeps alive. Its first
     /// local is the module, and is never rebound.
     module_call: usize,
+    /// `sys.getswitchinterval()`, in microseconds.
+    switch_interval: usize,
 }
 
 type Locate =
@@ -45,7 +48,7 @@ type Locate =
 
 /// A CPython whose layout has been checked.
 pub struct Python {
-    layout: Layout,
+    pub(super) layout: Layout,
     iterators: Iterators,
     strings: Strings,
     module_call: usize,
@@ -138,7 +141,16 @@ pub fn calibrate(known: &KnownFrames) -> Result<(), Failure> {
     if !fits {
         return Err("this Python's frames are not laid out as expected".into());
     }
-    PYTHON.get_or_init(|| python);
+    let python = PYTHON.get_or_init(|| python);
+    let position = buffer.positions[buffer.positions.len() - 1 - known.depth];
+    // SAFETY: the same as above.
+    let description = unsafe { python.describe(position) };
+    threads::calibrate(
+        python,
+        buffer.thread_state,
+        known.switch_interval,
+        (position, &description),
+    );
     Ok(())
 }
 

@@ -4,6 +4,8 @@ use std::ffi::c_int;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
 
+use dltop_trace::SettingKind;
+
 use super::contents;
 use super::ipython::CellCode;
 use super::methods::{Convention, Hook, Patcher};
@@ -41,6 +43,17 @@ pub enum Intercepted<'a> {
     AfterBackward,
     /// Go on after setting or removing a variable of its environment.
     EnvironmentChanged,
+    /// Call `gc.collect`, or go on after that.
+    ForcedCollection {
+        is_over: bool,
+    },
+    CollectionStarts,
+    /// Go on after a collection that has freed so many objects.
+    CollectionEnded {
+        freed: u64,
+    },
+    /// Change a setting that can slow it.
+    Sets(SettingKind),
     /// Run a part of a notebook's cell.
     Cell(CellCode<'a>),
 }
@@ -73,7 +86,7 @@ pub fn watched() -> Option<Watched> {
     WATCHED.get().copied()
 }
 
-fn tell(call: Intercepted<'_>) {
+pub(super) fn tell(call: Intercepted<'_>) {
     if let Some(handler) = HANDLER.get() {
         // A panic must not reach Python.
         let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| handler(call)));
@@ -160,6 +173,18 @@ hook!(ExitDualLevel, |_, _| Intercepted::ForwardMode { is_on: false });
 hook!(Capture, |_, _| Intercepted::GraphCapture);
 hook!(Replay, |_, _| Intercepted::GraphReplay);
 hook!(Write, |_, _| Intercepted::Write);
+hook!(SetAnomaly, |_, _| Intercepted::Sets(SettingKind::AnomalyMode));
+hook!(SetThreads, |_, _| Intercepted::Sets(SettingKind::TooManyThreads));
+hook! {
+    Collect,
+    unsafe fn before(_: Gil<'_>, _: usize, _: Arguments) {
+        tell(Intercepted::ForcedCollection { is_over: false });
+    }
+
+    fn after() {
+        tell(Intercepted::ForcedCollection { is_over: true });
+    }
+}
 // Every call of a module starts by calling one of these two.
 hook!(IsTracing, |gil, _| Intercepted::ModuleCall(gil));
 hook!(TracingState, |gil, _| Intercepted::ModuleCall(gil));
@@ -222,6 +247,9 @@ fn patch(samples: &Samples) -> Option<Watched> {
     let patcher = Patcher::new(&memory, samples);
     patcher.function::<Exit>("_exit");
     patcher.function::<Write>("write");
+    patcher.function::<Collect>("collect");
+    patcher.function::<SetAnomaly>("set_anomaly_enabled");
+    patcher.function::<SetThreads>("set_num_threads");
     patcher.function::<SetVariable>("putenv");
     patcher.function::<RemoveVariable>("unsetenv");
     patcher.function::<EnterDualLevel>("_enter_dual_level");

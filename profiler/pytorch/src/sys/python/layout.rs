@@ -27,6 +27,8 @@ pub struct Layout {
     file: usize,
     name: usize,
     line_table: usize,
+    /// Where the characters start in an ASCII string, and in any other.
+    pub characters: [usize; 2],
 }
 
 /// Where a frame's value stack starts.
@@ -58,6 +60,7 @@ const PYTHON_3_10: Layout = Layout {
     file: 104,
     name: 112,
     line_table: 120,
+    characters: [48, 72],
 };
 
 const PYTHON_3_11: Layout = Layout {
@@ -74,6 +77,7 @@ const PYTHON_3_11: Layout = Layout {
     file: 112,
     name: 120,
     line_table: 136,
+    characters: [48, 72],
 };
 
 const PYTHON_3_12: Layout = Layout {
@@ -84,6 +88,7 @@ const PYTHON_3_12: Layout = Layout {
     owner: Some((70, 3)),
     stack: Stack::AfterLocals(72),
     first_line: 68,
+    characters: [40, 56],
     ..PYTHON_3_11
 };
 
@@ -131,7 +136,16 @@ impl Layout {
     }
 
     /// `None` for one of the interpreter's own frames.
+    #[inline]
     pub fn position(&self, memory: &impl Memory, frame: usize) -> Option<Position> {
+        let (code, offset) = self.instruction(memory, frame)?;
+        let position = Position { offset, ..self.start_of(memory, code) };
+        (!is_placeholder(&position)).then_some(position)
+    }
+
+    /// A frame's code object, and its instruction in that. `None` if it runs no code.
+    #[inline]
+    pub fn instruction(&self, memory: &impl Memory, frame: usize) -> Option<(usize, i32)> {
         if self.owner.is_some_and(|(at, minimum)| memory.byte(frame + at) >= minimum) {
             return None;
         }
@@ -139,21 +153,41 @@ impl Layout {
         let offset = match self.instruction {
             Instruction::Index(at) => (memory.half_word(frame + at) as i32).wrapping_mul(2),
             Instruction::Pointer(at, start) => {
-                memory.word(frame + at).wrapping_sub(code + start) as i32
+                memory.word(frame + at).wrapping_sub(code.wrapping_add(start)) as i32
             }
         };
-        let position = Position {
+        Some((code, offset))
+    }
+
+    /// The first instruction of a code object.
+    #[inline]
+    pub fn start_of(&self, memory: &impl Memory, code: usize) -> Position {
+        Position {
             code,
-            offset,
+            offset: 0,
             first_line: memory.half_word(code + self.first_line),
             file: memory.word(code + self.file),
             name: memory.word(code + self.name),
             line_table: memory.word(code + self.line_table),
-        };
-        // From 3.13, a class that is called often has a frame put beneath that of its `__init__`. Its
-        // code has no line, and that name for a file.
-        (position.first_line != 0 || position.file != position.name).then_some(position)
+        }
     }
+
+    /// Whether each interpreter has a GIL. That came in 3.12, as did frames that run no code.
+    pub fn has_own_gil(&self) -> bool {
+        self.owner.is_some()
+    }
+
+    /// Whether line tables have columns.
+    pub fn has_columns(&self) -> bool {
+        matches!(self.instruction, Instruction::Pointer(..))
+    }
+}
+
+/// From 3.13, a class that is called often has a frame put beneath that of its `__init__`. Its code
+/// has no line, and that name for a file.
+#[inline]
+pub fn is_placeholder(position: &Position) -> bool {
+    position.first_line == 0 && position.file == position.name
 }
 
 /// From 3.14, a frame marks its references in their lowest bits.

@@ -1,5 +1,6 @@
 //! All that the probe knows of CPython's private layouts, and its hooks in built-in functions.
 
+pub(super) mod collector;
 mod contents;
 mod frames;
 pub mod hooks;
@@ -10,9 +11,11 @@ mod methods;
 mod objects;
 mod samples;
 mod text;
+mod threads;
 
 pub use frames::{Anchor, FrameBuffer, Frames, Python};
 pub(super) use frames::{KnownFrames, calibrate};
 pub use ipython::CellCode;
 pub use objects::{Gil, Object};
 pub(super) use samples::Samples;
+pub use threads::{Look, PythonThread, Threads};

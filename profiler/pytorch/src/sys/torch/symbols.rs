@@ -25,6 +25,8 @@ pub struct Functions {
     default_dtype: unsafe extern "C" fn() -> i8,
     autocast: unsafe extern "C" fn(i8) -> bool,
     autocast_dtype: unsafe extern "C" fn(i8) -> i8,
+    anomaly_mode: Option<usize>,
+    threads: Option<unsafe extern "C" fn() -> i32>,
 }
 
 impl Functions {
@@ -53,6 +55,9 @@ impl Functions {
                     .function(c"_ZN2at8autocast19is_autocast_enabledEN3c1010DeviceTypeE")?,
                 autocast_dtype: torch
                     .function(c"_ZN2at8autocast18get_autocast_dtypeEN3c1010DeviceTypeE")?,
+                anomaly_mode: torch.address(c"_ZN5torch8autograd11AnomalyMode8_enabledE"),
+                // Torch's own `get_num_threads` also sets OpenMP and MKL up, if nothing has yet.
+                threads: torch.function(c"omp_get_max_threads").ok(),
             })
         }
     }
@@ -86,6 +91,17 @@ impl Functions {
         // SAFETY: it only reads a thread-local.
         let pass = unsafe { (self.backward_pass)() };
         (pass >= 0).then_some(pass)
+    }
+
+    pub fn is_detecting_anomalies(&self) -> bool {
+        // SAFETY: it is the address of a static `bool`.
+        self.anomaly_mode.is_some_and(|flag| unsafe { (flag as *const u8).read_volatile() } != 0)
+    }
+
+    /// The number of threads that the calling thread's ops are split over.
+    pub fn threads(&self) -> Option<u32> {
+        // SAFETY: it only reads a setting.
+        self.threads.and_then(|threads| unsafe { threads() }.try_into().ok())
     }
 
     pub fn modes(&self) -> Modes {

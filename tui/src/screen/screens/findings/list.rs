@@ -44,7 +44,7 @@ impl List {
         }
         let inner = canvas.panel(panel, area);
         if findings.is_empty() {
-            return canvas.message(why_none(model), inner);
+            return canvas.message(&why_none(model), inner);
         }
         // Findings that are alike share a line, so the row that is selected is tried first.
         let is_followed = |at: &usize| {
@@ -109,8 +109,8 @@ impl List {
     }
 }
 
-fn why_none(model: &Model) -> &'static str {
-    match model.summary.totals.ops {
+fn why_none(model: &Model) -> String {
+    let why = match model.summary.totals.ops {
         0 => model.why_no_ops(),
         _ if !model.filter.is_empty() => "No finding matches the filter.",
         _ if model.summary.steps() == 0 && !model.is_over() => {
@@ -122,18 +122,19 @@ fn why_none(model: &Model) -> &'static str {
         {
             "No finding, but this trace cannot show repeats."
         }
-        _ => "Nothing worth hoisting.",
-    }
+        _ => return dltop_report::phrases::no_findings(&model.summary) + ".",
+    };
+    why.to_owned()
 }
 
 /// What a finding's share is of, where there are several activities: `of a training step`.
 fn of_a_step(finding: &Finding) -> String {
-    let kind = finding.activity_kind.filter(|_| !finding.rule.is_fault());
+    let kind = finding.activity_kind.filter(|_| finding.has_a_cost());
     kind.map(|_| format!("of {}", names::a_step(kind))).unwrap_or_default()
 }
 
 fn of_a_kind(finding: &Finding) -> String {
-    let kind = finding.activity_kind.filter(|_| !finding.rule.is_fault());
+    let kind = finding.activity_kind.filter(|_| finding.has_a_cost());
     kind.map(|kind| kind.to_string()).unwrap_or_default()
 }
 
@@ -142,6 +143,7 @@ fn cell(finding: &Finding, column: usize) -> Line<'static> {
     let is_harmless = finding.is_absorbed() || finding.is_deliberate();
     match column {
         0 if finding.rule.is_fault() => finding.rule.subject().fg(theme::WASTED).into(),
+        0 if !finding.has_a_cost() => "?".fg(theme::WASTED).into(),
         0 => text::percent(finding.activity_share.max(finding.memory_share))
             .fg(if is_harmless { theme::ABSORBED } else { theme::WASTED })
             .into(),
@@ -150,7 +152,9 @@ fn cell(finding: &Finding, column: usize) -> Line<'static> {
         _ => {
             let absorbed = if finding.is_absorbed() { " (absorbed)" } else { "" };
             let calls = text::count(site.calls);
-            let advice = format!("{} ×{calls}: {}", finding.op(), finding.advice().hint);
+            let hint = finding.advice().hint;
+            let advice =
+                if site.calls > 0.0 { format!("{} ×{calls}: {hint}", finding.op()) } else { hint };
             let tests = match &finding.tests[..] {
                 [] => String::new(),
                 [only] => format!("{}  ", names::test(only)),

@@ -1,6 +1,7 @@
 //! The Overview screen: how the run is going, what is worth fixing, and what costs most.
 //!
 //! ```text
+//! what limits the run, and what to try first
 //! activities and set-up
 //! step time            | where a step goes
 //! metrics | counts | memory
@@ -28,6 +29,8 @@ use crate::screen::model::Model;
 use crate::screen::theme;
 use crate::screen::widgets::{Column, Cursor, Table};
 
+/// From this height on, the verdict has its evidence.
+const TALL: u16 = 26;
 const MAX_CAVEAT_LINES: usize = 3;
 /// From this width on, the output or the costliest ops stand beside the costliest lines.
 const WIDE: u16 = 120;
@@ -61,6 +64,8 @@ impl Screen for Overview {
         };
         let list =
             take(count.clamp(if has_ops { 1 } else { 3 }, (area.height / 7).max(3)) + 2, true);
+        let diagnosis = diagnosis(model, area);
+        let opening = take(diagnosis.len() as u16, true);
         let notes = take(caveats.len() as u16, true);
         let mut bottom = take(5, count == 0 || has_failed(model));
         let timing = take(if area.height < 24 { 7 } else { 8 }, has_steps);
@@ -83,9 +88,18 @@ impl Screen for Overview {
         let rest = if bottom > 0 { Min(bottom) } else { Length(0) };
         let gauges =
             if bottom > 0 || gauges == 0 { Length(gauges + extra(1)) } else { Min(gauges) };
-        let heights =
-            [Length(parts), Length(timing + extra(0)), gauges, Length(list), Length(notes), rest];
-        let [parts, timing, gauges, list, notes, bottom] = Layout::vertical(heights).areas(area);
+        let heights = [
+            Length(opening),
+            Length(parts),
+            Length(timing + extra(0)),
+            gauges,
+            Length(list),
+            Length(notes),
+            rest,
+        ];
+        let [opening, parts, timing, gauges, list, notes, bottom] =
+            Layout::vertical(heights).areas(area);
+        canvas.lines(diagnosis, opening);
 
         if has_steps && let Some(process) = model.process() {
             // Printed losses are charted only for one trainer: several ranks print into one stream.
@@ -111,11 +125,17 @@ impl Screen for Overview {
         let widths = [part(shows_lines, 5), part(shows_ops, 3), part(shows_output, 3)];
         let [lines, ops, output] = Layout::horizontal(widths).areas(bottom);
         if let Ok(breakdown) = model.breakdown() {
-            let by_op = ("Costliest ops", &breakdown.by_op);
+            let by_op = ("Costliest ops, of op time", &breakdown.by_op);
             let cursor = (count == 0).then_some(&mut self.cursor);
-            let (main, other) = match breakdown.files.is_empty() {
-                true => (by_op, ("Costliest shapes", &breakdown.by_shape)),
-                false => (("Costliest lines", &breakdown.by_line), by_op),
+            let of_steps = breakdown.sampled.as_ref().map(|sampled| &sampled.by_line);
+            let (main, other) = match of_steps.filter(|lines| lines.whole().self_ns > 0) {
+                Some(lines) if breakdown.by_line.whole().device_ns == 0 => {
+                    (("Costliest lines, of all steps", lines), by_op)
+                }
+                _ if breakdown.files.is_empty() => {
+                    (by_op, ("Costliest shapes", &breakdown.by_shape))
+                }
+                _ => (("Costliest lines, of op time", &breakdown.by_line), by_op),
             };
             let kernels = ("Costliest kernels", &breakdown.by_kernel);
             // Kernels are added up by name for the whole run only.
@@ -153,10 +173,11 @@ fn costliest(
     mut cursor: Option<&mut Cursor>,
 ) -> Option<Place> {
     let mut rows: Vec<_> = tree.branches[0].children.iter().map(|&at| &tree.branches[at]).collect();
+    let subject = title.split_once(',').map_or(title, |(subject, _)| subject);
     let (weight, title): (fn(&Cost) -> u64, _) = match tree.whole() {
-        Cost { device_ns: 1.., .. } => (|cost| cost.device_ns, format!("{title}, on the GPU")),
+        Cost { device_ns: 1.., .. } => (|cost| cost.device_ns, format!("{subject}, on the GPU")),
         Cost { self_ns: 1.., .. } => (|cost| cost.self_ns, title.to_owned()),
-        _ => (|cost| cost.calls, format!("{title}, by calls")),
+        _ => (|cost| cost.calls, format!("{subject}, by calls")),
     };
     rows.retain(|row| weight(&row.cost) > 0 && model.matches([&*row.label, &*row.note]));
     rows.sort_by_key(|row| !weight(&row.cost));
@@ -181,6 +202,24 @@ fn costliest(
     let selected = rows.get(cursor?.selected)?;
     canvas.select(selected.place.as_ref(), selected.label.to_string());
     selected.place.clone()
+}
+
+/// The verdict, a line for each sentence. A small screen has no room for the evidence.
+fn diagnosis(model: &Model, area: Rect) -> Vec<Line<'static>> {
+    let process =
+        model.process().filter(|it| it.steps > 1 || model.is_over() || !it.findings.is_empty());
+    let mut findings = model.all_findings();
+    findings.retain(|finding| finding.is_worth_showing());
+    let mut sentences =
+        process.map(|it| dltop_report::diagnosis::of(it, &findings)).unwrap_or_default();
+    sentences.retain(|(label, _)| area.height >= TALL || !["evidence", "slowest"].contains(label));
+    let line = |(label, sentence): (&str, String)| {
+        let room = usize::from(area.width).saturating_sub(12);
+        let mut lines = dltop_report::wrap(&text::harmless(&sentence), room).into_iter();
+        let first = lines.next().unwrap_or_default() + if lines.len() > 0 { "…" } else { "" };
+        Line::from(vec![format!(" {label:<10}").bold(), first.into()])
+    };
+    sentences.into_iter().map(line).collect()
 }
 
 /// Whether the program failed. The end of its output then matters most.

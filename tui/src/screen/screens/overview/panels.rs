@@ -1,7 +1,8 @@
 //! The Overview's charts and gauges.
 
 use dltop_analysis::{Activity, DeviceSummary, ProcessSummary, Step, StepFigures, text};
-use dltop_trace::{Capabilities, Phase};
+use dltop_report::phrases::Part;
+use dltop_trace::{Capabilities, TimeKind};
 use ratatui::layout::Constraint::{Fill, Length};
 use ratatui::layout::{Layout, Rect};
 use ratatui::style::{Color, Stylize};
@@ -14,6 +15,7 @@ use crate::screen::widgets::{Columns, curve};
 use crate::screen::{names, theme};
 
 const MIN_PANEL_WIDTH: u16 = 26;
+const CACHE_SAVES: &str = "cache saves";
 
 pub fn timing(canvas: &mut Canvas<'_>, area: Rect, process: &ProcessSummary, view: &View) {
     if process.capabilities.contains(Capabilities::UNTIMED) {
@@ -146,15 +148,23 @@ fn phase_breakdown(
         canvas.render(panel, area);
         return canvas.message("None was captured.", inner);
     }
-    let colours =
-        [Phase::Forward, Phase::Backward, Phase::Optimizer, Phase::Input].map(theme::phase);
-    let parts = dltop_report::phrases::parts(&process.measured)
-        .into_iter()
-        .zip(colours.into_iter().chain([Color::Reset]));
-    let mut rows: Vec<_> = parts
-        .filter(|((_, time), _)| *time > 0)
-        .map(|((name, time), colour)| (name, share(time), colour))
-        .collect();
+    let account = process.main_time();
+    let step_ns = match account {
+        Some(account) => account.per_step(account.wall_ns),
+        None => process.per_step(duration_ns),
+    };
+    let mut parts = dltop_report::phrases::parts(&process.measured, account);
+    // The smallest give way to the row of what is avoidable.
+    while account.is_some() && parts.len() >= usize::from(inner.height.max(2)) {
+        let smallest = (0..parts.len()).min_by(|&a, &b| parts[a].share.total_cmp(&parts[b].share));
+        parts.remove(smallest.unwrap_or(0));
+    }
+    let colour = |part: &Part| match part.phase {
+        Some(phase) => theme::phase(phase),
+        None if account.is_none() && part.kind == TimeKind::Other => Color::Reset,
+        None => theme::time(part.kind),
+    };
+    let mut rows: Vec<_> = parts.iter().map(|part| (part.name, part.share, colour(part))).collect();
     if process.capabilities.contains(Capabilities::SPANS) {
         for (name, ..) in &mut rows {
             *name = if *name == "forward" { "in spans" } else { "outside" };
@@ -165,7 +175,7 @@ fn phase_breakdown(
     // As in a finding, this is a share of what the step would take without the cache.
     let saved = share(absorbed_ns) / (1.0 + share(absorbed_ns));
     if absorbed_ns > 0 {
-        rows.push(("cache saves", saved, theme::ABSORBED));
+        rows.push((CACHE_SAVES, saved, theme::ABSORBED));
     }
     if let Some((name, share, _)) = rows.get(usize::from(inner.height)) {
         panel = panel.title_bottom(theme::corner(format!("{name} {}", text::percent(*share))));
@@ -174,8 +184,8 @@ fn phase_breakdown(
     let width = usize::from(inner.width).saturating_sub(if shows_times { 27 } else { 18 });
     let line = |&(name, share, colour): &(&str, f64, Color)| {
         let time =
-            if colour == theme::ABSORBED { absorbed_ns as f64 } else { share * duration_ns as f64 };
-        let time = format!("{:>9}", text::duration(time / process.measured_steps.max(1) as f64));
+            if name == CACHE_SAVES { process.per_step(absorbed_ns) } else { share * step_ns };
+        let time = format!("{:>9}", text::duration(time));
         let mut line = Line::from(format!("{name:<12}"));
         line.extend([
             theme::bar(share, width).fg(colour),

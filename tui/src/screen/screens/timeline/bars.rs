@@ -125,6 +125,7 @@ fn row(
             Tint::Group => ("", Style::new().dim().reversed()),
             Tint::Work(phase) => ("", Style::new().fg(theme::phase(phase)).reversed()),
             Tint::Within(mark) => ("", Style::new().fg(theme::mark(mark).1).reversed()),
+            Tint::Time(kind) => ("", Style::new().fg(theme::time(kind)).reversed()),
             Tint::Waiting => ("", Style::new().fg(theme::WAITING).reversed()),
             Tint::Marked(mark) => {
                 (theme::mark(mark).0, Style::new().fg(theme::mark(mark).1).reversed())

@@ -5,6 +5,7 @@ mod within;
 
 use dltop_analysis::{Place, text};
 use dltop_explore::{Bar, Flame, Tint};
+use dltop_trace::Capabilities;
 use ratatui::layout::Constraint::{Fill, Length, Max};
 use ratatui::layout::{Layout, Rect};
 use ratatui::style::Stylize;
@@ -17,7 +18,9 @@ use crate::screen::model::Model;
 use crate::screen::theme;
 use bars::Viewport;
 
-const VIEWS: [&str; 3] = ["step", "run by stack", "run by module"];
+const VIEWS: [&str; 4] = ["step", "all time", "ops by stack", "ops by module"];
+/// The view of the samples. The flame graphs of ops follow it.
+const SAMPLED: usize = 1;
 const MIN_VISIBLE_NS: f64 = 100.0;
 
 #[derive(Default)]
@@ -79,21 +82,48 @@ impl Timeline {
         self.view == 0
     }
 
+    pub fn show_one_step(&mut self) {
+        self.view = 0;
+    }
+
     fn flame<'a>(&self, model: &'a Model) -> Result<(String, &'a Flame), String> {
         match self.view {
             0 => model.step().map(|(interval, step)| {
                 (format!("Timeline: {}", model.name_of(&interval)), &step.flame)
             }),
-            view => Ok(("Flame graph".to_owned(), &model.breakdown()?.flames[view - 1])),
+            SAMPLED => {
+                let sampled = model.breakdown()?.sampled.as_ref();
+                Ok((
+                    "Flame graph".to_owned(),
+                    &sampled.ok_or("This trace has no samples of Python.")?.flame,
+                ))
+            }
+            view => Ok(("Flame graph".to_owned(), &model.breakdown()?.flames[view - SAMPLED - 1])),
         }
+    }
+
+    fn share(&self, bar: &Bar, flame: &Flame, model: &Model) -> String {
+        let sampled = model.breakdown().ok().and_then(|all| all.sampled.as_ref());
+        let (whole_ns, whole) = match sampled.zip(bar.item).filter(|_| self.view == SAMPLED) {
+            Some((all, item)) if all.branch(item).1 => {
+                (all.steps.whole().total_ns, " of the steps")
+            }
+            Some((all, _)) => (all.beside.whole().total_ns, " of the work beside steps"),
+            None => (flame.length_ns, if self.view == 0 { "" } else { " of all ops" }),
+        };
+        text::percent(theme::share(bar.length_ns, whole_ns)) + whole
     }
 
     /// The details to show beside a bar's name and time, and its source line.
     fn about<'a>(&self, bar: &Bar, model: &'a Model) -> Option<(String, Option<&'a Place>)> {
-        if self.view > 0 {
+        if self.view == SAMPLED {
+            let (branch, _) = model.breakdown().ok()?.sampled.as_ref()?.branch(bar.item?);
+            return Some((text::plural(branch.cost.calls, "sample"), branch.place.as_ref()));
+        }
+        if self.view > SAMPLED {
             let breakdown = model.breakdown().ok()?;
-            let branch =
-                &[&breakdown.by_stack, &breakdown.by_module][self.view - 1].branches[bar.item?];
+            let branch = &[&breakdown.by_stack, &breakdown.by_module][self.view - SAMPLED - 1]
+                .branches[bar.item?];
             let repeats = (branch.cost.repeats > 0)
                 .then(|| format!(", {}", text::plural(branch.cost.repeats, "repeat")));
             return Some((
@@ -144,7 +174,7 @@ impl Screen for Timeline {
         );
 
         let (about, place) = self.about(bar, model).unwrap_or_default();
-        let share = text::percent(theme::share(bar.length_ns, flame.length_ns));
+        let share = self.share(bar, flame, model);
         let figures = format!("  {}  {share}  ", text::duration(bar.length_ns as f64));
         let first = Line::from(vec![(*bar.label).bold(), figures.into(), about.into()]);
         let source = place.map(|place| {
@@ -163,7 +193,10 @@ impl Screen for Timeline {
             self.view = if let Command::View(view) = command {
                 view
             } else {
-                (self.view + 1) % VIEWS.len()
+                let has_samples =
+                    model.processes().any(|it| it.capabilities.contains(Capabilities::SAMPLES));
+                (self.view + 1 + usize::from(self.view + 1 == SAMPLED && !has_samples))
+                    % VIEWS.len()
             };
             return Outcome::Done;
         }

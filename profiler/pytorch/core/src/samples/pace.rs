@@ -1,0 +1,53 @@
+//! Spaces samples: closely in an activity's first steps, so that a short run has enough, and then
+//! within a budget of processor time.
+
+use dltop_trace::Timestamp;
+
+const SHORTEST_NS: u64 = 500_000;
+const USUAL_NS: u64 = 5_000_000;
+/// An interval is this fraction of the time since the latest activity ended its first step.
+const INTERVALS_SO_FAR: u64 = 200;
+/// The share of a core that sampling may take. Where the program uses every core, it loses that much.
+const BUDGET: f64 = 0.007;
+/// What may be saved up of that.
+const MAX_CREDIT_NS: f64 = 30e6;
+
+/// When to sample.
+pub struct Pace {
+    activities: usize,
+    activity_began: Option<Timestamp>,
+    last: Timestamp,
+    credit_ns: f64,
+    random: u64,
+}
+
+impl Pace {
+    /// For a sampler that starts at `time`.
+    pub fn new(time: Timestamp) -> Self {
+        Self {
+            activities: 0,
+            activity_began: None,
+            last: time,
+            credit_ns: MAX_CREDIT_NS,
+            random: 1,
+        }
+    }
+
+    /// How long to wait after a round of samples that took `cost_ns` of processor time. `activities`
+    /// counts those that have ended a step.
+    pub fn next_ns(&mut self, time: Timestamp, cost_ns: u64, activities: usize) -> u64 {
+        if std::mem::replace(&mut self.activities, activities) < activities {
+            self.activity_began = Some(time);
+        }
+        let earned_ns = time.ns_since(std::mem::replace(&mut self.last, time)) as f64 * BUDGET;
+        // A round that meets new files is costly once, and must not leave a long hole after it.
+        let cost_ns = cost_ns.min(USUAL_NS / 10) as f64;
+        self.credit_ns = (self.credit_ns + earned_ns - cost_ns).clamp(-cost_ns, MAX_CREDIT_NS);
+        let age_ns = self.activity_began.map_or(u64::MAX, |began| time.ns_since(began));
+        let wanted_ns = (age_ns / INTERVALS_SO_FAR).clamp(SHORTEST_NS, USUAL_NS);
+        let mean_ns = wanted_ns.max((-self.credit_ns / BUDGET) as u64);
+        // A fixed interval could keep time with the steps, and always meet the same line.
+        self.random = self.random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        mean_ns / 2 + (self.random >> 33) % mean_ns
+    }
+}

@@ -1,0 +1,101 @@
+//! Samples the stacks of Python's threads, from a thread of its own that never takes the GIL.
+
+mod rounds;
+mod stacks;
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+use std::{env, thread};
+
+use dltop_pytorch_core::CallPath;
+use dltop_pytorch_core::samples::{Pace, Span};
+use dltop_trace::ThreadId;
+use foldhash::{HashMap, HashSet};
+
+use super::lock::lock;
+use super::process::{PROBE, Probe};
+use crate::sys::python::Threads;
+use crate::sys::{os, scheduler};
+use rounds::Rounds;
+pub use stacks::define_frame;
+
+/// Past this many, the threads that have ended are forgotten.
+const MAX_NAMED_THREADS: usize = 8192;
+
+/// What the program's threads tell the sampler. No other lock is taken under these.
+#[derive(Default)]
+pub struct Sampler {
+    is_running: AtomicBool,
+    activities: AtomicUsize,
+    /// The trace's number for each thread that has entered the probe, by the kernel's.
+    threads: Mutex<HashMap<i32, ThreadId>>,
+    /// The calls that have run an op, each as its code object and its place.
+    op_calls: Mutex<HashSet<(usize, Span)>>,
+}
+
+impl Sampler {
+    /// Notes the calling thread's number.
+    pub fn name_thread(&self, thread: ThreadId) {
+        let mut threads = lock(&self.threads);
+        if threads.len() >= MAX_NAMED_THREADS {
+            threads.retain(|&each, _| os::has_thread(each));
+        }
+        threads.insert(os::thread_number(), thread);
+    }
+
+    /// Notes that an op starts at `path`. Between windows only this tells ops from other native calls.
+    #[inline]
+    pub fn note_op(&self, path: &CallPath) {
+        if let Some(node) = path.nodes.last()
+            && !node.has_run_an_op.load(Relaxed)
+        {
+            let place = &node.stack.place;
+            let span =
+                Span { line: place.line, column: place.column, end_column: place.end_column };
+            lock(&self.op_calls).insert((node.position.code, span));
+            node.has_run_an_op.store(true, Relaxed);
+        }
+    }
+
+    pub fn note_activities(&self, activities: usize) {
+        self.activities.store(activities, Relaxed);
+    }
+
+    pub fn has_steps(&self) -> bool {
+        self.activities.load(Relaxed) > 0
+    }
+}
+
+pub fn is_possible() -> bool {
+    Threads::get().is_some() && env::var_os("DLTOP_SAMPLER").is_none_or(|value| value != "0")
+}
+
+/// Starts the sampler's thread, if somebody watches and it is not running. It ends with the recording.
+pub fn start() {
+    let Some((probe, threads)) = PROBE.get().zip(Threads::get()) else { return };
+    if probe.is_sampling_stacks
+        && probe.recorder.is_recording()
+        && !probe.sampler.is_running.swap(true, Relaxed)
+    {
+        let sample = move || {
+            probe.guarded(|| run(probe, threads));
+            probe.sampler.is_running.store(false, Relaxed);
+        };
+        if dltop_record::spawn("dltop-sampler", sample).is_err() {
+            probe.sampler.is_running.store(false, Relaxed);
+        }
+    }
+}
+
+fn run(probe: &'static Probe, threads: &'static Threads) {
+    let mut rounds = Rounds::new(probe, threads);
+    let (mut pace, mut spent_ns) = (Pace::new(probe.recorder.now()), 0);
+    while probe.recorder.is_recording() {
+        let time = rounds.sample();
+        let before_ns = std::mem::replace(&mut spent_ns, scheduler::processor_ns(0).unwrap_or(0));
+        let activities = probe.sampler.activities.load(Relaxed);
+        let wait_ns = pace.next_ns(time, spent_ns.saturating_sub(before_ns), activities);
+        thread::sleep(Duration::from_nanos(wait_ns));
+    }
+}

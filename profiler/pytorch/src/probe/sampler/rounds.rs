@@ -1,0 +1,150 @@
+//! One round of samples, and what it keeps for the next.
+
+use std::mem;
+
+use dltop_pytorch_core::samples::Sighting;
+use dltop_trace::{Sample, SampleFlags, ThreadState, TimeKind, Timestamp};
+use foldhash::HashMap;
+
+use super::stacks::Stacks;
+use crate::probe::collector;
+use crate::probe::lock::lock;
+use crate::probe::process::Probe;
+use crate::sys::python::{Look, PythonThread, Threads};
+use crate::sys::{MemoryBlocks, scheduler};
+
+/// How often a thread is looked at again, if it changed its frames during the look.
+const TRIES: usize = 4;
+/// Listing takes system calls for each thread, so with more than this it is not done in every round.
+const THREADS_LISTED_A_ROUND: u64 = 6;
+/// The samples of a thread that has not run are joined up to this length.
+const MAX_JOINED_NS: u64 = 1_000_000_000;
+/// A round that comes this late says nothing of the time before: the process may have been stopped.
+const MAX_INTERVAL_NS: u64 = 500_000_000;
+
+#[derive(Default)]
+struct Followed {
+    look: Look,
+    /// Its processor time at the last look.
+    processor_ns: u64,
+    /// If it was waiting then, that sample, with the time since that is yet to be written.
+    waiting: Option<Sample>,
+    round: u64,
+}
+
+pub struct Rounds {
+    probe: &'static Probe,
+    threads: &'static Threads,
+    memory: MemoryBlocks,
+    stacks: Stacks,
+    listed: Vec<PythonThread>,
+    followed: HashMap<PythonThread, Followed>,
+    samples: Vec<Sample>,
+    round: u64,
+    last: Timestamp,
+}
+
+impl Rounds {
+    pub fn new(probe: &'static Probe, threads: &'static Threads) -> Self {
+        let (memory, stacks, listed, followed, samples) = Default::default();
+        let last = probe.recorder.now();
+        Self { probe, threads, memory, stacks, listed, followed, samples, round: 0, last }
+    }
+
+    /// Samples every thread, and returns the time.
+    pub fn sample(&mut self) -> Timestamp {
+        let now = self.probe.recorder.now();
+        let start = mem::replace(&mut self.last, now);
+        // The clock stands still while a debugger has the program paused.
+        if now <= start {
+            return now;
+        }
+        self.round += 1;
+        let (mut listed, mut followed) =
+            (mem::take(&mut self.listed), mem::take(&mut self.followed));
+        if self.round.is_multiple_of(1 + listed.len() as u64 / THREADS_LISTED_A_ROUND) {
+            self.threads.list(&mut listed);
+        }
+        for &thread in &listed {
+            let followed = followed.entry(thread).or_default();
+            followed.round = self.round;
+            self.follow(thread, followed, start, now.ns_since(start));
+        }
+        for (_, ended) in followed.extract_if(|_, each| each.round != self.round) {
+            self.samples.extend(ended.waiting);
+        }
+        (self.listed, self.followed) = (listed, followed);
+        self.samples.retain(|sample| sample.duration_ns > 0);
+        if !self.samples.is_empty() {
+            self.probe.recorder.write(|writer| self.samples.iter().for_each(|&it| writer.emit(it)));
+            self.samples.clear();
+        }
+        now
+    }
+
+    fn follow(
+        &mut self,
+        thread: PythonThread,
+        followed: &mut Followed,
+        start: Timestamp,
+        duration_ns: u64,
+    ) -> Option<()> {
+        let before_ns = scheduler::processor_ns(thread.os_thread)?;
+        if let Some(waiting) = &mut followed.waiting
+            && followed.processor_ns == before_ns
+            && duration_ns < MAX_INTERVAL_NS
+        {
+            waiting.duration_ns += duration_ns;
+            if waiting.duration_ns >= MAX_JOINED_NS {
+                let rest = Sample { start: waiting.end(), duration_ns: 0, ..*waiting };
+                self.samples.push(mem::replace(waiting, rest));
+            }
+            return Some(());
+        }
+        self.samples.extend(followed.waiting.take());
+
+        let Self { probe, threads, memory, stacks, .. } = self;
+        let (located, collection, after_ns) = (0..TRIES).find_map(|_| {
+            threads.look(memory, thread, &mut followed.look)?;
+            let (collection, after_ns) =
+                (collector::current(), scheduler::processor_ns(thread.os_thread)?);
+            Some((stacks.locate(probe, threads, &followed.look.positions)?, collection, after_ns))
+        })?;
+        // A thread whose clock has moved is running, which saves asking the kernel.
+        let state = match after_ns > before_ns {
+            true => ThreadState::Running,
+            false => {
+                scheduler::state(thread.os_thread, threads.gil()).unwrap_or(ThreadState::Unknown)
+            }
+        };
+        let sighting = Sighting {
+            purpose: located.purpose,
+            state,
+            holds_gil: followed.look.holds_gil,
+            is_at_an_op: lock(&probe.sampler.op_calls).contains(&located.call),
+            collection: collection.map(|(by, is_forced)| (by == thread.os_thread, is_forced)),
+        };
+        let (kind, mut flags) = sighting.classify();
+        flags.set(SampleFlags::CAPTURED, probe.is_capturing());
+        let mut sample = Sample {
+            thread: lock(&probe.sampler.threads).get(&thread.os_thread).copied(),
+            os_thread: thread.os_thread as u32,
+            stack: Some(located.stack?),
+            kind,
+            state,
+            flags,
+            start,
+            duration_ns,
+        };
+        followed.processor_ns = before_ns;
+        followed.waiting = matches!(state, ThreadState::Sleeping | ThreadState::Blocked)
+            .then(|| Sample { start: sample.end(), duration_ns: 0, ..sample });
+        if duration_ns >= MAX_INTERVAL_NS {
+            let flags = SampleFlags::empty();
+            let (kind, state) = (TimeKind::Other, ThreadState::Unknown);
+            sample = Sample { stack: None, kind, state, flags, ..sample };
+        }
+        self.samples.push(sample);
+        Some(())
+    }
+}
