@@ -40,6 +40,7 @@ mod spans;
 mod support;
 mod terminal;
 mod test_suites;
+mod time;
 mod traces;
 #[path = "../../tui/src/whole_file.rs"]
 #[allow(dead_code, reason = "the commands use the rest")]

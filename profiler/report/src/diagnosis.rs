@@ -9,6 +9,8 @@ use crate::phrases;
 
 /// A finding with less weight than this is not the first thing to try.
 const MIN_WEIGHT: f64 = 0.05;
+/// A setting is easy to change, though its cost is unknown.
+const MIN_WEIGHT_BEFORE_A_SETTING: f64 = 0.3;
 /// With this share of a step in Python's overhead on them, ops are too small to be what limits it.
 const MIN_DISPATCH: f64 = 0.3;
 /// The time between steps is mentioned from this share on.
@@ -103,7 +105,7 @@ pub fn of(process: &ProcessSummary, findings: &[&Finding]) -> Vec<(&'static str,
     let is_open = |it: &&&Finding| !it.is_deliberate() && !it.is_absorbed();
     let large = findings.iter().filter(is_open).find(|it| it.weight() >= MIN_WEIGHT);
     let setting = findings.iter().find(|it| it.rule.is_always_shown());
-    let first = large.filter(|it| it.rule.is_fault()).or(setting).or(large);
+    let first = large.filter(|it| it.weight() >= MIN_WEIGHT_BEFORE_A_SETTING).or(setting).or(large);
     let first = first
         .map(|it| format!("at {}, {} ({})", it.site().place, it.advice().hint, it.rule.name()));
     lines.extend(first.or(advice).map(|sentence| ("try first", sentence)));

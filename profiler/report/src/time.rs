@@ -35,7 +35,7 @@ pub(crate) fn what(line: &LineTime<'_>) -> String {
 }
 
 fn code(place: &Place) -> String {
-    let code = place.text().unwrap_or_default().trim().replace('\t', " ");
+    let code = Vec::from_iter(place.text().unwrap_or_default().split_whitespace()).join(" ");
     match code.chars().count() > MAX_CODE_CHARS {
         true => code.chars().take(MAX_CODE_CHARS - 1).chain(['…']).collect(),
         false => code,

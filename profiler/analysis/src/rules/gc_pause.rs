@@ -106,7 +106,7 @@ impl Details for Collections {
         let advice = Advice::new(title, "this forces a collection, which visits every object")
             .note("evidence", format!("{count}, the longest {longest}, freed {freed}"));
         match self.freed_objects {
-            0 => advice.help("remove it", "remove the call: it has freed nothing"),
+            0 => advice.help("remove the collection", "remove the call: it has freed nothing"),
             _ => advice.help(
                 "freeze, or collect less often",
                 format!("{freeze}, or collect less often; what it frees may hold tensors, so watch the memory if you remove it"),

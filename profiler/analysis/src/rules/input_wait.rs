@@ -234,14 +234,14 @@ impl Details for Waits {
         let advice = match (self.has_workers, idioms.add_workers, idioms.raise_workers) {
             (Some(false), Some(add_workers), _) => advice.help("load in workers", add_workers),
             (Some(true), _, Some(raise_workers)) => advice.help(
-                "more or faster workers",
+                "add workers",
                 format!(
                     "its workers cannot keep up: {raise_workers} if there are idle cores, or make \
                      each item cheaper to load"
                 ),
             ),
             _ => advice.help(
-                "more or faster workers",
+                "add workers",
                 "give the loader more workers, or make each item cheaper to load",
             ),
         };

@@ -156,7 +156,7 @@ impl Details for Setting {
                     false => format!("set `OMP_NUM_THREADS={cores}`"),
                 };
                 Advice::new(title, label)
-                    .help(format!("use {cores} at most"), format!("{how}: each op waits for threads that have no core"))
+                    .help("use no more threads than cores", format!("{how}: each op waits for threads that have no core"))
                     .note("evidence", "the cores are those that the process's affinity and its cgroup's quota allow")
             }
             Name::BlockingLaunches => {

@@ -158,16 +158,18 @@ impl Thread {
         }
     }
 
-    /// Removes the samples up to a time, and cuts the one that spans it.
+    /// Removes the samples that were taken by a time. A wait is known to have lasted, so it is cut there.
     fn take(&mut self, until: Timestamp) -> Vec<Sample> {
-        let mut taken = Vec::new();
-        while let Some(sample) = self.samples.pop_front_if(|sample| sample.start < until) {
-            let duration_ns = sample.duration_ns.min(until.ns_since(sample.start));
-            taken.push(Sample { duration_ns, ..sample });
-            if duration_ns < sample.duration_ns {
-                let duration_ns = sample.duration_ns - duration_ns;
-                self.samples.push_front(Sample { start: until, duration_ns, ..sample });
-            }
+        let mut taken = Vec::from_iter(std::iter::from_fn(|| {
+            self.samples.pop_front_if(|it| it.end() <= until)
+        }));
+        if let Some(next) = self.samples.front_mut()
+            && next.start < until
+            && matches!(next.state, ThreadState::Sleeping | ThreadState::Blocked)
+        {
+            let duration_ns = until.ns_since(next.start);
+            taken.push(Sample { duration_ns, ..*next });
+            (next.start, next.duration_ns) = (until, next.duration_ns - duration_ns);
         }
         taken
     }

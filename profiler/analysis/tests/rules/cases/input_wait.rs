@@ -1,3 +1,5 @@
+use dltop_trace::TimeKind;
+
 use crate::check::{check, only_finding};
 use crate::script::*;
 
@@ -42,4 +44,19 @@ fn a_wait_that_a_worker_s_waste_explains_goes_to_that_finding() {
         }
     });
     assert!(only_finding(&summary).advice().title.ends_with("20 times per worker"));
+}
+
+#[test]
+fn samples_name_the_slow_line_of_the_dataset() {
+    let summary = check(|| {
+        let item = || {
+            spend(TimeKind::Input, 18); // waste: input-wait add-workers
+            spend(TimeKind::Input, 2); // quiet: input-wait
+        };
+        for _ in steps(6) {
+            fetch(item); // waste: input-wait add-workers
+            random(&[8, 16]).print();
+        }
+    });
+    assert_eq!(only_finding(&summary).advice().marks[0].1, "90% of making a batch");
 }

@@ -1,14 +1,18 @@
 //! One file for each rule, with the rule's name.
 
 mod alloc_in_loop;
+mod checkpoint_stall;
 mod dead_result;
+mod gc_pause;
 mod growing_concat;
 mod host_sync;
 mod input_wait;
 mod memory_growth;
 mod nan_origin;
 mod plan_rebuild;
+mod python_time;
 mod repeated_load;
 mod repeated_op;
+mod slow_setting;
 mod step_invariant;
 mod temporaries;

@@ -4,6 +4,7 @@
 
 mod op;
 mod recorder;
+mod samples;
 mod tensor;
 
 use std::panic::Location;
@@ -16,6 +17,7 @@ use dltop_trace::{
 pub use op::op;
 pub use recorder::record;
 use recorder::{THREAD, with};
+pub use samples::*;
 pub use tensor::{Tensor, concat, empty, random, weight, zeros};
 
 /// The passes of a loop, each of which is a step: `for _ in steps(9)`.

@@ -9,7 +9,8 @@ const USUAL_NS: u64 = 5_000_000;
 const INTERVALS_SO_FAR: u64 = 200;
 /// The share of a core that sampling may take. Where the program uses every core, it loses that much.
 const BUDGET: f64 = 0.007;
-/// What may be saved up of that.
+/// The part of that which is saved up for first steps, and the most that can be.
+const SAVED: f64 = 0.001;
 const MAX_CREDIT_NS: f64 = 30e6;
 
 /// When to sample.
@@ -42,10 +43,13 @@ impl Pace {
         let earned_ns = time.ns_since(std::mem::replace(&mut self.last, time)) as f64 * BUDGET;
         // A round that meets new files is costly once, and must not leave a long hole after it.
         let cost_ns = cost_ns.min(USUAL_NS / 10) as f64;
-        self.credit_ns = (self.credit_ns + earned_ns - cost_ns).clamp(-cost_ns, MAX_CREDIT_NS);
+        self.credit_ns = (self.credit_ns + earned_ns - cost_ns).min(MAX_CREDIT_NS);
         let age_ns = self.activity_began.map_or(u64::MAX, |began| time.ns_since(began));
         let wanted_ns = (age_ns / INTERVALS_SO_FAR).clamp(SHORTEST_NS, USUAL_NS);
-        let mean_ns = wanted_ns.max((-self.credit_ns / BUDGET) as u64);
+        let mean_ns = match wanted_ns < USUAL_NS && self.credit_ns > 0.0 {
+            true => wanted_ns,
+            false => USUAL_NS.max((cost_ns / (BUDGET - SAVED)) as u64),
+        };
         // A fixed interval could keep time with the steps, and always meet the same line.
         self.random = self.random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
         mean_ns / 2 + (self.random >> 33) % mean_ns

@@ -4,6 +4,7 @@ mod borrowed;
 mod confirmation;
 mod lineage;
 mod loops;
+mod samples;
 mod sampling;
 mod steps;
 mod support;

@@ -15,8 +15,8 @@ use crate::sys::{MemoryBlocks, scheduler};
 
 /// How often a thread is looked at again, if it changed its frames during the look.
 const TRIES: usize = 4;
-/// Listing takes system calls for each thread, so with more than this it is not done in every round.
-const THREADS_LISTED_A_ROUND: u64 = 6;
+/// Listing takes system calls for each thread, so it is done once in this time for each.
+const LISTING_INTERVAL_NS: u64 = 4_000_000;
 /// The samples of a thread that has not run are joined up to this length.
 const MAX_JOINED_NS: u64 = 1_000_000_000;
 /// A round that comes this late says nothing of the time before: the process may have been stopped.
@@ -42,13 +42,25 @@ pub struct Rounds {
     samples: Vec<Sample>,
     round: u64,
     last: Timestamp,
+    last_listed: Timestamp,
 }
 
 impl Rounds {
     pub fn new(probe: &'static Probe, threads: &'static Threads) -> Self {
         let (memory, stacks, listed, followed, samples) = Default::default();
         let last = probe.recorder.now();
-        Self { probe, threads, memory, stacks, listed, followed, samples, round: 0, last }
+        Self {
+            probe,
+            threads,
+            memory,
+            stacks,
+            listed,
+            followed,
+            samples,
+            round: 0,
+            last,
+            last_listed: last,
+        }
     }
 
     /// Samples every thread, and returns the time.
@@ -62,7 +74,8 @@ impl Rounds {
         self.round += 1;
         let (mut listed, mut followed) =
             (mem::take(&mut self.listed), mem::take(&mut self.followed));
-        if self.round.is_multiple_of(1 + listed.len() as u64 / THREADS_LISTED_A_ROUND) {
+        if now.ns_since(self.last_listed) >= LISTING_INTERVAL_NS * listed.len() as u64 {
+            self.last_listed = now;
             self.threads.list(&mut listed);
         }
         for &thread in &listed {

@@ -1,0 +1,29 @@
+use dltop_trace::TimeKind::{Checkpoint, Ops};
+
+use crate::check::{check, only_finding};
+use crate::script::*;
+
+#[test]
+fn saving_between_epochs_counts_but_for_the_last_time() {
+    let summary = check(|| {
+        for _ in 0..4 {
+            for _ in steps(3) {
+                spend(Ops, 10);
+            }
+            spend(Checkpoint, 30); // waste: checkpoint-stall manual
+        }
+    });
+    let time = summary.processes[0].main_time().unwrap();
+    assert_eq!([time.wall_ns, time.between_ns], [200e6, 90e6]);
+    assert_eq!(only_finding(&summary).share, 0.45);
+}
+
+#[test]
+fn one_checkpoint_is_left_alone() {
+    check(|| {
+        for step in steps(9) {
+            spend(Ops, 10);
+            spend(Checkpoint, if step == 4 { 300 } else { 0 }); // quiet: checkpoint-stall
+        }
+    });
+}
