@@ -40,16 +40,17 @@ def peak_of(pid):
     return next((int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM")), 0)
 
 
-def sampled_and_alone(dltop, workload, step, trace):
+def sampled_and_alone(dltop, workload, step, trace, peer=(), after=None):
     """The time of one long loop, sampled and unwatched, and the same in processor time.
 
     The two run side by side in short stretches, and change cores after each. Taking turns would
-    slow the sampler's clock, and so bring its windows closer together.
+    slow the sampler's clock, and so bring its windows closer together. `peer` goes before the other
+    command. `after` is given the watched process's id at the end.
     """
     command = [sys.executable, Path(__file__).with_name("workload.py"), workload, "in-turns"]
     watcher = [dltop, "record", "--capture", "sampled", "-o", trace, "--"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-    jobs = [subprocess.Popen(each, **pipes) for each in ([*watcher, *command], command)]
+    jobs = [subprocess.Popen(each, **pipes) for each in ([*watcher, *command], [*peer, *command])]
     pids = [int(job.stdout.readline()) for job in jobs]
     cores, totals = sorted(os.sched_getaffinity(0))[:2], [[0.0, 0.0], [0.0, 0.0]]
     for _ in range(round(SAMPLED_SECONDS / STRETCH_SECONDS)):
@@ -60,6 +61,8 @@ def sampled_and_alone(dltop, workload, step, trace):
         for side, job in enumerate(jobs):
             for total, spent in zip(totals, job.stdout.readline().split(), strict=True):
                 total[side] += float(spent)
+    if after:
+        after(pids[0])
     if len({job.communicate("0\n")[0] for job in jobs}) > 1:
         sys.exit(f"{workload}: the results differ under sampling")
     return totals
