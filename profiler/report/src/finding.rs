@@ -127,7 +127,7 @@ pub fn facts(finding: &Finding, advice: &Advice) -> Vec<(&'static str, String)> 
     facts
 }
 
-/// What a finding costs, in one clause. A fault has no cost.
+/// What a finding costs, in one clause. A fault has none.
 pub(crate) fn cost(finding: &Finding) -> Option<String> {
     let &Finding { rule, period, absorbed_ns, .. } = finding;
     if !finding.has_cost() {

@@ -1,10 +1,10 @@
 //! What a [`Resolver`](super::Resolver) makes of records.
 
 use dltop_trace::{
-    ActivityId, Alloc, Author, Compilation, CompiledLines, CountedSteps, DeviceWait, End, Escape,
-    FirstUse, Free, Gauges, GraphBreak, InnerOp, Kernel, Load, LoopEntry, Mark, Metric, Name,
-    NameId, OuterOp, Range, RegionCall, StackId, StepCause, StepDoubts, Switch, ThreadId,
-    Timestamp,
+    ActivityId, Alloc, Author, Collection, Compilation, CompiledLines, CountedSteps, DeviceWait,
+    End, Escape, FirstUse, Free, Gauges, GraphBreak, InnerOp, Kernel, Load, LoopEntry, Mark,
+    Metric, Name, NameId, OuterOp, Range, RegionCall, Sample, SlowSetting, StackId, StepCause,
+    StepDoubts, Switch, ThreadId, Timestamp,
 };
 
 use super::call_tree::Children;
@@ -77,6 +77,13 @@ pub enum Event<'a> {
     /// A compiled region has run.
     RegionCall(&'a RegionCall),
 
+    /// A thread's stack was sampled. It may come some time before or after its step's end.
+    Sample(&'a Sample),
+    /// A run of Python's garbage collector ends.
+    Collection(&'a Collection),
+    /// A setting slows the step under way.
+    SlowSetting(&'a SlowSetting),
+
     /// An op's result is used in a way that no op shows.
     Escape(&'a Escape),
     /// A thread is about to do something that is no op.
@@ -125,6 +132,8 @@ pub struct FinishedStep {
 pub struct StepSource {
     /// Their activity.
     pub activity: ActivityId,
+    /// The thread that ran them.
+    pub thread: ThreadId,
     pub(crate) cause: StepCause,
     /// A stack inside the loop of which they are passes, or in the function of which they are calls.
     pub(crate) stack: Option<StackId>,
@@ -151,7 +160,7 @@ pub struct UncapturedSteps {
 impl UncapturedSteps {
     /// A record of only the first so many.
     pub fn first(&self, steps: u64) -> CountedSteps {
-        let StepSource { activity, cause, stack, .. } = self.source;
+        let StepSource { activity, thread, cause, stack, .. } = self.source;
         CountedSteps {
             index: self.index.unwrap_or(0),
             steps,
@@ -163,6 +172,7 @@ impl UncapturedSteps {
             stack,
             loop_line: self.source.loops.last().map(|level| level.found.line),
             time: self.time,
+            thread: Some(thread),
         }
     }
 }

@@ -15,7 +15,8 @@ mod scopes;
 mod steps;
 
 use dltop_trace::{
-    Capabilities, MarkKind, Op, OpId, Phase, Process, RangeKind, Record, Role, ThreadId,
+    Capabilities, MarkKind, Op, OpId, Phase, Process, RangeKind, Record, Role, Sample, SampleFlags,
+    ThreadId, TimeKind,
 };
 
 pub use event::{
@@ -51,6 +52,8 @@ pub struct Context {
     pub definitions: Definitions,
     /// The index of the step under way. That step may yet be abandoned, withdrawn or joined.
     pub step: Option<u64>,
+    /// The thread of the latest forward op.
+    pub model_thread: ThreadId,
     /// The bytes in live tensors.
     pub live_bytes: u64,
     /// The maximum of `live_bytes` so far.
@@ -59,6 +62,20 @@ pub struct Context {
     pub(crate) peaks: u64,
     /// What those bytes are held for, if the source says enough to tell.
     pub(crate) holdings: Holdings,
+}
+
+impl Context {
+    /// Whether a sample shows time that no op does. Other threads' waits for work are no such time.
+    pub fn is_outside_ops(&self, sample: &Sample) -> bool {
+        let is_idle = sample.kind == TimeKind::Other
+            && (sample.thread != Some(self.model_thread) || self.process.role.is_worker());
+        !is_idle && !sample.flags.contains(SampleFlags::IN_OP)
+    }
+
+    #[inline]
+    pub(crate) fn has_holdings(&self) -> bool {
+        self.process.capabilities.contains(Capabilities::HOLDINGS)
+    }
 }
 
 impl Default for Context {
@@ -73,15 +90,16 @@ impl Default for Context {
             capabilities: Capabilities::empty(),
         };
         let definitions = Definitions::default();
-        let holdings = Holdings::default();
-        Self { process, definitions, step: None, live_bytes: 0, peak_bytes: 0, peaks: 0, holdings }
-    }
-}
-
-impl Context {
-    #[inline]
-    pub(crate) fn has_holdings(&self) -> bool {
-        self.process.capabilities.contains(Capabilities::HOLDINGS)
+        Self {
+            process,
+            definitions,
+            step: None,
+            model_thread: ThreadId::default(),
+            live_bytes: 0,
+            peak_bytes: 0,
+            peaks: 0,
+            holdings: Holdings::default(),
+        }
     }
 }
 
@@ -102,9 +120,8 @@ pub struct Resolver {
     ops: u64,
     /// The number of the latest compilation.
     last_compilation: Option<u32>,
-    /// The threads of the latest op and of the latest forward op, which are never taken for idle.
+    /// The thread of the latest op. Neither it nor the model's is ever taken for idle.
     last_thread: ThreadId,
-    model_thread: ThreadId,
 }
 
 impl Resolver {
@@ -197,6 +214,9 @@ impl Resolver {
             }
             Record::Kernel(kernel) => Event::Kernel(kernel),
             Record::DeviceWait(wait) => Event::DeviceWait(wait),
+            Record::Sample(sample) => Event::Sample(sample),
+            Record::Collection(collection) => Event::Collection(collection),
+            Record::SlowSetting(setting) => Event::SlowSetting(setting),
             Record::Escape(escape) => Event::Escape(escape),
             Record::LoopEntry(entry) => Event::LoopEntry(entry),
             Record::Load(load) => Event::Load(load),
@@ -283,7 +303,7 @@ impl Resolver {
         }
         self.last_thread = op.thread;
         if op.phase == Phase::Forward {
-            self.model_thread = op.thread;
+            self.context.model_thread = op.thread;
         }
 
         let Self { context, pending, .. } = self;
@@ -339,7 +359,7 @@ impl Resolver {
 
     /// Threads come and go, and no record says when one has gone.
     fn forget_idle_threads(&mut self) {
-        let active = [self.last_thread, self.model_thread];
+        let active = [self.last_thread, self.context.model_thread];
         self.memory.forget_threads_except(&active);
         self.pending.forget_threads_except(&active);
         self.call_tree.forget_idle_threads();

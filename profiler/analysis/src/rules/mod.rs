@@ -2,8 +2,10 @@
 //! its wording.
 
 mod alloc_in_loop;
+mod checkpoint_stall;
 mod dead_result;
 mod frozen_casts;
+mod gc_pause;
 mod graph_break;
 mod growing_concat;
 mod host_sync;
@@ -12,10 +14,12 @@ mod memory_growth;
 mod nan_origin;
 mod out_of_memory;
 mod plan_rebuild;
+mod python_time;
 mod recompile;
 mod repeated_load;
 mod repeats;
 mod resident_growth;
+mod slow_setting;
 mod temporaries;
 
 // What the rules have in common.
@@ -24,6 +28,7 @@ mod callers;
 mod detector;
 mod registry;
 mod rule;
+mod sampled;
 mod tally;
 
 pub use builder::TOO_FEW_STEPS;
@@ -63,6 +68,10 @@ registry::registry! {
     recompile::Recompilations,
     graph_break::GraphBreaks,
     input_wait::InputWaits,
+    python_time::PythonTimes,
+    gc_pause::GcPauses,
+    checkpoint_stall::CheckpointStalls,
+    slow_setting::SlowSettings,
     nan_origin::NanOrigins,
 }
 

@@ -61,6 +61,8 @@ pub(super) enum Category {
     /// Ops whose results nothing reads.
     DeadResults,
     OtherWaste,
+    /// Where time goes. It may all be needed, so it is not counted as avoidable.
+    Time,
     /// The program is wrong. The finding has no cost, and ranks first.
     Fault,
 }
@@ -88,6 +90,11 @@ impl Spec {
             subject: "op",
             counts_calls: true,
         }
+    }
+
+    /// A rule that reads samples of Python's stacks.
+    pub const fn sampled(page: Page, subject: &'static str) -> Self {
+        Self { needs: Needs::CLOCK, subject, counts_calls: false, ..Self::new(page) }
     }
 }
 
@@ -120,6 +127,11 @@ impl Rule {
     /// Whether its findings are faults, which have no cost and rank first.
     pub fn is_fault(self) -> bool {
         self.0.category == Category::Fault
+    }
+
+    /// Whether the time of its findings is time that need not be spent.
+    pub fn claims_a_saving(self) -> bool {
+        self.0.category != Category::Time
     }
 
     /// Whether it needs this of a run.

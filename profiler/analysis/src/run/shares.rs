@@ -50,8 +50,11 @@ fn spread_waste(process: &mut ProcessSummary) {
     };
     let mut shares = BTreeMap::<Option<ActivityId>, f64>::new();
     // A test's finding that has no activity is no share of the other tests.
-    let is_spread =
-        |it: &&Finding| !it.rule.finds_repeats() && (it.activity.is_some() || it.tests.is_empty());
+    let is_spread = |it: &&Finding| {
+        it.rule.claims_a_saving()
+            && !it.rule.finds_repeats()
+            && (it.activity.is_some() || it.tests.is_empty())
+    };
     for finding in process.findings.iter().filter(is_spread) {
         *shares.entry(finding.activity).or_default() += paid(finding);
     }

@@ -7,8 +7,8 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use dltop_trace::{
-    Alloc, CountedSteps, Escape, Free, Gauges, InnerOp, Kernel, Load, MarkKind, RangeKind, Skipped,
-    StepBegin, StepDoubts, StepEnd, StepRevision, ThreadId, Timestamp,
+    Alloc, Collection, CountedSteps, Escape, Free, Gauges, InnerOp, Kernel, Load, MarkKind,
+    RangeKind, Skipped, StepBegin, StepDoubts, StepEnd, StepRevision, ThreadId, Timestamp,
 };
 use dltop_trace::{BackwardEnd, Collected, Exit, FailedAlloc, Holding, Resident};
 
@@ -67,6 +67,7 @@ pub enum Event<'a> {
     Resident(Resident),
     Exit(Exit),
     FailedAlloc(Option<&'static Stack>, FailedAlloc),
+    Collection(Collection),
     Load {
         path: &'a str,
         stack: Option<&'static Stack>,

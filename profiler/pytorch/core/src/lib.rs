@@ -15,6 +15,7 @@ mod lineage;
 mod op;
 mod path;
 mod results;
+pub mod samples;
 mod sampling;
 mod schema;
 mod stack;
@@ -23,8 +24,8 @@ mod steps;
 mod storages;
 mod tensor;
 
-pub use compiler::CompilerEvent;
 pub use borrowed::Counted;
+pub use compiler::CompilerEvent;
 pub use confirm::{Digest, InputDigest, MAX_HASHED_BYTES};
 pub use event::{Event, Now, Sink};
 pub use lineage::{AutogradNode, ForwardOp, Lineage};

@@ -10,7 +10,7 @@ import sysconfig
 import threading
 from typing import Any
 
-from . import calibration, cells, compiler, ending, events, methods, schemas
+from . import calibration, cells, collector, compiler, ending, events, methods, schemas
 from .native import Library, ProbeError
 
 _started = threading.Lock()
@@ -40,6 +40,7 @@ def start(torch: Any, started: float | None) -> None:
         _require_a_known_platform()
         calibration.run(torch, library)
         methods.watch(torch, library)
+        collector.watch(library)
         settings = {
             "framework": framework,
             "torch_folder": os.path.dirname(torch.__file__),

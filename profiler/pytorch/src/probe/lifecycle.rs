@@ -12,7 +12,7 @@ use super::host::{HOST, Host};
 use super::lock::lock;
 use super::process::{PROBE, Probe};
 use super::switchboard::Mode;
-use super::{gpu, workers};
+use super::{gpu, sampler, workers};
 
 /// Locked while the probe is installed or started.
 pub struct Setup {
@@ -46,6 +46,7 @@ pub fn start() -> Option<&'static Probe> {
     let mut setup = Setup::lock();
     if !mem::replace(&mut setup.has_tried, true) {
         PROBE.set(new_probe(host));
+        sampler::start();
     }
     PROBE.get()
 }
@@ -116,6 +117,7 @@ fn new_probe(host: &'static Host) -> Probe {
     capabilities.set(Capabilities::HOLDINGS, host.sees_allocations);
     capabilities.set(Capabilities::KERNELS, gpu::may_time());
     capabilities.set(Capabilities::EVERY_READ, host.watched.reads);
+    capabilities.set(Capabilities::SAMPLES, sampler::is_possible());
     let mut config = config(host.framework.clone(), capabilities);
     let (role, switchboard) = (host.with_frames(workers::role), &host.switchboard);
     config.role = role;
@@ -125,6 +127,7 @@ fn new_probe(host: &'static Host) -> Probe {
         if !is_on && let Some(probe) = PROBE.get() {
             probe.blocks.forget_all();
         }
+        sampler::start();
     }));
     config.on_debug = Some(Box::new(|is_debugging| {
         if is_debugging && let Some(probe) = PROBE.get() {
@@ -137,6 +140,7 @@ fn new_probe(host: &'static Host) -> Probe {
         if let Some(probe) = PROBE.get() {
             probe.guarded(|| probe.anchors.check_all(probe));
             probe.guarded(|| probe.meter.by_the_clock(probe));
+            sampler::start();
         }
     }));
     let recorder = Recorder::start(config);
@@ -155,6 +159,10 @@ fn new_probe(host: &'static Host) -> Probe {
             "Reads from outside torch cannot be seen here, so no dead result is looked for.",
         ),
         (host.sees_compilations, "The compilations of torch.compile cannot be seen here."),
+        (
+            sampler::is_possible(),
+            "Python's stacks are not sampled, so the time between ops has no lines.",
+        ),
         (host.watched.files, "Files cannot be watched here, so no repeated load is found."),
         (
             host.watched.modules,

@@ -9,13 +9,14 @@ use dltop_trace::Role;
 
 use super::anchors::Anchors;
 use super::blocks::Blocks;
-use super::compiler::Compiler;
 use super::census::Census;
+use super::compiler::Compiler;
 use super::encoder::{Encoder, Tables};
 use super::host::Host;
 use super::lock::lock;
 use super::modules::Modules;
 use super::resident::Meter;
+use super::sampler::{self, Sampler};
 use super::stacks::Stacks;
 use super::switchboard::Mode;
 use super::test_runner;
@@ -38,6 +39,8 @@ pub struct Probe {
     pub census: Census,
     pub meter: Meter,
     pub anchors: Anchors,
+    pub sampler: Sampler,
+    pub is_sampling_stacks: bool,
     /// Locked only while the recorder's writer is. Together they are "the probe's lock".
     shared: Mutex<Shared>,
 }
@@ -68,6 +71,8 @@ impl Probe {
             census: Census::default(),
             meter: Meter::default(),
             anchors: Anchors::default(),
+            sampler: Sampler::default(),
+            is_sampling_stacks: sampler::is_possible(),
             shared: Mutex::new(Shared { epoch, state, tables: Tables::default() }),
         }
     }

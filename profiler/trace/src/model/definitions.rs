@@ -73,6 +73,8 @@ bitflags::bitflags! {
         const COMPILATIONS = 1 << 10;
         /// It says what memory is held for, by [`Holding`](super::Holding)s.
         const HOLDINGS = 1 << 11;
+        /// Its threads' stacks are [sampled](super::Sample).
+        const SAMPLES = 1 << 20;
         /// It is another tool's trace, which has no source and may name functions instead of lines.
         const IMPORTED = 1 << 12;
         /// It has no clock: every time is zero.

@@ -47,6 +47,7 @@ mod memory;
 mod numbers;
 mod ops;
 mod run;
+mod samples;
 mod setup;
 mod skeleton;
 mod steps;
@@ -62,6 +63,7 @@ pub use memory::*;
 pub use numbers::*;
 pub use ops::*;
 pub use run::*;
+pub use samples::*;
 pub use setup::*;
 pub use skeleton::*;
 pub use steps::*;
@@ -170,6 +172,10 @@ records! {
     73 => Resident,
     74 => FailedAlloc,
     75 => Exit,
+
+    80 => Sample,
+    81 => Collection,
+    82 => SlowSetting,
 }
 
 impl Record {
@@ -202,6 +208,8 @@ impl Record {
             Self::Holding(holding) => ([holding.module, None], None),
             Self::FailedAlloc(failed) => stack(failed.stack),
             Self::Mark(mark) => stack(mark.stack),
+            Self::Sample(sample) => stack(sample.stack),
+            Self::SlowSetting(setting) => stack(setting.stack),
             Self::StepEnd(end) => stack(end.stack),
             Self::CountedSteps(counted) => stack(counted.stack),
             Self::Test(test) => ([test.name, None], None),
@@ -215,6 +223,7 @@ impl Record {
             | Self::Author(_)
             | Self::Skeleton(_)
             | Self::Escape(_)
+            | Self::Collection(_)
             | Self::StepBegin(_)
             | Self::StepDoubts(_)
             | Self::StepRevision(_)

@@ -6,6 +6,7 @@ mod compiler;
 pub mod memory;
 mod op;
 mod recorder;
+mod samples;
 mod tensor;
 
 use std::panic::Location;
@@ -19,6 +20,7 @@ pub use compiler::{Compile, graph_break};
 pub use op::op;
 pub use recorder::record;
 use recorder::{THREAD, with};
+pub use samples::*;
 pub use tensor::{Tensor, concat, empty, random, weight, zeros};
 
 /// The passes of a loop, each of which is a step: `for _ in steps(9)`.

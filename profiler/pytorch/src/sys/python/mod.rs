@@ -1,5 +1,6 @@
 //! All that the probe knows of CPython's private layouts, and its hooks in built-in functions.
 
+pub(super) mod collector;
 mod contents;
 mod frames;
 pub mod hooks;
@@ -11,6 +12,7 @@ mod objects;
 mod owners;
 mod samples;
 mod text;
+mod threads;
 
 pub use frames::{Anchor, FrameBuffer, Frames, Python};
 pub(super) use frames::{KnownFrames, calibrate};
@@ -18,3 +20,4 @@ pub use ipython::CellCode;
 pub use objects::{Gil, Object};
 pub use owners::with_every_tensor;
 pub(super) use samples::Samples;
+pub use threads::{Look, PythonThread, Threads};
