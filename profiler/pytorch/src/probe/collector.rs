@@ -6,7 +6,7 @@ use dltop_pytorch_core::Event;
 use dltop_trace::{Collection, Timestamp};
 
 use super::process::PROBE;
-use super::thread;
+use super::{heap, thread};
 use crate::sys::os;
 
 /// Shorter collections are many, and show only in samples.
@@ -27,6 +27,7 @@ pub fn set_forced(is_forced: bool) {
 }
 
 pub fn starts() {
+    heap::set_collecting(true);
     if let Some(probe) = PROBE.get().filter(|probe| probe.recorder.is_recording()) {
         START_NS.store(probe.recorder.now().0, Relaxed);
         THREAD.store(os::thread_number(), Relaxed);
@@ -34,6 +35,7 @@ pub fn starts() {
 }
 
 pub fn ended(freed: u64) {
+    heap::set_collecting(false);
     let was_seen_to_start = THREAD.swap(0, Relaxed) != 0;
     let Some(probe) = PROBE.get().filter(|_| was_seen_to_start) else { return };
     let (start, is_forced) = (Timestamp(START_NS.load(Relaxed)), IS_FORCED.load(Relaxed));

@@ -102,6 +102,7 @@ fn steps_between_windows_count_with_their_compilations_though_not_timed() {
                 cause: StepCause::Explicit,
                 stack: None,
                 loop_line: None,
+                thread: None,
                 time,
             });
         }
