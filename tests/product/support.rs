@@ -229,3 +229,8 @@ impl Ran {
 pub fn list(value: &Value) -> &[Value] {
     value.as_array().unwrap_or_else(|| panic!("{value} is no list"))
 }
+
+/// Whether a finding is one of those that come and go with the machine's speed.
+pub fn rests_on_samples(finding: &Value) -> bool {
+    finding["rule"] == "python-time" || finding["rule"] == "gc-pause"
+}

@@ -21,7 +21,9 @@ torch.set_num_threads(1)
 
 def model():
     """2 MiB of parameters, which save 3 MiB for a batch of 1 MiB."""
-    return nn.Sequential(nn.Linear(512, 512, bias=False), nn.GELU(), nn.Linear(512, 512, bias=False))
+    return nn.Sequential(
+        nn.Linear(512, 512, bias=False), nn.GELU(), nn.Linear(512, 512, bias=False)
+    )
 
 
 def train(net, steps, each=lambda step: None, rows=512, optimizer=None):
@@ -65,7 +67,9 @@ def outside():
 
 def buffers_that_fill():
     arrays, tensors = np.zeros((12, 16 * MIB), "u1"), torch.empty(12, 4 * MIB)
-    train(model(), range(12), lambda step: (arrays[step].fill(1), tensors[step].fill_(step)), rows=2)
+    train(
+        model(), range(12), lambda step: (arrays[step].fill(1), tensors[step].fill_(step)), rows=2
+    )
 
 
 def search():

@@ -307,7 +307,7 @@ class Items(torch.utils.data.Dataset):
         return len(STEPS)
 
     def __getitem__(self, index):
-        time.sleep(0.1 if index in self.slow else 0)
+        time.sleep(0.1 if index in self.slow else 0)  # waste: input-wait
         return torch.randn(16)
 
 

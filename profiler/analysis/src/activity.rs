@@ -73,6 +73,11 @@ pub struct Activity {
 }
 
 impl Activity {
+    /// Where its steps' time went, if samples enough have fallen in them to say.
+    pub fn telling_time(&self) -> Option<&Account> {
+        self.time.as_deref().filter(|account| account.is_telling())
+    }
+
     /// The time within which `share` of its steps ended, if enough were timed to have one beyond that.
     pub fn percentile(&self, share: f64) -> Option<u64> {
         let is_measured = self.durations.calls() as f64 * (1.0 - share) > 0.999;

@@ -201,11 +201,13 @@ impl ProcessSummary {
     pub fn time(&self) -> Option<Account> {
         let of_activities = self.activities.iter().filter_map(|activity| activity.time.as_deref());
         Account::sum(of_activities.chain(self.time_without_steps.as_deref()))
+            .filter(Account::is_telling)
     }
 
     /// The same for its main activity alone.
     pub fn main_time(&self) -> Option<&Account> {
-        self.main_activity().map_or(&self.time_without_steps, |main| &main.time).as_deref()
+        let time = self.main_activity().map_or(&self.time_without_steps, |main| &main.time);
+        time.as_deref().filter(|account| account.is_telling())
     }
 
     /// The activity that stands for it: the training that takes longest, or else whatever does.

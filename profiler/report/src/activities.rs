@@ -186,7 +186,7 @@ impl<'a> Activities<'a> {
                 row["percentiles"][format!("{name}_ns")] = timed(time_ns);
             }
             row["share"] = self.share(activity).into();
-            row["time"] = activity.time.as_deref().map(crate::time::kinds_json).into();
+            row["time"] = activity.telling_time().map(crate::time::kinds_json).into();
             row
         };
         self.rows.iter().map(row).collect()

@@ -194,7 +194,11 @@ fn without_samples(process: &ProcessSummary) -> Option<String> {
     };
     let mut sentence = format!("{host}ops take {} of a step", text::percent(1.0 - outside));
     sentence.extend(share(TimeKind::Input).map(|share| format!(", and waits for batches {share}")));
-    let unexplained = |share| format!("; no samples explain the {share} between ops");
+    let samples = match process.capabilities.contains(Capabilities::SAMPLES) {
+        true => "the steps are too short for samples to",
+        false => "no samples",
+    };
+    let unexplained = |share| format!("; {samples} explain the {share} between ops");
     sentence.extend(share(TimeKind::Other).map(unexplained));
     Some(sentence)
 }

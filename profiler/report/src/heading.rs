@@ -79,7 +79,7 @@ fn shares(process: &ProcessSummary, activity: Option<&Activity>) -> Option<Strin
     }
     let figures = &steps.figures;
     let share = |time: u64| text::percent(time as f64 / figures.duration_ns.max(1) as f64);
-    let account = activity.map_or(process.main_time(), |activity| activity.time.as_deref());
+    let account = activity.map_or(process.main_time(), Activity::telling_time);
     let part = |part: &phrases::Part| format!("{} {}", part.name, text::percent(part.share));
     let parts: Vec<_> = phrases::parts(figures, account).iter().map(part).collect();
     let mut waste = format!("avoidable {}", share(figures.avoidable_ns));

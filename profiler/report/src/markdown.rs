@@ -17,9 +17,7 @@ impl Report<'_> {
         let title = self.verdict.map_or("profile".to_owned(), phrases::conclusion);
         let mut blocks = vec![format!("## dltop: {}", escape(&title))];
         let diagnosis = self.diagnosis().into_iter();
-        blocks.extend(
-            diagnosis.map(|(label, sentence)| format!("**{label}:** {}", escape(&sentence))),
-        );
+        blocks.extend(diagnosis.map(|(label, sentence)| format!("{label}: {}", escape(&sentence))));
         blocks.push(bullets(heading(summary)));
         if let Some(verdict) = self.verdict
             && !verdict.readings.is_empty()

@@ -9,6 +9,8 @@ use serde_json::{Value, json};
 
 use crate::table::Table;
 
+/// Less than this in tensors is worth no table.
+const MIN_BYTES: u64 = 1 << 20;
 const MAX_ROWS: usize = 5;
 const MAX_PROCESSES: usize = 8;
 const MAX_JSON_ROWS: usize = 256;
@@ -23,11 +25,12 @@ pub(crate) fn tables(summary: &Summary, all: bool) -> Vec<(&'static str, Table)>
         true => (&account.latest, "last seen"),
         false => (&account.peak, "at the peak"),
     };
-    if account.peak.kinds.total() > 0 {
-        tables.push(("Memory", by_kind(summary, process, account)));
-        let lines = picture.by_line().into_iter().map(|line| (line.name(), line.kinds)).collect();
-        tables.push(("Memory by line", parts(&format!("by line, {moment}"), lines, rows)));
+    if account.peak.kinds.total() < if all { 1 } else { MIN_BYTES } {
+        return Vec::from_iter(by_process(summary, all).map(|table| ("Resident memory", table)));
     }
+    tables.push(("Memory", by_kind(summary, process, account)));
+    let lines = picture.by_line().into_iter().map(|line| (line.name(), line.kinds)).collect();
+    tables.push(("Memory by line", parts(&format!("by line, {moment}"), lines, rows)));
     let modules = if all { picture.by_module() } else { picture.by_layer() };
     if modules.iter().any(|(module, _)| module.is_some()) {
         let named =

@@ -19,7 +19,7 @@ const PAGE: Page = Page {
     needs: "Four steps",
     fires: "Samples find a thread at one line, running Python or native code, sleeping, blocked or \
             waiting for the GIL, for a tenth of its steps' time. A function that runs no op counts as \
-            one line, and so does a call into a library. This rule depends on the clock.",
+            one line, and so do a call into a library and all waits for the GIL. This rule depends on the clock.",
     quiet: "Python's overhead on the ops that a line runs. Time that has a kind of its own: the \
             collector, a loader, compiling, collectives and saving. A stall in one step.",
     saving: "None is claimed, since the work may be needed. Its share is the time that it takes.",
@@ -50,12 +50,14 @@ impl Detector for PythonTimes {
 /// A line, or with no number a function, in a file.
 type Group<'a> = (&'a str, Option<&'a str>, Option<u32>);
 
-/// Lines that take enough, then functions of what is left, and then the user's calls into libraries.
+/// The waits for the GIL, which have one cause wherever they fall. Then lines that take enough, then
+/// functions of what is left, and then the user's calls into libraries.
 fn suspects(account: &Account) -> Vec<Suspect<'_>> {
     fn line(at: &Place) -> Group<'_> {
         (&at.file, None, Some(at.line))
     }
-    let groupings: [fn(&SampledStack) -> Option<Group<'_>>; 3] = [
+    let groupings: [fn(&SampledStack) -> Option<Group<'_>>; 4] = [
+        |_| Some(("", None, None)),
         |stack| stack.line().map(line),
         |stack| stack.line().map(|at| (&*at.file, at.function.as_deref(), None)),
         |stack| stack.user_line().map(line),
@@ -67,10 +69,12 @@ fn suspects(account: &Account) -> Vec<Suspect<'_>> {
     };
     let mut left = Suspect::new(account, is_outside_ops).entries;
     let mut suspects = Vec::new();
-    for (grouping, is_a_line) in groupings.into_iter().zip([true, false, false]) {
+    for (level, grouping) in groupings.into_iter().enumerate() {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
-        left.drain(..)
-            .for_each(|entry| groups.entry(grouping(&entry.stack)).or_default().push(entry));
+        let is_grouped = |it: &mut &Entry| level > 0 || it.state == ThreadState::WaitingForGil;
+        for entry in left.extract_if(.., is_grouped) {
+            groups.entry(grouping(&entry.stack)).or_default().push(entry);
+        }
         for (group, mut entries) in groups {
             entries.sort_by(|a, b| b.time_ns.total_cmp(&a.time_ns));
             let suspect = Suspect { account, entries };
@@ -82,7 +86,7 @@ fn suspects(account: &Account) -> Vec<Suspect<'_>> {
             if group.is_some()
                 && suspect.share() >= MIN_SHARE
                 && suspect.recurs()
-                && (is_a_line || !runs_ops())
+                && (level < 2 || !runs_ops())
             {
                 suspects.push(suspect);
             } else {

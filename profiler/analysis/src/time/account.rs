@@ -12,6 +12,9 @@ use crate::{Definitions, Place};
 
 /// Python's time at a call is the overhead of its ops, if those take at least this share of it.
 const MIN_OPS_OF_DISPATCH: f64 = 0.25;
+/// Shares are shown only with this many samples, or this much time: a long wait is one sample.
+const MIN_SAMPLES: u64 = 20;
+const MIN_TIME_NS: f64 = 200e6;
 
 /// A sample's frames.
 #[derive(Debug, Default)]
@@ -221,6 +224,11 @@ impl Account {
     /// The number of samples that it rests on.
     pub fn samples(&self) -> u64 {
         self.entries.iter().map(|entry| entry.samples).sum()
+    }
+
+    /// Whether it has samples enough for its shares to mean anything.
+    pub fn is_telling(&self) -> bool {
+        self.samples() >= MIN_SAMPLES || self.wall_ns >= MIN_TIME_NS
     }
 
     /// What share of it a time is.

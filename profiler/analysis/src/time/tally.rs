@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::mem;
 
-use dltop_trace::{ActivityId, Sample, SampleFlags, StackId, ThreadState, TimeKind};
+use dltop_trace::{ActivityId, Sample, SampleFlags, StackId, ThreadState, TimeKind, Timestamp};
 use foldhash::HashMap;
 
 use super::{Account, Slot, SlowestStep};
@@ -96,16 +96,21 @@ impl Sum {
         self.saves += other.saves;
     }
 
-    fn add_samples(&mut self, samples: &[Sample], step: u64, is_saving: &mut bool) {
-        for sample in samples {
-            self.rows.add_of_step(sample, step);
+    fn add_samples(&mut self, samples: &[Sample], step: u64) {
+        samples.iter().for_each(|sample| self.rows.add_of_step(sample, step));
+    }
+
+    /// A wait that was cut at `end` was seen only later, so it proves no save before.
+    fn count_saves(&mut self, samples: &[Sample], end: Timestamp, is_saving: &mut bool) {
+        let is_cut = |it: &Sample| it.end() == end && it.state != ThreadState::Running;
+        for sample in samples.iter().filter(|sample| !is_cut(sample)) {
             let was_saving = mem::replace(is_saving, sample.kind == TimeKind::Checkpoint);
             self.saves += u64::from(*is_saving && !was_saving);
         }
     }
 
-    fn add_steps(&mut self, slot: &Slot, wall_ns: u64, samples: &[Sample], is_saving: &mut bool) {
-        self.add_samples(samples, slot.index, is_saving);
+    fn add_steps(&mut self, slot: &Slot, wall_ns: u64, samples: &[Sample]) {
+        self.add_samples(samples, slot.index);
         self.wall_ns = self.wall_ns.saturating_add(wall_ns);
         self.overhead_ns = self.overhead_ns.saturating_add(slot.overhead_ns);
         self.steps = self.steps.saturating_add(slot.steps);
@@ -133,7 +138,11 @@ pub(crate) struct Tallies {
 impl Tallies {
     /// Counts some steps, given the samples since the last step and those within them.
     pub(super) fn add(&mut self, slot: &Slot, wall_ns: u64, before: &[Sample], within: &[Sample]) {
-        self.between.add_samples(before, slot.index, &mut self.is_saving);
+        self.between.add_samples(before, slot.index);
+        let start = Timestamp(slot.end.0.saturating_sub(wall_ns));
+        self.between.count_saves(before, start, &mut self.is_saving);
+        // No step starts within a save.
+        self.is_saving = false;
         let before_ns = before.iter().map(|sample| sample.duration_ns).fold(0, u64::saturating_add);
         self.between.wall_ns = self.between.wall_ns.saturating_add(before_ns);
         self.between.between_ns = self.between.wall_ns;
@@ -144,7 +153,8 @@ impl Tallies {
         }
         let tally = self.by_activity.entry(slot.activity).or_default();
         between.iter().for_each(|between| tally.all.add(between));
-        tally.all.add_steps(slot, wall_ns, within, &mut self.is_saving);
+        tally.all.add_steps(slot, wall_ns, within);
+        tally.all.count_saves(within, slot.end, &mut self.is_saving);
 
         let slowest_ns =
             tally.slowest.as_ref().map_or(0, |(_, it)| it.wall_ns.saturating_sub(it.overhead_ns));
@@ -153,7 +163,7 @@ impl Tallies {
             && wall_ns.saturating_sub(slot.overhead_ns) > slowest_ns
         {
             let mut step = Sum::default();
-            step.add_steps(slot, wall_ns, within, &mut false);
+            step.add_steps(slot, wall_ns, within);
             tally.slowest = Some((slot.index, step));
         }
     }

@@ -160,6 +160,15 @@ pub fn weight_written(probe: &Probe, context: &mut Context, weight: Tensor<'_>) 
     label(probe, context, weight, Purpose::Parameter, None);
 }
 
+/// NumPy is about to have this memory too, and may lend it to another tensor.
+pub fn exported(probe: &Probe, context: &mut Context, storage: Storage<'_>) {
+    if count(probe, context, storage, Heap::Borrowed).is_some() {
+        context.write(probe, |state, sink, _| {
+            state.add_borrowed(sink, storage.info(), storage.downgrade(), None, probe.now());
+        });
+    }
+}
+
 /// Counts a storage unless that has been done, and returns its block. `from` is its heap if it is in
 /// main memory that is neither torch's allocator's nor mapped.
 pub fn count(

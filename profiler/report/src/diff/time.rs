@@ -71,17 +71,17 @@ impl Diff<'_> {
             [0, 1].map(|side| self.times[side].and(self.subjects[side].as_ref()?.activity));
         diff["mean_step_ns"] = pair(activities.map(|it| it.and_then(|it| it.step_ns).into()));
         diff["total_ns"] = pair(activities.map(|it| it.map(|it| it.total_ns).into()));
-        diff["time"] =
-            pair(activities.map(|it| {
-                it.and_then(|it| it.time.as_deref()).map(crate::time::kinds_json).into()
-            }));
+        diff["time"] = pair(
+            activities
+                .map(|it| it.and_then(|it| it.telling_time()).map(crate::time::kinds_json).into()),
+        );
         let line = |(name, [old, new]): &(String, [f64; 2])| json!({ "name": name, "old": old, "new": new });
         diff["time_by_line"] =
             self.changed_lines().map(|lines| Value::from_iter(lines.iter().map(line))).into();
     }
 
     fn accounts(&self) -> Option<[&Account; 2]> {
-        both(self.subjects.each_ref().map(|it| it.as_ref()?.activity?.time.as_deref()))
+        both(self.subjects.each_ref().map(|it| it.as_ref()?.activity?.telling_time()))
     }
 
     /// Each line's time per step, the greatest change first.

@@ -27,3 +27,13 @@ fn one_checkpoint_is_left_alone() {
         }
     });
 }
+
+#[test]
+fn saves_are_told_apart_by_steps_that_no_sample_falls_in() {
+    check(|| {
+        for _ in steps(5) {
+            random(&[8]).print();
+            spend(Checkpoint, 50); // waste: checkpoint-stall manual
+        }
+    });
+}

@@ -52,3 +52,26 @@ fn the_overhead_of_ops_and_a_single_stall_are_left_alone() {
         }
     });
 }
+
+#[test]
+fn waits_for_the_gil_are_one_cause() {
+    let (state, flags) = (ThreadState::WaitingForGil, SampleFlags::empty());
+    let summary = check(|| {
+        for _ in steps(6) {
+            spend_as(Python, state, flags, 40); // waste: python-time manual
+            spend(Ops, 30);
+            spend_as(Python, state, flags, 30); // waste: python-time manual
+        }
+    });
+    assert_eq!(only_finding(&summary).advice().title, "a step waits for the GIL for 70.0 ms");
+}
+
+#[test]
+fn a_few_short_samples_give_no_shares() {
+    let summary = check(|| {
+        for _ in steps(4) {
+            spend(Python, 1); // quiet: python-time
+        }
+    });
+    assert!(summary.processes[0].main_time().is_none());
+}

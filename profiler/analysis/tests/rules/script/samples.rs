@@ -46,7 +46,7 @@ pub fn collect(is_forced: bool, freed: u64, milliseconds: u64) {
     let flags = if is_forced { SampleFlags::FORCED } else { SampleFlags::empty() };
     spend_as(TimeKind::Collector, ThreadState::Running, flags, milliseconds);
     with(|recorder| {
-        recorder.push(Collection { is_forced, freed, start, duration_ns: milliseconds * MS })
+        recorder.push(Collection { is_forced, freed, start, duration_ns: milliseconds * MS });
     });
 }
 

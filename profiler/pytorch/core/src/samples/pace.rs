@@ -12,9 +12,12 @@ const BUDGET: f64 = 0.007;
 /// The part of that which is saved up for first steps, and the most that can be.
 const SAVED: f64 = 0.001;
 const MAX_CREDIT_NS: f64 = 30e6;
+/// A worker has no steps, and may live for one short epoch.
+const WORKERS_CREDIT_NS: f64 = 10e6;
 
 /// When to sample.
 pub struct Pace {
+    is_in_a_worker: bool,
     activities: usize,
     activity_began: Option<Timestamp>,
     last: Timestamp,
@@ -24,12 +27,13 @@ pub struct Pace {
 
 impl Pace {
     /// For a sampler that starts at `time`.
-    pub fn new(time: Timestamp) -> Self {
+    pub fn new(time: Timestamp, is_in_a_worker: bool) -> Self {
         Self {
+            is_in_a_worker,
             activities: 0,
             activity_began: None,
             last: time,
-            credit_ns: MAX_CREDIT_NS,
+            credit_ns: if is_in_a_worker { WORKERS_CREDIT_NS } else { MAX_CREDIT_NS },
             random: 1,
         }
     }
@@ -46,7 +50,7 @@ impl Pace {
         self.credit_ns = (self.credit_ns + earned_ns - cost_ns).min(MAX_CREDIT_NS);
         let age_ns = self.activity_began.map_or(u64::MAX, |began| time.ns_since(began));
         let wanted_ns = (age_ns / INTERVALS_SO_FAR).clamp(SHORTEST_NS, USUAL_NS);
-        let mean_ns = match wanted_ns < USUAL_NS && self.credit_ns > 0.0 {
+        let mean_ns = match (wanted_ns < USUAL_NS || self.is_in_a_worker) && self.credit_ns > 0.0 {
             true => wanted_ns,
             false => USUAL_NS.max((cost_ns / (BUDGET - SAVED)) as u64),
         };

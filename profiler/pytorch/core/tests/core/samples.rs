@@ -12,7 +12,8 @@ use dltop_trace::{Owner, Timestamp};
 fn line_tables_read_as_python_reads_them() {
     let old = LineTable::of_lines(b"\x08\x01\x02\x01\x06\x01\x04\xff\x08\x06", 1);
     let new = LineTable::of_locations(b"\x80\x00\xd8\x08\x09\x88\x41\x89\x05\x80\x41\xdc\x08\x09\xd8\x08\x09\xf0\x00\x00\x4d\x02\x4e\x02\xf7\x00\x00\x4d\x02\x50\x02\xf1\x00\x00\x4d\x02\x50\x02\xf3\x03\x02\x09\x06\x80\x41\xf0\x0c\x00\x0d\x0e\x88\x71\x88\x36\x80\x4d", 1);
-    let cases: [(_, &[(i32, u32, u32, u32)]); 2] = [
+    type Position = (i32, u32, u32, u32);
+    let cases: [(_, &[Position]); 2] = [
         (old, &[(0, 2, 0, 0), (8, 3, 0, 0), (10, 4, 0, 0), (16, 3, 0, 0), (20, 9, 0, 0)]),
         (new, &[(0, 1, 1, 1), (2, 2, 9, 10), (4, 2, 13, 14), (6, 2, 9, 14), (10, 2, 5, 6), (12, 3, 9, 10), (22, 4, 9, 10), (24, 4, 141, 142), (26, 4, 141, 144), (46, 3, 9, 0), (54, 3, 5, 6), (56, 9, 13, 14), (58, 9, 16, 17), (60, 9, 12, 18), (62, 9, 5, 18)]),
     ];
@@ -67,7 +68,7 @@ fn a_stack_and_a_state_have_one_kind() {
 fn a_short_activity_gets_many_samples_and_a_long_run_keeps_its_budget() {
     // Each test of a suite is a new activity.
     for (cost_ns, activity_ns) in [(20_000, u64::MAX), (120_000, u64::MAX), (120_000, 10_000_000)] {
-        let (mut pace, mut now, mut times) = (Pace::new(Timestamp(0)), 0, Vec::new());
+        let (mut pace, mut now, mut times) = (Pace::new(Timestamp(0), false), 0, Vec::new());
         while now < 60_000_000_000 {
             now += pace.next_ns(Timestamp(now), cost_ns, 1 + (now / activity_ns) as usize);
             times.push(now);
@@ -76,4 +77,13 @@ fn a_short_activity_gets_many_samples_and_a_long_run_keeps_its_budget() {
         let share = (times.len() as u64 * cost_ns) as f64 / now as f64;
         assert!((0.003..0.008).contains(&share), "{share}");
     }
+}
+
+#[test]
+fn a_worker_that_lives_for_a_short_epoch_gets_samples_enough() {
+    let (mut pace, mut now) = (Pace::new(Timestamp(0), true), 0);
+    for _ in 0..20 {
+        now += pace.next_ns(Timestamp(now), 400_000, 0);
+    }
+    assert!(now < 150_000_000, "{now}");
 }

@@ -69,8 +69,9 @@ pub fn note_exported(probe: &Probe, context: &mut Context, tensor: Tensor<'_>) {
     let TensorInfo { storage, meta, .. } = tensor.info();
     if meta.is_some_and(|meta| meta.device.is_cpu())
         && probe.write(|state, _| state.lineage.storages.mark_shared(storage.address)) == Some(true)
+        && let Some(storage) = tensor.storage()
     {
-        count(probe, context, tensor);
+        census::exported(probe, context, storage);
     }
 }
 

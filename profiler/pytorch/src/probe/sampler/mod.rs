@@ -90,7 +90,7 @@ pub fn start() {
 
 fn run(probe: &'static Probe, threads: &'static Threads) {
     let mut rounds = Rounds::new(probe, threads);
-    let (mut pace, mut spent_ns) = (Pace::new(probe.recorder.now()), 0);
+    let (mut pace, mut spent_ns) = (Pace::new(probe.recorder.now(), probe.role.is_worker()), 0);
     while probe.recorder.is_recording() {
         let time = rounds.sample();
         let before_ns = std::mem::replace(&mut spent_ns, scheduler::processor_ns(0).unwrap_or(0));

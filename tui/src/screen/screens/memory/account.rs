@@ -87,6 +87,10 @@ pub fn parts(
             _ => theme::figure(kinds[MemoryKind::ALL[column - 2]], text::bytes),
         }
     });
+    if let Some(Row { name, code, place, kinds }) = rows.get(cursor.selected) {
+        let words = [name.trim_start(), code, &text::bytes(kinds.total() as f64)];
+        canvas.select(place.as_ref(), words.join("\t"));
+    }
 }
 
 /// One row for each kind, and one for the whole process.
