@@ -1,4 +1,4 @@
-"""Runs each scenario that is named in a process of its own, and notes its name and its pid in `pids`.
+"""Runs each named scenario in a process of its own, and notes its name and its pid in `pids`.
 
 `job` and `killed` run in this process.
 """
