@@ -59,6 +59,7 @@ fn each_kind_of_time_is_found_at_its_line_and_shown_everywhere() {
     let mut screen = Terminal::of_size(&sandbox, "dltop replay t.dltrace", 50, 160);
     screen.shows(&["the end", "verdict", "Costliest lines, of all steps"]);
     screen.after("4", &["of steps", "Its share of the steps"]);
+    screen.lacks("200%");
     screen.after("6v", &["Flame graph", "of the steps", "other threads and workers"]);
     screen.after("1A", &["Show one activity"]);
     screen.after(

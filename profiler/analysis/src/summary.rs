@@ -210,6 +210,11 @@ impl ProcessSummary {
         time.as_deref().filter(|account| account.is_telling())
     }
 
+    /// The median time of its main activity's steps.
+    pub fn usual_step_ns(&self) -> Option<f64> {
+        Some(self.main_activity()?.percentile(0.5)? as f64)
+    }
+
     /// The activity that stands for it: the training that takes longest, or else whatever does.
     pub fn main_activity(&self) -> Option<&Activity> {
         let all = self.activities.iter().rev();

@@ -65,7 +65,7 @@ impl Line {
 pub(crate) fn files(by_stack: &Tree) -> Vec<File> {
     let branches = &by_stack.branches;
     let mut files = BTreeMap::<Arc<str>, File>::new();
-    for branch in branches.iter().filter(|branch| !branch.is_op) {
+    for branch in branches.iter().skip(1).filter(|branch| !branch.is_op) {
         let Some(place) = &branch.place else { continue };
         let callers = || {
             let parent = |branch: &&Branch| (branch.parent > 0).then(|| &branches[branch.parent]);

@@ -98,7 +98,9 @@ pub fn of(process: &ProcessSummary, findings: &[&Finding]) -> Vec<(&'static str,
         let limit = limit(account);
         lines.push(("verdict", verdict(process, account, limit)));
         lines.push(("evidence", evidence(account, limit)));
-        lines.extend(slow_step(account).map(|sentence| ("slowest", sentence)));
+        lines.extend(
+            slow_step(account, process.usual_step_ns()).map(|sentence| ("slowest", sentence)),
+        );
         advice = Some(limit.advice.to_owned());
     } else {
         lines.extend(without_samples(process).map(|sentence| ("verdict", sentence)));
@@ -165,10 +167,10 @@ fn evidence(account: &Account, limit: &Limit) -> String {
     if lines.is_empty() { basis } else { format!("{lines}; {basis}") }
 }
 
-fn slow_step(account: &Account) -> Option<String> {
+fn slow_step(account: &Account, usual_ns: Option<f64>) -> Option<String> {
     let slowest = account.slowest.as_ref().filter(|_| account.steps > 2)?;
     let (time_ns, excess) = (slowest.time.wall_ns, account.excess());
-    let usual_ns = account.usual_step_ns();
+    let usual_ns = usual_ns?;
     if time_ns < usual_ns * SLOW_STEP.0 || time_ns < usual_ns + SLOW_STEP.1 {
         return None;
     }
@@ -176,7 +178,7 @@ fn slow_step(account: &Account) -> Option<String> {
     let at = first.place.map(|place| format!(" at {place}")).unwrap_or_default();
     let [time, usual, part] = [time_ns, usual_ns, first.slowest_ns].map(text::duration);
     Some(format!(
-        "step {} took {time}, and the others {usual} each; {}: {part}{at}",
+        "step {} took {time}, and a usual one {usual}; {}: {part}{at}",
         slowest.index, first.what
     ))
 }

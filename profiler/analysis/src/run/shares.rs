@@ -43,12 +43,13 @@ fn relate_to_activities(process: &mut ProcessSummary) {
     }
 }
 
-/// Counts the findings that are not of repeats as avoidable, evenly over the steps.
+/// Counts the findings that are not of repeats as avoidable.
 fn spread_waste(process: &mut ProcessSummary) {
     let paid = |finding: &Finding| {
         finding.activity_share * finding.paid_ns / (finding.paid_ns + finding.absorbed_ns).max(1.0)
     };
-    let mut shares = BTreeMap::<Option<ActivityId>, f64>::new();
+    // The share that every step wastes, and the one that may fall on a few, as recompiling does.
+    let mut shares = BTreeMap::<Option<ActivityId>, [f64; 2]>::new();
     // A test's finding that has no activity is no share of the other tests.
     let is_spread = |it: &&Finding| {
         it.rule.claims_a_saving()
@@ -56,24 +57,37 @@ fn spread_waste(process: &mut ProcessSummary) {
             && (it.activity.is_some() || it.tests.is_empty())
     };
     for finding in process.findings.iter().filter(is_spread) {
-        *shares.entry(finding.activity).or_default() += paid(finding);
+        shares.entry(finding.activity).or_default()[usize::from(finding.is_of_all_steps)] +=
+            paid(finding);
     }
-    let spread = |figures: &mut StepFigures, activity: Option<ActivityId>| {
-        let share = |of| shares.get(&of).copied().unwrap_or(0.0);
-        let share = (share(None) + activity.map_or(0.0, |id| share(Some(id)))).min(1.0);
-        let added_ns = (figures.duration_ns as f64 * share) as u64;
+    let shares = |activity: Option<ActivityId>| {
+        let share = |of, at: usize| shares.get(&of).map_or(0.0, |shares| shares[at]);
+        [0, 1].map(|at| (share(None, at) + activity.map_or(0.0, |id| share(Some(id), at))).min(1.0))
+    };
+    let spread = |figures: &mut StepFigures, [even, uneven]: [f64; 2]| {
+        let added_ns = (figures.duration_ns as f64 * (even + uneven).min(1.0)) as u64;
         figures.avoidable_ns = figures.avoidable_ns.saturating_add(added_ns);
         added_ns
     };
     if process.activities.is_empty() {
-        spread(&mut process.measured, None);
+        spread(&mut process.measured, shares(None));
     }
     for activity in process.activities.iter_mut().filter(|activity| activity.is_judged) {
-        let added_ns = spread(&mut activity.measured.figures, Some(activity.id));
+        let added_ns = spread(&mut activity.measured.figures, shares(Some(activity.id)));
         process.measured.avoidable_ns = process.measured.avoidable_ns.saturating_add(added_ns);
     }
+    let means: BTreeMap<_, _> = process.activities.iter().map(|it| (it.id, it.step_ns)).collect();
     let timelines = process.activities.iter_mut().flat_map(|activity| &mut activity.timeline);
     for step in timelines.chain(&mut process.timeline).filter(|step| !step.is_skipped) {
-        spread(&mut step.figures, step.activity);
+        let [even, uneven] = shares(step.activity);
+        // The uneven waste is what a step takes beyond the mean without it.
+        let mean_ns = step.activity.and_then(|id| *means.get(&id)?);
+        let uneven = match mean_ns.filter(|_| uneven > 0.0 && !step.is_warm_up) {
+            Some(mean_ns) => {
+                1.0 - mean_ns * (1.0 - uneven) / step.figures.duration_ns.max(1) as f64
+            }
+            None => 0.0,
+        };
+        spread(&mut step.figures, [even, uneven.max(0.0)]);
     }
 }

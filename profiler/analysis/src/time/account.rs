@@ -256,13 +256,6 @@ impl Account {
         LineTime::group(&self.entries, SampledStack::line)
     }
 
-    /// The mean time of its steps without the slowest.
-    pub fn usual_step_ns(&self) -> f64 {
-        let slowest_ns = self.slowest.as_ref().map_or(0.0, |slowest| slowest.time.wall_ns);
-        (self.wall_ns - self.between_ns - slowest_ns).max(0.0)
-            / self.steps.saturating_sub(1).max(1) as f64
-    }
-
     /// What its slowest step did, with the greatest excess over a usual step first.
     pub fn excess(&self) -> Vec<Excess<'_>> {
         let Some(slowest) = &self.slowest else { return Vec::new() };

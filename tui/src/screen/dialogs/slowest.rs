@@ -16,16 +16,20 @@ impl Dialog {
         let line = |&Excess { place, what, slowest_ns, usual_ns, .. }: &Excess<'_>| {
             let [more, usual] = [slowest_ns - usual_ns, usual_ns].map(text::duration);
             let at = place.map(|place| format!(" at {place}")).unwrap_or_default();
-            (format!("{more} more: {what}{at}, usually {usual}"), place.cloned().map(Target::Line))
+            (
+                format!("{more} more: {what}{at}, against the others' mean of {usual}"),
+                place.cloned().map(Target::Line),
+            )
         };
         let mut excess = account.excess();
         excess.retain(|line| line.slowest_ns - line.usual_ns >= slowest.time.wall_ns / 100.0);
         let mut choices: Vec<_> = excess.iter().take(MAX_LINES).map(line).collect();
         choices
             .push(("Show the step on the Timeline".to_owned(), Some(Target::Step(slowest.index))));
-        let [time, usual] = [slowest.time.wall_ns, account.usual_step_ns()].map(text::duration);
+        let [time, usual] =
+            [slowest.time.wall_ns, model.process()?.usual_step_ns()?].map(text::duration);
         Some(Self::choice(
-            format!("Step {} took {time}, and the others {usual} each", slowest.index),
+            format!("Step {} took {time}, and a usual one {usual}", slowest.index),
             choices,
         ))
     }

@@ -37,3 +37,18 @@ fn saves_are_told_apart_by_steps_that_no_sample_falls_in() {
         }
     });
 }
+
+#[test]
+fn only_the_steps_that_save_are_charted_as_wasteful() {
+    let summary = check(|| {
+        for step in steps(13) {
+            random(&[8]).print();
+            spend(Checkpoint, if step % 4 == 2 { 300 } else { 0 }); // waste: checkpoint-stall manual
+            spend(Ops, 10);
+            random(&[8]).print();
+        }
+    });
+    let steps = summary.processes[0].timeline.iter();
+    let wasteful = steps.filter(|it| it.figures.avoidable_ns * 4 > it.figures.duration_ns);
+    assert_eq!(wasteful.map(|it| it.index).collect::<Vec<_>>(), [2, 6, 10]);
+}

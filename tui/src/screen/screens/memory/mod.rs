@@ -79,7 +79,7 @@ impl Screen for Memory {
         let names = views(model);
         self.view = self.view.min(names.len() - 1);
         if let Some(account) = &process.memory {
-            let widths = [Fill(1), Fill(1), Length(if area.width >= 110 { 36 } else { 25 })];
+            let widths = [Fill(1), Fill(1), Length(if area.width >= 110 { 36 } else { 26 })];
             let [run, middle, kinds] = Layout::horizontal(widths).areas(top);
             over_the_run(canvas, run, process, &model.view);
             match self.view {
