@@ -154,7 +154,12 @@ impl Definitions {
             frames.retain(|frame| !frame.only_forwards());
             frames.extend(innermost);
             let (callee, innermost) = (inner.last().cloned(), inner.first().cloned());
-            Arc::new(SampledStack { frames, callee, innermost })
+            let is_the_loaders = |at: &Place| at.file.contains("/torch/utils/data/");
+            let places = self.frames(stack).map(|frame| self.place(&frame.location));
+            let places: Vec<_> = places.collect();
+            let in_loader = &places[..places.iter().rposition(is_the_loaders).unwrap_or(0)];
+            let in_dataset = in_loader.iter().find(|at| at.owner == Owner::User).cloned();
+            Arc::new(SampledStack { frames, callee, innermost, in_dataset })
         };
         self.sampled.borrow_mut().entry(stack).or_insert_with(describe).clone()
     }

@@ -12,7 +12,7 @@ use super::{Detector, FindingBuilder, Needs, Page, ProcessView, Rule, Spec};
 use crate::definitions::Definitions;
 use crate::finding::Details;
 use crate::graph::{Graph, SiteKey};
-use crate::time::{Account, Entry};
+use crate::time::{Account, Entry, LineTime};
 use crate::{Advice, Evidence, Finding, Place, Remedy, text};
 
 const RULE: Rule = Rule(&Spec {
@@ -41,7 +41,6 @@ const PAGE: Page = Page {
 const MIN_WAIT_NS: u64 = 2_000_000;
 const MIN_SHARE: f64 = 0.1;
 const MIN_STEPS: u64 = 3;
-const MIN_SAMPLES: u64 = 10;
 const MAX_SLOW_LINES: usize = 3;
 /// Of the time in making batches.
 const MIN_SHARE_OF_A_LINE: f64 = 0.15;
@@ -156,7 +155,7 @@ fn finding(cause: &Cause<State>, builder: &FindingBuilder<'_>) -> Option<Finding
 /// Adds what the samples of making a batch show.
 fn explain(finding: &mut Finding, mut waits: Waits, account: &Account) {
     let mut making = Suspect::new(account, |entry| entry.kind == TimeKind::Input);
-    let (whole_ns, samples) = (making.time_ns(), making.samples());
+    let whole_ns = making.time_ns();
     // Indexing a tensor, and the loader's own loops over rows.
     let is_bookkeeping = |entry: &&&Entry| match &entry.stack.innermost {
         Some(innermost) => innermost.file.contains("/torch/utils/data/"),
@@ -164,7 +163,7 @@ fn explain(finding: &mut Finding, mut waits: Waits, account: &Account) {
     };
     let bookkeeping_ns: f64 =
         making.entries.iter().filter(is_bookkeeping).map(|it| it.time_ns).sum();
-    if samples < MIN_SAMPLES {
+    if !making.is_seen_well() {
         return;
     }
     waits.fetches_rows = bookkeeping_ns >= whole_ns * MIN_SHARE_OF_ROWS;
@@ -175,11 +174,14 @@ fn explain(finding: &mut Finding, mut waits: Waits, account: &Account) {
                 && !callee.file.contains("/multiprocessing/")
         })
     });
-    let lines = making.lines().into_iter().take(MAX_SLOW_LINES);
-    let slow = lines.map(|line| SlowLine {
-        site: line.place.clone(),
-        share: line.time_ns / whole_ns,
-        callee: line.entries[0].stack.callee_name(),
+    let lines = LineTime::group(making.entries, |it| it.in_dataset.as_ref().or(it.line()));
+    let slow = lines.into_iter().take(MAX_SLOW_LINES).map(|line| {
+        let stack = &line.entries[0].stack;
+        let callee = match stack.line().filter(|at| !at.same_line(line.place)) {
+            Some(in_library) => Some(in_library.to_string()),
+            None => stack.callee_name(),
+        };
+        SlowLine { site: line.place.clone(), share: line.time_ns / whole_ns, callee }
     });
     waits.slow_lines = slow.filter(|line| line.share >= MIN_SHARE_OF_A_LINE).collect();
     finding.sites.extend(waits.slow_lines.iter().map(|line| sampled::site(line.site.clone())));

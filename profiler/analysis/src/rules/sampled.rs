@@ -9,8 +9,8 @@ use crate::{Activity, Evidence, Finding, Place, Site};
 
 /// A finding names this many lines at most, each with a tenth of the time of its first.
 const MAX_SITES: usize = 4;
-/// With fewer samples, a share is too rough to make a finding of.
-const MIN_SAMPLES: u64 = 10;
+/// With fewer effective samples, a share is too rough to make a finding of.
+const MIN_SAMPLES: f64 = 6.0;
 
 /// Some of an activity's time, which may become a finding.
 pub(super) struct Suspect<'a> {
@@ -36,13 +36,15 @@ impl<'a> Suspect<'a> {
         self.entries.iter().map(|entry| entry.samples).sum()
     }
 
+    pub fn is_seen_well(&self) -> bool {
+        Entry::effective_samples(self.entries.iter().copied()) >= MIN_SAMPLES
+    }
+
     /// Whether it was seen often, and in steps that lie apart. One stall is no habit.
     pub fn recurs(&self) -> bool {
         let first = self.entries.iter().map(|entry| entry.steps[0]).min();
         let last = self.entries.iter().map(|entry| entry.steps[1]).max();
-        // A sleep is one sample, however long.
-        let is_seen_well = self.samples() >= MIN_SAMPLES || self.time_ns() >= 100e6;
-        is_seen_well && first.zip(last).is_some_and(|(first, last)| last - first >= 2)
+        self.is_seen_well() && first.zip(last).is_some_and(|(first, last)| last - first >= 2)
     }
 
     /// Its innermost lines outside the framework, the longest first.

@@ -12,9 +12,8 @@ use crate::{Definitions, Place};
 
 /// Python's time at a call is the overhead of its ops, if those take at least this share of it.
 const MIN_OPS_OF_DISPATCH: f64 = 0.25;
-/// Shares are shown only with this many samples, or this much time: a long wait is one sample.
-const MIN_SAMPLES: u64 = 20;
-const MIN_TIME_NS: f64 = 200e6;
+/// Shares are shown only from this effective number of samples on.
+const MIN_SAMPLES: f64 = 12.0;
 
 /// A sample's frames.
 #[derive(Debug, Default)]
@@ -26,6 +25,8 @@ pub struct SampledStack {
     pub callee: Option<Place>,
     /// The innermost frame, if that is the framework's.
     pub innermost: Option<Place>,
+    /// The innermost line of the user's own that a `DataLoader` has called.
+    pub(crate) in_dataset: Option<Place>,
 }
 
 impl SampledStack {
@@ -76,11 +77,21 @@ pub struct Entry {
     pub time_ns: f64,
     /// The samples that this rests on.
     pub samples: u64,
+    /// The sum of its samples' weights, and that of their squares.
+    weights: [f64; 2],
     /// The first and the last step that it was seen in.
     pub(crate) steps: [u64; 2],
 }
 
 impl Entry {
+    /// How many samples of equal weight some entries are worth. One long sample outweighs many short ones.
+    pub(crate) fn effective_samples<'a>(entries: impl IntoIterator<Item = &'a Self>) -> f64 {
+        let add =
+            |[sum, squares]: [f64; 2], it: &Self| [sum + it.weights[0], squares + it.weights[1]];
+        let [sum, squares] = entries.into_iter().fold([0.0; 2], add);
+        sum * sum / squares.max(1.0)
+    }
+
     /// Its kind or its state, for people.
     pub fn what(&self) -> &'static str {
         kinds::what(self.kind, self.state)
@@ -192,6 +203,7 @@ impl Account {
                 * scale
                 * if is_in_op(key) { 1.0 - overhead / in_ops } else { 1.0 },
             samples: row.samples,
+            weights: [row.time_ns as f64, row.variance],
             steps: row.steps,
         });
         let mut entries: Vec<_> = entries.collect();
@@ -228,7 +240,7 @@ impl Account {
 
     /// Whether it has samples enough for its shares to mean anything.
     pub fn is_telling(&self) -> bool {
-        self.samples() >= MIN_SAMPLES || self.wall_ns >= MIN_TIME_NS
+        Entry::effective_samples(&self.entries) >= MIN_SAMPLES
     }
 
     /// What share of it a time is.
@@ -298,6 +310,11 @@ fn mark_dispatch(entries: &mut [Entry]) {
     }
     for entry in entries.iter_mut().filter(|entry| is_python(entry)) {
         let times = entry.stack.line().and_then(|line| calls.get(&call(line)));
-        entry.is_dispatch = times.is_some_and(|[ops, python]| *ops >= python * MIN_OPS_OF_DISPATCH);
+        let calls_a_module_or_an_optimiser = entry.stack.callee.as_ref().is_some_and(|callee| {
+            callee.function.as_deref() == Some("_wrapped_call_impl")
+                || callee.file.contains("/torch/optim/")
+        });
+        entry.is_dispatch = calls_a_module_or_an_optimiser
+            || times.is_some_and(|[ops, python]| *ops >= python * MIN_OPS_OF_DISPATCH);
     }
 }

@@ -11,6 +11,9 @@ use crate::Definitions;
 
 /// Past this many, a new stack counts as none.
 const MAX_ROWS: usize = 1 << 14;
+/// A longer sample is several that were joined, as those of one wait always are.
+const MAX_INTERVAL_NS: u64 = 125_000_000;
+const INTERVAL_OF_A_WAIT_NS: u64 = 10_000_000;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Key {
@@ -35,6 +38,8 @@ impl Key {
 pub(super) struct Row {
     pub time_ns: u64,
     pub samples: u64,
+    /// The sum of the squares of its samples' weights.
+    pub variance: f64,
     /// The first and the last step that it was seen in.
     pub steps: [u64; 2],
 }
@@ -57,19 +62,23 @@ impl Rows {
     }
 
     fn add_of_step(&mut self, sample: &Sample, step: u64) {
-        self.add_row(
-            Key::of(sample),
-            Row { time_ns: sample.duration_ns, samples: 1, steps: [step; 2] },
-        );
+        let is_waiting = matches!(sample.state, ThreadState::Sleeping | ThreadState::Blocked);
+        let time_ns = sample.duration_ns;
+        let interval_ns =
+            time_ns.min(if is_waiting { INTERVAL_OF_A_WAIT_NS } else { MAX_INTERVAL_NS });
+        let variance = time_ns as f64 * interval_ns as f64;
+        self.add_row(Key::of(sample), Row { time_ns, samples: 1, variance, steps: [step; 2] });
     }
 
     fn add_row(&mut self, mut key: Key, more: Row) {
         if self.0.len() >= MAX_ROWS && !self.0.contains_key(&key) {
             key.stack = None;
         }
-        let row = self.0.entry(key).or_insert(Row { time_ns: 0, samples: 0, ..more });
+        let row =
+            self.0.entry(key).or_insert(Row { time_ns: 0, samples: 0, variance: 0.0, ..more });
         row.time_ns = row.time_ns.saturating_add(more.time_ns);
         row.samples += more.samples;
+        row.variance += more.variance;
         row.steps = [row.steps[0].min(more.steps[0]), row.steps[1].max(more.steps[1])];
     }
 }

@@ -43,6 +43,8 @@ struct Thread {
     sampled_until: Timestamp,
     /// The end of the last step that has had its samples.
     settled_until: Option<Timestamp>,
+    /// The end of its latest step of a warm-up.
+    warm_until: Timestamp,
     /// All its samples, for as long as it has no steps.
     stepless: Option<Rows>,
 }
@@ -154,7 +156,19 @@ impl Thread {
             let mut before = self.take(start);
             // With no frame of the program's, the thread was idle, as a notebook's is between cells.
             before.retain(|it| previous.is_some() && definitions.own_location(it.stack).is_some());
-            tallies.add(&slot, slot.end.ns_since(start), &before, &self.take(slot.end));
+            let mut within = self.take(slot.end);
+            // A sample must not stand for the warm-up, whose time is in no account.
+            for sample in
+                before.iter_mut().chain(&mut within).take_while(|it| it.start < self.warm_until)
+            {
+                let duration_ns = sample.end().ns_since(self.warm_until);
+                (sample.start, sample.duration_ns) =
+                    (sample.end().min(self.warm_until), duration_ns);
+            }
+            if slot.is_warm_up {
+                self.warm_until = slot.end;
+            }
+            tallies.add(&slot, slot.end.ns_since(start), &before, &within);
         }
     }
 

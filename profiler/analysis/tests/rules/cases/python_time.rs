@@ -75,3 +75,13 @@ fn a_few_short_samples_give_no_shares() {
     });
     assert!(summary.processes[0].main_time().is_none());
 }
+
+#[test]
+fn one_long_sample_beside_many_short_ones_is_no_evidence() {
+    check(|| {
+        for step in steps(20) {
+            spend(Ops, 20);
+            spend_unseen(if step == 3 { 120 } else { 1 }); // quiet: python-time
+        }
+    });
+}

@@ -75,3 +75,25 @@ pub fn runs_under(kind: SettingKind, threads_and_cores: Option<(u32, u32)>) {
         recorder.push(SlowSetting { kind, stack, threads_and_cores });
     });
 }
+
+/// Spends some milliseconds in Python at the calling line, with one sample at their end.
+#[track_caller]
+pub fn spend_unseen(milliseconds: u64) {
+    let at = Location::caller();
+    with(|recorder| {
+        let (thread, stack, duration_ns) =
+            (Some(THREAD), Some(recorder.stack(at)), milliseconds * MS);
+        let (kind, state, flags) = (TimeKind::Python, ThreadState::Running, SampleFlags::empty());
+        let start = recorder.spend(duration_ns);
+        recorder.push(Sample {
+            thread,
+            os_thread: 1,
+            stack,
+            kind,
+            state,
+            flags,
+            start,
+            duration_ns,
+        });
+    });
+}

@@ -27,6 +27,7 @@ const MAX_NAMED_THREADS: usize = 8192;
 #[derive(Default)]
 pub struct Sampler {
     is_running: AtomicBool,
+    own_thread: Mutex<Option<thread::Thread>>,
     activities: AtomicUsize,
     /// The trace's number for each thread that has entered the probe, by the kernel's.
     threads: Mutex<HashMap<i32, ThreadId>>,
@@ -59,7 +60,10 @@ impl Sampler {
     }
 
     pub fn note_activities(&self, activities: usize) {
-        self.activities.store(activities, Relaxed);
+        // A short activity could otherwise be over before the next sample.
+        if self.activities.swap(activities, Relaxed) < activities {
+            lock(&self.own_thread).iter().for_each(thread::Thread::unpark);
+        }
     }
 
     pub fn has_steps(&self) -> bool {
@@ -89,6 +93,7 @@ pub fn start() {
 }
 
 fn run(probe: &'static Probe, threads: &'static Threads) {
+    *lock(&probe.sampler.own_thread) = Some(thread::current());
     let mut rounds = Rounds::new(probe, threads);
     let (mut pace, mut spent_ns) = (Pace::new(probe.recorder.now(), probe.role.is_worker()), 0);
     while probe.recorder.is_recording() {
@@ -96,6 +101,6 @@ fn run(probe: &'static Probe, threads: &'static Threads) {
         let before_ns = std::mem::replace(&mut spent_ns, scheduler::processor_ns(0).unwrap_or(0));
         let activities = probe.sampler.activities.load(Relaxed);
         let wait_ns = pace.next_ns(time, spent_ns.saturating_sub(before_ns), activities);
-        thread::sleep(Duration::from_nanos(wait_ns));
+        thread::park_timeout(Duration::from_nanos(wait_ns));
     }
 }

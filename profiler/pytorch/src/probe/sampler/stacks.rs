@@ -75,6 +75,7 @@ impl Stacks {
 
         // Libraries write code into strings, as for a dataclass. Only a script's own string is the user's.
         let root = self.frames.first().map(|(function, _)| &function.file);
+        let root = root.filter(|file| matches!(&*file.name, "<string>" | "<stdin>"));
         let owner = |file: &Rc<SourceFile>| match file.name.starts_with('<') {
             true if !root.is_some_and(|root| Rc::ptr_eq(root, file)) => Owner::Framework,
             _ => file.owner,
