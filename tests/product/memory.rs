@@ -37,7 +37,7 @@ fn only_one<'a>(findings: &[&'a Value], source: &str, mark: &str) -> &'a Value {
 #[test]
 fn memory_has_its_kinds_and_its_faults_are_told_apart() {
     let (sandbox, source) = Sandbox::with_program("memory.py");
-    let names = "kinds mapped cycle outside buffers_that_fill search refused gpu";
+    let names = "kinds mapped cycle outside as_arrays buffers_that_fill search refused gpu";
     let stand_in = in_repository("tests/stand-in/run");
     let line = format!(
         "{} torch dltop record -o t.dltrace -- python memory.py {names}",
@@ -73,6 +73,7 @@ fn memory_has_its_kinds_and_its_faults_are_told_apart() {
         assert_eq!(of(name).1, [&Value::Null; 0], "{name}");
     }
     assert_eq!(only_one(&of("cycle").1, &source, "# in a cycle")["held_by"], "cycle");
+    assert_eq!(only_one(&of("as_arrays").1, &source, "# arrays")["has_escaped"], true);
     let outside = of("outside").1;
     assert_eq!(only_one(&outside, &source, "# the loop")["held_by"], "outside-torch");
     assert_eq!((outside[0]["per_step"]["redundant_bytes"].as_f64().unwrap() / MIB).round(), 16.0);

@@ -65,6 +65,11 @@ def outside():
     train(model(), range(12), lambda _: kept.append(np.ones(16 * MIB, "u1")), rows=2)
 
 
+def as_arrays():
+    kept = []
+    train(model(), range(12), lambda _: kept.append(torch.rand(2 * MIB).numpy()), rows=2)  # arrays
+
+
 def buffers_that_fill():
     arrays, tensors = np.zeros((12, 16 * MIB), "u1"), torch.empty(12, 4 * MIB)
     train(

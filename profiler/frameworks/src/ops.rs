@@ -239,6 +239,11 @@ pub fn constructs_a_tensor(code: &str) -> bool {
     })
 }
 
+/// Whether some Python starts with a call of one of torch's functions.
+pub fn calls_torch(code: &str) -> bool {
+    ["torch.", "F.", "nn.functional."].iter().any(|module| code.starts_with(module))
+}
+
 /// Whether a line of Python returns items of its object's own tables, and calls nothing.
 pub fn only_indexes(line: &str) -> bool {
     let code = line.split('#').next().unwrap_or_default().trim();

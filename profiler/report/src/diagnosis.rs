@@ -26,6 +26,9 @@ struct Limit {
     advice: &'static str,
 }
 
+const OF_COMPILED_OPS: &str =
+    "the ops are compiled already, so try a lower precision, another batch size or a smaller model";
+
 const SMALL_OPS: Limit = Limit {
     subject: ("many small ops", ""),
     covers: |entry| entry.kind == TimeKind::Ops || entry.is_dispatch,
@@ -101,7 +104,8 @@ pub fn of(process: &ProcessSummary, findings: &[&Finding]) -> Vec<(&'static str,
         lines.extend(
             slow_step(account, process.usual_step_ns()).map(|sentence| ("slowest", sentence)),
         );
-        advice = Some(limit.advice.to_owned());
+        let is_compiled = account.runs_compiled_code() && limit.advice.contains("torch.compile");
+        advice = Some(if is_compiled { OF_COMPILED_OPS } else { limit.advice }.to_owned());
     } else {
         lines.extend(without_samples(process).map(|sentence| ("verdict", sentence)));
     }
@@ -123,7 +127,9 @@ pub(crate) fn outside_ops(process: &ProcessSummary) -> Option<f64> {
     let outside = parts.iter().filter(|part| part.kind != TimeKind::Ops);
     let has_times = !parts.is_empty()
         && !process.capabilities.intersects(Capabilities::UNTIMED | Capabilities::SPANS);
-    has_times.then(|| outside.fold(0.0, |sum, part| sum + part.share))
+    // The verdict counts Python's overhead on ops with the ops.
+    let dispatch = process.main_time().map_or(0.0, |it| it.share(it.time_ns(|it| it.is_dispatch)));
+    has_times.then(|| outside.fold(-dispatch, |sum, part| sum + part.share).max(0.0))
 }
 
 fn limit(account: &Account) -> &'static Limit {

@@ -64,7 +64,7 @@ pub struct Part {
 }
 
 /// The parts of a step that take any time. Together they are the whole step. Samples divide it where
-/// there are any, and the captured ops then divide the ops' share.
+/// there are any, and the captured ops then divide the ops' share. Compiled kernels are not among those.
 pub fn parts(figures: &StepFigures, account: Option<&Account>) -> Vec<Part> {
     let part = |name, kind, phase, share| Part { name, kind, phase, share };
     let phases = [
@@ -82,7 +82,9 @@ pub fn parts(figures: &StepFigures, account: Option<&Account>) -> Vec<Part> {
     if let Some(account) = account {
         for (kind, time_ns) in account.kinds() {
             match kind {
-                TimeKind::Ops if ops_ns > 0.0 => parts.extend(ops(account.share(time_ns))),
+                TimeKind::Ops if ops_ns > 0.0 && !account.runs_compiled_code() => {
+                    parts.extend(ops(account.share(time_ns)));
+                }
                 _ => parts.push(part(time::kind_name(kind), kind, None, account.share(time_ns))),
             }
         }

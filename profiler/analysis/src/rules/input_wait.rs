@@ -117,8 +117,18 @@ impl Detector for InputWaits {
                 fraction < 0.5
             });
             for finding in main.findings.iter_mut().filter(|finding| finding.rule == RULE) {
-                let Some(waits) = finding.evidence.details::<Waits>().cloned() else { continue };
+                let Some(mut waits) = finding.evidence.details::<Waits>().cloned() else {
+                    continue;
+                };
                 let activity = main.activities.iter().find(|it| Some(it.id) == finding.activity);
+                if let Some(own) = activity.and_then(|activity| activity.telling_time()) {
+                    let all_ns = own.per_step(own.time_ns(|it| it.kind == TimeKind::Input)) as u64;
+                    waits.restart_ns =
+                        Some(all_ns.saturating_sub(waits.wait_ns)).filter(|&rest_ns| {
+                            waits.has_workers == Some(true) && rest_ns > waits.wait_ns
+                        });
+                    finding.evidence = Evidence::new(finding.evidence.steps, waits.clone());
+                }
                 let account = match waits.has_workers {
                     Some(true) => workers_time.as_ref(),
                     _ => activity.and_then(|activity| activity.time.as_deref()),
@@ -144,6 +154,7 @@ fn finding(cause: &Cause<State>, builder: &FindingBuilder<'_>) -> Option<Finding
         has_workers,
         slow_lines: Vec::new(),
         fetches_rows: false,
+        restart_ns: None,
     };
     let mut finding = builder.finding_without_claim(RULE, cause, details)?;
     finding.reduce(longest.stall_ns() as f64 / (finding.paid_ns * checked_steps as f64).max(1.0));
@@ -209,6 +220,8 @@ struct Waits {
     slow_lines: Vec<SlowLine>,
     /// Whether the time goes into taking rows one by one and stacking them again.
     fetches_rows: bool,
+    /// What starting the workers for each epoch adds to a mean step, if that exceeds `wait_ns`.
+    restart_ns: Option<u64>,
 }
 
 impl Details for Waits {
@@ -225,6 +238,13 @@ impl Details for Waits {
         let evidence =
             format!("a long wait in {} of {steps}, first batches left out", self.long_waits);
         let advice = advice.note("evidence", evidence);
+        if let Some(restart_ns) = self.restart_ns {
+            let time = text::duration(restart_ns as f64);
+            let also = format!("starting the workers for each epoch costs {time} a step more");
+            let help = "pass `persistent_workers=True`, so that they start once; workers then keep \
+                        their first copy of the dataset";
+            return advice.note("also", also).help("keep the workers between epochs", help);
+        }
         if self.fetches_rows {
             let help = "the time goes into taking rows one by one and stacking them again, which \
                         more workers do not mend: index whole batches, as `data[indices]` for \

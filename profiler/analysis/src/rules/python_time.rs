@@ -113,6 +113,8 @@ enum Doing {
 struct Time {
     doing: Doing,
     samples: u64,
+    /// Whether it is a native call that no captured step has run, and so may be a tensor's method.
+    may_be_an_op: bool,
     /// The framework's or the standard library's function that takes half of the time or more.
     callee: Option<String>,
     /// The line at which other threads hold the GIL longest.
@@ -142,6 +144,8 @@ impl Time {
         Self {
             doing,
             samples: suspect.samples(),
+            may_be_an_op: is_most(&Entry::is_native)
+                && !suspect.entries.iter().any(|it| it.flags.contains(SampleFlags::CAPTURED)),
             callee: callees
                 .find(|name| is_most(&|it| it.stack.callee_name().as_ref() == Some(name))),
             gil_holder: (doing == Doing::WaitingForGil).then(holder).flatten(),
@@ -151,10 +155,8 @@ impl Time {
 
 /// Whether an entry is within the call of a tensor's constructor, which holds the GIL only to read a list.
 fn converts_a_list(entry: &Entry) -> bool {
-    let expression =
-        entry.stack.line().and_then(|at| at.text()?.get(at.column.checked_sub(1)? as usize..));
     entry.stack.callee.is_none()
-        && expression.is_some_and(dltop_frameworks::ops::constructs_a_tensor)
+        && entry.stack.expression().is_some_and(dltop_frameworks::ops::constructs_a_tensor)
 }
 
 impl Details for Time {
@@ -195,7 +197,13 @@ impl Details for Time {
             None => format!("{time} a step"),
         };
         let steps = text::plural(finding.evidence.steps, "step");
-        Advice::new(format!("a step {title} for {time}"), label)
+        let mut advice = Advice::new(format!("a step {title} for {time}"), label);
+        if self.may_be_an_op {
+            let sentence = "the call is no op of torch's: no captured step was seen to run it, and \
+                            `--capture all` would tell";
+            advice = advice.note("assumes", sentence);
+        }
+        advice
             .help(hint, help)
             .mark(&self.gil_holder, "another thread holds the GIL here")
             .note("evidence", format!("{} in {steps}", text::plural(self.samples, "sample")))

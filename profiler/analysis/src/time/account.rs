@@ -40,6 +40,11 @@ impl SampledStack {
         self.frames.iter().rfind(|frame| frame.owner == Owner::User)
     }
 
+    /// The source of its line, from the start of the expression that runs.
+    pub(crate) fn expression(&self) -> Option<&str> {
+        self.line().and_then(|at| at.text()?.get(at.column.checked_sub(1)? as usize..))
+    }
+
     /// The function of the framework's that was called, with its module: `json.dumps`.
     pub fn callee_name(&self) -> Option<String> {
         let callee = self.callee.as_ref()?;
@@ -90,6 +95,19 @@ impl Entry {
             |[sum, squares]: [f64; 2], it: &Self| [sum + it.weights[0], squares + it.weights[1]];
         let [sum, squares] = entries.into_iter().fold([0.0; 2], add);
         sum * sum / squares.max(1.0)
+    }
+
+    /// Whether it is in a native call without the GIL, at a line that no window has seen run an op.
+    pub(crate) fn is_native(&self) -> bool {
+        (self.kind, self.state) == (TimeKind::Python, ThreadState::Running)
+            && !self.flags.contains(SampleFlags::HOLDS_GIL)
+            && self.stack.callee.is_none()
+    }
+
+    fn is_an_unseen_op(&self) -> bool {
+        self.is_native()
+            && !self.flags.contains(SampleFlags::CAPTURED)
+            && self.stack.expression().is_some_and(dltop_frameworks::ops::calls_torch)
     }
 
     /// Its kind or its state, for people.
@@ -208,6 +226,9 @@ impl Account {
         });
         let mut entries: Vec<_> = entries.collect();
         entries.sort_by(|a, b| b.time_ns.total_cmp(&a.time_ns));
+        for entry in entries.iter_mut().filter(|entry| entry.is_an_unseen_op()) {
+            (entry.kind, entry.flags) = (TimeKind::Ops, entry.flags | SampleFlags::IN_OP);
+        }
         mark_dispatch(&mut entries);
         let &Sum { between_ns, steps, saves, .. } = sum;
         Some(Self { wall_ns, between_ns: between_ns as f64, steps, entries, slowest: None, saves })
@@ -233,14 +254,21 @@ impl Account {
         (!all.entries.is_empty()).then_some(all)
     }
 
-    /// The number of samples that it rests on.
+    /// The number of samples that it rests on, or of equal ones that are worth as much.
     pub fn samples(&self) -> u64 {
-        self.entries.iter().map(|entry| entry.samples).sum()
+        let taken: u64 = self.entries.iter().map(|entry| entry.samples).sum();
+        taken.min(Entry::effective_samples(&self.entries).round() as u64)
     }
 
     /// Whether it has samples enough for its shares to mean anything.
     pub fn is_telling(&self) -> bool {
         Entry::effective_samples(&self.entries) >= MIN_SAMPLES
+    }
+
+    /// Whether a tenth of its ops' time or more is in code that a compiler wrote.
+    pub fn runs_compiled_code(&self) -> bool {
+        let compiled_ns = self.time_ns(|entry| entry.flags.contains(SampleFlags::COMPILED));
+        compiled_ns * 10.0 > self.time_ns(|entry| entry.kind == TimeKind::Ops)
     }
 
     /// What share of it a time is.
@@ -314,7 +342,11 @@ fn mark_dispatch(entries: &mut [Entry]) {
             callee.function.as_deref() == Some("_wrapped_call_impl")
                 || callee.file.contains("/torch/optim/")
         });
+        let formats = matches!(
+            entry.stack.callee.as_ref().and_then(|callee| callee.function.as_deref()),
+            Some("__repr__" | "__format__")
+        );
         entry.is_dispatch = calls_a_module_or_an_optimiser
-            || times.is_some_and(|[ops, python]| *ops >= python * MIN_OPS_OF_DISPATCH);
+            || !formats && times.is_some_and(|[ops, python]| *ops >= python * MIN_OPS_OF_DISPATCH);
     }
 }

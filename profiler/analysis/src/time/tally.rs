@@ -26,7 +26,7 @@ pub(super) struct Key {
 impl Key {
     pub fn of(sample: &Sample) -> Self {
         let &Sample { stack, kind, state, flags, .. } = sample;
-        Self { stack, kind, state, flags: flags - SampleFlags::CAPTURED }
+        Self { stack, kind, state, flags }
     }
 
     pub fn order(&self) -> (Option<StackId>, u8, u8, u8) {

@@ -106,6 +106,16 @@ fn end_of_string(inside: &str, quote: &str) -> Option<usize> {
     })
 }
 
+/// Whether Inductor has written a file. Its cache may be anywhere, and names each for a hash.
+pub fn is_inductors(path: &str) -> bool {
+    let mut parts = path.rsplit('/');
+    let hash = parts.next().and_then(|name| name.strip_prefix('c')?.strip_suffix(".py"));
+    let is_a_hash =
+        |hash: &&str| hash.len() == 51 && hash.bytes().all(|it| it.is_ascii_alphanumeric());
+    path.contains("/torchinductor_")
+        || hash.filter(is_a_hash).is_some_and(|hash| parts.next() == Some(&hash[..2]))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -54,7 +54,12 @@ impl Meter {
     }
 
     pub fn now(&self, probe: &Probe) {
-        self.record(probe, self.read(probe, false));
+        // A program may set this limit at any time.
+        let limited = |it: Resident| {
+            let limit_bytes = it.limit_bytes.into_iter().chain(address_space_limit()).min();
+            Resident { limit_bytes, ..it }
+        };
+        self.record(probe, self.read(probe, false).map(limited));
     }
 
     fn record(&self, probe: &Probe, resident: Option<Resident>) {
@@ -109,6 +114,13 @@ fn limit_bytes() -> Option<u64> {
         limits.extend(texts.filter_map(|text| text.trim().parse::<u64>().ok()));
     }
     limits.into_iter().min()
+}
+
+/// As `ulimit -v` sets it.
+fn address_space_limit() -> Option<u64> {
+    let limits = read_text("/proc/self/limits")?;
+    let values = limits.lines().find_map(|line| line.strip_prefix("Max address space"))?;
+    values.split_whitespace().next()?.parse().ok()
 }
 
 /// A process's name can hold any bytes.

@@ -57,7 +57,7 @@ impl Sources {
         let is_in = |folder: &String| Path::new(path).starts_with(folder);
         let is_generated = path.starts_with("<frozen ")
             || path.starts_with("<eval_with_key>")
-            || path.contains("/torchinductor_");
+            || dltop_pytorch_core::compiler::is_inductors(path);
         if is_generated || is_in(&self.torch_folder) {
             Owner::Framework
         } else if path.contains("/site-packages/") || path.contains("/dist-packages/") {

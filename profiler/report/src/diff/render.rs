@@ -148,7 +148,8 @@ impl Diff<'_> {
             if !finding.has_cost() {
                 return finding.advice().title;
             }
-            if finding.redundant_ops == 0.0 && finding.redundant_bytes == 0.0 {
+            let has_ops = finding.redundant_ops > 0.0 && finding.site().op.is_some();
+            if !has_ops && finding.redundant_bytes == 0.0 {
                 return phrases::share(finding);
             }
             let (ops, bytes) =
@@ -159,12 +160,9 @@ impl Diff<'_> {
         let describe = |finding: &dltop_analysis::Finding| {
             let at = phrases::position(self.reviews[1], &finding.site().place);
             let tests = phrases::tests(finding).map(|it| format!(", in {it}")).unwrap_or_default();
-            format!(
-                "{}: {} `{}` at {at}{tests}: {sizes}",
-                change.kind(),
-                finding.rule.name(),
-                finding.op()
-            )
+            let op = finding.site().op.as_ref().map(|_| format!(" `{}`", finding.op()));
+            let (kind, rule) = (change.kind(), finding.rule.name());
+            format!("{kind}: {rule}{} at {at}{tests}: {sizes}", op.unwrap_or_default())
         };
         present().next_back().map(describe).unwrap_or_default()
     }

@@ -82,6 +82,8 @@ bitflags::bitflags! {
         const CAPTURED = 1 << 3;
         /// Anomaly mode was noting the stack of an op.
         const ANOMALY_MODE = 1 << 4;
+        /// The op is code that a compiler wrote.
+        const COMPILED = 1 << 5;
     }
 }
 

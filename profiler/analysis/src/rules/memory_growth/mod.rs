@@ -35,7 +35,7 @@ const PAGE: Page = Page {
             reference cycle. A process, or a loader's worker, that grows steadily by 64 MiB or more \
             apart from its tensors grows outside torch.",
     quiet: "Warm-up, and a buffer of plain results that fills and then turns over. Under 32 KiB a \
-            step of graph, or 128 KiB of plain results. Results that are read later, and a graph \
+            step of graph, or 128 KiB of plain results. Results that are read later, under 64 MiB that NumPy holds, and a graph \
             that a later backward pass frees. Resident memory that rises only because `malloc` \
             keeps what was freed, a file is paged in, or a buffer that was allocated whole is filled.",
     saving: "The bytes that a step leaves behind. It ranks by the total growth, as a share of \
@@ -47,6 +47,7 @@ const PAGE: Page = Page {
 pub(super) const MIN_RISES: u64 = 5;
 const MIN_GRAPH_BYTES: u64 = 32 << 10;
 const MIN_PLAIN_BYTES: u64 = 128 << 10;
+const MIN_ESCAPED_BYTES: u64 = 64 << 20;
 /// Results past this many are counted, and assumed to stay alive.
 const MAX_KEPT: usize = 1 << 16;
 
@@ -63,6 +64,8 @@ struct Growth {
     graph_bytes: u64,
     /// How much of the growth has been read since.
     used_bytes: u64,
+    /// How much of that was only handed to code outside the framework, whose reads are not seen.
+    escaped_bytes: u64,
     /// The maximum of the earlier growth that the program kept on purpose and then freed.
     usual_bytes: u64,
     /// Whether an earlier climb ended with its memory being freed, as at the end of an epoch.
@@ -76,6 +79,12 @@ struct Growth {
 impl Growth {
     fn keeps_graphs(&self) -> bool {
         self.graph_bytes >= self.grown_bytes / 4
+    }
+
+    /// Such growth is held to the same bar as that outside torch.
+    fn is_large_and_escaped(&self) -> bool {
+        self.escaped_bytes >= MIN_ESCAPED_BYTES
+            && self.used_bytes - self.escaped_bytes < self.grown_bytes / 4
     }
 
     fn was_used(&self) -> bool {
@@ -152,6 +161,7 @@ impl Detector for MemoryGrowth {
                 && !node.needs_gradient();
             if is_used {
                 growth.used_bytes = growth.used_bytes.saturating_add(bytes);
+                growth.escaped_bytes = growth.escaped_bytes.saturating_add(bytes);
             } else if node.needs_gradient()
                 && (carrier.is_some()
                     || node.detached_at.is_none() && !node.uses.contains(UseFlags::DIFFERENTIATED))
@@ -292,7 +302,7 @@ fn finding(growth: &Growth, builder: &FindingBuilder<'_>) -> Option<Finding> {
     if rises < MIN_RISES
         || exceeds_the_peak
         || grown_bytes / rises < min_bytes
-        || growth.was_used()
+        || growth.was_used() && !growth.is_large_and_escaped()
         || grown_bytes <= growth.usual_bytes.saturating_mul(2)
     {
         return None;
@@ -306,7 +316,9 @@ fn finding(growth: &Growth, builder: &FindingBuilder<'_>) -> Option<Finding> {
     } else {
         (Remedy::Manual, detached_at.clone().zip(Some(ops::DETACH)))
     };
-    let details = Leak { held_by: "program", grown_bytes, was_freed_before, detached_at };
+    let has_escaped = growth.was_used();
+    let details =
+        Leak { held_by: "program", has_escaped, grown_bytes, was_freed_before, detached_at };
     let mut finding = builder.finding_without_claim(RULE, &growth.cause, details)?;
     if let Some((place, op)) = keeper
         && !finding.has_site_at(&place)
@@ -327,6 +339,8 @@ struct Leak {
     /// The total growth.
     grown_bytes: u64,
     was_freed_before: bool,
+    /// Whether NumPy or other code outside the framework holds it.
+    has_escaped: bool,
     detached_at: Option<Place>,
 }
 
@@ -341,6 +355,10 @@ impl Details for Leak {
             Advice::new(title, "allocates memory that is never freed")
         };
         let Idioms { no_grad, detach, item, clone, .. } = finding.framework().idioms();
+        let cycle = match finding.capabilities.contains(Capabilities::HOLDINGS) {
+            true => "; if the program keeps none, a reference cycle holds them for the collector",
+            false => "",
+        };
         let advice = match &finding.remedy {
             Remedy::Detach { site: Some(carrier) } => {
                 let at = finding.near(carrier);
@@ -364,7 +382,7 @@ impl Details for Leak {
                 "keep less",
                 format!(
                     "unless the end of the run needs them all, keep fewer of these results; if \
-                     only a slice is wanted, keep its `{clone}`, for a view keeps the whole"
+                     only a slice is wanted, keep its `{clone}`, for a view keeps the whole{cycle}"
                 ),
             ),
         };
@@ -374,6 +392,8 @@ impl Details for Leak {
         let reads =
             if finding.is_imported() && !finding.capabilities.contains(Capabilities::IDENTITY) {
                 "; the trace does not show whether that is read later"
+            } else if self.has_escaped {
+                ", which NumPy or other code holds; whether that reads it later is not seen"
             } else {
                 ", which nothing has read since"
             };

@@ -51,7 +51,7 @@ impl Purpose {
                 Self::CALLS_OPS
             }
             _ if file.name.starts_with("<eval_with_key>") => Self::CALLS_OPS,
-            _ if file.owner == Owner::Framework && file.name.contains("/torchinductor_") => {
+            _ if file.owner == Owner::Framework && crate::compiler::is_inductors(&file.name) => {
                 Self::RUNS_KERNELS
             }
             ("", "save_file" | "save_model") if file.name.contains("/safetensors/") => Self::SAVING,
@@ -111,6 +111,7 @@ impl Sighting {
         ];
         let mut flags = SampleFlags::empty();
         flags.set(SampleFlags::IN_OP, is_in_op);
+        flags.set(SampleFlags::COMPILED, is_in_op && purpose.contains(Purpose::RUNS_KERNELS));
         flags.set(SampleFlags::HOLDS_GIL, holds_gil);
         flags.set(SampleFlags::FORCED, collection.is_some_and(|(_, is_forced)| is_forced));
         flags.set(SampleFlags::ANOMALY_MODE, purpose.contains(Purpose::NOTING_A_STACK));

@@ -38,6 +38,16 @@ impl Pace {
         }
     }
 
+    /// A compilation is under way. The reserve is kept for the steps that follow it.
+    pub fn hold_back(&mut self) {
+        self.activity_began = None;
+    }
+
+    /// A compilation has ended. The steps that follow may be far shorter than it.
+    pub fn begin_again(&mut self, time: Timestamp) {
+        self.activity_began = Some(time).filter(|_| self.activities > 0);
+    }
+
     /// How long to wait after a round of samples that took `cost_ns` of processor time. `activities`
     /// counts those that have ended a step.
     pub fn next_ns(&mut self, time: Timestamp, cost_ns: u64, activities: usize) -> u64 {

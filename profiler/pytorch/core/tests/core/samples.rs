@@ -87,3 +87,13 @@ fn a_worker_that_lives_for_a_short_epoch_gets_samples_enough() {
     }
     assert!(now < 150_000_000, "{now}");
 }
+
+#[test]
+fn inductor_s_files_are_known_in_any_cache() {
+    let name = "cazmr6nq4yb6ireboxyuvaawnmlcuyb7kd5ba6xdgxc7bsvqjhkx.py";
+    let is_inductors = dltop_pytorch_core::compiler::is_inductors;
+    assert!(is_inductors(&format!("/scratch/cache/az/{name}")));
+    assert!(
+        !is_inductors(&format!("/scratch/project/{name}")) && !is_inductors("/src/on/config.py")
+    );
+}

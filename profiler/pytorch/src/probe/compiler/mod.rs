@@ -81,6 +81,7 @@ fn leave(probe: &Probe, thread: &mut Thread) {
     let now = thread.context.at(probe.recorder.now());
     let duration_ns = now.time.ns_since(start);
     thread.ranges.leave_out_of_regions(duration_ns);
+    probe.sampler.note_compiled(now.time);
     thread.context.write_between_windows(probe, |state, sink, _| {
         let (name, kind) = (name.into(), RangeKind::Compiling);
         sink.push(Event::Range { name, thread: now.thread, kind, start, duration_ns });

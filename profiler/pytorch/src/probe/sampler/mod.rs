@@ -4,13 +4,13 @@ mod rounds;
 mod stacks;
 
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
-use std::{env, thread};
+use std::{env, mem, thread};
 
 use dltop_pytorch_core::CallPath;
 use dltop_pytorch_core::samples::{Pace, Span};
-use dltop_trace::ThreadId;
+use dltop_trace::{ThreadId, Timestamp};
 use foldhash::{HashMap, HashSet};
 
 use super::lock::lock;
@@ -29,6 +29,8 @@ pub struct Sampler {
     is_running: AtomicBool,
     own_thread: Mutex<Option<thread::Thread>>,
     activities: AtomicUsize,
+    /// When the latest compilation ended.
+    compiled_until: AtomicU64,
     /// The trace's number for each thread that has entered the probe, by the kernel's.
     threads: Mutex<HashMap<i32, ThreadId>>,
     /// The calls that have run an op, each as its code object and its place.
@@ -62,8 +64,17 @@ impl Sampler {
     pub fn note_activities(&self, activities: usize) {
         // A short activity could otherwise be over before the next sample.
         if self.activities.swap(activities, Relaxed) < activities {
-            lock(&self.own_thread).iter().for_each(thread::Thread::unpark);
+            self.wake();
         }
+    }
+
+    pub fn note_compiled(&self, time: Timestamp) {
+        self.compiled_until.store(time.0, Relaxed);
+        self.wake();
+    }
+
+    fn wake(&self) {
+        lock(&self.own_thread).iter().for_each(thread::Thread::unpark);
     }
 
     pub fn has_steps(&self) -> bool {
@@ -95,10 +106,22 @@ pub fn start() {
 fn run(probe: &'static Probe, threads: &'static Threads) {
     *lock(&probe.sampler.own_thread) = Some(thread::current());
     let mut rounds = Rounds::new(probe, threads);
-    let (mut pace, mut spent_ns) = (Pace::new(probe.recorder.now(), probe.role.is_worker()), 0);
+    let new_pace = || Pace::new(probe.recorder.now(), probe.role.is_worker());
+    let (mut pace, mut spent_ns, mut compiled_until) = (new_pace(), 0, 0);
+    let mut viewers = probe.recorder.viewers_joined();
     while probe.recorder.is_recording() {
+        // A viewer that joins has none of the earlier samples.
+        if mem::replace(&mut viewers, probe.recorder.viewers_joined()) != viewers {
+            pace = new_pace();
+        }
         let time = rounds.sample();
-        let before_ns = std::mem::replace(&mut spent_ns, scheduler::processor_ns(0).unwrap_or(0));
+        let latest = probe.sampler.compiled_until.load(Relaxed);
+        if rounds.is_compiling() {
+            pace.hold_back();
+        } else if mem::replace(&mut compiled_until, latest) != latest {
+            pace.begin_again(time);
+        }
+        let before_ns = mem::replace(&mut spent_ns, scheduler::processor_ns(0).unwrap_or(0));
         let activities = probe.sampler.activities.load(Relaxed);
         let wait_ns = pace.next_ns(time, spent_ns.saturating_sub(before_ns), activities);
         thread::park_timeout(Duration::from_nanos(wait_ns));

@@ -1,6 +1,7 @@
 //! One round of samples, and what it keeps for the next.
 
 use std::mem;
+use std::sync::atomic::Ordering::Relaxed;
 
 use dltop_pytorch_core::samples::Sighting;
 use dltop_trace::{Sample, SampleFlags, ThreadState, TimeKind, Timestamp};
@@ -29,6 +30,8 @@ struct Followed {
     processor_ns: u64,
     /// If it was waiting then, that sample, with the time since that is yet to be written.
     waiting: Option<Sample>,
+    /// Its last sample, if it was compiling then.
+    compiling: Option<Sample>,
     round: u64,
 }
 
@@ -95,6 +98,10 @@ impl Rounds {
         now
     }
 
+    pub fn is_compiling(&self) -> bool {
+        self.followed.values().any(|thread| thread.compiling.is_some())
+    }
+
     fn follow(
         &mut self,
         thread: PythonThread,
@@ -149,6 +156,16 @@ impl Rounds {
             start,
             duration_ns,
         };
+        // Samples of the compiler lie far apart, and its end is known exactly.
+        let until = Timestamp(probe.sampler.compiled_until.load(Relaxed));
+        let earlier = mem::replace(
+            &mut followed.compiling,
+            Some(sample).filter(|_| kind == TimeKind::Compile),
+        );
+        if let Some(earlier) = earlier.filter(|_| start < until && until < sample.end()) {
+            self.samples.push(Sample { start, duration_ns: until.ns_since(start), ..earlier });
+            (sample.start, sample.duration_ns) = (until, sample.end().ns_since(until));
+        }
         followed.processor_ns = before_ns;
         followed.waiting = matches!(state, ThreadState::Sleeping | ThreadState::Blocked)
             .then(|| Sample { start: sample.end(), duration_ns: 0, ..sample });
