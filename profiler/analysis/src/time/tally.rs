@@ -12,6 +12,7 @@ use crate::Definitions;
 /// Past this many, a new stack counts as none.
 const MAX_ROWS: usize = 1 << 14;
 /// A longer sample is several that were joined, as those of one wait always are.
+/// A compilation counts like a wait, since its end is measured.
 const MAX_INTERVAL_NS: u64 = 125_000_000;
 const INTERVAL_OF_A_WAIT_NS: u64 = 10_000_000;
 
@@ -62,7 +63,8 @@ impl Rows {
     }
 
     fn add_of_step(&mut self, sample: &Sample, step: u64) {
-        let is_waiting = matches!(sample.state, ThreadState::Sleeping | ThreadState::Blocked);
+        let is_waiting = matches!(sample.state, ThreadState::Sleeping | ThreadState::Blocked)
+            || sample.kind == TimeKind::Compile;
         let time_ns = sample.duration_ns;
         let interval_ns =
             time_ns.min(if is_waiting { INTERVAL_OF_A_WAIT_NS } else { MAX_INTERVAL_NS });

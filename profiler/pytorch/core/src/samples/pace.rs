@@ -6,12 +6,12 @@ use dltop_trace::Timestamp;
 const SHORTEST_NS: u64 = 500_000;
 const USUAL_NS: u64 = 5_000_000;
 /// An interval is this fraction of the time since the latest activity ended its first step.
-const INTERVALS_SO_FAR: u64 = 200;
+const INTERVALS_SO_FAR: u64 = 64;
 /// The share of a core that sampling may take. Where the program uses every core, it loses that much.
 const BUDGET: f64 = 0.007;
 /// The part of that which is saved up for first steps, and the most that can be.
 const SAVED: f64 = 0.001;
-const MAX_CREDIT_NS: f64 = 30e6;
+const MAX_CREDIT_NS: f64 = 80e6;
 /// A worker has no steps, and may live for one short epoch.
 const WORKERS_CREDIT_NS: f64 = 10e6;
 
@@ -22,6 +22,8 @@ pub struct Pace {
     activity_began: Option<Timestamp>,
     last: Timestamp,
     credit_ns: f64,
+    /// The mean of the latest rounds.
+    cost_ns: f64,
     random: u64,
 }
 
@@ -34,6 +36,7 @@ impl Pace {
             activity_began: None,
             last: time,
             credit_ns: if is_in_a_worker { WORKERS_CREDIT_NS } else { MAX_CREDIT_NS },
+            cost_ns: 0.0,
             random: 1,
         }
     }
@@ -58,11 +61,16 @@ impl Pace {
         // A round that meets new files is costly once, and must not leave a long hole after it.
         let cost_ns = cost_ns.min(USUAL_NS / 10) as f64;
         self.credit_ns = (self.credit_ns + earned_ns - cost_ns).min(MAX_CREDIT_NS);
-        let age_ns = self.activity_began.map_or(u64::MAX, |began| time.ns_since(began));
-        let wanted_ns = (age_ns / INTERVALS_SO_FAR).clamp(SHORTEST_NS, USUAL_NS);
-        let mean_ns = match (wanted_ns < USUAL_NS || self.is_in_a_worker) && self.credit_ns > 0.0 {
-            true => wanted_ns,
-            false => USUAL_NS.max((cost_ns / (BUDGET - SAVED)) as u64),
+        // The last round's cost alone would tie a sample's weight to what the one before it saw.
+        self.cost_ns += (cost_ns - self.cost_ns) / 8.0;
+        let budgeted_ns = USUAL_NS.max((self.cost_ns / (BUDGET - SAVED)) as u64);
+        let mean_ns = match self.activity_began {
+            _ if self.credit_ns <= 0.0 => budgeted_ns,
+            _ if self.is_in_a_worker => USUAL_NS,
+            Some(began) => {
+                (time.ns_since(began) / INTERVALS_SO_FAR).clamp(SHORTEST_NS, budgeted_ns)
+            }
+            None => budgeted_ns,
         };
         // A fixed interval could keep time with the steps, and always meet the same line.
         self.random = self.random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);

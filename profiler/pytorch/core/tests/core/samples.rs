@@ -73,9 +73,9 @@ fn a_short_activity_gets_many_samples_and_a_long_run_keeps_its_budget() {
             now += pace.next_ns(Timestamp(now), cost_ns, 1 + (now / activity_ns) as usize);
             times.push(now);
         }
-        assert!(times.partition_point(|&time| time < 100_000_000) > 150);
+        assert!(times.partition_point(|&time| time < 100_000_000) > 100);
         let share = (times.len() as u64 * cost_ns) as f64 / now as f64;
-        assert!((0.003..0.008).contains(&share), "{share}");
+        assert!((0.003..0.0085).contains(&share), "{share}");
     }
 }
 
