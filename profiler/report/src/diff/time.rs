@@ -14,6 +14,7 @@ const TOP_LINES: usize = 6;
 const MAX_NAME_CHARS: usize = 64;
 /// A line is listed if its time has changed by this share of the longer step.
 const MIN_CHANGE: f64 = 0.02;
+const MIN_SAMPLES: f64 = 3.0;
 
 impl Diff<'_> {
     /// Adds the rows that a median hides: a few slow steps show in the mean and the total.
@@ -41,25 +42,18 @@ impl Diff<'_> {
         let Some(accounts) = self.accounts() else { return };
         for kind in time::KINDS {
             let pair = accounts.map(|it| it.per_step(it.time_ns(|entry| entry.kind == kind)));
-            row(
-                &format!("time, {}", time::kind_name(kind)),
-                Some(pair).filter(|it| *it != [0.0; 2]),
-            );
+            let name = format!("time, {}", time::kind_name(kind));
+            table.0.extend(sampled_row(name, pair, accounts));
         }
     }
 
     /// The lines whose sampled time has changed most, or `all` that have.
     pub(super) fn time_table(&self, all: bool) -> Option<Table> {
-        let lines = self.changed_lines()?;
+        let (lines, accounts) = (self.changed_lines()?, self.accounts()?);
         let mut table = Table::new(&["time by line", "old", "new", "change"]);
-        for (name, [old, new]) in lines.iter().take(if all { usize::MAX } else { TOP_LINES }) {
+        for (name, pair) in lines.iter().take(if all { usize::MAX } else { TOP_LINES }) {
             let name = name.chars().take(if all { usize::MAX } else { MAX_NAME_CHARS }).collect();
-            table.0.push(vec![
-                name,
-                text::duration(*old),
-                text::duration(*new),
-                change(*old, *new),
-            ]);
+            table.0.extend(sampled_row(name, *pair, accounts));
         }
         let unlisted = lines.len() + 1 - table.0.len();
         (!lines.is_empty()).then(|| table.and_more(unlisted))
@@ -96,12 +90,29 @@ impl Diff<'_> {
         }
         let size = |[old, new]: [f64; 2]| (new - old).abs();
         let step_ns = accounts.iter().map(|it| it.per_step(it.wall_ns)).fold(0.0, f64::max);
-        let changed = lines.into_iter().filter(|(_, pair)| size(*pair) >= step_ns * MIN_CHANGE);
+        let least_ns = accounts.map(resolution_ns).into_iter().fold(step_ns * MIN_CHANGE, f64::max);
+        let changed = lines.into_iter().filter(|(_, pair)| size(*pair) >= least_ns);
         let mut lines: Vec<_> =
             changed.map(|(key, pair)| (format!("{}: {}", key.file, key.code), pair)).collect();
         lines.sort_by(|a, b| size(b.1).total_cmp(&size(a.1)));
         Some(lines)
     }
+}
+
+/// The least time in a step that an account's samples can tell from none.
+fn resolution_ns(account: &Account) -> f64 {
+    account.per_step(account.wall_ns) * MIN_SAMPLES / account.samples().max(1) as f64
+}
+
+/// A time below its resolution has no figure, and a row needs one.
+fn sampled_row(name: String, times_ns: [f64; 2], accounts: [&Account; 2]) -> Option<Vec<String>> {
+    let floors_ns = accounts.map(resolution_ns);
+    let known = [0, 1].map(|side| Some(times_ns[side]).filter(|&it| it >= floors_ns[side]));
+    let [old, new] = [0, 1].map(|side| {
+        known[side].map_or(format!("under {}", text::duration(floors_ns[side])), text::duration)
+    });
+    let change = both(known).map(|[old, new]| change(old, new)).unwrap_or_default();
+    (known != [None; 2]).then(|| vec![name, old, new, change])
 }
 
 fn both<T>([old, new]: [Option<T>; 2]) -> Option<[T; 2]> {

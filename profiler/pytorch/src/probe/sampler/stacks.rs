@@ -85,7 +85,9 @@ impl Stacks {
         let callee = self.frames.iter().rposition(is_own).map_or(usize::MAX, |last| last + 1);
         let mut stack = None;
         for (depth, frame) in self.frames.iter().enumerate() {
-            if !is_own(frame) && depth != callee && depth + 1 != self.frames.len() {
+            // The loader's frames show which of the user's are the dataset's.
+            let is_kept = is_own(frame) || frame.0.purpose.contains(Purpose::FETCHING);
+            if !is_kept && depth != callee && depth + 1 != self.frames.len() {
                 continue;
             }
             let (function, span) = (&frame.0, frame.1);
