@@ -5,7 +5,7 @@ use std::thread;
 use dltop_trace::{Capabilities, Record, Role};
 use serde_json::{Value, json};
 
-use crate::support::{DEMO, Ran, Sandbox, line_of, list, rests_on_samples};
+use crate::support::{DEMO, Ran, Sandbox, line_of, list};
 use crate::traces::rewrite;
 
 fn with_demo_trace() -> Sandbox {
@@ -255,7 +255,7 @@ fn twenty_runs_under_load_give_the_same_counts_and_the_same_verdict() {
             .run(&format!("dltop check --format json {limits} -- {program}"))
             .exits(1)
             .json();
-        let counted = list(&report["findings"]).iter().filter(|each| !rests_on_samples(each));
+        let counted = list(&report["findings"]).iter();
         let mut names: Vec<_> = counted.map(|each| each["fingerprint"].to_string()).collect();
         names.sort();
         let budgets = list(&report["check"]["budgets"])

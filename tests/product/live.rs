@@ -222,7 +222,7 @@ fn a_program_without_steps_does_not_read_as_stuck() {
     let waits = "while not os.path.exists('stop'):\n    time.sleep(0.05)";
     sandbox.write("idle.py", format!("import os, time, torch\ntorch.ones(4).sum()\n{waits}\n"));
     let mut terminal = Terminal::open(&sandbox, "dltop run -- python idle.py");
-    terminal.shows(&["LIVE", "No loop or request has made a step yet", "idle.py:2"]);
+    terminal.shows(&["LIVE", "No loop or request has made a step yet", "idle.py:4"]);
     sandbox.write("stop", "");
     terminal.shows(&["ENDED", "No steps were found"]);
     terminal.press("q");

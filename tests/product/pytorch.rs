@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use dltop_trace::Record;
 use serde_json::Value;
 
-use crate::support::{Ran, Sandbox, line_of, list, rests_on_samples};
+use crate::support::{Ran, Sandbox, line_of, list};
 
 /// Each finding's rule, its lines and its loop.
 fn findings(report: &Value) -> BTreeSet<(String, Vec<usize>, Option<usize>)> {
@@ -20,7 +20,7 @@ fn findings(report: &Value) -> BTreeSet<(String, Vec<usize>, Option<usize>)> {
     };
     list(&report["findings"])
         .iter()
-        .filter(|finding| finding["deliberate"] == false && !rests_on_samples(finding))
+        .filter(|finding| finding["deliberate"] == false)
         .map(describe)
         .collect()
 }

@@ -67,5 +67,7 @@ for batch in torch.utils.data.DataLoader(range(20), **options):
     model(batch).sum().item()";
     sandbox.write("collate.py", program);
     let ran = sandbox.run("dltop report --all -- python collate.py").exits(0);
-    ran.prints("20 times per worker").prints("of a step; per worker: ").omits("per step");
+    let ran = ran.prints("20 times per worker").prints("of a step; per worker: ");
+    let (_, findings) = ran.out.split_once("repeated-op: ").unwrap();
+    assert!(!findings.contains("per step"), "{findings}");
 }

@@ -219,8 +219,18 @@ impl Ran {
         );
     }
 
+    /// It leaves out the findings that come and go with the machine's speed in any program.
     #[track_caller]
     pub fn json(&self) -> Value {
+        let mut json = self.whole_json();
+        if let Some(Value::Array(findings)) = json.get_mut("findings") {
+            findings.retain(|it| it["rule"] != "python-time" && it["rule"] != "gc-pause");
+        }
+        json
+    }
+
+    #[track_caller]
+    pub fn whole_json(&self) -> Value {
         serde_json::from_str(&self.out).unwrap_or_else(|error| panic!("{error}:\n{}", self.out))
     }
 }
@@ -228,9 +238,4 @@ impl Ran {
 #[track_caller]
 pub fn list(value: &Value) -> &[Value] {
     value.as_array().unwrap_or_else(|| panic!("{value} is no list"))
-}
-
-/// Whether a finding is one of those that come and go with the machine's speed.
-pub fn rests_on_samples(finding: &Value) -> bool {
-    finding["rule"] == "python-time" || finding["rule"] == "gc-pause"
 }

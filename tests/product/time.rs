@@ -11,7 +11,7 @@ fn each_kind_of_time_is_found_at_its_line_and_shown_everywhere() {
     let (sandbox, source) = Sandbox::with_program("time_kinds.py");
     let line = |mark| line_of(&source, mark);
     sandbox.run("dltop record -o t.dltrace -- python time_kinds.py").exits(0);
-    let report = sandbox.report("t.dltrace");
+    let report = sandbox.run("dltop report --all --format json t.dltrace").exits(0).whole_json();
 
     let shares = |time: &Value| -> Vec<(f64, String)> {
         let kinds = time.as_object().unwrap().iter();

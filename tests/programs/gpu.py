@@ -135,3 +135,5 @@ def upload() -> None:
 
 if __name__ == "__main__":
     globals()[sys.argv[1]]()
+    # Torch aborts if Python exits while autograd's thread still tidies up after a backward pass.
+    time.sleep(0.2)

@@ -130,7 +130,11 @@ impl Screen for Overview {
             let of_steps = breakdown.sampled.as_ref().map(|sampled| &sampled.by_line);
             let (main, other) = match of_steps.filter(|lines| lines.whole().self_ns > 0) {
                 Some(lines) if breakdown.by_line.whole().device_ns == 0 => {
-                    (("Costliest lines, of all steps", lines), by_op)
+                    let title = match model.process().is_some_and(|process| process.steps > 0) {
+                        true => "Costliest lines, of all steps",
+                        false => "Costliest lines, of the run",
+                    };
+                    ((title, lines), by_op)
                 }
                 _ if breakdown.files.is_empty() => {
                     (by_op, ("Costliest shapes", &breakdown.by_shape))
