@@ -60,8 +60,8 @@ for name, targets in SENDERS.items():
     command = [*sys.argv[1:], sys.executable, "-c", JOB]
     dltop = subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True)
     job = int(dltop.stdout.readline())
-    # A shell that is just starting has no command line yet.
-    while len(named("set_wakeup_fd", dltop.pid)) < 3:
+    # Until it runs the shell, the witness has dltop's command line and blocks no signal.
+    while not named("signal-witness", dltop.pid):
         time.sleep(0.01)
     pids = targets(dltop.pid, job)
     for target in pids:
