@@ -13,7 +13,7 @@ use foldhash::fast::FixedState;
 use foldhash::{HashMap, HashSet};
 
 use crate::nesting::Level;
-use crate::time::SampledStack;
+use crate::time::{SampledStack, is_the_loaders};
 use crate::{Place, text};
 
 /// Frames and loops further out than this are left out.
@@ -146,17 +146,13 @@ impl Definitions {
     /// A sample's stack as places.
     pub fn sampled_stack(&self, stack: Option<StackId>) -> Arc<SampledStack> {
         let describe = || {
-            let is_framework = |frame: &&Frame| frame.location.owner == Owner::Framework;
-            let inner = self.frames(stack).take_while(is_framework);
-            let inner: Vec<_> = inner.map(|frame| self.place(&frame.location)).collect();
+            let places = Vec::from_iter(self.frames(stack).map(|it| self.place(&it.location)));
+            let inner = Vec::from_iter(places.iter().take_while(|at| at.owner == Owner::Framework));
             let mut frames = stack.map(|stack| self.own_places(stack)).unwrap_or_default();
             let innermost = frames.pop();
             frames.retain(|frame| !frame.only_forwards());
             frames.extend(innermost);
-            let (callee, innermost) = (inner.last().cloned(), inner.first().cloned());
-            let is_the_loaders = |at: &Place| at.file.contains("/torch/utils/data/");
-            let places = self.frames(stack).map(|frame| self.place(&frame.location));
-            let places: Vec<_> = places.collect();
+            let [callee, innermost] = [inner.last(), inner.first()].map(|at| at.copied().cloned());
             let in_loader = &places[..places.iter().rposition(is_the_loaders).unwrap_or(0)];
             let in_dataset = in_loader.iter().find(|at| at.owner == Owner::User).cloned();
             Arc::new(SampledStack { frames, callee, innermost, in_dataset })

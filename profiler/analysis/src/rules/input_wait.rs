@@ -12,7 +12,7 @@ use super::{Detector, FindingBuilder, Needs, Page, ProcessView, Rule, Spec};
 use crate::definitions::Definitions;
 use crate::finding::Details;
 use crate::graph::{Graph, SiteKey};
-use crate::time::{Account, Entry, LineTime};
+use crate::time::{Account, Entry, LineTime, is_the_loaders};
 use crate::{Advice, Evidence, Finding, Place, Remedy, text};
 
 const RULE: Rule = Rule(&Spec {
@@ -169,7 +169,7 @@ fn explain(finding: &mut Finding, mut waits: Waits, account: &Account) {
     let whole_ns = making.time_ns();
     // Indexing a tensor, and the loader's own loops over rows.
     let is_bookkeeping = |entry: &&&Entry| match &entry.stack.innermost {
-        Some(innermost) => innermost.file.contains("/torch/utils/data/"),
+        Some(innermost) => is_the_loaders(innermost),
         None => entry.stack.line().and_then(Place::text).is_some_and(ops::only_indexes),
     };
     let bookkeeping_ns: f64 =
@@ -181,8 +181,7 @@ fn explain(finding: &mut Finding, mut waits: Waits, account: &Account) {
     // With no frame of the dataset's, a sample stands at whichever line started the loader.
     making.entries.retain(|entry| {
         entry.stack.callee.as_ref().is_none_or(|callee| {
-            !callee.file.contains("/torch/utils/data/")
-                && !callee.file.contains("/multiprocessing/")
+            !is_the_loaders(callee) && !callee.file.contains("/multiprocessing/")
         })
     });
     let lines = LineTime::group(making.entries, |it| it.in_dataset.as_ref().or(it.line()));

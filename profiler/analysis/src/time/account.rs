@@ -64,6 +64,11 @@ impl SampledStack {
     }
 }
 
+/// Whether a frame is in the code of torch's `DataLoader`.
+pub(crate) fn is_the_loaders(frame: &Place) -> bool {
+    frame.file.contains("/torch/utils/data/")
+}
+
 /// The time at one stack, of one kind.
 #[derive(Clone, Debug)]
 #[non_exhaustive]

@@ -8,6 +8,7 @@ mod kinds;
 mod tally;
 mod threads;
 
+pub(crate) use account::is_the_loaders;
 pub use account::{Account, Entry, Excess, LineTime, SampledStack, SlowestStep};
 pub use kinds::{KINDS, STATES, kind_key, kind_name, state_key, what};
 pub(crate) use tally::Tallies;

@@ -14,23 +14,29 @@ pub const MS: u64 = 1_000_000;
 /// Spends some milliseconds at the calling line, with a sample in each.
 #[track_caller]
 pub fn spend_as(kind: TimeKind, state: ThreadState, flags: SampleFlags, milliseconds: u64) {
+    for _ in 0..milliseconds {
+        sample(kind, state, flags, MS);
+    }
+}
+
+/// Spends some time at the calling line, with one sample at its end.
+#[track_caller]
+fn sample(kind: TimeKind, state: ThreadState, flags: SampleFlags, duration_ns: u64) {
     let at = Location::caller();
     with(|recorder| {
         recorder.process.capabilities |= Capabilities::SAMPLES;
         let (thread, stack) = (Some(THREAD), Some(recorder.stack(at)));
-        for _ in 0..milliseconds {
-            let start = recorder.spend(MS);
-            recorder.push(Sample {
-                thread,
-                os_thread: 1,
-                stack,
-                kind,
-                state,
-                flags,
-                start,
-                duration_ns: MS,
-            });
-        }
+        let start = recorder.spend(duration_ns);
+        recorder.push(Sample {
+            thread,
+            os_thread: 1,
+            stack,
+            kind,
+            state,
+            flags,
+            start,
+            duration_ns,
+        });
     });
 }
 
@@ -79,21 +85,5 @@ pub fn runs_under(kind: SettingKind, threads_and_cores: Option<(u32, u32)>) {
 /// Spends some milliseconds in Python at the calling line, with one sample at their end.
 #[track_caller]
 pub fn spend_unseen(milliseconds: u64) {
-    let at = Location::caller();
-    with(|recorder| {
-        let (thread, stack, duration_ns) =
-            (Some(THREAD), Some(recorder.stack(at)), milliseconds * MS);
-        let (kind, state, flags) = (TimeKind::Python, ThreadState::Running, SampleFlags::empty());
-        let start = recorder.spend(duration_ns);
-        recorder.push(Sample {
-            thread,
-            os_thread: 1,
-            stack,
-            kind,
-            state,
-            flags,
-            start,
-            duration_ns,
-        });
-    });
+    sample(TimeKind::Python, ThreadState::Running, SampleFlags::empty(), milliseconds * MS);
 }
