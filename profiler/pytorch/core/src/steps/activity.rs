@@ -47,8 +47,8 @@ pub(super) struct Activity {
     pub captured_calls: u64,
     /// Whether its calls alone do not show where its passes begin, so that its iterator must.
     pub needs_iterator: bool,
-    /// What its last captured step took.
-    pub step_ns: u64,
+    /// What its shortest captured step took. Any one step may have been held up.
+    pub shortest_ns: u64,
     /// Whether only ops show where its passes begin: its calls all lie in an inner loop, and neither
     /// loop's iterator can be read.
     pub hides_its_passes: bool,
@@ -120,7 +120,7 @@ impl Activities {
                 captured_ops: 0,
                 captured_calls: 0,
                 needs_iterator: false,
-                step_ns: 0,
+                shortest_ns: u64::MAX,
                 hides_its_passes: false,
                 estimate: 0.0,
                 tails_ns: [0; 2],

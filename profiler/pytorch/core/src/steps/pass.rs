@@ -219,7 +219,8 @@ impl Finder<'_> {
             Recorded::Counted => {}
             Recorded::Captured => {
                 activity.captured_steps += 1;
-                activity.step_ns = end.ns_since(pass.start).saturating_sub(overhead_ns);
+                let step_ns = end.ns_since(pass.start).saturating_sub(overhead_ns);
+                activity.shortest_ns = activity.shortest_ns.min(step_ns);
                 // The first may have been joined from others, or hold what came before its loop.
                 if activity.steps > 0 {
                     activity.captured_ops += pass.ops;

@@ -20,7 +20,7 @@ use crate::stack::FrameFlags;
 /// An iterator misses the passes after a loop's last sample, so it must see this many each time.
 const MIN_SAMPLES_PER_ENTRY: u64 = 32;
 
-/// A pass that only an iterator shows is seen this late at most, or an eighth of a step.
+/// A pass that only an iterator shows is seen this late at most, or an eighth of the shortest step.
 const MAX_READING_INTERVAL_NS: u64 = 1_000_000;
 
 const ESTIMATED: &str = "Only ops show where the steps of some loop begin, so those between sampled \
@@ -35,7 +35,7 @@ impl Steps {
             walk.pass.and_then(|pass| pass.activity).map(|id| &self.shared.activities[id]);
         match activity.filter(|_| !walk.has_false_jumps) {
             Some(it) if !it.is_marked() || !walk.doubts.is_empty() && !it.trains => 0,
-            Some(it) if it.needs_iterator => MAX_READING_INTERVAL_NS.min(it.step_ns / 8),
+            Some(it) if it.needs_iterator => MAX_READING_INTERVAL_NS.min(it.shortest_ns / 8),
             Some(_) => u64::MAX,
             None => 0,
         }

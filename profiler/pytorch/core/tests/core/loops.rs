@@ -14,6 +14,7 @@
 //! | `metric()` | A module that has no weights |
 //! | `fetch()`, `backward()`, `optimizer()` | What they say |
 //! | `by_hand()` | An op that adds a gradient to a weight's `.data` |
+//! | `stall()` | Loses 20 ms, as on a busy machine |
 //! | `attach()`, `viewer()` | A new recording begins; another viewer joins |
 
 use std::collections::HashMap;
@@ -230,6 +231,7 @@ impl Machine {
                 self.state.begin_recording(None);
                 self.recorded.begin_stream();
             }
+            "stall()" => self.time_ns += 20_000_000,
             "viewer()" => self.switch.viewers.joined += 1,
             _ => panic!("cannot run {text}"),
         }

@@ -134,3 +134,17 @@ fn short_calls_in_an_inner_loop_lose_no_step_though_the_iterator_is_seldom_read(
     let machine = Machine::run(source, Settings { op_ns: 2000, cost_ns: 2000, ..SAMPLED });
     assert!(matches!(counts(&machine), (..200, 3000)), "{:?}", counts(&machine));
 }
+
+#[test]
+fn a_step_that_is_held_up_as_a_window_ends_loses_none_after_it() {
+    let source = |at: u64| {
+        format!(
+            "for _ in stream(3000):\n    for _ in range(3):\n        infer()\n        \
+             if once({at}):\n            stall()"
+        )
+    };
+    let settings = Settings { op_ns: 2000, cost_ns: 20_000, ..SAMPLED };
+    let last_captured = windows(&Machine::run(&source(9000), settings))[0] as u64 - 1;
+    let machine = Machine::run(&source(3 * last_captured + 1), settings);
+    assert!(matches!(counts(&machine), (..200, 3000)), "{:?}", counts(&machine));
+}
