@@ -37,6 +37,7 @@ fn main() {
     for manifest in [
         "Cargo.toml",
         "Cargo.lock",
+        "profiler/cpython/Cargo.toml",
         "profiler/pytorch/Cargo.toml",
         "profiler/pytorch/core/Cargo.toml",
     ] {

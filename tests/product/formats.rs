@@ -160,7 +160,8 @@ fn a_report_divides_the_run_among_activities_and_leads_with_the_training() {
         let activities = list(&report["activities"]);
         let of_kind = |kind| activities.iter().find(|it| it["kind"] == kind).unwrap();
         assert_eq!([&of_kind("training")["steps"], &of_kind("inference")["steps"]], [8, 30]);
-        assert!(of_kind("inference")["step_ns"].as_f64() > Some(2e7));
+        // Each step holds the sleep of the next, so the last has none.
+        assert!(of_kind("inference")["step_ns"].as_f64() > Some(2e7 * 28.0 / 29.0));
         let shares = activities.iter().map(|it| &it["share"]).chain([&report["set_up_share"]]);
         assert!((shares.map(|it| it.as_f64().unwrap()).sum::<f64>() - 1.0).abs() < 1e-9);
         let repeat = list(&report["findings"]).iter().find(|it| it["rule"] == "repeated-op");

@@ -56,13 +56,13 @@ SENDERS = {
 }
 SIGNALS = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGALRM, signal.SIGRTMIN]
 
+# dltop inherits this, as it does SIGHUP from `nohup` and SIGINT from a script's `&`.
+signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+
 for name, targets in SENDERS.items():
     command = [*sys.argv[1:], sys.executable, "-c", JOB]
     dltop = subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True)
     job = int(dltop.stdout.readline())
-    # Until it runs the shell, the witness has dltop's command line and blocks no signal.
-    while not named("signal-witness", dltop.pid):
-        time.sleep(0.01)
     pids = targets(dltop.pid, job)
     for target in pids:
         for number in SIGNALS:

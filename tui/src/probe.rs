@@ -24,6 +24,7 @@ static FILES: &[(&str, &[u8])] = &[
     python_file!("_dltop/compiler.py"),
     python_file!("_dltop/ending.py"),
     python_file!("_dltop/events.py"),
+    python_file!("_dltop/groups.py"),
     python_file!("_dltop/methods.py"),
     python_file!("_dltop/native.py"),
     python_file!("_dltop/schemas.py"),

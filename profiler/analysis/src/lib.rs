@@ -29,7 +29,7 @@ pub mod memory;
 mod nesting;
 mod process;
 pub mod profile;
-mod ranks;
+pub mod ranks;
 pub mod resolve;
 mod rules;
 mod run;
@@ -48,7 +48,9 @@ pub use finding::{Advice, Evidence, Finding, OpSpan, Origin, Period, Place, Read
 pub use profile::by_op::OpTotal;
 pub use profile::spans::SpanTotal;
 pub use ranks::SlowestRank;
-pub use rules::{FlawedOp, NanOrigin, Needs, Page, Rule, TOO_FEW_STEPS, TensorStatistics};
+pub use rules::{
+    FlawedOp, NanOrigin, Needs, Page, Rule, Straggling, TOO_FEW_STEPS, TensorStatistics,
+};
 pub use run::{Analysis, Observer, Options};
 pub use step_reader::StepReader;
 pub use step_trace::{LoopId, Span, SpanKind, StackFrame, StepTrace, TracedOp};

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use dltop_trace::{ActivityId, Capabilities, Role, SessionEnd, StreamId};
 
 use crate::profile::Profile;
+use crate::ranks::{Communication, Run, Standstill};
 use crate::rules::MIN_COMPARABLE_STEPS;
 use crate::time::Account;
 use crate::{
@@ -35,6 +36,11 @@ pub struct Summary {
     pub device_waits: Vec<WaitTotal>,
     /// The rank that holds the others up, if several have steps in common.
     pub slowest_rank: Option<SlowestRank>,
+    /// Where the job stands, if ranks or a loader hold it up just now, if it has hung, or if nothing
+    /// else is known of it.
+    pub standstill: Option<Arc<Standstill>>,
+    /// Whether it was running before the recording began.
+    pub began_late: bool,
     /// Every finding, however small, the greatest share first.
     pub findings: Vec<Finding>,
     /// The text of each of the user's own files that ran an op, by its path.
@@ -54,6 +60,17 @@ impl Summary {
     /// Whether the trace holds all that was watched.
     pub fn is_complete(&self) -> bool {
         self.flaws.is_empty()
+    }
+
+    /// Where each process was last seen to stand, whether or not it makes progress.
+    pub fn picture(&self) -> Standstill {
+        let run = Run { end: self.end, began_late: self.began_late };
+        Standstill::of_everything(&Vec::from_iter(&self.processes), run)
+    }
+
+    /// Whether there are processes, and each was only looked at from outside or dumped.
+    pub fn has_only_stalls(&self) -> bool {
+        !self.processes.is_empty() && self.processes.iter().all(ProcessSummary::has_only_stalls)
     }
 
     /// The process that stands for the run: the first that has steps.
@@ -166,6 +183,8 @@ pub struct ProcessSummary {
     pub device: Option<DeviceSummary>,
     /// What it has compiled, over its whole run.
     pub compiled: Arc<Compiled>,
+    /// Its collectives, over its whole run.
+    pub communication: Arc<Communication>,
     /// Its own findings, in no order.
     pub findings: Vec<Finding>,
     /// The rules whose findings it may lack though the waste is there, each with the reason as a clause.
@@ -184,6 +203,11 @@ impl ProcessSummary {
     /// The mean per measured step of one of the figures in [`ProcessSummary::measured`].
     pub fn per_step(&self, total: u64) -> f64 {
         total as f64 / self.measured_steps.max(1) as f64
+    }
+
+    /// Whether it was only looked at from outside or dumped, so that nothing is known of its ops.
+    pub fn has_only_stalls(&self) -> bool {
+        self.capabilities.contains(Capabilities::ONLY_STALLS)
     }
 
     /// One of its activities.
@@ -294,6 +318,7 @@ impl ProcessSummary {
             measured_peak_bytes: 0,
             device: None,
             compiled: self.compiled.clone(),
+            communication: self.communication.clone(),
             findings: Vec::new(),
             unchecked: self.unchecked.clone(),
             profile: Arc::default(),

@@ -80,7 +80,7 @@ fn read(
 ) -> Result<(Header, Losses), Error> {
     let read = match input.open()? {
         Opened::Json(document) => document.read(collector, progress),
-        Opened::Native(..) => Err(Cause::Foreign("it changed while it was being read")),
+        _ => Err(Cause::Foreign("it changed while it was being read")),
     };
     let (header, losses) = read.map_err(|cause| Error::new(&input.path, cause))?;
     losses.records(&input.name()).into_iter().for_each(|it| sink(StreamId::SESSION, it));

@@ -54,8 +54,8 @@ pub(crate) enum Cause {
     Empty,
     #[error("the folder holds no trace")]
     EmptyFolder,
-    #[error("the folder holds only unfinished traces; name its `.partial` files to read them")]
-    OnlyUnfinished,
+    #[error("the flight recorder's dump cannot be read: {0}")]
+    Dump(String),
     #[error("not a dltop trace, nor another that dltop reads: {0}")]
     Foreign(&'static str),
     #[error("the file is cut short or damaged before its first event")]

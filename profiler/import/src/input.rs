@@ -8,11 +8,11 @@ use std::sync::atomic::AtomicU64;
 
 use dltop_trace::format::{self, Scanner};
 
-use crate::Error;
 use crate::chrome::EventPiece;
 use crate::container::Contents;
 use crate::error::Cause;
 use crate::json::{Document, Form};
+use crate::{Error, flight, foreign};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Format {
@@ -20,12 +20,15 @@ pub(crate) enum Format {
     /// The two kinds of JSON, each with its process id if it is PyTorch's.
     Events(Option<u64>),
     Nodes(Option<u64>),
+    /// A dump of the flight recorder of collectives.
+    Flight,
 }
 
 pub(crate) enum Opened {
     /// dltop's own format, with a live count of the bytes read from the file.
     Native(Scanner<Contents>, Arc<AtomicU64>),
     Json(Box<Document>),
+    Flight(Contents),
 }
 
 pub(crate) struct Input {
@@ -56,6 +59,7 @@ impl Input {
         let mut opened = open(path, file)?;
         let format = match &mut opened {
             Opened::Native(..) => Format::Native,
+            Opened::Flight(_) => Format::Flight,
             Opened::Json(document) if document.form == Form::Nodes => {
                 Format::Nodes(document.header.pid)
             }
@@ -85,5 +89,13 @@ fn open(path: &Path, file: Box<dyn io::Read + Send>) -> Result<Opened, Error> {
         let stored_bytes = contents.stored_bytes();
         return Ok(Opened::Native(format::open_stream(path, contents)?, stored_bytes));
     }
-    Ok(Opened::Json(Box::new(Document::open(contents).map_err(named)?)))
+    if flight::starts_a_dump(&contents.start) {
+        return Ok(Opened::Flight(contents));
+    }
+    let document =
+        Document::open(contents).map_err(|cause| match (cause, foreign::by_name(path)) {
+            (Cause::Foreign(_), Some(what)) => named(Cause::Foreign(what)),
+            (cause, _) => named(cause),
+        })?;
+    Ok(Opened::Json(Box::new(document)))
 }

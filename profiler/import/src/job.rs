@@ -2,13 +2,12 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use dltop_trace::format::{Decoder, Item, Piece};
+use dltop_trace::format::{Chunks, Decoder, Item, Piece};
 use dltop_trace::{Flaw, Outcome, Record, SessionBegin, SessionEnd, StreamId};
 
 use crate::error::Cause;
 use crate::input::{Format, Input, Opened};
-use crate::pack::Chunks;
-use crate::{Error, Progress, convert};
+use crate::{Error, Progress, convert, flight};
 
 /// The files that make one trace.
 pub struct Job {
@@ -45,7 +44,9 @@ impl Job {
                 progress.read(stored - std::mem::replace(&mut counted, stored), false);
                 each(piece);
             }
-            if scanner.leftover_bytes() > 0 {
+            // A chunk may be half written just now.
+            let is_growing = path.extension().is_some_and(|ending| ending == "partial");
+            if scanner.leftover_bytes() > 0 && !is_growing {
                 each(Piece::Damage(scanner.leftover_bytes()));
             }
         }
@@ -75,7 +76,18 @@ impl Job {
         // The same files give the same ids, which are unlikely to collide with a recorder's random
         // id.
         let first_stream = 1 << 63 | u64::from(self.number) << 1;
-        convert::convert(&mut self.input, self.nodes.as_mut(), first_stream, progress, sink)?;
+        match self.input.format {
+            Format::Flight => {
+                flight::convert(&mut self.input, StreamId(first_stream), progress, sink)?
+            }
+            _ => convert::convert(
+                &mut self.input,
+                self.nodes.as_mut(),
+                first_stream,
+                progress,
+                sink,
+            )?,
+        }
         sink(StreamId::SESSION, SessionEnd { outcome: Outcome::Gone, code: 0 }.into());
         Ok(())
     }

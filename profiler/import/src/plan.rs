@@ -1,8 +1,8 @@
 //! Finds the traces among some files and folders, and which of them belong together.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::fs;
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
@@ -85,38 +85,56 @@ fn partner(nodes: &Input, pairs: &[(Input, Option<Input>)]) -> Option<usize> {
     (0..pairs.len()).rev().filter(is_free).max_by_key(|&at| similarity(&pairs[at].0))
 }
 
-/// A folder's `.dltrace` files, or if it has none, its other traces. Exports often lie beside
-/// `.dltrace` files, and configuration and logs beside any trace.
-fn traces_in(folder: &Path, left_out: &mut Vec<String>) -> Result<Vec<Input>, Error> {
-    let entries = fs::read_dir(folder).map_err(|error| Error::new(folder, error))?;
-    let ends = |path: &PathBuf, ending: &str| {
-        path.as_os_str().as_encoded_bytes().ends_with(ending.as_bytes())
-    };
-    // Hidden files are not traces, whatever they are called: macOS leaves `._run.dltrace` about.
-    let may_be_trace = |path: &PathBuf| {
+/// The files in a folder, without the hidden ones: macOS leaves `._run.dltrace` about.
+fn files_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let is_listed = |path: &PathBuf| {
         let hidden = path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
         !hidden && path.is_file()
     };
-    let mut paths: Vec<_> =
-        entries.flatten().map(|entry| entry.path()).filter(may_be_trace).collect();
+    let mut paths =
+        Vec::from_iter(fs::read_dir(folder)?.flatten().map(|it| it.path()).filter(is_listed));
     paths.sort();
+    Ok(paths)
+}
+
+/// dltop's own traces in a folder, by their names up to `.dltrace`. Where a later run has not replaced
+/// a trace, because it goes on, was killed or has failed, its file stands in for that trace.
+pub fn native_traces(folder: &Path) -> io::Result<BTreeMap<String, PathBuf>> {
+    let mut traces = BTreeMap::<_, PathBuf>::new();
+    let modified = |path: &Path| path.metadata().and_then(|file| file.modified()).ok();
+    for path in files_in(folder)? {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let Some((stem, rest)) = name.rsplit_once(".dltrace") else { continue };
+        let key = match rest {
+            ".gz" | ".zst" => name.to_string(),
+            "" | ".failed" => stem.to_owned(),
+            _ if rest.ends_with(".partial") => stem.to_owned(),
+            _ => continue,
+        };
+        if traces.get(&key).is_none_or(|other| modified(&path) > modified(other)) {
+            traces.insert(key, path);
+        }
+    }
+    Ok(traces)
+}
+
+/// A folder's `.dltrace` files, or if it has none, its other traces. Exports often lie beside
+/// `.dltrace` files, and configuration and logs beside any trace.
+fn traces_in(folder: &Path, left_out: &mut Vec<String>) -> Result<Vec<Input>, Error> {
+    let named = |error| Error::new(folder, error);
+    let ends = |path: &PathBuf, ending: &str| {
+        path.as_os_str().as_encoded_bytes().ends_with(ending.as_bytes())
+    };
+    let mut paths = Vec::from_iter(native_traces(folder).map_err(named)?.into_values());
+    let is_native = paths.iter().any(|path| !ends(path, ".gz") && !ends(path, ".zst"));
+    if !is_native {
+        paths = files_in(folder).map_err(named)?;
+        paths.retain(|path| !ends(path, ".partial"));
+    }
     let mut leave_out = |path: &Path, cause: &str| {
         let name = path.file_name().unwrap_or_default().display();
         left_out.push(format!("{name} was left out: {cause}"));
     };
-    let mut cause_if_empty = Cause::EmptyFolder;
-    for partial in paths.extract_if(.., |path| ends(path, ".partial")) {
-        if ends(&partial, ".dltrace.partial") && !partial.with_extension("").exists() {
-            leave_out(&partial, "it is unfinished; name it to read it");
-            cause_if_empty = Cause::OnlyUnfinished;
-        }
-    }
-    let is_native = paths.iter().any(|path| ends(path, ".dltrace"));
-    if is_native {
-        paths.retain(|path| {
-            [".dltrace", ".dltrace.gz", ".dltrace.zst"].iter().any(|it| ends(path, it))
-        });
-    }
     let (mut inputs, mut first_failure) = (Vec::new(), None);
     for (path, input) in
         paths.iter().zip(paths.par_iter().map(|path| Input::at(path)).collect::<Vec<_>>())
@@ -139,7 +157,7 @@ fn traces_in(folder: &Path, left_out: &mut Vec<String>) -> Result<Vec<Input>, Er
         }
     }
     match inputs.is_empty() {
-        true => Err(first_failure.unwrap_or_else(|| Error::new(folder, cause_if_empty))),
+        true => Err(first_failure.unwrap_or_else(|| Error::new(folder, Cause::EmptyFolder))),
         false => Ok(inputs),
     }
 }

@@ -1,10 +1,15 @@
-//! Finds running PyTorch processes, and makes one run a line of Python.
+//! Finds running PyTorch processes, reads their stacks, and makes one run a line of Python.
+//!
+//! An [`Observer`] only reads a process's memory, so it needs nothing of its interpreter.
 //!
 //! [`Target::inspect`] only reads `/proc`. [`Target::run`] then holds the main thread by ptrace for
 //! about a millisecond, to queue the line with `Py_AddPendingCall`. No signal is sent, and the
 //! thread continues unharmed if this process is killed meanwhile.
 
+mod family;
+mod observer;
 mod permission;
+mod process_group;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod signal_frame;
 mod target;
@@ -13,8 +18,10 @@ mod tracee;
 
 use std::io;
 
+pub use family::{Family, Part, Relative};
+pub use observer::{Observer, SeenThread};
 pub use permission::obstacle;
-pub use target::{Candidate, Target, candidates};
+pub use target::{Candidate, Target, candidates, command};
 
 /// Why code cannot be injected into a process.
 #[derive(Debug, thiserror::Error)]

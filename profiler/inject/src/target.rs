@@ -14,6 +14,8 @@ use crate::{Error, permission};
 
 const TORCH: &str = "/libtorch_python.so";
 const PAGE: u64 = 4096;
+pub(crate) const HIDDEN: Error =
+    Error::Unfit("its Python hides its functions, or has been replaced on disk");
 
 /// A PyTorch process of this user's.
 #[derive(Clone, Debug)]
@@ -37,19 +39,15 @@ pub struct Target {
 }
 
 #[derive(Debug)]
-struct Mapping {
-    addresses: Range<u64>,
+pub(crate) struct Mapping {
+    pub addresses: Range<u64>,
     is_code: bool,
     offset: u64,
-    path: String,
+    pub path: String,
 }
 
 /// This user's PyTorch processes, except the workers of data loaders.
 pub fn candidates() -> Vec<Candidate> {
-    let pids = fs::read_dir("/proc")
-        .into_iter()
-        .flatten()
-        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
     let describe = |pid: u32| {
         if !belongs_to_this_user(pid)
             || status(pid, "Name")? == "pt_data_worker"
@@ -59,20 +57,20 @@ pub fn candidates() -> Vec<Candidate> {
         }
         Some(Candidate { pid, command: command(pid).ok()? })
     };
-    pids.filter_map(describe).collect()
+    numbered("/proc").filter_map(describe).collect()
+}
+
+/// The processes in `/proc`, or the threads in a process's `task`.
+pub(crate) fn numbered(folder: &str) -> impl Iterator<Item = u32> + use<> {
+    let entries = fs::read_dir(folder).into_iter().flatten();
+    entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
 }
 
 impl Target {
     /// Checks that the process is safe to inject into. Each of the `needed` paths must be the same
     /// file there as here.
     pub fn inspect(pid: u32, needed: &[&Path]) -> Result<Self, Error> {
-        if !belongs_to_this_user(pid) {
-            return Err(Error::Unfit("it belongs to another user"));
-        }
-        let mappings = mappings(pid).map_err(|error| match error.kind() {
-            io::ErrorKind::PermissionDenied => Error::Forbidden(permission::reason(pid)),
-            _ => error.into(),
-        })?;
+        let mappings = readable_mappings(pid)?;
         if !has_torch(&mappings) {
             return Err(Error::NotPyTorch);
         }
@@ -93,15 +91,11 @@ impl Target {
         if let Some((_, flaw)) = flaws.into_iter().find(|(holds, _)| *holds) {
             return Err(Error::Unfit(flaw));
         }
-        let program = fs::read_link(format!("/proc/{pid}/exe"))?;
-        let holds_python = |mapping: &&Mapping| {
-            mapping.offset == 0
-                && (program == Path::new(&mapping.path) || mapping.path.contains("/libpython3"))
+        let [Some(add_pending_call), Some(run_string)] =
+            python_symbols(pid, &mappings, ["Py_AddPendingCall", "PyRun_SimpleString"])
+        else {
+            return Err(HIDDEN);
         };
-        let found =
-            mappings.iter().filter(holds_python).find_map(|mapping| python_functions(pid, mapping));
-        let [add_pending_call, run_string] = found
-            .ok_or(Error::Unfit("its Python hides its functions, or has been replaced on disk"))?;
         let starts_a_kernel = |word: &String| {
             let name = word.rsplit('/').next().unwrap_or_default().trim_end_matches(".py");
             ["ipykernel", "ipykernel_launcher"].contains(&name)
@@ -156,7 +150,8 @@ pub(crate) fn status(process: impl Display, field: &str) -> Option<String> {
         .find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(':')?.trim().to_owned()))
 }
 
-fn command(pid: u32) -> io::Result<Vec<String>> {
+/// A process's command line.
+pub fn command(pid: u32) -> io::Result<Vec<String>> {
     let command = fs::read(format!("/proc/{pid}/cmdline"))?;
     Ok(String::from_utf8_lossy(&command).split_terminator('\0').map(str::to_owned).collect())
 }
@@ -168,11 +163,11 @@ fn belongs_to_this_user(pid: u32) -> bool {
         .is_some_and(|user| Some(user) == status("self", "Uid").and_then(effective_user))
 }
 
-fn has_torch(mappings: &[Mapping]) -> bool {
+pub(crate) fn has_torch(mappings: &[Mapping]) -> bool {
     mappings.iter().any(|mapping| mapping.is_code && mapping.path.contains(TORCH))
 }
 
-fn mappings(pid: u32) -> io::Result<Vec<Mapping>> {
+pub(crate) fn mappings(pid: u32) -> io::Result<Vec<Mapping>> {
     let parse = |line: &str| {
         let fields: Vec<_> = line.splitn(6, ' ').collect();
         let number = |text| u64::from_str_radix(text, 16).ok();
@@ -190,18 +185,44 @@ fn mappings(pid: u32) -> io::Result<Vec<Mapping>> {
         .collect())
 }
 
-/// The addresses of `Py_AddPendingCall` and `PyRun_SimpleString`, if the file that starts at
-/// `mapping` has them. A replaced file has `(deleted)` in its path, and is not found.
-fn python_functions(pid: u32, mapping: &Mapping) -> Option<[u64; 2]> {
-    let contents = ReadCache::new(File::open(format!("/proc/{pid}/root{}", mapping.path)).ok()?);
-    let elf = ElfFile64::<object::Endianness, _>::parse(&contents).ok()?;
-    let base =
-        mapping.addresses.start.checked_sub(elf.segments().next()?.address() & !(PAGE - 1))?;
-    let address = |name| {
-        let symbol = elf
-            .dynamic_symbols()
-            .find(|symbol| symbol.is_definition() && symbol.name() == Ok(name))?;
-        Some(base + symbol.address())
+/// The mappings of a process whose memory this one may read.
+pub(crate) fn readable_mappings(pid: u32) -> Result<Vec<Mapping>, Error> {
+    if !belongs_to_this_user(pid) {
+        return Err(Error::Unfit("it belongs to another user"));
+    }
+    mappings(pid).map_err(|error| refusal(pid, error))
+}
+
+pub(crate) fn refusal(pid: u32, error: io::Error) -> Error {
+    match error.kind() {
+        io::ErrorKind::PermissionDenied => Error::Forbidden(permission::reason(pid)),
+        _ => error.into(),
+    }
+}
+
+/// The addresses of some of Python's symbols, in the file that has the first. A replaced file has
+/// `(deleted)` in its path, and is not found.
+pub(crate) fn python_symbols<const N: usize>(
+    pid: u32,
+    mappings: &[Mapping],
+    names: [&str; N],
+) -> [Option<u64>; N] {
+    let program = fs::read_link(format!("/proc/{pid}/exe")).unwrap_or_default();
+    let holds_python = |mapping: &&Mapping| {
+        mapping.offset == 0
+            && (program == Path::new(&mapping.path) || mapping.path.contains("/libpython3"))
     };
-    Some([address("Py_AddPendingCall")?, address("PyRun_SimpleString")?])
+    let search = |mapping: &Mapping| {
+        let contents =
+            ReadCache::new(File::open(format!("/proc/{pid}/root{}", mapping.path)).ok()?);
+        let elf = ElfFile64::<object::Endianness, _>::parse(&contents).ok()?;
+        let base =
+            mapping.addresses.start.checked_sub(elf.segments().next()?.address() & !(PAGE - 1))?;
+        let address = |name| {
+            let mut symbols = elf.dynamic_symbols();
+            Some(base + symbols.find(|it| it.is_definition() && it.name() == Ok(name))?.address())
+        };
+        Some(names.map(address)).filter(|addresses| addresses[0].is_some())
+    };
+    mappings.iter().filter(holds_python).find_map(search).unwrap_or([None; N])
 }

@@ -179,7 +179,7 @@ fn resumable(mut registers: Registers, wakes_event_loop: bool) -> Registers {
     // thread.
     if registers.orig_rax == libc::SYS_futex as u64 && RESTARTS.contains(&(registers.rax as i64)) {
         registers.rax = -libc::EINTR as u64;
-    } else if registers.orig_rax as i64 >= 0 && registers.rax as i64 == (-libc::EINTR).into() {
+    } else if registers.orig_rax as i64 >= 0 && registers.rax as i64 == i64::from(-libc::EINTR) {
         // A few calls, such as `epoll_wait`, fail at any stop. They start again, as the others do.
         // Python runs nothing for that error, but `asyncio` takes a turn if there are no events.
         let is_woken = wakes_event_loop && registers.orig_rax == libc::SYS_epoll_wait as u64;

@@ -3,7 +3,7 @@
 use std::env;
 use std::path::PathBuf;
 
-use dltop_trace::control::CAPTURE_VARIABLE;
+use dltop_trace::control::{CAPTURE_VARIABLE, RANK_VARIABLES};
 use dltop_trace::spool::SPOOL_VARIABLE;
 use dltop_trace::{Capabilities, Home, Process, Role};
 
@@ -86,9 +86,7 @@ impl Default for Limits {
     }
 }
 
-/// The rank that a launcher gave this process: torchrun, Open MPI or Slurm.
+/// The rank that a launcher gave this process.
 pub(crate) fn rank() -> Option<u32> {
-    ["RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID"]
-        .into_iter()
-        .find_map(|name| env::var(name).ok()?.parse().ok())
+    RANK_VARIABLES.into_iter().find_map(|name| env::var(name).ok()?.parse().ok())
 }

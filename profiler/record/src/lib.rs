@@ -33,7 +33,7 @@ mod writer;
 pub use config::{Config, Limits};
 pub use debug::{AtZero, Examination, OpTraits, Readings, Stop, first_element};
 pub use recorder::{Recorder, is_writing};
-pub use source::read_source;
+pub use source::{read_source, start_of};
 pub use threads::{spawn, thread_id};
 pub use writer::Writer;
 

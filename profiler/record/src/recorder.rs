@@ -10,7 +10,7 @@ use std::{env, fs, io, process};
 
 use dltop_trace::control::STEP_VARIABLE;
 use dltop_trace::spool::{self, Spool};
-use dltop_trace::{End, Home, Process, Timestamp};
+use dltop_trace::{End, Group, Home, Process, Timestamp};
 
 use crate::clock::Clock;
 use crate::debug::Debugger;
@@ -193,6 +193,11 @@ impl Recorder {
     /// Names something that cannot be seen, in this recording and in every later one.
     pub fn blind_spot(&self, sentence: &str) {
         lock(&self.0.writer).blind_spot(sentence);
+    }
+
+    /// Describes a group of ranks, in this recording and in every later one.
+    pub fn define_group(&self, group: Group) {
+        lock(&self.0.writer).define(group.into());
     }
 
     /// Ends the recording for good, and tells the user why. It does not wait.

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 /// Larger files are generated code, and would crowd a chunk.
 const MAX_SOURCE_BYTES: u64 = 2 << 20;
@@ -26,10 +26,18 @@ pub fn read_source(path: &Path, loaded: Option<SystemTime>) -> Option<Arc<str>> 
     Some(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").into())
 }
 
+/// When a process started, to within a hundredth of a second. Its files may have been edited since.
+pub fn start_of(pid: u32) -> Option<SystemTime> {
+    let status = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+    let uptime = fs::read_to_string("/proc/uptime").ok()?;
+    // The 22nd field, in hundredths of a second since the boot. The second is a name of any form.
+    let started: f64 = status.rsplit_once(')')?.1.split_whitespace().nth(19)?.parse().ok()?;
+    let now: f64 = uptime.split_whitespace().next()?.parse().ok()?;
+    SystemTime::now().checked_sub(Duration::try_from_secs_f64(now - (started + 1.0) / 100.0).ok()?)
+}
+
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
 
     #[test]

@@ -18,7 +18,8 @@ pub struct Writer {
     process: Process,
     revise: fn(&mut Process),
     dictionary: Dictionary,
-    blind_spots: Vec<Arc<str>>,
+    /// The definitions that each segment repeats, whether or not an event refers to them.
+    lasting: Vec<Record>,
     stream: Stream,
     epoch: u64,
     ops: u64,
@@ -97,11 +98,16 @@ impl Writer {
 
     /// Names something that cannot be seen. Each sentence is recorded once a segment.
     pub fn blind_spot(&mut self, sentence: &str) {
-        if !self.blind_spots.iter().any(|known| **known == *sentence) {
-            let text = Arc::<str>::from(sentence);
-            self.blind_spots.push(text.clone());
-            self.stream.definitions.push(BlindSpot { text }.into());
+        let is_it =
+            |known: &Record| matches!(known, Record::BlindSpot(it) if *it.text == *sentence);
+        if !self.lasting.iter().any(is_it) {
+            self.define(BlindSpot { text: sentence.into() }.into());
         }
+    }
+
+    pub(crate) fn define(&mut self, definition: Record) {
+        self.lasting.push(definition.clone());
+        self.stream.definitions.push(definition);
     }
 
     /// Begins a segment if [`Config::revise`](crate::Config::revise) changes what the last one said.
@@ -147,7 +153,7 @@ impl Writer {
             process,
             revise,
             dictionary: Dictionary::default(),
-            blind_spots: Vec::new(),
+            lasting: Vec::new(),
             stream: Stream::new(limits),
             epoch: 0,
             ops: 0,
@@ -196,8 +202,8 @@ impl Writer {
         self.dictionary.begin_segment();
         (self.revise)(&mut self.process);
         self.stream.definitions.push(self.process.clone().into());
-        for text in &self.blind_spots {
-            self.stream.definitions.push(BlindSpot { text: text.clone() }.into());
+        for definition in &self.lasting {
+            self.stream.definitions.push(definition.clone());
         }
     }
 }

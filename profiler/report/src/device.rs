@@ -111,7 +111,8 @@ fn ranks(summary: &Summary) -> Table {
     }
     let mut rows = Vec::new();
     for process in &summary.processes {
-        let Some((rank, device)) = process.rank.zip(process.device.as_ref()) else { continue };
+        let device = process.device.as_ref().filter(|device| !device.kernels.is_empty());
+        let Some((rank, device)) = process.rank.zip(device) else { continue };
         let time = device.measured;
         let own_ns = time.own_ns();
         let parts = [time.duration_ns, own_ns, time.busy_ns, time.idle_ns(), time.communication_ns];

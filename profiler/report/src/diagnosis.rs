@@ -95,7 +95,13 @@ pub fn of(process: &ProcessSummary, findings: &[&Finding]) -> Vec<(&'static str,
     let mut advice = None;
     let fault = findings.iter().find(|finding| finding.rule.is_fault());
     if let Some(fault) = fault {
-        lines.push(("fault", format!("{}, at {}", fault.advice().title, fault.site().place)));
+        lines.push((
+            "fault",
+            match &fault.site().place {
+                place if place.is_a_rank() => fault.advice().title,
+                place => format!("{}, at {place}", fault.advice().title),
+            },
+        ));
     }
     if let Some(account) = process.main_time() {
         let limit = limit(account);
@@ -113,9 +119,10 @@ pub fn of(process: &ProcessSummary, findings: &[&Finding]) -> Vec<(&'static str,
     let large = findings.iter().filter(is_open).find(|it| it.weight() >= MIN_WEIGHT);
     let setting = findings.iter().find(|it| it.rule.name() == "slow-setting");
     let first = large.filter(|it| it.weight() >= MIN_WEIGHT_BEFORE_A_SETTING).or(setting).or(large);
-    let first = fault
-        .or(first)
-        .map(|it| format!("at {}, {} ({})", it.site().place, it.advice().hint, it.rule.name()));
+    let first = fault.or(first).map(|it| {
+        let at = Some(&it.site().place).filter(|at| !at.is_a_rank()).map(|at| format!("at {at}, "));
+        format!("{}{} ({})", at.unwrap_or_default(), it.advice().hint, it.rule.name())
+    });
     lines.extend(first.or(advice).map(|sentence| ("try first", sentence)));
     lines
 }

@@ -48,7 +48,8 @@ fn render(finding: &Finding, standing: Option<String>, style: Style) -> String {
     let title = level.with_name(finding.rule.name()).primary_title(&advice.title);
     let mut group = Group::with_title(title);
 
-    let marks = marks(finding, &advice);
+    let mut marks = marks(finding, &advice);
+    marks.retain(|mark| !mark.place.is_a_rank());
     let mut files: Vec<&str> = Vec::new();
     for mark in &marks {
         if !files.contains(&&*mark.place.file) {

@@ -54,6 +54,7 @@ impl Report<'_> {
             "kernels": summary.kernels.iter().map(device::kernel_json).collect::<Value>(),
             "device_waits": summary.device_waits.iter().map(device::wait_json).collect::<Value>(),
             "slowest_rank": summary.slowest_rank.as_ref().map(device::slowest_rank_json),
+            "standstill": summary.standstill.as_deref().map(crate::ranks::standstill_json),
             "memory": crate::memory::json(summary),
             "findings": entries(false),
             "suppressed": entries(true),
@@ -127,6 +128,7 @@ fn process(process: &ProcessSummary) -> Value {
         "set_up_share": activities.set_up_share(),
         "peak_bytes": process.peak_bytes,
         "memory": crate::memory::process_json(process),
+        "groups": crate::ranks::groups_json(process),
         "device": process.device.as_ref().map(device::json),
     })
 }

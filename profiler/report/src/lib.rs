@@ -16,6 +16,7 @@ mod log;
 mod markdown;
 mod memory;
 pub mod phrases;
+pub mod ranks;
 mod sarif;
 mod spans;
 mod table;

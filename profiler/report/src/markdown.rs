@@ -49,7 +49,12 @@ impl Report<'_> {
             let spans = crate::spans::table(summary, self.all, "· ").map(|table| ("Spans", table));
             let regions =
                 crate::compiled::table(summary, self.all).map(|it| ("Compiled regions", it));
-            let tables = spans.into_iter().chain(regions).chain(device::tables(summary, self.all));
+            let collectives = crate::ranks::table(summary, self.all).map(|it| ("Collectives", it));
+            let tables = spans
+                .into_iter()
+                .chain(collectives)
+                .chain(regions)
+                .chain(device::tables(summary, self.all));
             let tables = tables.chain(crate::memory::tables(summary, self.all));
             blocks.extend(
                 tables.map(|(title, table)| format!("### {title}\n\n{}", table.markdown())),

@@ -18,6 +18,9 @@ pub const NO_OPS: &str = "No ops were seen. dltop sees PyTorch in a Python that 
 
 /// The same, or what suits another tool's trace.
 pub fn no_ops(summary: &Summary) -> &'static str {
+    if summary.has_only_stalls() {
+        return "No hang is found. Only where the job stands was seen, and none of its ops.";
+    }
     let is_imported =
         summary.lead().is_some_and(|lead| lead.capabilities.contains(Capabilities::IMPORTED));
     if is_imported { "The trace holds no ops of the host." } else { NO_OPS }

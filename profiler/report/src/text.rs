@@ -16,11 +16,14 @@ impl Report<'_> {
         if self.verdict.is_none() {
             sections.push(labelled(self.diagnosis(), style));
             sections.push(heading(summary).join("\n"));
+            let standstill = summary.standstill.as_ref();
+            sections.extend(standstill.map(|it| crate::ranks::standstill_text(it, self.all)));
             sections.extend(Activities::of_run(summary).table(self.all).map(|table| table.text()));
             sections.extend(crate::time::table(summary, self.all).map(|table| table.text()));
             if summary.totals.ops > 0 {
                 sections.push(Table::of_ops(summary, self.all).text());
             }
+            sections.extend(crate::ranks::table(summary, self.all).map(|table| table.text()));
             sections.extend(crate::compiled::table(summary, self.all).map(|table| table.text()));
             sections.extend(crate::spans::table(summary, self.all, "  ").map(|table| table.text()));
             sections
@@ -46,7 +49,9 @@ impl Report<'_> {
         let listed =
             self.review.entries.iter().filter(|entry| entry.standing != Standing::Suppressed);
         let small = listed.filter(|entry| !self.is_large_enough(entry)).count() as u64;
-        if self.review.summary.totals.ops == 0 {
+        if self.review.summary.totals.ops == 0
+            && (sections.is_empty() || !self.review.summary.has_only_stalls())
+        {
             sections.push(wrap(phrases::no_ops(self.review.summary), style.width).join("\n"));
         } else if sections.is_empty() && self.verdict.is_none() {
             sections.push({

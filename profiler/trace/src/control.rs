@@ -17,6 +17,9 @@ pub const STEP_VARIABLE: &str = "DLTOP_STEP";
 /// When set to `sampled`, a program that dltop starts records only windows of steps.
 pub const CAPTURE_VARIABLE: &str = "DLTOP_CAPTURE";
 
+/// Where torchrun, Open MPI, MPICH and Slurm put a process's rank. The first that is set counts.
+pub const RANK_VARIABLES: [&str; 4] = ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"];
+
 const MAX_MESSAGE_BYTES: u64 = 4 << 20;
 
 /// A request from a viewer to a process.

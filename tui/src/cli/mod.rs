@@ -67,8 +67,17 @@ pub enum Command {
         #[command(flatten)]
         launch: Launch,
     },
-    /// Watch a process that is running already, and leave it running
+    /// Watch a process that is running already, or all ranks of a launcher, and leave it running
     Attach(Attach),
+    /// Print what each thread of a job is doing just now, even if it has hung
+    Dump {
+        /// A launcher, or any rank or worker of the job
+        #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(i32::MAX)))]
+        pid: u32,
+        /// How to print it
+        #[arg(long, value_enum, default_value_t)]
+        format: DumpFormat,
+    },
     /// Show or switch the optimisations of a running program on dltop's runtime
     Optimize {
         /// The program's process id

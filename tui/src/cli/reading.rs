@@ -119,3 +119,10 @@ pub enum DiffFormat {
     Json,
     Markdown,
 }
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+pub enum DumpFormat {
+    #[default]
+    Text,
+    Json,
+}

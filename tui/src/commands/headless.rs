@@ -1,11 +1,13 @@
 //! The commands that record with no screen.
 
+use std::io::{self, Write};
 use std::process::{ExitCode, ExitStatus};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{mem, thread};
 
 use anyhow::Result;
 use dltop_analysis::text;
+use dltop_report::Style;
 
 use super::reports;
 use crate::cli::{Attach, Capture, Launch, Saving};
@@ -13,6 +15,11 @@ use crate::saving::Saved;
 use crate::session::Session;
 use crate::source::{Attached, Launched, Program, Signals, Streams, exit_like};
 use crate::{configuration, say};
+
+/// When an attach with no screen sees whether the job has hung.
+const FIRST_LOOK: Duration = Duration::from_millis(200);
+const LOOK_INTERVAL: Duration = Duration::from_millis(400);
+const NOTICE_DELAY: Duration = Duration::from_secs(5);
 
 pub fn record(Launch { command, recording }: &Launch, saving: &Saving) -> Result<ExitCode> {
     let saved = Saved::asked_for(saving)?;
@@ -62,22 +69,37 @@ fn run_to_exit(
     Ok(exit_like(status))
 }
 
-/// Starts a session on a process that is already running.
-pub fn join(arguments: &Attach, capture: Capture) -> Result<Session> {
+/// Starts a session on a job that is already running. Also returns the processes that run its model.
+pub fn join(arguments: &Attach, capture: Capture) -> Result<(Session, Vec<u32>)> {
     let saved = Saved::asked_for(&arguments.saving)?;
-    let session = Session::new(Attached::join(arguments, capture)?, saved);
-    Ok(session.without_source(arguments.saving.no_source))
+    let attached = Attached::join(arguments, capture)?;
+    let pids = attached.pids();
+    Ok((Session::new(attached, saved).without_source(arguments.saving.no_source), pids))
 }
 
+/// Watches until the job ends or has its steps, or until it hangs.
 pub fn attach(arguments: &Attach, capture: Capture) -> Result<ExitCode> {
-    let mut session = with_project_options(join(arguments, capture)?);
+    let mut session = with_project_options(join(arguments, capture)?.0);
     let mut signals = Signals::catch()?;
-    let mut notice_due = Some(Instant::now() + Duration::from_secs(5));
+    let (started, mut next_look) = (Instant::now(), Instant::now() + FIRST_LOOK);
+    let (mut has_shown, mut has_notified) = (false, false);
     while session.advance()? {
-        if notice_due.take_if(|due| *due < Instant::now()).is_some()
-            && session.summary().steps() == 0
-        {
-            say("no step has ended yet; Ctrl-C stops waiting");
+        let now = Instant::now();
+        if now >= next_look {
+            let summary = session.summary();
+            next_look = now + LOOK_INTERVAL.max(now.elapsed() * 20);
+            if summary.standstill.as_ref().is_some_and(|it| it.is_hang) {
+                session.leave();
+            } else if summary.steps() == 0 {
+                let is_still = summary.standstill.is_some() || summary.has_only_stalls();
+                if is_still && !mem::replace(&mut has_shown, true) {
+                    let picture = dltop_report::ranks::dump(&summary.picture(), Style::default());
+                    let _ = writeln!(io::stderr(), "dltop: the job stands still: {picture}\n");
+                }
+                if started.elapsed() > NOTICE_DELAY && !mem::replace(&mut has_notified, true) {
+                    say("no step has ended yet; Ctrl-C stops waiting");
+                }
+            }
         }
         if signals.pending().any(|caught| caught.is_terminating()) {
             session.leave();
@@ -91,6 +113,11 @@ pub fn attach(arguments: &Attach, capture: Capture) -> Result<ExitCode> {
         }
         Some(path) => say(format_args!("saved {steps} to {}", path.display())),
         None => _ = reports::print_watched(&summary, true)?,
+    }
+    if arguments.saving.output.is_some()
+        && let Some(hang) = summary.standstill.as_ref().filter(|it| it.is_hang)
+    {
+        say(format_args!("the job has hung: {}", hang.headline()));
     }
     if let Some(wanted) = arguments.steps.filter(|&wanted| summary.steps() < wanted) {
         say(format_args!("the recording ended after {steps} of the {wanted} asked for"));

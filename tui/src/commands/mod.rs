@@ -1,6 +1,7 @@
 //! What each command does.
 
 mod doctor;
+mod dump;
 mod export;
 mod export_files;
 mod graph;
@@ -56,6 +57,7 @@ pub fn run(cli: Cli) -> Result<ExitCode> {
             headless::attach(&attach, Capture::All)
         }
         Some(Command::Attach(attach)) => watch::attach(&attach, palette),
+        Some(Command::Dump { pid, format }) => dump::run(pid, format),
         Some(Command::Optimize { pid, list }) => {
             print(&(source::optimize(pid, list.as_deref())? + "\n")).map(|()| ExitCode::SUCCESS)
         }

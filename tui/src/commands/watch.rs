@@ -18,7 +18,7 @@ use crate::messages;
 use crate::saving::Saved;
 use crate::screen::{self, Exit, Palette, Setup, Subject};
 use crate::session::Session;
-use crate::source::{Files, Launched, Signals, Streams, Watchable, exit_like};
+use crate::source::{Files, Growing, Launched, Signals, Streams, Watchable, exit_like};
 
 /// A demo trains until the user quits its screen. With no screen, it runs this many steps.
 const STEPS_TO_REPORT: u64 = 20;
@@ -91,8 +91,8 @@ pub fn attach(arguments: &Attach, palette: Palette) -> Result<ExitCode> {
     if !has_a_screen() {
         return headless::attach(arguments, Capture::Sampled);
     }
-    let session = headless::join(arguments, Capture::Sampled)?;
-    let subject = Subject::Process(arguments.pid);
+    let (session, pids) = headless::join(arguments, Capture::Sampled)?;
+    let subject = Subject::Processes(pids);
     let breakpoints = &arguments.debugging.breakpoints;
     let setup = Setup { subject, breakpoints, palette };
     let mut signals = Signals::catch()?;
@@ -107,6 +107,14 @@ pub fn pick(processes: Vec<Watchable>, palette: Palette) -> Result<ExitCode> {
 }
 
 pub fn replay(files: &[PathBuf], breakpoints: &[Breakpoint], palette: Palette) -> Result<ExitCode> {
+    if has_a_screen()
+        && breakpoints.is_empty()
+        && let Some(growing) = Growing::of(files)
+    {
+        let setup = Setup { subject: Subject::Folder, breakpoints, palette };
+        let shown = screen::show(Session::new(growing, None), setup, &mut Signals::catch()?);
+        return print_findings(&shown?.1);
+    }
     let session = Session::new(Files::open(files)?, None);
     if !has_a_screen() {
         ensure!(

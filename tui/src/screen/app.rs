@@ -1,5 +1,6 @@
 //! Carries out commands, and keeps the state that no single screen owns.
 
+use std::mem;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -46,6 +47,7 @@ pub struct App {
     program: Option<Program>,
     drawn: Drawn,
     saves: u64,
+    has_shown_standstill: bool,
     saving: Derived<u64, String>,
 }
 
@@ -61,8 +63,8 @@ impl App {
             Subject::Program { output, program } => {
                 (Some(output), Targets::Job(program.clone()), Some(program))
             }
-            Subject::Process(pid) => (None, Targets::Process(pid), None),
-            Subject::Trace => (None, Targets::Nothing, None),
+            Subject::Processes(pids) => (None, Targets::Processes(pids), None),
+            Subject::Trace | Subject::Folder => (None, Targets::Nothing, None),
         };
         model.output = output.map(Output::new);
         let mut app = Self {
@@ -80,6 +82,7 @@ impl App {
             program,
             drawn: Drawn::default(),
             saves: 0,
+            has_shown_standstill: false,
             saving: Derived::default(),
         };
         app.start_with(breakpoints);
@@ -114,6 +117,15 @@ impl App {
         assert!(update.is_some() || !has_died, "the analysis has failed");
         let (was_over, picked) = (self.model.is_over(), self.model.view.picked());
         let mut has_changed = update.map(|update| self.model.update(update)).is_some();
+        // With no op to show, where the job stands is all that there is to see.
+        let summary = &self.model.summary;
+        let is_only_still = summary.totals.ops == 0 && self.model.standstill().is_some();
+        if is_only_still
+            && !mem::replace(&mut self.has_shown_standstill, true)
+            && self.screen == Focus::Overview
+        {
+            self.screen = Focus::Processes;
+        }
         if picked != self.model.view.picked() {
             self.say("those steps proved to be part of others, so all activities are shown again");
         }

@@ -8,7 +8,7 @@
 //! footer:    the keys, a notice or a question
 //! ```
 
-use dltop_analysis::{ActivityKind, ProcessSummary, text};
+use dltop_analysis::{ActivityKind, Finding, ProcessSummary, text};
 use ratatui::layout::Constraint::{Fill, Length};
 use ratatui::layout::{Layout, Rect};
 use ratatui::style::{Color, Stylize};
@@ -51,9 +51,18 @@ pub fn draw(canvas: &mut Canvas<'_>, app: &mut App) {
 fn header(canvas: &mut Canvas<'_>, area: Rect, model: &Model) {
     let summary = &model.summary;
     let badge = |word: &str, colour: Color| format!(" {word} ").fg(colour).reversed().bold();
+    let hang = model.view.run().findings.iter().find_map(Finding::standstill);
     let state = match &summary.end {
         _ if model.is_paused() => Span::styled(" PAUSED ", theme::WARNING).bold(),
         _ if model.is_frozen => Span::styled(" FROZEN ", theme::WARNING).bold(),
+        _ if model.is_running()
+            && let Some(hang) = hang =>
+        {
+            badge(&format!("HUNG{}", hang.lasting()), theme::WASTED)
+        }
+        _ if model.is_running() && summary.has_only_stalls() => {
+            Span::styled(" STILL ", theme::WARNING).bold()
+        }
         _ if model.is_replay => {
             badge(if model.is_over() { "REPLAY" } else { "READING" }, theme::ACCENT)
         }
@@ -62,6 +71,9 @@ fn header(canvas: &mut Canvas<'_>, area: Rect, model: &Model) {
         _ => badge("LIVE", theme::GOOD),
     };
     let mut status = Line::from(vec![" ".into(), state]);
+    if hang.is_some() && !model.is_running() {
+        status.extend([" ".into(), badge("HUNG", theme::WASTED)]);
+    }
     for fact in model.process().map(|process| facts(process, model)).unwrap_or_default() {
         if status.width() + fact.len() + 28 < area.width.into() {
             status.push_span(format!("  {fact}"));
@@ -97,6 +109,7 @@ fn facts(process: &ProcessSummary, model: &Model) -> Vec<String> {
     });
     facts.extend(process.peak_bytes.map(|peak| format!("peak {}", text::bytes(peak as f64))));
     facts.push(match model.processes().count() - 1 {
+        others if process.pid == 0 => text::plural(others as u64 + 1, "rank"),
         0 => format!("pid {}", process.pid),
         others => format!("pid {} +{others}", process.pid),
     });

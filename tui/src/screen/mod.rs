@@ -63,8 +63,10 @@ pub enum Subject {
         output: File,
         program: Program,
     },
-    /// The process that dltop attached to.
-    Process(u32),
+    /// The processes that dltop attached to.
+    Processes(Vec<u32>),
+    /// Traces that other dltops are writing.
+    Folder,
     Trace,
 }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use dltop_analysis::ranks::Standstill;
 use dltop_analysis::{Finding, ProcessSummary, Summary};
 use dltop_explore::{Breakdown, StepView, StoredInterval, TraceStore, Track};
 use dltop_trace::debug::{Breakpoint, Number, Paused, Window};
@@ -240,6 +241,9 @@ impl Model {
 
     pub fn why_no_ops(&self) -> &'static str {
         match (self.is_over(), self.is_replay) {
+            _ if self.summary.has_only_stalls() => {
+                "No op is seen. Processes shows where the job stands."
+            }
             (true, _) => dltop_report::phrases::NO_OPS,
             (false, true) => "Reading…",
             (false, false) => "No op has run so far. A server runs none until a request comes.",
@@ -307,6 +311,11 @@ impl Model {
         let own = self.pauses.iter().find(|(_, paused)| Some(paused.stream) == stream);
         let any = if self.stepping.is_none() { self.pauses.first_key_value() } else { None };
         own.or(any).map(|(&pid, paused)| (pid, paused))
+    }
+
+    /// Where the job stands, if it has hung, or its ranks or its loader hold it up just now.
+    pub fn standstill(&self) -> Option<&Standstill> {
+        self.view.run().standstill.as_deref().filter(|_| !self.is_paused())
     }
 
     pub fn is_paused(&self) -> bool {

@@ -1,67 +1,192 @@
-//! A process that was running already.
+//! A job that was running already: one process, or a launcher's ranks.
+//!
+//! A process that has no probe is given one, which loads when its main thread next runs Python. A hung
+//! one never does, so until then it is looked at from outside. Loaders' workers are only looked at.
 
-use std::io;
-use std::time::Duration;
+use std::thread;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail};
-use dltop_trace::control::{Channel, Reply, Request};
+use anyhow::{Result, bail};
+use dltop_inject::{Family, Part, Relative};
 use dltop_trace::format::Piece;
-use dltop_trace::spool::{Follower, Spool};
-use dltop_trace::{Outcome, SessionBegin, SessionEnd};
+use dltop_trace::{Home, Outcome, SessionBegin, SessionEnd};
 
-use super::step_limit::StepLimit;
+use super::outside::{Outside, STILL};
+use super::watched::{Ending, Terms, Watched};
 use super::{Source, processes, session_chunk};
 use crate::cli::{Attach, Capture};
 
-const REPLY_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long a process that cannot be looked at, or that moves, has to open its socket.
+const PROBE_LOAD_TIMEOUT: Duration = Duration::from_secs(30);
+const NOTICE_DELAY: Duration = Duration::from_secs(3);
+/// Beside a watched process, a worker is pictured once it has been at one line of a batch this long.
+const STUCK_WORKER: Duration = Duration::from_secs(3);
+const SCAN_INTERVAL: Duration = Duration::from_secs(2);
+
+/// A process that runs the model.
+struct Member {
+    pid: u32,
+    watched: Option<Watched>,
+    outside: Option<Outside>,
+    ending: Option<Ending>,
+}
 
 pub struct Attached {
     begin: Option<SessionBegin>,
-    /// Closing the channel tells the process that nobody watches any more.
-    watched: Option<(Channel, Spool, Follower)>,
-    limit: Option<StepLimit>,
-    leaving: bool,
+    home: Home,
+    terms: Terms,
+    family: Family,
+    last_scan: Instant,
+    members: Vec<Member>,
+    workers: Vec<Outside>,
+    is_leaving: bool,
 }
 
 impl Attached {
-    /// Attaches to a process, for `--steps` whole steps or until [`Source::leave`]. Breakpoints are
-    /// left for a debugger to set.
+    /// Attaches for `--steps` whole steps, or until [`Source::leave`].
     pub fn join(arguments: &Attach, default: Capture) -> Result<Self> {
-        let (pid, steps) = (arguments.pid, arguments.steps);
-        let capture = arguments.capture.unwrap_or(default);
-        let mut channel = processes::connect(pid)?;
-        if arguments.debugging.watch.is_some()
-            && let Reply::Refused { reason } = (channel.ask(&Request::WatchNan, REPLY_TIMEOUT))
-                .with_context(|| format!("process {pid} does not answer"))?
-        {
-            bail!("process {pid} cannot be watched for NaNs: {reason}");
-        }
-        if let Some(position) = arguments.step.clone()
-            && let Reply::Refused { reason } = (channel
-                .ask(&Request::NameStep { position }, REPLY_TIMEOUT))
-            .with_context(|| format!("process {pid} does not answer"))?
-        {
-            bail!("the steps of process {pid} cannot be named: {reason}");
-        }
-        let request = if capture == Capture::All { Request::Watch } else { Request::Sample };
-        let reply = channel.ask(&request, REPLY_TIMEOUT);
-        let reply = reply.map_err(|error| match error.kind() {
-            io::ErrorKind::WouldBlock => anyhow!("process {pid} does not answer: is it stopped?"),
-            _ => anyhow!("process {pid} does not answer: {error}"),
-        })?;
-        let (process, folder) = match reply {
-            Reply::Watching { process, spool } => (process, spool),
-            Reply::Refused { reason } => bail!("process {pid} cannot be watched: {reason}"),
-            _ => bail!("process {pid} gave an answer that this dltop does not know"),
+        let (pid, home) = (arguments.pid, Home::open()?);
+        let terms = Terms {
+            wants_all: arguments.capture.unwrap_or(default) == Capture::All,
+            watches_nan: arguments.debugging.watch.is_some(),
+            step: arguments.step.clone(),
+            steps: arguments.steps,
         };
-        let spool =
-            Spool::hold(&folder).with_context(|| format!("cannot open {}", folder.display()))?;
-        Ok(Self {
-            begin: Some(SessionBegin { command: process.command, attached: true }),
-            watched: Some((channel, spool, Follower::new(&folder))),
-            limit: steps.map(StepLimit::new),
-            leaving: false,
-        })
+        let mut family = Family::under(pid);
+        let relatives = family.newcomers();
+        let mut mains =
+            Vec::from_iter(relatives.iter().filter(|it| it.part == Part::Rank).map(|it| it.pid));
+        if mains.is_empty() {
+            mains.push(pid);
+        }
+        let relative = |pid: u32| relatives.iter().find(|it| it.pid == pid).copied();
+        let members = mains.into_iter().map(|it| Member::enter(it, relative(it), &home, &terms));
+        let members = members.collect::<Result<_>>()?;
+        let mut attached = Self {
+            begin: None,
+            home,
+            terms,
+            family,
+            last_scan: Instant::now(),
+            members,
+            workers: workers(relatives.into_iter().filter(|it| it.pid != pid)),
+            is_leaving: false,
+        };
+        attached.await_probes()?;
+        let own =
+            attached.members.iter().find(|it| it.pid == pid).and_then(|it| it.watched.as_ref());
+        let command = own.map_or_else(|| processes::command(pid), |it| it.command.clone());
+        Ok(Self { begin: Some(SessionBegin { command, attached: true }), ..attached })
+    }
+
+    /// The processes that run the model.
+    pub fn pids(&self) -> Vec<u32> {
+        self.members.iter().map(|member| member.pid).collect()
+    }
+
+    /// Waits until each process has answered, or stands still.
+    fn await_probes(&mut self) -> Result<()> {
+        let (started, mut has_notified) = (Instant::now(), false);
+        loop {
+            let mut awaited = None;
+            for member in &mut self.members {
+                member.connect(&self.home, &self.terms)?;
+                let still = member.outside.as_mut().and_then(Outside::look);
+                if member.watched.is_none() && still.is_none_or(|it| it < STILL) {
+                    awaited = Some(member.pid);
+                }
+            }
+            self.workers.iter_mut().for_each(|worker| _ = worker.look());
+            let Some(pid) = awaited else { return Ok(()) };
+            if started.elapsed() > PROBE_LOAD_TIMEOUT {
+                bail!(
+                    "process {pid} has not loaded the probe: its main thread is asleep or in native code. It will once that runs Python; attach again then"
+                );
+            }
+            if started.elapsed() > NOTICE_DELAY && !std::mem::replace(&mut has_notified, true) {
+                crate::say(format_args!(
+                    "waiting for the main thread of process {pid} to run Python"
+                ));
+            }
+            thread::sleep(Duration::from_millis(10));
+        }
+    }
+
+    fn follow_workers(&mut self, pieces: &mut Vec<Piece>) -> Result<()> {
+        if self.last_scan.elapsed() >= SCAN_INTERVAL {
+            self.last_scan = Instant::now();
+            self.workers.extend(workers(self.family.newcomers()));
+        }
+        let is_any_watched = self.members.iter().any(|member| member.watched.is_some());
+        let patience = if is_any_watched { STUCK_WORKER } else { STILL };
+        for mut worker in std::mem::take(&mut self.workers) {
+            let is_alive = worker.look().is_some();
+            match is_alive {
+                true => worker.follow(if worker.is_fetching() { patience } else { Duration::MAX }),
+                false => worker.end(),
+            }
+            pieces.extend(worker.drain()?);
+            self.workers.extend(is_alive.then_some(worker));
+        }
+        Ok(())
+    }
+}
+
+fn workers(relatives: impl IntoIterator<Item = Relative>) -> Vec<Outside> {
+    let workers = relatives.into_iter().filter(|it| it.part == Part::Worker);
+    workers.filter_map(|worker| Outside::open(worker).ok()).collect()
+}
+
+impl Member {
+    fn enter(pid: u32, relative: Option<Relative>, home: &Home, terms: &Terms) -> Result<Self> {
+        let mut member = Self { pid, watched: None, outside: None, ending: None };
+        member.connect(home, terms)?;
+        if member.watched.is_none() {
+            processes::inject_probe(pid, home)?;
+            member.outside = relative.and_then(|relative| Outside::open(relative).ok());
+        }
+        Ok(member)
+    }
+
+    fn connect(&mut self, home: &Home, terms: &Terms) -> Result<()> {
+        if self.watched.is_none()
+            && let Some(channel) = processes::connect(self.pid, home)?
+        {
+            self.watched = Some(Watched::start(self.pid, channel, terms)?);
+        }
+        Ok(())
+    }
+
+    fn poll(
+        &mut self,
+        is_leaving: bool,
+        home: &Home,
+        terms: &Terms,
+        pieces: &mut Vec<Piece>,
+    ) -> Result<()> {
+        if let Some(mut outside) = self.outside.take() {
+            let is_alive = outside.look().is_some();
+            if is_alive && !is_leaving {
+                self.connect(home, terms)?;
+            }
+            // A process that has gone from the middle of a stall was killed, and so has no end.
+            match self.watched {
+                Some(_) => outside.end(),
+                None if is_alive => outside.follow(STILL),
+                None => {}
+            }
+            pieces.extend(outside.drain()?);
+            if self.watched.is_none() {
+                self.ending =
+                    if is_alive { is_leaving.then_some(Ending::Left) } else { Some(Ending::Gone) };
+                self.outside = Some(outside);
+            }
+        }
+        if let Some(watched) = &mut self.watched {
+            self.ending = watched.poll(is_leaving, pieces)?;
+            self.watched.take_if(|_| self.ending.is_some());
+        }
+        Ok(())
     }
 }
 
@@ -70,27 +195,24 @@ impl Source for Attached {
         if let Some(begin) = self.begin.take() {
             return Ok(Some(vec![Piece::Chunk(session_chunk(begin)?)]));
         }
-        let Some((channel, _, follower)) = &mut self.watched else { return Ok(None) };
-        let gone = channel.is_closed();
-        let mut pieces = follower.poll().context("cannot read the spool")?;
-        let mut done = self.leaving || gone && pieces.is_empty();
-        let mut outcome = if gone && !self.leaving { Outcome::Gone } else { Outcome::Detached };
-        if let Some(limit) = &mut self.limit {
-            pieces = pieces.into_iter().flat_map(|piece| limit.cut(piece)).collect();
-            if let Some(last) = limit.take_last(done) {
-                pieces.push(last?);
-                done = true;
-                outcome = Outcome::Detached;
-            }
+        let has_ended = |members: &[Member]| members.iter().all(|member| member.ending.is_some());
+        if has_ended(&self.members) {
+            return Ok(None);
         }
-        if done {
-            self.watched = None;
+        let mut pieces = Vec::new();
+        self.follow_workers(&mut pieces)?;
+        for member in self.members.iter_mut().filter(|member| member.ending.is_none()) {
+            member.poll(self.is_leaving, &self.home, &self.terms, &mut pieces)?;
+        }
+        if has_ended(&self.members) {
+            let is_gone = self.members.iter().all(|member| member.ending == Some(Ending::Gone));
+            let outcome = if is_gone { Outcome::Gone } else { Outcome::Detached };
             pieces.push(Piece::Chunk(session_chunk(SessionEnd { outcome, code: 0 })?));
         }
         Ok(Some(pieces))
     }
 
     fn leave(&mut self) {
-        self.leaving = true;
+        self.is_leaving = true;
     }
 }

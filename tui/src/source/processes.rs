@@ -1,8 +1,7 @@
 //! Lists the processes that can be attached to, and connects to one.
 
 use std::io;
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 use dltop_inject::Target;
@@ -11,9 +10,6 @@ use dltop_trace::{Home, secrets};
 use rustix::process::{Pid, test_kill_process};
 
 const DESCRIBE_TIMEOUT: Duration = Duration::from_millis(500);
-/// How long a process has to open its socket after the probe is injected.
-const PROBE_LOAD_TIMEOUT: Duration = Duration::from_secs(30);
-const NOTICE_DELAY: Duration = Duration::from_secs(3);
 
 /// One of this user's processes.
 pub struct Watchable {
@@ -61,52 +57,46 @@ pub fn require_process(pid: u32) -> Result<()> {
     }
 }
 
-/// Connects to a process's control socket. A PyTorch process that has none is given the probe.
-pub fn connect(pid: u32) -> Result<Channel> {
-    let home = Home::open()?;
-    let connect = || match home.connect(pid) {
+/// A process's command line, without its credentials.
+pub fn command(pid: u32) -> Vec<String> {
+    let mut command = dltop_inject::command(pid).unwrap_or_default();
+    secrets::mask_command(&mut command);
+    command
+}
+
+/// Connects to a process's control socket, if it has one.
+pub fn connect(pid: u32, home: &Home) -> Result<Option<Channel>> {
+    use io::ErrorKind::{ConnectionRefused, NotFound};
+    match home.connect(pid) {
         Ok(channel) => Ok(Some(channel)),
-        Err(error)
-            if matches!(
-                error.kind(),
-                io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused
-            ) =>
-        {
+        Err(error) if matches!(error.kind(), NotFound | ConnectionRefused) => {
             require_process(pid).map(|()| None)
         }
         Err(error) => Err(anyhow!("cannot reach process {pid}: {error}")),
-    };
-    if let Some(channel) = connect()? {
-        return Ok(channel);
     }
-    inject_probe(pid, &home)?;
-    let (started, mut has_notified) = (Instant::now(), false);
-    while started.elapsed() < PROBE_LOAD_TIMEOUT {
-        if let Some(channel) = connect()? {
-            return Ok(channel);
-        }
-        if started.elapsed() > NOTICE_DELAY && !has_notified {
-            has_notified = true;
-            crate::say(format_args!("waiting for the main thread of process {pid} to run Python"));
-        }
-        thread::sleep(Duration::from_millis(10));
-    }
-    bail!(
-        "process {pid} has not loaded the probe: its main thread is asleep or in native code. It will once that runs Python; attach again then"
-    )
 }
 
-fn inject_probe(pid: u32, home: &Home) -> Result<()> {
+/// Has a PyTorch process load the probe, when its main thread next runs Python.
+pub fn inject_probe(pid: u32, home: &Home) -> Result<()> {
     let folder = crate::probe::unpack(home)?;
     let statement = crate::probe::loading_statement(&folder, home)?;
-    Target::inspect(pid, &[&folder, home.path()]).and_then(|target| target.run(&statement)).map_err(|error| {
-        let advice = match error {
-            dltop_inject::Error::NotPyTorch => "; `dltop` lists what can be, and a Rust program needs dltop_layer::init()",
-            dltop_inject::Error::Forbidden(_) => "; start the job with `dltop run --dormant -- CMD`, which can be attached to later without privileges",
-            _ => "",
-        };
-        anyhow!("process {pid} cannot be watched: {error}{advice}")
-    })
+    let target = Target::inspect(pid, &[&folder, home.path()]);
+    target
+        .and_then(|target| target.run(&statement))
+        .map_err(|error| refusal(pid, "watched", &error))
+}
+
+pub fn refusal(pid: u32, verb: &str, error: &dltop_inject::Error) -> anyhow::Error {
+    let advice = match error {
+        dltop_inject::Error::NotPyTorch => {
+            "; `dltop` lists what can be, and a Rust program needs dltop_layer::init()"
+        }
+        dltop_inject::Error::Forbidden(_) => {
+            "; start the job with `dltop run --dormant -- CMD`, which can be attached to later without privileges"
+        }
+        _ => "",
+    };
+    anyhow!("process {pid} cannot be {verb}: {error}{advice}")
 }
 
 /// Removes the sockets that killed processes have left.

@@ -76,11 +76,14 @@ impl Drop for Witness {
 }
 
 fn block_all_signals() -> io::Result<()> {
-    // SAFETY: zeros are a valid set, which the first call fills and the second reads.
+    // SAFETY: zeros are a valid set, which the first call fills and the second reads. The third
+    // takes any number.
     unsafe {
         let mut all = mem::zeroed();
         libc::sigfillset(&mut all);
         libc::sigprocmask(libc::SIG_SETMASK, &all, ptr::null_mut());
+        // A shell cannot discard a signal that it inherited as ignored, as under `nohup`.
+        (1..=64).for_each(|signal| _ = libc::signal(signal, libc::SIG_DFL));
     }
     Ok(())
 }

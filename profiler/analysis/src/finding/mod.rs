@@ -19,7 +19,8 @@ pub use place::{OpSpan, Origin, Place, Read, Site};
 pub use remedy::Remedy;
 
 use crate::graph::SiteKey;
-use crate::{ActivityKind, NanOrigin, Rule, text};
+use crate::ranks::Standstill;
+use crate::{ActivityKind, NanOrigin, Rule, Straggling, text};
 
 /// Findings that save less of a step than this are shown only on request.
 const MIN_SHARE_SHOWN: f64 = 0.01;
@@ -182,6 +183,16 @@ impl Finding {
 
     /// Where its NaN began, if it is about one.
     pub fn nan_origin(&self) -> Option<&NanOrigin> {
+        self.evidence.details()
+    }
+
+    /// Where the job stands, if it is about a hang.
+    pub fn standstill(&self) -> Option<&Standstill> {
+        self.evidence.details()
+    }
+
+    /// The ranks that hold the others up, if it is about those.
+    pub fn straggling(&self) -> Option<&Straggling> {
         self.evidence.details()
     }
 

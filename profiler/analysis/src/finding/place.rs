@@ -6,6 +6,8 @@ use std::sync::Arc;
 use dltop_trace::Owner;
 use serde::{Serialize, Serializer};
 
+const RANK: &str = "<rank>";
+
 /// A line of a program, or an expression on it.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
@@ -45,6 +47,25 @@ impl Place {
     pub fn only_forwards(&self) -> bool {
         self.owner == Owner::Library
             && self.text().is_some_and(|it| it.ends_with("*args, **kwargs)"))
+    }
+
+    /// Stands for a rank whose line is not known.
+    pub(crate) fn of_rank(rank: u32) -> Self {
+        let (function, column, end_column, source) = Default::default();
+        Self {
+            file: RANK.into(),
+            line: rank,
+            function,
+            column,
+            end_column,
+            owner: Owner::Library,
+            source,
+        }
+    }
+
+    /// Whether it only stands for a rank, and so is no line to show.
+    pub fn is_a_rank(&self) -> bool {
+        &*self.file == RANK
     }
 
     /// Whether it is in a notebook's cell, which has a name such as `Cell In[3]` and no file.

@@ -38,6 +38,7 @@ pub(crate) struct ProcessAnalysis {
     device: Tracker,
     compiled: compiled::Tracker,
     memory: crate::memory::History,
+    ranks: crate::ranks::Tracker,
     graphs: Builder,
     threads: Threads,
     /// The test under way, or else the rest of the process, which waits in `outside_tests` meanwhile.
@@ -100,6 +101,7 @@ impl ProcessAnalysis {
         self.judged.detectors.event(&event, part, context);
         self.device.observe(&event);
         self.memory.observe(&event, context);
+        self.ranks.observe(&event, context);
         let definitions = &context.definitions;
         match event {
             Event::Op(op) => self.add_op(op, context),

@@ -84,6 +84,19 @@ pub enum Event<'a> {
     /// A setting slows the step under way.
     SlowSetting(&'a SlowSetting),
 
+    /// A group of ranks is described. The same may come again.
+    Group(&'a dltop_trace::Group),
+    /// A collective call is made.
+    Collective(&'a dltop_trace::Collective),
+    /// One is over.
+    CollectiveEnded(&'a dltop_trace::CollectiveEnd),
+    /// The process makes no progress, or a viewer has joined it. This is where it stands.
+    Stalled(&'a StallPicture),
+    /// It has made progress since.
+    Resumed(Timestamp),
+
+    /// The backward pass is over, with the callbacks at its end.
+    BackwardEnded,
     /// An op's result is used in a way that no op shows.
     Escape(&'a Escape),
     /// A thread is about to do something that is no op.
@@ -104,6 +117,18 @@ pub enum Event<'a> {
     Name(&'a Name),
     /// Who recorded the process, and where.
     Author(&'a Author),
+}
+
+/// Where a process stands.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct StallPicture {
+    /// Since when, and when it was seen.
+    pub stall: dltop_trace::Stall,
+    /// Its Python threads.
+    pub threads: Vec<dltop_trace::StalledThread>,
+    /// Its calls that are not over, and each group's latest, the oldest first.
+    pub calls: Vec<dltop_trace::StalledCall>,
 }
 
 /// A step that counts, unless it is withdrawn or joined later.

@@ -20,7 +20,8 @@ use dltop_trace::{
 };
 
 pub use event::{
-    Event, FinishedStep, MemoryChange, MemoryEvent, NestedOp, StepSource, UncapturedSteps,
+    Event, FinishedStep, MemoryChange, MemoryEvent, NestedOp, StallPicture, StepSource,
+    UncapturedSteps,
 };
 pub(crate) use holdings::Span;
 pub(crate) use memory::PeakLevel;
@@ -58,6 +59,8 @@ pub struct Context {
     pub live_bytes: u64,
     /// The maximum of `live_bytes` so far.
     pub peak_bytes: u64,
+    /// Whether it is in a group with other ranks.
+    pub(crate) has_peers: bool,
     /// How many times `peak_bytes` has risen.
     pub(crate) peaks: u64,
     /// What those bytes are held for, if the source says enough to tell.
@@ -97,6 +100,7 @@ impl Default for Context {
             model_thread: ThreadId::default(),
             live_bytes: 0,
             peak_bytes: 0,
+            has_peers: false,
             peaks: 0,
             holdings: Holdings::default(),
         }
@@ -145,7 +149,10 @@ impl Resolver {
             Record::Holding(holding) => {
                 return context.holdings.name(holding, &context.definitions);
             }
-            Record::BackwardEnd(_) => return context.holdings.end_backward(),
+            Record::BackwardEnd(_) => {
+                context.holdings.end_backward();
+                Event::BackwardEnded
+            }
             Record::Collected(collected) => return self.memory.note_collected(collected.block),
             Record::Resident(resident) => Event::Resident(resident),
             Record::Exit(exit) => Event::Exiting(exit.cause),
@@ -199,6 +206,17 @@ impl Resolver {
             Record::CompiledLines(lines) => Event::CompiledLines(lines),
             Record::GraphBreak(found) => Event::GraphBreak(found),
             Record::RegionCall(call) => Event::RegionCall(call),
+
+            Record::Group(group) => {
+                context.has_peers |= group.members.len() > 1;
+                Event::Group(group)
+            }
+            Record::Collective(collective) => Event::Collective(collective),
+            Record::CollectiveEnd(end) => Event::CollectiveEnded(end),
+            Record::StalledThread(thread) => return self.pending.add_stalled_thread(*thread),
+            Record::StalledCall(call) => return self.pending.add_stalled_call(*call),
+            Record::Stall(stall) => Event::Stalled(&self.pending.take_picture(*stall)),
+            Record::Resumed(resumed) => Event::Resumed(resumed.time),
 
             Record::OuterOp(op) => Event::OuterOp(op),
             Record::Range(range) => {
@@ -254,6 +272,7 @@ impl Resolver {
     pub fn gap(&mut self, sink: &mut impl Sink) {
         self.context.holdings.pause();
         self.context.holdings.lose_events();
+        self.pending.stalled = Default::default();
         self.interrupt(sink);
     }
 

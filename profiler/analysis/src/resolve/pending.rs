@@ -1,12 +1,17 @@
-//! The records that describe an op and come before it.
+//! The records that describe an op or a stall, and come before it.
 
-use dltop_trace::{Cast, OpStatistics, Plan, Scalar, Scalars, StackId, ThreadId};
+use dltop_trace::{
+    Cast, OpStatistics, Plan, Scalar, Scalars, StackId, Stall, StalledCall, StalledThread, ThreadId,
+};
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
+use super::StallPicture;
 use crate::nesting::{MAX_THREADS, keep_threads};
 
 const MAX_CASTS: usize = 64;
+/// The threads of one picture, and its calls.
+const MAX_STALLED: usize = 1 << 14;
 
 #[derive(Default)]
 pub(super) struct Pending {
@@ -15,6 +20,7 @@ pub(super) struct Pending {
     pub nested_ns: u64,
     /// The call that started the latest backward pass.
     pub backward_call: Option<StackId>,
+    pub stalled: (Vec<StalledThread>, Vec<StalledCall>),
     casts: Vec<Cast>,
     plans: HashMap<ThreadId, Plan>,
 }
@@ -32,6 +38,23 @@ impl Pending {
 
     pub fn clear_casts(&mut self) {
         self.casts.clear();
+    }
+
+    pub fn add_stalled_thread(&mut self, thread: StalledThread) {
+        if self.stalled.0.len() < MAX_STALLED {
+            self.stalled.0.push(thread);
+        }
+    }
+
+    pub fn add_stalled_call(&mut self, call: StalledCall) {
+        if self.stalled.1.len() < MAX_STALLED {
+            self.stalled.1.push(call);
+        }
+    }
+
+    pub fn take_picture(&mut self, stall: Stall) -> StallPicture {
+        let (threads, calls) = std::mem::take(&mut self.stalled);
+        StallPicture { stall, threads, calls }
     }
 
     pub fn add_plan(&mut self, plan: Plan) {

@@ -1,10 +1,13 @@
 //! The trait behind which every rule stands.
 
+use std::sync::Arc;
+
 use dltop_trace::{ActivityId, Timestamp};
 
 use super::{FindingBuilder, Rule};
 use crate::definitions::Definitions;
 use crate::graph::Graph;
+use crate::ranks::Standstill;
 use crate::resolve::{Context, Event};
 use crate::timeline::Part;
 use crate::{Finding, ProcessSummary};
@@ -107,4 +110,6 @@ pub(crate) struct ProcessView<'a, Shared> {
     pub ended_unix_ns: u64,
     /// How the whole command ended, if it has.
     pub end: Option<dltop_trace::SessionEnd>,
+    /// Where the run's processes stand still.
+    pub standstills: &'a [Arc<Standstill>],
 }

@@ -8,6 +8,7 @@ mod frozen_casts;
 mod gc_pause;
 mod graph_break;
 mod growing_concat;
+mod hang;
 mod host_sync;
 mod input_wait;
 mod memory_growth;
@@ -16,10 +17,12 @@ mod out_of_memory;
 mod plan_rebuild;
 mod python_time;
 mod recompile;
+mod redundant_collective;
 mod repeated_load;
 mod repeats;
 mod resident_growth;
 mod slow_setting;
+mod straggler;
 mod temporaries;
 
 // What the rules have in common.
@@ -39,6 +42,7 @@ pub use nan_origin::{FlawedOp, NanOrigin, TensorStatistics};
 pub(crate) use repeats::{MIN_COMPARABLE_STEPS, Repeat, Repeats};
 use rule::{Category, Spec};
 pub use rule::{Needs, Page, Rule};
+pub use straggler::Straggling;
 pub(crate) use tally::Longest;
 
 use crate::Finding;
@@ -50,6 +54,9 @@ use crate::timeline::Part;
 
 /// Why the rules on `torch.compile` are unchecked in a trace that an older probe wrote.
 const NO_COMPILATIONS: &str = "the trace does not show what was compiled";
+
+/// The same for the rules on ranks.
+const NO_COLLECTIVES: &str = "the trace does not show collectives";
 
 // If two detectors find waste at one site, the earlier gets it. So those that save more come first.
 registry::registry! {
@@ -72,6 +79,9 @@ registry::registry! {
     gc_pause::GcPauses,
     checkpoint_stall::CheckpointStalls,
     slow_setting::SlowSettings,
+    redundant_collective::RedundantCollectives,
+    straggler::Stragglers,
+    hang::Hangs,
     nan_origin::NanOrigins,
 }
 

@@ -135,7 +135,7 @@ macro_rules! registry {
         }
 
         /// Lets each detector see all the processes of a run, the main ones first.
-        pub(crate) fn check_run(digests: &mut [Digest], end: Option<dltop_trace::SessionEnd>) {
+        pub(crate) fn check_run(digests: &mut [Digest], end: Option<dltop_trace::SessionEnd>, standstills: &[std::sync::Arc<crate::ranks::Standstill>]) {
             $(
                 let views = digests.iter_mut().map(|digest| ProcessView {
                     summary: &mut digest.process,
@@ -143,6 +143,7 @@ macro_rules! registry {
                     began_unix_ns: digest.began_unix_ns,
                     ended_unix_ns: digest.ended_unix_ns,
                     end,
+                    standstills,
                 });
                 $module::$detector::check_run(&mut views.collect::<Vec<_>>());
             )*

@@ -33,7 +33,10 @@ fn merge_where(
         let test = finding.tests.first();
         let first_line = finding.sites.iter().map(|site| (&site.place.file, site.place.line)).min();
         let the_loop = finding.the_loop().map(|place| (&place.file, place.line));
-        let key = (finding.rule, finding.is_deliberate(), first_line, the_loop, test.is_some());
+        // A hang is of a whole job already.
+        let job = finding.standstill().map(|_| stream);
+        let key =
+            (finding.rule, finding.is_deliberate(), first_line, the_loop, test.is_some(), job);
         // Two of one test or process have different causes, however alike they look.
         let occurrence = occurrences.entry((key, stream, test)).or_default();
         *occurrence += 1;

@@ -8,8 +8,11 @@ use std::sync::Arc;
 
 use dltop_trace::format::Item;
 use dltop_trace::{Outcome, Record, SessionEnd, StreamId};
+use foldhash::HashMap;
 
+use crate::process::Digest;
 use crate::profile::{Granularity, by_op, spans};
+use crate::ranks::{Cause, Run, Standstill};
 use crate::resolve::{Context, Event, RunEvent};
 use crate::{Needs, Summary, device, ranks, rules, text};
 pub(crate) use findings::merge as merge_findings;
@@ -55,6 +58,8 @@ pub struct Analysis {
     lacks_its_start: bool,
     killed_helper: Option<u32>,
     open_sessions: u64,
+    /// Whether a file stopped while its run went on.
+    is_unfinished: bool,
     end: Option<SessionEnd>,
     blind_spots: Vec<Arc<str>>,
     flaws: Vec<String>,
@@ -118,15 +123,24 @@ impl Analysis {
         if !should_have_ended {
             unended.clear();
         }
+        let mut pids = Vec::new();
         for (pid, kind) in unended {
             if kind == Unended::Other {
-                self.add_flaw(format!("the recording of process {pid} has no end"));
+                pids.push(pid);
             } else {
                 add_once(&mut self.blind_spots, KILLED_HELPERS);
                 self.killed_helper =
                     self.killed_helper.or((kind == Unended::Helper).then_some(pid));
             }
         }
+        pids.sort_unstable();
+        match pids[..] {
+            [] => {}
+            [pid] => self.add_flaw(format!("the recording of process {pid} has no end")),
+            _ => self
+                .add_flaw(format!("the recordings of {} have no end", ranks::list("pid", &pids))),
+        }
+        self.is_unfinished |= self.open_sessions > 0;
         self.open_sessions = 0;
     }
 
@@ -145,6 +159,8 @@ impl Analysis {
         other.blind_spots.iter().for_each(|sentence| add_once(&mut self.blind_spots, sentence));
         other.flaws.into_iter().for_each(|flaw| self.add_flaw(flaw));
         self.killed_helper = self.killed_helper.or(other.killed_helper);
+        self.attached |= other.attached;
+        self.is_unfinished |= other.is_unfinished;
         self.lacks_its_start |= other.lacks_its_start;
         self.lose(other.lost_events);
         self.damaged_bytes = self.damaged_bytes.saturating_add(other.damaged_bytes);
@@ -159,15 +175,32 @@ impl Analysis {
                 digest.process.findings.retain(|it| !it.rule.needs(Needs::START_OF_RUN));
             }
         }
-        rules::check_run(&mut digests, self.end);
+        // A process that is looked at from outside has a stream of its own, until its probe answers.
+        let watched = digests.iter().filter(|it| !it.process.has_only_stalls());
+        let watched: HashMap<_, _> = watched.map(|it| (it.process.pid, it.process.rank)).collect();
+        digests.retain(|Digest { process, .. }| {
+            let is_watched = |rank: &Option<u32>| process.rank.is_none_or(|it| Some(it) == *rank);
+            !process.has_only_stalls() || !watched.get(&process.pid).is_some_and(is_watched)
+        });
+        // One machine's success does not end a job that goes on elsewhere.
+        let goes_on = self.is_unfinished || self.open_sessions > 0;
+        let end = self.end.filter(|end| !goes_on || end.code != 0);
+        let run = Run { end, began_late: self.attached || self.lacks_its_start };
+        let processes = Vec::from_iter(digests.iter().map(|digest| &digest.process));
+        let standstills =
+            Vec::from_iter(Standstill::all(&processes, run).into_iter().map(Arc::new));
+        rules::check_run(&mut digests, self.end, &standstills);
+        let is_telling = |it: &Arc<Standstill>| it.is_hang || it.cause != Cause::Alone;
 
         let mut summary = Summary {
             command: self.command.clone(),
-            end: self.end,
+            end,
             blind_spots: self.blind_spots.clone(),
             lost_events: self.lost_events,
             flaws: self.flaws(),
             killed_helper: self.killed_helper,
+            standstill: standstills.into_iter().filter(is_telling).max_by_key(|it| it.is_hang),
+            began_late: run.began_late,
             ..Summary::default()
         };
         summary.ops = by_op::merge(digests.iter().flat_map(|digest| &digest.ops));
@@ -188,6 +221,9 @@ impl Analysis {
         summary.slowest_rank = ranks::slowest(&summary.processes);
         summary.processes.iter_mut().for_each(shares::settle);
         summary.findings = findings::merge(&summary.processes);
+        if summary.standstill.is_none() && summary.has_only_stalls() {
+            summary.standstill = Some(summary.picture().into());
+        }
         summary
     }
 

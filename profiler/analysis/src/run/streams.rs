@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use dltop_trace::{Process, Record, Role, StreamId};
+use dltop_trace::{Capabilities, Process, Record, Role, StreamId};
 use foldhash::HashMap;
 
 use super::Observer;
@@ -151,7 +151,10 @@ impl Streams {
             Role::Main if !open.analysis.main.has_steps() && some_ended => Unended::Helper,
             _ => Unended::Other,
         };
-        let open = self.open.values().filter(|open| !open.analysis.main.is_between_tasks());
+        let open = self.open.values().filter(|open| {
+            !open.analysis.main.is_between_tasks()
+                && !open.process().capabilities.contains(Capabilities::ONLY_STALLS)
+        });
         let missed = open.map(|open| (open.process().pid, kind(open))).collect();
         while let Some(&id) = self.open.keys().next() {
             self.close(id);

@@ -10,7 +10,7 @@ import sysconfig
 import threading
 from typing import Any
 
-from . import calibration, cells, collector, compiler, ending, events, methods, schemas
+from . import calibration, cells, collector, compiler, ending, events, groups, methods, schemas
 from .native import Library, ProbeError
 
 _started = threading.Lock()
@@ -27,6 +27,7 @@ def attach(torch: Any, home: str) -> None:
     library.call("attach", home)
     start(torch, None)
     library.call("listen", None)
+    groups.tell(torch, library, is_new=False)
     compiler.tell_the_past(library)
 
 
@@ -48,6 +49,7 @@ def start(torch: Any, started: float | None) -> None:
             "ops": schemas.describe_all(torch),
             "started": started,
             "sees_compilations": compiler.watch(torch, library),
+            "sees_collectives": groups.watch(torch, library),
             "cells": cells.earlier(),
         }
         library.call("start", settings)

@@ -2,6 +2,8 @@
 //!
 //! Each slow look at the thread or the process is taken here, between two turns of the probe's lock.
 
+use std::sync::Arc;
+
 use dltop_pytorch_core::{CallPath, Event, FrameFlags, Now, Observation, Sink, StepBoundary};
 use dltop_record::thread_id;
 use dltop_trace::Timestamp;
@@ -12,6 +14,7 @@ use super::process::{Probe, State};
 use super::settings::Environment;
 use crate::sys::WeakStorage;
 use crate::sys::python::FrameBuffer;
+use crate::sys::torch::OpenName;
 
 #[derive(Default)]
 pub struct Context {
@@ -32,13 +35,15 @@ pub struct Context {
     /// To be dropped once nothing is locked or borrowed.
     pub dead: Vec<WeakStorage>,
     environment: Option<Environment>,
+    /// The top-level op that it is in, for the sampler to read.
+    pub open_op: Arc<OpenName>,
 }
 
 impl Context {
     pub fn new(probe: &Probe) -> Self {
         let mut context = Self::default();
         context.path.thread = thread_id();
-        probe.sampler.name_thread(context.path.thread);
+        probe.sampler.name_thread(context.path.thread, context.open_op.clone());
         context
     }
 
@@ -126,6 +131,7 @@ impl Context {
     /// Shows the step finder something that is no op, in a window or between two. Returns when that
     /// was, if somebody watches.
     pub fn observe(&mut self, probe: &Probe, observation: Observation<'_>) -> Option<Timestamp> {
+        probe.sampler.note_progress();
         let (time, was_capturing) = (probe.recorder.now(), probe.is_capturing());
         let is_due = time.ns_since(self.last_reading) >= self.reading_interval_ns;
         let reads_iterators = is_due || was_capturing || observation == Observation::Sample;
@@ -181,6 +187,7 @@ impl Context {
     pub fn sample(&mut self, probe: &Probe, is_op: bool) {
         let time = probe.recorder.now();
         if is_op {
+            probe.sampler.note_progress();
             self.side_path.thread = self.path.thread;
             self.look_aside(probe);
         }

@@ -26,7 +26,10 @@ pub fn intercept(call: Intercepted<'_>) {
         Intercepted::ForwardMode { .. } | Intercepted::ForcedCollection { .. } => {}
         Intercepted::CollectionStarts => collector::starts(),
         Intercepted::CollectionEnded { freed } => collector::ended(freed),
-        Intercepted::Sets(kind) => settings::note_setter(host, kind),
+        Intercepted::Sets(kind) => {
+            settings::note_setter(host, kind);
+            lifecycle::start_for_a_worker(host);
+        }
         Intercepted::Cell(_) => {
             if let Some(probe) = PROBE.get() {
                 probe.write_between_windows(|state, _| state.steps.note_fresh_start());

@@ -23,6 +23,7 @@ pub struct Host {
     pub switchboard: Switchboard,
     pub callback_lock: CallbackLock,
     pub sees_compilations: bool,
+    pub sees_collectives: bool,
     pub watched: Watched,
     pub sees_allocations: bool,
 }

@@ -6,13 +6,13 @@ use std::sync::{Mutex, MutexGuard, OnceLock};
 
 use dltop_pytorch_core::{NamedStep, Sink};
 use dltop_record::{Config, Recorder};
-use dltop_trace::{Capabilities, Home, Owner};
+use dltop_trace::{Capabilities, Home, Owner, Role};
 
 use super::host::{HOST, Host};
 use super::lock::lock;
 use super::process::{PROBE, Probe};
 use super::switchboard::Mode;
-use super::{gpu, sampler, workers};
+use super::{collectives, gpu, sampler, workers};
 
 /// Locked while the probe is installed or started.
 pub struct Setup {
@@ -67,6 +67,16 @@ pub fn start_for_a_file(host: &Host) {
     }
 }
 
+/// Starts the probe before the first op, if a loader's worker is setting itself up. It may hang before any.
+pub fn start_for_a_worker(host: &Host) {
+    if PROBE.get().is_none()
+        && host.switchboard.is(Mode::Capturing)
+        && host.with_frames(workers::role) == Role::Worker
+    {
+        start();
+    }
+}
+
 /// Ends the last step and the recording, as the process is about to end.
 pub fn finish() {
     let Some(probe) = PROBE.get() else { return };
@@ -117,10 +127,12 @@ fn new_probe(host: &'static Host) -> Probe {
     capabilities.set(Capabilities::HOLDINGS, host.sees_allocations);
     capabilities.set(Capabilities::KERNELS, gpu::may_time());
     capabilities.set(Capabilities::EVERY_READ, host.watched.reads);
-    capabilities.set(Capabilities::SAMPLES, sampler::is_possible());
+    capabilities.set(Capabilities::COLLECTIVES, host.sees_collectives);
+    capabilities.set(Capabilities::SAMPLES | Capabilities::STALLS, sampler::is_possible());
     let mut config = config(host.framework.clone(), capabilities);
     let (role, switchboard) = (host.with_frames(workers::role), &host.switchboard);
     config.role = role;
+    config.revise = collectives::revise;
     config.on_switch = Some(Box::new(|is_on| {
         switchboard.switch(if is_on { Mode::Capturing } else { Mode::Off });
         // As the next recording begins, its first blocks may be in the table already.
@@ -158,10 +170,11 @@ fn new_probe(host: &'static Host) -> Probe {
             host.watched.reads,
             "Reads from outside torch cannot be seen here, so no dead result is looked for.",
         ),
+        (host.sees_collectives, "The calls of torch.distributed cannot be seen here."),
         (host.sees_compilations, "The compilations of torch.compile cannot be seen here."),
         (
             sampler::is_possible(),
-            "Python's stacks are not sampled, so the time between ops has no lines.",
+            "Python's stacks are not sampled, so the time between ops has no lines, and no hang is found.",
         ),
         (host.watched.files, "Files cannot be watched here, so no repeated load is found."),
         (

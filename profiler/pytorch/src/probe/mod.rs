@@ -8,6 +8,7 @@ mod blocks;
 mod callbacks;
 mod cells;
 mod census;
+mod collectives;
 mod collector;
 mod compiler;
 mod context;

@@ -10,6 +10,7 @@ use dltop_trace::Role;
 use super::anchors::Anchors;
 use super::blocks::Blocks;
 use super::census::Census;
+use super::collectives::Collectives;
 use super::compiler::Compiler;
 use super::encoder::{Encoder, Tables};
 use super::host::Host;
@@ -35,6 +36,7 @@ pub struct Probe {
     pub stacks: Stacks,
     pub modules: Modules,
     pub compiler: Compiler,
+    pub collectives: Collectives,
     pub blocks: Blocks,
     pub census: Census,
     pub meter: Meter,
@@ -67,6 +69,7 @@ impl Probe {
             stacks: Stacks::new(&host.sources, finds_steps),
             modules: Modules::default(),
             compiler: Compiler::default(),
+            collectives: Collectives::default(),
             blocks: Blocks::default(),
             census: Census::default(),
             meter: Meter::default(),

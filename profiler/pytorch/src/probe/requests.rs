@@ -15,10 +15,10 @@ use super::python_events::PythonEvent;
 use super::schemas::Schemas;
 use super::sources::Sources;
 use super::switchboard::Switchboard;
-use super::{callbacks, compiler, fork, heap, hooks};
+use super::{callbacks, collectives, compiler, fork, heap, hooks};
 use crate::sys::entry::Handler;
 use crate::sys::python::hooks::{Intercepted, watched};
-use crate::sys::torch::CallbackLock;
+use crate::sys::torch::{Backend, CallbackLock};
 use crate::sys::{Failure, Python, Torch, cuda, os};
 
 /// In the order in which they come.
@@ -52,6 +52,7 @@ pub struct Settings {
     ops: Vec<Schema>,
     started: Option<f64>,
     sees_compilations: bool,
+    sees_collectives: bool,
     cells: Vec<EarlierCell>,
 }
 
@@ -59,6 +60,7 @@ pub struct Requests;
 
 impl Handler for Requests {
     type Request = Request;
+    type Group = collectives::Description;
 
     fn serve(request: Request) -> Result<(), Failure> {
         match request {
@@ -82,6 +84,10 @@ impl Handler for Requests {
 
     fn intercept(call: Intercepted<'_>) {
         hooks::intercept(call);
+    }
+
+    fn watch_backend(backend: Backend, group: Self::Group) {
+        collectives::watch(backend, group);
     }
 }
 
@@ -120,6 +126,7 @@ fn install(settings: Settings) -> Result<(), Failure> {
         switchboard: Switchboard::new(&torch.functions, callbacks::all()),
         callback_lock,
         sees_compilations: settings.sees_compilations,
+        sees_collectives: settings.sees_collectives,
         watched,
         sees_allocations: heap::watch(&libraries),
     });

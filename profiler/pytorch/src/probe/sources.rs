@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use dltop_loops::SourceOutline;
 use dltop_pytorch_core::SourceFile;
-use dltop_record::read_source;
+use dltop_record::{read_source, start_of};
 use dltop_trace::Owner;
 use foldhash::{HashMap, HashSet};
 
@@ -47,7 +47,7 @@ impl Sources {
     pub fn new(torch_folder: String, framework_folders: Vec<String>, started: Option<f64>) -> Self {
         let started = match started.and_then(|it| Duration::try_from_secs_f64(it).ok()) {
             Some(since_1970) => SystemTime::UNIX_EPOCH + since_1970,
-            None => SystemTime::now() - age_of_process().unwrap_or_default(),
+            None => start_of(std::process::id()).unwrap_or_else(SystemTime::now),
         };
         let started = started + SLACK;
         Self { torch_folder, framework_folders, started, cache: Mutex::default() }
@@ -177,13 +177,4 @@ impl Sources {
 
 fn version(file: &Metadata) -> Version {
     (file.dev(), file.ino(), file.mtime(), file.mtime_nsec())
-}
-
-fn age_of_process() -> Option<Duration> {
-    let status = fs::read_to_string("/proc/self/stat").ok()?;
-    let uptime = fs::read_to_string("/proc/uptime").ok()?;
-    // The 22nd field, in hundredths of a second since the boot. The second is a name of any form.
-    let started: f64 = status.rsplit_once(')')?.1.split_whitespace().nth(19)?.parse().ok()?;
-    let now: f64 = uptime.split_whitespace().next()?.parse().ok()?;
-    Duration::try_from_secs_f64(now - started / 100.0).ok()
 }

@@ -11,25 +11,29 @@ use serde::de::DeserializeOwned;
 use super::Failure;
 use super::python::hooks::{self, Intercepted};
 use super::python::{self, KnownFrames, Samples};
-use super::torch::calibrate;
+use super::torch::{Backend, calibrate};
 
 /// The safe side of the entry point.
 pub trait Handler {
     type Request: DeserializeOwned;
+    type Group: DeserializeOwned;
 
     fn serve(request: Self::Request) -> Result<(), Failure>;
     /// Called around the built-in functions that are hooked.
     fn intercept(call: Intercepted<'_>);
+    /// Called with each backend of a group of ranks, once.
+    fn watch_backend(backend: Backend, group: Self::Group);
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Request<R> {
+enum Request<R, G> {
     CheckFrames(KnownFrames),
     BeginCalibration(calibrate::Samples),
     EndCalibration(()),
     WatchMethods(Samples),
     WatchCollector(()),
+    WatchBackend { wrapper: usize, torch_libraries: String, group: G },
     Probe(R),
 }
 
@@ -73,6 +77,13 @@ pub unsafe fn serve<H: Handler>(request: *const c_char, failure: *mut u8, capaci
                 Ok(())
             }
             Request::WatchCollector(()) => python::collector::prepare(),
+            Request::WatchBackend { wrapper, torch_libraries, group } => {
+                // SAFETY: the caller's contract. The Python side holds the backend until this returns.
+                if let Some(backend) = unsafe { Backend::new(wrapper, &torch_libraries) } {
+                    H::watch_backend(backend, group);
+                }
+                Ok(())
+            }
             Request::Probe(request) => H::serve(request),
         }
     });

@@ -17,9 +17,11 @@ pub mod torch;
 
 pub(crate) use entry::export_entry_point;
 pub use library::libraries_since;
-pub use peek::{Blocks as MemoryBlocks, Checked as ProcessMemory};
+pub use peek::Checked as ProcessMemory;
 pub use python::{Frames, Python};
 pub use torch::{Storage, Tensor, Torch, WeakStorage};
+
+pub type MemoryBlocks = dltop_cpython::Blocks<peek::Own>;
 
 /// Why the probe cannot work, as a clause for the user.
 pub type Failure = String;

@@ -1,29 +1,14 @@
 //! Ways to read the process's memory: through the kernel, which cannot fault, and directly.
 
-use std::cell::RefCell;
 use std::fs::File;
 use std::io;
 use std::marker::PhantomData;
 use std::os::unix::fs::FileExt;
 
+use dltop_cpython::AddressSpace;
+pub use dltop_cpython::Memory;
+
 use super::Failure;
-
-pub trait Memory {
-    /// The bytes at `address`.
-    fn bytes<const N: usize>(&self, address: usize) -> [u8; N];
-
-    fn word(&self, address: usize) -> usize {
-        usize::from_ne_bytes(self.bytes(address))
-    }
-
-    fn half_word(&self, address: usize) -> u32 {
-        u32::from_ne_bytes(self.bytes(address))
-    }
-
-    fn byte(&self, address: usize) -> u8 {
-        self.bytes::<1>(address)[0]
-    }
-}
 
 /// Reads through the kernel. A wrong address reads as zeros. A forked child must open its own, or it
 /// would read its parent.
@@ -32,16 +17,6 @@ pub struct Checked(File);
 impl Checked {
     pub fn open() -> Result<Self, Failure> {
         File::open("/proc/self/mem").map(Self).map_err(|error| format!("/proc/self/mem: {error}"))
-    }
-
-    /// The first word boundary within `limit` bytes of `start` that `fits`, as an offset.
-    pub(super) fn search(
-        &self,
-        start: usize,
-        limit: usize,
-        fits: impl Fn(usize) -> bool,
-    ) -> Option<usize> {
-        (0..limit).step_by(size_of::<usize>()).find(|offset| fits(start + offset))
     }
 }
 
@@ -102,29 +77,12 @@ impl Memory for Direct<'_> {
     }
 }
 
-/// Reads through the kernel a block at a time, and keeps each block until [`Blocks::forget`]. A wrong
-/// address reads as zeros.
-#[derive(Default)]
-pub struct Blocks(RefCell<Vec<(usize, [u8; BLOCK])>>);
+/// This process's memory, read through the kernel.
+#[derive(Clone, Copy, Default)]
+pub struct Own;
 
-/// It divides a page, so a block is readable whole or not at all.
-const BLOCK: usize = 2048;
-
-impl Blocks {
-    pub fn forget(&self) {
-        self.0.borrow_mut().clear();
-    }
-}
-
-impl Memory for Blocks {
-    /// `address` must be a multiple of `N`, or the result is zeros.
-    fn bytes<const N: usize>(&self, address: usize) -> [u8; N] {
-        let (start, mut blocks) = (address & !(BLOCK - 1), self.0.borrow_mut());
-        let at = blocks.iter().rposition(|(each, _)| *each == start).unwrap_or_else(|| {
-            let (_, block) = blocks.push_mut((start, [0; BLOCK]));
-            copy(start, block);
-            blocks.len() - 1
-        });
-        blocks[at].1[address - start..].first_chunk().copied().unwrap_or([0; N])
+impl AddressSpace for Own {
+    fn copy(&self, address: usize, buffer: &mut [u8]) -> bool {
+        copy(address, buffer)
     }
 }

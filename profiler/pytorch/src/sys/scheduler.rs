@@ -2,8 +2,8 @@
 
 use std::fs::File;
 use std::io::Read;
-use std::ops::Range;
 
+use dltop_cpython::{Gil, state_in_call};
 use dltop_trace::ThreadState;
 
 /// The processor time of one of the process's threads, or with 0 of the calling one.
@@ -16,19 +16,10 @@ pub fn processor_ns(thread: i32) -> Option<u64> {
     (result == 0).then(|| time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
 }
 
-/// Tells by a thread's system call what it waits for. `gil` has the addresses of the GIL's futexes.
-pub fn state(thread: i32, gil: Range<usize>) -> Option<ThreadState> {
+/// Tells by a thread's system call what it waits for.
+pub fn state(thread: i32, gil: Gil) -> Option<ThreadState> {
     let mut text = [0; 64];
     let mut file = File::open(format!("/proc/self/task/{thread}/syscall")).ok()?;
     let length = file.read(&mut text).ok()?;
-    let mut words = str::from_utf8(&text[..length]).ok()?.split_whitespace();
-    let Ok(call) = words.next()?.parse() else { return Some(ThreadState::Running) };
-    let first = usize::from_str_radix(words.next()?.trim_start_matches("0x"), 16).ok()?;
-    Some(match call {
-        libc::SYS_nanosleep | libc::SYS_clock_nanosleep => ThreadState::Sleeping,
-        // Python 3.10 sleeps by waiting for no descriptor.
-        libc::SYS_select | libc::SYS_pselect6 if first == 0 => ThreadState::Sleeping,
-        libc::SYS_futex if gil.contains(&first) => ThreadState::WaitingForGil,
-        _ => ThreadState::Blocked,
-    })
+    state_in_call(str::from_utf8(&text[..length]).ok()?, Some(gil))
 }

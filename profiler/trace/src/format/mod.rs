@@ -4,6 +4,7 @@
 //! on each message, where a whole op here takes fewer, and its index exists only in a finished file.
 
 mod chunk;
+mod chunks;
 mod codec;
 mod decoder;
 mod error;
@@ -11,6 +12,7 @@ mod header;
 mod scanner;
 
 pub use chunk::{Chunk, ChunkHeader, ChunkKind, MAX_CHUNK_BYTES, Packer};
+pub use chunks::Chunks;
 pub use codec::{Batch, read_records};
 pub use decoder::{Decoder, Item};
 pub use error::OpenError;

@@ -75,6 +75,12 @@ bitflags::bitflags! {
         const HOLDINGS = 1 << 11;
         /// Its threads' stacks are [sampled](super::Sample).
         const SAMPLES = 1 << 20;
+        /// Each [`Collective`](super::Collective) is reported.
+        const COLLECTIVES = 1 << 21;
+        /// Each [`Stall`](super::Stall) is reported.
+        const STALLS = 1 << 22;
+        /// It was only looked at from outside, or dumped once, so the stream has nothing but stalls.
+        const ONLY_STALLS = 1 << 23;
         /// It is another tool's trace, which has no source and may name functions instead of lines.
         const IMPORTED = 1 << 12;
         /// It has no clock: every time is zero.
@@ -128,6 +134,23 @@ open_enum! {
         Library = 1,
         /// The framework's or the language's. Never the site of a finding.
         Framework = 2,
+    }
+}
+
+impl Owner {
+    /// Whose a Python file is, as far as its path alone shows.
+    pub fn of_python_file(path: &str) -> Self {
+        match path.rsplit_once("-packages/") {
+            Some((_, within)) if within.starts_with("torch/") => Self::Framework,
+            Some(_) => Self::Library,
+            None if path.contains("/lib/python3.") || path.contains("/lib64/python3.") => {
+                Self::Framework
+            }
+            None if path.starts_with('<') && !matches!(path, "<string>" | "<stdin>") => {
+                Self::Framework
+            }
+            None => Self::User,
+        }
     }
 }
 

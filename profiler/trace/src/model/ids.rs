@@ -36,6 +36,10 @@ id! {
     ActivityId(u32)
 }
 id! {
+    /// Refers to a [`Group`](super::Group).
+    GroupId(u32)
+}
+id! {
     /// A thread, numbered in the order of appearance.
     ThreadId(u32)
 }

@@ -37,6 +37,7 @@ macro_rules! open_enum {
 }
 
 mod appended;
+mod collectives;
 mod compiler;
 mod definitions;
 mod device;
@@ -50,9 +51,11 @@ mod run;
 mod samples;
 mod setup;
 mod skeleton;
+mod stalls;
 mod steps;
 
 pub use appended::appended;
+pub use collectives::*;
 pub use compiler::*;
 pub use definitions::*;
 pub use device::*;
@@ -66,6 +69,7 @@ pub use run::*;
 pub use samples::*;
 pub use setup::*;
 pub use skeleton::*;
+pub use stalls::*;
 pub use steps::*;
 
 /// Lists the record kinds once, with the codes that they are stored under.
@@ -130,6 +134,7 @@ records! {
     6 => BlindSpot,
     7 => Author,
     8 => Skeleton,
+    9 => Group,
     32 => Op,
     33 => InnerOp,
     34 => Range,
@@ -176,6 +181,13 @@ records! {
     80 => Sample,
     81 => Collection,
     82 => SlowSetting,
+
+    90 => Collective,
+    91 => CollectiveEnd,
+    92 => StalledThread,
+    93 => StalledCall,
+    94 => Stall,
+    95 => Resumed,
 }
 
 impl Record {
@@ -214,7 +226,14 @@ impl Record {
             Self::CountedSteps(counted) => stack(counted.stack),
             Self::Test(test) => ([test.name, None], None),
             Self::LoopEntry(entry) => stack(Some(entry.stack)),
+            Self::Collective(collective) => stack(collective.stack),
+            Self::StalledCall(call) => stack(call.collective.stack),
+            Self::StalledThread(thread) => ([thread.op, None], thread.stack),
             Self::Process(_)
+            | Self::Group(_)
+            | Self::CollectiveEnd(_)
+            | Self::Stall(_)
+            | Self::Resumed(_)
             | Self::Name(_)
             | Self::Frame(_)
             | Self::Source(_)

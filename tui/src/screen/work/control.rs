@@ -21,7 +21,7 @@ const EAGER_FOR: Duration = Duration::from_secs(1);
 /// The processes that requests can reach.
 pub enum Targets {
     Job(Program),
-    Process(u32),
+    Processes(Vec<u32>),
     Nothing,
 }
 
@@ -131,7 +131,7 @@ impl Worker {
     fn pids(&self) -> Vec<u32> {
         match &self.targets {
             Targets::Job(program) => program.debuggable(),
-            Targets::Process(pid) => vec![*pid],
+            Targets::Processes(pids) => pids.clone(),
             Targets::Nothing => Vec::new(),
         }
     }
@@ -143,7 +143,7 @@ impl Worker {
         for &pid in pids.get_or_init(|| self.pids()) {
             // A worker of a job may end at any moment, which is not worth a notice.
             if let Err(failure) = self.debugger(pid)
-                && matches!(self.targets, Targets::Process(_))
+                && matches!(self.targets, Targets::Processes(_))
                 && !self.refused.contains(&pid)
             {
                 self.refused.push(pid);

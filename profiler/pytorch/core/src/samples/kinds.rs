@@ -7,7 +7,7 @@ use crate::SourceFile;
 bitflags::bitflags! {
     /// What it means that a function is on a stack.
     #[derive(Clone, Copy, Debug, Default, PartialEq)]
-    pub struct Purpose: u8 {
+    pub struct Purpose: u16 {
         /// Compiling, or tuning a kernel.
         const COMPILING = 1;
         /// Saving state.
@@ -24,6 +24,10 @@ bitflags::bitflags! {
         const RUNS_KERNELS = 1 << 6;
         /// Noting the stack of an op, for anomaly mode.
         const NOTING_A_STACK = 1 << 7;
+        /// It is the standard library's, so what it waits for is no collective.
+        const WAITS_IN_PYTHON = 1 << 8;
+        /// It is a loader's worker's main loop. After a fork, the frames around it are the parent's.
+        const STARTS_A_WORKER = 1 << 9;
     }
 }
 
@@ -41,6 +45,7 @@ impl Purpose {
             | ("/distributed/checkpoint/state_dict_saver.py", _)
             | ("/jit/_serialization.py", "save") => Self::SAVING,
             ("/fx/traceback.py", "format_stack") => Self::NOTING_A_STACK,
+            ("/utils/data/_utils/worker.py", "_worker_loop") => Self::STARTS_A_WORKER,
             ("/storage.py", "__reduce__") => Self::PICKLING,
             ("/utils/data/dataloader.py", "__next__" | "__iter__" | "_shutdown_workers")
             | ("/utils/data/_utils/fetch.py", "fetch") => Self::FETCHING,
@@ -61,6 +66,7 @@ impl Purpose {
             {
                 Self::SAVING
             }
+            ("", _) if file.owner == Owner::Framework => Self::WAITS_IN_PYTHON,
             _ => Self::empty(),
         }
     }
@@ -68,8 +74,11 @@ impl Purpose {
     /// What a stack is for, given each frame's purpose from the outermost on.
     pub fn of_stack(frames: impl Iterator<Item = Self>) -> Self {
         frames.fold(Self::empty(), |outer, mut own| {
+            if own == Self::STARTS_A_WORKER {
+                return Self::empty();
+            }
             own.set(Self::SAVING, own.contains(Self::SAVING) && !outer.contains(Self::PICKLING));
-            (outer - Self::CALLS_OPS - Self::RUNS_KERNELS) | own
+            (outer - Self::CALLS_OPS - Self::RUNS_KERNELS - Self::WAITS_IN_PYTHON) | own
         })
     }
 }
@@ -85,6 +94,8 @@ pub struct Sighting {
     pub holds_gil: bool,
     /// Whether its innermost frame is at a call that has run an op.
     pub is_at_an_op: bool,
+    /// Whether its process has made a collective call that is not over.
+    pub has_open_collective: bool,
     /// If any thread is collecting garbage, whether it is this one, and whether that was forced.
     pub collection: Option<(bool, bool)>,
 }
@@ -92,7 +103,7 @@ pub struct Sighting {
 impl Sighting {
     /// The kind of its time, and its flags.
     pub fn classify(self) -> (TimeKind, SampleFlags) {
-        let Self { purpose, state, holds_gil, is_at_an_op, collection } = self;
+        let Self { purpose, state, holds_gil, is_at_an_op, has_open_collective, collection } = self;
         let wants_gil = state == ThreadState::WaitingForGil;
         // Torch releases the GIL for every op.
         let is_native = !holds_gil && (is_at_an_op || purpose.contains(Purpose::CALLS_OPS));
@@ -100,12 +111,19 @@ impl Sighting {
         let is_in_op = (is_native || purpose.contains(Purpose::RUNS_KERNELS))
             && !wants_gil
             && collection.is_none();
+        // The backward pass and `Work.wait` wait for a collective in native code, which has no frame.
+        let awaits_a_collective = has_open_collective
+            && state == ThreadState::Blocked
+            && !purpose.contains(Purpose::WAITS_IN_PYTHON);
         let kinds = [
             (purpose.contains(Purpose::COMPILING), TimeKind::Compile),
             (purpose.contains(Purpose::SAVING), TimeKind::Checkpoint),
             (collection.is_some(), TimeKind::Collector),
             (purpose.contains(Purpose::FETCHING), TimeKind::Input),
-            (purpose.contains(Purpose::COMMUNICATING), TimeKind::Communication),
+            (
+                purpose.contains(Purpose::COMMUNICATING) || awaits_a_collective,
+                TimeKind::Communication,
+            ),
             (is_in_op, TimeKind::Ops),
             (wants_gil || holds_gil || state == ThreadState::Running, TimeKind::Python),
         ];

@@ -59,7 +59,14 @@ fn a_stack_and_a_state_have_one_kind() {
             )
         }));
         let collection = collects.map(|is_own| (is_own, false));
-        let sighting = Sighting { purpose, state, holds_gil, is_at_an_op, collection };
+        let sighting = Sighting {
+            purpose,
+            state,
+            holds_gil,
+            is_at_an_op,
+            has_open_collective: false,
+            collection,
+        };
         assert_eq!(sighting.classify().0, kind, "{frames:?} {state:?}");
     }
 }

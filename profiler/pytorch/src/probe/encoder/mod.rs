@@ -194,7 +194,7 @@ impl<'a> Encoder<'a> {
     }
 
     #[inline]
-    fn stack(&mut self, stack: &'static Stack) -> StackId {
+    pub fn stack(&mut self, stack: &'static Stack) -> StackId {
         slot(&mut self.tables.stacks, stack.number).unwrap_or_else(|| self.define_stack(stack))
     }
 

@@ -87,6 +87,8 @@ impl OpenOps {
         let start;
         let mut casts = None;
         if self.open.is_empty() {
+            probe.sampler.note_progress();
+            context.open_op.set(call);
             start = self.top.start(probe, context, ranges, files, call, (name.clone(), schema));
         } else {
             start = probe.recorder.now();
@@ -115,6 +117,7 @@ impl OpenOps {
         let callbacks_ns = inner_ops * self.top.callback_cost.estimate_ns();
         let duration_ns = CallbackCost::without(end.ns_since(start), callbacks_ns);
         if self.open.is_empty() {
+            context.open_op.clear();
             let timing = Timing { start, end, duration_ns, inner_ops };
             self.top.end(probe, context, call, &timing, &mut self.deferred);
             return self.deferred.clear();

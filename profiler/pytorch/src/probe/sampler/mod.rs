@@ -2,9 +2,10 @@
 
 mod rounds;
 mod stacks;
+mod stalls;
 
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{env, mem, thread};
 
@@ -16,6 +17,7 @@ use foldhash::{HashMap, HashSet};
 use super::lock::lock;
 use super::process::{PROBE, Probe};
 use crate::sys::python::Threads;
+use crate::sys::torch::OpenName;
 use crate::sys::{os, scheduler};
 use rounds::Rounds;
 pub use stacks::define_frame;
@@ -31,20 +33,28 @@ pub struct Sampler {
     activities: AtomicUsize,
     /// When the latest compilation ended.
     compiled_until: AtomicU64,
-    /// The trace's number for each thread that has entered the probe, by the kernel's.
-    threads: Mutex<HashMap<i32, ThreadId>>,
+    /// The trace's number for each thread that has entered the probe, by the kernel's, and its open op.
+    threads: Mutex<HashMap<i32, (ThreadId, Arc<OpenName>)>>,
+    /// Whether the program has made progress since the last round.
+    has_progressed: AtomicBool,
     /// The calls that have run an op, each as its code object and its place.
     op_calls: Mutex<HashSet<(usize, Span)>>,
 }
 
 impl Sampler {
     /// Notes the calling thread's number.
-    pub fn name_thread(&self, thread: ThreadId) {
+    pub fn name_thread(&self, thread: ThreadId, open_op: Arc<OpenName>) {
         let mut threads = lock(&self.threads);
         if threads.len() >= MAX_NAMED_THREADS {
             threads.retain(|&each, _| os::has_thread(each));
         }
-        threads.insert(os::thread_number(), thread);
+        threads.insert(os::thread_number(), (thread, open_op));
+    }
+
+    /// Notes that an op, a module's call, or a backward pass begins, or a collective begins or ends.
+    #[inline]
+    pub fn note_progress(&self) {
+        self.has_progressed.store(true, Relaxed);
     }
 
     /// Notes that an op starts at `path`. Between windows only this tells ops from other native calls.
@@ -109,12 +119,15 @@ fn run(probe: &'static Probe, threads: &'static Threads) {
     let new_pace = || Pace::new(probe.recorder.now(), probe.role.is_worker());
     let (mut pace, mut spent_ns, mut compiled_until) = (new_pace(), 0, 0);
     let mut viewers = probe.recorder.viewers_joined();
+    let mut stalls = stalls::Stalls::new(probe);
     while probe.recorder.is_recording() {
         // A viewer that joins has none of the earlier samples.
         if mem::replace(&mut viewers, probe.recorder.viewers_joined()) != viewers {
             pace = new_pace();
+            stalls.greet(probe.recorder.now());
         }
         let time = rounds.sample();
+        stalls.follow(&mut rounds, time);
         let latest = probe.sampler.compiled_until.load(Relaxed);
         if rounds.is_compiling() {
             pace.hold_back();

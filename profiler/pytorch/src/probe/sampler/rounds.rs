@@ -21,7 +21,7 @@ const LISTING_INTERVAL_NS: u64 = 4_000_000;
 /// The samples of a thread that has not run are joined up to this length.
 const MAX_JOINED_NS: u64 = 1_000_000_000;
 /// A round that comes this late says nothing of the time before: the process may have been stopped.
-const MAX_INTERVAL_NS: u64 = 500_000_000;
+pub const MAX_INTERVAL_NS: u64 = 500_000_000;
 
 #[derive(Default)]
 struct Followed {
@@ -33,6 +33,17 @@ struct Followed {
     /// Its last sample, if it was compiling then.
     compiling: Option<Sample>,
     round: u64,
+    /// Its last sample.
+    latest: Option<Sample>,
+    /// Its processor time as the sampler last took stock, and whether it has moved since.
+    stock: Option<(u64, bool)>,
+}
+
+/// A thread's last sample, and what it has done since the sampler last took stock.
+pub struct Lately {
+    pub sample: Sample,
+    pub processor_ns: u64,
+    pub has_moved: bool,
 }
 
 pub struct Rounds {
@@ -98,6 +109,18 @@ impl Rounds {
         now
     }
 
+    /// What each thread has done since the last call, the oldest thread first.
+    pub fn take_stock(&mut self) -> Vec<Lately> {
+        let lately = |thread| {
+            let followed = self.followed.get_mut(thread)?;
+            let before = followed.stock.replace((followed.processor_ns, false));
+            let (before_ns, has_moved) = before.unwrap_or((followed.processor_ns, true));
+            let processor_ns = followed.processor_ns.saturating_sub(before_ns);
+            Some(Lately { sample: followed.latest?, processor_ns, has_moved })
+        };
+        self.listed.iter().rev().filter_map(lately).collect()
+    }
+
     pub fn is_compiling(&self) -> bool {
         self.followed.values().any(|thread| thread.compiling.is_some())
     }
@@ -142,12 +165,13 @@ impl Rounds {
             state,
             holds_gil: followed.look.holds_gil,
             is_at_an_op: lock(&probe.sampler.op_calls).contains(&located.call),
+            has_open_collective: state == ThreadState::Blocked && probe.collectives.is_any_open(),
             collection: collection.map(|(by, is_forced)| (by == thread.os_thread, is_forced)),
         };
         let (kind, mut flags) = sighting.classify();
         flags.set(SampleFlags::CAPTURED, probe.is_capturing());
         let mut sample = Sample {
-            thread: lock(&probe.sampler.threads).get(&thread.os_thread).copied(),
+            thread: lock(&probe.sampler.threads).get(&thread.os_thread).map(|(id, _)| *id),
             os_thread: thread.os_thread as u32,
             stack: Some(located.stack?),
             kind,
@@ -166,6 +190,8 @@ impl Rounds {
             self.samples.push(Sample { start, duration_ns: until.ns_since(start), ..earlier });
             (sample.start, sample.duration_ns) = (until, sample.end().ns_since(until));
         }
+        let has_moved = followed.latest.replace(sample).is_none_or(|it| it.stack != sample.stack);
+        followed.stock.get_or_insert((before_ns, false)).1 |= has_moved;
         followed.processor_ns = before_ns;
         followed.waiting = matches!(state, ThreadState::Sleeping | ThreadState::Blocked)
             .then(|| Sample { start: sample.end(), duration_ns: 0, ..sample });

@@ -86,7 +86,8 @@ impl Stacks {
         let mut stack = None;
         for (depth, frame) in self.frames.iter().enumerate() {
             // The loader's frames show which of the user's are the dataset's.
-            let is_kept = is_own(frame) || frame.0.purpose.contains(Purpose::FETCHING);
+            let is_kept = is_own(frame)
+                || frame.0.purpose.intersects(Purpose::FETCHING | Purpose::STARTS_A_WORKER);
             if !is_kept && depth != callee && depth + 1 != self.frames.len() {
                 continue;
             }

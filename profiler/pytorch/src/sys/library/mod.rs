@@ -50,3 +50,17 @@ impl Library {
         Ok(unsafe { mem::transmute_copy(&address) })
     }
 }
+
+/// `None` for an address in no library. Otherwise the exported symbol around it, if there is one, with
+/// its start.
+pub fn symbol_at(address: usize) -> Option<Option<(&'static CStr, usize)>> {
+    // SAFETY: `dladdr` takes any address, and fills the struct in, for which zeros are valid. The name
+    // lives as long as its library, and torch's are never unloaded.
+    unsafe {
+        let mut found: libc::Dl_info = mem::zeroed();
+        (libc::dladdr(address as *const c_void, &mut found) != 0).then(|| {
+            let name = (!found.dli_sname.is_null()).then(|| CStr::from_ptr(found.dli_sname));
+            name.map(|name| (name, found.dli_saddr as usize))
+        })
+    }
+}

@@ -6,6 +6,7 @@
 use std::ffi::c_int;
 use std::sync::OnceLock;
 
+use dltop_cpython::MAX_DEPTH;
 use dltop_loops::Held;
 use dltop_pytorch_core::{Description, IMPORTER, Position};
 use serde::Deserialize;
@@ -18,9 +19,6 @@ use super::threads;
 use crate::sys::library::Library;
 use crate::sys::peek::{Checked, Direct, Memory};
 use crate::sys::{Failure, os};
-
-/// Frames further out than this are left out.
-pub(super) const MAX_DEPTH: usize = 1000;
 
 static PYTHON: OnceLock<Python> = OnceLock::new();
 

@@ -3,13 +3,13 @@
 use std::cell::Cell;
 use std::ffi::CStr;
 use std::slice;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use dltop_pytorch_core::{AutogradNode, Constant, Device, WeakHandle};
 use dltop_trace::Scalar;
 
 use super::{Storage, Tensor, Torch, WeakStorage};
-use crate::sys::peek::{Direct, Memory};
+use crate::sys::peek::{self, Direct, Memory};
 
 /// The size of an `IValue`: a payload, then a tag.
 pub(super) const VALUE: usize = 16;
@@ -81,6 +81,29 @@ pub struct Operand {
     storage: WeakStorage,
     device: Device,
     call: u64,
+}
+
+/// The name of the op that one thread is in, which any other may read.
+#[derive(Default)]
+pub struct OpenName(AtomicUsize);
+
+impl OpenName {
+    #[inline]
+    pub fn set(&self, call: &Starting<'_>) {
+        self.0.store(call.name().as_ptr().addr(), Relaxed);
+    }
+
+    #[inline]
+    pub fn clear(&self) {
+        self.0.store(0, Relaxed);
+    }
+
+    /// The op may end meanwhile, so the name is read through the kernel.
+    pub fn get(&self) -> Option<String> {
+        let (address, mut text) = (self.0.load(Relaxed), [0; 128]);
+        (address != 0 && peek::copy(address, &mut text)).then_some(())?;
+        Some(CStr::from_bytes_until_nul(&text).ok()?.to_str().ok()?.to_owned())
+    }
 }
 
 /// Numbers the calls that have made operands, from 1. A record's address would not do: it is reused.

@@ -4,6 +4,7 @@
 //! Only then does a [`Torch`] exist, and the rest of the probe sees torch through it alone.
 
 pub mod allocator;
+mod backends;
 pub(super) mod calibrate;
 mod call;
 mod callback;
@@ -14,7 +15,8 @@ mod tensor;
 
 use std::sync::OnceLock;
 
-pub use call::{Ending, Operand, Scope, Starting, Value};
+pub use backends::{Backend, BackendCall, BackendObserver};
+pub use call::{Ending, OpenName, Operand, Scope, Starting, Value};
 pub use callback::{Callback, Observer};
 pub use callback_lock::{CallbackGuard, CallbackLock};
 pub use storage::{Storage, WeakStorage};

@@ -3,13 +3,14 @@
 use std::io;
 use std::mem;
 
-use dltop_trace::format::{Batch, ChunkHeader, ChunkKind, Packer, Piece};
-use dltop_trace::{Record, StreamId};
+use super::{Batch, ChunkHeader, ChunkKind, Packer, Piece};
+use crate::{Record, StreamId};
 
 /// Small enough that reading one step again unpacks little else.
 const CHUNK_BYTES: usize = 256 << 10;
 
-pub(crate) struct Chunks<'a> {
+/// Packs records that no recorder has written.
+pub struct Chunks<'a> {
     each: &'a mut dyn FnMut(Piece),
     packer: Packer,
     /// The header of the next chunk of events.
@@ -20,6 +21,7 @@ pub(crate) struct Chunks<'a> {
 }
 
 impl<'a> Chunks<'a> {
+    /// It calls `each` with every chunk.
     pub fn new(each: &'a mut dyn FnMut(Piece)) -> Self {
         Self {
             each,
@@ -31,7 +33,13 @@ impl<'a> Chunks<'a> {
         }
     }
 
-    /// One process's records must all come together.
+    /// The records that follow are those of a stream which has had so many events.
+    pub fn resume(&mut self, stream: StreamId, events_before: u64) {
+        self.flush();
+        self.header = ChunkHeader { events_before, ..first_header(stream) };
+    }
+
+    /// One process's records must all come together, unless [`Chunks::resume`] says where they go on.
     pub fn push(&mut self, stream: StreamId, mut record: Record) {
         if stream != self.header.stream {
             self.flush();
@@ -47,6 +55,7 @@ impl<'a> Chunks<'a> {
         }
     }
 
+    /// Packs the rest.
     pub fn finish(mut self) -> io::Result<()> {
         self.flush();
         self.failure.map_or(Ok(()), Err)

@@ -1,6 +1,8 @@
-//! The Processes screen: ranks and workers side by side, what each loaded, and the program's output.
+//! The Processes screen: who holds the job up, ranks and workers side by side, what each loaded, and the program's output.
 
-use dltop_analysis::{ProcessSummary, text};
+mod standstill;
+
+use dltop_analysis::{Finding, ProcessSummary, ranks, text};
 use dltop_trace::{Role, StreamId};
 use ratatui::layout::Constraint::{Fill, Length};
 use ratatui::layout::{Layout, Rect};
@@ -56,22 +58,38 @@ pub struct Processes {
 
 impl Screen for Processes {
     fn draw(&mut self, canvas: &mut Canvas<'_>, area: Rect, model: &mut Model) {
-        let max_rows = (area.height * if model.output.is_some() { 2 } else { 3 } / 5).max(4);
-        let rows =
-            (model.summary.processes.len().clamp(1, max_rows.into()) as u16 + 3).min(max_rows);
+        let standstill = model.standstill();
+        let count = model.summary.processes.len().clamp(1, 1000) as u16 + 3;
+        let picture =
+            standstill.map_or(0, |it| (standstill::height(it) + 1).min(area.height * 3 / 5));
+        let fifths = if model.output.is_some() || standstill.is_some() { 2 } else { 3 };
+        let rows = count.min((area.height * fifths / 5).max(4));
         let loads = model.summary.processes.iter().map(|process| process.profile.loads.len()).max();
         let loads = loads.unwrap_or(0).clamp(1, usize::from(area.height / 6)) as u16 + 2;
-        let heights = if self.shows_only_output { [0, 0] } else { [rows, loads] };
-        let [table, loads, output] =
-            Layout::vertical([Length(heights[0]), Length(heights[1]), Fill(1)]).areas(area);
+        let heights = match standstill {
+            _ if self.shows_only_output => [0, 0, 0],
+            Some(_) => [picture, rows, area.height.saturating_sub(picture + rows)],
+            None => [0, rows, loads],
+        };
+        let [picture, table, detail, output] =
+            Layout::vertical(heights.map(Length).into_iter().chain([Fill(1)])).areas(area);
+        if let Some(standstill) = standstill {
+            standstill::draw(canvas, picture, standstill);
+        }
         self.table(canvas, table, model);
         if let Some(process) =
             model.summary.processes.iter().find(|it| Some(it.stream) == self.selected)
         {
-            warm_up(canvas, loads, process);
-            canvas.select(None, process.pid.to_string());
+            let party = standstill.and_then(|it| it.party_of(process.stream));
+            match party.filter(|party| !party.threads.is_empty()) {
+                _ if detail.height < 3 => {}
+                Some(party) => standstill::threads(canvas, detail, party),
+                None => warm_up(canvas, detail, process),
+            }
+            canvas.select(party.and_then(|party| party.line()), process.pid.to_string());
         }
         match &mut model.output {
+            _ if output.is_empty() => {}
             Some(pane) => pane.draw(canvas, output),
             None => {
                 let inner = canvas.panel(theme::panel("Output"), output);
@@ -121,15 +139,7 @@ impl Screen for Processes {
 impl Processes {
     fn table(&mut self, canvas: &mut Canvas<'_>, area: Rect, model: &Model) {
         let all = &model.summary.processes;
-        let slowest = model.summary.slowest_rank;
-        let straggler = slowest.and_then(|slowest| Some((slowest.rank, slowest.lag()?)));
-        let verdict = match straggler {
-            Some((rank, lag)) => {
-                format!("rank {rank} works {} longer than its peers", text::percent(lag))
-            }
-            None if slowest.is_some() => "no straggler".to_owned(),
-            None => all.first().map(|process| process.framework.to_string()).unwrap_or_default(),
-        };
+        let (stragglers, verdict) = stragglers(model);
         let title = match model.process().and_then(|process| model.view.subject(process)) {
             Some(activity) => format!("Processes: {} steps", names::brief(activity)),
             None => "Processes".to_owned(),
@@ -162,13 +172,14 @@ impl Processes {
             let process = rows[row];
             match column.checked_sub(1).map(|at| FIGURES.get(at)) {
                 None => {
-                    let state = match straggler {
+                    let party = model.standstill().and_then(|it| it.party_of(process.stream));
+                    let is_straggler = process.role == Role::Main
+                        && process.rank.is_some_and(|rank| stragglers.contains(&rank));
+                    let state = match party {
                         _ if model.pauses.contains_key(&process.pid) => " paused".bold(),
-                        Some((rank, _))
-                            if (process.role, process.rank) == (Role::Main, Some(rank)) =>
-                        {
-                            " straggler".fg(theme::WASTED)
-                        }
+                        Some(party) if party.is_suspect => " suspect".fg(theme::WASTED),
+                        Some(party) if party.call.is_some() => " waits".into(),
+                        _ if is_straggler => " straggler".fg(theme::WASTED),
                         _ => "".into(),
                     };
                     let sign = if model.narrowed == Some(process.stream) { "● " } else { "  " };
@@ -190,6 +201,27 @@ impl Processes {
         }
         .draw(canvas, inner, cell);
         self.selected = rows.get(self.cursor.selected).map(|process| process.stream);
+    }
+}
+
+/// The ranks that the others wait for, and a few words on that. Where collectives were recorded they
+/// decide, and otherwise the ranks' own work does.
+fn stragglers(model: &Model) -> (Vec<u32>, String) {
+    let (run, slowest) = (model.view.run(), model.summary.slowest_rank);
+    if let Some(it) = run.findings.iter().find_map(Finding::straggling) {
+        let (time, who) = (text::duration(it.wait_ns as f64), ranks::list("rank", &it.ranks));
+        return (it.ranks.clone(), format!("the others wait {time} a step for {who}"));
+    }
+    let has_collectives = run.processes.iter().any(|it| it.communication.has_durations());
+    match slowest.and_then(|it| Some((it.rank, it.lag().filter(|_| !has_collectives)?))) {
+        Some((rank, lag)) => {
+            (vec![rank], format!("rank {rank} works {} longer than its peers", text::percent(lag)))
+        }
+        None if slowest.is_some() => (Vec::new(), "no straggler".to_owned()),
+        None => (
+            Vec::new(),
+            run.processes.first().map(|it| it.framework.to_string()).unwrap_or_default(),
+        ),
     }
 }
 

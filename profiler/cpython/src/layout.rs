@@ -5,23 +5,31 @@
 use dltop_loops::Held;
 use dltop_pytorch_core::Position;
 
-use crate::sys::peek::{Checked, Memory};
+use crate::Memory;
 
+/// Where an object points to its class.
 pub const OBJECT_TYPE: usize = 8;
+/// Where a class points to its name.
 pub const TYPE_NAME: usize = 24;
 
+/// The offsets of one version.
+#[derive(Clone, Copy)]
 pub struct Layout {
     /// The offsets to follow from a thread's state to its innermost frame.
     to_frame: &'static [usize],
+    /// Where a frame points to its caller.
     pub caller: usize,
+    /// Where it points to its code.
     pub code: usize,
     instruction: Instruction,
     /// The byte that says who owns a frame, and its minimum value for a frame that runs no code.
     owner: Option<(usize, u8)>,
+    /// Where its locals start.
     pub locals: usize,
     stack: Stack,
     /// What each item of a `with` keeps on the stack.
     context_slots: usize,
+    /// Where a tuple's items start.
     pub tuple_items: usize,
     first_line: usize,
     file: usize,
@@ -32,6 +40,7 @@ pub struct Layout {
 }
 
 /// Where a frame's value stack starts.
+#[derive(Clone, Copy)]
 enum Stack {
     /// The frame points to it from here.
     Pointer(usize),
@@ -39,6 +48,7 @@ enum Stack {
     AfterLocals(usize),
 }
 
+#[derive(Clone, Copy)]
 enum Instruction {
     /// The frame holds an index of two-byte units here.
     Index(usize),
@@ -105,6 +115,7 @@ const PYTHON_3_14: Layout = Layout {
 };
 
 impl Layout {
+    /// `None` for a version that is not known.
     pub fn of(version: (u32, u32)) -> Option<Self> {
         match version {
             (3, 10) => Some(PYTHON_3_10),
@@ -124,7 +135,13 @@ impl Layout {
     }
 
     /// The object that should be the iterator of a `for` loop, given what lies beneath it.
-    pub fn iterator(&self, memory: &Checked, frame: usize, code: usize, beneath: Held) -> usize {
+    pub fn iterator(
+        &self,
+        memory: &impl Memory,
+        frame: usize,
+        code: usize,
+        beneath: Held,
+    ) -> usize {
         let base = match self.stack {
             Stack::Pointer(at) => memory.word(frame + at),
             Stack::AfterLocals(at) => {
@@ -191,6 +208,7 @@ pub fn is_placeholder(position: &Position) -> bool {
 }
 
 /// From 3.14, a frame marks its references in their lowest bits.
+#[inline]
 pub fn untag(reference: usize) -> usize {
     reference & !3
 }

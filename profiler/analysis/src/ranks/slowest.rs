@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use dltop_trace::Role;
+use dltop_trace::{Role, TimeKind};
 
 use crate::{DeviceSummary, ProcessSummary, StepFigures};
 
@@ -13,7 +13,8 @@ const STRAGGLING: f64 = 1.1;
 ///
 /// Collectives make every rank's step equally long, as the faster ones wait inside them. So a
 /// rank's own time is its step less the time in which its device did nothing but communicate, or
-/// with no device, its time in ops and in waiting for data.
+/// with no device, less the sampled time in collectives. A trace that has neither gives its time in
+/// ops and in waiting for data.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct SlowestRank {
@@ -29,7 +30,7 @@ pub struct SlowestRank {
     pub steps: u64,
     /// Those of them in which it was the slowest.
     pub slowest_in_steps: u64,
-    /// Whether communication was seen on a device.
+    /// Whether communication was seen, on a device or in samples.
     pub sees_communication: bool,
     /// Whether own times are those of ops. With neither, they include the wait for other ranks.
     pub is_of_ops: bool,
@@ -47,7 +48,16 @@ impl ProcessSummary {
     /// Its mean own time in a measured step, as [`SlowestRank`] defines that.
     pub fn own_ns(&self) -> u64 {
         let on_device = used_device(self).map(|device| device.measured.own_ns());
-        on_device.unwrap_or_else(|| own_on_host(&self.measured)) / self.measured_steps.max(1)
+        let of_ops = || own_on_host(&self.measured) / self.measured_steps.max(1);
+        let on_device = on_device.map(|own_ns| own_ns / self.measured_steps.max(1));
+        on_device.or(self.outside_collectives_ns()).unwrap_or_else(of_ops)
+    }
+
+    /// The mean time of a step of its main activity, less its sampled waits in collectives.
+    fn outside_collectives_ns(&self) -> Option<u64> {
+        let time = self.main_time().filter(|_| !self.communication.groups.is_empty())?;
+        let own_ns = time.time_ns(|entry| entry.kind != TimeKind::Communication);
+        used_device(self).is_none().then(|| time.per_step(own_ns) as u64)
     }
 }
 
@@ -64,11 +74,23 @@ pub(crate) fn slowest(processes: &[ProcessSummary]) -> Option<SlowestRank> {
     let mut compared = processes.iter().filter(|process| {
         process.role == Role::Main && process.rank.is_some() && (process.steps > 0 || !has_steps)
     });
+    // A rank's ops alone would hide its Python, and count its waits.
+    let is_unknown = |it: &ProcessSummary| {
+        !it.communication.groups.is_empty() && used_device(it).is_none() && it.main_time().is_none()
+    };
+    if compared.clone().any(is_unknown) {
+        return None;
+    }
+    let by_samples = compared.clone().any(|it| it.outside_collectives_ns().is_some());
     let mut by_rank = BTreeMap::<u32, Rank>::new();
     for process in compared.clone() {
         let rank = by_rank.entry(process.rank?).or_default();
         rank.times.extend(own_times(process));
-        rank.sampled_ns = process.is_sampled.then(|| process.own_ns());
+        let by_samples = process.outside_collectives_ns();
+        rank.sampled_ns = by_samples.or(process.is_sampled.then(|| process.own_ns()));
+        if by_samples.is_some() {
+            rank.times.clear();
+        }
     }
     let mut shared: Vec<u64> = by_rank.values().next()?.times.keys().copied().collect();
     shared.retain(|step| by_rank.values().all(|rank| rank.times.contains_key(step)));
@@ -90,7 +112,8 @@ pub(crate) fn slowest(processes: &[ProcessSummary]) -> Option<SlowestRank> {
         median_own_ns: means[(means.len() - 1) / 2].0,
         steps: shared.len() as u64,
         slowest_in_steps: shared.iter().filter(leads).count() as u64,
-        sees_communication: devices.any(|device| device.measured.communication_ns > 0),
+        sees_communication: by_samples
+            || devices.any(|device| device.measured.communication_ns > 0),
         is_of_ops: compared.all(|it| used_device(it).is_none() && it.measured.working_ops > 0),
     })
 }

@@ -1,0 +1,23 @@
+//! `dltop dump`: where each thread of a job stands.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use super::{print, style};
+use crate::cli::DumpFormat;
+use crate::session::Session;
+use crate::source::Glance;
+
+pub fn run(pid: u32, format: DumpFormat) -> Result<ExitCode> {
+    let mut session = Session::new(Glance::at(pid)?, None);
+    while session.advance()? {}
+    let summary = session.summary();
+    let picture = summary.picture();
+    print(&match format {
+        DumpFormat::Text => dltop_report::ranks::dump(&picture, style()) + "\n",
+        DumpFormat::Json => format!("{:#}\n", dltop_report::ranks::standstill_json(&picture)),
+    })?;
+    summary.flaws.iter().for_each(crate::say);
+    Ok(ExitCode::SUCCESS)
+}
