@@ -163,18 +163,14 @@ fn a_folder_of_256_ranks_names_the_slowest_and_the_one_that_is_missing() {
 fn a_folder_of_native_ranks_names_those_that_were_killed() {
     let sandbox = Sandbox::new();
     let trace = fs::read(in_repository("traces/decoder.dltrace")).unwrap();
-    for name in ["0.dltrace", "0.dltrace.partial", "2.dltrace.partial"] {
-        sandbox.write(&format!("job/{name}"), &trace);
-    }
+    sandbox.write("job/0.dltrace", "an earlier run");
+    let earlier = File::options().write(true).open(sandbox.path("job/0.dltrace")).unwrap();
+    earlier.set_modified(std::time::SystemTime::UNIX_EPOCH).unwrap();
+    sandbox.write("job/0.dltrace.partial", &trace[..trace.len() - 9]);
     sandbox.write("job/1.dltrace", "");
     let report = sandbox.report("job");
-    let flaws = [
-        "2.dltrace.partial was left out: it is unfinished; name it to read it",
-        "1.dltrace was left out: the file is empty",
-    ];
+    let flaws = ["1.dltrace was left out: the file is empty", "the trace is cut short"];
     assert_eq!((&report["flaws"], list(&report["processes"]).len()), (&json!(flaws), 1));
-    sandbox.write("killed/0.dltrace.partial", &trace);
-    sandbox.run("dltop report killed").refuses("only unfinished traces");
 }
 
 #[test]

@@ -31,6 +31,7 @@ mod notebooks;
 mod outputs;
 mod outside;
 mod pytorch;
+mod ranks;
 mod recording;
 #[path = "../programs/runtime.rs"]
 mod runtime;

@@ -13,10 +13,12 @@ import threading
 import time
 import traceback
 import zlib
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._C import _distributed_c10d as c10d
 from torch.utils.data import DataLoader, Dataset
 
 # Each rank would otherwise import this as it makes its optimiser.
@@ -132,6 +134,29 @@ def sharded(rank):
     with contextlib.suppress(RuntimeError, ValueError):
         dist.group.WORLD.allreduce([torch.ones(2), torch.ones(3)])
     (dist.send if rank == 0 else dist.recv)(torch.ones(2), 1 - rank)
+
+
+@job(3)
+def dumps(rank):
+    """Each rank writes its flight recorder's dump, while rank 1 is missing from a call."""
+    train(2)
+    work = dist.all_reduce(torch.ones(4), async_op=True) if rank != 1 else None  # in the dump
+    for form, dump in [("pickle", c10d._dump_fr_trace), ("json", c10d._dump_fr_trace_json)]:
+        os.makedirs(form, exist_ok=True)
+        Path(f"{form}/trace_{rank}").write_bytes(dump())
+    while len(os.listdir("json")) < 3:
+        time.sleep(0.01)
+    (work or dist.all_reduce(torch.ones(4), async_op=True)).wait()
+
+
+@job(2)
+def spins(rank):
+    def spin():
+        os.nice(19)
+        while True:  # spins
+            pass
+
+    stall(rank, 1, spin)
 
 
 @job(4)

@@ -3,5 +3,6 @@
 mod cuts;
 mod damage;
 mod dialects;
+mod flight;
 mod refusals;
 mod support;

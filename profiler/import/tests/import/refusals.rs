@@ -17,6 +17,7 @@ fn a_file_that_is_no_trace_is_named_for_what_it_is() {
         (b"PK\x03\x04....".to_vec(), "zip archive"),
         (b"\xff\xfe{\0".to_vec(), "UTF-16"),
         (b"\x80\x04\x95....".to_vec(), "pickle"),
+        (b"\x0a\xc5\x01\x12\x09/host:CPU".to_vec(), "XPlane"),
         (b"<!doctype html>".to_vec(), "HTML"),
         (br#"{"workload_graph": [{"Id": 1}]}"#.to_vec(), "Chakra"),
         (br#"{"nodes": [{"id": 1}], "edges": []}"#.to_vec(), "no trace events"),

@@ -5,6 +5,7 @@
 mod compiler;
 pub mod memory;
 mod op;
+mod ranks;
 mod recorder;
 mod samples;
 mod tensor;
@@ -18,6 +19,7 @@ use dltop_trace::{
 
 pub use compiler::{Compile, graph_break};
 pub use op::op;
+pub use ranks::*;
 pub use recorder::record;
 use recorder::{THREAD, with};
 pub use samples::*;
@@ -26,13 +28,23 @@ pub use tensor::{Tensor, concat, empty, random, weight, zeros};
 /// The passes of a loop, each of which is a step: `for _ in steps(9)`.
 #[track_caller]
 pub fn steps(count: u64) -> impl Iterator<Item = u64> {
+    passes(count, StepCause::Explicit)
+}
+
+/// The same for a loop that updates weights.
+#[track_caller]
+pub fn training(count: u64) -> impl Iterator<Item = u64> {
+    passes(count, StepCause::Optimizer)
+}
+
+#[track_caller]
+fn passes(count: u64, cause: StepCause) -> impl Iterator<Item = u64> {
     let loop_line = Location::caller().line();
     (0..=count).filter(move |&pass| {
         with(|recorder| {
             let time = recorder.now();
             if pass > 0 {
                 let stack = Some(recorder.stack_at(loop_line + 1, 0));
-                let cause = StepCause::Explicit;
                 let loop_line = Some(loop_line);
                 recorder.push(StepEnd { stack, loop_line, ..StepEnd::new(cause, time) });
                 recorder.finished_steps += 1;

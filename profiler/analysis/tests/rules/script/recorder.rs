@@ -6,7 +6,7 @@ use std::panic;
 
 use dltop_trace::{
     Capabilities, End, Frame, Layout, LayoutId, Location, Name, NameId, OpId, Owner, Process,
-    Record, Role, Source, StackId, StreamId, TensorType, ThreadId, Timestamp, ValueId,
+    Record, Role, Source, StackId, StalledCall, StreamId, TensorType, ThreadId, Timestamp, ValueId,
 };
 
 pub const THREAD: ThreadId = ThreadId(0);
@@ -22,6 +22,10 @@ thread_local! {
 pub struct Recorder {
     pub process: Process,
     pub finished_steps: u64,
+    /// Its collective calls so far.
+    pub calls: Vec<StalledCall>,
+    /// Whether its stream is left without an end.
+    pub goes_on: bool,
     /// The stack of the call under way.
     pub caller: Option<StackId>,
     /// The value that each op with each list of arguments has computed.
@@ -63,7 +67,9 @@ fn run(recorder: Recorder, script: impl FnOnce()) -> u64 {
     RUNNING.with_borrow_mut(|running| running.push(recorder));
     script();
     let mut recorder = RUNNING.with_borrow_mut(Vec::pop).unwrap();
-    recorder.push(End { failure: None, time: recorder.now() });
+    if !recorder.goes_on {
+        recorder.push(End { failure: None, time: recorder.now() });
+    }
     recorder.records.splice(..0, [recorder.process.into(), recorder.source.into()]);
     ENDED.with_borrow_mut(|ended| ended.push(recorder.records));
     recorder.now_ns
@@ -91,6 +97,8 @@ impl Recorder {
                 capabilities,
             },
             finished_steps: 0,
+            calls: Vec::new(),
+            goes_on: false,
             caller: None,
             values: HashMap::new(),
             source: Source { file: NameId(0), text: source.into() },

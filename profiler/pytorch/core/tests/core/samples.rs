@@ -72,6 +72,27 @@ fn a_stack_and_a_state_have_one_kind() {
 }
 
 #[test]
+fn only_a_native_wait_is_for_an_open_collective() {
+    for (purpose, state, kind) in [
+        (Purpose::CALLS_OPS, Blocked, Communication),
+        (Purpose::CALLS_OPS, Running, Ops),
+        (Purpose::WAITS_IN_PYTHON, Blocked, Other),
+        (Purpose::empty(), Sleeping, Other),
+    ] {
+        let (holds_gil, is_at_an_op, collection) = Default::default();
+        let sighting = Sighting {
+            purpose,
+            state,
+            holds_gil,
+            is_at_an_op,
+            has_open_collective: true,
+            collection,
+        };
+        assert_eq!(sighting.classify().0, kind, "{purpose:?} {state:?}");
+    }
+}
+
+#[test]
 fn a_short_activity_gets_many_samples_and_a_long_run_keeps_its_budget() {
     // Each test of a suite is a new activity.
     for (cost_ns, activity_ns) in [(20_000, u64::MAX), (120_000, u64::MAX), (120_000, 10_000_000)] {
