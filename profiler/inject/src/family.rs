@@ -17,7 +17,7 @@ const JOB_VARIABLES: [&str; 6] = [
     "PMIX_NAMESPACE",
     "PMI_KVSNAME",
 ];
-/// The names of the threads that a process group starts begin so.
+/// The names of the threads that a process group starts begin so, where torch names them.
 const GROUP_THREADS: [&str; 4] = ["gloo_", "pt_gloo", "pt_nccl", "NCCL"];
 const WORKER: &str = "pt_data_worker";
 
@@ -66,7 +66,7 @@ impl Family {
             return parent.map_or_else(|| Self::under(pid), Self::around);
         }
         let mut family = Self::under(pid);
-        if !uses_torch(pid) || part(pid, None) != Part::Rank {
+        if !uses_torch(pid) || part(pid, None).0 != Part::Rank {
             return family;
         }
         family.roots.extend(parent);
@@ -115,32 +115,31 @@ impl Family {
 fn describe(pid: u32, elder: Option<Relative>) -> Option<Relative> {
     let is_compiler = command(pid).ok()?.iter().any(|word| word.contains("/torch/_inductor/"));
     (!is_compiler && has_torch(&mappings(pid).ok()?)).then_some(())?;
-    let part = part(pid, elder);
-    let environment = environment(pid);
-    let number = |name| value(&environment, name)?.parse().ok();
-    let rank = match part {
-        // Ranks that `torch.multiprocessing` starts inherit any variable of Slurm's or MPI's.
-        Part::Rank => (number(RANK_VARIABLES[0]))
-            .or_else(|| process_group::rank(pid))
-            .or_else(|| RANK_VARIABLES.into_iter().chain(["LOCAL_RANK"]).find_map(number)),
-        Part::Worker => elder.and_then(|elder| elder.rank),
-        Part::Other => None,
-    };
+    let (part, rank) = part(pid, elder);
     Some(Relative { pid, parent: parent(pid)?, part, rank })
 }
 
-fn part(pid: u32, elder: Option<Relative>) -> Part {
+/// What a process does, and its rank.
+fn part(pid: u32, elder: Option<Relative>) -> (Part, Option<u32>) {
     let name = |id| fs::read_to_string(format!("/proc/{pid}/task/{id}/comm")).unwrap_or_default();
-    let is_of_a_group = |name: String| GROUP_THREADS.iter().any(|start| name.starts_with(start));
-    let has_rank = || value(&environment(pid), RANK_VARIABLES[0]).is_some();
     if name(pid).trim_end() == WORKER {
-        Part::Worker
-    } else if numbered(&format!("/proc/{pid}/task")).map(name).any(is_of_a_group)
-        || elder.is_none_or(|elder| elder.part == Part::Other) && has_rank()
-    {
-        Part::Rank
-    } else {
-        Part::Other
+        return (Part::Worker, elder.and_then(|elder| elder.rank));
+    }
+    let is_of_a_group = |name: String| GROUP_THREADS.iter().any(|start| name.starts_with(start));
+    let has_threads = numbered(&format!("/proc/{pid}/task")).map(name).any(is_of_a_group);
+    // A rank's child inherits its variables and its groups, but not their threads.
+    if !has_threads && elder.is_some_and(|elder| elder.part != Part::Other) {
+        return (Part::Other, None);
+    }
+    let environment = environment(pid);
+    let number = |name| value(&environment, name)?.parse().ok();
+    // Ranks that `torch.multiprocessing` starts inherit any variable of Slurm's or MPI's.
+    match number(RANK_VARIABLES[0]).or_else(|| process_group::rank(pid)) {
+        Some(rank) => (Part::Rank, Some(rank)),
+        None if has_threads => {
+            (Part::Rank, RANK_VARIABLES.into_iter().chain(["LOCAL_RANK"]).find_map(number))
+        }
+        None => (Part::Other, None),
     }
 }
 

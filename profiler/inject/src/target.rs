@@ -7,8 +7,9 @@ use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
-use object::read::elf::ElfFile64;
-use object::{Object, ObjectSegment, ObjectSymbol, ReadCache};
+use object::elf::gnu_hash;
+use object::read::elf::{ElfFile64, Sym, VersionTable};
+use object::{Object, ObjectSegment, ReadCache};
 
 use crate::{Error, permission};
 
@@ -200,29 +201,39 @@ pub(crate) fn refusal(pid: u32, error: io::Error) -> Error {
     }
 }
 
-/// The addresses of some of Python's symbols, in the file that has the first. A replaced file has
-/// `(deleted)` in its path, and is not found.
+/// The addresses of some of Python's symbols.
 pub(crate) fn python_symbols<const N: usize>(
     pid: u32,
     mappings: &[Mapping],
     names: [&str; N],
 ) -> [Option<u64>; N] {
     let program = fs::read_link(format!("/proc/{pid}/exe")).unwrap_or_default();
-    let holds_python = |mapping: &&Mapping| {
-        mapping.offset == 0
-            && (program == Path::new(&mapping.path) || mapping.path.contains("/libpython3"))
-    };
+    let holds_python =
+        |it: &&Mapping| program == Path::new(&it.path) || it.path.contains("/libpython3");
+    symbols(pid, mappings.iter().filter(holds_python), names)
+}
+
+/// The addresses of exported symbols, in the file that has the first. A replaced file has
+/// `(deleted)` in its path, and is not found.
+pub(crate) fn symbols<'a, const N: usize>(
+    pid: u32,
+    files: impl Iterator<Item = &'a Mapping>,
+    names: [&str; N],
+) -> [Option<u64>; N] {
     let search = |mapping: &Mapping| {
         let contents =
             ReadCache::new(File::open(format!("/proc/{pid}/root{}", mapping.path)).ok()?);
         let elf = ElfFile64::<object::Endianness, _>::parse(&contents).ok()?;
         let base =
             mapping.addresses.start.checked_sub(elf.segments().next()?.address() & !(PAGE - 1))?;
-        let address = |name| {
-            let mut symbols = elf.dynamic_symbols();
-            Some(base + symbols.find(|it| it.is_definition() && it.name() == Ok(name))?.address())
+        let (endian, table) = (elf.endian(), elf.elf_dynamic_symbol_table());
+        let (hashes, _) = elf.elf_section_table().gnu_hash(endian, &contents).ok()??;
+        let address = |name: &str| {
+            let (name, versions) = (name.as_bytes(), VersionTable::default());
+            let (_, symbol) = hashes.find(endian, name, gnu_hash(name), None, table, &versions)?;
+            (!symbol.is_undefined(endian)).then(|| base + symbol.st_value(endian))
         };
         Some(names.map(address)).filter(|addresses| addresses[0].is_some())
     };
-    mappings.iter().filter(holds_python).find_map(search).unwrap_or([None; N])
+    files.filter(|mapping| mapping.offset == 0).find_map(search).unwrap_or([None; N])
 }
