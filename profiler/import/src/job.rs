@@ -78,7 +78,7 @@ impl Job {
         let first_stream = 1 << 63 | u64::from(self.number) << 1;
         match self.input.format {
             Format::Flight => {
-                flight::convert(&mut self.input, StreamId(first_stream), progress, sink)?
+                flight::convert(&mut self.input, StreamId(first_stream), progress, sink)?;
             }
             _ => convert::convert(
                 &mut self.input,

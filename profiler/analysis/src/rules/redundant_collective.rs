@@ -86,7 +86,7 @@ impl Detector for RedundantCollectives {
             _ if self.running.is_none() && self.unread.is_empty() => {}
             Event::Op(op) => match &mut self.running {
                 Some(pass) => {
-                    pass.ops = Some(pass.ops.as_ref().map_or(op.id, |it| *it.start())..=op.id)
+                    pass.ops = Some(pass.ops.as_ref().map_or(op.id, |it| *it.start())..=op.id);
                 }
                 None => op.inputs.iter().for_each(|input| self.note_read(input.producer)),
             },

@@ -79,7 +79,7 @@ fn a_server_s_ranks_may_wait_for_a_request() {
 #[test]
 fn set_up_may_be_slow() {
     check(|| {
-        job(2, |rank| if rank == 0 { stand(Other, Blocked, 60) } else { wait_in(Barrier, 60) })
+        job(2, |rank| if rank == 0 { stand(Other, Blocked, 60) } else { wait_in(Barrier, 60) });
     });
 }
 

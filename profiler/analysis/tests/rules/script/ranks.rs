@@ -46,7 +46,7 @@ pub fn job_with(
         });
     }
     with(|recorder| {
-        recorder.push(SessionEnd { outcome, code: (outcome != Outcome::Detached).into() })
+        recorder.push(SessionEnd { outcome, code: (outcome != Outcome::Detached).into() });
     });
 }
 
