@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::os::unix::process::CommandExt;
 
-use rustix::process::{Pid, Signal, kill_process_group};
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use serde_json::{Value, json};
 
 use crate::support::{Running, Sandbox, eventually, in_repository, line_of, list};
@@ -112,6 +112,7 @@ fn hangs_are_found_while_the_trace_grows_and_survive_a_kill() {
         ("both_receive", "the ranks wait for each other: ranks 0 and 1 in recv", "# receives"),
         ("in_a_subgroup", "rank 2 is missing from all_reduce #1 of 8 B in group 1", "# blocked"),
         ("mismatch", "the calls do not match: rank 0 in all_reduce #", "# the backward pass"),
+        ("polls_its_work", "rank 1 is missing from all_reduce #", "# never calls"),
         ("recovers", "rank 1 is missing from all_reduce #", "# polls"),
         ("spins", "rank 1 is missing from all_reduce #", "# spins"),
         ("stuck_worker", "no batch comes from worker ", "# in the worker"),
@@ -119,8 +120,8 @@ fn hangs_are_found_while_the_trace_grows_and_survive_a_kill() {
     let names = hung.map(|(name, ..)| name).join(" ");
     fs::create_dir(sandbox.path("traces")).unwrap();
     let record = "dltop record --capture sampled -o traces/node.dltrace -- python ranks.py";
-    let running =
-        Jobs::start(&sandbox, &format!("{record} evaluates saves at_a_prompt serves {names}"));
+    let healthy = "evaluates saves stores awaits_a_helper at_a_prompt at_torchs_prompt serves";
+    let running = Jobs::start(&sandbox, &format!("{record} {healthy} {names}"));
     sandbox.logs("stuck_worker");
     let jobs = jobs(&sandbox.read("training.log"));
     let terminal = Terminal::open(&sandbox, "dltop traces");
@@ -148,6 +149,7 @@ fn hangs_are_found_while_the_trace_grows_and_survive_a_kill() {
     hang_in(expected.clone());
     drop(running);
     hang_in(expected);
+    sandbox.run("dltop check --deny hang traces").exits(1);
 }
 
 #[test]
@@ -175,8 +177,11 @@ fn a_hung_job_that_dltop_did_not_start_is_seen_from_outside() {
 
     let mut terminal = Terminal::of_size(&sandbox, &format!("dltop attach {launcher}"), 24, 80);
     terminal.shows(&["rank 2 sleeps", "rank 2 suspect", &asleep, &waiting]);
+    kill_process(Pid::from_raw(ranks[2] as i32).unwrap(), Signal::STOP).unwrap();
     let attached = sandbox.run(&format!("dltop attach {launcher} --steps 5")).exits(0);
-    attached.prints("hang: the other ranks wait for rank 2 in backward");
+    attached
+        .prints("hang: the other ranks wait for rank 2 in backward")
+        .prints("rank 2 is stopped");
     terminal.shows(&["HUNG for"]);
     terminal.press("q");
     terminal.exits(0);

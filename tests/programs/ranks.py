@@ -8,6 +8,8 @@ import contextlib
 import json
 import os
 import pdb
+import pickle
+import subprocess
 import sys
 import threading
 import time
@@ -211,6 +213,39 @@ def at_a_prompt(rank):
     debugger = pdb.Pdb(stdin=os.fdopen(os.pipe()[0]), stdout=sys.stderr, nosigint=True)
     debugger.use_rawinput = False
     stall(rank, 0, debugger.set_trace)
+
+
+@job(2)
+def at_torchs_prompt(rank):
+    sys.stdin = os.fdopen(os.pipe()[0])
+    os.dup2(sys.stdin.fileno(), 0)
+    train(3)
+    dist.breakpoint(0)
+
+
+@job(2)
+def stores(rank):
+    stall(rank, 0, lambda: pickle.dump(bytes(1 << 20), os.fdopen(os.pipe()[1], "wb")))
+
+
+@job(2)
+def awaits_a_helper(rank):
+    def wait():
+        helper = subprocess.Popen(["sleep", str(FOR_EVER)])
+        while helper.poll() is None:
+            time.sleep(0.1)
+
+    stall(rank, 0, wait)
+
+
+@job(2)
+def polls_its_work(rank):
+    train(3)
+    if rank == 1:
+        time.sleep(FOR_EVER)  # never calls
+    work = dist.all_reduce(torch.ones(2), async_op=True)
+    while not work.is_completed():
+        time.sleep(0.1)
 
 
 @job(2)

@@ -71,6 +71,14 @@ pub fn evaluate(review: &Review<'_>, budgets: &[Budget]) -> Verdict {
     verdict.objections = objections_to(review, &verdict.budgets);
     if verdict.objections.is_empty() {
         verdict.readings = readings(review, &verdict.budgets);
+    } else {
+        // A job that hangs is killed or fails, so its hang must be evidence enough.
+        let is_of_hangs = |it: &Budget| it.rule.is_some_and(|rule| rule.name() == "hang");
+        let of_hangs = Vec::from_iter(verdict.budgets.iter().copied().filter(is_of_hangs));
+        let found = readings(review, &of_hangs);
+        if !found.iter().all(Reading::passes) {
+            verdict = Verdict { budgets: of_hangs, readings: found, ..Verdict::default() };
+        }
     }
     for reading in verdict.readings.iter().filter(|reading| !reading.passes()) {
         let rules = Rule::all().filter(|&rule| reading.budget.counts(rule));

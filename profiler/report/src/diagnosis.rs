@@ -74,7 +74,7 @@ const LIMITS: [Limit; 9] = [
     Limit {
         subject: ("collectives", ""),
         covers: |entry| entry.kind == TimeKind::Communication,
-        advice: "compare the ranks on the Processes screen: this one waits for the others",
+        advice: "see on the Processes screen whether a rank is late, and if none is, exchange less or less often",
     },
     Limit {
         subject: ("saving state", "s"),

@@ -16,7 +16,12 @@ pub fn run(pid: u32, format: DumpFormat) -> Result<ExitCode> {
     let picture = summary.picture();
     print(&match format {
         DumpFormat::Text => dltop_report::ranks::dump(&picture, style()) + "\n",
-        DumpFormat::Json => format!("{:#}\n", dltop_report::ranks::standstill_json(&picture)),
+        DumpFormat::Json => {
+            let mut json = dltop_report::ranks::standstill_json(&picture);
+            // One look is too short to rule a hang out.
+            json["hang"] = picture.is_hang.then_some(true).into();
+            format!("{json:#}\n")
+        }
     })?;
     summary.flaws.iter().for_each(crate::say);
     Ok(ExitCode::SUCCESS)

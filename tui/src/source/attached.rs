@@ -28,6 +28,8 @@ struct Member {
     pid: u32,
     watched: Option<Watched>,
     outside: Option<Outside>,
+    /// Whether it has a probe, or has been told to load one.
+    has_probe: bool,
     ending: Option<Ending>,
 }
 
@@ -61,7 +63,10 @@ impl Attached {
         }
         let relative = |pid: u32| relatives.iter().find(|it| it.pid == pid).copied();
         let members = mains.into_iter().map(|it| Member::enter(it, relative(it), &home, &terms));
-        let members = members.collect::<Result<_>>()?;
+        let members = members.collect::<Result<Vec<_>>>()?;
+        if members.iter().all(Member::is_stopped) {
+            bail!("process {pid} cannot be watched: it is stopped; `dltop dump {pid}` shows where");
+        }
         let mut attached = Self {
             begin: None,
             home,
@@ -139,21 +144,27 @@ fn workers(relatives: impl IntoIterator<Item = Relative>) -> Vec<Outside> {
 
 impl Member {
     fn enter(pid: u32, relative: Option<Relative>, home: &Home, terms: &Terms) -> Result<Self> {
-        let mut member = Self { pid, watched: None, outside: None, ending: None };
+        let outside = relative.and_then(|relative| Outside::open(relative).ok());
+        let mut member = Self { pid, watched: None, outside, has_probe: false, ending: None };
         member.connect(home, terms)?;
-        if member.watched.is_none() {
-            processes::inject_probe(pid, home)?;
-            member.outside = relative.and_then(|relative| Outside::open(relative).ok());
-        }
         Ok(member)
     }
 
+    fn is_stopped(&self) -> bool {
+        self.outside.as_ref().is_some_and(Outside::is_stopped)
+    }
+
+    /// A stopped process can neither answer nor load a probe, until it goes on.
     fn connect(&mut self, home: &Home, terms: &Terms) -> Result<()> {
-        if self.watched.is_none()
-            && let Some(channel) = processes::connect(self.pid, home)?
-        {
-            self.watched = Some(Watched::start(self.pid, channel, terms)?);
+        if self.watched.is_some() || self.is_stopped() {
+            return Ok(());
         }
+        match processes::connect(self.pid, home)? {
+            Some(channel) => self.watched = Some(Watched::start(self.pid, channel, terms)?),
+            None if !self.has_probe => processes::inject_probe(self.pid, home)?,
+            None => {}
+        }
+        self.has_probe = true;
         Ok(())
     }
 
@@ -166,7 +177,7 @@ impl Member {
     ) -> Result<()> {
         if let Some(mut outside) = self.outside.take() {
             let is_alive = outside.look().is_some();
-            if is_alive && !is_leaving {
+            if is_alive && !is_leaving && !outside.is_stopped() {
                 self.connect(home, terms)?;
             }
             // A process that has gone from the middle of a stall was killed, and so has no end.

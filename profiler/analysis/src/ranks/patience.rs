@@ -62,15 +62,17 @@ pub(super) fn state(stalled: &Stalled) -> State {
 
 /// How long a process may stay in a state, as far as the state says.
 pub(super) fn of_state(state: State, stalled: &Stalled) -> Patience {
-    let has_helpers = |thread: &Thread| {
+    let may_be_slow = |thread: &Thread| {
         calls_into(thread, &["/subprocess.py", "/multiprocessing/po", "/concurrent/futures/"])
             || line_has(thread, "os.system(")
+            || [".poll(", ".is_alive(", ".done(", ".ready("].iter().any(|it| thread.polls(it))
+            || may_be_storing(thread)
     };
     match state {
         State::Paused | State::Compiling | State::Saving => Patience::Endless,
         State::Spinning => Patience::Short,
         _ if stalled.threads.iter().any(|it| it.is_busy) => Patience::Long,
-        _ if stalled.threads.first().is_some_and(has_helpers) => Patience::Long,
+        _ if stalled.threads.first().is_some_and(may_be_slow) => Patience::Long,
         _ => Patience::Short,
     }
 }
@@ -97,9 +99,22 @@ pub(super) fn trains(process: &ProcessSummary) -> bool {
 }
 
 fn waits_for_a_person(thread: &Thread) -> bool {
-    calls_into(thread, &["/bdb.py", "/pdb.py", "pydevd", "/code.py", "/IPython/terminal/"])
-        || thread.callees().iter().any(|it| it.function.as_deref() == Some("raw_input"))
+    calls_into(
+        thread,
+        &["/bdb.py", "/pdb.py", "/cmd.py", "pydevd", "/code.py", "/IPython/terminal/"],
+    ) || thread.callees().iter().any(|it| it.function.as_deref() == Some("raw_input"))
         || thread.callees().is_empty() && line_has(thread, "input(")
+}
+
+/// Slow storage looks like any other wait, so only the words of the code tell it.
+fn may_be_storing(thread: &Thread) -> bool {
+    let line = thread.line().and_then(Place::text).and_then(|text| text.split('#').next());
+    let functions = thread.frames.iter().filter_map(|frame| frame.function.as_deref());
+    functions.chain(line).any(|text| {
+        ["save", "dump", "write", "upload", "copyfile", "copytree"]
+            .iter()
+            .any(|it| text.contains(it))
+    })
 }
 
 /// Whether it is in a `while` loop that does nothing but test its condition.

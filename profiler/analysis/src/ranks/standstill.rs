@@ -134,15 +134,36 @@ impl Standstill {
     /// One for each start of the job, and for each other process, that stands still.
     pub(crate) fn all(processes: &[&ProcessSummary], run: Run) -> Vec<Self> {
         let is_stalled = |it: &ProcessSummary| it.role != Role::Worker && run.stall(it).is_some();
-        if !processes.iter().any(|it| is_stalled(it)) {
+        let has_failed =
+            |it: &ProcessSummary| it.communication.last_calls.is_some() && run.has_failed(it);
+        if !processes.iter().any(|it| is_stalled(it) || has_failed(it)) {
             return Vec::new();
         }
         let attempts = super::attempts(processes.iter().copied());
         let ranked: BTreeSet<_> = attempts.iter().flatten().map(|(_, it)| it.stream).collect();
         let alone = processes.iter().filter(|it| !ranked.contains(&it.stream)).map(|&it| vec![it]);
         let jobs = attempts.into_iter().map(|it| it.into_values().collect()).chain(alone);
-        let stalled = jobs.filter(|job: &Vec<_>| job.iter().any(|it| is_stalled(it)));
-        stalled.map(|job| Job::new(&job, processes, run).judge()).collect()
+        let picture = |job: Vec<&ProcessSummary>| {
+            let stalled = job.iter().any(|it| is_stalled(it)).then(|| {
+                Job::new(job.iter().map(|it| Member::new(it, run)).collect(), processes, run)
+                    .judge()
+            });
+            let is_unexplained = stalled.as_ref().is_none_or(|it| !it.is_hang);
+            let has_failed = is_unexplained && job.iter().any(|it| has_failed(it));
+            has_failed.then(|| Self::of_last_calls(&job, run)).flatten().or(stalled)
+        };
+        jobs.filter_map(picture).collect()
+    }
+
+    /// Gloo aborts at once on some calls that do not match, so that no rank stands still.
+    fn of_last_calls(job: &[&ProcessSummary], run: Run) -> Option<Self> {
+        let members = job.iter().map(|it| Member {
+            stalled: it.communication.last_calls.as_deref(),
+            state: State::Exited,
+            ..Member::new(it, run)
+        });
+        let picture = Job::new(members.collect(), &[], run).judge();
+        (picture.cause == Cause::Mismatch).then_some(Self { is_hang: true, ..picture })
     }
 
     /// Every process as it was last seen, whether or not it stands still.
@@ -243,8 +264,7 @@ struct Job<'a> {
 }
 
 impl<'a> Job<'a> {
-    fn new(mains: &[&'a ProcessSummary], all: &[&'a ProcessSummary], run: Run) -> Self {
-        let mut members = Vec::from_iter(mains.iter().map(|process| Member::new(process, run)));
+    fn new(mut members: Vec<Member<'a>>, all: &[&'a ProcessSummary], run: Run) -> Self {
         let ranks = members.iter().filter_map(|it| Some((it.rank?, it.process?, it.stalled)));
         let mut ledgers = Ledgers::of(ranks);
         for member in members.iter_mut().filter(|it| it.state != State::Paused) {
@@ -441,7 +461,11 @@ fn parties(members: &[Member<'_>]) -> Vec<Party> {
     for member in members {
         let (threads, call) = (member.threads(), member.wait.as_ref().map(|wait| &wait.call));
         let are_workers = member.process.is_some_and(|it| it.role.is_worker());
-        let frames = threads.first().into_iter().flat_map(|thread| &thread.frames);
+        let main = threads
+            .iter()
+            .skip(1)
+            .find(|thread| member.process.is_some_and(|it| it.pid == thread.id));
+        let frames = threads.first().into_iter().chain(main).flat_map(|thread| &thread.frames);
         let lines = Vec::from_iter(
             frames.chain(call.and_then(|it| it.site.as_ref())).map(|it| (it.line, &it.file)),
         );

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use dltop_trace::{
-    CollectiveKind, ExitCause, Group, GroupId, MarkKind, Owner, StalledCall, StalledThread,
-    ThreadState, TimeKind, Timestamp,
+    Collective, CollectiveKind, ExitCause, Group, GroupId, MarkKind, Owner, StalledCall,
+    StalledThread, ThreadState, TimeKind, Timestamp,
 };
 use serde::{Serialize, Serializer};
 
@@ -15,6 +15,8 @@ use crate::{Place, text, time};
 const MAX_GROUPS: usize = 4096;
 /// The ranks are compared by the durations of each group's latest calls.
 const KEPT_DURATIONS: usize = 1024;
+/// A failed job's ranks are compared by their last calls.
+const KEPT_CALLS: usize = 8;
 /// The lines at which earlier stalls ended.
 const MAX_LINES: usize = 64;
 
@@ -28,6 +30,8 @@ pub struct Communication {
     pub(super) latest: Option<(Arc<Stalled>, bool)>,
     /// Its longest stall that no whole step has followed.
     pub(super) longest: Option<Arc<Stalled>>,
+    /// Its last collectives, as a picture with no threads.
+    pub(super) last_calls: Option<Arc<Stalled>>,
     /// The longest stall that has ended at each line.
     pub(super) survived: Vec<(Place, u64)>,
     /// Tells its job from others in the trace, if it has a group.
@@ -144,6 +148,12 @@ impl Thread {
         &self.frames[own.map_or(0, |last| last + 1)..]
     }
 
+    /// Whether its innermost loop is a `while` whose condition has this text.
+    pub(super) fn polls(&self, text: &str) -> bool {
+        let header = self.loops.last().and_then(Place::text).unwrap_or_default();
+        header.trim_start().starts_with("while") && header.contains(text)
+    }
+
     fn of(thread: &StalledThread, Context { definitions, .. }: &Context) -> Self {
         let &StalledThread { os_thread: id, stack, op, kind, state, is_busy, has_moved, .. } =
             thread;
@@ -161,6 +171,10 @@ impl Thread {
     }
 }
 
+fn line(call: &Collective, Context { definitions, .. }: &Context) -> Option<Place> {
+    definitions.own_location(call.stack).map(|at| definitions.place(&at))
+}
+
 fn kind_key<S: Serializer>(kind: &TimeKind, out: S) -> Result<S::Ok, S::Error> {
     out.serialize_str(time::kind_key(*kind))
 }
@@ -172,6 +186,7 @@ fn state_key<S: Serializer>(state: &ThreadState, out: S) -> Result<S::Ok, S::Err
 #[derive(Clone, Default)]
 pub(crate) struct Tracker {
     seen: Communication,
+    last_calls: VecDeque<Collective>,
     has_steps: bool,
     /// The steps that have ended since the longest stall. An error ends the one that it is raised in.
     steps_since_longest: u64,
@@ -192,6 +207,10 @@ impl Tracker {
                 total.calls += 1;
                 total.bytes = total.bytes.saturating_add(collective.bytes);
                 group.note(call.kind, call.sequence, collective.time);
+                if !call.kind.is_between_two() {
+                    self.last_calls.truncate(KEPT_CALLS - 1);
+                    self.last_calls.push_front(*collective);
+                }
             }
             Event::CollectiveEnded(end) => {
                 let Some(group) = seen.groups.get_mut(&end.call.group) else { return };
@@ -216,7 +235,28 @@ impl Tracker {
     }
 
     pub fn summary(&self, context: &Context) -> Communication {
-        Communication { began_unix_ns: context.process.started_unix_ns, ..self.seen.clone() }
+        let with_line = |&(mut collective): &Collective| {
+            // The ranks' parts of an all-gather may differ in size.
+            if collective.call.kind == CollectiveKind::AllGather {
+                collective.bytes = 0;
+            }
+            (StalledCall { collective, is_open: None }, line(&collective, context))
+        };
+        let last_calls = self.last_calls.front().map(|last| {
+            let calls = self.last_calls.iter().rev().map(with_line).collect();
+            Arc::new(Stalled {
+                duration_ns: 0,
+                time: last.time,
+                parent: 0,
+                threads: Vec::new(),
+                calls,
+            })
+        });
+        Communication {
+            began_unix_ns: context.process.started_unix_ns,
+            last_calls,
+            ..self.seen.clone()
+        }
     }
 
     fn add_group(&mut self, group: &Group) {
@@ -250,7 +290,7 @@ impl Tracker {
         StallPicture { stall, threads, calls }: &StallPicture,
         context: &Context,
     ) {
-        let (seen, definitions) = (&mut self.seen, &context.definitions);
+        let seen = &mut self.seen;
         seen.last_heard = seen.last_heard.max(stall.time);
         for StalledCall { collective, .. } in calls {
             if let Some(group) = seen.groups.get_mut(&collective.call.group) {
@@ -261,16 +301,12 @@ impl Tracker {
         threads.sort_by_key(|it| {
             (it.thread != Some(context.model_thread), it.os_thread != context.process.pid)
         });
-        let line = |call: &StalledCall| definitions.own_location(call.collective.stack);
         let stalled = Arc::new(Stalled {
             duration_ns: stall.time.ns_since(stall.since),
             time: stall.time,
             parent: stall.parent,
             threads: threads.into_iter().map(|thread| Thread::of(thread, context)).collect(),
-            calls: calls
-                .iter()
-                .map(|it| (*it, line(it).map(|at| definitions.place(&at))))
-                .collect(),
+            calls: calls.iter().map(|it| (*it, line(&it.collective, context))).collect(),
         });
         let before = seen.latest.replace((stalled.clone(), false));
         // A thread that has just moved may be on its way out, by an error.

@@ -13,6 +13,9 @@ use crate::{Place, ProcessSummary};
 /// A rank that is alive has written events for as long as another has waited for it, less this.
 const MAX_LAG_NS: u64 = 5_000_000_000;
 
+/// What a loop that polls a call's work asks it.
+const IS_COMPLETED: &str = "is_completed";
+
 /// A collective call that a rank waits in.
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
@@ -209,7 +212,9 @@ impl Ledger {
 fn may_wait(thread: &Thread, is_open: Option<bool>) -> bool {
     let is_communicating = thread.kind == TimeKind::Communication || is_in_distributed(thread);
     match is_open {
-        Some(_) => is_communicating && thread.state == ThreadState::Blocked,
+        Some(_) => {
+            is_communicating && thread.state == ThreadState::Blocked || thread.polls(IS_COMPLETED)
+        }
         None => {
             let is_native = matches!(thread.kind, TimeKind::Ops | TimeKind::Python);
             !thread.has_moved && (is_communicating || is_native)
@@ -228,12 +233,14 @@ fn is_of_distributed(frame: &Place) -> bool {
 /// The wait that a stack shows, where no call was recorded. From outside, a backward pass that is
 /// blocked is taken to wait for its gradients' reduction.
 fn by_stack(thread: &Thread, is_from_outside: bool) -> Option<Wait> {
-    let innermost = thread.frames.last().filter(|_| thread.state == ThreadState::Blocked)?;
+    let innermost = thread.frames.last()?;
     let functions = || {
         let callees = thread.callees().iter().filter(|frame| is_of_distributed(frame));
         callees.filter_map(|frame| frame.function.as_deref()).filter(|&name| name != "wrapper")
     };
     let name = match &*innermost.file {
+        _ if is_from_outside && thread.polls(IS_COMPLETED) => IS_COMPLETED,
+        _ if thread.state != ThreadState::Blocked => return None,
         _ if is_in_distributed(thread) => {
             functions().find(|name| CollectiveKind::named(name).is_some()).or(functions().next())?
         }

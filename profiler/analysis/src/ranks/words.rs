@@ -110,6 +110,9 @@ impl Party {
             (State::Saving, _) => format!("{is} saving"),
             (State::Paused, _) => format!("{is} paused at a prompt"),
             (State::Running, _) => format!("{is} running"),
+            _ if self.threads.first().is_some_and(|it| it.state == ThreadState::Unknown) => {
+                format!("{is} stopped")
+            }
             (State::Blocked | State::Waiting, _) => format!("{is} blocked{in_op}"),
         }
     }

@@ -115,6 +115,9 @@ impl Details for Standstill {
         }
         match self.duration_ns {
             Some(_) => advice.note("evidence", format!("no progress{}", self.lasting())),
+            None if !finding.capabilities.contains(Capabilities::UNTIMED) => {
+                advice.note("evidence", "these are the last calls of a job that failed")
+            }
             None => advice.note("assumes", "the dumps were written while the job stood still"),
         }
     }
@@ -143,8 +146,8 @@ impl Standstill {
             ),
             _ if self.parties[0].are_workers || self.cause == Cause::Worker => (
                 "find what the batch waits for",
-                "find what the batch waits for: a lock or a thread pool from before the fork stays \
-                 stuck in a worker, which `multiprocessing_context=\"spawn\"` avoids",
+                "find what the batch waits for: if the workers are forked, it may be a lock or a \
+                 thread pool of their parent's, which `multiprocessing_context=\"spawn\"` avoids",
             ),
             _ => (
                 "find what this line waits for",

@@ -1,6 +1,6 @@
 //! The rule `redundant-collective`: gradients that are reduced again before anything has read them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::RangeInclusive;
 
 use dltop_trace::{
@@ -9,7 +9,10 @@ use dltop_trace::{
 };
 use serde::Serialize;
 
-use super::{Detector, EndedSteps, FindingBuilder, NO_COLLECTIVES, Needs, Page, Rule, Spec, tally};
+use super::{
+    Detector, EndedSteps, FindingBuilder, NO_COLLECTIVES, Needs, Page, ProcessView, Rule, Spec,
+    tally,
+};
 use crate::finding::Details;
 use crate::resolve::{Context, Event};
 use crate::timeline::Part;
@@ -25,10 +28,10 @@ const PAGE: Page = Page {
             in a later one, and nothing reads a gradient in between. That is accumulation with no \
             `no_sync`, or with the forward pass outside it.",
     quiet: "Gradients that are clipped, logged or applied after each pass. A layer's own \
-            collectives, and a group of one rank. FSDP, where `no_sync` costs the memory of the \
+            collectives, a communication hook's, and a group of one rank. FSDP, where `no_sync` costs the memory of the \
             whole gradients.",
-    saving: "The time from the last reduction of each such pass until all have ended. With NCCL that \
-             is not seen, and only the bytes are given.",
+    saving: "The median time from the last reduction of such a pass until all have ended, in the rank \
+             that waits least. With NCCL that is not seen, and only the bytes are given.",
     before: "for index, batch in enumerate(loader):\n    model(batch).backward()",
     after: "for index, batch in enumerate(loader):\n    with nullcontext() if index % 8 == 7 else model.no_sync():\n        model(batch).backward()",
 };
@@ -37,6 +40,7 @@ const MIN_PASSES: u64 = 2;
 /// Passes that nothing has read, and the reductions of one.
 const MAX_PASSES: usize = 16;
 const MAX_REDUCTIONS: usize = 4096;
+const KEPT_WAITS: usize = 255;
 
 /// One backward pass.
 #[derive(Clone, Default)]
@@ -60,7 +64,8 @@ struct Tally {
     redundant: u64,
     calls: u64,
     bytes: u64,
-    wait_ns: u64,
+    /// How long the latest redundant passes waited for their reductions.
+    waits_ns: VecDeque<u64>,
     activity: Option<ActivityId>,
 }
 
@@ -124,6 +129,23 @@ impl Detector for RedundantCollectives {
         let wasteful = self.tallies.iter().filter(|(_, tally)| tally.redundant >= MIN_PASSES);
         wasteful.filter_map(|(&stack, tally)| finding(stack, tally, builder)).collect()
     }
+
+    /// What a rank waits beyond the least goes to a late rank, and would only move to the update.
+    fn check_run(processes: &mut [ProcessView<'_, ()>]) {
+        let all = processes.iter_mut().flat_map(|it| &mut it.summary.findings);
+        let mut by_line = BTreeMap::<_, Vec<_>>::new();
+        for finding in all.filter(|it| it.rule == RULE && it.paid_ns > 0.0) {
+            let place = &finding.site().place;
+            by_line.entry((place.file.clone(), place.line)).or_default().push(finding);
+        }
+        for findings in by_line.into_values() {
+            let least_ns = findings.iter().map(|it| it.paid_ns).fold(f64::MAX, f64::min);
+            for finding in findings {
+                finding.share *= least_ns / finding.paid_ns;
+                finding.paid_ns = least_ns;
+            }
+        }
+    }
 }
 
 impl RedundantCollectives {
@@ -152,7 +174,8 @@ impl RedundantCollectives {
             let sizes = earlier.reductions.iter().map(|&(_, (.., bytes))| bytes);
             tally.bytes = sizes.fold(tally.bytes, u64::saturating_add);
             let wait_ns = earlier.last_end.map_or(0, |end| end.ns_since(earlier.last_call));
-            tally.wait_ns = tally.wait_ns.saturating_add(wait_ns);
+            tally.waits_ns.truncate(KEPT_WAITS - 1);
+            tally.waits_ns.push_front(wait_ns);
         }
         if let Some(tally) = pass.stack.and_then(|it| tally::entry(&mut self.tallies, it)) {
             tally.passes += 1;
@@ -192,16 +215,19 @@ fn finding(stack: StackId, tally: &Tally, builder: &FindingBuilder<'_>) -> Optio
         has_no_sync: place.source.as_ref().is_some_and(|source| source.contains("no_sync(")),
     };
     let calls = per_step(tally.calls);
+    let mut waits_ns = Vec::from(tally.waits_ns.clone());
+    waits_ns.sort_unstable();
+    let wait_ns = waits_ns.get((waits_ns.len() - 1) / 2)?.saturating_mul(tally.redundant);
     let site = Site { calls, redundant: calls, ..Site::of_cause(place, "all_reduce") };
     let (evidence, frames) =
         (Evidence::new(tally.redundant, details), builder.definitions.own_places(stack));
     Some(Finding {
         activity: tally.activity,
-        share: (whole(tally.wait_ns) / scale.duration_ns.max(1) as f64).min(1.0),
-        paid_ns: per_step(tally.wait_ns),
+        share: (whole(wait_ns) / scale.duration_ns.max(1) as f64).min(1.0),
+        paid_ns: per_step(wait_ns),
         redundant_ops: calls,
         redundant_bytes: per_step(tally.bytes),
-        has_unmeasured_cost: tally.wait_ns == 0,
+        has_unmeasured_cost: wait_ns == 0,
         ..Finding::new(RULE, evidence, vec![site], frames, scale.pid, scale.capabilities)
     })
 }
@@ -220,8 +246,8 @@ impl Details for Reductions {
     fn advice(&self, finding: &Finding) -> Advice {
         let suggestion = match self.has_no_sync {
             true => {
-                "put the forward pass inside `no_sync()` too, in every small batch but the one \
-                     before an update: the forward pass decides whether gradients are reduced"
+                "`no_sync()` does not cover these passes: it must hold the forward pass, which \
+                 decides whether gradients are reduced, in every small batch but the one before an update"
             }
             false => {
                 "run both the forward and the backward pass under `model.no_sync()`, in every \

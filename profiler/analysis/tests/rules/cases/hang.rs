@@ -186,3 +186,27 @@ fn a_program_may_idle_after_its_training() {
         });
     });
 }
+
+#[test]
+fn the_last_calls_of_a_failed_job_are_compared() {
+    let summary = check(|| {
+        job_with(0..2, 2, Outcome::Exited, |rank| {
+            train(1);
+            begin([AllReduce, Broadcast][rank as usize], None, Some(true)); // waste: hang manual
+        });
+    });
+    assert_eq!(
+        title(&summary),
+        "the calls do not match: rank 0 in all_reduce #4 of 4.0 KiB, rank 1 in broadcast #4 of 4.0 KiB"
+    );
+}
+
+#[test]
+fn a_job_that_fails_between_matching_calls_has_not_hung() {
+    check(|| {
+        job_with(0..2, 2, Outcome::Exited, |rank| {
+            train(1);
+            (0..rank).for_each(|_| _ = begin(AllReduce, None, Some(true))); // quiet: hang
+        });
+    });
+}

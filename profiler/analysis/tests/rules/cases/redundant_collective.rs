@@ -4,10 +4,12 @@ use crate::script::*;
 #[test]
 fn gradients_that_are_reduced_again_unread_are_waste() {
     let summary = check(|| {
-        job(2, |_| {
+        job(2, |rank| {
             for step in training(17) {
-                let loss = random(&[8]);
-                let gradient = backward_into(Some(1), &loss); // waste: redundant-collective manual
+                // Neither the start nor the wait for rank 1 is the reduction's cost.
+                let (loss, wait) =
+                    (random(&[8]), if step == 1 { 900 } else { 6 - u64::from(rank) });
+                let gradient = backward_waiting(Some(1), &loss, wait); // waste: redundant-collective manual
                 if step % 4 == 0 {
                     gradient.item();
                 }

@@ -81,13 +81,19 @@ pub fn all_reduce(bucket: Option<u64>, milliseconds: u64) {
 /// A backward pass that reduces one bucket, if it has one. Returns the gradient.
 #[track_caller]
 pub fn backward_into(bucket: Option<u64>, loss: &Tensor) -> Tensor {
+    backward_waiting(bucket, loss, 5)
+}
+
+/// The same, with the milliseconds that the reduction takes.
+#[track_caller]
+pub fn backward_waiting(bucket: Option<u64>, loss: &Tensor, milliseconds: u64) -> Tensor {
     let at = Location::caller();
     with(|recorder| {
         let stack = Some(recorder.stack(at));
         recorder.push(Mark { thread: THREAD, stack, kind: MarkKind::Backward });
     });
     let gradient = op("gradient", [loss]).run();
-    all_reduce(bucket, 5);
+    all_reduce(bucket, milliseconds);
     gradient.export();
     with(|recorder| recorder.push(BackwardEnd { thread: THREAD }));
     gradient

@@ -185,15 +185,14 @@ fn end(probe: &Probe, find: impl FnOnce(&mut Ledger) -> Option<Collective>) {
     }
 }
 
-/// The reducer is native, and calls only its hooks. A layer's own collective has a frame of that layer's.
+/// The reducer is native. A layer's own collective has a frame of that layer's, and so has a
+/// communication hook's, whose tensor does not tell which bucket it is of.
 fn is_the_reducer(path: &CallPath) -> bool {
-    let is_in = |node: &&dltop_pytorch_core::Node, folder| {
-        node.stack.file.path_in_torch.starts_with(folder)
-    };
-    let is_native = path.nodes.last().is_none_or(|node| {
+    path.nodes.last().is_none_or(|node| {
         path.flags().contains(FrameFlags::STARTING_BACKWARD)
-            && (is_in(node, "/autograd/graph.py") || is_in(node, "/autograd/__init__.py"))
-    });
-    is_native
-        || path.nodes.iter().any(|node| is_in(node, "/distributed/algorithms/ddp_comm_hooks/"))
+            && matches!(
+                &*node.stack.file.path_in_torch,
+                "/autograd/graph.py" | "/autograd/__init__.py"
+            )
+    })
 }
