@@ -95,7 +95,7 @@ fn a_native_wait_is_not_cut_short() {
     let mut dltop = Running(dltop.stderr(errors).spawn().unwrap());
     eventually(|| {
         Some(())
-            .filter(|()| sandbox.read("errors.log").contains("waiting for the main thread"))
+            .filter(|()| sandbox.read("errors.log").contains("the job stands still"))
             .ok_or(sandbox.read("errors.log"))
     });
     sandbox.write("wake", "!");

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 
-use crate::support::{DLTOP, Ran, Sandbox, in_repository};
+use crate::support::{DLTOP, Ran, Running, Sandbox, eventually, in_repository};
 use crate::terminal::Terminal;
 
 const README: &str = include_str!("../../README.md");
@@ -43,6 +43,13 @@ fn the_readme_s_commands_work() {
             ["cargo" | "pip", "install", ..] | ["scripts/test"] => continue,
             ["dltop", "demo" | "attach", ..] => watch(&["LIVE", "repeated-op"]),
             ["dltop", "run", ..] => watch(&["ENDED", "repeated-op"]),
+            ["dltop", "dump", _] => {
+                sandbox
+                    .write("stuck.py", "import time, torch\nopen('ready', 'w')\ntime.sleep(900)");
+                let stuck = Running(sandbox.command("python stuck.py").spawn().unwrap());
+                eventually(|| sandbox.path("ready").exists().then_some(()).ok_or(String::new()));
+                sandbox.run(&format!("dltop dump {}", stuck.0.id())).exits(0).prints("stuck.py:3");
+            }
             ["dltop", "record", ..] => _ = sandbox.run(&command).exits(0),
             ["dltop", "report", ..] => _ = sandbox.run(&command).exits(0).prints("repeated-op"),
             ["dltop", "check", ..] => _ = sandbox.run(&command).exits(1).prints("repeated-op"),

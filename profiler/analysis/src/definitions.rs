@@ -3,6 +3,7 @@
 use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeMap;
 use std::hash::BuildHasher;
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use dltop_loops::{Position, SourceOutline};
@@ -11,6 +12,7 @@ use dltop_trace::{
 };
 use foldhash::fast::FixedState;
 use foldhash::{HashMap, HashSet};
+use lru::LruCache;
 
 use crate::nesting::Level;
 use crate::time::{SampledStack, is_the_loaders};
@@ -18,6 +20,7 @@ use crate::{Place, text};
 
 /// Frames and loops further out than this are left out.
 const MAX_DEPTH: usize = 1024;
+const SHARED_OUTLINES: NonZeroUsize = NonZeroUsize::new(32).unwrap();
 
 /// A tensor's type.
 #[derive(Debug, Default)]
@@ -43,7 +46,18 @@ pub struct Tensor {
 
 struct File {
     text: Option<Arc<str>>,
-    outline: OnceCell<SourceOutline>,
+    outline: OnceCell<Arc<SourceOutline>>,
+}
+
+/// Every rank has the same files, and parsing them would be most of the time of reading a short trace.
+fn shared_outline(name: Arc<str>, text: &Arc<str>) -> Arc<SourceOutline> {
+    type Outlines = LruCache<(Arc<str>, Arc<str>), Arc<SourceOutline>, FixedState>;
+    thread_local! {
+        static LATEST: RefCell<Outlines> =
+            RefCell::new(LruCache::with_hasher(SHARED_OUTLINES, FixedState::default()));
+    }
+    let parse = || Arc::new(SourceOutline::parse(&name, text));
+    LATEST.with_borrow_mut(|it| it.get_or_insert((name.clone(), text.clone()), parse).clone())
 }
 
 /// The names, stacks, tensor types and source files of one process.
@@ -89,7 +103,10 @@ impl Definitions {
             block.name = text::harmless(&block.name);
         }
         let file = self.files.entry(skeleton.file);
-        file.or_insert_with(|| File { text: None, outline: SourceOutline::from(skeleton).into() });
+        file.or_insert_with(|| File {
+            text: None,
+            outline: Arc::new(SourceOutline::from(skeleton)).into(),
+        });
     }
 
     /// A stack is greater than its caller, which rules cycles out. One that has lost a part to
@@ -254,8 +271,8 @@ impl Definitions {
 
     fn outline(&self, name: NameId) -> Option<&SourceOutline> {
         let file = self.files.get(&name)?;
-        let text = file.text.as_deref().unwrap_or_default();
-        Some(file.outline.get_or_init(|| SourceOutline::parse(&self.name(name), text)))
+        let parse = || shared_outline(self.name(name), &file.text.clone().unwrap_or_default());
+        Some(file.outline.get_or_init(parse))
     }
 
     fn describe(&self, tensor: &TensorType) -> Tensor {
