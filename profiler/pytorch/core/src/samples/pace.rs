@@ -5,6 +5,8 @@ use dltop_trace::Timestamp;
 
 const SHORTEST_NS: u64 = 500_000;
 const USUAL_NS: u64 = 5_000_000;
+/// A round that came much later would be taken for a stop of the process.
+const LONGEST_NS: u64 = 300_000_000;
 /// An interval is this fraction of the time since the latest activity ended its first step.
 const INTERVALS_SO_FAR: u64 = 64;
 /// The share of a core that sampling may take. Where the program uses every core, it loses that much.
@@ -59,11 +61,11 @@ impl Pace {
         }
         let earned_ns = time.ns_since(std::mem::replace(&mut self.last, time)) as f64 * BUDGET;
         // A round that meets new files is costly once, and must not leave a long hole after it.
-        let cost_ns = cost_ns.min(USUAL_NS / 10) as f64;
+        let cost_ns = (cost_ns as f64).min((2.0 * self.cost_ns).max(USUAL_NS as f64 / 10.0));
         self.credit_ns = (self.credit_ns + earned_ns - cost_ns).min(MAX_CREDIT_NS);
         // The last round's cost alone would tie a sample's weight to what the one before it saw.
         self.cost_ns += (cost_ns - self.cost_ns) / 8.0;
-        let budgeted_ns = USUAL_NS.max((self.cost_ns / (BUDGET - SAVED)) as u64);
+        let budgeted_ns = ((self.cost_ns / (BUDGET - SAVED)) as u64).clamp(USUAL_NS, LONGEST_NS);
         let mean_ns = match self.activity_began {
             _ if self.credit_ns <= 0.0 => budgeted_ns,
             _ if self.is_in_a_worker => USUAL_NS,

@@ -108,6 +108,23 @@ fn a_short_activity_gets_many_samples_and_a_long_run_keeps_its_budget() {
 }
 
 #[test]
+fn rounds_that_are_always_costly_keep_the_budget_and_one_leaves_no_hole() {
+    let intervals = |cost_ns: &dyn Fn(usize) -> u64| {
+        let (mut pace, mut now) = (Pace::new(Timestamp(0), false), 0);
+        Vec::from_iter((0..2000).map(|round| {
+            let interval_ns = pace.next_ns(Timestamp(now), cost_ns(round), 0);
+            now += interval_ns;
+            interval_ns
+        }))
+    };
+    let share = 2000.0 * 1.7e6 / intervals(&|_| 1_700_000).iter().sum::<u64>() as f64;
+    assert!(share < 0.007, "{share}");
+    let once = intervals(&|round| if round == 500 { 90_000_000 } else { 20_000 });
+    assert!(once.iter().all(|&it| it < 25_000_000));
+    assert!(intervals(&|_| 90_000_000).iter().all(|&it| it < 500_000_000));
+}
+
+#[test]
 fn a_worker_that_lives_for_a_short_epoch_gets_samples_enough() {
     let (mut pace, mut now) = (Pace::new(Timestamp(0), true), 0);
     for _ in 0..20 {
