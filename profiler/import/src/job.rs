@@ -7,7 +7,7 @@ use dltop_trace::{Flaw, Outcome, Record, SessionBegin, SessionEnd, StreamId};
 
 use crate::error::Cause;
 use crate::input::{Format, Input, Opened};
-use crate::{Error, Progress, convert, flight};
+use crate::{Error, Progress, convert, flight, is_partial};
 
 /// The files that make one trace.
 pub struct Job {
@@ -45,8 +45,7 @@ impl Job {
                 each(piece);
             }
             // A chunk may be half written just now.
-            let is_growing = path.extension().is_some_and(|ending| ending == "partial");
-            if scanner.leftover_bytes() > 0 && !is_growing {
+            if scanner.leftover_bytes() > 0 && !is_partial(&path) {
                 each(Piece::Damage(scanner.leftover_bytes()));
             }
         }

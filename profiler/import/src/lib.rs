@@ -40,5 +40,5 @@ mod texts;
 
 pub use error::Error;
 pub use job::Job;
-pub use plan::{Plan, native_traces};
+pub use plan::{Plan, is_partial, native_traces};
 pub use progress::Progress;

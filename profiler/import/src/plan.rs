@@ -97,6 +97,11 @@ fn files_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
+/// Whether a trace is still being written, or its recording was killed.
+pub fn is_partial(path: &Path) -> bool {
+    path.extension().is_some_and(|ending| ending == "partial")
+}
+
 /// dltop's own traces in a folder, by their names up to `.dltrace`. Where a later run has not replaced
 /// a trace, because it goes on, was killed or has failed, its file stands in for that trace.
 pub fn native_traces(folder: &Path) -> io::Result<BTreeMap<String, PathBuf>> {
@@ -108,7 +113,7 @@ pub fn native_traces(folder: &Path) -> io::Result<BTreeMap<String, PathBuf>> {
         let key = match rest {
             ".gz" | ".zst" => name.to_string(),
             "" | ".failed" => stem.to_owned(),
-            _ if rest.ends_with(".partial") => stem.to_owned(),
+            _ if is_partial(&path) => stem.to_owned(),
             _ => continue,
         };
         if traces.get(&key).is_none_or(|other| modified(&path) > modified(other)) {
@@ -129,7 +134,7 @@ fn traces_in(folder: &Path, left_out: &mut Vec<String>) -> Result<Vec<Input>, Er
     let is_native = paths.iter().any(|path| !ends(path, ".gz") && !ends(path, ".zst"));
     if !is_native {
         paths = files_in(folder).map_err(named)?;
-        paths.retain(|path| !ends(path, ".partial"));
+        paths.retain(|path| !is_partial(path));
     }
     let mut leave_out = |path: &Path, cause: &str| {
         let name = path.file_name().unwrap_or_default().display();

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use dltop_import::native_traces;
+use dltop_import::{is_partial, native_traces};
 use dltop_trace::StreamId;
 use dltop_trace::format::{Piece, Scanner};
 
@@ -65,10 +65,6 @@ impl Growing {
         };
         (!partial.is_empty() && (!files().all(is_old) || grows())).then_some(growing)
     }
-}
-
-fn is_partial(path: &Path) -> bool {
-    path.extension().is_some_and(|ending| ending == "partial")
 }
 
 impl Tail {

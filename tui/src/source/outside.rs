@@ -11,8 +11,8 @@ use dltop_pytorch_core::samples::{Purpose, Sighting};
 use dltop_pytorch_core::{Description, SourceFile};
 use dltop_trace::format::{Chunks, Piece};
 use dltop_trace::{
-    Capabilities, End, Frame, Location, Name, NameId, Owner, Process, Record, Resumed, Role,
-    Source, StackId, Stall, StalledThread, StreamId, ThreadState, TimeKind, Timestamp,
+    Capabilities, End, Location, Numbering, Owner, Process, Record, Resumed, Role, Source, StackId,
+    Stall, StalledThread, StreamId, ThreadState, TimeKind, Timestamp,
 };
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(100);
@@ -101,7 +101,7 @@ impl Outside {
     }
 
     pub fn take_picture(&mut self) {
-        if self.stream.names.is_empty() {
+        if self.stream.numbering.is_empty() {
             self.describe();
         }
         let elapsed_ns = self.stock.0.elapsed().as_nanos() as u64;
@@ -134,7 +134,7 @@ impl Outside {
 
     /// Ends its stream, if that has begun.
     pub fn end(&mut self) {
-        if !self.stream.names.is_empty() {
+        if !self.stream.numbering.is_empty() {
             self.stream.push(End { failure: None, time: self.time(Instant::now()) });
         }
     }
@@ -191,8 +191,7 @@ struct Stream {
     pid: u32,
     records: Vec<Record>,
     events: u64,
-    names: HashMap<String, NameId>,
-    stacks: HashMap<(Option<StackId>, Location), StackId>,
+    numbering: Numbering,
 }
 
 impl Stream {
@@ -227,28 +226,15 @@ impl Stream {
     fn stack(&mut self, caller: Option<StackId>, frame: &Description) -> StackId {
         let &Description { line, column, end_column, .. } = frame;
         let (owner, is_new) =
-            (Owner::of_python_file(&frame.file), !self.names.contains_key(&frame.file));
-        let (file, function) = (self.name(&frame.file), Some(self.name(&frame.function)));
+            (Owner::of_python_file(&frame.file), !self.numbering.has_name(&frame.file));
+        let mut name = |text| self.numbering.name(text, |it| self.records.push(it));
+        let (file, function) = (name(&frame.file), Some(name(&frame.function)));
         if is_new && owner != Owner::Framework {
             let path = format!("/proc/{}/root{}", self.pid, frame.file);
             let text = dltop_record::read_source(path.as_ref(), dltop_record::start_of(self.pid));
             self.records.extend(text.map(|text| Source { file, text }.into()));
         }
         let location = Location { file, function, line, column, end_column, owner };
-        let new = StackId(self.stacks.len() as u32);
-        let id = *self.stacks.entry((caller, location)).or_insert(new);
-        if id == new {
-            self.push(Frame { id, caller, location });
-        }
-        id
-    }
-
-    fn name(&mut self, text: &str) -> NameId {
-        let new = NameId(self.names.len() as u32);
-        let id = *self.names.entry(text.to_owned()).or_insert(new);
-        if id == new {
-            self.push(Name { id, text: text.into() });
-        }
-        id
+        self.numbering.stack(caller, location, |it| self.records.push(it))
     }
 }

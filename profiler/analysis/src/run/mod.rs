@@ -12,7 +12,7 @@ use foldhash::HashMap;
 
 use crate::process::Digest;
 use crate::profile::{Granularity, by_op, spans};
-use crate::ranks::{Cause, Run, Standstill};
+use crate::ranks::{Run, Standstill};
 use crate::resolve::{Context, Event, RunEvent};
 use crate::{Needs, Summary, device, ranks, rules, text};
 pub(crate) use findings::merge as merge_findings;
@@ -190,7 +190,6 @@ impl Analysis {
         let standstills =
             Vec::from_iter(Standstill::all(&processes, run).into_iter().map(Arc::new));
         rules::check_run(&mut digests, self.end, &standstills);
-        let is_telling = |it: &Arc<Standstill>| it.is_hang || it.cause != Cause::Alone;
 
         let mut summary = Summary {
             command: self.command.clone(),
@@ -199,7 +198,10 @@ impl Analysis {
             lost_events: self.lost_events,
             flaws: self.flaws(),
             killed_helper: self.killed_helper,
-            standstill: standstills.into_iter().filter(is_telling).max_by_key(|it| it.is_hang),
+            standstill: standstills
+                .into_iter()
+                .filter(|it| it.is_telling())
+                .max_by_key(|it| it.is_hang),
             began_late: run.began_late,
             ..Summary::default()
         };

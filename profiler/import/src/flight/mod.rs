@@ -7,8 +7,8 @@ use std::io::Read;
 use std::path::Path;
 
 use dltop_trace::{
-    CallId, Capabilities, Collective, CollectiveKind, Frame, Group, GroupId, Location, Name,
-    NameId, Owner, Process, Record, Role, StackId, Stall, StalledCall, StreamId, Timestamp,
+    CallId, Capabilities, Collective, CollectiveKind, Group, GroupId, Location, Numbering, Owner,
+    Process, Record, Role, StackId, Stall, StalledCall, StreamId, Timestamp,
 };
 use foldhash::HashMap;
 use memchr::memmem;
@@ -103,8 +103,8 @@ pub(crate) fn convert(
             | Capabilities::ONLY_STALLS,
     };
     sink(stream, process.into());
-    let (names, stacks, groups) = Default::default();
-    Converter { emit: &mut |record| sink(stream, record), names, stacks, groups }.convert(&dump);
+    let (numbering, groups) = Default::default();
+    Converter { emit: &mut |record| sink(stream, record), numbering, groups }.convert(&dump);
     Ok(())
 }
 
@@ -136,8 +136,7 @@ fn rank_in(path: &Path) -> Result<u32, Cause> {
 
 struct Converter<'a> {
     emit: &'a mut dyn FnMut(Record),
-    names: HashMap<&'a str, NameId>,
-    stacks: HashMap<(Option<StackId>, Location), StackId>,
+    numbering: Numbering,
     groups: HashMap<&'a str, (GroupId, Vec<u32>)>,
 }
 
@@ -217,25 +216,12 @@ impl<'a> Converter<'a> {
     }
 
     fn stack(&mut self, caller: Option<StackId>, frame: &'a EntryFrame) -> StackId {
-        let (file, function) = (self.name(&frame.filename), Some(self.name(&frame.name)));
+        let mut name = |text| self.numbering.name(text, &mut *self.emit);
+        let (file, function) = (name(&frame.filename), Some(name(&frame.name)));
         let owner = Owner::of_python_file(&frame.filename);
         let location =
             Location { file, function, line: frame.line, column: 0, end_column: 0, owner };
-        let new = StackId(self.stacks.len() as u32);
-        let id = *self.stacks.entry((caller, location)).or_insert(new);
-        if id == new {
-            (self.emit)(Frame { id, caller, location }.into());
-        }
-        id
-    }
-
-    fn name(&mut self, text: &'a str) -> NameId {
-        let new = NameId(self.names.len() as u32);
-        let id = *self.names.entry(text).or_insert(new);
-        if id == new {
-            (self.emit)(Name { id, text: text.into() }.into());
-        }
-        id
+        self.numbering.stack(caller, location, &mut *self.emit)
     }
 }
 
