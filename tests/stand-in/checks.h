@@ -27,7 +27,7 @@ __attribute__((format(printf, 1, 2))) static void note(const char* format, ...) 
     fflush(log);
 }
 
-static bool gpu_is(const char* kind) { return getenv("STAND_IN_GPU") && !strcmp(getenv("STAND_IN_GPU"), kind); }
+static bool gpu_is(const char* kind) { return getenv("STAND_IN_GPU") && strstr(getenv("STAND_IN_GPU"), kind); }
 
 template <class T, class U> static CUresult give(T* place, U value) {
     *place = (T)value;

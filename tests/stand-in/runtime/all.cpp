@@ -1,5 +1,5 @@
-// One library stands in for the driver, NVRTC and cuBLAS. It ends the process with a message at the
-// first call that the real ones would refuse, or that could go wrong on a GPU.
+// One library stands in for the driver, NVRTC, cuBLAS and NVML. It ends the process with a message at
+// the first call that the real ones would refuse, or that could go wrong on a GPU.
 //
 //   STAND_IN_LOG=FILE    notes each launch, product, allocation and wait
 //   STAND_IN_GPU=none    has no GPU
@@ -29,3 +29,8 @@
 #include "threads.h"
 #include "modules.h"
 #include "blas.h"
+
+// Work runs on the host, and takes the device no time of its own.
+static unsigned busy_percent() { return 0; }
+
+#include "../management.h"

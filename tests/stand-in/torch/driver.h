@@ -1,15 +1,14 @@
-// The driver, which only the probe calls. It ends the process at a call that could harm a program.
-
-static thread_local int pushed;
+// The driver, which only the probe calls, but for launches. It ends the process at a call that could harm a program.
 
 // Starts a call that needs a context, and that would spoil a capture in any mode but the relaxed one.
 #define CALL                                                                                           \
+    OUTSIDE_CALLBACK(__func__);                                                                        \
     REQUIRE(pushed == 1, "%s with %d contexts pushed", __func__, pushed);                              \
     REQUIRE(!captures || capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED, "%s spoils a capture", __func__)
 
 #define OUTSIDE_CAPTURE(stream) \
     CALL;                       \
-    REQUIRE(!stream_of(stream).is_capturing, "%s on a stream that is being captured", __func__)
+    REQUIRE(!stream_of(stream).capture, "%s on a stream that is being captured", __func__)
 
 // Torch has started the driver, so only the runtime asks for this, and it needs the other stand-in.
 CUresult cuInit(unsigned) { return CUDA_ERROR_NO_DEVICE; }
@@ -34,24 +33,24 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
     CALL;
-    return give(status, stream_of(stream).is_capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE);
+    return give(status, stream_of(stream).capture ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE);
 }
 
 CUresult cuStreamQuery(CUstream stream) {
     OUTSIDE_CAPTURE(stream);
-    return has_come(queue(stream)) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+    return has_come(idle_time(stream)) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {
     OUTSIDE_CAPTURE(stream);
-    const Clock::time_point idle = queue(stream);
+    const Clock::time_point idle = idle_time(stream);
     REQUIRE(has_come(idle), "a wait with no end could hang the program");
     return CUDA_SUCCESS;
 }
 
 CUresult cuEventCreate(CUevent* event, unsigned flags) {
     CALL;
-    return flags & CU_EVENT_DISABLE_TIMING ? CUDA_ERROR_INVALID_VALUE : give(event, new CUevent_st);
+    return flags & CU_EVENT_DISABLE_TIMING ? CUDA_ERROR_INVALID_VALUE : give(event, new CUevent_st{});
 }
 
 CUresult cuEventDestroy(CUevent event) { return delete event, CUDA_SUCCESS; }
@@ -59,7 +58,7 @@ CUresult cuEventDestroy(CUevent event) { return delete event, CUDA_SUCCESS; }
 CUresult cuEventRecord(CUevent event, CUstream stream) {
     OUTSIDE_CAPTURE(stream);
     note("event");
-    return give(&event->time, queue(stream));
+    return give(&event->time, idle_time(stream));
 }
 
 CUresult cuEventQuery(CUevent event) {
@@ -82,6 +81,13 @@ CUresult cuMemcpyDtoHAsync(void* target, CUdeviceptr source, size_t size, CUstre
     OUTSIDE_CAPTURE(stream);
     REQUIRE(is_on_device((char*)source) && is_on_device((char*)source + size - 1), "a copy from outside the device");
     note("copy %zu", size);
-    if (!gpu_is("broken")) memcpy(target, behind((void*)source), size);
-    return CUDA_SUCCESS;
+    return download(target, (void*)source, size, stream, !gpu_is("broken")), CUDA_SUCCESS;
+}
+
+// As Triton and NCCL launch, without the runtime. The function is a C string, which names the kernel.
+CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x, unsigned block_y,
+                        unsigned block_z, unsigned shared, CUstream stream, void** arguments, void**) {
+    static auto& names = *new std::set<std::string>;
+    const char* name = (Turn(calls), names.insert((const char*)function).first->c_str());
+    return launch(name, {grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, arguments, shared, stream), CUDA_SUCCESS;
 }
