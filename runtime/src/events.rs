@@ -245,9 +245,24 @@ pub(crate) fn launched(launch: u64) {
     trace!(target: target::LAUNCH, launch);
 }
 
-/// Reports that a GPU has run a launch, which it started `age_ns` ago.
-pub(crate) fn kernel(launch: u64, kernel: &str, kind: KernelKind, age_ns: u64, duration_ns: u64) {
-    trace!(target: target::KERNEL, launch, kernel, origin = u8::from(kind), age_ns, duration_ns);
+/// Reports that a GPU has run a launch. `now_ns` is on the span's clock.
+pub(crate) fn kernel(
+    span: &dltop_trace::spans::Span<(u64, &str, KernelKind)>,
+    now_ns: u64,
+    bus_id: &str,
+) {
+    let (launch, kernel, kind) = span.label;
+    trace!(
+        target: target::KERNEL,
+        launch,
+        kernel,
+        bus_id,
+        origin = u8::from(kind),
+        age_ns = now_ns.saturating_sub(span.start_ns),
+        queued_ns = span.start_ns - span.launched_ns,
+        duration_ns = span.duration_ns,
+        too_short = span.timing == dltop_trace::KernelTiming::TooShort,
+    );
 }
 
 pub(crate) fn waited_for_device(duration: Duration) {

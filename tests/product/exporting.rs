@@ -62,7 +62,8 @@ fn ranks_are_partitions_and_names_stay_private_and_plain() {
     );
     assert_eq!(exported(&sandbox, "parquet", "job/5.json")["ranks"], json!([5]));
     assert!(list(&exported(&sandbox, "chrome", "job")["names"]).contains(&name.into()));
-    assert_eq!(exported(&sandbox, "folded", "job")["self_ns"], 400_000);
+    assert_eq!(exported(&sandbox, "folded", "job")["self_ns"], 6_240_000);
+    assert_eq!(exported(&sandbox, "folded-host", "job")["self_ns"], 400_000);
     for format in ["chrome", "folded"] {
         sandbox
             .run(&format!("dltop export --format {format} -o - job"))

@@ -78,7 +78,13 @@ fn a_recording_has_the_same_findings_and_gives_each_kernel_its_op() {
             _ => {}
         }
     }
-    sandbox.run("dltop report cuda").exits(0).prints("\nsgemm ").prints("\ncuStreamSynchronize ");
+    sandbox
+        .run("dltop report cuda")
+        .exits(0)
+        .prints("\nsgemm ")
+        .prints("\ncuStreamSynchronize ")
+        .prints("\nGPU 0: utilisation")
+        .omits("GPU busy");
     let log = sandbox.read("log");
     let queued = log.lines().filter(|line| {
         ["launch", "sgemm", "upload", "download"].iter().any(|it| line.starts_with(it))
@@ -124,12 +130,21 @@ fn findings(report: &Value, rule: &str) -> Vec<usize> {
 
 /// Records a case of `gpu.py` on a stand-in of the kind `gpu`.
 fn watch_torch(case: &str, options: &str, gpu: &str) -> (Sandbox, String, Value) {
+    watch_parts(case, options, gpu, "")
+}
+
+/// The same with these `parts` of the probe. The program's output is left in the file `out`.
+fn watch_parts(case: &str, options: &str, gpu: &str, parts: &str) -> (Sandbox, String, Value) {
     let (sandbox, source) = Sandbox::with_program("gpu.py");
     let line = format!("dltop record -o trace{options} -- python gpu.py {case} --stand-in");
     let mut command = on_stand_in(&sandbox, "torch", &line);
-    command.env("STAND_IN_GPU", gpu).env("STAND_IN_LOG", sandbox.path("log"));
+    command
+        .env("DLTOP_GPU", parts)
+        .env("STAND_IN_GPU", gpu)
+        .env("STAND_IN_LOG", sandbox.path("log"));
     let ran = Ran::of(&mut command).exits(0);
     assert!(!ran.err.contains("dltop: recording stopped"), "{}", ran.err);
+    std::fs::write(sandbox.path("out"), &ran.out).unwrap();
     let report = sandbox.report("trace");
     assert_eq!(report["complete"], true);
     (sandbox, source, report)
@@ -162,14 +177,98 @@ fn pytorch_is_timed_on_its_device_and_its_findings_rank_by_that() {
     });
     let large: Vec<_> = large.collect();
     assert_eq!((large.len(), large[0], large[24]), (25, Heap::System, Heap::Pool));
-    assert_eq!(records.iter().filter(|it| matches!(it, Record::DeviceWait(_))).count(), 6);
+    assert_eq!(named(&report["device_waits"], "cudaStreamSynchronize")["calls"], 6);
+    assert!(!sandbox.read("log").contains("cupti"), "CUPTI is used unasked");
+}
+
+fn named<'a>(all: &'a Value, part: &str) -> &'a Value {
+    let found = list(all).iter().find(|it| it["name"].as_str().unwrap().contains(part));
+    found.unwrap_or_else(|| panic!("no {part} in {all}"))
+}
+
+#[test]
+fn what_the_device_hides_costs_nothing_and_every_wait_is_seen() {
+    let (sandbox, source, report) = watch_torch("hidden", "", "throttled");
+    let device = &report["processes"][0]["device"];
+    assert_eq!([&device["source"], &device["bound"]], ["events", "device"], "{report}");
+    assert!(device["measured"]["busy_ns"].is_null() && device["measured"]["idle_ns"].is_null());
+    let lines = |marks: &[&str]| BTreeSet::from_iter(marks.iter().map(|it| line_of(&source, it)));
+    let found = |rule| BTreeSet::from_iter(findings(&report, rule));
+    assert_eq!(found("host-sync"), lines(&["# a blocking upload", "# a download"]), "{report}");
+    assert_eq!(found("step-invariant"), lines(&["# the same in every step"]));
+    assert_eq!(findings(&report, "memory-growth"), [line_of(&source, "# pinned and kept")]);
+    let input = list(&report["findings"]).iter().find(|it| it["rule"] == "input-wait").unwrap();
+    let [paid, host] = ["paid_ns", "host_ns"].map(|it| input["per_step"][it].as_u64().unwrap());
+    assert!(paid * 3 < host, "{input}");
+
+    let gpu = &device["gpus"][0];
+    assert_eq!(gpu["throttled_by"][0], "power", "{gpu}");
+    assert_eq!(gpu["memory_total_bytes"], 16_u64 << 30);
+    let [used, all] =
+        ["allocated", "reserved"].map(|it| gpu[format!("peak_{it}_bytes")].as_u64().unwrap());
+    assert!(4 << 26 < used && used < all, "{gpu}");
+    sandbox
+        .run("dltop report trace")
+        .exits(0)
+        .prints("verdict: the GPU limits this run")
+        .prints("GPU 0 is throttled")
+        .prints("\naten::cos_ ")
+        .prints("too short to time")
+        .prints("GPU wait")
+        .omits("GPU busy");
+    sandbox.write("report.json", &report.to_string());
+    let mut validate = sandbox.command("python -m jsonschema -i report.json");
+    Ran::of(validate.arg(in_repository("docs/report.schema.json"))).exits(0);
+}
+
+#[test]
+fn cupti_gives_every_kernel_its_line_and_makes_way_for_torchs_profiler() {
+    let (sandbox, source, report) = watch_parts("traced", "", "", "all");
+    assert_eq!(sandbox.read("out"), "1\n");
+    assert!(report["blind_spots"].to_string().contains("own profiler has taken CUPTI"), "{report}");
+    for (name, kind, calls) in
+        [("triton_poi", "compute", 6), ("nccl", "communication", 6), ("sin_kernel", "compute", 6)]
+    {
+        let kernel = named(&report["kernels"], name);
+        assert_eq!(
+            (&kernel["kind"], &kernel["calls"], &kernel["unplaced"]),
+            (&kind.into(), &calls.into(), &0.into()),
+            "{kernel}"
+        );
+    }
+    assert_eq!(named(&report["kernels"], "triton_poi")["duration_ns"], 600_000_000);
+    let device = &report["processes"][0]["device"];
+    assert_eq!([&device["source"], &device["bound"]], ["traced", "device"], "{report}");
+    assert_eq!(device["steps"][2]["exposed_communication_ns"], 30_000_000, "{device}");
+
+    sandbox.run("dltop export --format folded -o stacks trace").exits(0);
+    let stacks = sandbox.read("stacks");
+    for (mark, rest) in [
+        ("# as Triton launches", "(outside ops);triton_poi_fused_all_reduce_0 600000000"),
+        ("# a replay", "(graph replay);vectorized_elementwise_kernel"),
+    ] {
+        assert!(stacks.contains(&format!("gpu.py:{});{rest}", line_of(&source, mark))), "{stacks}");
+    }
+    sandbox.run("dltop export --format folded-host -o host trace").exits(0);
+    assert!(sandbox.read("host").contains(";GPU wait "));
+}
+
+#[test]
+fn steps_whose_kernels_were_lost_are_not_called_idle() {
+    let (_, _, report) = watch_parts("traced", "", "dropping", "all");
+    assert!(report["blind_spots"].to_string().contains("CUPTI lost some kernels"), "{report}");
+    for step in list(&report["processes"][0]["device"]["steps"]) {
+        assert!(step["busy_ns"].as_u64() > Some(130_000_000), "{step}");
+    }
 }
 
 #[test]
 fn a_driver_that_fails_the_probe_leaves_launch_times_and_lineage_and_is_named() {
-    let (_, _, report) = watch_torch("train", "", "broken");
+    let (_, _, report) = watch_parts("train", "", "nsight,broken", "all");
     assert_eq!(findings(&report, "repeated-op").len(), 2);
     let spots = report["blind_spots"].to_string();
+    assert!(spots.contains("stood down: another tool, such as Nsight"), "{spots}");
+    assert!(spots.contains("stood down: NVML"), "{spots}");
     assert!(spots.contains("stood down: cuEventElapsedTime"), "{spots}");
     assert!(spots.contains("stood down: two copies of one tensor differ"), "{spots}");
 }
@@ -232,10 +331,13 @@ fn the_doctor_tries_both_gpu_paths_and_says_that_they_are_unproven() {
         .exits(0)
         .prints("ok  cuda    the runtime computes on Stand-in for a GPU")
         .prints("have not run on hardware");
-    Ran::of(on_stand_in(&sandbox, "torch", "dltop doctor python").env("DLTOP_GPU", "times,reads"))
-        .exits(0)
-        .prints("ok  memory")
-        .prints("no  gpu     Stand-in for a GPU. GPU memory is not counted.")
-        .prints("no  cuda    the runtime is on the CPU only: the NVIDIA driver sees no GPU")
-        .omits("launch");
+    Ran::of(
+        on_stand_in(&sandbox, "torch", "dltop doctor python")
+            .env("DLTOP_GPU", "times,reads,device"),
+    )
+    .exits(0)
+    .prints("ok  memory")
+    .prints("no  gpu     Stand-in for a GPU. GPU memory is not counted.")
+    .prints("no  cuda    the runtime is on the CPU only: the NVIDIA driver sees no GPU")
+    .omits("launch");
 }

@@ -116,12 +116,14 @@ fn a_gpus_time_counts_overlaps_once() {
     );
     let step = json!({
         "duration_ns": 1_000_000, "busy_ns": 700_000, "idle_ns": 300_000, "communication_ns": 350_000,
-        "exposed_communication_ns": 300_000, "waits": 1, "wait_ns": 110_000, "step": 12,
+        "exposed_communication_ns": 300_000, "waits": 1, "wait_ns": 110_000, "step": 12, "steps": 1,
+        "forward_ns": 400_000, "backward_ns": 0, "optimizer_ns": 0, "queued_ns": 780_000,
+        "starved_ns": 220_000, "starved_for_input_ns": 0,
     });
     assert_eq!(report["processes"][0]["device"]["steps"][2], step);
     assert_eq!(
         report["kernels"][0],
-        json!({"name": "gemm", "kind": "compute", "calls": 4, "duration_ns": 1_600_000})
+        json!({"name": "gemm", "kind": "compute", "calls": 4, "duration_ns": 1_600_000, "too_short": 0, "unplaced": 0})
     );
     for format in ["text", "markdown"] {
         let ran = sandbox.run(&format!("dltop report --format {format} gpu.json")).exits(0);
@@ -186,4 +188,27 @@ fn machines_that_share_a_pid_share_their_findings() {
     sandbox.write("job/b.dltrace", other);
     let (alone, both) = (sandbox.report("job/a.dltrace"), sandbox.report("job"));
     assert_eq!((list(&both["processes"]).len(), rules(&both)), (2, rules(&alone)));
+}
+
+/// The idle shares are Holistic Trace Analysis's, as `benches/run hta` prints them.
+#[test]
+fn real_gpu_traces_are_divided_as_by_hta() {
+    let folder = crate::support::in_repository("../shared/traces");
+    if !folder.exists() {
+        return eprintln!("skipped: there is no {}", folder.display());
+    }
+    let sandbox = Sandbox::new();
+    sandbox.write("dltop.toml", "warm-up-steps = 0");
+    for (name, bound, idle) in [
+        ("2022-a100-nccl", "device", 0.164),
+        ("h100-bert", "launch", 0.935),
+        ("b200-nccl", "launch", 0.872),
+    ] {
+        let report = sandbox.report(&format!("{}/kineto-{name}.json.gz", folder.display()));
+        let device = &report["processes"][0]["device"];
+        let [idle_ns, whole_ns] =
+            ["idle_ns", "duration_ns"].map(|it| device["measured"][it].as_f64().unwrap());
+        assert!((idle_ns / whole_ns - idle).abs() < 0.02, "{name}: {}", device["measured"]);
+        assert_eq!(device["bound"], bound, "{name}");
+    }
 }

@@ -133,6 +133,50 @@ def upload() -> None:
         optimizer.step()
 
 
+def hidden() -> None:
+    """For the stand-in. The device hides the input, and the program waits for it in many ways."""
+
+    class Slow(torch.utils.data.Dataset):
+        def __len__(self) -> int:
+            return 8
+
+        def __getitem__(self, index: int) -> torch.Tensor:
+            time.sleep(0.03)
+            return torch.full((8,), float(index))
+
+    large, constant = torch.ones(1 << 26, device="cuda"), torch.ones(1 << 20, device="cuda")
+    side, total, kept = torch.cuda.Stream(), torch.zeros(8, device="cuda"), []
+    for batch in torch.utils.data.DataLoader(Slow(), batch_size=None):
+        for number in range(8):
+            total.add_((batch + number).to("cuda"))  # a blocking upload
+        for number in range(8):
+            print(total.add(number).cpu()[0] > 0, file=sys.stderr)  # a download
+        constant.record_stream(side)
+        total.add_(constant.cos()[:8])  # the same in every step
+        kept.append(torch.empty(1 << 20, pin_memory=True).copy_(batch[0]))  # pinned and kept
+        large.cos_()
+    torch.cuda.synchronize()
+
+
+def traced() -> None:
+    """For the stand-in. It launches as Triton, NCCL and a graph do, and then starts a profiler."""
+    launch, word = ctypes.CDLL(None).cuLaunchKernel, ctypes.c_size_t
+    rest = [1, 1, 1, 1, 1, 0, word(0), word(0), word(0)]
+    values, captured = torch.ones(1 << 20, device="cuda").cos_(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(captured):
+        values.sin_()
+    for _ in range(STEPS):
+        values.cos_()
+        launch(b"triton_poi_fused_all_reduce_0", 50000, *rest)  # as Triton launches
+        launch(b"ncclDevKernel_AllReduce", 15000, *rest)
+        captured.replay()  # a replay
+        torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        values.tanh_()
+        torch.cuda.synchronize()
+    print(sum("tanh" in event.name for event in profiler.events()))
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]]()
     # Torch aborts if Python exits while autograd's thread still tidies up after a backward pass.

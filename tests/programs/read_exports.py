@@ -93,4 +93,5 @@ def dot(path):
 
 
 readers = {"chrome": chrome, "dot": dot, "folded": folded, "parquet": parquet, "process": process}
+readers["folded-host"] = folded
 print(json.dumps(readers[sys.argv[1]](*sys.argv[2:])))

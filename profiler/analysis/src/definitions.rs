@@ -38,6 +38,8 @@ pub struct Tensor {
     pub bytes: u64,
     /// Whether it is in the CPU's memory.
     pub is_on_host: bool,
+    /// Whether its ops run on a device, some time after their calls.
+    pub(crate) is_on_accelerator: bool,
     /// The length and the stride of its last axis.
     pub(crate) row: Option<(u64, i64)>,
     /// A hash of `text`.
@@ -286,6 +288,7 @@ impl Definitions {
             bytes: tensor.bytes(),
             row: tensor.shape.last().copied().zip(tensor.strides.last().copied()),
             is_on_host: &*self.name(tensor.device) == "cpu",
+            is_on_accelerator: !["cpu", "meta", "?"].contains(&&*self.name(tensor.device)),
         }
     }
 }

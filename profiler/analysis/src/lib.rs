@@ -43,7 +43,7 @@ mod timeline;
 pub use activity::{Activity, ActivityKind};
 pub use compiled::{CompilationSummary, Compiled, Region, RegionFigures};
 pub use definitions::{Definitions, Tensor};
-pub use device::{DeviceSummary, DeviceTime, KernelTotal, WaitTotal};
+pub use device::{Bound, DeviceSummary, DeviceTime, Gpu, KernelTotal, TracedTime, WaitTotal};
 pub use finding::{Advice, Evidence, Finding, OpSpan, Origin, Period, Place, Read, Remedy, Site};
 pub use profile::by_op::OpTotal;
 pub use profile::spans::SpanTotal;

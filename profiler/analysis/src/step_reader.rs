@@ -32,7 +32,10 @@ impl StepReader {
         let last_op = self.collector.step.ops.last().map(|op| op.id);
         self.resolver.feed(record, &mut |event, context| {
             let is_its_own = match event {
-                Event::Kernel(kernel) => kernel.op.is_some() && kernel.op <= last_op,
+                Event::Kernel(kernel) if kernel.op.is_some() => kernel.op <= last_op,
+                Event::Kernel(kernel) => {
+                    self.collector.times.is_some_and(|(_, end)| kernel.launched < end)
+                }
                 Event::Sample(sample) => {
                     self.collector.times.is_some_and(|(_, end)| sample.start < end)
                 }
@@ -80,7 +83,10 @@ impl StepReader {
         });
         // A kernel may be written well after the step that launched it.
         let first = step.ops.get(step.first).map(|op| op.id);
-        step.kernels.retain(|(_, kernel)| kernel.op.is_none() || kernel.op >= first);
+        step.kernels.retain(|(_, kernel)| match kernel.op {
+            Some(_) => kernel.op >= first,
+            None => kernel.launched.is_none_or(|launched| launched >= start),
+        });
         step
     }
 }
@@ -130,7 +136,7 @@ impl Collector {
                 add_span(it.name, it.thread, SpanKind::Wait, it.start, it.duration_ns);
             }
             Event::Kernel(kernel) if step.kernels.len() < MAX_EVENTS => {
-                step.kernels.push((definitions.name(kernel.name), *kernel));
+                step.kernels.push((definitions.name(kernel.name), kernel.record));
             }
             Event::Memory(&MemoryEvent { time, live_bytes: Some(bytes), .. })
                 if step.memory.len() < MAX_EVENTS =>

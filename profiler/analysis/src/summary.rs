@@ -181,6 +181,8 @@ pub struct ProcessSummary {
     pub memory: Option<Arc<crate::memory::MemoryAccount>>,
     /// What it had a GPU do, if its source of events can see that.
     pub device: Option<DeviceSummary>,
+    /// Whether it has given any accelerator work, timed or not.
+    pub uses_device: bool,
     /// What it has compiled, over its whole run.
     pub compiled: Arc<Compiled>,
     /// Its collectives, over its whole run.

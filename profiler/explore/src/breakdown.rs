@@ -82,12 +82,18 @@ impl Breakdown {
     }
 
     fn add_device(&mut self, device: &DeviceSummary) {
-        let kernels =
-            device.kernels.iter().map(|each| (&each.name, each.calls, each.duration_ns, false));
-        let waits =
-            device.waits.iter().map(|each| (&each.name, each.calls, each.duration_ns, true));
-        for (name, calls, duration_ns, is_wait) in kernels.chain(waits) {
-            let note = if is_wait { "the host waits" } else { "" };
+        let kernels = device
+            .kernels
+            .iter()
+            .map(|it| (&it.name, it.calls, it.duration_ns, it.too_short, false));
+        let waits = device.waits.iter().map(|it| (&it.name, it.calls, it.duration_ns, 0, true));
+        for (name, calls, duration_ns, too_short, is_wait) in kernels.chain(waits) {
+            let note = match too_short {
+                _ if is_wait => "the host waits",
+                0 => "",
+                _ if too_short == calls => "too short to time",
+                _ => "some too short to time",
+            };
             let describe = || Branch {
                 label: text::kernel(name).into(),
                 note: note.into(),

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use dltop_analysis::profile::Cost;
 use dltop_trace::{Phase, TimeKind};
 
 use crate::{Mark, Tree};
@@ -79,8 +80,11 @@ impl Row {
 }
 
 impl Flame {
+    /// Where kernels were timed, a bar is as long as those, and not as their launches.
     pub(crate) fn of(tree: &Tree) -> Self {
-        let mut flame = Self { rows: Vec::new(), length_ns: tree.whole().total_ns };
+        let is_on_device = tree.whole().device_ns > 0;
+        let length = |cost: &Cost| if is_on_device { cost.device_ns } else { cost.total_ns };
+        let mut flame = Self { rows: Vec::new(), length_ns: length(tree.whole()) };
         let mut level = if flame.length_ns > 0 { vec![(0, 0)] } else { Vec::new() };
         while !level.is_empty() {
             let (mut bars, mut below) = (Vec::new(), Vec::new());
@@ -103,11 +107,13 @@ impl Flame {
                     Some(function) if is_frame => format!("{function} {}", branch.label).into(),
                     _ => branch.label.clone(),
                 };
-                let length_ns = branch.cost.total_ns;
+                let length_ns = length(&branch.cost);
                 bars.push(Bar { start_ns, length_ns, label, tint, item: Some(position) });
                 branch.children.iter().fold(start_ns, |start_ns, &child| {
-                    below.push((child, start_ns));
-                    start_ns.saturating_add(tree.branches[child].cost.total_ns)
+                    if !is_on_device || tree.branches[child].cost.device_ns > 0 {
+                        below.push((child, start_ns));
+                    }
+                    start_ns.saturating_add(length(&tree.branches[child].cost))
                 });
             }
             flame.rows.push(Row { heading: None, bars });

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use dltop_analysis::{Span, SpanKind, StepTrace, TracedOp, text};
-use dltop_trace::{Capabilities, KernelKind, Phase, RangeKind, ThreadId};
+use dltop_trace::{Capabilities, KernelKind, KernelTiming, Phase, RangeKind, ThreadId};
 
 use crate::flame::phase_name;
 use crate::{Bar, Flame, Mark, Row, Tint, sampled};
@@ -88,8 +88,13 @@ fn streams(trace: &StepTrace, marks: &[Option<Mark>]) -> Vec<(String, Vec<Vec<Ba
             (_, Some(op)) => tint(&trace.ops[op], marks[op]),
             (_, None) => Tint::Work(Phase::Forward),
         };
-        let (start_ns, length_ns, label) =
-            (kernel.start.0, kernel.duration_ns, text::kernel(name).into());
+        let (start_ns, length_ns) = (kernel.start.0, kernel.duration_ns);
+        let label = match kernel.timing {
+            Some(KernelTiming::TooShort) => {
+                format!("{} (too short to time)", text::kernel(name)).into()
+            }
+            _ => text::kernel(name).into(),
+        };
         let bar = Bar { start_ns, length_ns, label, tint, item };
         streams.entry((kernel.device, kernel.stream)).or_default().push(bar);
     }

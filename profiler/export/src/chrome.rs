@@ -98,9 +98,18 @@ impl<W: Write> Format for Chrome<W> {
             Event::Kernel(kernel) => {
                 let (lane, kind) =
                     (Lane::Device(kernel.device, kernel.stream), text::kernel_kind(kernel.kind));
-                let label =
-                    (kind, stream.name(kernel.name), json!({ "op": kernel.op.map(|op| op.0) }));
-                let place = self.slice(stream, lane, label, kernel.start.0, kernel.duration_ns)?;
+                let mut details = json!({ "op": kernel.op.map(|op| op.0) });
+                if kernel.timed_ns().is_none() {
+                    details["too_short_to_time"] = true.into();
+                }
+                let label = (kind, stream.name(kernel.name), details);
+                let place = self.slice(
+                    stream,
+                    lane,
+                    label,
+                    kernel.start.0,
+                    kernel.timed_ns().unwrap_or(0),
+                )?;
                 return kernel.op.map_or(Ok(()), |op| self.arrow(stream, "launch", op, place));
             }
             Event::StepEnded(step) if !stream.step_goes_on => {

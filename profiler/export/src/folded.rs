@@ -1,9 +1,11 @@
 //! Folded stacks, for flame graphs: frames parted by `;`, a space, and nanoseconds of self time.
+//!
+//! A process whose kernels were timed gives those, under the code that launched them.
 
 use std::collections::BTreeMap;
 use std::io::{self, BufWriter, Write};
 
-use dltop_analysis::resolve::{Context, Event, ResolvedOp};
+use dltop_analysis::resolve::{Context, Event};
 use dltop_analysis::{Definitions, Summary, text, time};
 use dltop_trace::{NameId, Phase, Sample, SampleFlags, StackId, StreamId, ThreadId};
 use foldhash::HashMap;
@@ -18,6 +20,9 @@ const MAX_DEPTH: u16 = 256;
 /// An op and those inside it, down to one: the outermost, and the number of the rest.
 type Path = (NameId, Option<usize>);
 
+/// A stack, a module and a phase.
+type SiteKey = (Option<StackId>, Option<NameId>, Phase);
+
 /// The ended ops of one depth whose parent has not ended.
 #[derive(Default)]
 struct Level {
@@ -30,9 +35,11 @@ struct Process {
     paths: Vec<Path>,
     numbers: HashMap<Path, usize>,
     threads: HashMap<ThreadId, Thread>,
-    sites: HashMap<(Option<StackId>, Option<NameId>, Phase), Site>,
+    sites: HashMap<SiteKey, Site>,
     /// The sampled time outside ops, by its line of the output.
     sampled: HashMap<(Option<StackId>, &'static str), (String, u64)>,
+    /// The same for the time of kernels, by their site, their op and their name.
+    kernels: HashMap<(Option<(SiteKey, NameId)>, NameId), (String, u64)>,
 }
 
 struct Site {
@@ -50,19 +57,25 @@ struct Thread {
 
 pub(crate) struct Folded<W> {
     out: W,
+    /// Whether to give the host's time even where kernels were timed.
+    is_of_host: bool,
     processes: HashMap<u64, Process>,
     /// For each process's title, its lines.
     lines: BTreeMap<String, BTreeMap<String, u64>>,
 }
 
 impl<W: Write> Folded<W> {
-    pub fn new(out: W) -> Self {
-        Self { out, processes: HashMap::default(), lines: BTreeMap::new() }
+    pub fn new(out: W, is_of_host: bool) -> Self {
+        Self { out, is_of_host, processes: HashMap::default(), lines: BTreeMap::new() }
     }
 
     fn close(&mut self, stream: &Stream) {
-        let Some(process) = self.processes.remove(&stream.number) else { return };
-        for (line, weight) in process.sampled.values() {
+        let Some(mut process) = self.processes.remove(&stream.number) else { return };
+        if !process.kernels.is_empty() {
+            process.sampled.clear();
+            process.sites.clear();
+        }
+        for (line, weight) in process.sampled.values().chain(process.kernels.values()) {
             add(
                 self.lines.entry(stream.title()).or_default().entry(line.clone()).or_default(),
                 *weight,
@@ -110,15 +123,41 @@ impl<W: Write> Format for Folded<W> {
             }
             Event::Op(op) => {
                 let weights = process.end(stream, op.name, op.thread, 0, op.self_ns);
-                let site = process.sites.entry((op.stack, op.scope, op.phase));
+                let key = (op.stack, op.scope, op.phase);
+                let site = process.sites.entry(key);
                 let new = || Site {
-                    frames: frames(stream, op, definitions),
+                    frames: frames(stream, key, definitions),
                     weights: HashMap::default(),
                 };
                 let totals = &mut site.or_insert_with(new).weights;
                 for (path, weight) in weights {
                     add(totals.entry(path).or_default(), weight);
                 }
+            }
+            Event::Kernel(kernel)
+                if !self.is_of_host
+                    && let Some(time_ns @ 1..) = kernel.timed_ns() =>
+            {
+                let origin = kernel.origin.map(|it| ((it.stack, it.scope, it.phase), it.name));
+                let new = || {
+                    let mut line = match origin {
+                        Some((site, op)) => format!(
+                            "{};{}",
+                            frames(stream, site, definitions),
+                            escape(stream.name(op))
+                        ),
+                        None => "outside ops".to_owned(),
+                    };
+                    // Events give a kernel the name of its op.
+                    if origin.is_none_or(|(_, op)| op != kernel.name) {
+                        line.extend([";", &escape(&text::kernel(stream.name(kernel.name)))]);
+                    }
+                    (line, 0)
+                };
+                add(
+                    &mut process.kernels.entry((origin, kernel.name)).or_insert_with(new).1,
+                    time_ns,
+                );
             }
             Event::Gap => process.threads.clear(),
             Event::Ended(_) | Event::Restarted => self.close(stream),
@@ -190,9 +229,9 @@ impl Process {
 }
 
 /// The phase, the Python frames and the module of an op.
-fn frames(stream: &Stream, op: &ResolvedOp, definitions: &Definitions) -> String {
-    let mut frames = calls(stream, stream::phase(op.phase), op.stack, definitions);
-    frames.extend(op.scope.map(|scope| escape(stream.name(scope))));
+fn frames(stream: &Stream, (stack, scope, phase): SiteKey, definitions: &Definitions) -> String {
+    let mut frames = calls(stream, stream::phase(phase), stack, definitions);
+    frames.extend(scope.map(|scope| escape(stream.name(scope))));
     frames.join(";")
 }
 

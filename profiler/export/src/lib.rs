@@ -73,9 +73,14 @@ impl<'a> Export<'a> {
         Self::new(survey, chrome::Chrome::new(out))
     }
 
-    /// Folded stacks, for flame graphs.
+    /// Folded stacks, for flame graphs. Where kernels were timed, they have the kernels' time.
     pub fn folded(survey: Survey, out: impl Write + 'a) -> Self {
-        Self::new(survey, folded::Folded::new(out))
+        Self::new(survey, folded::Folded::new(out, false))
+    }
+
+    /// The same with the host's time in any case.
+    pub fn folded_host(survey: Survey, out: impl Write + 'a) -> Self {
+        Self::new(survey, folded::Folded::new(out, true))
     }
 
     /// Parquet tables, each in a folder of its own under `folder`, partitioned by rank.

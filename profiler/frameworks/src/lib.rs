@@ -13,6 +13,7 @@
 pub mod dynamo;
 mod fused;
 mod idioms;
+pub mod kernels;
 pub mod layers;
 pub mod ops;
 mod optimization;

@@ -252,3 +252,8 @@ pub fn only_indexes(line: &str) -> bool {
         && code.contains('[')
         && !code.contains('(')
 }
+
+/// Whether an op can copy a tensor from one device to another.
+pub fn is_transfer(op: &str) -> bool {
+    matches!(op, "to" | "_to_copy" | "copy_" | "to_device")
+}

@@ -102,7 +102,13 @@ fn replay_events(
     let has_memory = is_pytorch && (evidence.host_memory || evidence.device_memory);
     let unclosed =
         format!("Some spans began and never ended ({}), and are not counted.", events.unclosed);
+    let categories = Vec::from_iter(events.of_other_devices.iter().map(|it| format!("`{it}`")));
+    let left_out = format!(
+        "Events of an unknown device are left out, so times are the host's: {}.",
+        categories.join(", ")
+    );
     let spots = [
+        (is_pytorch && !categories.is_empty(), &*left_out),
         (!is_pytorch, NO_IDENTITY),
         (is_pytorch && !is_joined, ADD_IDENTITY),
         (is_joined, NO_NUMBERS),

@@ -85,6 +85,9 @@ pub(crate) struct Fields {
     pub workers: u64,
     pub launch: u64,
     pub age_ns: u64,
+    pub queued_ns: u64,
+    pub bus_id: String,
+    pub too_short: bool,
 }
 
 impl Fields {
@@ -94,6 +97,8 @@ impl Fields {
         self.forward = None;
         self.owner = None;
         self.inspected = false;
+        self.queued_ns = 0;
+        self.too_short = false;
         event.record(self);
     }
 }
@@ -120,6 +125,7 @@ impl Visit for Fields {
             "cache_bytes" => self.cache_bytes = value,
             "launch" => self.launch = value,
             "age_ns" => self.age_ns = value,
+            "queued_ns" => self.queued_ns = value,
             _ => {}
         }
     }
@@ -139,6 +145,7 @@ impl Visit for Fields {
     fn record_bool(&mut self, field: &Field, value: bool) {
         match field.name() {
             "pooled" => self.pooled = value,
+            "too_short" => self.too_short = value,
             "deferred" => self.deferred = value,
             "inspected" => self.inspected = value,
             "on" => self.on = value,
@@ -153,6 +160,7 @@ impl Visit for Fields {
                 value.clone_into(&mut self.name);
             }
             "file" => value.clone_into(&mut self.file),
+            "bus_id" => value.clone_into(&mut self.bus_id),
             _ => {}
         }
     }

@@ -25,6 +25,7 @@ mod bare_op;
 mod fields;
 mod filter;
 mod framework;
+mod gpu;
 mod inspect;
 mod launches;
 mod spans;

@@ -21,6 +21,7 @@ mod clock;
 mod config;
 mod debug;
 mod dictionary;
+mod nvml;
 mod recorder;
 mod server;
 mod session;
@@ -32,6 +33,7 @@ mod writer;
 
 pub use config::{Config, Limits};
 pub use debug::{AtZero, Examination, OpTraits, Readings, Stop, first_element};
+pub use nvml::GpuReader;
 pub use recorder::{Recorder, is_writing};
 pub use source::{read_source, start_of};
 pub use threads::{spawn, thread_id};

@@ -1,13 +1,15 @@
-//! A GPU's part in a report: kernels, waits, busy time and the slowest rank.
+//! A GPU's part in a report: kernels, waits, the critical path, the driver's figures and the slowest rank.
 
 use std::cmp::Reverse;
 
 use dltop_analysis::{
-    Activity, DeviceSummary, DeviceTime, KernelTotal, ProcessSummary, SlowestRank, Summary,
-    WaitTotal, text,
+    Activity, Bound, DeviceTime, Gpu, KernelTotal, ProcessSummary, SlowestRank, Summary, WaitTotal,
+    text,
 };
+use dltop_trace::{Phase, Throttling, TimeKind};
 use serde_json::{Value, json};
 
+use crate::phrases::Part;
 use crate::table::Table;
 
 const MAX_ROWS: usize = 8;
@@ -22,37 +24,114 @@ pub fn short_name(name: &str) -> String {
     }
 }
 
-/// How a process's device spent the measured steps, in one line.
-pub fn activity(process: &ProcessSummary) -> Option<String> {
-    describe(process.device.as_ref()?, process.measured_steps)
+/// The parts of a step on its critical path, which together are the whole step.
+pub fn parts(time: &DeviceTime) -> Vec<Part> {
+    let phases = [
+        ("forward", Phase::Forward, time.forward_ns),
+        ("backward", Phase::Backward, time.backward_ns),
+        ("optimiser", Phase::Optimizer, time.optimizer_ns),
+    ];
+    let rest_ns =
+        phases.iter().fold(time.held_up_ns(Bound::Device), |rest, it| rest.saturating_sub(it.2));
+    let others = [
+        (
+            if time.traced().is_some() { "kernel gaps" } else { "other work" },
+            TimeKind::Ops,
+            rest_ns,
+        ),
+        ("collectives", TimeKind::Communication, time.held_up_ns(Bound::Communication)),
+        ("input wait", TimeKind::Input, time.held_up_ns(Bound::Input)),
+        ("host", TimeKind::Python, time.held_up_ns(Bound::Host)),
+        ("not known", TimeKind::Other, time.unknown_ns()),
+    ];
+    let part = |name, kind, phase, time_ns| Part { name, kind, phase, share: time.share(time_ns) };
+    let phases =
+        phases.map(|(name, phase, time_ns)| part(name, TimeKind::Ops, Some(phase), time_ns));
+    let others = others.map(|(name, kind, time_ns)| part(name, kind, None, time_ns));
+    phases.into_iter().chain(others).filter(|part| part.share > 0.0).collect()
 }
 
-/// The same for one activity of several, as far as the device's latest steps go back.
-pub(crate) fn time_in(process: &ProcessSummary, only: Option<&Activity>) -> Option<String> {
-    let Some(only) = only.filter(|_| process.activities.len() > 1 && process.device.is_some())
-    else {
-        return activity(process);
-    };
-    let device = process.of_activity(only.id)?.device?;
-    let steps = only.measured.steps.min(device.steps.len() as u64);
-    describe(&device, steps).filter(|_| steps > 0)
+/// How a process's GPUs spent an activity's steps, and what their driver says, a line each.
+pub(crate) fn lines(process: &ProcessSummary, activity: Option<&Activity>) -> Vec<String> {
+    let Some(device) = &process.device else { return Vec::new() };
+    let time = device.time(activity.map(|activity| activity.id)).and_then(|time| describe(&time));
+    time.into_iter().chain(device.gpus.iter().map(describe_gpu)).collect()
 }
 
-fn describe(device: &DeviceSummary, steps: u64) -> Option<String> {
-    let time = (!device.kernels.is_empty()).then_some(device.measured)?;
-    let per_step = |total: u64| total as f64 / steps.max(1) as f64;
-    let mut line =
-        format!("GPU busy {}, idle {}", share(time.busy_ns, &time), share(time.idle_ns(), &time));
-    if time.communication_ns > 0 {
-        let [all, exposed] =
-            [time.communication_ns, time.exposed_communication_ns].map(|part| share(part, &time));
-        line += &format!("; communication {all}, and {exposed} with nothing beside it");
+fn describe(time: &DeviceTime) -> Option<String> {
+    let share = |time_ns| text::percent(time.share(time_ns));
+    let mut clauses = Vec::new();
+    if let Some(traced) = time.traced() {
+        clauses.push(format!("GPU busy {}, idle {}", share(traced.busy_ns), share(traced.idle_ns)));
+        if traced.communication_ns > 0 {
+            let [all, exposed] =
+                [traced.communication_ns, traced.exposed_communication_ns].map(share);
+            clauses.push(format!("communication {all}, and {exposed} with nothing beside it"));
+        }
     }
     if time.waits > 0 {
-        let waits = text::counted(per_step(time.waits), "synchronisation");
-        line += &format!("; {waits} a step, {}", text::duration(per_step(time.wait_ns)));
+        let waits = text::counted(time.per_step(time.waits), "synchronisation");
+        clauses.push(format!("{waits} a step, {}", text::duration(time.per_step(time.wait_ns))));
     }
-    Some(line)
+    (!clauses.is_empty()).then(|| clauses.join("; "))
+}
+
+/// What the driver and the allocator say of a GPU, in one line.
+pub fn describe_gpu(gpu: &Gpu) -> String {
+    let [utilisation, memory, power, throttled, allocated, reserved] = gpu_figures(gpu);
+    let figures = [
+        utilisation
+            .map(|it| format!("utilisation {it} in {}", text::plural(gpu.readings(), "reading"))),
+        power,
+        throttled.map(|it| format!("throttled {it}")),
+        memory.map(|it| format!("memory {it}")),
+        allocated.zip(reserved).map(|(used, all)| format!("allocated {used} of {all} reserved")),
+    ];
+    format!("GPU {}: {}", gpu.index, Vec::from_iter(figures.into_iter().flatten()).join(", "))
+}
+
+/// Its utilisation, memory, power and throttling, and the allocator's two peaks.
+fn gpu_figures(gpu: &Gpu) -> [Option<String>; 6] {
+    let bytes = |bytes: u64| text::bytes(bytes as f64);
+    let limit = gpu.limit_watts.map(|limit| format!(" of {limit:.0}")).unwrap_or_default();
+    [
+        gpu.utilisation().map(text::percent),
+        gpu.memory_bytes.map(|(used, total)| format!("{} of {}", bytes(used), bytes(total))),
+        gpu.watts().map(|watts| format!("{watts:.0}{limit} W")),
+        throttled(gpu),
+        gpu.allocator_peaks.map(|(allocated, _)| bytes(allocated)),
+        gpu.allocator_peaks.map(|(_, reserved)| bytes(reserved)),
+    ]
+}
+
+/// `40% of the time by power`, if it ever was.
+pub(crate) fn throttled(gpu: &Gpu) -> Option<String> {
+    let share = gpu.throttled_share().filter(|&share| share > 0.0)?;
+    Some(format!("{} of the time by {}", text::percent(share), reasons(gpu).join(" and ")))
+}
+
+fn reasons(gpu: &Gpu) -> Vec<&'static str> {
+    let all = [
+        (Throttling::POWER, "power"),
+        (Throttling::HEAT, "heat"),
+        (Throttling::HARDWARE, "hardware"),
+    ];
+    all.into_iter().filter(|(flag, _)| gpu.throttling.contains(*flag)).map(|it| it.1).collect()
+}
+
+/// A time on a device. Launches that were too short to time are not in it.
+pub(crate) fn timed(duration_ns: u64, too_short: u64) -> String {
+    match (duration_ns, too_short) {
+        (0, 0) => String::new(),
+        (0, _) => "too short to time".to_owned(),
+        (_, 0) => text::duration(duration_ns as f64),
+        _ => format!("{}, and {too_short} too short", text::duration(duration_ns as f64)),
+    }
+}
+
+/// A share of the device's time, if any was timed.
+pub(crate) fn share_of_timed(duration_ns: u64, total_ns: f64) -> String {
+    if duration_ns == 0 { String::new() } else { text::percent(duration_ns as f64 / total_ns) }
 }
 
 /// Which rank is the slowest, and by how much.
@@ -82,8 +161,8 @@ pub(crate) fn tables(summary: &Summary, all: bool) -> Vec<(&'static str, Table)>
             short_name(&each.name),
             text::kernel_kind(each.kind).to_owned(),
             each.calls.to_string(),
-            duration(each.duration_ns),
-            text::percent(each.duration_ns as f64 / total.max(1.0)),
+            timed(each.duration_ns, each.too_short),
+            share_of_timed(each.duration_ns, total),
         ]
     }));
     let mut waits = Table::new(&["synchronisation", "calls", "time"]);
@@ -92,8 +171,12 @@ pub(crate) fn tables(summary: &Summary, all: bool) -> Vec<(&'static str, Table)>
     };
     waits.0.extend(summary.device_waits.iter().map(wait));
 
-    let mut tables =
-        vec![("Kernels", kernels), ("Synchronisations", waits), ("Ranks", ranks(summary))];
+    let mut tables = vec![
+        ("Kernels", kernels.without_empty_columns()),
+        ("Synchronisations", waits),
+        ("Ranks", ranks(summary)),
+        ("GPUs", gpus(summary)),
+    ];
     tables.retain(|(_, table)| table.0.len() > 1);
     let shorten = |(title, mut table): (_, Table)| {
         let hidden = if all { 0 } else { table.0.len().saturating_sub(MAX_ROWS + 1) };
@@ -111,45 +194,91 @@ fn ranks(summary: &Summary) -> Table {
     }
     let mut rows = Vec::new();
     for process in &summary.processes {
-        let device = process.device.as_ref().filter(|device| !device.kernels.is_empty());
-        let Some((rank, device)) = process.rank.zip(device) else { continue };
-        let time = device.measured;
-        let own_ns = time.own_ns();
-        let parts = [time.duration_ns, own_ns, time.busy_ns, time.idle_ns(), time.communication_ns];
+        let time = process.device.as_ref().and_then(|device| device.time(None));
+        let Some((rank, time)) = process.rank.zip(time) else { continue };
+        let Some(it) = time.traced() else { continue };
+        let parts = [time.duration_ns, it.own_ns, it.busy_ns, it.idle_ns, it.communication_ns];
         let mut row = vec![rank.to_string()];
-        row.extend(parts.map(|part| text::duration(process.per_step(part))));
-        rows.push((process.per_step(own_ns) as u64, row));
+        row.extend(parts.map(|part| text::duration(time.per_step(part))));
+        rows.push((time.per_step(it.own_ns) as u64, row));
     }
     rows.sort_by_key(|(own_ns, _)| Reverse(*own_ns));
     table.0.extend(rows.into_iter().map(|(_, row)| row));
     table
 }
 
-fn share(part: u64, time: &DeviceTime) -> String {
-    text::percent(part as f64 / time.duration_ns.max(1) as f64)
+/// The GPUs of all processes, if several have any. The throttled come first, and then the least used.
+fn gpus(summary: &Summary) -> Table {
+    let header =
+        ["process", "GPU", "utilisation", "memory", "power", "throttled", "allocated", "reserved"];
+    let mut table = Table::new(&header);
+    let all = summary.processes.iter().filter_map(|it| Some((it, &it.device.as_ref()?.gpus)));
+    if all.clone().filter(|(_, gpus)| !gpus.is_empty()).count() < 2 {
+        return table;
+    }
+    let mut all: Vec<_> =
+        all.flat_map(|(it, gpus)| gpus.iter().map(move |gpu| (it, gpu))).collect();
+    let urgency =
+        |gpu: &Gpu| gpu.throttled_share().unwrap_or(0.0) * 2.0 - gpu.utilisation().unwrap_or(1.0);
+    all.sort_by(|(_, a), (_, b)| urgency(b).total_cmp(&urgency(a)));
+    for (process, gpu) in all {
+        let name = process.rank.map_or(format!("pid {}", process.pid), |it| format!("rank {it}"));
+        let figures = gpu_figures(gpu).map(Option::unwrap_or_default);
+        table.0.push([name, gpu.index.to_string()].into_iter().chain(figures).collect());
+    }
+    table.without_empty_columns()
 }
 
-pub(crate) fn json(device: &DeviceSummary) -> Value {
+pub(crate) fn json(process: &ProcessSummary) -> Option<Value> {
+    let device = process.device.as_ref()?;
     let step = |(index, time): &(u64, DeviceTime)| {
         let mut step = time_json(time);
         step["step"] = (*index).into();
         step
     };
-    json!({
+    let source = |time: DeviceTime| if time.traced().is_some() { "traced" } else { "events" };
+    Some(json!({
+        "source": device.time(None).map(source),
+        "bound": process.bound(),
         "measured": time_json(&device.measured),
         "steps": device.steps.iter().map(step).collect::<Value>(),
-    })
+        "gpus": device.gpus.iter().map(gpu_json).collect::<Value>(),
+    }))
 }
 
 fn time_json(time: &DeviceTime) -> Value {
+    let traced = time.traced().filter(|_| time.steps > 0);
     json!({
+        "steps": time.steps,
         "duration_ns": time.duration_ns,
-        "busy_ns": time.busy_ns,
-        "idle_ns": time.idle_ns(),
-        "communication_ns": time.communication_ns,
-        "exposed_communication_ns": time.exposed_communication_ns,
+        "busy_ns": traced.map(|it| it.busy_ns),
+        "idle_ns": traced.map(|it| it.idle_ns),
+        "communication_ns": traced.map(|it| it.communication_ns),
+        "exposed_communication_ns": traced.map(|it| it.exposed_communication_ns),
+        "forward_ns": time.forward_ns,
+        "backward_ns": time.backward_ns,
+        "optimizer_ns": time.optimizer_ns,
+        "queued_ns": time.queued_ns,
+        "starved_ns": time.starved_ns,
+        "starved_for_input_ns": time.starved_for_input_ns,
         "waits": time.waits,
         "wait_ns": time.wait_ns,
+    })
+}
+
+fn gpu_json(gpu: &Gpu) -> Value {
+    json!({
+        "index": gpu.index,
+        "readings": gpu.readings(),
+        "utilisation": gpu.utilisation(),
+        "memory_used_bytes": gpu.memory_bytes.map(|(used, _)| used),
+        "memory_total_bytes": gpu.memory_bytes.map(|(_, total)| total),
+        "power_watts": gpu.watts(),
+        "power_limit_watts": gpu.limit_watts,
+        "throttled_share": gpu.throttled_share(),
+        "throttled_by": reasons(gpu),
+        "peak_allocated_bytes": gpu.allocator_peaks.map(|(allocated, _)| allocated),
+        "peak_reserved_bytes": gpu.allocator_peaks.map(|(_, reserved)| reserved),
     })
 }
 
@@ -159,6 +288,8 @@ pub(crate) fn kernel_json(each: &KernelTotal) -> Value {
         "kind": text::kernel_kind(each.kind),
         "calls": each.calls,
         "duration_ns": each.duration_ns,
+        "too_short": each.too_short,
+        "unplaced": each.unplaced,
     })
 }
 

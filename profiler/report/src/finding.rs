@@ -115,6 +115,16 @@ pub fn marks<'a>(finding: &'a Finding, advice: &'a Advice) -> Vec<Mark<'a>> {
 /// What there is to say of a finding, each under a heading: its cost first, and the help last.
 pub fn facts(finding: &Finding, advice: &Advice) -> Vec<(&'static str, String)> {
     let mut facts = Vec::from_iter(cost(finding).map(|cost| ("cost", cost)));
+    // What is left is too small a part of the host's time to go unexplained.
+    if let Some(host_ns) =
+        finding.host_ns.filter(|&it| finding.has_cost() && it * 0.8 > finding.paid_ns)
+    {
+        let note = format!(
+            "it takes the host {} a step, but the GPU works on meanwhile",
+            text::duration(host_ns)
+        );
+        facts.push(("hidden", note));
+    }
     if let Some(hidden @ 1..) = finding.sites.len().checked_sub(MAX_LINES) {
         facts.push(("also", format!("{} more", text::plural(hidden as u64, "line"))));
     }

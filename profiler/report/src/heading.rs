@@ -30,7 +30,7 @@ pub(crate) fn heading(summary: &Summary) -> Vec<String> {
             let knows_kind = !process.capabilities.contains(Capabilities::SPANS);
             lines.extend(activities.line().filter(|_| knows_kind));
         }
-        lines.extend(device::time_in(process, activity));
+        lines.extend(device::lines(process, activity));
     }
     lines.extend(summary.slowest_rank.as_ref().map(device::slowest_rank));
     lines
@@ -81,7 +81,13 @@ fn shares(process: &ProcessSummary, activity: Option<&Activity>) -> Option<Strin
     let share = |time: u64| text::percent(time as f64 / figures.duration_ns.max(1) as f64);
     let account = activity.map_or(process.main_time(), Activity::telling_time);
     let part = |part: &phrases::Part| format!("{} {}", part.name, text::percent(part.share));
-    let parts: Vec<_> = phrases::parts(figures, account).iter().map(part).collect();
+    let on_device = process.device.as_ref().and_then(|it| it.time(activity.map(|it| it.id)));
+    let (whose, parts) = match on_device {
+        Some(time) => ("critical path: ", device::parts(&time)),
+        None if process.uses_device => ("on the host: ", phrases::parts(figures, account)),
+        None => ("", phrases::parts(figures, account)),
+    };
+    let parts: Vec<_> = parts.iter().map(part).collect();
     let mut waste = format!("avoidable {}", share(figures.avoidable_ns));
     if figures.absorbed_ns > 0 {
         let saved = text::duration(steps.per_step(figures.absorbed_ns));
@@ -89,7 +95,8 @@ fn shares(process: &ProcessSummary, activity: Option<&Activity>) -> Option<Strin
     }
     let can_tell =
         process.capabilities.contains(Capabilities::IDENTITY) || figures.avoidable_ns > 0;
-    let shares = [parts.join(", "), if can_tell { waste } else { String::new() }];
+    let shares =
+        [whose.to_owned() + &parts.join(", "), if can_tell { waste } else { String::new() }];
     Some(shares.into_iter().filter(|it| !it.is_empty()).collect::<Vec<_>>().join("; "))
 }
 

@@ -129,7 +129,7 @@ fn process(process: &ProcessSummary) -> Value {
         "peak_bytes": process.peak_bytes,
         "memory": crate::memory::process_json(process),
         "groups": crate::ranks::groups_json(process),
-        "device": process.device.as_ref().map(device::json),
+        "device": device::json(process),
     })
 }
 
@@ -168,6 +168,8 @@ fn op(op: &OpTotal) -> Value {
         "inclusive_ns": op.inclusive_ns,
         "self_ns": op.self_ns,
         "redundant": op.redundant,
+        "device_ns": op.device_ns,
+        "too_short": op.too_short,
     })
 }
 
@@ -201,6 +203,7 @@ pub(crate) fn finding(entry: &Entry, activities: &ActivityIndex<'_>) -> Value {
             "redundant_bytes": finding.redundant_bytes as u64,
             "paid_ns": finding.paid_ns as u64,
             "absorbed_ns": finding.absorbed_ns as u64,
+            "host_ns": finding.host_ns.map(|it| it as u64),
         },
         "includes_backward": finding.includes_backward,
         "kept_bytes": finding.kept_bytes as u64,

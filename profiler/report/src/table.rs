@@ -4,10 +4,13 @@ use dltop_analysis::{Summary, text};
 use dltop_trace::Capabilities;
 use unicode_width::UnicodeWidthStr;
 
+use crate::device;
 use crate::markdown::escape;
 
 /// A first column wider than this pushes only its own row out of line.
 const MAX_WIDTH: usize = 72;
+
+const TOP_OPS: usize = 12;
 
 /// Rows, of which the first is the header, and the number of columns of names before the figures.
 pub(crate) struct Table(pub Vec<Vec<String>>, usize);
@@ -34,7 +37,10 @@ impl Table {
 
     /// The costliest ops, or `all`.
     pub fn of_ops(summary: &Summary, all: bool) -> Self {
-        let listed = &summary.ops[..summary.ops.len().min(if all { usize::MAX } else { 12 })];
+        if summary.ops.iter().any(|op| op.device_ns > 0 || op.too_short > 0) {
+            return Self::of_ops_on_a_device(summary, all);
+        }
+        let listed = &summary.ops[..summary.ops.len().min(if all { usize::MAX } else { TOP_OPS })];
         let total: f64 = summary.ops.iter().map(|op| op.self_ns as f64).sum();
         let mut table = Self::new(&["op", "calls", "redundant", "self", "share", "inclusive"]);
         table.0.extend(listed.iter().map(|op| {
@@ -59,6 +65,35 @@ impl Table {
             }
         }
         table.and_more(summary.ops.len() - listed.len())
+    }
+
+    /// Kernels count for the top-level op, and the host's time is mostly that of launching or waiting.
+    fn of_ops_on_a_device(summary: &Summary, all: bool) -> Self {
+        let mut ops = Vec::from_iter(&summary.ops);
+        ops.sort_by_key(|op| std::cmp::Reverse((op.device_ns, op.too_short)));
+        let total: f64 = ops.iter().map(|op| op.device_ns as f64).sum();
+        let mut table =
+            Self::new(&["op", "calls", "redundant", "on the GPU", "share", "on the host"]);
+        table.0.extend(ops.iter().take(if all { usize::MAX } else { TOP_OPS }).map(|op| {
+            // What stands for code outside ops has only kernels.
+            let of_an_op = |cell: String| if op.calls > 0 { cell } else { String::new() };
+            vec![
+                op.name.to_string(),
+                of_an_op(op.calls.to_string()),
+                of_an_op(
+                    summary
+                        .totals
+                        .redundant_ops
+                        .map(|_| op.redundant.to_string())
+                        .unwrap_or_default(),
+                ),
+                device::timed(op.device_ns, op.too_short),
+                device::share_of_timed(op.device_ns, total),
+                of_an_op(text::duration(op.inclusive_ns as f64)),
+            ]
+        }));
+        let unlisted = ops.len() + 1 - table.0.len();
+        table.without_empty_columns().and_more(unlisted)
     }
 
     /// Says how many rows were left out.

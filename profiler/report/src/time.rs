@@ -15,14 +15,33 @@ const MAX_CODE_CHARS: usize = 48;
 
 /// The costliest lines of the main activity, or `all`.
 pub(crate) fn table(summary: &Summary, all: bool) -> Option<Table> {
-    let account = main_process(summary)?.main_time()?;
+    let process = main_process(summary)?;
+    let account = process.main_time()?;
+    let exposed = process.exposed_time();
+    let exposed = exposed.as_ref().map(Account::lines);
     let lines = account.lines();
     let listed = lines.iter().take(if all { usize::MAX } else { TOP_LINES });
-    let mut table = Table::new(&["line", "code", "in", "per step", "of a step"]).with_names(3);
+    let mut table =
+        Table::new(&["line", "code", "in", "per step", "of a step", "holds the GPU up"])
+            .with_names(3);
+    if process.uses_device {
+        table.0[0][3] = "on the host".to_owned();
+    }
     for line in listed {
         let time = text::duration(account.per_step(line.time_ns));
         let share = text::percent(account.share(line.time_ns));
-        table.0.push(vec![line.place.to_string(), code(line.place), what(line), time, share]);
+        let critical = exposed.as_ref().map(|lines| {
+            let own = lines.iter().find(|it| it.place.same_line(line.place));
+            text::percent(account.share(own.map_or(0.0, |it| it.time_ns)))
+        });
+        table.0.push(vec![
+            line.place.to_string(),
+            code(line.place),
+            what(line),
+            time,
+            share,
+            critical.unwrap_or_default(),
+        ]);
     }
     let unlisted = lines.len() + 1 - table.0.len();
     (!lines.is_empty()).then(|| table.without_empty_columns().and_more(unlisted))

@@ -2,6 +2,15 @@
 
 use std::collections::VecDeque;
 
+use crate::KernelTiming;
+
+/// About what two events measure with nothing between them.
+const RESOLUTION_NS: u64 = 2_000;
+/// About how long a thread that has waited takes to wake, and to record the second event.
+const WAKING_NS: u64 = 100_000;
+/// A span is timed if it lasts this many times what may be wrong with it.
+const MIN_OVER_ERROR: u64 = 4;
+
 /// A stream of a GPU, which reaches its events in the order in which they were recorded.
 pub trait Stream {
     /// A place in the stream that the device stamps with its time.
@@ -21,7 +30,7 @@ pub trait Stream {
 
 /// The spans of one stream whose times are yet to be read, each with a label of the type `T`.
 pub struct Spans<E, T> {
-    pending: VecDeque<(Begun<E>, E, T)>,
+    pending: VecDeque<(Ended<E>, T)>,
     free_events: Vec<E>,
     /// The start of the last span that was read, and when that was by the host's clock.
     anchor: Option<Begun<E>>,
@@ -35,7 +44,13 @@ pub struct Begun<E> {
 }
 
 /// A span whose start and end events have both been recorded.
-pub struct Ended<E>(Begun<E>, E);
+#[derive(Clone, Copy)]
+pub struct Ended<E> {
+    begun: Begun<E>,
+    event: E,
+    host_ns: u64,
+    waited_ns: u64,
+}
 
 /// A span that the device has run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,6 +61,11 @@ pub struct Span<T> {
     pub start_ns: u64,
     /// How long it lasted, by the device's clock.
     pub duration_ns: u64,
+    /// When the host began it.
+    pub launched_ns: u64,
+    /// Whether its length is that of its work. A device that reaches the first event early waits
+    /// inside the span for the launch.
+    pub timing: KernelTiming,
 }
 
 impl<E, T> Default for Spans<E, T> {
@@ -64,18 +84,20 @@ impl<E: Copy, T> Spans<E, T> {
         Ok(Begun { event: self.record_event(stream)?, host_ns: now_ns })
     }
 
-    /// Ends a span.
+    /// Ends a span, within which the host has waited `waited_ns` for the device.
     pub fn end<S: Stream<Event = E>>(
         &mut self,
         stream: &S,
         begun: Begun<E>,
+        now_ns: u64,
+        waited_ns: u64,
     ) -> Result<Ended<E>, S::Error> {
-        Ok(Ended(begun, self.record_event(stream)?))
+        Ok(Ended { begun, event: self.record_event(stream)?, host_ns: now_ns, waited_ns })
     }
 
     /// Keeps a span until the device has run it.
-    pub fn keep(&mut self, Ended(begun, end): Ended<E>, label: T) {
-        self.pending.push_back((begun, end, label));
+    pub fn keep(&mut self, ended: Ended<E>, label: T) {
+        self.pending.push_back((ended, label));
     }
 
     /// Forgets a span that will not be ended.
@@ -99,7 +121,8 @@ impl<E: Copy, T> Spans<E, T> {
         stream: &S,
         now_ns: u64,
     ) -> Result<Option<Span<T>>, S::Error> {
-        let Some(&(begun, end, _)) = self.pending.front() else { return Ok(None) };
+        let Some(&(ended, _)) = self.pending.front() else { return Ok(None) };
+        let (begun, end) = (ended.begun, ended.event);
         if !stream.has_reached(end)? {
             return Ok(None);
         }
@@ -114,7 +137,23 @@ impl<E: Copy, T> Spans<E, T> {
         let start_ns = by_device.min(now_ns.saturating_sub(duration_ns)).max(begun.host_ns);
         let previous = self.anchor.replace(Begun { event: begun.event, host_ns: start_ns });
         self.free_events.extend(previous.map(|previous| previous.event).into_iter().chain([end]));
-        Ok(self.pending.pop_front().map(|(.., label)| Span { label, start_ns, duration_ns }))
+        let launched_ns = begun.host_ns;
+        let launching_ns =
+            ended.host_ns.saturating_sub(launched_ns).saturating_sub(ended.waited_ns);
+        let error_ns = if ended.waited_ns > 0 { WAKING_NS } else { RESOLUTION_NS }
+            + launching_ns.min(ended.host_ns.saturating_sub(start_ns));
+        let timing = if duration_ns >= error_ns * MIN_OVER_ERROR {
+            KernelTiming::Events
+        } else {
+            KernelTiming::TooShort
+        };
+        Ok(self.pending.pop_front().map(|(_, label)| Span {
+            label,
+            start_ns,
+            duration_ns,
+            launched_ns,
+            timing,
+        }))
     }
 
     fn record_event<S: Stream<Event = E>>(&mut self, stream: &S) -> Result<E, S::Error> {
@@ -172,7 +211,7 @@ mod tests {
             for (label, duration_ms) in [(0, 30), (1, 20)] {
                 let begun = spans.begin(&device, (host_ms + label) * MS).unwrap();
                 device.busy_until.set(device.busy_until.get() + duration_ms);
-                let ended = spans.end(&device, begun).unwrap();
+                let ended = spans.end(&device, begun, (host_ms + label) * MS, 0).unwrap();
                 spans.keep(ended, label);
             }
             let mut read = |ms| {
@@ -186,5 +225,29 @@ mod tests {
             );
         }
         assert_eq!(device.stamps.borrow().len(), 5);
+    }
+
+    #[test]
+    fn a_span_that_is_mostly_its_launch_is_too_short_to_time() {
+        use KernelTiming::{Events, TooShort};
+        // The work ahead of it, the host's time in it, the host's wait within that, and its length.
+        for (ahead, call, waited, length, expected) in [
+            (0, 10, 0, 11, TooShort),
+            (0, 10, 0, 50, Events),
+            (20, 10, 0, 1, Events),
+            (0, 50, 49, 50, Events),
+            (20, 22, 20, 2, TooShort),
+        ] {
+            let (device, mut spans) = (Device::default(), Spans::default());
+            for (work, call, waited) in [(ahead, 0, 0), (length, call, waited)] {
+                let begun = spans.begin(&device, 0).unwrap();
+                device.busy_until.set(device.busy_until.get() + work);
+                let ended = spans.end(&device, begun, call * MS, waited * MS).unwrap();
+                spans.keep(ended, ());
+            }
+            device.reached.set(u64::MAX);
+            let [_, span] = [(); 2].map(|()| spans.next(&device, 100 * MS).unwrap().unwrap());
+            assert_eq!(span.timing, expected, "{ahead} {call} {waited} {length}");
+        }
     }
 }

@@ -73,8 +73,10 @@ pub enum ExportFormat {
     Dot,
     /// Tables of ops, allocations, kernels and findings, partitioned by rank
     Parquet,
-    /// Folded stacks, for flame graphs
+    /// Folded stacks, for flame graphs. On a GPU they have the time of its kernels
     Folded,
+    /// The same with the host's time, also on a GPU
+    FoldedHost,
 }
 
 #[derive(Args)]

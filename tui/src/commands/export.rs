@@ -50,6 +50,9 @@ pub fn run(arguments: &cli::Export) -> Result<ExitCode> {
             to_file(output, &DOT, |mut out| Ok(out.write_all(graph.as_bytes())?))
         }
         ExportFormat::Folded => to_file(output, &FOLDED, |out| fill(Export::folded(survey, out))),
+        ExportFormat::FoldedHost => {
+            to_file(output, &FOLDED, |out| fill(Export::folded_host(survey, out)))
+        }
         ExportFormat::Parquet => to_folder(output, |folder| fill(Export::parquet(survey, folder))),
     };
     match written {

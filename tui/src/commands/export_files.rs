@@ -35,7 +35,7 @@ pub fn may_replace(cli::Export { output, format, input, .. }: &cli::Export) -> R
         _ if is_standard_output(output) => return Ok(()),
         ExportFormat::Chrome => CHROME,
         ExportFormat::Dot => DOT,
-        ExportFormat::Folded => FOLDED,
+        ExportFormat::Folded | ExportFormat::FoldedHost => FOLDED,
     };
     let is_input = |path: &PathBuf| path.canonicalize().ok() == output.canonicalize().ok();
     let is_a_trace = output.is_file()

@@ -1,197 +1,175 @@
 //! Follows one process's kernels, which are reported some time after their steps.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
+use std::hash::BuildHasher;
+use std::mem;
 
-use dltop_trace::{Kernel, KernelKind, NameId, OpId, Timestamp};
+use dltop_trace::{
+    ActivityId, DeviceWait, KernelKind, MarkKind, NameId, OpFlags, Phase, RangeKind, SampleFlags,
+    ThreadState,
+};
 use foldhash::HashMap;
+use foldhash::fast::FixedState;
 
-use super::cover::Cover;
-use super::{DeviceSummary, DeviceTime, KernelTotal, WaitTotal, merge_kernels, merge_waits};
+use super::charge::CriticalPath;
+use super::path::{Key, Piece, PieceKind};
+use super::queue::{Entry, What, Work};
+use super::timeline::{Interval, Timeline};
+use super::{DeviceSummary, Gpu, KernelTotal, WaitTotal, merge_kernels, merge_waits};
 use crate::definitions::Definitions;
-use crate::resolve::Event;
-use crate::timeline::{self, Part};
+use crate::resolve::{Context, Event, FinishedStep, ResolvedKernel, ResolvedOp};
+use crate::timeline::Part;
 
-/// The steps that stay open to late kernels: the host gets this far ahead only if steps are tiny.
-const OPEN_STEPS: usize = 256;
 const MAX_DEVICES: usize = 64;
 
 #[derive(Clone, Default)]
-struct Device {
-    busy: Cover,
-    communicating: Cover,
-    working: Cover,
-}
-
-/// A step, as the device saw it.
-#[derive(Clone, Copy, Default)]
-struct Window {
-    index: u64,
-    part: Part,
-    start: u64,
-    end: u64,
-    /// Its ops are those after `previous_op`, up to `last_op`.
-    previous_op: OpId,
-    last_op: OpId,
-    /// Only the waits are filled in.
-    waited: DeviceTime,
-}
-
-#[derive(Clone, Default)]
 pub(crate) struct Tracker {
-    kernels: HashMap<(NameId, KernelKind), (u64, u64)>,
-    waits: HashMap<NameId, (u64, u64)>,
-    devices: BTreeMap<u32, Device>,
-    current: Window,
-    open: VecDeque<Window>,
-    closed_until: u64,
-    closed: VecDeque<(u64, DeviceTime)>,
-    parts: [DeviceTime; 3],
-    /// From the start of the first op or kernel to the end of the last.
-    extent: Option<(u64, u64)>,
+    kernels: HashMap<(NameId, KernelKind), KernelTotal>,
+    waits: HashMap<NameId, WaitTotal>,
+    gpus: BTreeMap<u32, Gpu>,
+    timeline: Timeline,
+    /// Whether the last event was a gap, which only the next explains.
+    is_at_a_gap: bool,
+    has_ended: bool,
 }
 
 impl Tracker {
+    /// Takes in any event but an op. `part` is that of the latest activity.
     #[inline]
-    pub fn observe(&mut self, event: &Event) {
-        match event {
-            Event::Op(op) => {
-                self.current.last_op = op.id;
-                self.extend(op.start, op.duration_ns);
-            }
-            Event::Kernel(kernel) => self.kernel(kernel),
+    pub fn observe(&mut self, event: &Event, part: Part, context: &Context) {
+        if context.uses_device || matches!(event, Event::Kernel(_) | Event::DeviceWait(_)) {
+            self.observe_on_device(event, part, &context.definitions);
+        }
+    }
+
+    fn observe_on_device(&mut self, event: &Event, part: Part, definitions: &Definitions) {
+        let is_planned = matches!(event, Event::Sampled(_) | Event::Ended(_));
+        if mem::replace(&mut self.is_at_a_gap, matches!(event, Event::Gap)) && !is_planned {
+            self.timeline.lose_kernels();
+        }
+        match *event {
+            Event::Kernel(kernel) => self.add_kernel(kernel, definitions),
             Event::DeviceWait(wait) => {
-                count(self.waits.entry(wait.name).or_default(), wait.duration_ns);
-                let one = DeviceTime { waits: 1, wait_ns: wait.duration_ns, ..Default::default() };
-                self.current.waited.add(&one);
+                let new =
+                    || WaitTotal { name: definitions.name(wait.name), ..WaitTotal::default() };
+                let total = self.waits.entry(wait.name).or_insert_with(new);
+                total.calls += 1;
+                total.duration_ns = total.duration_ns.saturating_add(wait.duration_ns);
+                self.add_wait(wait, What::Wait);
             }
-            &Event::StepBegan(Timestamp(start)) => {
-                let last_op = self.current.last_op;
-                self.current = Window {
-                    start,
-                    end: start,
-                    previous_op: last_op,
-                    last_op,
-                    ..Window::default()
-                };
+            Event::RecorderWaited(wait) => self.add_wait(wait, What::RecorderWait),
+            Event::QueueMark(mark) => {
+                let (at, end) = (mark.launched.min(mark.reached).0, mark.reached.0);
+                self.timeline.add_entry(Entry { at, start: end, end, what: What::Mark });
             }
+            Event::GpuReading(reading) if (reading.device as usize) < MAX_DEVICES => {
+                self.gpus.entry(reading.device).or_default().add(reading, part == Part::LaterSteps);
+            }
+            Event::Range(range) if range.kind == RangeKind::Input => {
+                let (start, end) = (range.start.0, range.start.0.saturating_add(range.duration_ns));
+                self.timeline.add_piece(Piece { start, end, kind: PieceKind::Input });
+            }
+            Event::Sample(sample)
+                if sample.flags.contains(SampleFlags::CAPTURED)
+                    && sample.state != ThreadState::WaitingForGpu =>
+            {
+                if let Some(kind) = sample.stack.map(PieceKind::Sample) {
+                    self.timeline.add_sample(Piece {
+                        start: sample.start.0,
+                        end: sample.end().0,
+                        kind,
+                    });
+                }
+            }
+            Event::Mark(mark) if mark.kind == MarkKind::KernelsLost => self.timeline.lose_kernels(),
+            Event::Gap => self.timeline.gap(),
+            Event::Ended(_) => self.has_ended = true,
             _ => {}
         }
     }
 
-    /// Notes that the step under way has ended, and counts.
-    pub fn step(&mut self, index: u64, part: Part, end: Timestamp) {
-        self.open.push_back(Window {
-            index,
+    /// `charged_ns` is what the rules take for the op's time.
+    pub fn add_op(&mut self, op: &ResolvedOp, charged_ns: Option<u64>, definitions: &Definitions) {
+        // What the cache saves is the cost of the calls that miss it.
+        let charged = op.stack.zip(charged_ns).filter(|_| !op.flags.contains(OpFlags::CACHE_HIT));
+        let name = (!op.is_formula()).then_some(op.name);
+        let function = || {
+            let frame = definitions.own_frames(op.stack).next();
+            FixedState::default().hash_one(frame.map(|it| (it.caller, it.location.function)))
+        };
+        let kind = PieceKind::Op {
+            id: op.id,
+            // Another tool may give an op no tensors.
+            is_on_host: op.is_on_host() && !(op.inputs.is_empty() && op.outputs.is_empty()),
+            charged: charged.map(|(stack, time_ns)| (Key::Op(stack, name), time_ns)),
+            wait: op.wait_ns.map(|wait_ns| (wait_ns, function())),
+        };
+        let end = op.start.0.saturating_add(op.duration_ns);
+        self.timeline.add_piece(Piece { start: op.start.0, end, kind });
+    }
+
+    pub fn end_step(&mut self, step: &FinishedStep, activity: ActivityId, part: Part) {
+        self.timeline.end_step(Interval {
+            start: step.end.0.saturating_sub(step.wall_ns),
+            end: step.end.0,
+            step: Some((step.index, activity)),
             part,
-            end: self.current.end.max(end.0),
-            ..self.current
+            overhead_ns: step.wall_ns - step.duration_ns,
         });
-        if self.open.len() > OPEN_STEPS
-            && let Some(window) = self.open.pop_front()
-        {
-            let time = self.measure(&window, self.closed_until);
-            self.closed_until = self.closed_until.max(window.end);
-            self.parts[window.part as usize].add(&time);
-            timeline::append(&mut self.closed, (window.index, time));
-            for Device { busy, communicating, working } in self.devices.values_mut() {
-                [busy, communicating, working]
-                    .into_iter()
-                    .for_each(|cover| cover.forget_until(window.end));
-            }
-        }
     }
 
     pub fn withdraw_steps(&mut self) {
-        self.open.clear();
-        self.closed.clear();
-        self.parts = Default::default();
+        self.timeline.withdraw_steps();
     }
 
     pub fn summary(&self, part: Part, definitions: &Definitions) -> DeviceSummary {
-        let kernel = |(&(name, kind), &(calls, duration_ns)): (&(NameId, KernelKind), _)| {
-            KernelTotal { name: definitions.name(name), kind, calls, duration_ns }
+        let mut summary = DeviceSummary {
+            kernels: merge_kernels(self.kernels.values()),
+            waits: merge_waits(self.waits.values()),
+            gpus: self.gpus.values().copied().collect(),
+            ..DeviceSummary::default()
         };
-        let wait = |(&name, &(calls, duration_ns)): (&NameId, _)| WaitTotal {
-            name: definitions.name(name),
-            calls,
-            duration_ns,
-        };
-        let (mut steps, mut measured) = (self.closed.clone(), self.parts[part as usize]);
-        let mut from = self.closed_until;
-        for window in &self.open {
-            let time = self.measure(window, from);
-            from = from.max(window.end);
-            timeline::append(&mut steps, (window.index, time));
-            if window.part == part {
-                measured.add(&time);
+        if !self.kernels.is_empty() {
+            let sums = self.timeline.sums(self.has_ended);
+            summary.measured = sums.times.get(&(part, None)).copied().unwrap_or_default();
+            if part == Part::OutsideSteps {
+                summary.measured.steps = summary.measured.steps.min(1);
             }
+            // An activity's later steps replace its warm-up.
+            let of_activities = sums.times.iter().filter_map(|(key, time)| Some((key.1?, *time)));
+            of_activities.for_each(|(id, time)| _ = summary.by_activity.insert(id, time));
+            summary.steps = sums.steps.into();
+            summary.path = CriticalPath::of(sums.gains, part, definitions).into();
         }
-        DeviceSummary {
-            kernels: merge_kernels(self.kernels.iter().map(kernel).collect::<Vec<_>>().iter()),
-            waits: merge_waits(self.waits.iter().map(wait).collect::<Vec<_>>().iter()),
-            measured: if part == Part::OutsideSteps { self.whole() } else { measured },
-            steps: steps.into(),
-        }
+        summary
     }
 
-    fn kernel(&mut self, kernel: &Kernel) {
-        count(self.kernels.entry((kernel.name, kernel.kind)).or_default(), kernel.duration_ns);
-        let end = self.extend(kernel.start, kernel.duration_ns);
-        if let Some(op) = kernel.op {
-            let later = self.open.partition_point(|window| window.last_op < op);
-            let window = self.open.get_mut(later).unwrap_or(&mut self.current);
-            if op > window.previous_op {
-                window.end = window.end.max(end);
-            }
-        }
-        if self.devices.len() < MAX_DEVICES || self.devices.contains_key(&kernel.device) {
-            let device = self.devices.entry(kernel.device).or_default();
-            let communicates = kernel.kind == KernelKind::Communication;
-            let of_kind =
-                if communicates { &mut device.communicating } else { &mut device.working };
-            of_kind.add(kernel.start.0, end);
-            device.busy.add(kernel.start.0, end);
-        }
-    }
-
-    fn extend(&mut self, Timestamp(start): Timestamp, duration_ns: u64) -> u64 {
-        let end = start.saturating_add(duration_ns);
+    fn add_kernel(&mut self, kernel: &ResolvedKernel, definitions: &Definitions) {
+        let &ResolvedKernel { timing, launched, origin, record, .. } = kernel;
+        let new = || KernelTotal::new(definitions.name(record.name), record.kind);
+        let total = self.kernels.entry((record.name, record.kind)).or_insert_with(new);
+        total.calls += 1;
+        total.duration_ns = total.duration_ns.saturating_add(kernel.timed_ns().unwrap_or(0));
+        total.too_short += u64::from(kernel.timed_ns().is_none());
+        total.unplaced +=
+            u64::from(record.op.is_none() && origin.is_none_or(|it| it.stack.is_none()));
         // Profilers put a kernel whose times they have lost at zero, with no length.
-        if duration_ns > 0 {
-            let (first, last) = self.extent.unwrap_or((start, end));
-            self.extent = Some((first.min(start), last.max(end)));
+        if (record.start.0, record.duration_ns) != (0, 0) {
+            let work = Work {
+                timing,
+                kind: record.kind,
+                device: record.device,
+                op: record.op,
+                stack: origin.and_then(|it| it.stack),
+                phase: origin.map_or(Phase::Forward, |it| it.phase),
+            };
+            let (start, end) = (record.start.0, record.start.0.saturating_add(record.duration_ns));
+            self.timeline.add_entry(Entry { at: launched.0, start, end, what: What::Kernel(work) });
         }
-        end
     }
 
-    fn measure(&self, window: &Window, earliest_start: u64) -> DeviceTime {
-        let from = window.start.max(earliest_start);
-        let time = DeviceTime { duration_ns: window.end.saturating_sub(from), ..window.waited };
-        self.busiest(time, |cover| cover.within(from, window.end))
+    fn add_wait(&mut self, wait: &DeviceWait, what: What) {
+        let (at, end) = (wait.start.0, wait.start.0.saturating_add(wait.duration_ns));
+        self.timeline.add_entry(Entry { at, start: end, end, what });
     }
-
-    fn whole(&self) -> DeviceTime {
-        let mut time = DeviceTime::default();
-        for &(waits, wait_ns) in self.waits.values() {
-            time.add(&DeviceTime { waits, wait_ns, ..DeviceTime::default() });
-        }
-        time.duration_ns = self.extent.map_or(0, |(start, end)| end - start);
-        self.busiest(time, Cover::total)
-    }
-
-    fn busiest(&self, time: DeviceTime, covered: impl Fn(&Cover) -> u64) -> DeviceTime {
-        let of_device = |device: &Device| {
-            let (busy_ns, communication_ns) =
-                (covered(&device.busy), covered(&device.communicating));
-            let exposed_communication_ns =
-                busy_ns.saturating_sub(covered(&device.working)).min(communication_ns);
-            DeviceTime { busy_ns, communication_ns, exposed_communication_ns, ..time }
-        };
-        self.devices.values().map(of_device).max_by_key(|time| time.busy_ns).unwrap_or(time)
-    }
-}
-
-fn count((calls, total_ns): &mut (u64, u64), duration_ns: u64) {
-    *calls += 1;
-    *total_ns = total_ns.saturating_add(duration_ns);
 }

@@ -89,6 +89,8 @@ pub struct Finding {
     pub memory_share: f64,
     /// The time that it costs.
     pub paid_ns: f64,
+    /// On a GPU, where `paid_ns` is what it adds to the critical path, the host's time in it.
+    pub host_ns: Option<f64>,
     /// The time that it would also cost without the runtime's optimisations.
     pub absorbed_ns: f64,
     /// Whether those times include a backward pass.
@@ -146,6 +148,7 @@ impl Finding {
             activity_share: 0.0,
             memory_share: 0.0,
             paid_ns: 0.0,
+            host_ns: None,
             absorbed_ns: 0.0,
             includes_backward: false,
             redundant_ops: 0.0,

@@ -7,7 +7,6 @@ use dltop_trace::{
     TensorFlags, ThreadId,
 };
 
-use super::device_times::DeviceTimes;
 use super::typical::TypicalTimes;
 use super::{Graph, Node, Release, StepInterval, UseFlags};
 use crate::nesting::{Entries, Threads};
@@ -26,7 +25,6 @@ pub(crate) struct Builder {
     closed: u64,
     ended_an_epoch: bool,
     threads: Threads,
-    device_times: DeviceTimes,
     typical_times: TypicalTimes,
     /// The thread of the last op, and of the last one of the model.
     last_thread: ThreadId,
@@ -57,11 +55,6 @@ impl Builder {
                         UseFlags::ESCAPED
                     },
                 );
-            }
-            Event::Kernel(kernel) => {
-                if let Some((op, duration_ns)) = self.device_times.learn(kernel) {
-                    self.retime(op, duration_ns);
-                }
             }
             Event::LoopEntry(entry) => self.threads.enter_anew(entry, &context.definitions),
             Event::Range(range)
@@ -187,19 +180,8 @@ impl Builder {
         }
     }
 
-    /// Gives an op its time on a device, in place of the time of its call.
-    fn retime(&mut self, op: OpId, duration_ns: u64) {
-        let Some(node) = self.node(op) else { return };
-        let former_ns = mem::replace(&mut node.op.duration_ns, duration_ns);
-        if node.is_formula()
-            && let Some(forward) = node.forward.and_then(|op| self.node(op))
-        {
-            forward.backward_ns =
-                forward.backward_ns.saturating_sub(former_ns).saturating_add(duration_ns);
-        }
-    }
-
-    pub fn add_op(&mut self, op: &ResolvedOp, context: &Context) {
+    /// Returns the time that the rules will charge for the op, unless it gets no node.
+    pub fn add_op(&mut self, op: &ResolvedOp, context: &Context) -> Option<u64> {
         self.last_thread = op.thread;
         if op.phase == Phase::Forward {
             self.model_thread = Some(op.thread);
@@ -215,10 +197,12 @@ impl Builder {
             forward.uses |= UseFlags::DIFFERENTIATED;
         }
         if op.is_view() {
-            return self.add_view(op, context);
+            self.add_view(op, context);
+            return None;
         }
         if self.current.nodes.last().is_some_and(|last| last.id >= op.id) {
-            return op.inputs.iter().for_each(|input| self.note(input.producer, UseFlags::ESCAPED));
+            op.inputs.iter().for_each(|input| self.note(input.producer, UseFlags::ESCAPED));
+            return None;
         }
 
         let held_bytes = op.memory.held_bytes;
@@ -230,6 +214,10 @@ impl Builder {
         for input in &mut node.op.inputs {
             input.from = self.current.position(input.producer);
         }
+        if let Some(wait_ns) = op.wait_ns {
+            // A cost of nothing could not be scaled.
+            node.op.duration_ns = (op.duration_ns - wait_ns).max(1);
+        }
         node.op.duration_ns = self.typical_times.of(&node);
         if let Some(forward) = self.differentiated_by(&node) {
             forward.backward_ns = forward.backward_ns.saturating_add(node.duration_ns);
@@ -237,12 +225,9 @@ impl Builder {
         if let Some(previous) = &mut self.previous {
             note_later_uses(previous, &node);
         }
-        let id = node.id;
-        let expected_ns = self.device_times.expect(&node);
+        let duration_ns = node.duration_ns;
         self.current.nodes.push(node);
-        if let Some(duration_ns) = expected_ns {
-            self.retime(id, duration_ns);
-        }
+        Some(duration_ns)
     }
 
     /// A view gets no node. It only tells what becomes of its inputs.

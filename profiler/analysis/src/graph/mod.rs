@@ -4,7 +4,6 @@
 //! records the uses of its results until the next interval has ended too.
 
 mod builder;
-mod device_times;
 pub(crate) mod needs;
 pub(crate) mod typical;
 
@@ -73,7 +72,8 @@ bitflags::bitflags! {
 /// A top-level op that is no view, with what its graph has learned of it.
 #[derive(Clone)]
 pub(crate) struct Node {
-    /// Its `duration_ns` becomes its time on its device, or that of a typical call if it stalled.
+    /// Its `duration_ns` becomes the host's time without waits for a device, or that of a typical
+    /// call if it stalled. On a GPU, `device::charge` later turns costs into those on the critical path.
     pub op: ResolvedOp,
     pub entries: Entries,
     /// The time of the backward ops that it caused.

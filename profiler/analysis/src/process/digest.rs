@@ -128,6 +128,7 @@ impl ProcessAnalysis {
                 device: capabilities
                     .contains(Capabilities::KERNELS)
                     .then(|| self.device.summary(part, definitions)),
+                uses_device: context.uses_device,
                 timeline: self.timeline.iter().copied().collect(),
                 metrics: self.reported.metrics(),
                 switches: self.reported.switches.clone(),

@@ -169,7 +169,9 @@ impl ProcessAnalysis {
             stack: source.stack,
             ..StepInterval::default()
         };
-        self.device.step(step.index, part, step.end);
+        if context.uses_device {
+            self.device.end_step(step, id, part);
+        }
         self.judged.detectors.steps_ended(&EndedSteps {
             activity: id,
             part,

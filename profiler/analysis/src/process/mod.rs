@@ -99,7 +99,7 @@ impl ProcessAnalysis {
         self.graphs.observe(&event, context);
         let part = context.step.map_or(Part::OutsideSteps, |_| self.likely_part);
         self.judged.detectors.event(&event, part, context);
-        self.device.observe(&event);
+        self.device.observe(&event, self.likely_part, context);
         self.memory.observe(&event, context);
         self.ranks.observe(&event, context);
         let definitions = &context.definitions;
@@ -171,10 +171,10 @@ impl ProcessAnalysis {
         self.first_seen.get_or_insert(start);
         self.last_seen = self.last_seen.max(end);
 
-        if self.skips_graphs {
-            return;
+        let charged_ns = if self.skips_graphs { None } else { self.graphs.add_op(op, context) };
+        if context.uses_device {
+            self.device.add_op(op, charged_ns, &context.definitions);
         }
-        self.graphs.add_op(op, context);
         if self.graphs.is_full() {
             self.split_long_interval(context);
         }

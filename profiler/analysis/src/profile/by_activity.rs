@@ -132,6 +132,7 @@ fn with_late_figures(own: &Cost, whole: &Cost) -> Cost {
     Cost {
         repeats: part(whole.repeats),
         device_ns: part(whole.device_ns),
+        too_short: part(whole.too_short),
         peak_bytes: part(whole.peak_bytes),
         ..own.clone()
     }

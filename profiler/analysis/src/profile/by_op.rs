@@ -24,12 +24,16 @@ pub struct OpTotal {
     pub self_ns: u64,
     /// Its calls that were redundant.
     pub redundant: u64,
+    /// The time of the kernels that its top-level calls launched.
+    pub device_ns: u64,
+    /// Their launches that were too short to time.
+    pub too_short: u64,
 }
 
 impl OpTotal {
     pub(super) fn new(name: Arc<str>, cost: &Cost) -> Self {
-        let Cost { calls, total_ns, self_ns, .. } = *cost;
-        Self { name, calls, inclusive_ns: total_ns, self_ns, redundant: 0 }
+        let Cost { calls, total_ns, self_ns, device_ns, too_short, .. } = *cost;
+        Self { name, calls, inclusive_ns: total_ns, self_ns, redundant: 0, device_ns, too_short }
     }
 
     pub(crate) fn add(&mut self, other: &Self) {
@@ -37,6 +41,8 @@ impl OpTotal {
         self.inclusive_ns = self.inclusive_ns.saturating_add(other.inclusive_ns);
         self.self_ns = self.self_ns.saturating_add(other.self_ns);
         self.redundant += other.redundant;
+        self.device_ns = self.device_ns.saturating_add(other.device_ns);
+        self.too_short += other.too_short;
     }
 }
 

@@ -22,7 +22,7 @@ pub(crate) use profiler::Profiler;
 pub use settings::Setting;
 
 use crate::Place;
-use crate::resolve::ResolvedOp;
+use crate::resolve::{ResolvedKernel, ResolvedOp};
 
 /// How much of a [`Profile`] to keep. All of it costs time and memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -150,6 +150,8 @@ cost! {
     total_ns,
     /// The time of the kernels that they launched on a device.
     device_ns,
+    /// The launches that were too short to time, and so are not in that.
+    too_short,
     /// The size of their results, views left out.
     result_bytes,
     /// The calls that were redundant.
@@ -180,6 +182,11 @@ impl Cost {
         self.calls = self.calls.saturating_sub(1);
         self.total_ns = self.total_ns.saturating_sub(total_ns);
         self.durations.uncount(total_ns);
+    }
+
+    fn count_kernel(&mut self, kernel: &ResolvedKernel) {
+        self.device_ns = self.device_ns.saturating_add(kernel.timed_ns().unwrap_or(0));
+        self.too_short += u64::from(kernel.timed_ns().is_none());
     }
 
     fn count_op(&mut self, op: &ResolvedOp) {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::mem;
 use std::sync::Arc;
 
-use dltop_trace::{ActivityId, Kernel, Load, LoadCause, NameId, OpId};
+use dltop_trace::{ActivityId, Load, LoadCause, NameId, OpId};
 use foldhash::HashMap;
 
 use super::by_activity::ByActivity;
@@ -13,13 +13,16 @@ use super::holders::Holders;
 use super::redundant::{Redundant, RepeatCounts};
 use super::table::{RowKey, Table};
 use super::{Granularity, LoadCost, Profile, Setting, by_op, settings, spans};
-use crate::resolve::{BlockOwner, Context, Event, MemoryChange, MemoryEvent, ResolvedOp, SiteKey};
+use crate::resolve::{
+    BlockOwner, Context, Event, KernelOrigin, MemoryChange, MemoryEvent, ResolvedKernel,
+    ResolvedOp, SiteKey,
+};
 use crate::rules::Repeat;
 use crate::timeline::Part;
 use crate::{Definitions, OpTotal, SpanTotal, StepFigures};
 
 const MAX_LOADS: usize = 256;
-/// A kernel whose op is further back than this counts for no row.
+/// A kernel whose op is further back than this counts for no shape.
 const MAX_RECENT_OPS: usize = 1 << 18;
 
 /// Where an op is counted in the table.
@@ -80,6 +83,7 @@ impl Profiler {
                 self.first_step_ns = None;
                 self.peak_step = None;
             }
+            Event::Kernel(kernel) => self.count_kernel(kernel, context),
             _ if !is_full => {}
             Event::Memory(MemoryEvent {
                 change: MemoryChange::Free(free, BlockOwner::Op(owner)),
@@ -87,7 +91,6 @@ impl Profiler {
                 ..
             }) => self.holders.free(*owner, free.bytes, context),
             Event::Gap => self.holders.forget(context),
-            Event::Kernel(kernel) => self.count_kernel(kernel),
             Event::Load(load) if load.cause != LoadCause::Shared => self.count_load(load),
             _ => {}
         }
@@ -198,11 +201,13 @@ impl Profiler {
         self.recent.push_back((op.id, Rows { site, shape }));
     }
 
-    fn count_kernel(&mut self, kernel: &Kernel) {
-        let Some(rows) = kernel.op.and_then(|op| self.rows_of(op)) else { return };
-        let table = &mut self.table;
-        for cost in [&mut table.rows[rows.site].closed, &mut table.shapes[rows.shape].cost] {
-            cost.device_ns = cost.device_ns.saturating_add(kernel.duration_ns);
+    fn count_kernel(&mut self, kernel: &ResolvedKernel, context: &Context) {
+        if let Some(KernelOrigin { name: op, scope, stack, phase, .. }) = kernel.origin {
+            let row = self.table.row_of(RowKey { op, scope, stack, phase }, context);
+            self.table.rows[row].closed.count_kernel(kernel);
+        }
+        if let Some(rows) = kernel.op.and_then(|op| self.rows_of(op)) {
+            self.table.shapes[rows.shape].cost.count_kernel(kernel);
         }
     }
 

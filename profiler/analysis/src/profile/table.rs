@@ -79,7 +79,8 @@ impl Table {
         if let Some(namesake_ns) = op.namesake_ns {
             self.uncount_namesake(op.name, namesake_ns);
         }
-        let position = self.row_of(op, context);
+        let key = RowKey { op: op.name, scope: op.scope, stack: op.stack, phase: op.phase };
+        let position = self.row_of(key, context);
         let row = &mut self.rows[position];
         if row.open.calls == 0 {
             self.open_rows.push(position);
@@ -175,8 +176,7 @@ impl Table {
     }
 
     #[inline]
-    fn row_of(&mut self, op: &ResolvedOp, context: &Context) -> usize {
-        let mut key = RowKey { op: op.name, scope: op.scope, stack: op.stack, phase: op.phase };
+    pub fn row_of(&mut self, mut key: RowKey, context: &Context) -> usize {
         // The report lists a program's spans by line.
         if self.granularity == Granularity::Ops
             && !context.process.capabilities.contains(Capabilities::SPANS)

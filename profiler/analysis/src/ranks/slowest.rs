@@ -45,11 +45,16 @@ impl SlowestRank {
 }
 
 impl ProcessSummary {
+    /// Whether [`Self::own_ns`] means anything. On a GPU that takes a trace of every kernel.
+    pub fn has_own_time(&self) -> bool {
+        !self.uses_device || used_device(self).is_some()
+    }
+
     /// Its mean own time in a measured step, as [`SlowestRank`] defines that.
     pub fn own_ns(&self) -> u64 {
-        let on_device = used_device(self).map(|device| device.measured.own_ns());
+        let time = used_device(self).map(|device| device.measured);
+        let on_device = time.and_then(|time| Some(time.per_step(time.traced()?.own_ns) as u64));
         let of_ops = || own_on_host(&self.measured) / self.measured_steps.max(1);
-        let on_device = on_device.map(|own_ns| own_ns / self.measured_steps.max(1));
         on_device.or(self.outside_collectives_ns()).unwrap_or_else(of_ops)
     }
 
@@ -76,7 +81,10 @@ pub(crate) fn slowest(processes: &[ProcessSummary]) -> Option<SlowestRank> {
     });
     // A rank's ops alone would hide its Python, and count its waits.
     let is_unknown = |it: &ProcessSummary| {
-        !it.communication.groups.is_empty() && used_device(it).is_none() && it.main_time().is_none()
+        !it.has_own_time()
+            || !it.communication.groups.is_empty()
+                && used_device(it).is_none()
+                && it.main_time().is_none()
     };
     if compared.clone().any(is_unknown) {
         return None;
@@ -113,7 +121,8 @@ pub(crate) fn slowest(processes: &[ProcessSummary]) -> Option<SlowestRank> {
         steps: shared.len() as u64,
         slowest_in_steps: shared.iter().filter(leads).count() as u64,
         sees_communication: by_samples
-            || devices.any(|device| device.measured.communication_ns > 0),
+            || devices
+                .any(|device| device.measured.traced().is_some_and(|it| it.communication_ns > 0)),
         is_of_ops: compared.all(|it| used_device(it).is_none() && it.measured.working_ops > 0),
     })
 }
@@ -123,8 +132,8 @@ fn own_times(process: &ProcessSummary) -> Vec<(u64, u64)> {
     match used_device(process) {
         _ if process.steps == 0 => vec![(0, process.own_ns())],
         Some(device) => {
-            let latest = device.steps.iter().rev().take(process.measured_steps as usize);
-            latest.map(|(index, time)| (*index, time.own_ns())).collect()
+            let latest = device.steps.iter().rev().take(device.measured.steps as usize);
+            latest.filter_map(|(index, time)| Some((*index, time.traced()?.own_ns))).collect()
         }
         None => {
             let steps = process.measured_timeline().into_iter().filter(|step| !step.is_skipped);
@@ -134,7 +143,10 @@ fn own_times(process: &ProcessSummary) -> Vec<(u64, u64)> {
 }
 
 fn used_device(process: &ProcessSummary) -> Option<&DeviceSummary> {
-    process.device.as_ref().filter(|device| !device.kernels.is_empty())
+    process
+        .device
+        .as_ref()
+        .filter(|device| device.time(None).is_some_and(|it| it.traced().is_some()))
 }
 
 /// A trace that holds no ops has only the whole of a step to go by.

@@ -2,9 +2,9 @@
 
 use dltop_trace::{
     ActivityId, Alloc, Author, Collection, Compilation, CompiledLines, CountedSteps, DeviceWait,
-    End, Escape, FirstUse, Free, Gauges, GraphBreak, InnerOp, Kernel, Load, LoopEntry, Mark,
-    Metric, Name, NameId, OuterOp, Range, RegionCall, Sample, SlowSetting, StackId, StepCause,
-    StepDoubts, Switch, ThreadId, Timestamp,
+    End, Escape, FirstUse, Free, Gauges, GraphBreak, InnerOp, Load, LoopEntry, Mark, Metric, Name,
+    NameId, OuterOp, Range, RegionCall, Sample, SlowSetting, StackId, StepCause, StepDoubts,
+    Switch, ThreadId, Timestamp,
 };
 
 use super::call_tree::Children;
@@ -56,9 +56,15 @@ pub enum Event<'a> {
     /// A named range ends.
     Range(&'a Range),
     /// A kernel's times are known. Its op may be several steps back.
-    Kernel(&'a Kernel),
+    Kernel(&'a super::ResolvedKernel),
     /// A wait for a device ends.
     DeviceWait(&'a DeviceWait),
+    /// The recorder has held a thread up until a device was done.
+    RecorderWaited(&'a DeviceWait),
+    /// It is known when a device reached an event that lay between ops.
+    QueueMark(&'a dltop_trace::QueueMark),
+    /// A GPU's own figures are read.
+    GpuReading(&'a dltop_trace::GpuReading),
     /// Tensor memory is allocated, freed or measured.
     Memory(&'a MemoryEvent),
     /// The memory of the whole process is measured.

@@ -7,6 +7,7 @@
 mod call_tree;
 mod event;
 mod holdings;
+mod kernels;
 mod memory;
 mod op;
 mod pending;
@@ -24,6 +25,7 @@ pub use event::{
     UncapturedSteps,
 };
 pub(crate) use holdings::Span;
+pub use kernels::{KernelOrigin, ResolvedKernel};
 pub(crate) use memory::PeakLevel;
 pub use memory::{Allocated, BlockOwner, OpMemory, Workspace};
 pub use op::{Operand, ResolvedOp, SiteKey};
@@ -32,6 +34,7 @@ pub use run::RunEvent;
 use crate::Definitions;
 use call_tree::CallTree;
 use holdings::Holdings;
+use kernels::Kernels;
 use memory::Memory;
 use pending::Pending;
 use scopes::Scopes;
@@ -59,6 +62,8 @@ pub struct Context {
     pub live_bytes: u64,
     /// The maximum of `live_bytes` so far.
     pub peak_bytes: u64,
+    /// Whether it has given an accelerator work, so that the times of its calls may say little.
+    pub(crate) uses_device: bool,
     /// Whether it is in a group with other ranks.
     pub(crate) has_peers: bool,
     /// How many times `peak_bytes` has risen.
@@ -100,6 +105,7 @@ impl Default for Context {
             model_thread: ThreadId::default(),
             live_bytes: 0,
             peak_bytes: 0,
+            uses_device: false,
             has_peers: false,
             peaks: 0,
             holdings: Holdings::default(),
@@ -120,6 +126,7 @@ pub struct Resolver {
     memory: Memory,
     call_tree: CallTree,
     scopes: Scopes,
+    kernels: Kernels,
     pending: Pending,
     ops: u64,
     /// The number of the latest compilation.
@@ -230,8 +237,16 @@ impl Resolver {
                 }
                 Event::Range(range)
             }
-            Record::Kernel(kernel) => Event::Kernel(kernel),
-            Record::DeviceWait(wait) => Event::DeviceWait(wait),
+            Record::Kernel(kernel) => {
+                Event::Kernel(&self.kernels.resolve(kernel, context.process.capabilities))
+            }
+            Record::DeviceWait(wait) if wait.is_own == Some(true) => Event::RecorderWaited(wait),
+            Record::DeviceWait(wait) => {
+                self.kernels.note_wait(*wait);
+                Event::DeviceWait(wait)
+            }
+            Record::QueueMark(mark) => Event::QueueMark(mark),
+            Record::GpuReading(reading) => Event::GpuReading(reading),
             Record::Sample(sample) => Event::Sample(sample),
             Record::Collection(collection) => Event::Collection(collection),
             Record::SlowSetting(setting) => Event::SlowSetting(setting),
@@ -312,6 +327,9 @@ impl Resolver {
             *self = Self::default();
             sink(Event::Restarted, &self.context);
         }
+        // Another tool may give no tensor's device.
+        self.context.uses_device |=
+            process.capabilities.contains(Capabilities::IMPORTED | Capabilities::KERNELS);
         self.context.process = process;
     }
 
@@ -358,6 +376,7 @@ impl Resolver {
             start: op.start,
             duration_ns: op.duration_ns,
             nested_ns,
+            wait_ns: self.kernels.take_waits(op),
             self_ns: own_ns.saturating_sub(children.duration_ns),
             namesake_ns: children.namesake_ns,
             memory,
@@ -366,6 +385,10 @@ impl Resolver {
             measured: pending.measured.take().filter(|measured| measured.op == op.id),
         };
         pending.clear_casts();
+        context.uses_device |= resolved.outputs.first().is_some_and(|(it, _)| it.is_on_accelerator);
+        if context.uses_device {
+            self.kernels.note_op(&resolved);
+        }
         if context.has_holdings() {
             let is_its_thread = |thread| thread == op.thread || self.memory.is_helper(thread);
             context.holdings.claim(&resolved, is_its_thread, &context.definitions);

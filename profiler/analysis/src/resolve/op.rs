@@ -56,6 +56,8 @@ pub struct ResolvedOp {
     pub duration_ns: u64,
     /// How much of that other top-level ops took. Only a program's spans nest so.
     pub nested_ns: u64,
+    /// How much of it was spent waiting for a device, if it waited.
+    pub wait_ns: Option<u64>,
     /// How long it ran, without any op inside it.
     pub self_ns: u64,
     /// The time of its only child, if that has its name. Such a child is no call of its own.

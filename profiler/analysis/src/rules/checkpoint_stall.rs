@@ -4,11 +4,11 @@ use dltop_trace::TimeKind;
 use serde::Serialize;
 
 use super::sampled::Suspect;
-use super::{Detector, FindingBuilder, Page, Rule, Spec};
+use super::{Detector, FindingBuilder, Page, Rule, Spec, Spent};
 use crate::finding::Details;
 use crate::{Advice, Finding, text};
 
-const RULE: Rule = Rule(&Spec::sampled(PAGE, "checkpoint"));
+const RULE: Rule = Rule(&Spec { spent: Spent::InStalls, ..Spec::sampled(PAGE, "checkpoint") });
 
 const PAGE: Page = Page {
     name: "checkpoint-stall",

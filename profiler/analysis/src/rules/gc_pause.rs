@@ -4,13 +4,13 @@ use dltop_trace::{SampleFlags, TimeKind};
 use serde::Serialize;
 
 use super::sampled::Suspect;
-use super::{Detector, FindingBuilder, Lifetime, Page, Rule, Spec};
+use super::{Detector, FindingBuilder, Lifetime, Page, Rule, Spec, Spent};
 use crate::finding::Details;
 use crate::resolve::{Context, Event};
 use crate::timeline::Part;
 use crate::{Advice, Finding, text};
 
-const RULE: Rule = Rule(&Spec::sampled(PAGE, "collection"));
+const RULE: Rule = Rule(&Spec { spent: Spent::InStalls, ..Spec::sampled(PAGE, "collection") });
 
 const PAGE: Page = Page {
     name: "gc-pause",

@@ -7,13 +7,14 @@ use dltop_trace::{Capabilities, GraphBreak, RangeKind, StackId};
 use serde::Serialize;
 
 use super::tally::{self, Line};
-use super::{Detector, FindingBuilder, Lifetime, Needs, Page, Rule, Spec};
+use super::{Detector, FindingBuilder, Lifetime, Needs, Page, Rule, Spec, Spent};
 use crate::finding::Details;
 use crate::resolve::{Context, Event};
 use crate::timeline::Part;
 use crate::{Advice, Definitions, Evidence, Finding, Site, text};
 
 const RULE: Rule = Rule(&Spec {
+    spent: Spent::InStalls,
     needs: Needs::empty(),
     subject: "graph break",
     counts_calls: false,

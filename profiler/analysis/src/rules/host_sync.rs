@@ -1,7 +1,8 @@
-//! The rule `host-sync`: many reads of single numbers, which could be one.
+//! The rule `host-sync`: many waits for the device, or reads of single numbers, which could be one.
 
 use std::collections::BTreeMap;
 
+use dltop_frameworks::ops;
 use dltop_trace::{OpFlags, Phase, StackId};
 use foldhash::HashSet;
 use serde::Serialize;
@@ -18,16 +19,17 @@ const RULE: Rule = Rule(&Spec::new(PAGE));
 
 const PAGE: Page = Page {
     name: "host-sync",
-    about: "Many numbers are read from the device one by one.",
+    about: "Many numbers are read one by one, or many ops wait for the device.",
     needs: "One step",
     fires: "A loop inside the step, or a run of lines, reads six numbers or more by `item`, `float` \
             or a test, and none needs an earlier one. On a GPU each read waits for all the \
-            work queued before it.",
+            work queued before it. So do `cpu` and `tolist`, which count as reads there. A line also \
+            fires with six blocking uploads, or six results whose size depends on the data.",
     quiet: "One read a step. A loop that a read can end, as a convergence test does. A number that \
             goes back into the next pass. The framework's own optimisers, data loading, and \
             tensors that stay on the host while the model is on a GPU.",
     saving: "The measured time of all reads but one. On a CPU that is next to nothing. On a GPU it \
-             includes the wait for queued work, so it is an upper bound.",
+             is the time for which the queue runs dry between them, and not the waits themselves.",
     before: "squared = sum(g.norm().item() ** 2 for g in grads)",
     after: "squared = torch.stack([g.norm() for g in grads]).square().sum().item()",
 };
@@ -38,6 +40,37 @@ const MIN_READS: usize = 6;
 struct State {
     the_loop: Option<Level>,
     is_on_host: bool,
+    reason: Reason,
+}
+
+/// Why an op waits for the device.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+enum Reason {
+    /// It hands a number to the program.
+    #[default]
+    Read,
+    /// It copies a tensor to the host.
+    Download,
+    /// It copies one from the host.
+    Upload,
+    /// It needs to know something of the data, such as the size of its result.
+    Data,
+}
+
+impl Reason {
+    fn of(node: &Node, definitions: &Definitions) -> Option<Self> {
+        if node.flags.contains(OpFlags::HOST_READ) {
+            return Some(Self::Read);
+        }
+        node.wait_ns?;
+        let is_copy = ops::is_transfer(definitions.op(node.name));
+        Some(match node.outputs.first() {
+            Some((result, _)) if is_copy && result.is_on_host => Self::Download,
+            Some(_) if is_copy || node.inputs.iter().any(|it| it.tensor.is_on_host) => Self::Upload,
+            _ => Self::Data,
+        })
+    }
 }
 
 /// Where the numbers that a loop reads come from.
@@ -66,10 +99,11 @@ impl Detector for HostSyncs {
     }
 
     fn check(&mut self, graph: &Graph, definitions: &Definitions) {
+        self.has_a_device |= graph.nodes.iter().any(|node| !node.is_on_host());
         let mut by_site = BTreeMap::<_, Vec<usize>>::new();
         for (position, node) in graph.nodes.iter().enumerate() {
-            self.has_a_device |= !node.is_on_host();
-            if node.flags.contains(OpFlags::HOST_READ)
+            if Reason::of(node, definitions).is_some()
+                && !(self.has_a_device && node.is_on_host())
                 && is_the_programs_own(node, definitions)
                 && let Some(site) = node.site()
             {
@@ -79,9 +113,12 @@ impl Detector for HostSyncs {
         // A function may also make many reads with no loop, a few on each line.
         let mut by_function = BTreeMap::<_, Vec<usize>>::new();
         for (site, reads) in by_site {
+            let reason = Reason::of(&graph.nodes[reads[0]], definitions);
+            let is_read = matches!(reason, Some(Reason::Read | Reason::Download));
             if reads.len() >= MIN_READS {
-                self.check_loop(graph, site.stack, &reads, definitions);
-            } else if let Some(frame) = definitions.own_frames(Some(site.stack)).next()
+                self.check_loop(graph, site.stack, &reads, is_read, definitions);
+            } else if is_read
+                && let Some(frame) = definitions.own_frames(Some(site.stack)).next()
                 && !is_a_test(&graph.nodes[reads[0]], definitions)
             {
                 let function = (frame.caller, frame.location.function);
@@ -111,6 +148,7 @@ impl HostSyncs {
         graph: &Graph,
         stack: StackId,
         reads: &[usize],
+        is_read: bool,
         definitions: &Definitions,
     ) {
         let first = &graph.nodes[reads[0]];
@@ -120,6 +158,10 @@ impl HostSyncs {
             |level: &&Level| !graph.interval.step_loops.iter().any(|outer| outer.is(level));
         let outermost = nesting::innermost_shared(&first.entries, &last.entries).unwrap_or(0);
         let loops: Vec<_> = levels.iter().skip(outermost).filter(is_inner).collect();
+        // Nothing is handed to the program, so no pass can need what an earlier one has waited for.
+        if !is_read {
+            return self.count(graph, reads, loops.first().map(|level| **level), definitions);
+        }
         // With no loop in sight, a built-in such as `map` makes the reads.
         if loops.is_empty() && definitions.is_inside_framework(Some(stack))
             || loops.iter().any(|level| definitions.may_stop_early(level))
@@ -147,7 +189,11 @@ impl HostSyncs {
         let Some(cause) = line.and_then(|line| tally::entry(&mut self.causes, line)) else {
             return;
         };
-        cause.state = State { the_loop, is_on_host: first.is_on_host() };
+        cause.state = State {
+            the_loop,
+            is_on_host: first.is_on_host(),
+            reason: Reason::of(first, definitions).unwrap_or_default(),
+        };
         cause.charge(graph, first, Cost::paid(0, 0));
         for node in reads[1..].iter().map(|&position| &graph.nodes[position]) {
             cause.charge(graph, node, Cost::paid(node.duration_ns, 0));
@@ -208,10 +254,15 @@ fn line_contains(node: &Node, signs: &[&str], definitions: &Definitions) -> bool
 }
 
 fn finding(cause: &Cause<State>, builder: &mut FindingBuilder<'_>) -> Option<Finding> {
+    let State { is_on_host, reason, .. } = cause.state;
     Some(Finding {
-        remedy: Remedy::ReadOnce,
+        remedy: if matches!(reason, Reason::Read | Reason::Download) {
+            Remedy::ReadOnce
+        } else {
+            Remedy::Manual
+        },
         the_loop: builder.loop_place(cause.state.the_loop),
-        ..builder.finding(RULE, cause, HostReads { is_on_host: cause.state.is_on_host })?
+        ..builder.finding(RULE, cause, HostReads { is_on_host, reason })?
     })
 }
 
@@ -219,11 +270,48 @@ fn finding(cause: &Cause<State>, builder: &mut FindingBuilder<'_>) -> Option<Fin
 struct HostReads {
     /// Whether the tensors are in the CPU's memory.
     is_on_host: bool,
+    #[serde(rename = "wait")]
+    reason: Reason,
 }
 
 impl Details for HostReads {
     fn advice(&self, finding: &Finding) -> Advice {
-        let numbers = text::counted(finding.redundant_ops, "number");
+        match self.reason {
+            Reason::Read => self.of_reads(finding, "number"),
+            Reason::Download => self.of_reads(finding, "tensor"),
+            Reason::Upload => of_waits(
+                finding,
+                "upload",
+                "copies from the host, and waits for the device",
+                "upload once",
+                "make the values on the device, or upload them together ahead of these calls; from pinned memory, `non_blocking=True` does not wait",
+            ),
+            Reason::Data => of_waits(
+                finding,
+                "op",
+                "waits for the device, to learn something of the data",
+                "keep sizes fixed",
+                "use an op whose result's size does not depend on the data: `torch.where` or `masked_fill` for a mask, `output_size=` for `repeat_interleave`, `nonzero_static` for `nonzero`",
+            ),
+        }
+    }
+}
+
+fn of_waits(finding: &Finding, noun: &str, label: &str, hint: &str, help: &str) -> Advice {
+    let title =
+        format!("{} wait for the device in each step", text::counted(finding.redundant_ops, noun));
+    Advice::new(title, label)
+        .help(hint, help)
+        .mark(finding.the_loop(), "each pass empties the device's queue")
+        .note(
+            "evidence",
+            format!("a synchronisation inside each call, in {}", finding.periods_seen()),
+        )
+}
+
+impl HostReads {
+    fn of_reads(&self, finding: &Finding, noun: &str) -> Advice {
+        let numbers = text::counted(finding.redundant_ops, noun);
         let within = match finding.the_loop() {
             Some(_) => format!(" in {}", finding.loop_name()),
             None => String::new(),
@@ -240,7 +328,7 @@ impl Details for HostReads {
         let has_source = !finding.is_imported();
         let basis = if has_source { "the source and the dataflow" } else { "the dataflow" };
         let title = format!("{numbers} are read one by one in each step");
-        Advice::new(title, "reads one number at a time")
+        Advice::new(title, &format!("reads one {noun} at a time"))
             .help("read them once", suggestion)
             .mark(finding.the_loop(), "no pass of this loop needs an earlier read")
             .note("note", cost)

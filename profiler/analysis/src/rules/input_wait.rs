@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::sampled::{self, Suspect};
 use super::tally::{self, Cause, Cost, Longest};
-use super::{Detector, FindingBuilder, Needs, Page, ProcessView, Rule, Spec};
+use super::{Detector, FindingBuilder, Needs, Page, ProcessView, Rule, Spec, Spent};
 use crate::definitions::Definitions;
 use crate::finding::Details;
 use crate::graph::{Graph, SiteKey};
@@ -16,6 +16,7 @@ use crate::time::{Account, Entry, LineTime, is_the_loaders};
 use crate::{Advice, Evidence, Finding, Place, Remedy, text};
 
 const RULE: Rule = Rule(&Spec {
+    spent: Spent::OnInput,
     needs: Needs::CLOCK,
     needs_of_imports: Some(Capabilities::empty()),
     subject: "next batch",

@@ -47,6 +47,7 @@ pub(crate) use tally::Longest;
 
 use crate::Finding;
 use crate::definitions::Definitions;
+use crate::device::Spent;
 use crate::graph::Graph;
 use crate::process::Digest;
 use crate::resolve::{Context, Event};

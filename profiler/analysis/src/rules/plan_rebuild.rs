@@ -8,13 +8,14 @@ use foldhash::HashSet;
 use serde::Serialize;
 
 use super::tally::{self, Cause, Cost, Line};
-use super::{Detector, FindingBuilder, Page, Rule, Spec};
+use super::{Detector, FindingBuilder, Page, Rule, Spec, Spent};
 use crate::definitions::Definitions;
 use crate::finding::Details;
 use crate::graph::{Graph, Node};
 use crate::{Advice, Finding, Remedy, text};
 
-const RULE: Rule = Rule(&Spec { absorber: Some(Optimization::Plans), ..Spec::new(PAGE) });
+const RULE: Rule =
+    Rule(&Spec { spent: Spent::InCalls, absorber: Some(Optimization::Plans), ..Spec::new(PAGE) });
 
 const PAGE: Page = Page {
     name: "plan-rebuild",

@@ -65,6 +65,7 @@ fn suspects(account: &Account) -> Vec<Suspect<'_>> {
     let is_outside_ops = |entry: &Entry| {
         matches!(entry.kind, TimeKind::Python | TimeKind::Other)
             && !entry.is_dispatch
+            && entry.state != ThreadState::WaitingForGpu
             && !entry.flags.contains(SampleFlags::ANOMALY_MODE)
     };
     let mut left = Suspect::new(account, is_outside_ops).entries;

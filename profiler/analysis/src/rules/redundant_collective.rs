@@ -11,14 +11,19 @@ use serde::Serialize;
 
 use super::{
     Detector, EndedSteps, FindingBuilder, NO_COLLECTIVES, Needs, Page, ProcessView, Rule, Spec,
-    tally,
+    Spent, tally,
 };
 use crate::finding::Details;
 use crate::resolve::{Context, Event};
 use crate::timeline::Part;
 use crate::{Advice, Evidence, Finding, Site, text};
 
-const RULE: Rule = Rule(&Spec { needs: Needs::empty(), subject: "reduction", ..Spec::new(PAGE) });
+const RULE: Rule = Rule(&Spec {
+    spent: Spent::OnRanks,
+    needs: Needs::empty(),
+    subject: "reduction",
+    ..Spec::new(PAGE)
+});
 
 const PAGE: Page = Page {
     name: "redundant-collective",

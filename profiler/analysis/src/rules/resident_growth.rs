@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use dltop_trace::{ActivityId, Resident, Role, StackId};
+use dltop_trace::{ActivityId, Heap, Resident, Role, StackId};
 use serde::Serialize;
 
 use super::memory_growth::{MIN_RISES, RULE};
@@ -13,7 +13,7 @@ use super::{Detector, FindingBuilder, Lifetime, ProcessView, Rule, Scale, tally}
 use crate::finding::Details;
 use crate::memory::Thinned;
 use crate::nesting::Level;
-use crate::resolve::{Context, Event, StepSource};
+use crate::resolve::{Context, Event, MemoryChange, StepSource};
 use crate::timeline::Part;
 use crate::{Advice, Evidence, Finding, Period, Site, text};
 
@@ -52,6 +52,8 @@ pub(super) struct ResidentGrowth {
     by_loop: BTreeMap<Option<ActivityId>, Series>,
     activity: Option<ActivityId>,
     last: Option<(Option<ActivityId>, Reading)>,
+    /// Pinned tensors come from an allocator of their own, but are not outside torch.
+    pinned_bytes: u64,
 }
 
 impl Detector for ResidentGrowth {
@@ -74,7 +76,18 @@ impl Detector for ResidentGrowth {
             }
             Event::StepEnded(step) => self.count(1, &step.source),
             Event::StepsCounted(counted) => self.count(counted.steps, &counted.source),
-            Event::StepsWithdrawn => *self = Self::default(),
+            Event::StepsWithdrawn => {
+                *self = Self { pinned_bytes: self.pinned_bytes, ..Self::default() }
+            }
+            Event::Memory(memory) => match memory.change {
+                MemoryChange::Alloc(it) if it.from == Heap::Pinned => {
+                    self.pinned_bytes = self.pinned_bytes.saturating_add(it.bytes);
+                }
+                MemoryChange::Free(it, _) if it.to == Heap::Pinned => {
+                    self.pinned_bytes = self.pinned_bytes.saturating_sub(it.bytes);
+                }
+                _ => {}
+            },
             Event::Resident(resident) => self.read(resident, context),
             _ => {}
         }
@@ -111,7 +124,9 @@ impl ResidentGrowth {
             return;
         };
         let signed = |bytes: u64| bytes.min(1 << 60) as i64;
-        let known = signed(resident.tensor_bytes) + signed(resident.recorder_bytes);
+        let known = signed(resident.tensor_bytes)
+            + signed(resident.recorder_bytes)
+            + signed(self.pinned_bytes);
         let is_worker = context.process.role == Role::Worker;
         let reading = Reading {
             position: if is_worker { resident.time.0 } else { series.steps },

@@ -8,6 +8,8 @@ use std::hash::{Hash, Hasher};
 use dltop_frameworks::Optimization;
 use dltop_trace::Capabilities;
 
+use crate::device::Spent;
+
 /// A kind of waste, or a kind of fault. Rules are compared by name.
 #[derive(Clone, Copy)]
 pub struct Rule(pub(super) &'static Spec);
@@ -76,6 +78,7 @@ pub(super) struct Spec {
     pub absorber: Option<Optimization>,
     pub subject: &'static str,
     pub counts_calls: bool,
+    pub spent: Spent,
 }
 
 impl Spec {
@@ -89,12 +92,19 @@ impl Spec {
             absorber: None,
             subject: "op",
             counts_calls: true,
+            spent: Spent::InOps,
         }
     }
 
     /// A rule that reads samples of Python's stacks.
     pub const fn sampled(page: Page, subject: &'static str) -> Self {
-        Self { needs: Needs::CLOCK, subject, counts_calls: false, ..Self::new(page) }
+        Self {
+            needs: Needs::CLOCK,
+            subject,
+            counts_calls: false,
+            spent: Spent::AtLines,
+            ..Self::new(page)
+        }
     }
 }
 
@@ -152,6 +162,11 @@ impl Rule {
     /// The noun for what it finds: `op`, `load`, `NaN`.
     pub fn subject(self) -> &'static str {
         self.0.subject
+    }
+
+    /// Where its findings' time is spent, which decides how much of it a GPU hides.
+    pub(crate) fn spent(self) -> Spent {
+        self.0.spent
     }
 
     /// Whether a finding's cost includes a count of its subject.

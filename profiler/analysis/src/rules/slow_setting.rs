@@ -6,13 +6,13 @@ use dltop_trace::{Capabilities, SampleFlags, SettingKind, SlowSetting};
 use serde::Serialize;
 
 use super::sampled::{self, Suspect};
-use super::{Detector, FindingBuilder, Page, Rule, Spec};
+use super::{Detector, FindingBuilder, Page, Rule, Spec, Spent};
 use crate::finding::Details;
 use crate::resolve::{Context, Event};
 use crate::timeline::Part;
 use crate::{Advice, Evidence, Finding};
 
-const RULE: Rule = Rule(&Spec::sampled(PAGE, "setting"));
+const RULE: Rule = Rule(&Spec { spent: Spent::InStalls, ..Spec::sampled(PAGE, "setting") });
 
 const PAGE: Page = Page {
     name: "slow-setting",

@@ -6,13 +6,16 @@ use dltop_trace::{Capabilities, StreamId, TimeKind};
 use serde::Serialize;
 
 use super::sampled::site;
-use super::{Category, Detector, FindingBuilder, NO_COLLECTIVES, Page, ProcessView, Rule, Spec};
+use super::{
+    Category, Detector, FindingBuilder, NO_COLLECTIVES, Page, ProcessView, Rule, Spec, Spent,
+};
 use crate::finding::Details;
 use crate::ranks::{self, arrivals};
 use crate::time::{Account, LineTime, SampledStack};
 use crate::{Advice, Evidence, Finding, Place, ProcessSummary, text};
 
-const RULE: Rule = Rule(&Spec { category: Category::Time, ..Spec::sampled(PAGE, "rank") });
+const RULE: Rule =
+    Rule(&Spec { spent: Spent::OnRanks, category: Category::Time, ..Spec::sampled(PAGE, "rank") });
 
 const PAGE: Page = Page {
     name: "straggler",

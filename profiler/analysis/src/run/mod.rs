@@ -220,6 +220,7 @@ impl Analysis {
         let devices = || summary.processes.iter().filter_map(|process| process.device.as_ref());
         summary.kernels = device::merge_kernels(devices().flat_map(|device| &device.kernels));
         summary.device_waits = device::merge_waits(devices().flat_map(|device| &device.waits));
+        device::charge(&mut summary.processes);
         summary.slowest_rank = ranks::slowest(&summary.processes);
         summary.processes.iter_mut().for_each(shares::settle);
         summary.findings = findings::merge(&summary.processes);

@@ -15,11 +15,12 @@ pub const KINDS: [TimeKind; 8] = [
 ];
 
 /// Every state of a thread.
-pub const STATES: [ThreadState; 5] = [
+pub const STATES: [ThreadState; 6] = [
     ThreadState::Running,
     ThreadState::Sleeping,
     ThreadState::Blocked,
     ThreadState::WaitingForGil,
+    ThreadState::WaitingForGpu,
     ThreadState::Unknown,
 ];
 
@@ -40,6 +41,7 @@ pub fn state_key(state: ThreadState) -> &'static str {
         ThreadState::Sleeping => "sleeping",
         ThreadState::Blocked => "blocked",
         ThreadState::WaitingForGil => "gil",
+        ThreadState::WaitingForGpu => "gpu",
         _ => "unknown",
     }
 }
@@ -48,6 +50,7 @@ pub fn state_key(state: ThreadState) -> &'static str {
 pub fn what(kind: TimeKind, state: ThreadState) -> &'static str {
     match (kind, state) {
         (TimeKind::Python, ThreadState::WaitingForGil) => "GIL wait",
+        (_, ThreadState::WaitingForGpu) => "GPU wait",
         (TimeKind::Other, ThreadState::Sleeping) => "sleeping",
         (TimeKind::Other, ThreadState::Blocked) => "blocked",
         _ => kind_name(kind),

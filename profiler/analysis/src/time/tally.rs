@@ -63,8 +63,10 @@ impl Rows {
     }
 
     fn add_of_step(&mut self, sample: &Sample, step: u64) {
-        let is_waiting = matches!(sample.state, ThreadState::Sleeping | ThreadState::Blocked)
-            || sample.kind == TimeKind::Compile;
+        let is_waiting = matches!(
+            sample.state,
+            ThreadState::Sleeping | ThreadState::Blocked | ThreadState::WaitingForGpu
+        ) || sample.kind == TimeKind::Compile;
         let time_ns = sample.duration_ns;
         let interval_ns =
             time_ns.min(if is_waiting { INTERVAL_OF_A_WAIT_NS } else { MAX_INTERVAL_NS });

@@ -6,4 +6,5 @@
 mod cases;
 mod check;
 mod docs;
+mod gpu;
 mod script;

@@ -103,7 +103,7 @@ impl Format for Tables {
                     it.device,
                     it.stream,
                     when(stream, it.start),
-                    it.duration_ns
+                    it.timed_ns()
                 ])
             }
             Event::Ended(_) => self.close(stream),

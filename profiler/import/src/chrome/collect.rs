@@ -13,6 +13,7 @@ use crate::order::Sorter;
 use crate::texts::StringTable;
 
 /// Threads beyond this many are merged into the last one.
+const MAX_CATEGORIES: usize = 8;
 const MAX_THREADS: usize = 1 << 16;
 const MAX_OPEN_SPANS: usize = 1 << 20;
 
@@ -36,6 +37,8 @@ pub(crate) struct Events {
     pub step_spans: StepSpans,
     /// The spans that have begun and not ended.
     pub unclosed: usize,
+    /// The first few categories of events that are on a device which is not known.
+    pub of_other_devices: std::collections::BTreeSet<String>,
     pub(super) evidence: Evidence,
     pub(super) hosts: HashSet<u32>,
     threads: HashMap<[u32; 2], u32>,
@@ -59,6 +62,10 @@ impl Collector for Events {
         self.evidence.kineto |= piece.evidence.kineto;
         self.evidence.onnx_runtime |= piece.evidence.onnx_runtime;
         self.pid = self.pid.or(piece.pid);
+        let room = MAX_CATEGORIES.saturating_sub(self.of_other_devices.len());
+        let categories = piece.of_other_devices.iter().take(room);
+        self.of_other_devices
+            .extend(categories.map(|name| token::text(name).chars().take(40).collect::<String>()));
 
         for (phase, mut event) in piece.events {
             event.thread = threads[event.thread as usize];

@@ -1,7 +1,5 @@
 //! Which tool wrote a file, and so which of its events are ops.
 
-use dltop_trace::KernelKind;
-
 use super::Events;
 use crate::event::{Event, Kind};
 use crate::json::Header;
@@ -123,25 +121,4 @@ impl Dialect {
             _ => Some(Kind::Node),
         }
     }
-}
-
-/// Tells communication kernels from compute kernels by name, for events that do not say.
-pub(crate) fn kernel_kind(name: &str) -> KernelKind {
-    const COLLECTIVES: [&str; 11] = [
-        "nccl",
-        "rccl",
-        "all_reduce",
-        "allreduce",
-        "all_gather",
-        "allgather",
-        "reduce_scatter",
-        "reducescatter",
-        "alltoall",
-        "cross_device_reduce",
-        "deep_ep::",
-    ];
-    // A template's arguments may name anything.
-    let name = name.split('<').next().unwrap_or_default().to_ascii_lowercase();
-    let communicates = COLLECTIVES.iter().any(|sign| name.contains(sign));
-    if communicates { KernelKind::Communication } else { KernelKind::Compute }
 }

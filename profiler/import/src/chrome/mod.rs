@@ -7,6 +7,6 @@ mod piece;
 mod step_spans;
 
 pub(crate) use collect::Events;
-pub(crate) use dialect::{Dialect, kernel_kind};
+pub(crate) use dialect::Dialect;
 pub(crate) use piece::EventPiece;
 pub(crate) use step_spans::StepSpans;

@@ -1,5 +1,7 @@
 //! Classifies events. The file's [`Dialect`](super::Dialect) later decides which of them count.
 
+use std::collections::BTreeSet;
+
 use dltop_trace::KernelKind;
 
 use super::dialect::Evidence;
@@ -8,6 +10,9 @@ use crate::event::{Event, Kind};
 use crate::json::Piece;
 use crate::json::token::{signed, unsigned};
 use crate::texts::LocalInterner;
+
+/// Kineto's categories on a device's stream that only describe its work.
+const NO_WORK: [&[u8]; 3] = [b"cuda_sync", b"cuda_event", b"gpu_user_annotation"];
 
 /// The events of one part of a file. Their name, shape and thread numbers are local to the piece.
 #[derive(Default)]
@@ -20,6 +25,8 @@ pub(crate) struct EventPiece<'a> {
     /// string.
     pub(super) threads: LocalInterner<[&'a [u8]; 2]>,
     pub(super) process_names: Vec<[&'a [u8]; 2]>,
+    /// The categories that are not read, of events on a device's stream.
+    pub(super) of_other_devices: BTreeSet<&'a [u8]>,
     pub(super) evidence: Evidence,
     /// The process of the first op or annotation of PyTorch's.
     pub pid: Option<u64>,
@@ -96,7 +103,13 @@ impl<'a> EventPiece<'a> {
                 b"kernel_details" => kernel(fields, KernelKind::Compute, correlation),
                 b"memcpy_details" => kernel(fields, KernelKind::Copy, correlation),
                 b"memset_details" => kernel(fields, KernelKind::Fill, correlation),
-                _ => Kind::Span { correlation, step: unsigned(fields.step) },
+                _ => {
+                    let is_on_a_device = !fields.stream.is_empty() || !fields.device.is_empty();
+                    if is_on_a_device && !NO_WORK.contains(&category) {
+                        self.of_other_devices.insert(category);
+                    }
+                    Kind::Span { correlation, step: unsigned(fields.step) }
+                }
             },
         }
     }

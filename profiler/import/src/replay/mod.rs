@@ -12,7 +12,9 @@ mod tensors;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 
-use dltop_trace::{DeviceWait, End, Kernel, NameId, OpId, Record, StackId, StepCause, ThreadId};
+use dltop_trace::{
+    DeviceWait, End, Kernel, KernelTiming, NameId, OpId, Record, StackId, StepCause, ThreadId,
+};
 use foldhash::HashMap;
 
 use crate::chrome::{Dialect, StepSpans};
@@ -110,18 +112,25 @@ impl<'a> Replay<'a> {
                 self.threads[thread].calls.push(start, end, event.name, called_from);
             }
             Kind::Launch { correlation } => {
-                self.launch(event.thread, start, correlation);
+                self.launch(event, start, correlation);
                 let wait = DeviceWait {
                     name,
                     thread: ThreadId(event.thread),
                     start: self.out.time(start),
                     duration_ns,
+                    is_own: None,
                 };
                 self.device.call(correlation, wait, &mut self.out);
             }
             Kind::Kernel { kind, device, stream, correlation } => {
                 let start = self.out.time(start);
-                let kernel = Kernel { name, kind, device, stream, op: None, start, duration_ns };
+                let kernel = Kernel {
+                    device,
+                    stream,
+                    start,
+                    duration_ns,
+                    ..Kernel::new(name, kind, KernelTiming::Traced)
+                };
                 self.device.kernel(correlation, kernel, &mut self.out);
             }
             Kind::Memory { device, .. } => {
@@ -148,6 +157,7 @@ impl<'a> Replay<'a> {
         (0..self.threads.len()).for_each(|thread| self.close_spans(thread as u32, u64::MAX, 1));
         self.steps.end(StepCause::Abandoned, self.last_time, &mut self.out);
         self.device.release(u64::MAX, &mut self.out);
+        self.memory.finish(&mut self.out);
         self.out.emit(End { failure: None, time: self.out.time(self.last_time) });
     }
 

@@ -8,7 +8,7 @@ use crate::names::Role;
 use crate::texts::NONE;
 
 /// Only this many of the innermost ranges are used to classify an op.
-const MAX_ENCLOSING_RANGES: usize = 32;
+pub(super) const MAX_ENCLOSING_RANGES: usize = 32;
 const MAX_FORWARD_OPS: usize = 1 << 18;
 /// Stands for the file of an op that has no Python frames. Its line is the op's id in the trace.
 const NO_FILE: &str = "<op>";

@@ -2,10 +2,14 @@
 
 use std::cmp::Reverse;
 
-use dltop_trace::{InnerOp, Mark, MarkKind, OuterOp, Range, RangeKind, StepCause, ThreadId};
+use dltop_frameworks::kernels;
+use dltop_trace::{
+    InnerOp, Launcher, Mark, MarkKind, OuterOp, Phase, Range, RangeKind, StepCause, ThreadId,
+};
 
 use super::Replay;
-use super::device::Launcher;
+use super::device::Launch;
+use super::ops::MAX_ENCLOSING_RANGES;
 use super::python::{Calls, Position};
 use crate::event::{Event, Kind};
 use crate::names::{self, Role};
@@ -129,22 +133,52 @@ impl Replay<'_> {
             self.ends.push(Reverse((end, id)));
         }
         if let Kind::Span { correlation: correlation @ 1.., .. } = kind {
-            self.launch(id, start, correlation);
+            self.launch(event, start, correlation);
         }
     }
 
-    pub(super) fn launch(&mut self, thread: u32, time: u64, correlation: u64) {
-        self.close_spans(thread, time, 0);
+    pub(super) fn launch(&mut self, call: &Event, start: u64, correlation: u64) {
+        self.close_spans(call.thread, start, 0);
         self.steps.note_work();
-        let open = self.threads[thread as usize].outer.last_mut();
-        let launcher = if open.is_some() { Launcher::Running } else { Launcher::Ended(None) };
         // Zero means no correlation id, and would match every kernel that lacks one.
-        if correlation > 0 {
-            if let Some(open) = open {
-                open.launches.push(correlation);
-            }
-            self.device.launches.insert(correlation, launcher);
+        if correlation == 0 {
+            return;
         }
+        let open = self.threads[call.thread as usize].outer.last_mut();
+        let (is_open, is_in_op) =
+            (open.is_some(), open.as_ref().is_some_and(|it| it.role == Role::Op));
+        open.into_iter().for_each(|open| open.launches.push(correlation));
+        let launcher = (!is_in_op).then(|| self.launcher(call, start));
+        let time = self.out.time(start.saturating_add(call.duration));
+        self.device.launches.insert(correlation, Launch { time, is_open, op: None, launcher });
+    }
+
+    /// Describes the code around a launch that no op of the dispatcher's makes.
+    fn launcher(&mut self, call: &Event, start: u64) -> Launcher {
+        let thread = &mut self.threads[call.thread as usize];
+        let stack = thread.calls.position(start, &mut self.callees, &mut self.out).stack;
+        let around = [&thread.outer, &thread.ranges]
+            .map(|all| &all[all.len().saturating_sub(MAX_ENCLOSING_RANGES)..]);
+        let is_in = |role| around.iter().copied().flatten().any(|open| open.role == role);
+        let phase = if is_in(Role::Backward) {
+            Phase::Backward
+        } else if is_in(Role::OptimizerStep) {
+            Phase::Optimizer
+        } else {
+            Phase::Forward
+        };
+        let name = match thread.outer.last() {
+            _ if is_in(Role::Compiled) => self.out.text(kernels::REGION),
+            _ if self.out.names.get(call.name).contains("GraphLaunch") => {
+                self.out.text(kernels::REPLAY)
+            }
+            // A custom function, or a node of the backward graph.
+            Some(open) if matches!(open.role, Role::Other | Role::Backward) => {
+                self.out.name(open.name)
+            }
+            _ => self.out.text(kernels::OUTSIDE_OPS),
+        };
+        Launcher { name, stack, phase }
     }
 
     /// Ends every open span of a thread that does not contain the given event.
@@ -196,9 +230,11 @@ impl Replay<'_> {
                 None
             }
         };
-        open.launches
-            .iter()
-            .for_each(|&launch| self.device.launches.insert(launch, Launcher::Ended(op)));
+        for &correlation in &open.launches {
+            if let Some(launch) = self.device.launches.get(correlation) {
+                (launch.is_open, launch.op) = (false, op);
+            }
+        }
     }
 
     /// Writes a range. With a `self_ns`, it is written as an [`OuterOp`] too.

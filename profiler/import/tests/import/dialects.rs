@@ -254,3 +254,19 @@ fn a_tensor_whose_id_has_been_elsewhere_is_a_new_one() {
     assert_eq!(repeats(&[[[5, 6], [7, 8]], [[9, 3], [7, 8]], [[5, 6], [7, 4]]]), 1);
     assert_eq!(repeats(&[[[5, 6], [7, 8]], [[7, 6], [5, 2]], [[5, 6], [7, 4]]]), 0);
 }
+
+#[test]
+fn a_pageable_upload_waits_and_an_unknown_device_is_named() {
+    let on_stream = |correlation: u32| json!({"correlation": correlation, "stream": 7});
+    let read = of(json!([
+        span("cpu_op", "aten::copy_", (1, 1), (10, 100), json!({"External id": 1})),
+        span("cuda_runtime", "cudaMemcpyAsync", (1, 1), (12, 90), json!({"correlation": 1})),
+        span("gpu_memcpy", "Memcpy HtoD (Pageable -> Device)", (0, 7), (80, 20), on_stream(1)),
+        span("cuda_sync", "Stream Sync", (0, 7), (101, 2), on_stream(2)),
+        span("mtia_ccp_events", "matmul", (9, 408), (30, 900), on_stream(3)),
+    ]));
+    let waits = read.records.iter().filter(|it| matches!(it, Record::DeviceWait(_)));
+    assert_eq!(waits.count(), 1);
+    let names_it = |it: &Record| matches!(it, Record::BlindSpot(it) if it.text.ends_with(": `mtia_ccp_events`."));
+    assert!(read.records.iter().any(names_it));
+}

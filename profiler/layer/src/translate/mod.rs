@@ -9,8 +9,8 @@ use dltop_record::{Examination, OpTraits, Recorder, Stop, Writer, thread_id};
 use dltop_trace::debug::inspection::Operands;
 use dltop_trace::{
     Alloc, DeviceWait, Escape, EscapeKind, FirstUse, Free, Gauges, GenerationalMap, Heap, Kernel,
-    Load, Mark, MarkKind, Metric, OpId, Phase, Plan, Range, RangeKind, Record, StackId, StepBegin,
-    StepCause, StepEnd, Switch, Timestamp, ValueId, switches,
+    KernelTiming, Load, Mark, MarkKind, Metric, OpId, Phase, Plan, Range, RangeKind, Record,
+    StackId, StepBegin, StepCause, StepEnd, Switch, Timestamp, ValueId, switches,
 };
 use tracing::Event;
 
@@ -251,17 +251,27 @@ impl Translator {
             }
             EventKind::Launch => return self.launches.launched(fields.launch, thread),
             EventKind::Kernel => {
+                if !fields.bus_id.is_empty() {
+                    crate::gpu::monitor(self.recorder, &fields.bus_id);
+                }
                 let (name, kind) = (writer.name(&fields.name), origin.into());
                 let start = Timestamp(time.0.saturating_sub(fields.age_ns));
+                let launched = Some(Timestamp(start.0.saturating_sub(fields.queued_ns)));
+                let timing =
+                    if fields.too_short { KernelTiming::TooShort } else { KernelTiming::Events };
                 let kernel =
-                    Kernel { name, kind, device: 0, stream: 0, op: None, start, duration_ns };
+                    Kernel { start, duration_ns, launched, ..Kernel::new(name, kind, timing) };
                 let Some(kernel) = self.launches.ran(fields.launch, kernel) else { return };
                 kernel.into()
             }
-            EventKind::Sync => {
-                DeviceWait { name: writer.name("cuStreamSynchronize"), thread, start, duration_ns }
-                    .into()
+            EventKind::Sync => DeviceWait {
+                name: writer.name("cuStreamSynchronize"),
+                thread,
+                start,
+                duration_ns,
+                is_own: None,
             }
+            .into(),
             EventKind::Switch => {
                 Switch { name: writer.name(&fields.name), on: fields.on, time }.into()
             }

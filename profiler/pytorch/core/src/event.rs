@@ -11,8 +11,10 @@ use dltop_trace::{
     RangeKind, Skipped, StepBegin, StepDoubts, StepEnd, StepRevision, ThreadId, Timestamp,
 };
 use dltop_trace::{BackwardEnd, Collected, Exit, FailedAlloc, Holding, Resident};
+use dltop_trace::{DeviceWait, GpuReading, QueueMark};
 
 use crate::compiler::CompilerEvent;
+use crate::launches::Caller;
 use crate::op::{Name, TopLevelOp};
 use crate::stack::Stack;
 
@@ -31,7 +33,10 @@ pub struct Now {
 pub enum Event<'a> {
     Op(&'a TopLevelOp),
     InnerOp(Name, InnerOp),
-    Kernel(Name, Kernel),
+    Kernel(Name, Option<Caller>, Kernel),
+    QueueMark(QueueMark),
+    GpuReading(GpuReading),
+    DeviceWait(&'static str, DeviceWait),
     Range {
         name: Cow<'a, str>,
         thread: ThreadId,

@@ -36,7 +36,8 @@ pub struct AutogradNode {
 pub struct ForwardOp {
     /// Its number.
     pub id: OpId,
-    pub(crate) stack: Option<&'static Stack>,
+    /// Where it was called.
+    pub stack: Option<&'static Stack>,
 }
 
 #[derive(Clone, Copy)]

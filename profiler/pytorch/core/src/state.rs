@@ -16,8 +16,8 @@ use crate::tensor::{StorageInfo, WeakHandle};
 
 const FORWARD_MODE: &str = "Forward-mode autograd carries tangents that no op shows, so no repeat is \
                             found while it is on.";
-const GRAPHS: &str = "The program uses CUDA graphs. Their kernels are not seen, so nothing is \
-                      compared across a replay, and no result is called dead.";
+const GRAPHS: &str = "The program uses CUDA graphs. No op shows what they read or write, so nothing \
+                      is compared across a replay, and no result is called dead.";
 
 /// What sampling needs of the process. None of it may be slow.
 pub trait Control {

@@ -21,6 +21,9 @@ _IN_PLACE_VIEWS = {
     )
 }
 
+# These are declared as writes too, but only tell the allocator or autograd something.
+_NOTES = {"aten::record_stream", "aten::retain_grad"}
+
 _COPIES = {"aten::clone", "aten::to", "aten::_to_copy", "aten::cat", "aten::concat"}
 
 # The commonest of the ops that never copy, so that their arguments need no reading.
@@ -81,7 +84,7 @@ def _describe(torch: Any, schema: Any) -> dict[str, object]:
     op: dict[str, object] = {"name": name, "overload": schema.overload_name}
     overload = torch._C._get_operation_overload(name, schema.overload_name)
     tags = overload[2] if overload else [torch.Tag.nondeterministic_seeded]
-    if schema.is_mutable and name not in _IN_PLACE_VIEWS:
+    if schema.is_mutable and name not in _IN_PLACE_VIEWS | _NOTES:
         aliases = [argument.alias_info for argument in arguments]
         writes = [at for at, alias in enumerate(aliases) if alias and alias.is_write]
         op["writes"] = writes
@@ -91,7 +94,9 @@ def _describe(torch: Any, schema: Any) -> dict[str, object]:
     if torch.Tag.nondeterministic_seeded in tags:
         rates = _DROPOUT_RATES | ({"p"} if "dropout" in name else set())
         op["random_unless"] = positions(rates | _TRAINING_FLAGS)
-    if "empty" in name or name == "aten::from_file":
+    if name in _NOTES:
+        op["kind"] = "view"
+    elif "empty" in name or name == "aten::from_file":
         op["kind"] = "uninitialised"
     elif name in _COPIES:
         op["kind"] = "copy"

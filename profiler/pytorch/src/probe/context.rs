@@ -34,6 +34,8 @@ pub struct Context {
     pending: Vec<Event<'static>>,
     /// To be dropped once nothing is locked or borrowed.
     pub dead: Vec<WeakStorage>,
+    /// The correlation ids of the open op's launches, while kernels are traced.
+    pub launches: Vec<u32>,
     environment: Option<Environment>,
     /// The top-level op that it is in, for the sampler to read.
     pub open_op: Arc<OpenName>,

@@ -8,7 +8,7 @@ use dltop_trace::{EscapeKind, ExitCause, MarkKind, Role};
 use super::host::{HOST, Host};
 use super::process::{PROBE, Probe};
 use super::thread::{Thread, on_thread};
-use super::{cells, census, collector, heap, lifecycle, ops, settings, test_runner, workers};
+use super::{cells, census, collector, gpu, heap, lifecycle, ops, settings, test_runner, workers};
 use crate::sys::Tensor;
 use crate::sys::python::Gil;
 use crate::sys::python::hooks::{Access, Intercepted};
@@ -37,7 +37,11 @@ pub fn intercept(call: Intercepted<'_>) {
         }
         Intercepted::TensorAccess(tensor, access) => escape(tensor, access),
         Intercepted::GraphCapture => note_graph(None),
-        Intercepted::GraphReplay => note_graph(Some(MarkKind::GraphReplay)),
+        Intercepted::GraphReplay => {
+            observe(host, Observation::CompiledCall);
+            note_graph(Some(MarkKind::GraphReplay));
+        }
+        Intercepted::GraphReplayed => while_capturing(|probe, _| gpu::timing::mark_queue(probe)),
         Intercepted::Exit { has_failed } => {
             heap::note_exit(if has_failed { ExitCause::Error } else { ExitCause::Done });
             lifecycle::finish();
@@ -145,6 +149,7 @@ fn learn_module_path(gil: Gil<'_>) {
 fn file_opened(host: &Host, file: usize, descriptor: c_int) {
     if host.with_frames(|frames| frames.is_importing()) {
         host.sources.note_import(descriptor);
+        gpu::kernels::note_import(descriptor);
         return while_capturing(|_, thread| thread.files.forget(file));
     }
     lifecycle::start_for_a_file(host);

@@ -15,6 +15,8 @@ pub static HOST: OnceLock<Host> = OnceLock::new();
 
 pub struct Host {
     pub framework: String,
+    /// The folder of torch's libraries.
+    pub libraries: String,
     pub python: &'static Python,
     pub torch: &'static Torch,
     pub schemas: Schemas,

@@ -83,10 +83,8 @@ pub fn finish() {
     if probe.recorder.is_recording() {
         let has_extensions = probe.host.extensions.any();
         probe.meter.now(probe);
-        let mut kernels = gpu::timing::read_the_rest(&probe.recorder);
         // The dead handles stay in the state: dropping them could need the GIL.
         probe.write_between_windows(|state, sink| {
-            gpu::timing::write_finished(sink, &mut kernels);
             let now = probe.now();
             state.steps.begin_test_phase(None, now.time);
             state.steps.leave_all(now.time);
@@ -98,6 +96,7 @@ pub fn finish() {
             state.mark_steps(sink, probe, has_extensions, now);
         });
     }
+    probe.gpus.monitor.finish(probe);
     probe.recorder.finish();
 }
 

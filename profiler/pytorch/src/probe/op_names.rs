@@ -3,18 +3,28 @@
 use dltop_pytorch_core::TopLevelOp;
 use dltop_record::{AtZero, OpTraits};
 
-const COLLECTIVES: [&str; 4] =
-    ["c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd"];
+const COLLECTIVES: [&str; 5] =
+    ["c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd", "symm_mem"];
+/// The ops of those namespaces that stay within their process.
+const LOCAL: [&str; 4] = ["wait_tensor", "check_for_nan", "_wrap_tensor_autograd", "memset32_"];
 
 /// Whether an op exchanges tensors with other processes, and may write them after its end.
 pub fn is_collective(name: &str) -> bool {
-    name.split_once("::")
-        .is_some_and(|(space, op)| COLLECTIVES.contains(&space) && op != "wait_tensor")
+    name == "_dtensor::shard_dim_alltoall"
+        || name
+            .split_once("::")
+            .is_some_and(|(space, op)| COLLECTIVES.contains(&space) && !LOCAL.contains(&op))
+}
+
+/// Whether an op's time on a stream goes to a collective. NCCL's has a stream of its own, so on the
+/// op's stream it shows as the wait.
+pub fn communicates(name: &str) -> bool {
+    is_collective(name) || name.ends_with("::wait_tensor")
 }
 
 /// Whether an op's inputs may hold anything as it starts: a collective may still be writing them.
 pub fn has_unsettled_inputs(name: &str) -> bool {
-    is_collective(name) || name.ends_with("::wait_tensor")
+    communicates(name)
 }
 
 /// Whether an op's result at `index` may hold anything at all.
@@ -60,7 +70,12 @@ mod tests {
         assert!(is_collective("c10d::allreduce_"));
         assert!(is_collective("_c10d_functional::all_reduce"));
         assert!(!is_collective("_c10d_functional::wait_tensor"));
-        assert!(!is_collective("aten::sum"));
+        assert!(communicates("_c10d_functional::wait_tensor"));
+        assert!(is_collective("symm_mem::one_shot_all_reduce"));
+        assert!(is_collective("_dtensor::shard_dim_alltoall"));
+        assert!(!communicates("c10d::check_for_nan"));
+        assert!(!communicates("_c10d_functional::_wrap_tensor_autograd"));
+        assert!(!communicates("aten::sum"));
     }
 
     #[test]

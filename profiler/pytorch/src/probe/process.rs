@@ -13,6 +13,7 @@ use super::census::Census;
 use super::collectives::Collectives;
 use super::compiler::Compiler;
 use super::encoder::{Encoder, Tables};
+use super::gpu::Gpus;
 use super::host::Host;
 use super::lock::lock;
 use super::modules::Modules;
@@ -40,6 +41,7 @@ pub struct Probe {
     pub blocks: Blocks,
     pub census: Census,
     pub meter: Meter,
+    pub gpus: Gpus,
     pub anchors: Anchors,
     pub sampler: Sampler,
     pub is_sampling_stacks: bool,
@@ -73,6 +75,7 @@ impl Probe {
             blocks: Blocks::default(),
             census: Census::default(),
             meter: Meter::default(),
+            gpus: Gpus::default(),
             anchors: Anchors::default(),
             sampler: Sampler::default(),
             is_sampling_stacks: sampler::is_possible(),

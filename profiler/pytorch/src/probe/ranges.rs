@@ -6,13 +6,14 @@ use dltop_trace::{Escape, EscapeKind, MarkKind, Phase, RangeKind, RegionCall, St
 
 use super::compiler::regions::{self, Region};
 use super::context::Context;
+use super::gpu::timing::mark_queue;
 use super::process::Probe;
 use crate::sys::torch::{Ending, Scope, Starting};
 
 /// A range that ends on another thread is never seen to end here, so the oldest are dropped.
 const MAX_OPEN: usize = 256;
 
-const COMPILED: &str = "Regions compiled by torch.compile hide their kernels: no waste inside \
+const COMPILED: &str = "Regions compiled by torch.compile hide their ops: no waste inside \
                         them is found, and repeats outside them count only if their bytes agree.";
 
 #[derive(Clone, Copy, PartialEq)]
@@ -79,6 +80,11 @@ impl OpenRanges {
         self.in_regions_ns += duration_ns;
     }
 
+    /// The innermost compiled region.
+    pub fn region(&self) -> Option<Region> {
+        self.open.iter().rev().find_map(|range| range.region)
+    }
+
     /// The op that made the innermost backward node.
     pub fn forward(&self) -> Option<ForwardOp> {
         self.open.iter().rev().find_map(|range| match range.role {
@@ -122,6 +128,7 @@ impl OpenRanges {
                     _ => MarkKind::Fetch,
                 };
                 observe(probe, context, Observation::Fetch, Some(mark));
+                mark_queue(probe);
             }
             Role::Compiled => {
                 probe.write(|state, sink| {
@@ -134,7 +141,7 @@ impl OpenRanges {
                         probe.compiler.regions.starting(probe, call.name(), &context.path.nodes);
                 }
                 if call.name() == regions::FORWARD_NODE
-                    && let Some(around) = self.open.iter().rev().find_map(|range| range.region)
+                    && let Some(around) = self.region()
                 {
                     probe.compiler.regions.add_node(probe.host.torch.functions.next_node(), around);
                 }
@@ -168,6 +175,9 @@ impl OpenRanges {
         let OpenRange {
             role, start, overhead_before, ops_before, in_regions_before, region, ..
         } = self.open.remove(at);
+        if region.is_some() {
+            mark_queue(probe);
+        }
         let now = context.at(probe.recorder.now());
         let duration_ns =
             now.time.ns_since(start).saturating_sub(context.overhead_ns - overhead_before);

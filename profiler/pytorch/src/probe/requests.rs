@@ -116,6 +116,7 @@ fn install(settings: Settings) -> Result<(), Failure> {
     let _setup = Setup::lock();
     cells.into_iter().for_each(|cell| cells::lock().add_earlier(cell));
     cuda::find_torch(&libraries);
+    super::gpu::kernels::prepare(&libraries);
     let host = HOST.get_or_init(|| Host {
         framework,
         python,
@@ -129,6 +130,7 @@ fn install(settings: Settings) -> Result<(), Failure> {
         sees_collectives: settings.sees_collectives,
         watched,
         sees_allocations: heap::watch(&libraries),
+        libraries,
     });
     // It captures, until the probe starts and finds that nobody watches.
     host.switchboard.follow_mode();

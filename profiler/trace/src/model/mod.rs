@@ -188,6 +188,9 @@ records! {
     93 => StalledCall,
     94 => Stall,
     95 => Resumed,
+
+    100 => QueueMark,
+    101 => GpuReading,
 }
 
 impl Record {
@@ -211,7 +214,9 @@ impl Record {
             Self::Metric(metric) => name(metric.name),
             Self::FirstUse(used) => name(used.resource),
             Self::Switch(switch) => name(switch.name),
-            Self::Kernel(kernel) => name(kernel.name),
+            Self::Kernel(Kernel { name, launcher, .. }) => {
+                ([Some(*name), launcher.map(|it| it.name)], launcher.and_then(|it| it.stack))
+            }
             Self::DeviceWait(wait) => name(wait.name),
             Self::Compilation(compilation) => stack(Some(compilation.stack)),
             Self::CompiledLines(lines) => stack(Some(lines.stack)),
@@ -234,6 +239,8 @@ impl Record {
             | Self::CollectiveEnd(_)
             | Self::Stall(_)
             | Self::Resumed(_)
+            | Self::QueueMark(_)
+            | Self::GpuReading(_)
             | Self::Name(_)
             | Self::Frame(_)
             | Self::Source(_)

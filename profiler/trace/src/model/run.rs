@@ -44,6 +44,8 @@ open_enum! {
         TaskDone = 5,
         /// Replaying a CUDA graph, whose work no op shows.
         GraphReplay = 6,
+        /// Losing kernels: some that were launched since the last one recorded never will be.
+        KernelsLost = 7,
     }
 }
 

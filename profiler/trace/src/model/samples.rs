@@ -65,6 +65,8 @@ open_enum! {
         Blocked = 2,
         /// It waits for the GIL.
         WaitingForGil = 3,
+        /// It waits for a GPU, which may keep it on a core.
+        WaitingForGpu = 4,
     }
 }
 

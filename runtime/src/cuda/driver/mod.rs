@@ -32,6 +32,8 @@ pub(crate) struct Gpu {
     blas: blas::Blas,
     compiler: compiler::Compiler,
     has_memory_pools: bool,
+    /// Its PCI address, by which a profiler can ask the driver about it.
+    bus_id: String,
     pub multiprocessors: usize,
     /// Its name, and the versions of its libraries.
     pub description: String,
@@ -84,8 +86,19 @@ impl Gpu {
         unsafe { result::ctx::set_current(context) }.during("cuCtxSetCurrent")?;
         let stream = stream::Stream::create()?;
         let name = result::device::get_name(device).during("cuDeviceGetName")?;
+        let mut bus_id = [0_u8; 32];
+        // SAFETY: the driver gave `device`, and writes at most the length that it is given.
+        unsafe {
+            sys::cuDeviceGetPCIBusId(bus_id.as_mut_ptr().cast(), bus_id.len() as i32, device)
+        }
+        .result()
+        .during("cuDeviceGetPCIBusId")?;
         Ok(Self {
             context,
+            bus_id: std::ffi::CStr::from_bytes_until_nul(&bus_id)
+                .unwrap_or_default()
+                .to_string_lossy()
+                .into(),
             blas: blas::Blas::open(&stream, major)?,
             stream,
             queue: Mutex::default(),

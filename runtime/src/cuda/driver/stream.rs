@@ -56,7 +56,7 @@ impl Gpu {
         queue_work().inspect_err(|_| queue.spans.abandon(begun))?;
         queue.launches += 1;
         let launch = queue.launches;
-        let ended = queue.spans.end(&self.stream, begun)?;
+        let ended = queue.spans.end(&self.stream, begun, now_ns(), 0)?;
         queue.spans.keep(ended, (launch, name, kind));
         let has_many = queue.spans.pending() >= MAX_UNREAD_KERNELS;
         drop(queue);
@@ -80,11 +80,8 @@ impl Gpu {
         loop {
             // A subscriber must not run under the lock.
             let span = lock(&self.queue).spans.next(&self.stream, now_ns())?;
-            let Some(spans::Span { label: (launch, name, kind), start_ns, duration_ns }) = span
-            else {
-                return Ok(());
-            };
-            events::kernel(launch, name, kind, now_ns().saturating_sub(start_ns), duration_ns);
+            let Some(span) = span else { return Ok(()) };
+            events::kernel(&span, now_ns(), &self.bus_id);
         }
     }
 }

@@ -12,7 +12,7 @@ use foldhash::HashMap;
 use serde::Serialize;
 
 use super::tally::{self, Cause, Cost, Line};
-use super::{Detector, FindingBuilder, Page, Rule, Spec};
+use super::{Detector, FindingBuilder, Page, Rule, Spec, Spent};
 use crate::definitions::Definitions;
 use crate::graph::{Graph, Node, SiteKey, Workspace};
 use crate::nesting::{self, Entries, Level};
@@ -21,7 +21,8 @@ use advice::Scratch;
 use buffers::{ScratchUse, scratch_use};
 use workspaces::{is_per_matrix, loop_over_a_batch, workspace};
 
-const RULE: Rule = Rule(&Spec { absorber: Some(Optimization::Pool), ..Spec::new(PAGE) });
+const RULE: Rule =
+    Rule(&Spec { spent: Spent::InCalls, absorber: Some(Optimization::Pool), ..Spec::new(PAGE) });
 
 const PAGE: Page = Page {
     name: "alloc-in-loop",

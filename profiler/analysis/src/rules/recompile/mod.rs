@@ -15,7 +15,7 @@ use dltop_trace::{
 
 use super::tally::{IntervalCount, Line};
 use super::{
-    Detector, EndedSteps, FindingBuilder, Lifetime, Needs, Page, Rule, Spec, TOO_FEW_STEPS,
+    Detector, EndedSteps, FindingBuilder, Lifetime, Needs, Page, Rule, Spec, Spent, TOO_FEW_STEPS,
 };
 use crate::compiled::{self, RegionKey, RegionStack};
 use crate::resolve::{Context, Event};
@@ -25,6 +25,7 @@ use advice::Recompiles;
 use cost::LaterSteps;
 
 const RULE: Rule = Rule(&Spec {
+    spent: Spent::InStalls,
     needs: Needs::empty(),
     subject: "compilation",
     counts_calls: false,

@@ -12,13 +12,14 @@ use std::collections::BTreeMap;
 use dltop_frameworks::Optimization;
 use dltop_trace::Role;
 
-use super::{Detector, Lifetime, Needs, Page, ProcessView, Rule, Spec};
+use super::{Detector, Lifetime, Needs, Page, ProcessView, Rule, Spec, Spent};
 use crate::definitions::Definitions;
 use crate::resolve::{Context, Event};
 use crate::timeline::Part;
 use loads::{Loaded, Loads};
 
 const RULE: Rule = Rule(&Spec {
+    spent: Spent::AtLines,
     needs: Needs::empty(),
     absorber: Some(Optimization::WarmUp),
     subject: "load",

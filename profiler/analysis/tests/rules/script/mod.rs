@@ -3,6 +3,7 @@
 //! Each op is recorded at the line that calls it, and a tensor's memory is freed as it is dropped.
 
 mod compiler;
+mod gpu;
 pub mod memory;
 mod op;
 mod ranks;
@@ -14,10 +15,11 @@ use std::panic::Location;
 
 use dltop_trace::{
     Capabilities, CountedSteps, Load, LoadCause, Mark, MarkKind, Phase, Range, RangeKind, Role,
-    StepBegin, StepCause, StepEnd, Timestamp,
+    StepBegin, StepCause, StepEnd, ThreadState, TimeKind, Timestamp,
 };
 
 pub use compiler::{Compile, graph_break};
+pub use gpu::{launch_outside_ops, on_a_gpu, recorder_waits, synchronize};
 pub use op::op;
 pub use ranks::*;
 pub use recorder::record;
@@ -117,6 +119,7 @@ pub fn wait_for_batch(duration_ns: u64) {
         recorder.push(Mark { thread: THREAD, stack, kind: MarkKind::Fetch });
         let name = recorder.name("next batch");
         let start = recorder.spend(duration_ns);
+        recorder.sample_since(start, TimeKind::Input, ThreadState::Running);
         recorder.push(Range { name, thread: THREAD, kind: RangeKind::Input, start, duration_ns });
     });
 }

@@ -3,8 +3,8 @@
 use std::panic::Location;
 
 use dltop_trace::{
-    Cast, Cause, Input, Op, OpFlags, OpStatistics, Output, Phase, Plan, PlanOrigin, Scalar,
-    Scalars, Slot, Statistics, TensorFlags,
+    Cast, Cause, Input, KernelKind, Op, OpFlags, OpStatistics, Output, Phase, Plan, PlanOrigin,
+    Scalar, Scalars, Slot, Statistics, TensorFlags, ThreadState, TimeKind,
 };
 
 use super::recorder::{THREAD, with};
@@ -19,6 +19,8 @@ pub struct Call<'a> {
     flags: OpFlags,
     shape: Vec<u64>,
     duration_ns: u64,
+    kernel_ns: u64,
+    waits: bool,
     scalar: Option<f64>,
     plan: Option<Plan>,
     workspaces: Vec<u64>,
@@ -37,6 +39,8 @@ pub fn op<'a, const N: usize>(name: &'a str, inputs: [&'a Tensor; N]) -> Call<'a
         flags: OpFlags::empty(),
         shape: inputs.first().map(|input| input.shape.clone()).unwrap_or_default(),
         duration_ns: 100_000,
+        kernel_ns: 0,
+        waits: false,
         scalar: None,
         plan: None,
         workspaces: Vec::new(),
@@ -56,6 +60,16 @@ impl Call<'_> {
 
     pub fn takes(self, duration_ns: u64) -> Self {
         Self { duration_ns, ..self }
+    }
+
+    /// On a GPU, it ends by launching a kernel of this length.
+    pub fn launches(self, kernel_ns: u64) -> Self {
+        Self { kernel_ns, ..self }
+    }
+
+    /// It then waits for the GPU.
+    pub fn waits(self) -> Self {
+        Self { waits: true, ..self }
     }
 
     pub fn scalar(self, number: f64) -> Self {
@@ -156,9 +170,15 @@ impl Call<'_> {
                 let tensors = inputs.chain([(Slot::Output(0), self.statistics())]).collect();
                 recorder.push(OpStatistics { op: id, nan, inf, tensors });
             }
+            let (name, start) = (recorder.name(self.name), recorder.spend(self.duration_ns));
+            recorder.sample_since(start, TimeKind::Ops, ThreadState::Running);
+            recorder.launch(name, KernelKind::Compute, Some(id), self.kernel_ns);
+            if self.waits {
+                recorder.wait(None);
+            }
             let op = Op {
                 id,
-                name: recorder.name(self.name),
+                name,
                 thread: THREAD,
                 stack: Some(recorder.stack(self.at)),
                 scope: self.casts_weight.then(|| recorder.name("layer")),
@@ -168,8 +188,8 @@ impl Call<'_> {
                 forward: None,
                 inputs: inputs.into(),
                 outputs: output.into_iter().collect(),
-                start: recorder.spend(self.duration_ns),
-                duration_ns: self.duration_ns,
+                start,
+                duration_ns: recorder.now().ns_since(start),
             };
             recorder.push(op);
             if let Some(result) = result {

@@ -30,6 +30,7 @@ pub struct Recorder {
     pub caller: Option<StackId>,
     /// The value that each op with each list of arguments has computed.
     pub values: HashMap<String, ValueId>,
+    pub gpu: Option<super::gpu::Gpu>,
     source: Source,
     file: String,
     records: Vec<Record>,
@@ -67,6 +68,7 @@ fn run(recorder: Recorder, script: impl FnOnce()) -> u64 {
     RUNNING.with_borrow_mut(|running| running.push(recorder));
     script();
     let mut recorder = RUNNING.with_borrow_mut(Vec::pop).unwrap();
+    recorder.records.extend(recorder.gpu.take().into_iter().flat_map(|gpu| gpu.records));
     if !recorder.goes_on {
         recorder.push(End { failure: None, time: recorder.now() });
     }
@@ -100,6 +102,7 @@ impl Recorder {
             calls: Vec::new(),
             goes_on: false,
             caller: None,
+            gpu: None,
             values: HashMap::new(),
             source: Source { file: NameId(0), text: source.into() },
             file: file.to_owned(),
@@ -160,7 +163,7 @@ impl Recorder {
         id
     }
 
-    /// The layout of a contiguous `f32` tensor on the CPU.
+    /// The layout of a contiguous `f32` tensor on the CPU, or the GPU if there is one.
     pub fn layout(&mut self, shape: &[u64]) -> LayoutId {
         let new = LayoutId(self.layouts.len() as u32);
         let id = *self.layouts.entry(shape.to_vec()).or_insert(new);
@@ -169,7 +172,7 @@ impl Recorder {
             let tensor = TensorType {
                 dtype: self.name("f32"),
                 element_bytes: 4,
-                device: self.name("cpu"),
+                device: self.name(if self.gpu.is_some() { "cuda:0" } else { "cpu" }),
                 shape: shape.into(),
                 strides: (0..shape.len()).map(stride).collect(),
             };

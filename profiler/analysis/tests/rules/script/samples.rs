@@ -21,10 +21,14 @@ pub fn spend_as(kind: TimeKind, state: ThreadState, flags: SampleFlags, millisec
 
 /// Spends some time at the calling line, with one sample at its end.
 #[track_caller]
-fn sample(kind: TimeKind, state: ThreadState, flags: SampleFlags, duration_ns: u64) {
+fn sample(kind: TimeKind, state: ThreadState, mut flags: SampleFlags, duration_ns: u64) {
     let at = Location::caller();
     with(|recorder| {
         recorder.process.capabilities |= Capabilities::SAMPLES;
+        flags.set(
+            SampleFlags::CAPTURED,
+            recorder.gpu.is_some() || flags.contains(SampleFlags::CAPTURED),
+        );
         let (thread, stack) = (Some(THREAD), Some(recorder.stack(at)));
         let start = recorder.spend(duration_ns);
         recorder.push(Sample {

@@ -17,7 +17,7 @@ pub enum Observation<'a> {
         /// Whether autograd records ops.
         has_grad: bool,
     },
-    /// A call of a region of `torch.compile`.
+    /// A call of a region of `torch.compile`, or the replay of a CUDA graph.
     CompiledCall,
     /// A backward pass.
     Backward,

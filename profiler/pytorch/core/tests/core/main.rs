@@ -2,6 +2,7 @@
 
 mod borrowed;
 mod confirmation;
+mod launches;
 mod lineage;
 mod loops;
 mod samples;

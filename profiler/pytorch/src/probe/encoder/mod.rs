@@ -8,8 +8,8 @@ mod layouts;
 use dltop_pytorch_core::{CompilerEvent, Event, Name, Sink, Stack, TopLevelOp};
 use dltop_record::Writer;
 use dltop_trace::{
-    Cast, CountedSteps, DeviceWait, InnerOp, Input, Kernel, Load, Location, LoopEntry, Mark,
-    NameId, Op, OpFlags, Output, Range, Scalars, StackId, StepEnd, TensorFlags, Test,
+    Cast, CountedSteps, DeviceWait, InnerOp, Input, Kernel, Launcher, Load, Location, LoopEntry,
+    Mark, NameId, Op, OpFlags, Output, Range, Scalars, StackId, StepEnd, TensorFlags, Test,
 };
 use smallvec::SmallVec;
 
@@ -42,10 +42,21 @@ impl Sink for Encoder<'_> {
                 let name = self.name(&name);
                 self.writer.emit(InnerOp { name, ..op });
             }
-            Event::Kernel(name, kernel) => {
+            Event::Kernel(name, caller, kernel) => {
                 let name = self.name(&name);
-                self.writer.emit(Kernel { name, ..kernel });
+                let launcher = caller.map(|it| Launcher {
+                    name: self.writer.name(it.name),
+                    stack: it.stack.map(|stack| self.stack(stack)),
+                    phase: it.phase,
+                });
+                self.writer.emit(Kernel { name, launcher, ..kernel });
             }
+            Event::DeviceWait(name, wait) => {
+                let name = self.writer.name(name);
+                self.writer.emit(DeviceWait { name, ..wait });
+            }
+            Event::QueueMark(mark) => self.writer.emit(mark),
+            Event::GpuReading(reading) => self.writer.emit(reading),
             Event::Range { name, thread, kind, start, duration_ns } => {
                 let name = self.writer.name(&name);
                 self.writer.emit(Range { name, thread, kind, start, duration_ns });
@@ -172,9 +183,6 @@ impl<'a> Encoder<'a> {
             duration_ns,
         };
         examine(self.writer, &record);
-        if op.device.is_some() && flags.contains(OpFlags::HOST_READ) {
-            self.writer.emit(DeviceWait { name, thread, start, duration_ns });
-        }
         self.writer.emit(record);
     }
 

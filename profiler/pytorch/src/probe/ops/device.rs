@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use crate::probe::encoder::Encoder;
 use crate::probe::gpu::timing::Timer;
 use crate::probe::gpu::{self, reads};
-use crate::probe::op_names::is_collective;
+use crate::probe::op_names::communicates;
 use crate::probe::process::Probe;
 
 /// Accelerators to wait for, each with whether a tensor is known to be on it.
@@ -40,7 +40,7 @@ impl Devices {
         if self.0.is_empty() {
             return true;
         }
-        let started = probe.recorder.now();
+        let (started, _place) = (probe.recorder.now(), probe.gpus.waiting.enter());
         let are_done = self.0.iter().all(|&(device, has_tensor)| reads::wait(device, has_tensor));
         *waited_ns += probe.recorder.now().ns_since(started);
         are_done
@@ -58,7 +58,7 @@ impl Devices {
 pub fn before_op(probe: &Probe, timer: &mut Timer, op: &mut TopLevelOp) {
     if let Some(device) = op.device
         && !matches!(op.kind, Kind::View | Kind::Uninitialised)
-        && timer.begin(&probe.recorder, device, op.has_device_tensor)
+        && timer.begin(probe, device, op.has_device_tensor)
     {
         // It is being captured into a graph: it does not run now, and may run often later.
         op.set_impure();
@@ -73,7 +73,7 @@ pub fn before_op(probe: &Probe, timer: &mut Timer, op: &mut TopLevelOp) {
 pub fn after_op(sink: &mut Encoder<'_>, timer: &mut Timer, op: &TopLevelOp) {
     let kind = if op.flags.contains(OpFlags::VIEW) {
         None
-    } else if is_collective(op.name.text()) {
+    } else if communicates(op.name.text()) {
         Some(KernelKind::Communication)
     } else if op.flags.contains(OpFlags::BLANK) {
         Some(KernelKind::Fill)

@@ -6,7 +6,7 @@
 use std::mem;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use dltop_pytorch_core::{Event, Kind, Name, OpContext, Schema, Sink, TopLevelOp};
+use dltop_pytorch_core::{Event, Kind, LaunchedBy, Name, OpContext, Schema, Sink, TopLevelOp};
 use dltop_trace::{OpFlags, Phase, Timestamp};
 
 use super::arguments::{Tensors, read_arguments, read_results, weak_handles};
@@ -96,6 +96,10 @@ impl TopLevel {
             if op.wants_check {
                 waited_ns += hash_shared_inputs(probe, op, &tensors);
             }
+            if waited_ns > 0 {
+                let wait = gpu::waits::own(op.context.thread, entered, probe.recorder.now());
+                probe.write(|_, sink| sink.push(wait));
+            }
             if op.device.is_some() {
                 device::before_op(probe, &mut self.timer, op);
             }
@@ -122,7 +126,7 @@ impl TopLevel {
         let Some(op) = &mut self.op else { return };
         op.start = timing.start;
         op.duration_ns = timing.duration_ns;
-        timer.end();
+        timer.end(timing.end);
         let mut tensors = Tensors::new();
         read_results(op, &mut tensors, call);
         note_unwatched(probe, op);
@@ -162,6 +166,9 @@ impl TopLevel {
             state.sweep(sink, now);
 
             let done = probe.recorder.now();
+            if waited_ns > 0 {
+                sink.push(gpu::waits::own(now.thread, timing.end, done));
+            }
             let callbacks_ns = callback_cost.estimate_ns() + timing.end.ns_since(timing.start)
                 - timing.duration_ns;
             let cost_ns = done.ns_since(timing.end).saturating_sub(waited_ns) + callbacks_ns;
@@ -171,6 +178,10 @@ impl TopLevel {
             state.count_ops(sink, probe, 1 + timing.inner_ops, *start_cost_ns + cost_ns, now);
             Some(cost_ns)
         });
+        if !context.launches.is_empty() {
+            let by = recorded.flatten().map_or(LaunchedBy::Unrecorded, |_| LaunchedBy::Op(op.id));
+            probe.gpus.tracer.claim(&mut context.launches, by);
+        }
         if let Some(cost_ns) = recorded.flatten() {
             context.overhead_ns += cost_ns + waited_ns;
             if op.kind == Kind::Export

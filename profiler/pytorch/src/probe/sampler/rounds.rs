@@ -153,6 +153,7 @@ impl Rounds {
                 (collector::current(), scheduler::processor_ns(thread.os_thread)?);
             Some((stacks.locate(probe, threads, &followed.look.positions)?, collection, after_ns))
         })?;
+        let waits_for_gpu = probe.gpus.waiting.has(thread.os_thread);
         // A thread whose clock has moved is running, which saves asking the kernel.
         let state = match after_ns > before_ns {
             true => ThreadState::Running,
@@ -193,6 +194,10 @@ impl Rounds {
         let has_moved = followed.latest.replace(sample).is_none_or(|it| it.stack != sample.stack);
         followed.stock.get_or_insert((before_ns, false)).1 |= has_moved;
         followed.processor_ns = before_ns;
+        // Stalls are judged by `latest`, which keeps the state that the kernel gave.
+        if waits_for_gpu && matches!(kind, TimeKind::Ops | TimeKind::Python | TimeKind::Other) {
+            (sample.kind, sample.state) = (TimeKind::Other, ThreadState::WaitingForGpu);
+        }
         followed.waiting = matches!(state, ThreadState::Sleeping | ThreadState::Blocked)
             .then(|| Sample { start: sample.end(), duration_ns: 0, ..sample });
         if duration_ns >= MAX_INTERVAL_NS {

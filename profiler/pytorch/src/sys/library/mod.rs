@@ -2,6 +2,7 @@
 
 mod listing;
 mod slots;
+pub mod wrap;
 
 use std::ffi::{CStr, CString, c_void};
 use std::mem;
@@ -31,6 +32,18 @@ impl Library {
         };
         let found = open(format!("{folder}/{name}")).or_else(|| open(name.to_owned()));
         found.ok_or_else(|| format!("torch has not loaded {name}"))
+    }
+
+    /// The library in which an address lies.
+    pub fn holding(address: usize) -> Result<Self, Failure> {
+        // SAFETY: `dladdr` takes any address, and fills the struct in, for which zeros are valid. Its
+        // path is a C string.
+        let path = unsafe {
+            let mut found: libc::Dl_info = mem::zeroed();
+            (libc::dladdr(address as *const c_void, &mut found) != 0)
+                .then(|| CStr::from_ptr(found.dli_fname).to_string_lossy())
+        };
+        Self::loaded("", &path.ok_or("a function lies in no library")?)
     }
 
     pub fn address(&self, symbol: &CStr) -> Option<usize> {

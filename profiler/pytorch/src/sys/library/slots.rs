@@ -20,6 +20,25 @@ pub fn slots<const N: usize>(
     own: &CStr,
     names: [&CStr; N],
 ) -> Option<[Slot; N]> {
+    let found = find(library, own, names, true)?.into_iter().collect::<Option<Vec<_>>>();
+    found?.try_into().ok()
+}
+
+/// The same for functions of other libraries, each of which it may not call at all.
+pub fn imports<const N: usize>(
+    library: &Library,
+    own: &CStr,
+    names: [&CStr; N],
+) -> [Option<Slot>; N] {
+    find(library, own, names, false).unwrap_or([const { None }; N])
+}
+
+fn find<const N: usize>(
+    library: &Library,
+    own: &CStr,
+    names: [&CStr; N],
+    may_be_own: bool,
+) -> Option<[Option<Slot>; N]> {
     let function = library.address(own)?;
     // SAFETY: `dladdr` fills the struct in, for which zeros are valid, and its path is a C string
     // that lives as long as the library.
@@ -37,21 +56,29 @@ pub fn slots<const N: usize>(
     // file, so addresses are compared first.
     let mut candidates = symbols.symbols().filter(|it| base + it.address() as usize == function);
     candidates.find(|it| it.name_bytes() == Ok(own.to_bytes()))?;
-    let slot = |name: &CStr| {
-        let symbol = symbols.symbols().find(|it| it.name_bytes() == Ok(name.to_bytes()))?;
-        let target = RelocationTarget::Symbol(symbol.index());
-        // A function whose address is also taken has two slots. Calls go through the later one.
-        let (offset, _) =
-            elf.dynamic_relocations()?.filter(|(_, each)| each.target() == target).last()?;
+    let targets = names.map(|name| {
+        let mut named = symbols.symbols().filter(|it| may_be_own || it.is_undefined());
+        Some(RelocationTarget::Symbol(
+            named.find(|it| it.name_bytes() == Ok(name.to_bytes()))?.index(),
+        ))
+    });
+    let mut offsets = [None; N];
+    // A function whose address is also taken has two slots. Calls go through the later one.
+    for (offset, relocation) in elf.dynamic_relocations()? {
+        if let Some(at) = targets.iter().position(|&it| it == Some(relocation.target())) {
+            offsets[at] = Some(offset);
+        }
+    }
+    let slot = |offset: u64| {
         // The loader protects whole pages only, so the last part of this segment stays writable.
         let read_only = elf.elf_program_headers().iter().any(|segment| {
             let end = (segment.p_vaddr(endian) + segment.p_memsz(endian)) & !(PAGE as u64 - 1);
             segment.p_type(endian) == object::elf::PT_GNU_RELRO
                 && (segment.p_vaddr(endian)..end).contains(&offset)
         });
-        Some(Slot { address: base + offset as usize, read_only })
+        Slot { address: base + offset as usize, read_only }
     };
-    names.into_iter().map(slot).collect::<Option<Vec<_>>>()?.try_into().ok()
+    Some(offsets.map(|offset| offset.map(slot)))
 }
 
 const PAGE: usize = 4096;

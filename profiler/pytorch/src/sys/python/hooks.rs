@@ -24,6 +24,8 @@ pub enum Intercepted<'a> {
     },
     GraphCapture,
     GraphReplay,
+    /// Nothing more: a replay has returned.
+    GraphReplayed,
     /// End the process by `os._exit`, which runs no exit handler.
     Exit {
         has_failed: bool,
@@ -175,7 +177,16 @@ hook!(Map2, receiver: Access::Overwrite);
 hook!(EnterDualLevel, |_, _| Intercepted::ForwardMode { is_on: true });
 hook!(ExitDualLevel, |_, _| Intercepted::ForwardMode { is_on: false });
 hook!(Capture, |_, _| Intercepted::GraphCapture);
-hook!(Replay, |_, _| Intercepted::GraphReplay);
+hook! {
+    Replay,
+    unsafe fn before(_: Gil<'_>, _: usize, _: Arguments) {
+        tell(Intercepted::GraphReplay);
+    }
+
+    fn after() {
+        tell(Intercepted::GraphReplayed);
+    }
+}
 hook!(Write, |_, _| Intercepted::Write);
 hook!(SetAnomaly, |_, _| Intercepted::Sets(SettingKind::AnomalyMode));
 hook!(SetThreads, |_, _| Intercepted::Sets(SettingKind::TooManyThreads));

@@ -15,7 +15,7 @@ const FREE: &CStr = c"_ZN3c108free_cpuEPv";
 const REPORT: &CStr = c"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE";
 const CPU_FAILURE: &CStr = c"_ZN3c1025ProfiledCPUMemoryReporter11OutOfMemoryEm";
 const DEVICE_FAILURE: &CStr = c"_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE";
-const OF_CUDA: &CStr = c"_ZN3c104cuda12device_countEv";
+pub const OF_CUDA: &CStr = c"_ZN3c104cuda12device_countEv";
 
 /// `c10::alloc_cpu`, which throws when memory runs out.
 type Allocate = unsafe extern "C-unwind" fn(usize) -> usize;

@@ -45,7 +45,7 @@ pub fn gauges(
     if metrics.is_empty() && printed_losses.len() > 1 {
         metrics.push(("loss, as printed", printed_losses));
     }
-    let device = headline.device.as_ref().filter(|device| !device.kernels.is_empty());
+    let device = headline.device.as_ref().filter(|device| device.time(None).is_some());
     let others = 1 + usize::from(process.peak_bytes.is_some()) + usize::from(device.is_some());
     metrics.truncate(usize::from(area.width / MIN_PANEL_WIDTH).saturating_sub(others));
     let mut widths = vec![Fill(1); metrics.len() + others];
@@ -70,29 +70,40 @@ pub fn gauges(
     rest.for_each(|&area| memory::over_the_run(canvas, area, process, view));
 }
 
+/// Events show only when work was queued, so with those it charts that, and names no busy time.
 fn gpu(canvas: &mut Canvas<'_>, area: Rect, device: &DeviceSummary, steps: &[Step]) {
     let time = device.measured;
-    let share = |part| text::percent(theme::share(part, time.duration_ns));
-    let mut legend = Line::from(vec![
-        " █".fg(theme::WAITING),
-        format!(" idle {} ", share(time.idle_ns())).into(),
-    ]);
-    if time.communication_ns > 0 {
-        legend.extend([
-            "█".fg(theme::MEMORY),
-            format!(" communication {} ", share(time.communication_ns)).into(),
-        ]);
+    let share = |part| text::percent(time.share(part));
+    let key =
+        |colour, name: &str, part| [" █".fg(colour), format!(" {name} {} ", share(part)).into()];
+    let (corner, mut legend) = match time.traced() {
+        Some(it) => (
+            format!("busy {}", share(it.busy_ns)),
+            Line::from_iter(key(theme::WAITING, "idle", it.idle_ns)),
+        ),
+        None => (
+            format!("queued {}", share(time.queued_ns)),
+            Line::from_iter(key(theme::WAITING, "host", time.starved_ns)),
+        ),
+    };
+    if let Some(communication_ns @ 1..) = time.traced().map(|it| it.communication_ns) {
+        legend.extend(key(theme::MEMORY, "communication", communication_ns));
     }
-    let panel = theme::panel("GPU").title(theme::corner(format!("busy {}", share(time.busy_ns))));
+    let panel = theme::panel("GPU").title(theme::corner(corner));
     let inner = canvas.panel(panel.title_bottom(legend.not_dim()), area);
     let layers = |step: &Step| {
         let at = device.steps.binary_search_by_key(&step.index, |(index, _)| *index).ok()?;
         let (_, step) = device.steps[at];
-        let computing = step.busy_ns.saturating_sub(step.communication_ns);
-        Some([computing, step.communication_ns, step.idle_ns()].map(|time| time as f64))
+        let times = match time.traced().and(step.traced()) {
+            Some(it) => {
+                [it.busy_ns.saturating_sub(it.communication_ns), it.communication_ns, it.idle_ns, 0]
+            }
+            None => [step.queued_ns, 0, step.starved_ns, step.unknown_ns()],
+        };
+        Some(times.map(|time| time as f64))
     };
     let columns = steps.iter().map(layers).collect();
-    let colours = [theme::USEFUL, theme::MEMORY, theme::WAITING];
+    let colours = [theme::USEFUL, theme::MEMORY, theme::WAITING, theme::UNSEEN];
     canvas.render(Columns { columns, colours, write: text::duration, may_clip: true }, inner);
 }
 
@@ -148,14 +159,20 @@ fn phase_breakdown(
         canvas.render(panel, area);
         return canvas.message("None was captured.", inner);
     }
-    let account = process.main_time();
+    let on_device = process.device_time();
+    let account = process.main_time().filter(|_| on_device.is_none());
     let step_ns = match account {
         Some(account) => account.per_step(account.wall_ns),
         None => process.per_step(duration_ns),
     };
-    let mut parts = dltop_report::phrases::parts(&process.measured, account);
+    let mut parts = match on_device {
+        Some(time) => dltop_report::device::parts(&time),
+        None => dltop_report::phrases::parts(&process.measured, account),
+    };
     // The smallest give way to the row of what is avoidable.
-    while account.is_some() && parts.len() >= usize::from(inner.height.max(2)) {
+    while (account.is_some() || on_device.is_some())
+        && parts.len() >= usize::from(inner.height.max(2))
+    {
         let smallest = (0..parts.len()).min_by(|&a, &b| parts[a].share.total_cmp(&parts[b].share));
         parts.remove(smallest.unwrap_or(0));
     }

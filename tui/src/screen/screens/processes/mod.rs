@@ -28,7 +28,7 @@ const FIGURES: [Figure; 8] = [
     ),
     (
         Column::figure("own work", 9, 8),
-        |process| process.own_ns() * process.steps.min(1),
+        |process| if process.has_own_time() { process.own_ns() * process.steps.min(1) } else { 0 },
         text::duration,
     ),
     (

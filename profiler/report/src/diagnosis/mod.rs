@@ -1,8 +1,10 @@
 //! The lines that open a report and the Overview: what limits the run, the evidence, and what to
 //! try first.
 
+mod on_gpu;
+
 use dltop_analysis::time::{Account, Entry, LineTime, SampledStack};
-use dltop_analysis::{Finding, ProcessSummary, text};
+use dltop_analysis::{Bound, Finding, ProcessSummary, text};
 use dltop_trace::{Capabilities, ThreadState, TimeKind};
 
 use crate::phrases;
@@ -22,6 +24,7 @@ const SLOW_STEP: (f64, f64) = (3.0, 100e6);
 struct Limit {
     /// With its verb's ending.
     subject: (&'static str, &'static str),
+    kind: TimeKind,
     covers: fn(&Entry) -> bool,
     advice: &'static str,
 }
@@ -31,6 +34,7 @@ const OF_COMPILED_OPS: &str =
 
 const SMALL_OPS: Limit = Limit {
     subject: ("many small ops", ""),
+    kind: TimeKind::Ops,
     covers: |entry| entry.kind == TimeKind::Ops || entry.is_dispatch,
     advice: "make fewer and larger calls, with a larger batch or with `torch.compile`",
 };
@@ -38,12 +42,14 @@ const SMALL_OPS: Limit = Limit {
 const LIMITS: [Limit; 9] = [
     Limit {
         subject: ("the ops themselves", ""),
+        kind: TimeKind::Ops,
         covers: SMALL_OPS.covers,
         advice: "no waste stands out, so only cheaper ops will help: a lower precision, a smaller \
                  model or `torch.compile`",
     },
     Limit {
         subject: ("Python", "s"),
+        kind: TimeKind::Python,
         covers: |entry| {
             entry.kind == TimeKind::Python
                 && !entry.is_dispatch
@@ -53,36 +59,43 @@ const LIMITS: [Limit; 9] = [
     },
     Limit {
         subject: ("waiting for the GIL", "s"),
+        kind: TimeKind::Python,
         covers: |entry| entry.kind == TimeKind::Python && entry.state == ThreadState::WaitingForGil,
         advice: "move the other threads' Python to another process",
     },
     Limit {
         subject: ("the garbage collector", "s"),
+        kind: TimeKind::Collector,
         covers: |entry| entry.kind == TimeKind::Collector,
         advice: "call `gc.freeze()` before the loop",
     },
     Limit {
         subject: ("loading data", "s"),
+        kind: TimeKind::Input,
         covers: |entry| entry.kind == TimeKind::Input,
         advice: "make each batch cheaper, or load in workers that persist from epoch to epoch",
     },
     Limit {
         subject: ("compiling", "s"),
+        kind: TimeKind::Compile,
         covers: |entry| entry.kind == TimeKind::Compile,
         advice: "time a longer run, if no function is compiled again and again",
     },
     Limit {
         subject: ("collectives", ""),
+        kind: TimeKind::Communication,
         covers: |entry| entry.kind == TimeKind::Communication,
         advice: "see on the Processes screen whether a rank is late, and if none is, exchange less or less often",
     },
     Limit {
         subject: ("saving state", "s"),
+        kind: TimeKind::Checkpoint,
         covers: |entry| entry.kind == TimeKind::Checkpoint,
         advice: "save less often, or on another thread",
     },
     Limit {
         subject: ("waiting", "s"),
+        kind: TimeKind::Other,
         covers: |entry| entry.kind == TimeKind::Other,
         advice: "start what those lines wait for earlier, on another thread",
     },
@@ -103,7 +116,12 @@ pub fn of(process: &ProcessSummary, findings: &[&Finding]) -> Vec<(&'static str,
             },
         ));
     }
-    if let Some(account) = process.main_time() {
+    if let Some(time) = process.device_time() {
+        let on_gpu = on_gpu::diagnose(process, &time);
+        lines.push(("verdict", on_gpu.verdict));
+        lines.push(("evidence", on_gpu.evidence));
+        advice = Some(on_gpu.advice.to_owned());
+    } else if let Some(account) = process.main_time() {
         let limit = limit(account);
         lines.push(("verdict", verdict(process, account, limit)));
         lines.push(("evidence", evidence(account, limit)));
@@ -129,6 +147,9 @@ pub fn of(process: &ProcessSummary, findings: &[&Finding]) -> Vec<(&'static str,
 
 /// The share of a step that lies outside ops, if the trace has times.
 pub(crate) fn outside_ops(process: &ProcessSummary) -> Option<f64> {
+    if let Some(time) = process.device_time() {
+        return (process.bound() != Some(Bound::Launch)).then(|| time.share(time.starved_ns));
+    }
     let steps = process.measured_of(process.main_activity().map(|activity| activity.id));
     let parts = phrases::parts(&steps.figures, process.main_time());
     let outside = parts.iter().filter(|part| part.kind != TimeKind::Ops);
@@ -162,9 +183,9 @@ fn verdict(process: &ProcessSummary, account: &Account, limit: &Limit) -> String
         share += &format!(", with {} in Python's overhead on them", text::percent(dispatch));
     }
     // A device may work on meanwhile, so the host's time need not be what the step waits for.
-    match process.device.as_ref().filter(|device| !device.kernels.is_empty()) {
-        Some(_) => format!("on the host, {subject} take{ending} longest: {share}"),
-        None => format!("{subject} limit{ending} this run: {share}"),
+    match process.uses_device {
+        true => format!("on the host, {subject} take{ending} longest: {share}"),
+        false => format!("{subject} limit{ending} this run: {share}"),
     }
 }
 
@@ -202,11 +223,7 @@ fn without_samples(process: &ProcessSummary) -> Option<String> {
     let parts = phrases::parts(&steps.figures, None);
     let share =
         |kind| parts.iter().find(|part| part.kind == kind).map(|it| text::percent(it.share));
-    let host = if process.device.as_ref().is_some_and(|it| !it.kernels.is_empty()) {
-        "on the host, "
-    } else {
-        ""
-    };
+    let host = if process.uses_device { "on the host, " } else { "" };
     let mut sentence = format!("{host}ops take {} of a step", text::percent(1.0 - outside));
     sentence.extend(share(TimeKind::Input).map(|share| format!(", and waits for batches {share}")));
     let samples = match process.capabilities.contains(Capabilities::SAMPLES) {

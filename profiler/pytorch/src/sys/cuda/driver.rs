@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 
 use dltop_trace::spans::{self, Stream as _};
 
-use super::Failure;
-use super::library::Library;
-use super::torch::Storage;
+use super::{OF_TORCH_CUDA, checked};
+use crate::sys::library::Library;
+use crate::sys::{Failure, Storage};
 
 // From `cuda.h`.
 const NOT_READY: c_int = 600;
@@ -31,27 +31,10 @@ static IS_INHERITED: AtomicBool = AtomicBool::new(false);
 /// The primary context of each device that torch has been seen to use.
 static CONTEXTS: [AtomicUsize; 128] = [const { AtomicUsize::new(0) }; 128];
 
-/// Lists the driver's functions once. Handles and addresses are words, and each returns a `CUresult`.
-macro_rules! driver {
-    ($($name:ident: $($symbol:literal)|+ ($($argument:ty),*);)*) => {
-        struct Driver {
-            $($name: unsafe extern "C" fn($($argument),*) -> c_int,)*
-        }
-
-        impl Driver {
-            fn find() -> Result<Self, Failure> {
-                let library = Library::loaded("", "libcuda.so.1")?;
-                Ok(Self {$(
-                    // SAFETY: each has this signature in `cuda.h`.
-                    $name: unsafe { first_of(&library, &[$($symbol),+]) }?,
-                )*})
-            }
-        }
-    };
-}
-
-driver! {
+functions! {
+    Driver;
     device: c"cuDeviceGet" (*mut c_int, c_int);
+    bus_id: c"cuDeviceGetPCIBusId" (*mut u8, c_int, c_int);
     context_state: c"cuDevicePrimaryCtxGetState" (c_int, *mut u32, *mut c_int);
     retain_context: c"cuDevicePrimaryCtxRetain" (*mut usize, c_int);
     current_device: c"cuCtxGetDevice" (*mut c_int);
@@ -70,19 +53,10 @@ driver! {
     copy_to_host: c"cuMemcpyDtoHAsync_v2" (*mut u8, usize, usize, usize);
 }
 
-/// # Safety
-///
-/// `F` must be the type of each of the functions.
-unsafe fn first_of<F: Copy>(library: &Library, symbols: &[&CStr]) -> Result<F, Failure> {
-    let known = symbols.iter().find(|symbol| library.address(symbol).is_some());
-    // SAFETY: the caller's contract.
-    unsafe { library.function(known.unwrap_or(&symbols[0])) }
-}
-
 /// Finds how to ask torch for its current stream. It calls neither the driver nor torch.
 pub fn find_torch(folder: &str) {
     // SAFETY: that is its signature in torch's `aoti_torch/c/shim.h`.
-    let find = |torch: Library| unsafe { torch.function(c"aoti_torch_get_current_cuda_stream") };
+    let find = |torch: Library| unsafe { torch.function(OF_TORCH_CUDA) };
     if let Ok(function) = Library::loaded(folder, "libtorch_cuda.so").and_then(find) {
         CURRENT_STREAM.get_or_init(|| function);
     }
@@ -92,13 +66,24 @@ pub fn has_torch() -> bool {
     CURRENT_STREAM.get().is_some()
 }
 
+/// Where a device that the program uses sits. NVML numbers devices otherwise, and knows them by this.
+pub fn bus_id(index: u32) -> Result<String, Failure> {
+    let driver = DRIVER.get().and_then(|it| it.as_ref().ok()).ok_or("no driver is loaded")?;
+    let (mut device, mut text) = (0, [0; 32]);
+    // SAFETY: they write one integer, and at most the length given. Neither needs a context.
+    unsafe {
+        checked("cuDeviceGet", (driver.device)(&mut device, index as c_int))?;
+        checked(
+            "cuDeviceGetPCIBusId",
+            (driver.bus_id)(text.as_mut_ptr(), text.len() as c_int, device),
+        )?;
+    }
+    Ok(CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().into_owned())
+}
+
 /// A forked child cannot use the driver that its parent has used.
 pub fn forget_the_parent() {
     IS_INHERITED.store(HAS_SOUGHT_DRIVER.load(Relaxed), Relaxed);
-}
-
-fn checked(call: &str, code: c_int) -> Result<(), Failure> {
-    if code == 0 { Ok(()) } else { Err(format!("{call} gave the error {code}")) }
 }
 
 /// A stream, on a thread that is ready to use it. Dropping it leaves the thread as it was.
@@ -151,7 +136,10 @@ impl Stream {
             return Ok(None);
         }
         HAS_SOUGHT_DRIVER.store(true, Relaxed);
-        let driver = DRIVER.get_or_init(Driver::find).as_ref().map_err(Failure::clone)?;
+        let driver = DRIVER
+            .get_or_init(|| Driver::find(&Library::loaded("", "libcuda.so.1")?))
+            .as_ref()
+            .map_err(Failure::clone)?;
         let Some((device, context)) = driver.context(device)? else { return Ok(None) };
         // SAFETY: the context is retained for good. The drop undoes both calls.
         checked("cuCtxPushCurrent", unsafe { (driver.push_context)(context) })?;
