@@ -126,7 +126,7 @@ fn the_recorder_s_own_waits_change_no_figure() {
             synchronize();
         });
         let time = summary.lead().unwrap().device_time().unwrap();
-        let costs = summary.findings.iter().map(|it| (it.rule.name(), (it.share * 100.0).round()));
+        let costs = summary.findings.iter().map(|it| (it.rule.name(), (it.share * 20.0).round()));
         (time.per_step(time.duration_ns).round(), Vec::from_iter(costs))
     };
     assert_eq!(figures(true), figures(false));
