@@ -55,3 +55,8 @@ impl DerivedWeight {
         }
     }
 }
+
+/// Whether a function of this name is the body of a model, or passes a call on to one.
+pub fn runs_a_model(function: &str) -> bool {
+    function.contains("forward") || matches!(function, "__call__" | "wrapper")
+}

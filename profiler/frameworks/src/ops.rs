@@ -1,6 +1,7 @@
 //! What an op does, by its name. Every function but [`short_name`] takes a short name.
 
 use dltop_trace::Scalar;
+use serde::Serialize;
 
 /// The op that cuts its result off from the autograd graph.
 pub const DETACH: &str = "detach";
@@ -115,6 +116,74 @@ pub fn is_compute_bound(op: &str) -> bool {
 /// Whether an op multiplies matrices, so that a slice of its result can be computed alone.
 pub fn is_matrix_product(op: &str) -> bool {
     matches!(op, "einsum" | "linear" | "matmul" | "mm" | "bmm" | "addmm" | "baddbmm")
+}
+
+/// Whether an op multiplies rows by one matrix, which it reads whole however few they are.
+pub fn applies_a_matrix(op: &str) -> bool {
+    matches!(op, "linear" | "matmul" | "mm" | "addmm")
+}
+
+/// Whether an op is of the kind with which a layer applies its weights.
+pub fn applies_weights(op: &str) -> bool {
+    is_matrix_product(op)
+        || matches!(op, "embedding" | "embedding_bag" | "bilinear" | "mv")
+        || mixer(op).is_some() && !op.contains("softmax")
+}
+
+/// How a layer joins the positions of a sequence. Of several in a model, the greatest names it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Mixer {
+    /// By a convolution.
+    Convolution,
+    /// By a state that it carries along.
+    Recurrence,
+    /// By attention.
+    Attention,
+}
+
+/// How an op joins positions, if it can. A softmax does only over attention's scores.
+pub fn mixer(op: &str) -> Option<Mixer> {
+    match op {
+        "lstm" | "gru" | "rnn_tanh" | "rnn_relu" => Some(Mixer::Recurrence),
+        "conv1d" | "conv2d" | "conv3d" | "convolution" => Some(Mixer::Convolution),
+        "softmax" | "_transformer_encoder_layer_fwd" => Some(Mixer::Attention),
+        _ => op.contains("attention").then_some(Mixer::Attention),
+    }
+}
+
+/// Whether an op is attention alone, on queries, keys and values with their positions on the axis before last.
+pub fn is_attention_kernel(op: &str) -> bool {
+    op == "scaled_dot_product_attention"
+}
+
+/// Whether an op with these scalar arguments is that kernel, with `is_causal`.
+pub fn is_told_to_be_causal(op: &str, scalars: &[(u8, Scalar)]) -> bool {
+    is_attention_kernel(op) && scalars.contains(&(5, Scalar::Bool(true)))
+}
+
+/// Whether an op with so many tensors is that kernel, and every query sees every key.
+pub fn attends_to_all(op: &str, tensors: usize, scalars: &[(u8, Scalar)]) -> bool {
+    is_attention_kernel(op) && tensors == 3 && !is_told_to_be_causal(op, scalars)
+}
+
+/// Whether a [`Mixer::Recurrence`] with these scalar arguments runs both ways.
+pub fn is_bidirectional(scalars: &[(u8, Scalar)]) -> bool {
+    scalars.contains(&(7, Scalar::Bool(true)))
+}
+
+/// Whether an op reduces an axis in a way that no mask before it can leave positions out of.
+pub fn pools(op: &str) -> bool {
+    op == "mean" || op.contains("pool")
+}
+
+/// Whether an op with these scalar arguments adds its inputs to a total or a list, in any order.
+pub fn gathers(op: &str, scalars: &[(u8, Scalar)]) -> bool {
+    match out_of_place(op) {
+        "add" | "sub" => scalars.iter().all(|(_, number)| *number == Scalar::Int(1)),
+        name => ["cat", "vstack", "hstack", "maximum", "minimum", "index_put", "index_add"]
+            .contains(&name),
+    }
 }
 
 /// Whether each row of the result is a projection of the same row of the first input.

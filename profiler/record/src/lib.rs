@@ -32,7 +32,7 @@ mod threads;
 mod writer;
 
 pub use config::{Config, Limits};
-pub use debug::{AtZero, Examination, OpTraits, Readings, Stop, first_element};
+pub use debug::{AtZero, ElementType, Examination, OpTraits, Readings, Stop, first_element};
 pub use nvml::GpuReader;
 pub use recorder::{Recorder, is_writing};
 pub use source::{read_source, start_of};

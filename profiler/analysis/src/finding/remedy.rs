@@ -69,6 +69,19 @@ pub enum Remedy {
     Preallocate,
     /// Replace the loop's calls with one call on the whole batch.
     Batch,
+    /// Compute a frozen model's result once for each sample, and look it up in later epochs.
+    CacheResults,
+    /// Keep what a causal model has computed of the prefix, and give it only the new positions.
+    CachePrefix,
+    /// Run it with gradients off.
+    NoGrad {
+        /// Whether other steps differentiate the same calls.
+        is_conditional: bool,
+    },
+    /// Pad each batch only to its longest sequence.
+    PadToLongest,
+    /// Batch sequences of like length together.
+    Bucket,
     /// Use fused and in-place ops.
     Fuse {
         /// The ops that each replace several.

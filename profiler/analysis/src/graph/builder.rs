@@ -8,7 +8,7 @@ use dltop_trace::{
 };
 
 use super::typical::TypicalTimes;
-use super::{Graph, Node, Release, StepInterval, UseFlags};
+use super::{Freed, Graph, Node, Release, StepInterval, UseFlags};
 use crate::nesting::{Entries, Threads};
 use crate::resolve::{BlockOwner, Context, Event, MemoryChange, MemoryEvent, ResolvedOp};
 
@@ -149,8 +149,17 @@ impl Builder {
             }
             BlockOwner::Nobody => return,
         };
+        let next = self.current.nodes.len() as u32;
+        let is_current = self.current.nodes.first().is_some_and(|first| first.id <= owner);
         if let Some(node) = self.node(owner) {
             node.held_bytes = node.held_bytes.saturating_sub(free.bytes);
+            if node.held_bytes == 0 {
+                node.freed = Some(if is_current {
+                    Freed::Before(next)
+                } else {
+                    Freed::InTheNextBefore(next)
+                });
+            }
             if node.held_bytes == 0 && node.uses.contains(UseFlags::GRADIENT) {
                 self.current.freed_gradients.insert(owner);
             }
@@ -209,8 +218,16 @@ impl Builder {
         let mut uses = UseFlags::empty();
         uses.set(UseFlags::GRADIENT, stores_gradient(op));
         uses.set(UseFlags::ALLOCATED, held_bytes > 0);
-        let mut node =
-            Node { op: op.clone(), entries, backward_ns: 0, held_bytes, uses, detached_at: None };
+        let mut node = Node {
+            op: op.clone(),
+            entries,
+            backward_ns: 0,
+            backward_ops: 0,
+            freed: None,
+            held_bytes,
+            uses,
+            detached_at: None,
+        };
         for input in &mut node.op.inputs {
             input.from = self.current.position(input.producer);
         }
@@ -221,6 +238,7 @@ impl Builder {
         node.op.duration_ns = self.typical_times.of(&node);
         if let Some(forward) = self.differentiated_by(&node) {
             forward.backward_ns = forward.backward_ns.saturating_add(node.duration_ns);
+            forward.backward_ops = forward.backward_ops.saturating_add(1);
         }
         if let Some(previous) = &mut self.previous {
             note_later_uses(previous, &node);

@@ -78,11 +78,22 @@ pub(crate) struct Node {
     pub entries: Entries,
     /// The time of the backward ops that it caused.
     pub backward_ns: u64,
+    /// How many of those are no views.
+    pub backward_ops: u32,
     /// How much of the memory that it allocated is still in use.
     pub held_bytes: u64,
+    /// When the last of it was freed.
+    pub freed: Option<Freed>,
     pub uses: UseFlags,
     /// Where its result was detached from its graph.
     pub detached_at: Option<StackId>,
+}
+
+/// A moment, as the position of the next op to end: in a node's own graph, or in the one after.
+#[derive(Clone, Copy)]
+pub(crate) enum Freed {
+    Before(u32),
+    InTheNextBefore(u32),
 }
 
 impl Deref for Node {

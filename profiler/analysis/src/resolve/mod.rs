@@ -261,6 +261,7 @@ impl Resolver {
             Record::OpStatistics(measured) => {
                 return self.pending.measured = Some(Box::new(measured.clone()));
             }
+            Record::Content(content) => return self.pending.content = Some(content.clone()),
             Record::Nested(nested) => return self.pending.nested_ns = nested.duration_ns,
             Record::Cast(cast) => return self.pending.add_cast(*cast),
             Record::Plan(plan) => return self.pending.add_plan(*plan),
@@ -383,6 +384,7 @@ impl Resolver {
             workspaces,
             plan: pending.take_plan(op.thread),
             measured: pending.measured.take().filter(|measured| measured.op == op.id),
+            facts: pending.content.take().filter(|it| it.op == op.id).map(|it| it.facts.into()),
         };
         pending.clear_casts();
         context.uses_device |= resolved.outputs.first().is_some_and(|(it, _)| it.is_on_accelerator);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use dltop_trace::{
-    NameId, OpFlags, OpId, OpStatistics, Phase, Plan, Scalar, StackId, TensorFlags, ThreadId,
+    Fact, NameId, OpFlags, OpId, OpStatistics, Phase, Plan, Scalar, StackId, TensorFlags, ThreadId,
     Timestamp, ValueId,
 };
 use smallvec::SmallVec;
@@ -70,6 +70,7 @@ pub struct ResolvedOp {
     pub plan: Option<Plan>,
     /// The statistics of its tensors, if those were recorded.
     pub measured: Option<Box<OpStatistics>>,
+    pub(crate) facts: Option<Arc<[Fact]>>,
 }
 
 /// A tensor that an op was given.
@@ -115,6 +116,11 @@ impl ResolvedOp {
     /// The op and its stack, if it has a stack.
     pub fn site(&self) -> Option<SiteKey> {
         Some(SiteKey { stack: self.stack?, op: self.name })
+    }
+
+    /// What was read in its tensors.
+    pub fn facts(&self) -> &[Fact] {
+        self.facts.as_deref().unwrap_or_default()
     }
 
     /// Whether it only made another view of its input's memory.

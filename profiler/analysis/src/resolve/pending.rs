@@ -1,7 +1,8 @@
 //! The records that describe an op or a stall, and come before it.
 
 use dltop_trace::{
-    Cast, OpStatistics, Plan, Scalar, Scalars, StackId, Stall, StalledCall, StalledThread, ThreadId,
+    Cast, Content, OpStatistics, Plan, Scalar, Scalars, StackId, Stall, StalledCall, StalledThread,
+    ThreadId,
 };
 use foldhash::HashMap;
 use smallvec::SmallVec;
@@ -17,6 +18,7 @@ const MAX_STALLED: usize = 1 << 14;
 pub(super) struct Pending {
     pub scalars: Option<Scalars>,
     pub measured: Option<Box<OpStatistics>>,
+    pub content: Option<Content>,
     pub nested_ns: u64,
     /// The call that started the latest backward pass.
     pub backward_call: Option<StackId>,

@@ -112,6 +112,15 @@ impl<'a> FindingBuilder<'a> {
         }
     }
 
+    /// Whether the source reads the content of tensors. If not, notes that a rule can find nothing.
+    pub(super) fn require_content(&mut self, rule: Rule) -> bool {
+        let has_content = self.scale.capabilities.contains(Capabilities::CONTENT);
+        if !has_content {
+            self.unchecked.push((rule, "the trace shows nothing of what tensors hold"));
+        }
+        has_content
+    }
+
     pub(super) fn claim(&mut self, sites: impl Iterator<Item = SiteKey>) {
         self.new_claims.extend(sites);
     }

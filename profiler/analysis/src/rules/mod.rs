@@ -4,6 +4,7 @@
 mod alloc_in_loop;
 mod checkpoint_stall;
 mod dead_result;
+mod epoch_invariant;
 mod frozen_casts;
 mod gc_pause;
 mod graph_break;
@@ -14,7 +15,9 @@ mod input_wait;
 mod memory_growth;
 mod nan_origin;
 mod out_of_memory;
+mod padding;
 mod plan_rebuild;
+mod prefix_recompute;
 mod python_time;
 mod recompile;
 mod redundant_collective;
@@ -24,14 +27,18 @@ mod resident_growth;
 mod slow_setting;
 mod straggler;
 mod temporaries;
+mod unbatched_loop;
+mod unused_graph;
 
 // What the rules have in common.
 mod builder;
 mod callers;
+mod calls;
 mod detector;
 mod registry;
 mod rule;
 mod sampled;
+mod sequences;
 mod tally;
 
 pub use builder::TOO_FEW_STEPS;
@@ -62,13 +69,18 @@ const NO_COLLECTIVES: &str = "the trace does not show collectives";
 // If two detectors find waste at one site, the earlier gets it. So those that save more come first.
 registry::registry! {
     repeats::Repeats,
+    epoch_invariant::EpochInvariants,
+    prefix_recompute::PrefixRecomputes,
     dead_result::DeadResults,
+    padding::Paddings,
+    unbatched_loop::UnbatchedLoops,
     growing_concat::GrowingConcats,
     alloc_in_loop::AllocsInLoops,
     temporaries::Temporaries,
     plan_rebuild::PlanRebuilds,
     frozen_casts::FrozenCasts,
     host_sync::HostSyncs,
+    unused_graph::UnusedGraphs,
     memory_growth::MemoryGrowth,
     resident_growth::ResidentGrowth,
     out_of_memory::OutOfMemory,

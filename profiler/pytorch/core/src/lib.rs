@@ -10,6 +10,7 @@
 mod borrowed;
 pub mod compiler;
 mod confirm;
+mod content;
 mod event;
 mod launches;
 mod lineage;
@@ -28,6 +29,7 @@ mod tensor;
 pub use borrowed::Counted;
 pub use compiler::CompilerEvent;
 pub use confirm::{Digest, InputDigest, MAX_HASHED_BYTES};
+pub use content::{Look, Memory, Prefixes};
 pub use event::{Event, Now, Sink};
 pub use launches::{Caller, LaunchedBy, Launches};
 pub use lineage::{AutogradNode, ForwardOp, Lineage};

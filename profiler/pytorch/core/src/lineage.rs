@@ -155,6 +155,7 @@ impl<W: WeakHandle> Lineage<W> {
             }
             argument.number = None;
             argument.is_weight = tracked.is_weight;
+            argument.is_trained = tracked.is_trained;
             argument.contents = tracked.contents;
             argument.digest = tracked.fresh_digest.take();
             argument.is_shared = is_shared && op.hasher.is_some();

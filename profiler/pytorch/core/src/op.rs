@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::{mem, ptr};
 
 use dltop_trace::{
-    ActivityId, Identity, IdentityHasher, OpFlags, OpId, Phase, Scalar, TensorFlags, ThreadId,
-    Timestamp, ValueId,
+    ActivityId, Fact, Identity, IdentityHasher, OpFlags, OpId, Phase, Scalar, TensorFlags,
+    ThreadId, Timestamp, ValueId,
 };
 use smallvec::SmallVec;
 
 use crate::confirm::{Digest, InputDigest};
+use crate::content::{Frozen, Look, PaddingSign};
 use crate::schema::{Arithmetic, Kind, Schema};
 use crate::stack::{FrameFlags, Stack};
 use crate::tensor::{Device, TensorInfo, TensorMeta};
@@ -101,13 +102,18 @@ pub struct Contents {
     pub(crate) origin: Origin,
 }
 
-/// What a value derives from, as far as the step finder cares.
+/// What a value derives from.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Origin {
     /// Whether it derives from a gradient, and from no update since.
     pub is_from_gradient: bool,
     /// The newest inference activity that it derives from.
     pub inference: Option<ActivityId>,
+    /// Whether it derives from a product, and from no update since.
+    pub is_from_model: bool,
+    pub frozen: Option<Frozen>,
+    /// Whether it has been read as the result of a frozen model.
+    pub is_sketched: bool,
 }
 
 /// A tensor argument, as it was before the op ran.
@@ -130,11 +136,13 @@ pub struct Argument {
     pub is_new_parameter: bool,
     /// Whether its storage has been a leaf of the autograd graph.
     pub(crate) is_weight: bool,
+    /// Whether an update has written its storage.
+    pub(crate) is_trained: bool,
     /// Its place in the autograd graph, if the op records a gradient for it.
     pub(crate) graph_place: Option<ValueId>,
     /// Its bytes, if it may only wrap a Python number.
     pub(crate) number: Option<[u8; 16]>,
-    position: u8,
+    pub(crate) position: u8,
     scalars_before: u8,
 }
 
@@ -198,7 +206,15 @@ pub struct TopLevelOp {
     pub input_digest: Option<InputDigest>,
     /// The hash of its first result.
     pub result_digest: Option<Digest>,
+    /// What the caller is to read in its arguments.
+    pub looks: SmallVec<[Look; 1]>,
+    /// What has been read in its tensors.
+    pub facts: Vec<Fact>,
     pub(crate) arithmetic: Option<Arithmetic>,
+    pub(crate) data_position: u8,
+    pub(crate) padding: Option<(u8, PaddingSign)>,
+    /// Whether it updates the weights that it writes.
+    pub(crate) is_update: bool,
     /// That of its results.
     pub(crate) origin: Origin,
     /// Whether it is the first to take for a weight what has been computed from a gradient.
@@ -258,7 +274,12 @@ impl TopLevelOp {
             wants_check: false,
             input_digest: None,
             result_digest: None,
+            looks: SmallVec::new(),
+            facts: Vec::new(),
             arithmetic: schema.arithmetic,
+            data_position: schema.data_position,
+            padding: schema.padding,
+            is_update: false,
             origin: Origin::default(),
             reads_a_new_weight: false,
             frame_flags: FrameFlags::empty(),
@@ -338,6 +359,7 @@ impl TopLevelOp {
             wants_count: false,
             is_new_parameter: false,
             is_weight: false,
+            is_trained: false,
             graph_place: None,
             number,
             position: position as u8,
@@ -411,6 +433,11 @@ impl TopLevelOp {
                 self.flags |= OpFlags::HOST_READ;
             }
         }
+    }
+
+    /// The index of the first tensor at a position of its schema.
+    pub(crate) fn argument_at(&self, position: u8) -> Option<usize> {
+        self.arguments.iter().position(|argument| argument.position == position)
     }
 
     /// The arguments that its record lists as inputs, each with its type.

@@ -32,6 +32,7 @@ pub(crate) fn track<W: WeakHandle>(
         if let Some(tracked) = storages.get(written.tensor.storage.address) {
             tracked.contents = contents(op.results.len() + index);
             tracked.fresh_digest = None;
+            tracked.is_trained |= op.is_update;
         }
     }
     for (index, result) in op.results.iter().enumerate().filter(|(_, it)| it.tensor.meta.is_some())

@@ -3,6 +3,8 @@
 use dltop_trace::{OpFlags, TensorFlags};
 use serde::Deserialize;
 
+use crate::content::PaddingSign;
+
 /// How an op's results relate to its inputs.
 #[derive(Clone, Copy, Default, Deserialize, PartialEq)]
 #[serde(rename_all = "snake_case")]
@@ -63,6 +65,10 @@ pub struct Schema {
     /// How its results relate to its inputs.
     pub kind: Kind,
     pub(crate) arithmetic: Option<Arithmetic>,
+    /// For a product, the position of the argument that holds the batch.
+    pub(crate) data_position: u8,
+    /// The position of an argument that can show padding.
+    pub(crate) padding: Option<(u8, PaddingSign)>,
     category: Option<Category>,
     writes: Vec<usize>,
     /// The written arguments that it does not read.

@@ -5,6 +5,7 @@ use std::mem;
 use dltop_trace::{Gauges, Heap, MarkKind, OpFlags, Phase, Skipped, ThreadId, Timestamp};
 
 use crate::borrowed::{self, Borrowed, Counted};
+use crate::content::Planner;
 use crate::event::{Event, Now, Sink};
 use crate::lineage::{AutogradNode, ForwardOp, Lineage};
 use crate::op::{Origin, TopLevelOp};
@@ -43,6 +44,7 @@ pub struct State<W> {
     /// Where the last backward pass was started. On a GPU its own thread has no frames to say.
     pub backward_call: Option<&'static Stack>,
     borrowed: Borrowed<W>,
+    content: Planner,
     sampler: Sampler,
     /// Counts the periods that were captured without a gap. No op spans two.
     window: u64,
@@ -62,6 +64,7 @@ impl<W: WeakHandle> State<W> {
             dead: Vec::new(),
             backward_call: None,
             borrowed: Borrowed::new(),
+            content: Planner::default(),
             sampler: Sampler::default(),
             window: 0,
             has_extensions: false,
@@ -76,6 +79,7 @@ impl<W: WeakHandle> State<W> {
         self.steps = Steps::new(self.steps.is_enabled(), named, true);
         self.borrowed.forget_all(&mut self.dead);
         self.lineage.storages.forget_counts();
+        self.content = Planner::default();
         self.sampler = Sampler::default();
         self.lineage.confirmer = Default::default();
     }
@@ -136,6 +140,7 @@ impl<W: WeakHandle> State<W> {
             self.steps.note_autograd_thread(thread);
         }
         self.trace_origin(op, path);
+        self.content.plan(op, &mut self.lineage.storages);
         if self.lineage.has_unseen_writers || self.has_extensions {
             op.flags |= OpFlags::DOUBTFUL;
         }
@@ -225,6 +230,7 @@ impl<W: WeakHandle> State<W> {
         }
         let news = self.steps.write_events(sink);
         if let Some(id) = news.captured {
+            self.content.begin_step();
             // The first whole step will be compared with all the parts that are joined into it.
             if !self.steps.is_in_doubt(id) {
                 self.lineage.begin_step();
@@ -331,12 +337,14 @@ impl<W: WeakHandle> State<W> {
         if is_update || op.reads_a_new_weight && phase == Phase::Forward {
             self.steps.note(Now { thread, time: op.start }, Evidence::UPDATES);
         }
+        op.is_update = is_update || phase == Phase::Optimizer;
         op.origin = match phase {
-            Phase::Backward => Origin { is_from_gradient: true, inference: None },
-            _ if is_update || phase == Phase::Optimizer => Origin::default(),
+            Phase::Backward => Origin { is_from_gradient: true, ..Origin::default() },
+            _ if op.is_update => Origin::default(),
             _ => Origin {
                 is_from_gradient: origins().any(|origin| origin.is_from_gradient),
                 inference: read.max(position.inference),
+                ..Origin::default()
             },
         };
     }

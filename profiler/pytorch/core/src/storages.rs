@@ -57,6 +57,8 @@ pub(crate) struct Tracked {
     pub is_known_as_parameter: bool,
     /// Whether a tensor on it has been a leaf of the autograd graph.
     pub is_weight: bool,
+    /// Whether an update has written it.
+    pub is_trained: bool,
     /// The cause of a NaN in it that no op has computed. Known only while debugging.
     nan_cause: Option<Cause>,
     unwatched: Option<UnwatchedBlock>,

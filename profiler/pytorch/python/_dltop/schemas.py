@@ -53,6 +53,20 @@ _PRODUCTS = {
 _PRODUCT_PATTERN = re.compile(r"conv(_transpose)?\dd|convolution|attention|_cell$|_mm$")
 _SUM_PATTERN = re.compile(r"(_foreach_)?(r?sub(tract)?|add(cmul|cdiv)?|lerp)_?")
 
+# The products whose batch is not their first argument.
+_DATA_POSITIONS = dict.fromkeys(("embedding", "embedding_bag", "addmm", "baddbmm"), 1)
+
+# The argument that can show padding, and how it does.
+_PADDING_SIGNS = {
+    "scaled_dot_product_attention": ("attn_mask", "allowing"),
+    "_native_multi_head_attention": ("mask", "hiding"),
+    "_transformer_encoder_layer_fwd": ("mask", "hiding"),
+    "softmax": ("self", "scores"),
+    "embedding": ("indices", "tokens"),
+    "cross_entropy_loss": ("target", "targets"),
+    "nll_loss_nd": ("target", "targets"),
+}
+
 _FILLINGS = ("zeros", "ones", "full")
 _NAMES_BY_CATEGORY = {
     "blank": {form.format(name) for name in _FILLINGS for form in ("{}", "{}_like", "new_{}")},
@@ -109,8 +123,12 @@ def _describe(torch: Any, schema: Any) -> dict[str, object]:
     short = name.removeprefix("aten::")
     if short in _PRODUCTS or _PRODUCT_PATTERN.search(short):
         op["arithmetic"] = "product"
+        op["data_position"] = _DATA_POSITIONS.get(short, 0)
     elif _SUM_PATTERN.fullmatch(short):
         op["arithmetic"] = "sum"
+    argument, sign = _PADDING_SIGNS.get(short, ("", ""))
+    if sign and argument in names:
+        op["padding"] = (names.index(argument), sign)
     if "empty" in name:
         op["category"] = "blank"
     elif name in _CATEGORIES or torch.Tag.pointwise in tags:

@@ -123,6 +123,7 @@ fn new_probe(host: &'static Host) -> Probe {
     let mut capabilities = Capabilities::IDENTITY | Capabilities::WHOLE_STACKS;
     capabilities.set(Capabilities::ALLOCATIONS, host.sees_allocations);
     capabilities.set(Capabilities::COMPILATIONS, host.sees_compilations);
+    capabilities.insert(Capabilities::CONTENT);
     capabilities.set(Capabilities::HOLDINGS, host.sees_allocations);
     capabilities.set(Capabilities::KERNELS, gpu::may_time());
     capabilities.set(Capabilities::EVERY_READ, host.watched.reads);

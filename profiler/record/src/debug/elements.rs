@@ -7,8 +7,10 @@ use smallvec::SmallVec;
 /// Elements that lie apart are gathered into blocks of about this size.
 const GATHERED_BYTES: usize = 16 << 10;
 
+/// A type of element that can be read. The integers have their size in bytes.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Type {
+#[allow(missing_docs, reason = "the names are those of the types")]
+pub enum Type {
     F16,
     Bf16,
     F32,
@@ -19,6 +21,7 @@ pub(super) enum Type {
 }
 
 impl Type {
+    /// The type of this name in traces: `f32`.
     pub fn named(dtype: &str) -> Option<Self> {
         Some(match dtype {
             "f32" => Self::F32,
@@ -38,7 +41,7 @@ impl Type {
         })
     }
 
-    pub fn size(self) -> usize {
+    pub(super) fn size(self) -> usize {
         match self {
             Self::F16 | Self::Bf16 => 2,
             Self::F32 => 4,
@@ -48,12 +51,12 @@ impl Type {
         }
     }
 
-    pub fn is_float(self) -> bool {
+    pub(super) fn is_float(self) -> bool {
         matches!(self, Self::F16 | Self::Bf16 | Self::F32 | Self::F64)
     }
 
     /// The element that `bytes` starts with.
-    pub fn number(self, bytes: &[u8]) -> Number {
+    pub(super) fn number(self, bytes: &[u8]) -> Number {
         let mut word = [0; 8];
         word[..self.size()].copy_from_slice(&bytes[..self.size()]);
         let [a, b, c, d, ..] = word;
@@ -74,6 +77,7 @@ impl Type {
         }
     }
 
+    /// The same as a real number.
     pub fn real(self, bytes: &[u8]) -> f64 {
         match self.number(bytes) {
             Number::Float(number) => number,

@@ -21,7 +21,7 @@ use dltop_trace::debug::{
     Answer, BREAK_VARIABLE, Breakpoint, BreakpointTracker, Command, Paused, Until, WATCH_VARIABLE,
 };
 
-pub use elements::first_element;
+pub use elements::{Type as ElementType, first_element};
 pub use examine::{Examination, Stop};
 pub use readings::Readings;
 pub use traits::{AtZero, OpTraits};

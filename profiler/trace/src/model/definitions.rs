@@ -81,6 +81,8 @@ bitflags::bitflags! {
         const STALLS = 1 << 22;
         /// It was only looked at from outside, or dumped once, so the stream has nothing but stalls.
         const ONLY_STALLS = 1 << 23;
+        /// It reads the [`Content`](super::Content) of some tensors.
+        const CONTENT = 1 << 24;
         /// It is another tool's trace, which has no source and may name functions instead of lines.
         const IMPORTED = 1 << 12;
         /// It has no clock: every time is zero.

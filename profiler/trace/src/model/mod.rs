@@ -39,6 +39,7 @@ macro_rules! open_enum {
 mod appended;
 mod collectives;
 mod compiler;
+mod content;
 mod definitions;
 mod device;
 mod holdings;
@@ -57,6 +58,7 @@ mod steps;
 pub use appended::appended;
 pub use collectives::*;
 pub use compiler::*;
+pub use content::*;
 pub use definitions::*;
 pub use device::*;
 pub use holdings::*;
@@ -191,6 +193,8 @@ records! {
 
     100 => QueueMark,
     101 => GpuReading,
+
+    110 => Content,
 }
 
 impl Record {
@@ -269,6 +273,7 @@ impl Record {
             | Self::Skipped(_)
             | Self::Flaw(_)
             | Self::Nested(_)
+            | Self::Content(_)
             | Self::OpStatistics(_) => ([None, None], None),
         }
     }

@@ -8,8 +8,9 @@ mod layouts;
 use dltop_pytorch_core::{CompilerEvent, Event, Name, Sink, Stack, TopLevelOp};
 use dltop_record::Writer;
 use dltop_trace::{
-    Cast, CountedSteps, DeviceWait, InnerOp, Input, Kernel, Launcher, Load, Location, LoopEntry,
-    Mark, NameId, Op, OpFlags, Output, Range, Scalars, StackId, StepEnd, TensorFlags, Test,
+    Cast, Content, CountedSteps, DeviceWait, InnerOp, Input, Kernel, Launcher, Load, Location,
+    LoopEntry, Mark, NameId, Op, OpFlags, Output, Range, Scalars, StackId, StepEnd, TensorFlags,
+    Test,
 };
 use smallvec::SmallVec;
 
@@ -165,6 +166,9 @@ impl<'a> Encoder<'a> {
             {
                 self.writer.emit(Cast { thread, input, duration_ns: argument.cast_ns });
             }
+        }
+        if !op.facts.is_empty() {
+            self.writer.emit(Content { op: id, facts: op.facts.clone() });
         }
         let name = self.name(&op.name);
         let record = Op {

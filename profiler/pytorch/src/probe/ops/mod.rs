@@ -5,6 +5,7 @@
 
 mod arguments;
 mod checks;
+mod content;
 mod cost;
 mod debug;
 mod device;

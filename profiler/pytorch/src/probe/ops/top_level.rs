@@ -6,11 +6,14 @@
 use std::mem;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use dltop_pytorch_core::{Event, Kind, LaunchedBy, Name, OpContext, Schema, Sink, TopLevelOp};
+use dltop_pytorch_core::{
+    Event, Kind, LaunchedBy, Name, OpContext, Prefixes, Schema, Sink, TopLevelOp,
+};
 use dltop_trace::{OpFlags, Phase, Timestamp};
 
 use super::arguments::{Tensors, read_arguments, read_results, weak_handles};
 use super::checks::{check_inputs, count_pinned, hash_shared_inputs, note_exported, span_to_hash};
+use super::content;
 use super::cost::CallbackCost;
 use super::debug::Examined;
 use super::device::{self, Devices};
@@ -47,6 +50,7 @@ pub struct TopLevel {
     /// The probe's own time before it ran.
     start_cost_ns: u64,
     timer: Timer,
+    prefixes: Prefixes,
     pub examined: Examined,
     pub callback_cost: CallbackCost,
 }
@@ -96,6 +100,9 @@ impl TopLevel {
             if op.wants_check {
                 waited_ns += hash_shared_inputs(probe, op, &tensors);
             }
+            if !op.looks.is_empty() {
+                waited_ns += content::read_arguments(probe, op, &tensors);
+            }
             if waited_ns > 0 {
                 let wait = gpu::waits::own(op.context.thread, entered, probe.recorder.now());
                 probe.write(|_, sink| sink.push(wait));
@@ -122,7 +129,7 @@ impl TopLevel {
         if !mem::take(&mut self.is_captured) {
             return;
         }
-        let Self { timer, examined, callback_cost, start_cost_ns, .. } = self;
+        let Self { timer, prefixes, examined, callback_cost, start_cost_ns, .. } = self;
         let Some(op) = &mut self.op else { return };
         op.start = timing.start;
         op.duration_ns = timing.duration_ns;
@@ -135,7 +142,7 @@ impl TopLevel {
         let span = span_to_hash(op);
         // On a device, the results are not there until the stream has been waited for.
         let mut is_ready = true;
-        let mut waited_ns = 0;
+        let mut waited_ns = content::read_result(probe, prefixes, op, &tensors);
         let mut host_work_start = timing.end;
         if op.device.is_some() {
             is_ready = (span.is_some() || examined.reads_results(probe, op))
