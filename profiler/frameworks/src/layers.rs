@@ -5,6 +5,9 @@ use serde::Serialize;
 /// The function that computes multi-head attention. Its caller cannot reach the ops inside it.
 pub const ATTENTION_FUNCTION: &str = "multi_head_attention_forward";
 
+/// The method through which a tensor is deep-copied.
+pub const DEEP_COPY: &str = "__deepcopy__";
+
 /// Whether a module of this name is a loss, and so no layer of the model.
 pub fn is_loss(module: &str) -> bool {
     module.ends_with("Loss")

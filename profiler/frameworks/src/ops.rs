@@ -203,6 +203,12 @@ pub fn normalises_rows(op: &str, scalars: &[(u8, Scalar)], rank: usize) -> bool 
     }
 }
 
+/// Whether a backward op gives several gradients, and leaves out those that are not asked for.
+pub fn can_skip_gradients(op: &str) -> bool {
+    const FAMILIES: &[&str] = &["convolution", "_norm", "grid_sampler", "linear", "cudnn_rnn"];
+    op.ends_with("_backward") && FAMILIES.iter().any(|family| op.contains(family))
+}
+
 /// Whether an op selects parts of its first input by index.
 pub fn selects_by_index(op: &str) -> bool {
     matches!(op, "index" | "index_select")

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use dltop_analysis::{Needs, Rule, text};
+use dltop_analysis::{Finding, Needs, Rule, text};
 use dltop_trace::quantity;
 
 use crate::rule_named;
@@ -103,18 +103,20 @@ pub struct Budget {
     pub rule: Option<Rule>,
     /// The greatest value that passes.
     pub limit: f64,
+    /// Whether it applies only because no other was given.
+    is_default: bool,
 }
 
 impl Budget {
     /// What applies when there is neither a budget nor a baseline.
     pub const DEFAULTS: &[Self] = &[
-        Self::new(Measure::RedundantRatio, None, 0.1),
-        Self::new(Measure::RedundantBytesRatio, None, 0.02),
+        Self { is_default: true, ..Self::new(Measure::RedundantRatio, None, 0.1) },
+        Self { is_default: true, ..Self::new(Measure::RedundantBytesRatio, None, 0.02) },
     ];
 
     /// A budget.
     pub const fn new(measure: Measure, rule: Option<Rule>, limit: f64) -> Self {
-        Self { measure, rule, limit }
+        Self { measure, rule, limit, is_default: false }
     }
 
     /// A budget that allows no finding of a rule.
@@ -129,6 +131,11 @@ impl Budget {
             None if self.measure == Measure::WastedShare => rule.claims_a_saving(),
             None => self.measure.is_of_findings() && rule.finds_repeats(),
         }
+    }
+
+    /// Whether a finding counts against it. By default, what the user cannot change does not.
+    pub fn counts_finding(&self, finding: &Finding) -> bool {
+        self.counts(finding.rule) && !(self.is_default && finding.is_inside_the_framework)
     }
 
     /// Whether it is for one rule, and that rule needs this of a run.

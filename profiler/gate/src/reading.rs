@@ -130,7 +130,7 @@ fn read(
         findings: Vec::new(),
     };
     if reading.test.is_some() && !reading.passes() {
-        let causes = counted.iter().filter(|(finding, _)| budget.counts(finding.rule));
+        let causes = counted.iter().filter(|(finding, _)| budget.counts_finding(finding));
         reading.findings = causes.map(|&(finding, _)| finding.clone()).collect();
     }
     reading
@@ -162,7 +162,7 @@ fn of_findings(
         });
         Blame { place: worst.unwrap_or(finding.site()).place.clone(), value }
     };
-    let of_rule = counted.iter().filter(|(finding, _)| budget.counts(finding.rule));
+    let of_rule = counted.iter().filter(|(finding, _)| budget.counts_finding(finding));
     // Each step loop is checked alone, or a long validation loop would water a training step down.
     let is_per_step = !matches!(budget.measure, Measure::Findings | Measure::WastedShare);
     let mut by_loop = BTreeMap::<_, Vec<Blame>>::new();

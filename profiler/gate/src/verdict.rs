@@ -40,7 +40,8 @@ impl Verdict {
     pub fn is_failed_by(&self, finding: &Finding) -> bool {
         let tests = finding.tests.iter().cloned().map(Some);
         let mut scopes = tests.chain(finding.tests.is_empty().then_some(None));
-        scopes.any(|test| self.failed.contains(&(finding.rule, test)))
+        !(self.by_default && finding.is_inside_the_framework)
+            && scopes.any(|test| self.failed.contains(&(finding.rule, test)))
     }
 
     /// The tests that fail any budget.

@@ -22,8 +22,11 @@ use crate::graph::SiteKey;
 use crate::ranks::Standstill;
 use crate::{ActivityKind, NanOrigin, Rule, Straggling, text};
 
-/// Findings that save less of a step than this are shown only on request.
-const MIN_SHARE_SHOWN: f64 = 0.01;
+/// Findings that save less of a step than this are shown only on request. Two runs of one program
+/// often differ by as much.
+const MIN_SHARE_SHOWN: f64 = 0.03;
+/// The same for work inside the framework, which only a rewrite of its call would reach.
+const MIN_SHARE_SHOWN_INSIDE: f64 = 0.1;
 
 /// What a finding's amounts are per.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -101,6 +104,8 @@ pub struct Finding {
     pub redundant_bytes: f64,
     /// About how much memory the remedy keeps alive.
     pub kept_bytes: f64,
+    /// Whether it is a repeat within one call of the framework's own code, which also does other work.
+    pub is_inside_the_framework: bool,
     /// Whether it has a cost that cannot be measured, and so is shown whatever its share.
     pub(crate) has_unmeasured_cost: bool,
     /// Whether its rule has worked out its shares from all steps, and not from the captured ones.
@@ -154,6 +159,7 @@ impl Finding {
             redundant_ops: 0.0,
             redundant_bytes: 0.0,
             kept_bytes: 0.0,
+            is_inside_the_framework: false,
             has_unmeasured_cost: false,
             is_of_all_steps: false,
             the_loop: None,
@@ -218,7 +224,9 @@ impl Finding {
 
     /// Whether it is large enough to be shown by default. One stalled step does not hide it.
     pub fn is_worth_showing(&self) -> bool {
-        self.has_unmeasured_cost || self.weight().max(self.share * self.dilution) >= MIN_SHARE_SHOWN
+        let least =
+            if self.is_inside_the_framework { MIN_SHARE_SHOWN_INSIDE } else { MIN_SHARE_SHOWN };
+        self.has_unmeasured_cost || self.weight().max(self.share * self.dilution) >= least
     }
 
     /// Whether it has figures to show. A fault has none, nor has a cost that is not measured.

@@ -7,6 +7,7 @@ use dltop_trace::{
     TensorFlags, ThreadId,
 };
 
+use super::accumulators::Accumulators;
 use super::typical::TypicalTimes;
 use super::{Freed, Graph, Node, Release, StepInterval, UseFlags};
 use crate::nesting::{Entries, Threads};
@@ -25,6 +26,7 @@ pub(crate) struct Builder {
     closed: u64,
     ended_an_epoch: bool,
     threads: Threads,
+    accumulators: Accumulators,
     typical_times: TypicalTimes,
     /// The thread of the last op, and of the last one of the model.
     last_thread: ThreadId,
@@ -93,6 +95,7 @@ impl Builder {
     /// Closes the graph under way. Gives it, and the one before it, which will learn no more.
     pub fn close(&mut self, interval: StepInterval) -> (&mut Graph, Option<Graph>) {
         self.closed += 1;
+        self.accumulators.end_interval();
         self.threads.forget_all_except(&[Some(self.last_thread), self.model_thread]);
         let mut graph = Graph { interval, number: self.closed, ..mem::take(&mut self.current) };
         graph.index_readers();
@@ -149,6 +152,9 @@ impl Builder {
             }
             BlockOwner::Nobody => return,
         };
+        if let Some(writer) = self.accumulators.last_writer(owner) {
+            self.note(writer, UseFlags::FREED_GRADIENT);
+        }
         let next = self.current.nodes.len() as u32;
         let is_current = self.current.nodes.first().is_some_and(|first| first.id <= owner);
         if let Some(node) = self.node(owner) {
@@ -159,9 +165,6 @@ impl Builder {
                 } else {
                     Freed::InTheNextBefore(next)
                 });
-            }
-            if node.held_bytes == 0 && node.uses.contains(UseFlags::GRADIENT) {
-                self.current.freed_gradients.insert(owner);
             }
         } else if self.current.released.len() < MAX_NODES {
             let before = self.current.nodes.len();
@@ -230,6 +233,11 @@ impl Builder {
         };
         for input in &mut node.op.inputs {
             input.from = self.current.position(input.producer);
+        }
+        if stores_gradient(op)
+            && let Some(gradient) = op.inputs.iter().find(|input| input.is_written())
+        {
+            self.accumulators.add(gradient.producer, op.id);
         }
         if let Some(wait_ns) = op.wait_ns {
             // A cost of nothing could not be scaled.

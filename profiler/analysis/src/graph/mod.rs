@@ -3,6 +3,7 @@
 //! A [`Builder`] adds ops as they come. A graph is closed when its interval ends. It still
 //! records the uses of its results until the next interval has ended too.
 
+mod accumulators;
 mod builder;
 pub(crate) mod needs;
 pub(crate) mod typical;
@@ -11,7 +12,6 @@ use std::cell::OnceCell;
 use std::ops::Deref;
 
 use dltop_trace::{ActivityId, OpId, StackId};
-use foldhash::HashSet;
 
 pub(crate) use crate::resolve::{Operand, SiteKey, Workspace};
 pub(crate) use builder::Builder;
@@ -63,6 +63,8 @@ bitflags::bitflags! {
         const ALLOCATED = 1 << 7;
         /// It is a gradient, and the next interval added another to it.
         const ACCUMULATED_LATER = 1 << 8;
+        /// It was the last to add to a gradient, which has been freed since.
+        const FREED_GRADIENT = 1 << 9;
 
         const USED_ELSEWHERE =
             Self::ESCAPED.bits() | Self::READ_OUTSIDE.bits() | Self::READ_LATER.bits() | Self::ACCUMULATED_LATER.bits();
@@ -168,8 +170,6 @@ pub(crate) struct Graph {
     pub released: Vec<Release>,
     /// The bytes freed during it that were allocated before the start of the trace.
     pub released_from_before: u64,
-    /// The gradients, of this graph or the one before, that were freed during it.
-    pub freed_gradients: HashSet<OpId>,
     /// The ops of older graphs whose results were read outside the framework during it.
     pub read_outside: Vec<OpId>,
     /// For each node, where its part of `reads` ends.

@@ -28,8 +28,7 @@ pub(super) fn of(graph: &Graph, definitions: &Definitions) -> Vec<Need> {
         .nodes
         .iter()
         .any(|node| node.phase == Phase::Optimizer && node.inputs.iter().any(is_updated));
-    let is_freed_gradient =
-        |edge: &Operand| edge.is_written() && graph.freed_gradients.contains(&edge.producer);
+    let mut is_cleared = vec![false; graph.nodes.len()];
     let mut needs: Vec<_> = (0..graph.nodes.len())
         .map(|end| Need { fraction: 1.0, end, takes_whole_rows: true })
         .collect();
@@ -37,11 +36,12 @@ pub(super) fn of(graph: &Graph, definitions: &Definitions) -> Vec<Need> {
         let allocator = allocators[position].map(|allocator| &graph.nodes[allocator]);
         let overwrites = |edge: &Operand| allocator.unwrap_or(node).is_replaced_by(edge);
         // Nothing reads a gradient unseen between its computation and its clearing.
-        let is_cleared = node.phase == Phase::Backward
-            && (node.uses.contains(UseFlags::REPLACED_LATER)
-                || graph.readers(position).any(|(_, edge)| overwrites(edge))
-                || node.inputs.iter().any(is_freed_gradient));
-        let stays_alive = allocator.is_none_or(may_stay_alive) && !is_cleared;
+        is_cleared[position] = node.phase == Phase::Backward
+            && (node.uses.intersects(UseFlags::REPLACED_LATER | UseFlags::FREED_GRADIENT)
+                || graph
+                    .readers(position)
+                    .any(|(at, edge)| overwrites(edge) || edge.is_written() && is_cleared[at]));
+        let stays_alive = allocator.is_none_or(may_stay_alive) && !is_cleared[position];
         let is_never_applied = updates_weights && only_accumulates(node);
         if (stays_alive || has_effects(node)) && !is_never_applied {
             continue;

@@ -19,8 +19,9 @@ use crate::tensor::WeakHandle;
 /// How many computations, and how many autograd nodes, one generation remembers.
 const MAX_REMEMBERED: usize = 1 << 18;
 
-const UNUSUAL: &str = "Some tensors are sparse, nested, quantised, on the meta device or of a \
-                       subclass. No repeat of an op on them is found.";
+const UNUSUAL: &str = "Some tensors are nested, quantised, on the meta device or of a subclass. No \
+                       repeat of an op on them is found.";
+const SPARSE: &str = "Some tensors are sparse. No repeat of an op that makes one is found.";
 
 /// Identifies an autograd node.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -124,7 +125,7 @@ impl<W: WeakHandle> Lineage<W> {
             let storage = tensor.storage;
             let Some(meta) = &tensor.meta else {
                 if storage.address == 0 || storage.data != 0 {
-                    sink.blind_spot(UNUSUAL);
+                    sink.blind_spot(if tensor.is_sparse { SPARSE } else { UNUSUAL });
                 }
                 saw_unusual = true;
                 let known = self.storages.get(storage.address);

@@ -346,6 +346,12 @@ impl TopLevelOp {
                 let pad = |bytes: &[u8]| std::array::from_fn(|at| *bytes.get(at).unwrap_or(&0));
                 number = read(meta).map(pad);
             }
+        } else if tensor.is_sparse && flags.is_empty() {
+            // Only its address is known, so each repeat must be confirmed by its result's bytes.
+            self.flags |= OpFlags::DOUBTFUL;
+            if let Some(hasher) = &mut self.hasher {
+                hasher.int(tensor.address as i64);
+            }
         } else {
             self.set_impure();
         }
@@ -365,6 +371,21 @@ impl TopLevelOp {
             position: position as u8,
             scalars_before: self.scalars.len() as u8,
         });
+    }
+
+    /// A deep copy wraps both storages in tensors by `set_`, and fills the new one by `copy_`. That
+    /// is taken for one op which makes the copy, as `clone` does.
+    pub(crate) fn read_as_part_of_a_deep_copy(&mut self) {
+        match (self.name.text(), &mut self.arguments[..]) {
+            ("aten::set_", _) => self.kind = Kind::Wrap,
+            ("aten::copy_", [target, _]) => {
+                (target.tensor.meta, target.tensor.storage) = Default::default();
+                (target.flags, target.contents, target.digest) = Default::default();
+                target.is_shared = false;
+                self.kind = Kind::Copy;
+            }
+            _ => {}
+        }
     }
 
     /// Works out the op's identity, once lineage has said what each argument holds.
@@ -418,7 +439,7 @@ impl TopLevelOp {
         let is_view = !self.results.is_empty()
             && self.results.iter().all(|result| result.alias_of.is_some())
             && !self.arguments.iter().any(Argument::is_written);
-        self.flags.set(OpFlags::VIEW, is_view);
+        self.flags.set(OpFlags::VIEW, is_view || self.kind == Kind::Wrap);
         if self.results.iter().any(|result| result.tensor.meta.is_none()) {
             self.set_impure();
             self.flags |= OpFlags::OPAQUE;

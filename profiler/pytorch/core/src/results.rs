@@ -47,6 +47,10 @@ pub(crate) fn track<W: WeakHandle>(
                 let Some(tracked) = storages.get(tensor.storage.address) else { continue };
                 (tracked, viewed.graph_place)
             }
+            None if op.kind == Kind::Wrap => {
+                let Some(tracked) = storages.get(tensor.storage.address) else { continue };
+                (tracked, None)
+            }
             _ => {
                 let mut contents = contents(index);
                 let mut place = Some(op.value);
@@ -74,7 +78,10 @@ pub(crate) fn track<W: WeakHandle>(
 /// The argument of which `result` is an exact copy: every byte of the copy's storage equals the byte
 /// at the same offset in the argument's.
 fn exact_source<'a>(op: &'a TopLevelOp, result: &OpResult) -> Option<&'a Argument> {
-    let ([source], Kind::Copy, None) = (&op.arguments[..], op.kind, result.alias_of) else {
+    let mut inputs = op.inputs().map(|(argument, _)| argument);
+    let (Kind::Copy, None, Some(source), None) =
+        (op.kind, result.alias_of, inputs.next(), inputs.next())
+    else {
         return None;
     };
     let (meta, capacity) = (result.tensor.meta.as_ref()?, result.tensor.storage.capacity);

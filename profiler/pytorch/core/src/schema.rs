@@ -20,6 +20,9 @@ pub enum Kind {
     Export,
     /// Its result is always a view of its first argument.
     View,
+    /// Its result is a new tensor on a storage that is none of its arguments'.
+    #[serde(skip)]
+    Wrap,
     /// Its input has been filled with the program's own data.
     Import,
     /// Not built in: it may write any argument, and read anything.

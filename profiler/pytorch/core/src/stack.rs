@@ -119,6 +119,8 @@ bitflags::bitflags! {
         const WITHOUT_SOURCE = 1 << 9;
         /// Running the `setUp` or `tearDown` of a `unittest` case, which pytest counts as the test's.
         const IN_A_FIXTURE = 1 << 10;
+        /// Making a tensor's deep copy.
+        const DEEP_COPYING = 1 << 11;
     }
 }
 
@@ -248,6 +250,7 @@ impl StackTable {
         }
         flags |= match (&*file.path_in_torch, &*place.function) {
             ("/nn/modules/module.py", "_wrapped_call_impl") => FrameFlags::CALLING_A_MODULE,
+            ("/_tensor.py", "__deepcopy__") => FrameFlags::DEEP_COPYING,
             ("/utils/checkpoint.py", _) => FrameFlags::CHECKPOINTING,
             ("", "_callSetUp" | "_callTearDown" | "_callCleanup") => FrameFlags::IN_A_FIXTURE,
             ("/autograd/__init__.py", _) => FrameFlags::STARTING_BACKWARD,

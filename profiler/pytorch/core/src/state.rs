@@ -136,6 +136,9 @@ impl<W: WeakHandle> State<W> {
             self.has_hidden_gradients |= op.frame_flags.contains(FrameFlags::STARTING_BACKWARD);
             self.mark_unseen_reads(sink, thread);
         }
+        if op.frame_flags.contains(FrameFlags::DEEP_COPYING) {
+            op.read_as_part_of_a_deep_copy();
+        }
         if op.device.is_some() && context.phase == Phase::Backward {
             self.steps.note_autograd_thread(thread);
         }
@@ -149,6 +152,7 @@ impl<W: WeakHandle> State<W> {
         {
             // Parameters mapped from a checkpoint are shared too, but nobody edits them through NumPy.
             let reads_shared_data = self.has_extensions
+                || op.arguments.iter().any(|argument| argument.tensor.is_sparse)
                 || op.inputs().any(|(argument, meta)| {
                     argument.is_shared && !argument.tensor.requires_grad && meta.device.is_cpu()
                 });

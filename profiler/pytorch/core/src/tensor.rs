@@ -118,6 +118,8 @@ pub struct TensorInfo {
     pub address: usize,
     /// Whether autograd tracks it.
     pub requires_grad: bool,
+    /// Whether it is sparse. It then has neither a storage nor a `meta`.
+    pub is_sparse: bool,
     /// Its storage.
     pub storage: StorageInfo,
     /// `None` unless it is an ordinary strided tensor, whose memory holds its values as they are.

@@ -17,7 +17,9 @@ pub(super) fn finding(
 ) -> Option<Finding> {
     let State { dead_calls, live_calls, fraction_read, draws_random_numbers, .. } = cause.state;
     let dead_steps = cause.steps.count;
-    let checked_steps = builder.basis.steps(cause.activity);
+    // An actor may be updated only in every second step.
+    let checked_steps =
+        cause.state.steps_with_the_call.unwrap_or_else(|| builder.basis.steps(cause.activity));
     if dead_steps < MIN_STEPS || dead_steps * 5 < checked_steps * 4 || dead_calls < live_calls {
         return None;
     }

@@ -2,6 +2,7 @@
 
 mod advice;
 mod finding;
+mod gradients;
 mod uses;
 
 use std::collections::BTreeMap;
@@ -12,7 +13,7 @@ use dltop_trace::{Capabilities, Frame, NameId, OpFlags, OpId, Phase, StackId};
 use foldhash::HashMap;
 use serde::Serialize;
 
-use super::tally::{self, Cause, Cost, Line, fraction_of};
+use super::tally::{self, Cause, Cost, IntervalCount, Line, fraction_of};
 use super::{Category, Detector, FindingBuilder, Page, Rule, Spec};
 use crate::Finding;
 use crate::definitions::Definitions;
@@ -94,6 +95,8 @@ struct State {
     dead_calls: u64,
     /// The calls there whose results are needed.
     live_calls: u64,
+    /// For gradients, the checked steps that ran their pass.
+    steps_with_the_call: Option<u64>,
     /// The call at which to give the advice, if other callers need the line as it is.
     caller: Option<Frame>,
 }
@@ -104,6 +107,8 @@ pub(super) struct DeadResults {
     causes: BTreeMap<(Kind, SiteKey), Cause<State>>,
     uses: Uses,
     checked_steps: u64,
+    /// The checked steps in which each call has started a backward pass.
+    backward_calls: BTreeMap<StackId, IntervalCount>,
     /// The checked steps in which nearly nothing was read.
     benchmark_steps: u64,
     saw_unseen_reads: bool,
@@ -142,9 +147,17 @@ impl Detector for DeadResults {
             self.benchmark_steps += 1;
             return;
         }
+        for stack in graph.nodes.iter().filter_map(|node| node.backward_call) {
+            if let Some(steps) = tally::entry(&mut self.backward_calls, stack) {
+                steps.note(graph.number);
+            }
+        }
         for (position, (node, need)) in graph.nodes.iter().zip(needs).enumerate() {
             if node.outputs.len() == 2 && need.fraction > 0.0 {
                 self.check_fused_attention(graph, position, definitions);
+            }
+            if node.outputs.len() > 1 && need.fraction > 0.0 {
+                self.check_gradients(graph, position, definitions);
             }
             if need.fraction > MAX_SLICE || node.is_trivial() || node.flags.contains(OpFlags::BLANK)
             {
@@ -233,6 +246,10 @@ impl DeadResults {
             let state = &mut merged.state;
             state.dead_calls += calls.dead(kind);
             state.live_calls += calls.live(kind);
+            if kind == Kind::Gradients {
+                let steps = self.backward_calls.get(&end.stack).map(|steps| steps.count);
+                state.steps_with_the_call = state.steps_with_the_call.max(steps);
+            }
             state.caller = state.caller.or(caller);
             state.is_read_later |= cause.state.is_read_later;
             state.draws_random_numbers |= cause.state.draws_random_numbers;
@@ -262,6 +279,18 @@ impl DeadResults {
         if self.accumulating.len() > MAX_ACCUMULATING {
             self.accumulating.clear();
         }
+    }
+
+    fn check_gradients(&mut self, graph: &Graph, position: usize, definitions: &Definitions) {
+        let node = &graph.nodes[position];
+        let dead = gradients::dead_part(graph, position, graph.needs(definitions), definitions);
+        let Some((dead, stack)) = dead.zip(node.backward_call) else { return };
+        let key = (Kind::Gradients, SiteKey { stack, op: NameId::default() });
+        let Some(cause) = tally::entry(&mut self.causes, key) else { return };
+        let cost = Cost::paid(fraction_of(node.duration_ns, dead.fraction), dead.bytes);
+        cause.charge(graph, node, cost);
+        let site = SiteKey { stack, op: node.name };
+        cause.state.end.get_or_insert_with(|| ChainEnd { site, tensor: result_type(node) });
     }
 
     /// The fused kernel computes the attention weights as a second result.

@@ -50,6 +50,7 @@ pub(super) struct Repetition {
     pub is_part_of_a_call: bool,
     /// How the framework derives a weight, if that is the work that repeats.
     pub derived_weight: Option<DerivedWeight>,
+    pub is_a_deep_copy: bool,
 }
 
 impl Details for Repetition {
@@ -57,6 +58,8 @@ impl Details for Repetition {
         let is_constant_batch = self.is_whole_step && is_across_steps(finding);
         let title = if is_constant_batch {
             "every step computes the same, from the same input".to_owned()
+        } else if self.is_a_deep_copy {
+            "`deepcopy` copies unchanged tensors again, and the copies are only read".to_owned()
         } else {
             title(finding)
         };
@@ -69,6 +72,10 @@ impl Details for Repetition {
             let suggestion = "if this is a benchmark, give it a new batch in each step: a constant \
                               one hides what else is invariant. If not, compute the step once";
             advice.help("one constant batch", suggestion)
+        } else if self.is_a_deep_copy {
+            let suggestion = "copy only the container, as `copy.copy` or `dict(...)` does, and \
+                              share its tensors; `clone` any that a later change writes in place";
+            advice.help("make a shallow copy", suggestion)
         } else if let Some(suggestion) = self.how_to_cache_the_weight(finding) {
             advice.help("compute the weights once", suggestion)
         } else {

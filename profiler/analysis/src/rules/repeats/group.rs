@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use dltop_frameworks::layers::DerivedWeight;
+use dltop_frameworks::layers::{self, DerivedWeight};
 use dltop_trace::{ActivityId, Capabilities, Frame, Location, NameId, Phase, StackId};
 use foldhash::{HashMap, HashSet};
 
@@ -182,13 +182,22 @@ impl Context<'_> {
         let step_ops = self.scale.steps.get(&activity).map_or(0, |it| it.figures.working_ops);
         let is_derived_by =
             |way: &DerivedWeight| definitions.passes_through(head.site.stack, way.file());
+        let derived_weight = DerivedWeight::ALL.into_iter().find(is_derived_by);
+        let is_a_deep_copy = definitions.passes_through(head.site.stack, layers::DEEP_COPY);
+        // An imported line may stand for a whole function, and so for several calls.
+        let is_part_of_a_call = !capabilities.contains(Capabilities::IMPORTED)
+            && !is_a_deep_copy
+            && self.is_part_of_a_call(&group, head);
+        let is_inside_the_framework = is_part_of_a_call
+            && derived_weight.is_none()
+            && group.iter().all(|it| definitions.is_inside_framework(Some(it.site.stack)))
+            && head.call == head.site.own_stack;
         let details = Repetition {
             lineage_is_proof: capabilities.contains(Capabilities::EVERY_WRITE),
             is_whole_step: cost.ops * 10 >= step_ops * 9 && sites.len() > 1,
-            // An imported line may stand for a whole function, and so for several calls.
-            is_part_of_a_call: !capabilities.contains(Capabilities::IMPORTED)
-                && self.is_part_of_a_call(&group, head),
-            derived_weight: DerivedWeight::ALL.into_iter().find(is_derived_by),
+            is_part_of_a_call,
+            derived_weight,
+            is_a_deep_copy,
         };
         let mut evidence = Evidence::new(head.site.repeated.count, details);
         evidence.confirmed_steps = head.site.confirmed.count.min(evidence.steps);
@@ -211,6 +220,7 @@ impl Context<'_> {
             redundant_bytes: per_step(cost.bytes),
             kept_bytes: self.kept_bytes(&group),
             reads,
+            is_inside_the_framework,
             is_in_input: head.site.phase == Phase::Input,
             ..Finding::new(head.verdict.repeat.rule(), evidence, sites, stack, pid, capabilities)
         };

@@ -62,7 +62,7 @@ impl Entries {
         storages: &mut Storages<W>,
         step: u64,
     ) {
-        if matches!(op.kind, Kind::View | Kind::Uninitialised) {
+        if matches!(op.kind, Kind::View | Kind::Wrap | Kind::Uninitialised) {
             return;
         }
         let learns = op.arguments.iter().any(|it| it.graph_place.is_some() || it.is_trained);

@@ -209,7 +209,7 @@ pub fn tensor(address: usize, dtype: &str, shape: &[u64]) -> TensorInfo {
     };
     let capacity = meta.bytes() as usize;
     let storage = StorageInfo { address, data: address, capacity, is_foreign: false };
-    TensorInfo { address, requires_grad: false, storage, meta: Some(meta) }
+    TensorInfo { address, requires_grad: false, is_sparse: false, storage, meta: Some(meta) }
 }
 
 /// The user's script, or with a `path_in_torch` one of torch's files.

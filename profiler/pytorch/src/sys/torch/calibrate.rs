@@ -12,6 +12,7 @@ use super::storage::{self, RESIZABLE, STRONG, WEAK, WEAK_MASK};
 use super::tensor::{self, DEVICE, DTYPE, ELEMENTS, KEYS, OFFSET};
 use super::{Callback, CallbackHandle, Functions, Scope, TORCH, Torch};
 use crate::sys::Failure;
+use crate::sys::library::Library;
 use crate::sys::peek::{Checked, Memory};
 
 /// The addresses of the sample objects.
@@ -116,6 +117,7 @@ fn layouts(memory: &Checked, samples: &Samples) -> Option<(tensor::Layout, stora
     }
     let tensors = tensor::Layout {
         plain_class: memory.word(samples.view),
+        sparse_classes: sparse_classes(),
         storage: memory.search(samples.view, rank, |at| holds(at, &[samples.storage]))?,
         rank,
         unusual_keys: samples.unusual.iter().map(extra_keys).fold(0, |all, keys| all | keys),
@@ -235,4 +237,13 @@ impl Calibration {
             self.calls.inputs + memory.search(record + self.calls.inputs, 256, fits)?;
         Some("div's result")
     }
+}
+
+/// The virtual tables of sparse tensors. Making a sample could print a warning, so they are looked up.
+fn sparse_classes() -> Vec<usize> {
+    // An object points past its table's offset and type.
+    const HEADER: usize = 2 * size_of::<usize>();
+    let Ok(library) = Library::loaded("", "libtorch_cpu.so") else { return Vec::new() };
+    let tables = [c"_ZTVN2at16SparseTensorImplE", c"_ZTVN2at19SparseCsrTensorImplE"];
+    tables.iter().filter_map(|table| Some(library.address(table)? + HEADER)).collect()
 }

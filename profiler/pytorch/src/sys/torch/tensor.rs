@@ -21,6 +21,7 @@ pub(super) const KEYS: usize = 112;
 pub(super) struct Layout {
     /// Sparse, nested, quantised, batched and undefined tensors are of other classes.
     pub plain_class: usize,
+    pub sparse_classes: Vec<usize>,
     pub storage: usize,
     pub rank: usize,
     /// The dispatch keys of subclasses and of lazily negated or conjugated views.
@@ -58,12 +59,15 @@ impl<'a> Tensor<'a> {
 
     #[inline]
     pub fn info(&self) -> TensorInfo {
+        let meta = self.meta();
+        let (layout, memory) = (&self.torch.tensors, self.memory);
         TensorInfo {
             address: self.address,
+            is_sparse: meta.is_none() && layout.sparse_classes.contains(&memory.word(self.address)),
             // SAFETY: the tensor is alive, and the function only reads it.
             requires_grad: unsafe { (self.torch.functions.requires_grad)(self.address) },
             storage: self.storage().map(|storage| storage.info()).unwrap_or_default(),
-            meta: self.meta(),
+            meta,
         }
     }
 
