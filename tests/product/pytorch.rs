@@ -255,6 +255,23 @@ fn each_rule_fires_where_it_should_and_nowhere_else() {
 }
 
 #[test]
+fn waste_in_models_is_found_by_what_their_tensors_hold() {
+    let (sandbox, source) = Sandbox::with_program("model_waste.py");
+    let marked: BTreeSet<_> = (source.lines().zip(1..))
+        .filter_map(|(line, number)| Some((number, line.split_once("# waste: ")?.1.to_owned())))
+        .collect();
+    let mut found = BTreeSet::new();
+    for (rule, lines, _) in findings(&sandbox.report("-- python model_waste.py")) {
+        // The older rules have `rules.py`. Here they count only where they are marked.
+        let is_older = ["dead-result", "repeated-op"].contains(&&*rule);
+        let sites = lines.into_iter().map(|line| (line, rule.clone()));
+        let is_checked = marked.iter().any(|(_, it)| *it == rule);
+        found.extend(sites.filter(|site| is_checked && (!is_older || marked.contains(site))));
+    }
+    assert_eq!(found, marked);
+}
+
+#[test]
 fn only_workspaces_inside_kernels_need_the_allocator_hook() {
     finds_the_marked_lines("0", Some("eigvalsh"));
 }

@@ -55,7 +55,9 @@ pub fn parts(time: &DeviceTime) -> Vec<Part> {
 pub(crate) fn lines(process: &ProcessSummary, activity: Option<&Activity>) -> Vec<String> {
     let Some(device) = &process.device else { return Vec::new() };
     let time = device.time(activity.map(|activity| activity.id)).and_then(|time| describe(&time));
-    time.into_iter().chain(device.gpus.iter().map(describe_gpu)).collect()
+    let whose = process.rank.map(|rank| format!("rank {rank}: ")).unwrap_or_default();
+    let lines = time.into_iter().chain(device.gpus.iter().map(describe_gpu));
+    lines.map(|line| whose.clone() + &line).collect()
 }
 
 fn describe(time: &DeviceTime) -> Option<String> {

@@ -37,7 +37,7 @@ pub struct Report<'a> {
     pub review: &'a Review<'a>,
     /// What the gate decided.
     pub verdict: Option<&'a Verdict>,
-    /// Whether to include the findings under 1% of a step, every op and every activity. A check includes them.
+    /// Whether to include the findings under 3% of a step, every op and every activity. A check includes them.
     pub all: bool,
 }
 

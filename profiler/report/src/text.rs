@@ -63,7 +63,7 @@ impl Report<'_> {
             let count = text::plural(small, "finding");
             let has_one = self.review.summary.processes.iter().all(|it| it.activities.len() < 2);
             let whole = if has_one { "a step" } else { "the time in steps" };
-            sections.push(format!("{count} under 1% of {whole}: `dltop report --all` shows them"));
+            sections.push(format!("{count} under 3% of {whole}: `dltop report --all` shows them"));
         }
         log::inert(&sections.join("\n\n"))
     }

@@ -12,7 +12,7 @@ use super::check::IgnoredTests;
 pub struct Report {
     #[command(flatten)]
     pub recording: Recording,
-    /// Include the findings under 1% of a step, every op and every activity
+    /// Include the findings under 3% of a step, every op and every activity
     #[arg(long)]
     pub all: bool,
     /// How to print it

@@ -234,7 +234,7 @@ pub const BINDINGS: &[Binding] = &[
     bind(SCREENS, &[("space", Freeze)], "freeze", "freeze the screen, not the program").when(|model| !model.is_replay),
     bind(&[Graph], &[("/", Filter)], "search", "search by op, module or shape"),
     bind(TABS, &[("/", Filter)], "filter", "filter what is listed"),
-    bind(&[Overview, Findings], &[("a", AllFindings)], "", "also list the findings under 1%"),
+    bind(&[Overview, Findings], &[("a", AllFindings)], "", "also list the findings under 3%"),
     bind(SCREENS, &[("o", Show(Switches))], "optimisations", "switch the runtime's optimisations, and compare").when(Model::has_switches),
     bind(SCREENS, &[("p", Narrow)], "process", "narrow to the next process, and at last to none").when(|model| model.summary.processes.len() > 1),
     bind(SCREENS, &[("x", Pause)], "pause", "pause the program after its next op").when(Model::is_running),

@@ -123,12 +123,13 @@ impl CriticalPath {
                     gain.add(*more);
                     is_in_steps &= is_measured;
                 }
-                let is_capped = spent == Spent::AtLines && is_in_steps;
-                ratio(gain.exposed_ns, &gain).unwrap_or(1.0).min(if is_capped {
-                    starved
-                } else {
-                    1.0
-                })
+                let most = match spent {
+                    _ if !is_in_steps => None,
+                    Spent::AtLines => Some(starved),
+                    // Windows may have caught more or fewer stalls than a mean step has.
+                    _ => ratio(time.starved_ns, &gain),
+                };
+                ratio(gain.exposed_ns, &gain).unwrap_or(1.0).min(most.unwrap_or(1.0))
             }
             Spent::OnInput => self.exposure_of_input(finding.activity).unwrap_or(starved.min(1.0)),
             Spent::OnRanks => 1.0,
@@ -231,14 +232,24 @@ fn charge_process(process: &mut ProcessSummary, device: &DeviceSummary) {
             Some(activity.id),
             step_ns * activity.measured.steps as f64,
         );
-        // Over the many steps between windows, the host cannot stay ahead.
-        if activity.captured_steps == activity.steps {
-            activity.step_ns = Some(step_ns);
-        }
+        // The host runs ahead between windows and waits as one begins, so its mean can be too low. It
+        // can be higher too, by stalls that no window has caught.
+        let on_host_ns = activity.step_ns.unwrap_or(0.0);
+        let is_sampled = activity.captured_steps < activity.steps;
+        let step_ns = if is_sampled { step_ns.max(on_host_ns) } else { step_ns };
+        let later_steps = activity.steps - activity.captured_steps + activity.measured.steps;
+        let added_ns = ((step_ns - on_host_ns).max(0.0) * later_steps as f64) as u64;
+        activity.step_ns = Some(step_ns);
+        activity.total_ns = activity.total_ns.saturating_add(added_ns);
+        process.set_up_ns = process.set_up_ns.saturating_sub(added_ns);
     }
     let timelines = process.activities.iter_mut().flat_map(|activity| &mut activity.timeline);
-    for step in timelines.chain(&mut process.timeline).filter(|step| !step.is_skipped) {
-        if step_ns(step.activity).is_some() {
+    let timelines = timelines.chain(&mut process.timeline);
+    for step in timelines.filter(|step| step_ns(step.activity).is_some()) {
+        // Of a step between windows only the time of its launches is known.
+        if step.is_skipped {
+            step.is_timed = false;
+        } else {
             let own = device.steps.binary_search_by_key(&step.index, |(index, _)| *index);
             let duration_ns =
                 own.map_or(step.figures.duration_ns, |at| device.steps[at].1.duration_ns);

@@ -182,11 +182,12 @@ impl Window<'_> {
             }
         };
         let mut device_times = HashMap::<_, u64>::default();
-        for (work, duration_ns) in kernels(self.entries) {
+        let main_stream = MainStream::of(self.entries);
+        for (work, duration_ns) in main_stream.exposed(self.entries) {
             let total_ns = device_times.entry(work.op).or_default();
             *total_ns = total_ns.saturating_add(duration_ns);
         }
-        for (work, device_ns) in kernels(&self.entries[..self.own]) {
+        for (work, device_ns) in main_stream.exposed(&self.entries[..self.own]) {
             if let Some(stack) = work.stack {
                 add(Key::Kernels(self.activity, stack), Gain { device_ns, ..Gain::default() });
             }
@@ -208,7 +209,12 @@ impl Window<'_> {
                 |entry: &&Entry| op.is_some() && entry.work().is_some_and(|it| it.op == op);
             let outlook =
                 outlooks[first + self.entries[first..].iter().take_while(is_its_own).count()];
-            let starved_ns = starved.within(start, outlook.until);
+            let mut starved_ns = starved.within(start, outlook.until);
+            // A sample that outlasts the host's work between two waits stands for several such stretches.
+            if matches!(kind, PieceKind::Sample(_)) && outlook.host_ns < host_ns {
+                let own = starved.within(end.saturating_sub(outlook.host_ns), outlook.until);
+                starved_ns = (own as f64 * host_ns as f64 / outlook.host_ns.max(1) as f64) as u64;
+            }
             let left_ns = left.entry((key, outlook.until)).or_insert(starved_ns);
             let exposed_ns = host_ns.min(starved_ns).min(*left_ns);
             *left_ns -= exposed_ns;
@@ -242,6 +248,41 @@ impl Window<'_> {
             bubbles.insert(id, bubble_ns);
         }
         bubbles
+    }
+}
+
+/// The stream that computes the most on each device. Work beside it is hidden while it runs.
+struct MainStream(BTreeMap<u32, (u32, Periods)>);
+
+impl MainStream {
+    fn of(entries: &[Entry]) -> Self {
+        let mut totals = BTreeMap::<_, u64>::new();
+        for (work, duration_ns) in kernels(entries).filter(|(it, _)| it.kind == KernelKind::Compute)
+        {
+            let total_ns = totals.entry((work.device, work.stream)).or_default();
+            *total_ns = total_ns.saturating_add(duration_ns);
+        }
+        let mut totals = Vec::from_iter(totals);
+        totals.sort_by_key(|&(_, total_ns)| total_ns);
+        let streams = BTreeMap::from_iter(totals.into_iter().map(|(queue, _)| queue));
+        let periods = |(device, stream)| {
+            let is_its = |it: &Work| {
+                (it.device, it.stream) == (device, stream) && it.timing != KernelTiming::TooShort
+            };
+            let own = entries.iter().filter(|entry| entry.work().is_some_and(is_its));
+            (device, (stream, own.map(|entry| (entry.start, entry.end)).collect()))
+        };
+        Self(streams.into_iter().map(periods).collect())
+    }
+
+    /// Each kernel with the part of its time that the main stream does not hide.
+    fn exposed<'a>(&self, entries: &'a [Entry]) -> impl Iterator<Item = (&'a Work, u64)> {
+        let timed = entries.iter().filter(|entry| entry.work().is_some());
+        timed.zip(kernels(entries)).map(|(entry, (work, duration_ns))| {
+            let main = self.0.get(&work.device).filter(|(stream, _)| *stream != work.stream);
+            let hidden_ns = main.map_or(0, |(_, busy)| busy.within(entry.start, entry.end));
+            (work, duration_ns.saturating_sub(hidden_ns))
+        })
     }
 }
 

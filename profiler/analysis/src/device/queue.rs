@@ -36,6 +36,7 @@ pub(super) struct Work {
     pub timing: KernelTiming,
     pub kind: KernelKind,
     pub device: u32,
+    pub stream: u32,
     pub op: Option<OpId>,
     pub stack: Option<StackId>,
     pub phase: Phase,
@@ -64,6 +65,8 @@ pub(super) struct Outlook {
     pub slack_ns: u64,
     /// When that synchronisation ends.
     pub until: u64,
+    /// For how long the host works between the last synchronisation and that one.
+    pub host_ns: u64,
 }
 
 #[derive(Default)]
@@ -91,19 +94,24 @@ impl Queue {
     pub fn replay(mut self, entries: &[Entry], own: usize, horizon: u64) -> Replay {
         let mut replay = Replay { after: self, ..Replay::default() };
         let mut limits = Vec::with_capacity(entries.len());
+        let mut synchronised = 0;
         for (position, entry) in entries.iter().enumerate() {
-            limits.push(self.advance(entry, &mut replay));
+            let (slack_ns, synchronises) = self.advance(entry, &mut replay);
+            limits.push((slack_ns, synchronises.then(|| entry.at.saturating_sub(synchronised))));
+            if synchronises {
+                synchronised = entry.end;
+            }
             if position + 1 == own {
                 replay.after = self;
             }
         }
         self.run_dry(horizon, &mut replay);
-        let mut outlook = Outlook { slack_ns: u64::MAX, until: horizon };
+        let mut outlook = Outlook { slack_ns: u64::MAX, until: horizon, host_ns: u64::MAX };
         replay.outlooks.push(outlook);
-        for (entry, (slack_ns, synchronises)) in entries.iter().zip(limits).rev() {
-            outlook = match synchronises {
-                true => Outlook { slack_ns, until: entry.end },
-                false => Outlook { slack_ns: slack_ns.min(outlook.slack_ns), ..outlook },
+        for (entry, (slack_ns, host_ns)) in entries.iter().zip(limits).rev() {
+            outlook = match host_ns {
+                Some(host_ns) => Outlook { slack_ns, until: entry.end, host_ns },
+                None => Outlook { slack_ns: slack_ns.min(outlook.slack_ns), ..outlook },
             };
             replay.outlooks.push(outlook);
         }

@@ -159,6 +159,7 @@ impl Tracker {
                 timing,
                 kind: record.kind,
                 device: record.device,
+                stream: record.stream,
                 op: record.op,
                 stack: origin.and_then(|it| it.stack),
                 phase: origin.map_or(Phase::Forward, |it| it.phase),

@@ -152,7 +152,7 @@ impl Builder {
             }
             BlockOwner::Nobody => return,
         };
-        if let Some(writer) = self.accumulators.last_writer(owner) {
+        for writer in self.accumulators.last_writers(owner) {
             self.note(writer, UseFlags::FREED_GRADIENT);
         }
         let next = self.current.nodes.len() as u32;

@@ -83,8 +83,7 @@ pub(crate) fn slowest(processes: &[ProcessSummary]) -> Option<SlowestRank> {
     let is_unknown = |it: &ProcessSummary| {
         !it.has_own_time()
             || !it.communication.groups.is_empty()
-                && used_device(it).is_none()
-                && it.main_time().is_none()
+                && used_device(it).map_or(it.main_time().is_none(), waits_on_the_host)
     };
     if compared.clone().any(is_unknown) {
         return None;
@@ -147,6 +146,11 @@ fn used_device(process: &ProcessSummary) -> Option<&DeviceSummary> {
         .device
         .as_ref()
         .filter(|device| device.time(None).is_some_and(|it| it.traced().is_some()))
+}
+
+/// Collectives with no kernels, such as Gloo's, leave the device's time with the waits in it.
+fn waits_on_the_host(device: &DeviceSummary) -> bool {
+    device.measured.traced().is_some_and(|time| time.communication_ns == 0)
 }
 
 /// A trace that holds no ops has only the whole of a step to go by.

@@ -57,13 +57,15 @@ impl FromIterator<(Option<ActivityId>, Cost)> for ByActivity {
 }
 
 impl ByActivity {
-    /// The activity with most wasted ops for each of its `steps`, and the cost there.
+    /// The activity with most wasted ops for each of its `steps`, and the cost there. Of equals it is
+    /// the longest, and so no warm-up loop.
     pub fn worst(&self, steps: impl Fn(Option<ActivityId>) -> u64) -> (Option<ActivityId>, Cost) {
         let rate = |&(activity, cost): &(Option<ActivityId>, Cost)| {
             cost.ops as f64 / steps(activity) as f64
         };
         let all = self.0.iter().rev().map(|(&activity, &cost)| (activity, cost));
-        all.max_by(|a, b| rate(a).total_cmp(&rate(b))).unwrap_or_default()
+        all.max_by(|a, b| rate(a).total_cmp(&rate(b)).then(steps(a.0).cmp(&steps(b.0))))
+            .unwrap_or_default()
     }
 
     pub fn activities(&self) -> Vec<ActivityId> {

@@ -59,6 +59,20 @@ fn spread_waste(process: &mut ProcessSummary) {
     for finding in process.findings.iter().filter(is_spread) {
         shares.entry(finding.activity).or_default()[usize::from(finding.is_of_all_steps)] +=
             paid(finding);
+        // What is left of its share of all steps lies in its other activities.
+        let time_ns = |is_counted: &dyn Fn(ActivityId) -> bool| {
+            let counted = process.activities.iter().filter(|it| it.is_judged && is_counted(it.id));
+            counted.map(|it| it.measured.figures.duration_ns as f64).sum::<f64>()
+        };
+        let is_another = |id| Some(id) != finding.activity && finding.activities.contains(&id);
+        if finding.activities.len() > 1 && finding.tests.is_empty() && finding.absorbed_ns == 0.0 {
+            let own_ns = finding.activity_share * time_ns(&|id| Some(id) == finding.activity);
+            let left_ns = (finding.share * time_ns(&|_| true) - own_ns).max(0.0);
+            for &id in finding.activities.iter().filter(|&&id| is_another(id)) {
+                shares.entry(Some(id)).or_default()[usize::from(finding.is_of_all_steps)] +=
+                    left_ns / time_ns(&is_another).max(1.0);
+            }
+        }
     }
     let shares = |activity: Option<ActivityId>| {
         let share = |of, at: usize| shares.get(&of).map_or(0.0, |shares| shares[at]);

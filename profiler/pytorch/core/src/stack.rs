@@ -121,6 +121,8 @@ bitflags::bitflags! {
         const IN_A_FIXTURE = 1 << 10;
         /// Making a tensor's deep copy.
         const DEEP_COPYING = 1 << 11;
+        /// Running the thread on which a `DataLoader` pins its batches.
+        const PINNING = 1 << 12;
     }
 }
 
@@ -255,6 +257,7 @@ impl StackTable {
             ("", "_callSetUp" | "_callTearDown" | "_callCleanup") => FrameFlags::IN_A_FIXTURE,
             ("/autograd/__init__.py", _) => FrameFlags::STARTING_BACKWARD,
             ("/utils/data/dataloader.py", "__next__") => FrameFlags::FETCHING,
+            ("/utils/data/_utils/pin_memory.py", "_pin_memory_loop") => FrameFlags::PINNING,
             _ => FrameFlags::empty(),
         };
         if file.owner != Owner::Framework {

@@ -110,6 +110,9 @@ impl<W: WeakHandle> State<W> {
         if op.frame_flags.contains(FrameFlags::STARTING_BACKWARD) {
             self.backward_call = op.stack;
         }
+        if op.frame_flags.contains(FrameFlags::PINNING) {
+            op.context.phase = Phase::Input;
+        }
         if op.context.phase != Phase::Forward {
             return None;
         }

@@ -2,19 +2,23 @@
 
 use dltop_analysis::time::Account;
 use dltop_analysis::{Bound, DeviceTime, KernelTotal, ProcessSummary, text};
-use dltop_trace::TimeKind;
+use dltop_trace::{KernelKind, TimeKind};
 
 use super::{LIMITS, Limit, OF_COMPILED_OPS, evidence};
 use crate::device;
 
 /// A line or a kernel is mentioned from this share on.
 const MIN_SHARE: f64 = 0.01;
+/// From this share of a step on, nothing but the device is worth a look.
+const MIN_SHARE_ALONE: f64 = 0.9;
 /// Throttling is mentioned from this share of the readings on.
 const MIN_THROTTLED: f64 = 0.2;
 
 const TRACE_KERNELS: &str = "record with `DLTOP_GPU=all`, which traces every kernel";
 const OF_THE_DEVICE: &str =
     "only cheaper kernels will help: a lower precision, `torch.compile` or a smaller model";
+const OF_MOST_OF_THE_DEVICE: &str = "cheaper kernels help most: a lower precision, `torch.compile` or a \
+                                     smaller model; the critical path shows where the rest goes";
 const OF_LAUNCHING: &str =
     "make fewer and larger launches, with a larger batch, `torch.compile` or CUDA graphs";
 const OF_HOST_OPS: &str = "move those ops to the GPU, or into a loader's workers";
@@ -71,6 +75,8 @@ pub(super) fn diagnose(process: &ProcessSummary, time: &DeviceTime) -> Diagnosis
                 evidence: of_the_device(process, time),
                 advice: if has_peers && !is_traced {
                     TRACE_KERNELS
+                } else if time.share(time.held_up_ns(bound)) < MIN_SHARE_ALONE {
+                    OF_MOST_OF_THE_DEVICE
                 } else if is_compiled {
                     OF_COMPILED_OPS
                 } else {
@@ -118,10 +124,11 @@ fn of_the_device(process: &ProcessSummary, time: &DeviceTime) -> String {
         let total_ns: f64 = device.kernels.iter().map(|it| it.duration_ns as f64).sum();
         let kernel = |it: &KernelTotal| {
             let name = device::short_name(&it.name);
-            let name = name.split(['<', '(']).next().unwrap_or_default();
+            let name = name.split(['<', '(']).next().unwrap_or_default().trim_end();
             (it.duration_ns as f64 / total_ns.max(1.0), format!("of its time in `{name}`"))
         };
-        largest.extend(device.kernels.iter().take(2).map(kernel));
+        let own = device.kernels.iter().filter(|it| it.kind != KernelKind::Communication);
+        largest.extend(own.take(2).map(kernel));
     }
     largest.retain(|(share, _)| *share >= MIN_SHARE);
     let largest = largest.iter().map(|(share, what)| format!("{} {what}", text::percent(*share)));

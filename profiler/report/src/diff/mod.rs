@@ -47,6 +47,7 @@ struct Spread {
 struct Figures {
     calls: f64,
     duration_ns: f64,
+    device_ns: f64,
     result_bytes: f64,
     allocations: f64,
     allocated_bytes: f64,
@@ -132,6 +133,7 @@ impl Figures {
         Self {
             calls: steps.per_step(cost.calls),
             duration_ns: steps.per_step(cost.total_ns),
+            device_ns: steps.per_step(cost.device_ns),
             result_bytes: steps.per_step(cost.result_bytes),
             allocations: steps.per_step(cost.allocations),
             allocated_bytes: steps.per_step(cost.allocated_bytes),

@@ -34,6 +34,7 @@ impl Diff<'_> {
             json!({
                 "calls": each.calls,
                 "duration_ns": each.duration_ns,
+                "device_ns": each.device_ns,
                 "allocations": each.allocations,
                 "allocated_bytes": each.allocated_bytes,
                 "peak_bytes": each.peak_bytes,
@@ -170,7 +171,12 @@ impl Diff<'_> {
 
 fn group_table(kind: &str, rows: &[Row], all: bool) -> Table {
     let listed = &rows[..rows.len().min(if all { usize::MAX } else { TOP_ROWS })];
-    let mut table = Table::new(&[&format!("by {kind}"), "calls", "time", "allocations", "peak"]);
+    let is_on_device = rows.iter().flat_map(|(_, pair)| pair).any(|each| each.device_ns > 0.0);
+    let (time, time_ns): (_, fn(&Figures) -> f64) = match is_on_device {
+        true => ("on the GPU", |each| each.device_ns),
+        false => ("time", |each| each.duration_ns),
+    };
+    let mut table = Table::new(&[&format!("by {kind}"), "calls", time, "allocations", "peak"]);
     for (name, pair) in listed {
         let cell = |figure: fn(&Figures) -> f64, write: fn(f64) -> String| match pair
             .each_ref()
@@ -190,7 +196,7 @@ fn group_table(kind: &str, rows: &[Row], all: bool) -> Table {
         table.0.push(vec![
             name,
             cell(|each| each.calls, text::count),
-            cell(|each| each.duration_ns, text::duration),
+            cell(time_ns, text::duration),
             cell(|each| each.allocations, text::count),
             cell(|each| each.peak_bytes, text::bytes),
         ]);

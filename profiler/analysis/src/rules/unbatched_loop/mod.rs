@@ -150,7 +150,8 @@ impl UnbatchedLoops {
             draws_random_numbers: cause.state.draws_random_numbers || nodes.iter().any(draws),
         };
         let gap_ns = gap_ns(graph);
-        for node in nodes {
+        // The reads are left to `host-sync`.
+        for node in nodes.iter().filter(|node| !node.flags.contains(OpFlags::HOST_READ)) {
             let passes = 1 + u64::from(node.backward_ns > 0);
             let ops = 1 + u64::from(node.backward_ops);
             let spent_ns = node.duration_ns.saturating_add(node.backward_ns) + ops * gap_ns;

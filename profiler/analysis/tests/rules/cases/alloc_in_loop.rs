@@ -58,7 +58,7 @@ fn independent_calls_that_each_allocate_a_workspace_are_batched() {
         for _ in steps(4) {
             let matrices = random(&[8, 16]);
             // loop
-            for row in 0..8 {
+            for row in 0..7 {
                 let matrix = matrices.rows(row..row + 1);
                 op("eig", [&matrix]).workspaces(1, 999).run().print(); // waste: alloc-in-loop batch
             }

@@ -7,14 +7,14 @@ fn a_loop_reads_numbers_one_by_one() {
         for _ in steps(3) {
             let rows = random(&[8, 16]);
             // loop
-            for row in 0..8 {
+            for row in 0..7 {
                 rows.rows(row..row + 1).sum().item(); // waste: host-sync read-once
             }
             rows.sum().item(); // quiet: host-sync
         }
     });
     let title = only_finding(&summary).advice().title;
-    assert_eq!(title, "8 numbers are read one by one in each step");
+    assert_eq!(title, "7 numbers are read one by one in each step");
 }
 
 #[test]

@@ -3,8 +3,8 @@
 use std::panic::Location;
 
 use dltop_trace::{
-    Cast, Cause, Input, KernelKind, Op, OpFlags, OpStatistics, Output, Phase, Plan, PlanOrigin,
-    Scalar, Scalars, Slot, Statistics, TensorFlags, ThreadState, TimeKind,
+    Cast, Cause, Content, Fact, Input, KernelKind, Op, OpFlags, OpId, OpStatistics, Output, Phase,
+    Plan, PlanOrigin, Scalar, Scalars, Slot, Statistics, TensorFlags, ThreadState, TimeKind,
 };
 
 use super::recorder::{THREAD, with};
@@ -25,6 +25,9 @@ pub struct Call<'a> {
     plan: Option<Plan>,
     workspaces: Vec<u64>,
     casts_weight: bool,
+    facts: Vec<Fact>,
+    /// The op whose gradient it computes.
+    forward: Option<OpId>,
     /// Why its result has a NaN, and why an infinity.
     causes: Option<(Cause, Cause)>,
 }
@@ -45,6 +48,8 @@ pub fn op<'a, const N: usize>(name: &'a str, inputs: [&'a Tensor; N]) -> Call<'a
         plan: None,
         workspaces: Vec::new(),
         casts_weight: false,
+        facts: Vec::new(),
+        forward: None,
         causes: None,
     }
 }
@@ -94,6 +99,17 @@ impl Call<'_> {
     /// Its statistics are recorded, with the reasons for a NaN and for an infinity in its result.
     pub fn measured(self, nan: Cause, inf: Cause) -> Self {
         Self { causes: Some((nan, inf)), ..self }
+    }
+
+    /// The probe has read this in its tensors.
+    pub fn showing(mut self, fact: Fact) -> Self {
+        self.facts.push(fact);
+        self
+    }
+
+    /// It is the backward op of the one that made this result.
+    pub fn differentiating(self, result: &Tensor) -> Self {
+        Self { forward: Some(result.storage.producer.get()), ..self }
     }
 
     /// Runs it into new memory.
@@ -158,6 +174,9 @@ impl Call<'_> {
                 let values = [(1, Scalar::Float(number))][..].into();
                 recorder.push(Scalars { thread: THREAD, values });
             }
+            if !self.facts.is_empty() {
+                recorder.push(Content { op: id, facts: self.facts.clone() });
+            }
             if let Some(plan) = self.plan {
                 recorder.push(plan);
             }
@@ -182,10 +201,10 @@ impl Call<'_> {
                 thread: THREAD,
                 stack: Some(recorder.stack(self.at)),
                 scope: self.casts_weight.then(|| recorder.name("layer")),
-                phase: Phase::Forward,
+                phase: if self.forward.is_some() { Phase::Backward } else { Phase::Forward },
                 flags: self.flags,
                 value,
-                forward: None,
+                forward: self.forward,
                 inputs: inputs.into(),
                 outputs: output.into_iter().collect(),
                 start,

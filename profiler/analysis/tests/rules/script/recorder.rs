@@ -87,6 +87,7 @@ impl Recorder {
         let capabilities = Capabilities::IDENTITY
             | Capabilities::ALLOCATIONS
             | Capabilities::WHOLE_STACKS
+            | Capabilities::CONTENT
             | Capabilities::EVERY_READ;
         let mut recorder = Self {
             process: Process {

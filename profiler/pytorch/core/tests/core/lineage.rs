@@ -56,11 +56,11 @@ fn an_op_that_cannot_be_compared_is_never_a_repeat() {
         ("a = dropout x 1; b = dropout x 1", ""),
         ("a = empty 4; b = empty 4", ""),
         ("a = add x generator; b = add x generator", ""),
-        ("s = sparse; a = exp s; b = exp s", ""),
+        ("s = nested; a = exp s; b = exp s", ""),
         ("compiled; a = exp x; b = exp x", ""),
         ("tangents; a = exp x; b = exp x", ""),
     ]);
-    assert!(Machine::run("s = sparse; a = exp s").recorded.blind_spots.contains("sparse"));
+    assert!(Machine::run("s = nested; a = exp s").recorded.blind_spots.contains("nested"));
 }
 
 #[test]

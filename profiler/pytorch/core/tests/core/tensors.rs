@@ -2,7 +2,7 @@
 //!
 //! | Statement | Does |
 //! |---|---|
-//! | `x = data`, `weight`, `numpy`, `large`, `gpu`, `sparse` | Makes a tensor with no op |
+//! | `x = data`, `weight`, `numpy`, `large`, `gpu`, `nested` | Makes a tensor with no op |
 //! | `y = OP ARGUMENT...` | Runs an op on tensors, numbers, `wrapped:NUMBER` and `generator` |
 //! | `poke x`, `export x` | Writes its bytes with no op; hands out its pointer |
 //! | `move x` | Gives its storage other memory with no op |
@@ -119,13 +119,13 @@ impl Machine {
                     self.modes.insert(mode.to_owned());
                 }
             }
-            [name, "=", kind @ ("data" | "weight" | "numpy" | "large" | "gpu" | "sparse")] => {
+            [name, "=", kind @ ("data" | "weight" | "numpy" | "large" | "gpu" | "nested")] => {
                 let mut tensor =
                     self.allocate(F32, if kind == "large" { &[2048, 1024] } else { &[4, 4] });
                 tensor.requires_grad = kind == "weight";
                 tensor.storage.is_foreign = kind == "numpy";
                 match (kind, &mut tensor.meta) {
-                    ("sparse", meta) => *meta = None,
+                    ("nested", meta) => *meta = None,
                     ("gpu", Some(meta)) => meta.device = Device { kind: Device::CUDA, index: 0 },
                     _ => {}
                 }

@@ -39,7 +39,7 @@ impl List {
         let findings = model.findings();
         let mut panel = theme::panel(title);
         if let hidden @ 1.. = model.all_findings().len() - findings.len() {
-            let why = if model.filter.is_empty() { "under 1% (a)" } else { "hidden" };
+            let why = if model.filter.is_empty() { "under 3% (a)" } else { "hidden" };
             panel = panel.title(theme::corner(format!("{hidden} {why}")));
         }
         let inner = canvas.panel(panel, area);
