@@ -272,6 +272,16 @@ fn waste_in_models_is_found_by_what_their_tensors_hold() {
 }
 
 #[test]
+fn the_rules_that_need_no_content_serve_the_runtime_too() {
+    let report = Sandbox::new().report(&format!("-- {}", crate::runtime::command("wasteful")));
+    let found = findings(&report);
+    for rule in ["unused-graph", "unbatched-loop"] {
+        let line = line_of(crate::runtime::SOURCE, &format!("// waste: {rule}"));
+        assert!(found.iter().any(|it| it.0 == rule && it.1 == [line]), "{rule} in {found:?}");
+    }
+}
+
+#[test]
 fn only_workspaces_inside_kernels_need_the_allocator_hook() {
     finds_the_marked_lines("0", Some("eigvalsh"));
 }

@@ -112,7 +112,26 @@ fn debuggee() -> Result<()> {
     Ok(())
 }
 
-/// The command line that runs `debuggee`, or one of [`NANS`] by its position.
+fn wasteful() -> Result<()> {
+    let mut generator = Generator::new(1);
+    let (judge, unread) =
+        (Linear::new(64, 64, &mut generator)?, generator.normal(&[512, 64], 1.0)?);
+    let (mut model, mut optimizer) = (Linear::new(16, 8, &mut generator)?, AdamW::new(0.01));
+    for step in 0..6 {
+        let x = unread.mul(step as f32 + 2.0)?;
+        let score = judge.forward(&x)?.softmax()?.softmax()?.softmax()?.softmax()?; // waste: unused-graph
+        score.to_vec::<f32>()?;
+        let y = model.forward(&generator.normal(&[12, 16], 1.0)?)?;
+        let mut loss = y.mean()?;
+        for row in 0..12 {
+            loss = loss.add(y.select(0, row)?.softmax()?.square()?.sum()?)?; // waste: unbatched-loop
+        }
+        optimizer.step(model.parameters(), &loss.backward()?)?;
+    }
+    Ok(())
+}
+
+/// The command line that runs `debuggee`, `wasteful`, or one of [`NANS`] by its position.
 pub fn command(case: &str) -> String {
     let tests = std::env::current_exe().unwrap();
     format!("env CASE={case} {} --exact runtime::program --ignored --nocapture", tests.display())
@@ -123,5 +142,8 @@ pub fn command(case: &str) -> String {
 fn program() -> Result<()> {
     let Ok(case) = std::env::var("CASE") else { return Ok(()) };
     dltop_layer::init();
+    if case == "wasteful" {
+        return wasteful();
+    }
     case.parse().map_or_else(|_| debuggee(), |case: usize| train(4, NANS[case]).map(drop))
 }

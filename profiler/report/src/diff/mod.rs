@@ -180,7 +180,13 @@ fn group<K: Ord>(
     for (side, lead) in leads.into_iter().enumerate() {
         for site in lead.into_iter().flat_map(|lead| &lead.sites) {
             if let Some(key) = key(side, site) {
-                sums.entry(key).or_default()[side].add(&site.measured);
+                let sum = &mut sums.entry(key).or_default()[side];
+                let device_ns = sum.device_ns;
+                sum.add(&site.measured);
+                // Kernels come late, so they are known only for all of a site's calls.
+                let share = site.measured.calls as f64 / site.cost.calls.max(1) as f64;
+                sum.device_ns =
+                    device_ns.saturating_add((site.cost.device_ns as f64 * share) as u64);
             }
         }
     }

@@ -165,17 +165,17 @@ impl Details for Padded {
             format!("{} of each batch is padding", text::percent(self.padded_share)),
             format!("it gets {length} positions, and the longest sequence has about {longest}"),
         );
-        let bucket = "batch sequences of like length together";
         let advice = match finding.remedy {
             Remedy::Bucket => advice.help(
                 "bucket by length",
-                format!("{bucket}, or pack several into a row; that changes which samples meet"),
+                "batch sequences of like length together, or pack several into a row; that changes \
+                 which samples meet",
             ),
             _ => advice.help(
                 "pad to the longest",
                 format!(
                     "pad each batch only to its longest sequence, as `padding=\"longest\"` or \
-                     `pad_sequence` does; also to {bucket} would save {} a step in all",
+                     `pad_sequence` does; batching by length as well would save {} a step in all",
                     text::duration(finding.paid_ns * self.bucketing_gain),
                 ),
             ),
@@ -187,7 +187,7 @@ impl Details for Padded {
             }
         };
         advice
-            .note("evidence", format!("in {} of the batches, {sign}", self.batches))
+            .note("evidence", format!("in the {} batches that were read, {sign}", self.batches))
             .note("assumes", "no later op needs this length, or reads the results at the padding")
     }
 }

@@ -94,11 +94,11 @@ impl UnbatchedLoops {
     ) {
         let mut start = range.start;
         while start < range.end {
-            let entry = graph.nodes[start].entries.get(depth);
+            let entry = entry_of(&graph.nodes[start], depth, definitions);
             // A backward op has no loops of its own, and lies inside whichever goes on after it.
             let mut end = start + 1;
             for (position, node) in graph.nodes[..range.end].iter().enumerate().skip(end) {
-                if node.entries.get(depth) == entry {
+                if entry_of(node, depth, definitions) == entry {
                     end = position + 1;
                 } else if node.phase != Phase::Backward {
                     break;
@@ -125,9 +125,8 @@ impl UnbatchedLoops {
         else {
             return false;
         };
-        if level.owner == Owner::Framework
-            || graph.interval.step_loops.iter().any(|it| it.is(&level))
-        {
+        let is_it = |other: &Level| (other.file, other.found) == (level.file, level.found);
+        if level.owner == Owner::Framework || graph.interval.step_loops.iter().any(is_it) {
             return false;
         }
         let work = |node: &Node| work_ns(node, definitions);
@@ -161,6 +160,16 @@ impl UnbatchedLoops {
         }
         true
     }
+}
+
+/// Tells the run of a loop that a node is in from the next. The runtime's stacks of one frame show only
+/// which loop it is.
+fn entry_of(node: &Node, depth: usize, definitions: &Definitions) -> Option<(Option<NameId>, u64)> {
+    if !node.entries.is_empty() || node.phase == Phase::Backward {
+        return Some((None, *node.entries.get(depth)?));
+    }
+    let level = *definitions.levels(node.stack?).get(depth)?;
+    Some((Some(level.file), level.found.number.into()))
 }
 
 /// A step's mean time between two ops: Python's, and autograd's own.

@@ -56,9 +56,9 @@ fn two_buffers_from_one_line_that_are_alive_together_cannot_be_one() {
 fn independent_calls_that_each_allocate_a_workspace_are_batched() {
     check(|| {
         for _ in steps(4) {
-            let matrices = random(&[8, 16]);
+            let matrices = random(&[8, 1 << 16]);
             // loop
-            for row in 0..7 {
+            for row in 0..8 {
                 let matrix = matrices.rows(row..row + 1);
                 op("eig", [&matrix]).workspaces(1, 999).run().print(); // waste: alloc-in-loop batch
             }
