@@ -60,7 +60,11 @@ def table(arguments: argparse.Namespace, trace: Path) -> list[Row]:
         return Row(name, target, [(ours(name, WITHOUT_CACHE), jax)])
 
     if arguments.device == "cuda":
-        aims = [("fma-128", 1, WITHOUT_CACHE), ("attention", 1, "all"), ("transformer", 0.77, "all")]
+        aims = [
+            ("fma-128", 1, WITHOUT_CACHE),
+            ("attention", 1, "all"),
+            ("transformer", 0.77, "all"),
+        ]
         # PyTorch runs its backward pass on a thread of its own there.
         return [replace(against_torch(*aim), spare_cores=3) for aim in aims]
 

@@ -216,7 +216,7 @@ fn what_the_device_hides_costs_nothing_and_every_wait_is_seen() {
         .prints("too short to time")
         .prints("GPU wait")
         .omits("GPU busy");
-    sandbox.write("report.json", &report.to_string());
+    sandbox.write("report.json", report.to_string());
     let mut validate = sandbox.command("python -m jsonschema -i report.json");
     Ran::of(validate.arg(in_repository("docs/report.schema.json"))).exits(0);
 }

@@ -193,7 +193,7 @@ fn machines_that_share_a_pid_share_their_findings() {
 /// The idle shares are Holistic Trace Analysis's, as `benches/run hta` prints them.
 #[test]
 fn real_gpu_traces_are_divided_as_by_hta() {
-    let folder = crate::support::in_repository("../shared/traces");
+    let folder = in_repository("../shared/traces");
     if !folder.exists() {
         return eprintln!("skipped: there is no {}", folder.display());
     }

@@ -20,7 +20,9 @@ def loop(function):
 
 
 def encoder(*middle):
-    return nn.Sequential(nn.Linear(32, 64), *middle, nn.GELU(), nn.Linear(64, 16)).requires_grad_(False)
+    return nn.Sequential(nn.Linear(32, 64), *middle, nn.GELU(), nn.Linear(64, 16)).requires_grad_(
+        False
+    )
 
 
 def learner(width=16):
@@ -129,7 +131,10 @@ def padded(length=64):
 
 @loop
 def masked_padding():
-    table, layer = nn.Embedding(50, 16), nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
+    table, layer = (
+        nn.Embedding(50, 16),
+        nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval(),
+    )
     with torch.no_grad():
         for tokens in [padded() for _ in STEPS]:
             layer(table(tokens), src_key_padding_mask=tokens == 0)[:, 0].tolist()  # waste: padding
@@ -145,7 +150,9 @@ def padding_that_the_loss_ignores():
     table, gru = nn.Embedding(50, 16), nn.GRU(16, 50, batch_first=True)
     with torch.no_grad():
         for tokens in [padded() for _ in STEPS]:
-            F.cross_entropy(gru(table(tokens))[0].mT, tokens, ignore_index=0).item()  # waste: padding
+            F.cross_entropy(
+                gru(table(tokens))[0].mT, tokens, ignore_index=0
+            ).item()  # waste: padding
         for tokens in [padded() for _ in STEPS]:
             F.cross_entropy(gru(table(tokens))[0].mT, tokens).item()
 

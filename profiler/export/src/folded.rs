@@ -30,6 +30,9 @@ struct Level {
     weights: HashMap<usize, u64>,
 }
 
+/// What launched a kernel, and the kernel's name.
+type KernelKey = (Option<(SiteKey, NameId)>, NameId);
+
 #[derive(Default)]
 struct Process {
     paths: Vec<Path>,
@@ -39,7 +42,7 @@ struct Process {
     /// The sampled time outside ops, by its line of the output.
     sampled: HashMap<(Option<StackId>, &'static str), (String, u64)>,
     /// The same for the time of kernels, by their site, their op and their name.
-    kernels: HashMap<(Option<(SiteKey, NameId)>, NameId), (String, u64)>,
+    kernels: HashMap<KernelKey, (String, u64)>,
 }
 
 struct Site {

@@ -328,7 +328,7 @@ impl HostReads {
         let has_source = !finding.is_imported();
         let basis = if has_source { "the source and the dataflow" } else { "the dataflow" };
         let title = format!("{numbers} are read one by one in each step");
-        Advice::new(title, &format!("reads one {noun} at a time"))
+        Advice::new(title, format!("reads one {noun} at a time"))
             .help("read them once", suggestion)
             .mark(finding.the_loop(), "no pass of this loop needs an earlier read")
             .note("note", cost)

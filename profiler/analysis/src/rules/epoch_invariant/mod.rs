@@ -29,7 +29,7 @@ const PAGE: Page = Page {
             it enters the model, and compares 64 numbers of each result.",
     quiet: "Augmented inputs, even with as few variants as a flip gives. Weights that change, as a \
             momentum teacher's do. Dropout, and normalisation by the batch. Samples that are drawn \
-            with replacement. A sampled run sees too few samples, and says so if some come back.",
+            with replacement. A sampled run sees too few samples, and says so.",
     saving: "The measured time of the model's ops, for the samples that it has met before. The \
              first epoch saves nothing, so the saving grows with the number of epochs.",
     before: "for epoch in range(n):\n    for x, y in loader:\n        train(head, encoder(x), y)",
@@ -43,8 +43,10 @@ const MAX_MODELS: usize = 16;
 const TOLERANCE: f32 = 1e-3;
 const HALF_TOLERANCE: f32 = 5e-2;
 
-const SAMPLED: &str = "A frozen model met some samples again, but steps were left out. To look for \
-                       `epoch-invariant`, record over one epoch with `--capture all`.";
+/// A sampled run says what it needs if a frozen model takes this much of its captured steps.
+const MIN_SHARE_TO_ASK: f64 = 0.1;
+const SAMPLED: &str = "A frozen model takes much of a step. Steps were left out, so whether it meets the \
+                       same samples again is not known: record over an epoch with `--capture all`.";
 
 #[derive(Clone, Default)]
 struct State {
@@ -53,8 +55,8 @@ struct State {
     weights: Option<u64>,
     /// How often that has changed. Once may be the set-up of a first call.
     changes: u64,
-    /// Whether a sample has come back with its result.
-    has_met_again: bool,
+    /// The time of all its passes in the measured steps.
+    total_ns: u64,
     result_bytes: u64,
     the_loop: Option<Level>,
 }
@@ -63,7 +65,6 @@ struct State {
 pub(super) struct EpochInvariants {
     /// By the stack at which batches enter the model.
     causes: BTreeMap<StackId, Cause<State>>,
-    has_gaps: bool,
     is_after_a_gap: bool,
 }
 
@@ -99,14 +100,22 @@ impl Detector for EpochInvariants {
         }
         let fixed = self.causes.values().filter(|cause| cause.state.changes <= 1);
         let (cycled, others): (Vec<_>, Vec<_>) = fixed.partition(|it| it.state.seen.has_cycled());
-        if self.has_gaps && others.iter().any(|cause| cause.state.has_met_again) {
+        let is_costly = |cause: &&Cause<State>| {
+            cause.state.total_ns as f64 >= MIN_SHARE_TO_ASK * builder.scale.duration_ns as f64
+        };
+        let is_sampled = builder.activities.iter().any(|it| it.captured_steps < it.steps);
+        if is_sampled && others.iter().any(is_costly) {
             builder.blind_spots.push(SAMPLED);
         }
         let finding = |cause: &Cause<State>| {
             let State { ref seen, result_bytes, the_loop, .. } = cause.state;
             let cache_bytes = seen.distinct().saturating_mul(result_bytes);
-            let details =
-                Recurring { samples: seen.distinct(), met_again: seen.known, cache_bytes };
+            let details = Recurring {
+                samples: seen.distinct(),
+                met_again: seen.known,
+                cache_bytes,
+                is_sampled,
+            };
             Some(Finding {
                 remedy: Remedy::CacheResults,
                 the_loop: builder.loop_place(the_loop),
@@ -133,7 +142,9 @@ impl EpochInvariants {
             let tolerance = if pass.is_half_precision { HALF_TOLERANCE } else { TOLERANCE };
             let known = state.seen.meet(pass.hashes.iter().copied().zip(pass.sketches), tolerance);
             state.result_bytes = state.result_bytes.max(pass.result_bytes);
-            state.has_met_again |= known > 0.0;
+            let times = pass.nodes.iter().map(|&position| graph.nodes[position].duration_ns);
+            state.total_ns =
+                times.filter(|_| is_measured).fold(state.total_ns, u64::saturating_add);
             if known == 0.0 || !is_measured {
                 continue;
             }
@@ -147,7 +158,6 @@ impl EpochInvariants {
         // The last graph before a gap is checked after it. Every value then gets a new number.
         if std::mem::take(&mut self.is_after_a_gap) {
             self.causes.values_mut().for_each(|cause| cause.state.weights = None);
-            self.has_gaps = true;
         }
     }
 }
@@ -158,6 +168,8 @@ struct Recurring {
     samples: u64,
     met_again: u64,
     cache_bytes: u64,
+    /// Whether steps were left out, which may have had other samples.
+    is_sampled: bool,
 }
 
 impl Details for Recurring {
@@ -181,6 +193,11 @@ impl Details for Recurring {
         .help("cache its results", suggestion)
         .mark(finding.the_loop(), "the samples come round again")
         .note("evidence", evidence)
+        .note_if(
+            self.is_sampled,
+            "note",
+            "steps were left out, so there may be more samples, a larger cache and a larger saving",
+        )
         .note("assumes", "the model stays frozen, and no augmentation is turned on later")
     }
 }

@@ -4,11 +4,10 @@
 //! it enters, and its results are sketched as they leave. A program that only infers is never read.
 
 use std::hash::{BuildHasher, Hasher};
-use std::sync::LazyLock;
 
 use dltop_trace::Sketch;
 use foldhash::HashMap;
-use foldhash::quality::RandomState;
+use foldhash::quality::{FixedState, RandomState};
 
 use super::elements::{Elements, Line, Memory};
 use super::{Look, Purpose};
@@ -26,9 +25,6 @@ const SKETCHED_ELEMENTS: u64 = 64;
 const MAX_LOOKS: u8 = 16;
 /// On a GPU each look waits, which the few frozen layers before an adapter are not worth.
 const MIN_DEPTH_ON_A_DEVICE: u8 = 4;
-
-/// Short samples could be guessed from a hash with no secret in it.
-static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::default);
 
 /// Says of a value that it comes from a batch and from untrained weights alone.
 #[derive(Clone, Copy)]
@@ -52,6 +48,8 @@ struct Entry {
 pub(super) struct Entries {
     pub has_trained: bool,
     wanted: HashMap<u32, Entry>,
+    /// Short samples could be guessed from a hash with no secret in it.
+    secret: RandomState,
 }
 
 impl Entries {
@@ -100,7 +98,10 @@ impl Entries {
             let looks = if entry.step == step { entry.looks } else { 0 };
             if looks < MAX_LOOKS {
                 *entry = Entry { step, looks: looks + 1 };
-                op.looks.push(Look { argument, purpose: Purpose::Samples });
+                op.looks.push(Look {
+                    argument,
+                    purpose: Purpose::Samples { key: self.secret.hash_one(0) },
+                });
             }
         }
     }
@@ -127,15 +128,16 @@ impl Entries {
 
 /// A hash of each sample of a batch. Tokens are hashed without the padding at their end, whose length
 /// depends on the batch. Of anything else the middle is, as the edge of a picture is often blank.
-pub(super) fn hashes(batch: &Elements<'_, impl Memory>) -> Option<Vec<u64>> {
+pub(super) fn hashes(batch: &Elements<'_, impl Memory>, key: u64) -> Option<Vec<u64>> {
     let are_tokens = batch.meta.shape.len() == 2 && batch.meta.dtype.name.starts_with('i');
     let (stride, length) = innermost_run(batch, 0);
     let read = length.min(HASHED_ELEMENTS);
     let skipped = if are_tokens { 0 } else { (length - read) / 2 };
+    let state = FixedState::with_seed(key);
     let hash = |sample| {
         let line = batch.line(sample * batch.stride(0) + skipped * stride, stride, read)?;
         let kept = if are_tokens { without_padding(&line) } else { read };
-        let mut hasher = KEY.build_hasher();
+        let mut hasher = state.build_hasher();
         match stride {
             1 => hasher.write(&line.span()[..kept as usize * usize::from(batch.meta.dtype.bytes)]),
             _ => (0..kept).for_each(|index| hasher.write(line.bytes_at(index))),

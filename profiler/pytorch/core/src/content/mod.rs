@@ -37,7 +37,7 @@ pub struct Look {
 
 #[derive(Clone, Copy)]
 enum Purpose {
-    Samples,
+    Samples { key: u64 },
     Results { samples: u32 },
     Padding(PaddingSign),
 }
@@ -50,8 +50,8 @@ impl Look {
         let Some(meta) = &op.arguments[self.argument].tensor.meta else { return };
         let elements = Elements { meta, memory };
         let fact = match self.purpose {
-            Purpose::Samples => {
-                frozen::hashes(&elements).map(|hashes| Fact::Samples { input, hashes })
+            Purpose::Samples { key } => {
+                frozen::hashes(&elements, key).map(|hashes| Fact::Samples { input, hashes })
             }
             Purpose::Results { samples } => frozen::sketches(&elements, samples.into())
                 .map(|sketches| Fact::Results { input, sketches }),

@@ -219,7 +219,7 @@ impl cupti::Client for Tracer {
         let mut by = LaunchedBy::Unrecorded;
         if probe.is_capturing() {
             even_while_compiling(probe, |thread| {
-                by = launcher(probe, thread, correlation, is_replay)
+                by = launcher(probe, thread, correlation, is_replay);
             });
         }
         lock(&probe.gpus.tracer.launches).begin(correlation, by, probe.recorder.now());

@@ -60,9 +60,8 @@ impl Part {
         // The probe's installation is the first to come here, and no fork can interrupt that.
         static WANTED: LazyLock<String> =
             LazyLock::new(|| std::env::var(VARIABLE).unwrap_or_default());
-        if !WANTED.split(',').any(|word| ["all", self.name].contains(&word.trim()))
-            && !(WANTED.is_empty() && self.is_default)
-        {
+        let is_named = WANTED.split(',').any(|word| ["all", self.name].contains(&word.trim()));
+        if !(is_named || WANTED.is_empty() && self.is_default) {
             if !self.is_default {
                 return false;
             }

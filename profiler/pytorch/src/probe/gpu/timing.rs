@@ -272,7 +272,7 @@ fn write_finished(sink: &mut Encoder<'_>, finished: &mut Vec<Span<Label>>) {
                 ));
             }
             Label::Mark(device) => {
-                sink.push(Event::QueueMark(QueueMark { device, launched, reached: start }))
+                sink.push(Event::QueueMark(QueueMark { device, launched, reached: start }));
             }
             _ => {}
         }
