@@ -1,6 +1,6 @@
 """Small models on real torch, for the rules that read what tensors hold or follow autograd.
 
-Every line of such a finding ends in `waste:` and the rule. Any other finding of those rules is false.
+Every line of such a finding ends in `waste:` and the rule. Any other of those rules is false.
 """
 
 import copy
@@ -150,9 +150,8 @@ def padding_that_the_loss_ignores():
     table, gru = nn.Embedding(50, 16), nn.GRU(16, 50, batch_first=True)
     with torch.no_grad():
         for tokens in [padded() for _ in STEPS]:
-            F.cross_entropy(
-                gru(table(tokens))[0].mT, tokens, ignore_index=0
-            ).item()  # waste: padding
+            scores = gru(table(tokens))[0].mT  # waste: padding
+            F.cross_entropy(scores, tokens, ignore_index=0).item()  # waste: padding
         for tokens in [padded() for _ in STEPS]:
             F.cross_entropy(gru(table(tokens))[0].mT, tokens).item()
 
@@ -191,13 +190,19 @@ def small_calls():
         total = torch.zeros(16)
         for label in range(9):
             total = total + (points * (labels == label)[:, None]).sum(0)  # waste: unbatched-loop
+        means = []
+        for group in torch.randn(12, 6, 16):
+            mean = 0
+            for member in group:
+                mean = mean + member.sin()  # waste: unbatched-loop
+            means.append((mean / 6).exp())  # waste: unbatched-loop
         returns, running = [], torch.zeros(16)
         for point in points:
             running = point + 0.9 * running
             returns.append(running)
         for row in range(1, 12):
             points[row] += points[row - 1].tanh()
-        learn(table + total + points + torch.stack(returns))
+        learn(table + total + points + torch.stack(returns) + torch.stack(means))
 
 
 @loop

@@ -215,7 +215,7 @@ def concatenations():
 @loop_without_gradients
 def reads():
     for _ in STEPS:
-        rows = wide(torch.randn(8, 64))
+        rows = wide(torch.randn(7, 64))
         sum(row.norm().item() for row in rows)  # waste: host-sync
         low, high = rows.min().item(), rows.max().item()  # waste: host-sync
         mean, spread = rows.mean().item(), rows.std().item()  # waste: host-sync

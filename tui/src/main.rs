@@ -20,7 +20,11 @@ use self::messages::say;
 const EXIT_BAD_INPUT: u8 = 2;
 
 fn main() -> ExitCode {
-    commands::run(cli::Cli::read()).unwrap_or_else(|error| {
+    let outcome = match &Vec::from_iter(std::env::args_os())[..] {
+        [_, first, run] if first == commands::SUPERVISOR => commands::supervise(run.as_ref()),
+        _ => commands::run(cli::Cli::read()),
+    };
+    outcome.unwrap_or_else(|error| {
         say(format_args!("{error:#}"));
         ExitCode::from(EXIT_BAD_INPUT)
     })

@@ -49,7 +49,7 @@ pub use profile::by_op::OpTotal;
 pub use profile::spans::SpanTotal;
 pub use ranks::SlowestRank;
 pub use rules::{
-    FlawedOp, NanOrigin, Needs, Page, Rule, Straggling, TOO_FEW_STEPS, TensorStatistics,
+    FlawedOp, NanOrigin, Needs, Page, Repetition, Rule, Straggling, TOO_FEW_STEPS, TensorStatistics,
 };
 pub use run::{Analysis, Observer, Options};
 pub use step_reader::StepReader;

@@ -305,6 +305,36 @@ pub fn only_moves_values(op: &str) -> bool {
     OPS.contains(&out_of_place(op))
 }
 
+/// Whether a function or a method of this name usually gives a view, or tells of a tensor's type.
+pub fn only_views(function: &str) -> bool {
+    const NAMES: &[&str] = &[
+        "view",
+        "view_as",
+        "reshape",
+        "flatten",
+        "unflatten",
+        "squeeze",
+        "unsqueeze",
+        "permute",
+        "transpose",
+        "t",
+        "expand",
+        "expand_as",
+        "chunk",
+        "split",
+        "unbind",
+        "narrow",
+        "detach",
+        "meshgrid",
+        "broadcast_tensors",
+        "size",
+        "dim",
+        "numel",
+        "len",
+    ];
+    NAMES.contains(&function)
+}
+
 /// Whether Python source starts with the call of a function that makes a tensor of a list.
 pub fn constructs_a_tensor(code: &str) -> bool {
     let function = code.split_once('(').and_then(|(name, _)| name.rsplit_once('.'));

@@ -23,8 +23,14 @@ mod table;
 mod text;
 mod time;
 
+use dltop_analysis::Finding;
 use dltop_gate::{Entry, Review, Standing, Verdict};
+use dltop_patch::{Change, Patch};
 use unicode_width::UnicodeWidthStr;
+
+/// What is said of a patch that rests on a trace alone.
+pub const UNTRIED: &str =
+    "This change is untried. `dltop fix` checks its results and measures its gain.";
 
 pub use finding::{Mark, facts, finding, marks, span};
 pub use memory::process_name;
@@ -67,6 +73,16 @@ impl<'a> Report<'a> {
             activities::main_process(self.review.summary).filter(|_| self.verdict.is_none());
         let findings: Vec<_> = self.shown().map(|entry| &entry.finding).collect();
         process.map(|process| diagnosis::of(process, &findings)).unwrap_or_default()
+    }
+
+    /// The patch for a finding, if it only edits the project's files and holds no masked secret.
+    fn suggested_change(&self, finding: &Finding) -> Option<(Patch, Vec<Change>)> {
+        let is_plain = |change: &Change| {
+            change.old.is_some()
+                && self.review.project.own_path(&change.path).is_some()
+                && change.replacements().iter().all(|(_, new)| !new.contains("****"))
+        };
+        dltop_patch::suggest(finding).ok().filter(|(_, changes)| changes.iter().all(is_plain))
     }
 
     fn is_large_enough(&self, entry: &Entry) -> bool {

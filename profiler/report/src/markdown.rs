@@ -1,11 +1,12 @@
 //! The report for a job summary or a pull request's comment.
 
 use dltop_gate::{Entry, Verdict};
+use dltop_patch::Change;
 
 use crate::activities::Activities;
 use crate::heading::{basis, heading};
 use crate::table::Table;
-use crate::{Report, Style, device, log, phrases};
+use crate::{Report, Style, UNTRIED, device, log, phrases};
 
 /// GitHub takes a summary of 1 MiB, and a comment of 64 KiB.
 const MAX_FINDINGS: usize = 20;
@@ -98,11 +99,20 @@ impl Report<'_> {
             heading += &format!(": {}", phrases::share(finding));
         }
         let detail = crate::finding::entry(entry, Style { short_paths: true, ..Style::default() });
-        let longest_run =
-            detail.split(|character| character != '`').map(str::len).max().unwrap_or(0);
-        let fence = "`".repeat(longest_run.max(2) + 1);
-        format!("### {}\n\n{fence}text\n{detail}\n{fence}", escape(&heading))
+        let mut section = format!("### {}\n\n{}", escape(&heading), fenced("text", &detail));
+        if let Some((_, changes)) = self.suggested_change(finding) {
+            let diff = |change: &Change| change.diff(&self.review.project.path(&change.path));
+            let diff: String = changes.iter().map(diff).collect();
+            section += &format!("\n\n{UNTRIED}\n\n{}", fenced("diff", diff.trim_end()));
+        }
+        section
     }
+}
+
+fn fenced(language: &str, text: &str) -> String {
+    let longest_run = text.split(|character| character != '`').map(str::len).max().unwrap_or(0);
+    let fence = "`".repeat(longest_run.max(2) + 1);
+    format!("{fence}{language}\n{text}\n{fence}")
 }
 
 pub(crate) fn bullets(lines: impl IntoIterator<Item = String>) -> String {

@@ -1,12 +1,14 @@
 //! The report as SARIF 2.1.0, for code scanning.
 
 use std::fmt::Write;
+use std::ops::Range;
 
 use dltop_analysis::{Place, Rule};
 use dltop_gate::{Entry, Reading, Standing};
+use dltop_patch::Change;
 use serde_json::{Value, json};
 
-use crate::{Report, line_hash, phrases};
+use crate::{Report, UNTRIED, line_hash, phrases};
 
 /// The rule of a result that stands for a budget on memory, which no finding accounts for.
 const MEMORY_RULE: &str = "memory-budget";
@@ -78,6 +80,12 @@ impl Report<'_> {
             "relatedLocations": related,
             "partialFingerprints": fingerprints(&entry.fingerprint, anchor),
         });
+        if let Some((patch, changes)) = self.suggested_change(finding) {
+            let changes =
+                changes.iter().map(|it| artifact_change(&self.review.project.path(&it.path), it));
+            let description = message(&format!("Fix: {}. {UNTRIED}", patch.summary));
+            result["fixes"] = json!([{ "description": description, "artifactChanges": Value::from_iter(changes) }]);
+        }
         if !finding.tests.is_empty() {
             result["properties"] = json!({ "tests": finding.tests });
         }
@@ -177,7 +185,20 @@ fn region(place: &Place) -> Value {
     json!({ "startLine": line, "startColumn": start, "endLine": line, "endColumn": end.max(start + 1) })
 }
 
+fn artifact_change(file: &str, change: &Change) -> Value {
+    let replacement = |(lines, text): (Range<usize>, String)| {
+        let whole_lines = json!({ "startLine": lines.start + 1, "startColumn": 1, "endLine": lines.end + 1, "endColumn": 1 });
+        json!({ "deletedRegion": whole_lines, "insertedContent": { "text": text } })
+    };
+    let replacements = Value::from_iter(change.replacements().into_iter().map(replacement));
+    json!({ "artifactLocation": artifact(file), "replacements": replacements })
+}
+
 fn location(file: &str, place: &Place) -> Value {
+    json!({ "physicalLocation": { "artifactLocation": artifact(file), "region": region(place) } })
+}
+
+fn artifact(file: &str) -> Value {
     let mut uri = String::new();
     for byte in file.bytes() {
         match byte {
@@ -186,8 +207,7 @@ fn location(file: &str, place: &Place) -> Value {
             _ => _ = write!(uri, "%{byte:02X}"),
         }
     }
-    let artifact = json!({ "uri": uri, "uriBaseId": "%SRCROOT%" });
-    json!({ "physicalLocation": { "artifactLocation": artifact, "region": region(place) } })
+    json!({ "uri": uri, "uriBaseId": "%SRCROOT%" })
 }
 
 fn message(text: &str) -> Value {

@@ -26,6 +26,8 @@ const EXAMPLES: &[(&str, &str, &str)] = &[
     ("check", "Allow no redundant op", "dltop check --max-redundant-ops 0 -- python train.py"),
     ("check", "Accept today's waste", "dltop check --write-baseline known.toml run.dltrace"),
     ("check", "Then fail only on new waste", "dltop check --baseline known.toml -- python train.py"),
+    ("fix", "Write the patches that prove right to dltop.patch", "dltop fix -- python train.py"),
+    ("fix", "Make them too", "dltop fix --apply -- python train.py"),
     ("diff", "See whether a change paid off", "dltop diff before.dltrace after.dltrace"),
     ("export", "Write a trace for Perfetto", "dltop export --format chrome -o run.json run.dltrace"),
     ("explain", "Read about a rule", "dltop explain repeated-op"),

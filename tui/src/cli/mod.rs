@@ -2,6 +2,7 @@
 
 mod check;
 mod examples;
+mod fix;
 mod reading;
 mod watching;
 
@@ -12,6 +13,7 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use dltop_trace::debug::Breakpoint;
 
 pub use self::check::Check;
+pub use self::fix::Fix;
 pub use self::reading::*;
 pub use self::watching::*;
 
@@ -110,6 +112,11 @@ pub enum Command {
     /// when the evidence allows no verdict. With no threshold and no baseline, it applies
     /// --max-redundant-ratio 0.1 and --max-redundant-bytes-ratio 0.02.
     Check(Box<Check>),
+    /// Write a patch for each finding, check that it keeps the results, and measure its gain
+    ///
+    /// The command runs a dozen times or more, for a few steps each, where it cannot change your
+    /// files. Only --apply edits them. It exits with 0 whether or not there is a patch.
+    Fix(Fix),
     /// Show what changed between two traces
     Diff(Diff),
     /// Write a trace for Perfetto, a flame graph or a database

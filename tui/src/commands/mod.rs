@@ -4,6 +4,7 @@ mod doctor;
 mod dump;
 mod export;
 mod export_files;
+mod fix;
 mod graph;
 mod headless;
 mod manual;
@@ -22,6 +23,8 @@ use dltop_analysis::text;
 use dltop_examples::{DEMOS, Options};
 use dltop_report::Style;
 use dltop_runtime::{Device, set_default_device};
+
+pub use fix::{SUPERVISOR, supervise};
 
 use crate::cli::{Attach, Capture, Cli, Command, Demo};
 use crate::screen::Palette;
@@ -67,6 +70,7 @@ pub fn run(cli: Cli) -> Result<ExitCode> {
         }
         Some(Command::Report(report)) => reports::report(&report),
         Some(Command::Check(check)) => reports::check(&check),
+        Some(Command::Fix(fix)) => fix::run(&fix),
         Some(Command::Diff(diff)) => reports::diff(&diff),
         Some(Command::Export(export)) => export::run(&export),
         Some(Command::Doctor { python }) => doctor::run(python.as_deref()),

@@ -196,6 +196,7 @@ pub const BINDINGS: &[Binding] = &[
     bind(&[Overview], ENTER, "open", "open the selected finding or line"),
     bind(&[Findings, Ops, Memory], ENTER, "source", "open the line on the Source screen"),
     bind(&[Overview, Findings], &[("d", Dataflow)], "graph", "show the finding's ops in the graph"),
+    bind(&[Findings], &[("v", NextView)], "patch", "show the finding's patch, or the finding again"),
     bind(&[Findings], PAGING, "", "scroll the finding"),
     bind(&[Ops], &[("v", NextView)], "group", "group by op, shape, module, line, region or GPU kernel"),
     bind(&[Memory], &[("v", NextView)], "view", "list what is alive by line or module, the churn, or processes"),

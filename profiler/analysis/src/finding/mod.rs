@@ -20,7 +20,7 @@ pub use remedy::Remedy;
 
 use crate::graph::SiteKey;
 use crate::ranks::Standstill;
-use crate::{ActivityKind, NanOrigin, Rule, Straggling, text};
+use crate::{ActivityKind, NanOrigin, Repetition, Rule, Straggling, text};
 
 /// Findings that save less of a step than this are shown only on request. Two runs of one program
 /// often differ by as much.
@@ -188,6 +188,11 @@ impl Finding {
     /// The loop that the remedy is about.
     pub fn the_loop(&self) -> Option<&Place> {
         self.the_loop.as_ref()
+    }
+
+    /// What repeats, if it is about repeated ops.
+    pub fn repetition(&self) -> Option<&Repetition> {
+        self.evidence.details()
     }
 
     /// Where its NaN began, if it is about one.

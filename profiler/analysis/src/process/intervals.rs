@@ -182,7 +182,14 @@ impl ProcessAnalysis {
         });
         let overhead_ns = step.wall_ns - step.duration_ns;
         let start = Some(Timestamp(step.end.0.saturating_sub(step.wall_ns)));
-        let slot = Slot { start, overhead_ns, ..slot(source, id, part, step.index, step.end) };
+        let [of_input, all] = self.ops_of_input;
+        let input_overhead_ns = (overhead_ns as f64 * of_input as f64 / all.max(1) as f64) as u64;
+        let slot = Slot {
+            start,
+            overhead_ns,
+            input_overhead_ns,
+            ..slot(source, id, part, step.index, step.end)
+        };
         self.await_samples(source, slot, context);
         let step = self.close_interval(interval, context);
         self.judged.activities.add_captured(id, part, step, overhead_ns);
@@ -222,6 +229,7 @@ impl ProcessAnalysis {
 
     fn close_interval(&mut self, interval: StepInterval, context: &Context) -> Step {
         self.span = None;
+        self.ops_of_input = [0; 2];
         let next = Step { peak_bytes: context.live_bytes, ..Step::default() };
         let mut step = mem::replace(&mut self.current, next);
         let StepInterval { part, activity, .. } = interval;
@@ -259,5 +267,6 @@ fn slot(source: &StepSource, activity: ActivityId, part: Part, index: u64, end: 
         start: None,
         end,
         overhead_ns: 0,
+        input_overhead_ns: 0,
     }
 }

@@ -73,6 +73,8 @@ pub(crate) struct ProcessAnalysis {
     skips_graphs: bool,
     /// Whether it is a pool's worker that has run no op since it finished a task.
     is_between_tasks: bool,
+    /// The ops of the interval under way that made a batch, and all its ops.
+    ops_of_input: [u64; 2],
 }
 
 impl ProcessAnalysis {
@@ -148,6 +150,8 @@ impl ProcessAnalysis {
 
     fn add_op(&mut self, op: &ResolvedOp, context: &Context) {
         self.is_between_tasks = false;
+        self.ops_of_input[0] += u64::from(op.phase == Phase::Input);
+        self.ops_of_input[1] += 1;
         self.watches_nan |= op.measured.is_some();
         let figures = &mut self.current.figures;
         figures.working_ops += u64::from(op.is_work());

@@ -46,6 +46,7 @@ pub(crate) use builder::{FindingBuilder, Scale};
 pub(crate) use detector::EndedSteps;
 use detector::{Detector, Lifetime, ProcessView};
 pub use nan_origin::{FlawedOp, NanOrigin, TensorStatistics};
+pub use repeats::Repetition;
 pub(crate) use repeats::{MIN_COMPARABLE_STEPS, Repeat, Repeats};
 use rule::{Category, Spec};
 pub use rule::{Needs, Page, Rule};
@@ -66,20 +67,21 @@ const NO_COMPILATIONS: &str = "the trace does not show what was compiled";
 /// The same for the rules on ranks.
 const NO_COLLECTIVES: &str = "the trace does not show collectives";
 
-// If two detectors find waste at one site, the earlier gets it. So those that save more come first.
+// If two detectors find waste at one site, the earlier gets it. So those that save more come first,
+// but for `unbatched-loop`, which takes what the rules for particular ops in such loops leave.
 registry::registry! {
     repeats::Repeats,
     epoch_invariant::EpochInvariants,
     prefix_recompute::PrefixRecomputes,
-    dead_result::DeadResults,
     padding::Paddings,
-    unbatched_loop::UnbatchedLoops,
+    dead_result::DeadResults,
     growing_concat::GrowingConcats,
     alloc_in_loop::AllocsInLoops,
     temporaries::Temporaries,
     plan_rebuild::PlanRebuilds,
     frozen_casts::FrozenCasts,
     host_sync::HostSyncs,
+    unbatched_loop::UnbatchedLoops,
     unused_graph::UnusedGraphs,
     memory_growth::MemoryGrowth,
     resident_growth::ResidentGrowth,

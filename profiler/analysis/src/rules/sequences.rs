@@ -10,7 +10,7 @@ use crate::graph::Node;
 /// What a call costs however small its tensors are.
 const CALL_NS: u64 = 4_000;
 /// Reading a product's weights takes as long as applying them to this many rows: on a CPU, and on a GPU.
-const WEIGHTS_AS_ROWS: f64 = 12.0;
+const WEIGHTS_AS_ROWS: f64 = 6.0;
 const WEIGHTS_AS_ROWS_ON_A_DEVICE: f64 = 150.0;
 
 /// Whether a tensor has an axis of this length, alone or merged with the batch's.

@@ -206,14 +206,25 @@ pub struct Excess<'a> {
 
 impl Account {
     /// Scales the samples to the time on the clock. The probe works as ops start and end, so its own
-    /// time comes off theirs.
+    /// time comes off theirs. A loader's many small ops take their part by their number.
     pub(super) fn of(sum: &Sum, definitions: &Definitions) -> Option<Self> {
         let is_in_op = |key: &Key| key.flags.contains(SampleFlags::IN_OP);
         let sampled_ns = Some(sum.rows.sum_ns(|_| true) as f64).filter(|&it| it > 0.0)?;
         let wall_ns = sum.wall_ns.saturating_sub(sum.overhead_ns) as f64;
-        let in_ops = sum.rows.sum_ns(is_in_op) as f64 / sampled_ns;
-        let overhead = (sum.overhead_ns as f64 / sum.wall_ns.max(1) as f64).min(in_ops * 0.9);
-        let scale = wall_ns / sampled_ns / (1.0 - overhead);
+        let is_input = |key: &Key| key.kind == TimeKind::Input;
+        let share =
+            |is_counted: &dyn Fn(&Key) -> bool| sum.rows.sum_ns(is_counted) as f64 / sampled_ns;
+        let [in_input, in_ops] = [share(&is_input), share(&|key| is_in_op(key) && !is_input(key))];
+        let of_wall = |time_ns: u64| time_ns as f64 / sum.wall_ns.max(1) as f64;
+        let of_input = of_wall(sum.input_overhead_ns).min(in_input * 0.9);
+        let of_ops =
+            of_wall(sum.overhead_ns.saturating_sub(sum.input_overhead_ns)).min(in_ops * 0.9);
+        let scale = wall_ns / sampled_ns / (1.0 - of_input - of_ops);
+        let left = |key: &Key| match key {
+            _ if is_input(key) => 1.0 - of_input / in_input,
+            _ if is_in_op(key) => 1.0 - of_ops / in_ops,
+            _ => 1.0,
+        };
         let mut rows: Vec<_> = sum.rows.0.iter().collect();
         rows.sort_by_key(|(key, _)| key.order());
         let entries = rows.into_iter().map(|(key, row)| Entry {
@@ -222,9 +233,7 @@ impl Account {
             state: key.state,
             flags: key.flags,
             is_dispatch: false,
-            time_ns: row.time_ns as f64
-                * scale
-                * if is_in_op(key) { 1.0 - overhead / in_ops } else { 1.0 },
+            time_ns: row.time_ns as f64 * scale * left(key),
             samples: row.samples,
             weights: [row.time_ns as f64, row.variance],
             steps: row.steps,

@@ -94,6 +94,7 @@ pub(super) struct Sum {
     /// With the probe's own time.
     pub wall_ns: u64,
     pub overhead_ns: u64,
+    pub input_overhead_ns: u64,
     /// The part of that which lay between steps.
     pub between_ns: u64,
     pub steps: u64,
@@ -126,6 +127,7 @@ impl Sum {
         self.add_samples(samples, slot.index);
         self.wall_ns = self.wall_ns.saturating_add(wall_ns);
         self.overhead_ns = self.overhead_ns.saturating_add(slot.overhead_ns);
+        self.input_overhead_ns = self.input_overhead_ns.saturating_add(slot.input_overhead_ns);
         self.steps = self.steps.saturating_add(slot.steps);
     }
 }

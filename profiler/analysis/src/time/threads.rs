@@ -34,6 +34,8 @@ pub(crate) struct Slot {
     pub end: Timestamp,
     /// The probe's own time within them.
     pub overhead_ns: u64,
+    /// About how much of that went to the ops that made their batches.
+    pub input_overhead_ns: u64,
 }
 
 #[derive(Clone, Default)]

@@ -17,6 +17,9 @@ use super::process::Probe;
 use crate::sys::python::{Gil, Object, with_every_tensor};
 use crate::sys::{Storage, Tensor};
 
+/// Asking whether memory is mapped takes far longer than wrapping a small array, so that counts as borrowed.
+const MIN_MAPPED_BYTES: usize = 64 << 10;
+
 /// An object is looked at in these of its calls, and then in one of so many.
 const FIRST_CALLS: [u32; 3] = [4, 16, 64];
 const ONE_CALL_IN: u32 = 256;
@@ -193,7 +196,8 @@ pub fn count(
         if let Some(known) = probe.write(|state, _| state.borrowed_block(info))? {
             return Some(known);
         }
-        let from = if info.is_foreign && storage.is_mapped() { Heap::Mapped } else { from };
+        let is_mapped = info.is_foreign && info.capacity >= MIN_MAPPED_BYTES && storage.is_mapped();
+        let from = if is_mapped { Heap::Mapped } else { from };
         return context.write(probe, |state, sink, _| {
             state.add_borrowed(sink, info, storage.downgrade(), Some(from), probe.now());
             state.borrowed_block(info)

@@ -10,7 +10,7 @@ use dltop_trace::{Capabilities, ThreadState, TimeKind};
 use crate::phrases;
 
 /// A finding with less weight than this is not the first thing to try.
-const MIN_WEIGHT: f64 = 0.05;
+const MIN_WEIGHT: f64 = 0.03;
 /// A setting is easy to change, though its cost is unknown.
 const MIN_WEIGHT_BEFORE_A_SETTING: f64 = 0.3;
 /// With this share of a step in Python's overhead on them, ops are too small to be what limits it.

@@ -101,11 +101,10 @@ impl DeadWork {
         match &finding.remedy {
             Remedy::SkipGradients { detach } => {
                 let detach = detach.as_ref().map_or(String::new(), |at| {
-                    format!("detach what it gets from {}; or ", finding.near(at))
+                    format!("; detaching the result of {} skips those before it", finding.near(at))
                 });
                 format!(
-                    "{detach}freeze the parameters that this pass does not train, or name those \
-                     that it does, as in `{}`",
+                    "name the parameters that this pass trains, as in `{}`, or freeze the others{detach}",
                     idioms.backward_for_some
                 )
             }

@@ -8,7 +8,7 @@ use super::{ChainEnd, Kind, MIN_STEPS, RULE, State};
 use crate::definitions::Definitions;
 use crate::rules::FindingBuilder;
 use crate::rules::tally::Cause;
-use crate::{Evidence, Finding, Remedy, Site};
+use crate::{Evidence, Finding, Place, Remedy, Site};
 
 pub(super) fn finding(
     kind: Kind,
@@ -27,7 +27,10 @@ pub(super) fn finding(
     let ChainEnd { site: end, tensor } = cause.state.end.clone()?;
     let end_place = builder.place(end.stack)?;
     let remedy = match kind {
-        Kind::Gradients => Remedy::SkipGradients { detach: builder.place(cause.state.detachable) },
+        Kind::Gradients => {
+            let detach = cause.state.detachable.and_then(|it| beside(it, end.stack, definitions));
+            Remedy::SkipGradients { detach }
+        }
         Kind::AttentionWeights => Remedy::SkipAttentionWeights,
         Kind::Unread => Remedy::Skip { result: end_place.clone() },
         Kind::Sliced => {
@@ -68,6 +71,15 @@ pub(super) fn finding(
         move_to_caller(&mut finding, caller, definitions);
     }
     Some(Finding { remedy, ..finding })
+}
+
+/// The line on the way to `op` in the function that calls `backward`. A deeper line serves other
+/// passes too, which a detach there would stop from training.
+fn beside(op: StackId, backward: StackId, definitions: &Definitions) -> Option<Place> {
+    let call = |it: &Frame| (it.caller, it.location.file, it.location.function);
+    let own = call(definitions.own_frames(Some(backward)).next()?);
+    let frame = definitions.own_frames(Some(op)).find(|frame| call(frame) == own)?;
+    Some(definitions.place(&frame.location))
 }
 
 /// Makes a finding be about one call of the function that does the work.

@@ -40,8 +40,10 @@ pub(super) const STEP_INVARIANT: Page = Page {
     after: "self.register_buffer(\"future\", lower == 0)\n\ndef forward(self, x):\n    return attend(x, self.future)",
 };
 
+/// What is known of some repeated work.
 #[derive(Debug, Serialize)]
-pub(super) struct Repetition {
+#[non_exhaustive]
+pub struct Repetition {
     /// Whether no write can go unseen, so that equal lineage proves equal values.
     pub lineage_is_proof: bool,
     /// Whether nine tenths of the step's ops repeat.
@@ -50,7 +52,14 @@ pub(super) struct Repetition {
     pub is_part_of_a_call: bool,
     /// How the framework derives a weight, if that is the work that repeats.
     pub derived_weight: Option<DerivedWeight>,
+    /// Whether the work is the deep copy of a tensor.
     pub is_a_deep_copy: bool,
+    /// Whether the call that it repeats is another line's, in the step before.
+    pub follows_the_step_before: bool,
+    /// Whether all that runs under the call in the loop's own function repeats.
+    pub is_a_whole_call: bool,
+    /// Whether it reads memory that code outside the framework can write.
+    pub reads_shared_memory: bool,
 }
 
 impl Details for Repetition {
@@ -104,6 +113,9 @@ impl Repetition {
                 format!("only the `{op}` inside this call repeats, so split that off and ");
         }
         suggestion += &how_to_keep_it(finding);
+        if self.follows_the_step_before && matches!(finding.remedy, Remedy::Share { .. }) {
+            suggestion += " in the next step";
+        }
         if finding.kept_bytes >= 1.0 {
             suggestion += &format!("; that keeps {} alive", text::bytes(finding.kept_bytes));
         }

@@ -32,6 +32,7 @@ struct Instance {
 pub(super) struct Earlier {
     was_step: bool,
     by_site: HashMap<(SiteIndex, ValueId), Instance>,
+    by_value: HashMap<ValueId, Instance>,
     sites: Vec<(OpId, SiteIndex)>,
     updates: Vec<OpId>,
 }
@@ -93,6 +94,13 @@ impl Repeats {
             graph.nodes.iter().zip(mutations::mutation_hashes(graph, sites)).enumerate()
         {
             let Some(index) = sites[position] else { continue };
+            // An evaluation at the end of one step may compute what the next step starts with.
+            let elsewhere = earlier.by_value.get(&call.value).filter(|it| {
+                follows_step
+                    && it.site != index
+                    && !it.is_written
+                    && !self.sites[it.site].changed_later
+            });
             let site = &mut self.sites[index];
             site.count(call, graph.number, interval.part, follows_step);
             site.tallies[interval.part as usize].activity = interval.activity;
@@ -118,7 +126,11 @@ impl Repeats {
                 match (by_site.get(&key).filter(equal), by_value.get(&call.value).filter(equal)) {
                     (Some(own), _) => Some(Original::Own(own)),
                     (None, Some(other)) => Some(Original::Others(other, last_step)),
-                    (None, None) => last_step.map(Original::LastStep),
+                    (None, None) => last_step.map(Original::LastStep).or_else(|| {
+                        let other = elsewhere.filter(equal).filter(|_| site.comparable)?;
+                        site.repeats_the_step_before = true;
+                        Some(Original::Others(other, None))
+                    }),
                 };
 
             let hit = call.flags.contains(OpFlags::CACHE_HIT);
@@ -177,7 +189,8 @@ impl Repeats {
             graph.nodes.iter().zip(sites).filter_map(|(call, site)| Some((call.id, (*site)?)));
         let updates =
             graph.nodes.iter().filter(|call| is_update(call)).map(|call| call.id).collect();
-        self.earlier = Earlier { was_step: is_step, by_site, sites: sites.collect(), updates };
+        self.earlier =
+            Earlier { was_step: is_step, by_site, by_value, sites: sites.collect(), updates };
         waste
     }
 

@@ -198,6 +198,9 @@ impl Context<'_> {
             is_part_of_a_call,
             derived_weight,
             is_a_deep_copy,
+            follows_the_step_before: head.site.repeats_the_step_before,
+            is_a_whole_call: self.is_a_whole_call(&group, head),
+            reads_shared_memory: group.iter().any(|member| member.site.doubtful),
         };
         let mut evidence = Evidence::new(head.site.repeated.count, details);
         evidence.confirmed_steps = head.site.confirmed.count.min(evidence.steps);
@@ -263,6 +266,24 @@ impl Context<'_> {
         };
         let redundant = group.iter().filter(is_inside).count();
         head.site.stack != call && self.sites_in_call.get(&call).is_some_and(|&all| all > redundant)
+    }
+
+    fn is_a_whole_call(&self, group: &[&Member<'_>], head: &Member<'_>) -> bool {
+        let Cause::Invariant(level) = head.verdict.cause else { return false };
+        let mut frames = self.definitions.frames(Some(head.site.stack));
+        let Some(call) = frames.find(|frame| frame.caller == level.caller) else { return false };
+        let members: HashSet<_> = group.iter().map(|member| member.site.index).collect();
+        let is_under_it = |site: &SiteState| {
+            let frames = self.definitions.frames(Some(site.stack));
+            frames.take_while(|frame| frame.id >= call.id).any(|frame| frame.id == call.id)
+        };
+        // Ops on single numbers are never repeats, and change nothing.
+        let others =
+            self.sites.iter().filter(|site| !members.contains(&site.index) && site.has_new_values);
+        !others.filter(|site| site.tally(self.scale.part).calls > 0).any(|site| {
+            let tally = site.tally(self.scale.part);
+            is_under_it(site) && tally.bytes > 8 * tally.calls
+        })
     }
 
     /// The remedy for a group, and the loop that it is about.

@@ -17,6 +17,7 @@ use dltop_frameworks::{Optimization, ops};
 use dltop_trace::{ActivityId, Capabilities, EscapeKind, NameId, OpFlags, OpId, Phase};
 use foldhash::HashMap;
 
+pub use advice::Repetition;
 pub(crate) use verdict::MIN_COMPARABLE_STEPS;
 
 use super::tally::Cost;

@@ -141,6 +141,8 @@ pub(super) struct SiteState {
     pub refuted: bool,
     /// Whether one of its results was written to or handed out after its step had ended.
     pub changed_later: bool,
+    /// Whether it has repeated what another site did in the step before.
+    pub repeats_the_step_before: bool,
     /// Whether two of its equal results were then written differently, so that one kept result
     /// could not serve both.
     pub has_diverging_writes: bool,
@@ -184,6 +186,7 @@ impl SiteState {
             doubtful: false,
             refuted: false,
             changed_later: false,
+            repeats_the_step_before: false,
             has_diverging_writes: false,
             is_written_by_a_caller: false,
             has_new_values: false,

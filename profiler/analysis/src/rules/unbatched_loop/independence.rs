@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use dltop_frameworks::ops;
 use dltop_trace::{NameId, OpFlags, OpId, Phase, Scalar};
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use crate::definitions::Definitions;
 use crate::graph::{Graph, Node, SiteKey};
@@ -33,6 +33,7 @@ type Calls<'a> = Vec<&'a Node>;
 pub(super) fn walk(
     graph: &Graph,
     range: Range<usize>,
+    depth: usize,
     may_stop_early: bool,
     definitions: &Definitions,
 ) -> Option<(Walk, usize)> {
@@ -56,7 +57,7 @@ pub(super) fn walk(
     let is_plain = frequent().map(Vec::len).sum::<usize>() * 10 >= nodes.len() * 9
         && frequent().all(|calls| has_fixed_sources(calls, &range))
         && !(reads_numbers && (may_stop_early || calls.iter().any(takes_numbers_back)));
-    if !is_plain || is_a_recurrence(graph, &range, &bits, definitions) {
+    if !is_plain || is_a_recurrence(graph, &range, depth, &bits, definitions) {
         return None;
     }
     let walk =
@@ -78,9 +79,10 @@ fn sources<'a>(
 
 /// Whether every call reads the same tensors. A loop over a list, as of parameters or experts, does not.
 fn has_fixed_sources(calls: &Calls<'_>, range: &Range<usize>) -> bool {
-    let tensors = |node| sources(node, range).map(|(input, producer, _)| (input, producer));
     // The first may read what the later ones accumulate in.
-    calls[1..].iter().all(|node| tensors(node).eq(tensors(calls[1])))
+    let read = calls[1..].iter().flat_map(|node| sources(node, range));
+    let tensors: HashSet<_> = read.map(|(_, producer, _)| producer).collect();
+    calls.iter().any(|node| tensors.len() <= node.inputs.len())
 }
 
 /// Whether a number that the loop has read may come back as an argument, which no edge would show.
@@ -141,6 +143,7 @@ fn moves_evenly(values: impl Iterator<Item = i64> + Clone) -> bool {
 fn is_a_recurrence(
     graph: &Graph,
     range: &Range<usize>,
+    depth: usize,
     bits: &[Mask],
     definitions: &Definitions,
 ) -> bool {
@@ -152,7 +155,10 @@ fn is_a_recurrence(
         let mut all = 0;
         for (edge, from) in node.inputs.iter().filter_map(|edge| Some((edge, inside(edge.from)?))) {
             all |= ancestors[from] | bits[from];
-            if is_carried[from] || (ancestors[from] | bits[from]) & bit != 0 {
+            // The total of an inner loop is a plain result once that loop has ended.
+            let loops = &graph.nodes[range.start + from].entries;
+            let has_ended = loops.len() > depth + 1 && !node.entries.starts_with(loops);
+            if is_carried[from] && !has_ended || (ancestors[from] | bits[from]) & bit != 0 {
                 carried_inputs += 1;
                 let name = definitions.op(node.name);
                 let is_own_slice =

@@ -135,7 +135,8 @@ impl UnbatchedLoops {
         }
         let key = (level.caller, level.file, level.found.line);
         let may_stop_early = definitions.may_stop_early(&level);
-        let Some((walk, calls)) = independence::walk(graph, range, may_stop_early, definitions)
+        let Some((walk, calls)) =
+            independence::walk(graph, range, depth, may_stop_early, definitions)
         else {
             return false;
         };
@@ -149,8 +150,7 @@ impl UnbatchedLoops {
             draws_random_numbers: cause.state.draws_random_numbers || nodes.iter().any(draws),
         };
         let gap_ns = gap_ns(graph);
-        // The reads are left to `host-sync`.
-        for node in nodes.iter().filter(|node| !node.flags.contains(OpFlags::HOST_READ)) {
+        for node in nodes {
             let passes = 1 + u64::from(node.backward_ns > 0);
             let ops = 1 + u64::from(node.backward_ops);
             let spent_ns = node.duration_ns.saturating_add(node.backward_ns) + ops * gap_ns;
@@ -206,7 +206,7 @@ struct Unbatched {
 
 impl Details for Unbatched {
     fn advice(&self, finding: &Finding) -> Advice {
-        let (op, the_loop) = (finding.op(), finding.loop_name());
+        let the_loop = finding.loop_name();
         let (items, suggestion) = match self.walk {
             Walk::Slices => (
                 "slices of one tensor",
@@ -224,7 +224,7 @@ impl Details for Unbatched {
             ),
         };
         let calls = text::plural(self.calls as u64, "small call");
-        Advice::new(format!("a loop makes {calls} of `{op}` that one could do"), calls)
+        Advice::new(format!("a loop makes {calls} of an op, where one could do"), calls)
             .help("batch the loop", suggestion)
             .mark(finding.the_loop(), "no pass needs another")
             .note("evidence", format!("it walks over {items}, and no pass reads another's result"))

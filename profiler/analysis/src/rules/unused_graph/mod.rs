@@ -13,7 +13,7 @@ use super::{Detector, FindingBuilder, Page, Rule, Spec};
 use crate::definitions::Definitions;
 use crate::finding::Details;
 use crate::graph::{Graph, Node, Operand, UseFlags};
-use crate::{Advice, Finding, Remedy, text};
+use crate::{Activity, Advice, Finding, Remedy, text};
 
 const RULE: Rule = Rule(&Spec::new(PAGE));
 
@@ -27,7 +27,8 @@ const PAGE: Page = Page {
             which is `memory-growth` if it piles up. A line whose other calls in the same step are \
             differentiated, as when the best of several losses is taken.",
     saving: "Memory: how far the peak of those ops' results falls if each is freed after its last \
-             reader. The time of recording is small, and is not counted.",
+             reader, down to the peak of the run's other loops. The time of recording is small, and \
+             is not counted.",
     before: "model.eval()\nfor x in validation:\n    scores = model(x)",
     after: "model.eval()\nwith torch.no_grad():\n    for x in validation:\n        scores = model(x)",
 };
@@ -91,6 +92,17 @@ impl Detector for UnusedGraphs {
             builder.unchecked.push((RULE, "the trace does not show when each tensor is freed"));
             return Vec::new();
         }
+        // The run's peak falls no further than to that of a loop with no such graph. Its first step
+        // may still hold one of the loop before.
+        let is_clean =
+            |it: &&Activity| self.causes.values().all(|cause| cause.activity != Some(it.id));
+        let usual_peak = |activity: &Activity| {
+            let captured = activity.timeline.iter().filter(|step| !step.is_skipped);
+            let mut peaks: Vec<_> = captured.map(|step| step.peak_bytes).collect();
+            peaks.sort_unstable();
+            peaks.get(peaks.len() / 2).copied().unwrap_or(0)
+        };
+        let floor = builder.activities.iter().filter(is_clean).map(usual_peak).max().unwrap_or(0);
         let finding = |(first, cause): (&StackId, &Cause<State>)| {
             let State { graphs, held_bytes, is_needed_by_chance } = cause.state;
             if graphs < MIN_GRAPHS || is_needed_by_chance {
@@ -99,10 +111,13 @@ impl Detector for UnusedGraphs {
             let also_trains = self.differentiated.contains(first);
             let details = Unused { held_bytes, graphs, also_trains };
             let finding = builder.finding_without_claim(RULE, cause, details)?;
+            let own = builder.activities.iter().filter(|it| finding.activities.contains(&it.id));
+            let room = own.map(|it| it.peak_bytes.saturating_sub(floor)).max().unwrap_or(u64::MAX);
+            let saved = held_bytes.min(room) as f64;
             Some(Finding {
                 remedy: Remedy::NoGrad { is_conditional: also_trains },
-                memory_share: (held_bytes as f64 / builder.scale.peak_bytes.max(1) as f64).min(1.0),
-                redundant_bytes: held_bytes as f64,
+                memory_share: (saved / builder.scale.peak_bytes.max(1) as f64).min(1.0),
+                redundant_bytes: saved,
                 ..builder.move_to_calls(finding, cause)
             })
         };

@@ -138,3 +138,16 @@ fn in_another_tool_s_trace_the_advice_names_what_it_assumes() {
     assert!(note("evidence").starts_with("an execution trace's tensor ids: lineage"));
     assert!(note("assumes").starts_with("nothing wrote these tensors"));
 }
+
+#[test]
+fn an_evaluation_computes_what_the_next_step_starts_with() {
+    let summary = check(|| {
+        let (features, weights) = (weight(&[8, 16]), weight(&[16, 16]));
+        for _ in training(6) {
+            features.linear(&weights).print(); // waste: repeated-op share
+            weights.add_(&random(&[16, 16]));
+            features.linear(&weights).print(); // quiet: repeated-op
+        }
+    });
+    assert!(only_finding(&summary).advice().suggestion.contains("in the next step"));
+}

@@ -20,7 +20,7 @@ pub fn check_inputs(
     op: &mut TopLevelOp,
     tensors: &Tensors<'_>,
 ) -> u64 {
-    let mut waited_ns = 0;
+    let (mut waited_ns, _place) = (0, probe.sampler.checking.enter());
     let hashed = op.inputs().filter(|(argument, _)| argument.digest.is_some());
     Devices::of(hashed.map(|(_, meta)| meta)).wait(probe, &mut waited_ns);
     for (index, &tensor) in tensors.iter().enumerate() {

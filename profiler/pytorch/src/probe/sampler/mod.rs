@@ -39,6 +39,8 @@ pub struct Sampler {
     has_progressed: AtomicBool,
     /// The calls that have run an op, each as its code object and its place.
     op_calls: Mutex<HashSet<(usize, Span)>>,
+    /// The threads in the probe's slow checks of an op, which may hold the GIL as no op does.
+    pub checking: super::gpu::waits::Waiting,
 }
 
 impl Sampler {

@@ -164,7 +164,7 @@ impl Rounds {
         let sighting = Sighting {
             purpose: located.purpose,
             state,
-            holds_gil: followed.look.holds_gil,
+            holds_gil: followed.look.holds_gil && !probe.sampler.checking.has(thread.os_thread),
             is_at_an_op: lock(&probe.sampler.op_calls).contains(&located.call),
             has_open_collective: state == ThreadState::Blocked && probe.collectives.is_any_open(),
             collection: collection.map(|(by, is_forced)| (by == thread.os_thread, is_forced)),

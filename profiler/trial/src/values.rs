@@ -1,0 +1,292 @@
+//! Whether two runs computed the same.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Serialize;
+
+use crate::log::{Kind, Log, Rank, Value};
+
+/// Rounding may change a value by this many of its type's epsilons, and by at most the second of its norm.
+const ROUNDING: f64 = 1000.0;
+const MAX_ROUNDING: f64 = 0.02;
+/// A weight moves little, so its error is also held to this share of how far it has moved,
+/// unless that is under so many epsilons.
+const SHARE_OF_MOVEMENT: f64 = 0.02;
+const ALWAYS_ROUNDING: f64 = 8.0;
+/// A line of output with one of these words gives a time, which a patch is meant to change.
+const WORDS_OF_TIME: [&str; 14] = [
+    "s",
+    "ms",
+    "us",
+    "sec",
+    "secs",
+    "second",
+    "seconds",
+    "min",
+    "time",
+    "elapsed",
+    "took",
+    "eta",
+    "fps",
+    "throughput",
+];
+
+/// How near two runs' results are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Verdict {
+    /// They have the same bits.
+    Identical,
+    /// They are equal within rounding.
+    WithinRounding,
+    /// They are not.
+    Different,
+}
+
+/// The outcome of comparing two runs.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Comparison {
+    /// That of the value which differs most.
+    pub verdict: Verdict,
+    /// How many tensors were compared.
+    pub tensors: usize,
+    /// The greatest error, as a share of its value's norm.
+    pub error: f64,
+    /// Where the runs first differ.
+    pub difference: Option<String>,
+}
+
+/// The variables that a patch changes on purpose.
+#[derive(Clone, Debug, Default)]
+pub struct Exempt {
+    /// For good.
+    pub dropped: Vec<String>,
+    /// Until the loop has ended.
+    pub deferred: Vec<String>,
+}
+
+/// The original's results, less those in which it differs from itself.
+pub struct Reference {
+    log: Log,
+    /// Such as a buffer that is not initialised.
+    unsteady: BTreeSet<String>,
+    steady_lines: Vec<bool>,
+}
+
+impl Reference {
+    /// From two runs of the original. The error says why they can vouch for no patch.
+    pub fn new(first: Log, second: &Log) -> Result<Self, String> {
+        let steady_lines = first
+            .stdout
+            .lines()
+            .zip(second.stdout.lines())
+            .map(|(a, b)| a == b && !gives_a_time(a));
+        let mut reference =
+            Self { steady_lines: steady_lines.collect(), log: first, unsteady: BTreeSet::new() };
+        let mut unsteady = BTreeSet::new();
+        reference.each_pair(second, &Exempt::default(), |_, value, verdict, _| {
+            if value.kind == Kind::Variable && verdict == Verdict::Different {
+                unsteady.insert(value.name.clone());
+            }
+        });
+        reference.unsteady = unsteady;
+        match reference.compare(second, &Exempt::default()) {
+            Comparison { difference: Some(difference), .. } => {
+                Err(format!("the program differs from itself though it is seeded: {difference}"))
+            }
+            // The random state alone proves nothing.
+            Comparison { tensors, .. } if tensors <= second.steps() + 2 => {
+                Err("no result of the program can be seen".to_owned())
+            }
+            _ => Ok(reference),
+        }
+    }
+
+    /// The variables that differ from run to run, and so are not compared.
+    pub fn unsteady(&self) -> impl Iterator<Item = &str> {
+        self.unsteady.iter().map(String::as_str)
+    }
+
+    /// Whether the original came to its own end, so that what follows its loop is compared too.
+    pub fn has_ended(&self) -> bool {
+        self.log.ranks.values().all(|rank| rank.has_ended)
+    }
+
+    /// Compares another run with the original.
+    pub fn compare(&self, other: &Log, exempt: &Exempt) -> Comparison {
+        let mut result =
+            Comparison { verdict: Verdict::Identical, tensors: 0, error: 0.0, difference: None };
+        let (steps, own_steps) = (other.steps(), self.log.steps());
+        if steps != own_steps || other.ranks.len() != self.log.ranks.len() {
+            result.difference = Some(format!("it makes {steps} steps, and not {own_steps}"));
+        }
+        self.each_pair(other, exempt, |step, value, verdict, error| {
+            result.tensors += 1;
+            result.verdict = result.verdict.max(verdict);
+            result.error = result.error.max(error);
+            if verdict == Verdict::Different && result.difference.is_none() {
+                let name = if value.name.contains(' ') {
+                    value.name.clone()
+                } else {
+                    format!("`{}`", value.name)
+                };
+                let when = if step > own_steps as u64 {
+                    "after the loop".to_owned()
+                } else {
+                    format!("in step {step}")
+                };
+                result.difference = Some(format!("{name} differs {when}"));
+            }
+        });
+        // Ranks print in any order.
+        if self.log.ranks.len() == 1 {
+            let lines = self.log.stdout.lines().zip(other.stdout.lines()).zip(&self.steady_lines);
+            for ((own, new), _) in lines.filter(|((own, new), is_steady)| **is_steady && own != new)
+            {
+                result.verdict = result.verdict.max(Verdict::WithinRounding);
+                if !are_alike(own, new) && result.difference.is_none() {
+                    result.difference = Some(format!("it prints {new:?}, and not {own:?}"));
+                }
+            }
+        }
+        if result.difference.is_some() {
+            result.verdict = Verdict::Different;
+        }
+        result
+    }
+
+    /// Judges each value of `other` that the original has too.
+    fn each_pair(
+        &self,
+        other: &Log,
+        exempt: &Exempt,
+        mut judge: impl FnMut(u64, &Value, Verdict, f64),
+    ) {
+        for (own, other) in self.log.ranks.values().zip(other.ranks.values()) {
+            let mut first = BTreeMap::new();
+            for (&step, values) in &other.values {
+                let known = by_name(own, step);
+                let is_in_the_loop = step <= own.step_ns.len() as u64;
+                let names = |list: &[String], value: &Value| {
+                    value.kind == Kind::Variable
+                        && value
+                            .name
+                            .split(['.', '[', ']', '\''])
+                            .any(|part| list.iter().any(|it| it == part))
+                };
+                for value in values {
+                    if self.unsteady.contains(&value.name)
+                        || names(&exempt.dropped, value)
+                        || is_in_the_loop && names(&exempt.deferred, value)
+                    {
+                        continue;
+                    }
+                    let mut candidates = known.get(&*value.name).cloned().unwrap_or_default();
+                    let start = *first.entry(&value.name).or_insert(value);
+                    if value.kind >= Kind::Output {
+                        // A patch may slice a model's input, or move a call above the loop.
+                        candidates
+                            .retain(|it| it.shape == value.shape && !own.crowded.contains(&step));
+                    }
+                    let each = candidates.iter().map(|it| distance(it, value, start));
+                    if let Some((verdict, error)) =
+                        each.min_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)))
+                    {
+                        judge(step, value, verdict, error);
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn by_name(rank: &Rank, step: u64) -> BTreeMap<&str, Vec<&Value>> {
+    let mut named = BTreeMap::<_, Vec<_>>::new();
+    for value in rank.values.get(&step).into_iter().flatten() {
+        named.entry(&*value.name).or_default().push(value);
+    }
+    named
+}
+
+/// `start` is the first that was seen of the same variable.
+fn distance(own: &Value, new: &Value, start: &Value) -> (Verdict, f64) {
+    if own.shape == new.shape && own.checksum == new.checksum {
+        return (Verdict::Identical, 0.0);
+    }
+    // Each sum has weights of about 1, so that it differs by about the norm of the difference.
+    let apart = |a: &Value, b: &Value| {
+        (a.sums.iter().zip(b.sums).map(|(a, b)| (a - b).powi(2)).sum::<f64>() / 3.0).sqrt()
+    };
+    let norm = own.norm.max(f64::MIN_POSITIVE);
+    let error = apart(own, new).max((own.norm - new.norm).abs()) / norm;
+    let mut allowed = (ROUNDING * own.epsilon).min(MAX_ROUNDING);
+    if own.kind == Kind::State {
+        allowed = allowed
+            .min((SHARE_OF_MOVEMENT * apart(own, start) / norm).max(ALWAYS_ROUNDING * own.epsilon));
+    }
+    let is_near = own.shape == new.shape && own.epsilon > 0.0 && error <= allowed;
+    (if is_near { Verdict::WithinRounding } else { Verdict::Different }, error)
+}
+
+fn gives_a_time(line: &str) -> bool {
+    let line = line.to_lowercase();
+    line.split(|it: char| !it.is_alphabetic()).any(|word| WORDS_OF_TIME.contains(&word))
+}
+
+/// Whether two lines differ only in their numbers, by no more than the last digit printed or a ten-thousandth.
+fn are_alike(own: &str, new: &str) -> bool {
+    let pieces = |line| str::split(line, |it: char| !(it.is_alphanumeric() || ".-+".contains(it)));
+    let is_near =
+        |(a, b): (&str, &str)| match (a.parse::<f64>(), b.parse::<f64>(), a.split_once('.')) {
+            (Ok(x), Ok(y), Some((_, digits))) => {
+                let last_digit =
+                    if digits.contains('e') { 0.0 } else { 0.1_f64.powi(digits.len() as i32) };
+                (x - y).abs() <= (1.5 * last_digit).max(1e-4 * x.abs())
+            }
+            _ => a == b,
+        };
+    pieces(own).count() == pieces(new).count() && pieces(own).zip(pieces(new)).all(is_near)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A run whose one weight has these values, and has a norm of 100.
+    fn log(weights: &[f64], stdout: &str) -> Log {
+        let mut text = String::new();
+        for (step, weight) in weights.iter().enumerate() {
+            text += &format!("{{\"step\": {step}, \"ended_ns\": 1, \"began_ns\": 0}}\n");
+            for name in ["a", "b"] {
+                let value = serde_json::json!({
+                    "step": step, "kind": "state", "name": name, "shape": [9], "norm": 100, "epsilon": 1.2e-7,
+                    "checksum": (weight.to_bits() >> 24) as u32, "sums": [weight, weight, weight],
+                });
+                text += &format!("{value}\n");
+            }
+        }
+        let mut log = Log::default();
+        log.ranks.insert("0".to_owned(), Rank::read(&text));
+        log.stdout = stdout.to_owned();
+        log
+    }
+
+    #[test]
+    fn a_weight_that_stops_moving_is_no_rounding() {
+        let (weights, printed) = ([1.0, 1.001, 1.002], "loss 0.1235\ntook 3 s\n");
+        let reference = Reference::new(log(&weights, printed), &log(&weights, printed)).unwrap();
+        for (weights, stdout, verdict) in [
+            (&weights[..], "loss 0.1235\ntook 1 s\n", Verdict::Identical),
+            (&[1.0, 1.00101, 1.00202], "loss 0.1234\n", Verdict::WithinRounding),
+            (&[1.0, 1.0, 1.0], printed, Verdict::Different),
+            (&weights[..2], printed, Verdict::Different),
+            (&weights[..], "loss 0.1335\n", Verdict::Different),
+        ] {
+            let found = reference.compare(&log(weights, stdout), &Exempt::default());
+            assert_eq!(found.verdict, verdict, "{weights:?} {stdout}");
+        }
+        let refusal = Reference::new(log(&weights, ""), &log(&[1.0, 2.0, 3.0], "")).err().unwrap();
+        assert!(refusal.contains("`a` differs in step 1"), "{refusal}");
+    }
+}
