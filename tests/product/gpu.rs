@@ -207,11 +207,9 @@ fn what_the_device_hides_costs_nothing_and_every_wait_is_seen() {
     let [used, all] =
         ["allocated", "reserved"].map(|it| gpu[format!("peak_{it}_bytes")].as_u64().unwrap());
     assert!(4 << 26 < used && used < all, "{gpu}");
-    sandbox
-        .run("dltop report trace")
-        .exits(0)
-        .prints("verdict: the GPU limits this run")
-        .prints("GPU 0 is throttled")
+    let ran = sandbox.run("dltop report trace").exits(0);
+    assert!(ran.out.replace("\n  ", " ").contains("GPU 0 is throttled"), "{}", ran.out);
+    ran.prints("verdict: the GPU limits this run")
         .prints("\naten::cos_ ")
         .prints("too short to time")
         .prints("GPU wait")

@@ -15,6 +15,7 @@ mod diff;
 mod evidence;
 mod exporting;
 mod faults;
+mod fixing;
 mod formats;
 mod gpu;
 mod graph;

@@ -34,9 +34,10 @@ fn snapshots(trace: &str, (rows, columns): (u16, u16), screens: &[(&str, &str)])
     }
 }
 
-const EVERY_SCREEN: [(&str, &str); 10] = [
+const EVERY_SCREEN: [(&str, &str); 11] = [
     ("1", "overview"),
     ("2", "findings"),
+    ("v", "patch"),
     ("3", "ops"),
     ("4", "source"),
     ("5", "memory"),

@@ -173,6 +173,18 @@ def graphs_that_nothing_reads():
 
 
 @loop
+def one_function_that_trains_and_evaluates():
+    def run(model, trains):
+        for _ in STEPS:
+            loss = model(torch.randn(512, 64)).sum()
+            loss.backward() if trains else loss.item()
+
+    model = deep()
+    run(model, trains=True)
+    run(model, trains=False)  # waste: unused-graph
+
+
+@loop
 def graphs_that_are_read_much_later():
     model, losses = deep(), []
     for _ in STEPS:

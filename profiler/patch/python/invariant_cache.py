@@ -71,7 +71,7 @@ class _Input:
 
 
 def _describe(value: Any, key: list[object], tensors: list[torch.Tensor]) -> bool:
-    """Adds what a value holds to `key` and `tensors`. Returns whether that is all there is to it."""
+    """Adds what a value holds to `key` and `tensors`. Returns whether that is all of it."""
     if isinstance(value, _PLAIN):
         key += [type(value), value]
     elif type(value) in (torch.Tensor, torch.nn.Parameter):

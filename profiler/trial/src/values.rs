@@ -9,7 +9,7 @@ use crate::log::{Kind, Log, Rank, Value};
 /// Rounding may change a value by this many of its type's epsilons, and by at most the second of its norm.
 const ROUNDING: f64 = 1000.0;
 const MAX_ROUNDING: f64 = 0.02;
-/// A weight moves little, so its error is also held to this share of how far it has moved,
+/// A weight or its moving average moves little, so its error is also held to this share of how far it has moved,
 /// unless that is under so many epsilons.
 const SHARE_OF_MOVEMENT: f64 = 0.02;
 const ALWAYS_ROUNDING: f64 = 8.0;
@@ -183,13 +183,14 @@ impl Reference {
                         continue;
                     }
                     let mut candidates = known.get(&*value.name).cloned().unwrap_or_default();
-                    let start = *first.entry(&value.name).or_insert(value);
+                    let start =
+                        candidates.first().map(|own| *first.entry(&value.name).or_insert(*own));
                     if value.kind >= Kind::Output {
                         // A patch may slice a model's input, or move a call above the loop.
                         candidates
                             .retain(|it| it.shape == value.shape && !own.crowded.contains(&step));
                     }
-                    let each = candidates.iter().map(|it| distance(it, value, start));
+                    let each = candidates.iter().map(|it| distance(it, value, start.unwrap_or(it)));
                     if let Some((verdict, error)) =
                         each.min_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)))
                     {
@@ -209,7 +210,7 @@ fn by_name(rank: &Rank, step: u64) -> BTreeMap<&str, Vec<&Value>> {
     named
 }
 
-/// `start` is the first that was seen of the same variable.
+/// `start` is the original's first value of the same name.
 fn distance(own: &Value, new: &Value, start: &Value) -> (Verdict, f64) {
     if own.shape == new.shape && own.checksum == new.checksum {
         return (Verdict::Identical, 0.0);
@@ -221,7 +222,8 @@ fn distance(own: &Value, new: &Value, start: &Value) -> (Verdict, f64) {
     let norm = own.norm.max(f64::MIN_POSITIVE);
     let error = apart(own, new).max((own.norm - new.norm).abs()) / norm;
     let mut allowed = (ROUNDING * own.epsilon).min(MAX_ROUNDING);
-    if own.kind == Kind::State {
+    // A variable that has not changed may be a result that is computed anew, with its rounding.
+    if own.kind == Kind::State || own.kind == Kind::Variable && own.checksum != start.checksum {
         allowed = allowed
             .min((SHARE_OF_MOVEMENT * apart(own, start) / norm).max(ALWAYS_ROUNDING * own.epsilon));
     }

@@ -44,6 +44,8 @@ pub enum Remedy {
     Skip {
         /// The last op of the unused chain.
         result: Place,
+        /// Whether some of its calls are read.
+        is_conditional: bool,
     },
     /// Slice the inputs in place of the result.
     SliceFirst {

@@ -43,6 +43,13 @@ pub(super) fn no_grad(finding: &Finding, module: &Module) -> Attempt {
     let (Some(&first), Some(&last)) = (statements.first(), statements.last()) else {
         return Err("its lines are in no one block".to_owned());
     };
+    let may_train =
+        |it: &Node<'_>| module.callee(*it) == "backward" && it.start_byte() > first.start_byte();
+    let is_tested =
+        |it: &Node<'_>| ancestors(*it).any(|up| up.kind() == "if_statement" && contains(block, up));
+    if let Some(call) = descendants(block).filter(may_train).find(is_tested) {
+        return Err(format!("line {} may differentiate it", line(call)));
+    }
     let (torch, import) = module.torch();
     Ok(Patch {
         summary: "run it with gradients off".to_owned(),

@@ -20,7 +20,9 @@ pub(super) fn remove(finding: &Finding, module: &Module) -> Attempt {
             value =
                 receiver(view).filter(|_| dltop_frameworks::ops::only_views(module.callee(view)));
         }
-        statement.kind() == "expression_statement" && value.is_some()
+        let writes =
+            |it: Node<'_>| it.kind().contains("assignment") || module.callee(it).ends_with('_');
+        statement.kind() == "expression_statement" && value.is_some_and(|it| !writes(it))
     };
     let mut dead: Vec<_> =
         spans.iter().map(|span| statement_of(*span)).filter(is_all_dead).collect();

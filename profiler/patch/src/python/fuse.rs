@@ -24,7 +24,6 @@ pub(super) fn in_place(finding: &Finding, module: &Module) -> Attempt {
         let statement = statement_of(span);
         if let Some(text) = moving_average(module, statement) {
             patch.edits.push(module.replace(statement.byte_range(), text));
-            patch.assumes = vec!["nothing else holds the tensor that is now updated in place"];
             continue;
         }
         // The op that reads the last temporary is no span, as its own result stays.
@@ -48,7 +47,8 @@ fn operands<'a>(module: &Module, node: Node<'a>, operator: &str) -> Option<[Node
         .then_some(sides)
 }
 
-/// `x.mul_(a).add_(y, alpha=b)` for a statement that stores `a * x + b * y` in `x`.
+/// `x.mul_(a).add_(y, alpha=b)` for a statement that copies `a * x + b * y` into `x`. One that rebinds `x`
+/// still makes one tensor, since something else may hold the old one.
 fn moving_average(module: &Module, statement: Node<'_>) -> Option<String> {
     let (target, value) = assignment(statement).or_else(|| {
         let call = statement.named_child(0).filter(|it| module.callee(*it) == "copy_")?;
@@ -75,13 +75,13 @@ fn moving_average(module: &Module, statement: Node<'_>) -> Option<String> {
     } else {
         (Some(other[1]).filter(|it| is_weight(*it))?, other[0])
     };
-    Some(format!(
-        "{}.mul_({}).add_({}, alpha={})",
-        bare(target),
-        bare(decay),
-        bare(addend),
-        bare(weight)
-    ))
+    let [target, decay, addend, weight] = [target, decay, addend, weight].map(bare);
+    let scaled = if assignment(statement).is_some() {
+        format!("{target} = {target}.mul")
+    } else {
+        format!("{target}.mul_")
+    };
+    Some(format!("{scaled}({decay}).add_({addend}, alpha={weight})"))
 }
 
 struct Chain<'a> {

@@ -47,10 +47,12 @@ pub(super) fn of_the_model(finding: &Finding, module: &Module) -> Attempt {
 /// Takes them from the optimiser itself.
 pub(super) fn of_the_optimizer(finding: &Finding, module: &Module) -> Attempt {
     let (call, optimizer) = backward_and_its_optimizer(finding, module)?;
-    let inputs = format!(
-        "[p for group in {optimizer}.param_groups for p in group[\"params\"] if p.requires_grad]"
-    );
-    Ok(with_inputs(module, call, optimizer, &inputs))
+    let (statement, name) = (statement_of(call), module.new_name("trained"));
+    let all = format!("p for group in {optimizer}.param_groups for p in group[\"params\"]");
+    let line = format!("{}{name} = [{all} if p.requires_grad]\n", module.indent(statement));
+    let mut patch = with_inputs(module, call, optimizer, &name);
+    patch.edits.push(module.insert_above(statement, line)?);
+    Ok(patch)
 }
 
 fn with_inputs(module: &Module, call: Node<'_>, optimizer: &str, inputs: &str) -> Patch {

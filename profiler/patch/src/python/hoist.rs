@@ -9,8 +9,28 @@ use super::module::{
     Module, arguments, assignment, is_loop, receiver, statement_of, without_parentheses,
 };
 use super::names::overlap;
-use crate::syntax::{ancestors, children, contains, line};
+use crate::syntax::{ancestors, children, contains, descendants, line};
 use crate::{Patch, Refusal, Sources};
+
+/// Calls that change no tensor.
+const REPORTING: [&str; 16] = [
+    "print",
+    "format",
+    "item",
+    "float",
+    "int",
+    "len",
+    "mean",
+    "time",
+    "log",
+    "info",
+    "debug",
+    "append",
+    "add_scalar",
+    "set_postfix",
+    "save",
+    "state_dict",
+];
 
 /// What is to go above one loop.
 struct Hoisting<'a> {
@@ -32,8 +52,18 @@ pub(super) fn repeats(finding: &Finding, sources: &dyn Sources) -> Attempt {
         finding.stack.iter().filter(|_| finding.repetition().is_some_and(|it| it.is_a_whole_call));
     spans.extend(calls.filter_map(|place| module.operation(place, "").ok()));
     spans.retain(|span| module.loop_around(finding, *span).is_ok());
+    spans.sort_by_key(|span| (span.start_byte(), !span.end_byte()));
+    spans.dedup();
     if spans.is_empty() {
         return Err("the loop is in a function that calls this one".to_owned());
+    }
+    if !finding.reads.is_empty()
+        && let Some(call) = rare_change(&module, the_loop)
+    {
+        return Err(format!(
+            "line {} runs only on some passes, and may change what it reads",
+            line(call)
+        ));
     }
     let mut hoisting = Hoisting::new(&module, the_loop, spans.clone());
     let outermost =
@@ -48,6 +78,19 @@ pub(super) fn repeats(finding: &Finding, sources: &dyn Sources) -> Attempt {
             "it may run though the loop makes no pass",
         ],
         ..hoisting.patch(None)?
+    })
+}
+
+/// A call under a test in the loop, which the run may never have reached, and which does more than report.
+fn rare_change<'a>(module: &Module, the_loop: Node<'a>) -> Option<Node<'a>> {
+    let branches =
+        descendants(the_loop).filter(|it| matches!(it.kind(), "if_statement" | "except_clause"));
+    let bodies = branches
+        .flat_map(children)
+        .filter(|it| it.kind() == "block" || it.kind().ends_with("_clause"));
+    bodies.flat_map(descendants).find(|it| {
+        it.kind() == "augmented_assignment"
+            || it.kind() == "call" && !REPORTING.contains(&module.callee(*it))
     })
 }
 
@@ -148,8 +191,7 @@ impl<'a> Hoisting<'a> {
                 let is_earlier =
                     statement.end_byte() <= code.start_byte() && assignment(statement).is_some();
                 // A number may have no op. A tensor that a call makes without a span is not known to repeat.
-                let has_a_call =
-                    crate::syntax::descendants(statement).any(|it| it.kind() == "call");
+                let has_a_call = descendants(statement).any(|it| it.kind() == "call");
                 let is_known = self.is_all_repeated(statement) || !has_a_call;
                 if !self.moved.contains(&statement) && !(is_earlier && is_known) {
                     return Err(format!(

@@ -49,7 +49,7 @@ pub(crate) fn propose(finding: &Finding, sources: &dyn Sources) -> Result<Vec<Pa
         }
         Remedy::Share { first, second } => vec![share::reuse(first, second, sources), cached()],
         Remedy::HoistBuffer { .. } => vec![one(hoist::buffer)],
-        Remedy::Skip { .. } => vec![one(dead::remove)],
+        Remedy::Skip { is_conditional: false, .. } => vec![one(dead::remove)],
         Remedy::SliceFirst { .. } => vec![one(dead::slice_first)],
         Remedy::SkipAttentionWeights => vec![one(dead::skip_attention_weights)],
         Remedy::SkipGradients { .. } => {

@@ -88,7 +88,13 @@ impl Module {
             let input = call.unwrap_or(read);
             let is_static =
                 [&BUILT_IN[..], &definitions, &own].iter().any(|names| names.contains(&root));
-            if !is_static && inputs.iter().all(|known| self.text(*known) != self.text(input)) {
+            // `a.T` adds nothing to `a`.
+            let is_known = |known: &Node<'_>| {
+                self.text(input)
+                    .strip_prefix(self.text(*known))
+                    .is_some_and(|rest| ["", ".T"].contains(&rest))
+            };
+            if !is_static && !inputs.iter().any(is_known) {
                 inputs.push(input);
             }
         }

@@ -23,6 +23,8 @@ _SETTINGS = json.loads(os.environ["DLTOP_TRIAL"])
 _AFTERWARDS = 10.0
 # With no loop to go by, a recording takes this many calls of a model for a step.
 _CALLS_A_STEP = 10
+# An agent acts for a while before it learns, so a recording waits this many seconds for an update.
+_UNTIL_TRAINING = 5.0
 
 
 class _Trial:
@@ -32,6 +34,7 @@ class _Trial:
         self.pid: int | None = None
         self.is_over = False
         self.depth = self.calls = 0
+        self.first_call = 0.0
         self.recorder = Recorder(torch, self.write) if _SETTINGS["purpose"] == "values" else None
 
     def write(self, entry: dict[str, object]) -> None:
@@ -94,17 +97,18 @@ class _Trial:
             hooks.register_module_forward_hook(self.after_call, always_call=True)
 
     def after_update(self, *_: object) -> None:
-        self.calls = 0
         self.tick()
 
     def before_call(self, *_: object) -> None:
         if self.torch.compiler.is_compiling():
             return
-        if self.depth == 0 and _SETTINGS["counter"] in ("model", "either"):
+        if self.depth == 0 and _SETTINGS["counter"] == "model":
+            self.tick()
+        elif self.depth == 0 and _SETTINGS["counter"] == "either" and self.pid is None:
             self.calls += 1
-            if _SETTINGS["counter"] == "model" or self.calls % (_CALLS_A_STEP * 100) == 0:
-                self.tick()
-            elif self.calls >= _CALLS_A_STEP * _SETTINGS["steps"] and self.pid is None:
+            self.first_call = self.first_call or time.monotonic()
+            is_late = time.monotonic() - self.first_call > _UNTIL_TRAINING
+            if is_late and self.calls >= _CALLS_A_STEP * _SETTINGS["steps"]:
                 self.end()
         self.depth += 1
 

@@ -42,7 +42,7 @@ class Recorder:
         self._note("output", f"the output of {type(module).__name__}", output)
 
     def look(self, whole: bool) -> None:
-        """Writes down the variables of the program's own frames. With `whole`, the large ones too."""
+        """Writes down the program's own variables. With `whole`, the large ones too."""
         self._events, self._is_busy = 0, True
         seen: dict[int, dict[str, object]] = {}
         for kind, name, value in self._variables():
@@ -113,7 +113,10 @@ class Recorder:
             items = [(f"[{index}]", item) for index, item in enumerate(value[:_MAX_ITEMS])]
         elif isinstance(value, dict):
             keyed = ((key, item) for key, item in value.items() if isinstance(key, (str, int)))
-            items = [(f"[{key!r}]", item) for _, (key, item) in zip(range(_MAX_ITEMS), keyed, strict=False)]
+            items = [
+                (f"[{key!r}]", item)
+                for _, (key, item) in zip(range(_MAX_ITEMS), keyed, strict=False)
+            ]
         elif self._is_the_programs(type(value)):
             items = [(f".{key}", item) for key, item in getattr(value, "__dict__", {}).items()]
         for suffix, item in items if depth else ():

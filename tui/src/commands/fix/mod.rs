@@ -9,7 +9,7 @@ use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
-use dltop_analysis::{Finding, Remedy, Summary};
+use dltop_analysis::{Finding, Remedy, Summary, text};
 use dltop_gate::{Review, Standing};
 
 use super::print;
@@ -43,7 +43,7 @@ pub fn run(arguments: &Fix) -> Result<ExitCode> {
     let mut entries: Vec<_> =
         findings(&summary).into_iter().map(|it| Entry::new(it, &folder)).collect();
     let trials = judge::judge(&mut entries, &summary, &folder, &mut runner)?;
-    let outcome = Outcome { entries, trials, folder: &folder };
+    let outcome = Outcome { entries, trials, folder: &folder, recorded: recorded(&summary) };
 
     let changes = outcome.accepted_changes()?;
     if !changes.is_empty() {
@@ -57,6 +57,12 @@ pub fn run(arguments: &Fix) -> Result<ExitCode> {
         DumpFormat::Json => format!("{:#}\n", outcome.json(&arguments.output, is_applied)),
     })?;
     applied.map(|()| ExitCode::SUCCESS)
+}
+
+fn recorded(summary: &Summary) -> String {
+    let main = summary.lead().and_then(|process| process.main_activity());
+    let steps = text::plural(main.map_or(0, |it| it.steps), "step");
+    main.and_then(|it| it.site.as_ref()).map_or(steps.clone(), |at| format!("{steps} at {at}"))
 }
 
 fn confirm() -> Result<bool> {

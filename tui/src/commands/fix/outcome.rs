@@ -47,6 +47,8 @@ pub struct Outcome<'a> {
     pub entries: Vec<Entry>,
     pub trials: Trials,
     pub folder: &'a Folder,
+    /// The steps of the recording, in words.
+    pub recorded: String,
 }
 
 impl Entry {
@@ -256,7 +258,9 @@ impl Outcome<'_> {
                 output.display()
             ),
         };
-        if accepted > 0 {
+        if accepted == 0 {
+            end += &format!(" The recording had {}; `--steps` takes more.", self.recorded);
+        } else {
             end += &format!(" The trials did not cover: {}.", self.limits());
         }
         blocks.push(wrap(&text::harmless(&end), style.width).join("\n") + "\n");

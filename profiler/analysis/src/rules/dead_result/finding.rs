@@ -32,7 +32,7 @@ pub(super) fn finding(
             Remedy::SkipGradients { detach }
         }
         Kind::AttentionWeights => Remedy::SkipAttentionWeights,
-        Kind::Unread => Remedy::Skip { result: end_place.clone() },
+        Kind::Unread => Remedy::Skip { result: end_place.clone(), is_conditional: live_calls > 0 },
         Kind::Sliced => {
             let start = cause.state.start?;
             Remedy::SliceFirst {

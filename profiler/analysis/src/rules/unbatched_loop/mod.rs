@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use dltop_frameworks::ops;
 use dltop_trace::{NameId, OpFlags, Owner, Phase, StackId};
+use foldhash::HashMap;
 use serde::Serialize;
 
 use super::tally::{self, Cause, Cost};
@@ -120,6 +121,14 @@ impl UnbatchedLoops {
         depth: usize,
         definitions: &Definitions,
     ) -> bool {
+        // What runs once at the start makes the tensor that the loop walks over.
+        let mut calls = HashMap::<_, u32>::default();
+        graph.nodes[range.clone()]
+            .iter()
+            .for_each(|it| *calls.entry((it.site(), it.scope)).or_default() += 1);
+        let repeats = |&at: &usize| calls[&(graph.nodes[at].site(), graph.nodes[at].scope)] > 1;
+        let Some(start) = range.clone().find(repeats) else { return false };
+        let range = start..range.end;
         let nodes = &graph.nodes[range.clone()];
         let Some(level) = nodes[0].stack.and_then(|it| definitions.levels(it).get(depth).copied())
         else {

@@ -8,12 +8,13 @@ use dltop_trace::{Capabilities, OpFlags, Phase, StackId, TensorFlags};
 use foldhash::HashSet;
 use serde::Serialize;
 
+use super::callers::Callers;
 use super::tally::{self, Cause, Cost};
 use super::{Detector, FindingBuilder, Page, Rule, Spec};
 use crate::definitions::Definitions;
 use crate::finding::Details;
 use crate::graph::{Graph, Node, Operand, UseFlags};
-use crate::{Activity, Advice, Finding, Remedy, text};
+use crate::{Activity, Advice, Finding, Remedy, Site, text};
 
 const RULE: Rule = Rule(&Spec::new(PAGE));
 
@@ -114,14 +115,41 @@ impl Detector for UnusedGraphs {
             let own = builder.activities.iter().filter(|it| finding.activities.contains(&it.id));
             let room = own.map(|it| it.peak_bytes.saturating_sub(floor)).max().unwrap_or(u64::MAX);
             let saved = held_bytes.min(room) as f64;
+            let mut finding = builder.move_to_calls(finding, cause);
+            self.spare_the_training(&mut finding, *first, builder);
             Some(Finding {
                 remedy: Remedy::NoGrad { is_conditional: also_trains },
                 memory_share: (saved / builder.scale.peak_bytes.max(1) as f64).min(1.0),
                 redundant_bytes: saved,
-                ..builder.move_to_calls(finding, cause)
+                ..finding
             })
         };
         self.causes.iter().filter_map(finding).collect()
+    }
+}
+
+impl UnusedGraphs {
+    /// If training runs the same lines, moves a finding out to the call that only it makes.
+    fn spare_the_training(
+        &self,
+        finding: &mut Finding,
+        first: StackId,
+        builder: &FindingBuilder<'_>,
+    ) {
+        let definitions = builder.definitions;
+        let line = definitions.own_location(Some(first));
+        let same_line =
+            self.differentiated.iter().filter(|&&it| definitions.own_location(Some(it)) == line);
+        let callers = Callers::new(same_line.copied(), definitions, builder.scale.capabilities);
+        let Some(caller) = callers.parting_frame(first, definitions) else { return };
+        let stack = definitions.own_places(caller.id);
+        if stack.len() < finding.stack.len() {
+            finding.sites =
+                vec![Site { place: definitions.place(&caller.location), ..finding.site().clone() }];
+            finding.user_sites = definitions.user_places([caller.id].into_iter());
+            finding.user_site = finding.user_sites.first().cloned();
+            finding.stack = stack;
+        }
     }
 }
 
