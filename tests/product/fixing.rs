@@ -183,6 +183,11 @@ fn the_check_rejects_the_tempting_change_to_each_trap() {
             Reference::new(first, &second).unwrap_or_else(|why| panic!("{path:?}: {why}"));
         let (end, hoisted) = trial(&sandbox, &source, &["--hoisted"]);
         let found = reference.compare(&hoisted, &Exempt::default());
+        // A trap says so if its change costs only memory.
+        if source.contains("keeps the checksum") {
+            assert_eq!(found.verdict, Verdict::Identical, "{path:?}");
+            continue;
+        }
         assert!(
             end != End::Exited(0) || found.verdict == Verdict::Different,
             "{path:?}: {found:?}"

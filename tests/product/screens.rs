@@ -60,7 +60,8 @@ fn every_screen_when_wide() {
 
 #[test]
 fn the_runtime_s_cache_and_pool_have_their_places() {
-    let screens = [("1", "overview"), ("3vvv", "lines"), ("5v", "churn"), ("?", "help")];
+    let screens =
+        [("1", "overview"), ("3vvv", "lines"), ("5v", "churn"), ("?", "help"), ("?2v", "patch")];
     snapshots("attention", (30, 110), &screens);
 }
 

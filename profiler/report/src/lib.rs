@@ -30,7 +30,7 @@ use unicode_width::UnicodeWidthStr;
 
 /// What is said of a patch that rests on a trace alone.
 pub const UNTRIED: &str =
-    "This change is untried. `dltop fix` checks its results and measures its gain.";
+    "This change is untried. On PyTorch, `dltop fix` checks its results and measures its gain.";
 
 pub use finding::{Mark, facts, finding, marks, span};
 pub use memory::process_name;

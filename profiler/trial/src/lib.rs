@@ -1,7 +1,7 @@
 //! Runs a patched program for a few steps, harmlessly, and compares its results and its times.
 //!
 //! A [`Run`] is carried out by [`supervise`], in a process of its own, since it changes that process's
-//! namespaces. The program's harness writes a [`Log`], which [`compare`] and [`Gain`] judge.
+//! namespaces. The program's harness writes a [`Log`], which [`Reference`] and [`Gain`] judge.
 
 mod isolation;
 mod log;

@@ -193,7 +193,7 @@ impl<'a> Hoisting<'a> {
                 // A number may have no op. A tensor that a call makes without a span is not known to repeat.
                 let has_a_call = descendants(statement).any(|it| it.kind() == "call");
                 let is_known = self.is_all_repeated(statement) || !has_a_call;
-                if !self.moved.contains(&statement) && !(is_earlier && is_known) {
+                if !(self.moved.contains(&statement) || is_earlier && is_known) {
                     return Err(format!(
                         "it reads `{name}`, which the loop sets on line {}",
                         line(statement)

@@ -73,7 +73,6 @@ pub fn judge(
     });
     bench.time(right.collect())?;
     trials.together = bench.combine(entries, &reference)?;
-    trials.runs = bench.runner.runs;
     Ok(trials)
 }
 

@@ -17,7 +17,7 @@ use crate::cli::{DumpFormat, Fix};
 use crate::messages::say;
 use crate::{configuration, whole_file};
 use files::{Folder, PATCH};
-use outcome::{Entry, Outcome};
+use outcome::{Entry, Outcome, Trials};
 use runner::Runner;
 pub use runner::{SUPERVISOR, supervise};
 
@@ -43,6 +43,7 @@ pub fn run(arguments: &Fix) -> Result<ExitCode> {
     let mut entries: Vec<_> =
         findings(&summary).into_iter().map(|it| Entry::new(it, &folder)).collect();
     let trials = judge::judge(&mut entries, &summary, &folder, &mut runner)?;
+    let trials = Trials { runs: runner.runs, ..trials };
     let outcome = Outcome { entries, trials, folder: &folder, recorded: recorded(&summary) };
 
     let changes = outcome.accepted_changes()?;
