@@ -217,21 +217,23 @@ fn the_step_loop_can_be_named() {
     assert!(named(1)["blind_spots"].to_string().contains("no op ran in a loop or a function at"));
 }
 
-/// Checks that the findings on `rules.py` are exactly its marked lines, but for one unseen mark.
+/// Checks that the findings on `rules.py` are exactly its marked lines.
+/// `instead` gives a word of one marked line, and the rule that names that line here.
 #[track_caller]
-fn finds_the_marked_lines(allocator_hook: &str, unseen: Option<&str>) {
+fn finds_the_marked_lines(allocator_hook: &str, instead: Option<(&str, &str)>) {
     let (sandbox, source) = Sandbox::with_program("rules.py");
     let mut command = sandbox.command("dltop report --all --format json -- python rules.py");
     let report = Ran::of(command.env("DLTOP_ALLOCATOR_HOOK", allocator_hook)).exits(0).json();
-    let lines =
-        source.lines().zip(1..).filter(|(line, _)| unseen.is_none_or(|mark| !line.contains(mark)));
-    let marked = lines
-        .filter_map(|(line, number)| Some((number, line.split_once("# waste: ")?.1.to_owned())));
+    let marked = source.lines().zip(1..).filter_map(|(line, number)| {
+        let marked = line.split_once("# waste: ")?.1;
+        let rule = instead.filter(|(word, _)| line.contains(word)).map_or(marked, |it| it.1);
+        Some((number, rule.to_owned()))
+    });
     let found = findings(&report)
         .into_iter()
         .flat_map(|(rule, lines, _)| lines.into_iter().map(move |line| (line, rule.clone())));
     assert_eq!(found.collect::<BTreeSet<_>>(), marked.collect());
-    assert_eq!(report["totals"]["allocations"].is_null(), unseen.is_some());
+    assert_eq!(report["totals"]["allocations"].is_null(), instead.is_some());
 
     let advice: String =
         list(&report["findings"]).iter().map(|each| each["suggestion"].to_string()).collect();
@@ -283,7 +285,8 @@ fn the_rules_that_need_no_content_serve_the_runtime_too() {
 
 #[test]
 fn only_workspaces_inside_kernels_need_the_allocator_hook() {
-    finds_the_marked_lines("0", Some("eigvalsh"));
+    // The loop over matrices can still be batched, though its workspaces are unseen.
+    finds_the_marked_lines("0", Some(("eigvalsh", "unbatched-loop")));
 }
 
 #[test]
