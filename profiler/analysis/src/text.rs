@@ -31,9 +31,10 @@ pub fn count(mean: f64) -> String {
     written.strip_suffix(".0").unwrap_or(&written).to_owned()
 }
 
-/// `1 step`, `3 steps`.
+/// `1 step`, `3 steps`, `2 fixes`.
 pub fn plural(count: u64, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+    let ending = if noun.ends_with('x') { "es" } else { "s" };
+    format!("{count} {noun}{}", if count == 1 { "" } else { ending })
 }
 
 /// A mean count of things: `1 op`, `2.5 ops`.

@@ -46,7 +46,7 @@ pub fn judge(
     let candidates: usize = entries.iter().map(|entry| entry.patches.len()).sum();
     say(format_args!(
         "trying {}: the command will run {} to {} more times, for up to {} each",
-        text::plural(count as u64, "fix").replace("fixs", "fixes"),
+        text::plural(count as u64, "fix"),
         2 + count + (1 + count) * MIN_ROUNDS,
         3 + candidates + forms * MAX_ROUNDS,
         text::plural(bench.runner.usual.steps, "step"),
