@@ -5,7 +5,7 @@ use foldhash::HashMap;
 
 use crate::call::Call;
 use crate::device::kernel;
-use crate::{Error, Gradients, Result, Tensor, context, on_device, step};
+use crate::{Error, Gradients, Result, Tensor, context, on_device, step, trial};
 
 /// A rule that moves parameters against their gradients.
 pub trait Optimizer {
@@ -162,8 +162,9 @@ fn update_each<'a>(
                 return Err(Error::new(name, &[first.shape()], problem));
             }
         }
-        for handles in parameters.chunk_by_mut(|a, b| a.0 == b.0) {
+        for (position, handles) in parameters.chunk_by_mut(|a, b| a.0 == b.0).enumerate() {
             let [(id, parameter), tied @ ..] = handles else { continue };
+            trial::updating(position, parameter);
             if let Some(gradient) = gradients.get(parameter) {
                 update(*id, parameter, gradient.contiguous()?)?;
                 tied.iter_mut().for_each(|(_, handle)| handle.clone_from(parameter));

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use crate::cache::CACHE;
-use crate::{cuda, events, memory};
+use crate::{cuda, events, memory, trial};
 
 static STEPS_DONE: AtomicU64 = AtomicU64::new(0);
 static PROGRAM_MARKS_STEPS: AtomicBool = AtomicBool::new(false);
@@ -38,4 +38,5 @@ fn finish(explicit: bool) {
     memory::end_step();
     cuda::end_step();
     events::step(index, explicit, cache_bytes);
+    trial::step_ended();
 }

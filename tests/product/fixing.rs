@@ -1,11 +1,12 @@
 //! `fix` writes patches that keep a program's results, and accepts no other.
 
 use std::fs;
+use std::path::PathBuf;
 
 use dltop_trial::{COUNTER, Counter, End, Exempt, Log, Outcome, Purpose, Reference, Run, Verdict};
 use serde_json::Value;
 
-use crate::support::{PYTHON, Ran, Sandbox, in_repository, list};
+use crate::support::{DLTOP, PYTHON, Ran, Sandbox, in_repository, list};
 
 #[test]
 fn the_suggested_changes_read_well_and_keep_the_results() {
@@ -115,11 +116,20 @@ fn trial(sandbox: &Sandbox, source: &str, arguments: &[&str]) -> (End, Log) {
     let counted =
         source.replacen(header, &format!("{targets} in {COUNTER}.passes({iterable}):"), 1);
     sandbox.write("program.py", "raise SystemExit('this is not the patched file')");
+    let command = [&PYTHON, "program.py"].into_iter().chain(arguments.iter().copied());
+    carry_out(sandbox, command, vec![(sandbox.path("program.py"), counted)])
+}
+
+fn carry_out<'a>(
+    sandbox: &Sandbox,
+    command: impl Iterator<Item = &'a str>,
+    files: Vec<(PathBuf, String)>,
+) -> (End, Log) {
     let folder = tempfile::tempdir().unwrap();
     let run = Run {
-        command: [&PYTHON, "program.py"].iter().chain(arguments).map(Into::into).collect(),
+        command: command.map(Into::into).collect(),
         folder: folder.path().to_owned(),
-        files: vec![(sandbox.path("program.py"), counted)],
+        files,
         is_isolated: false,
         purpose: Purpose::Values,
         counter: Counter::Loop,
@@ -137,9 +147,11 @@ const QUIET: &str = "import torch
 key, query = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)
 weights = [*key.parameters(), *query.parameters()]
 average = [each.detach().clone() for each in weights]
+log = open('log', 'w')
 for step in range(6):
     x = torch.randn(4, 8)
     (query(x) * key(x)).mean().backward()
+    log.write(str(x[0].tolist()))
     with torch.no_grad():
         for mean, each in zip(average, weights):
             each -= 0.0001 * each.grad
@@ -154,6 +166,7 @@ fn the_check_rejects_a_patch_that_changes_what_is_learnt() {
     for (old, new, difference) in [
         ("key(x))", "key(x).detach() + 0 * key(x))", Some("`key.weight` differs")),
         ("mean.copy_(", "mean = (", Some("differs")),
+        ("x[0].tolist()", "", Some("does not read a value")),
         ("copy_(0.9 * mean + 0.1 * each)", "lerp_(each, 0.1)", None),
     ] {
         let found = reference
@@ -164,6 +177,21 @@ fn the_check_rejects_a_patch_that_changes_what_is_learnt() {
             "{found:?}"
         );
     }
+}
+
+#[test]
+fn a_program_on_the_runtime_has_trials_too() {
+    let sandbox = Sandbox::new();
+    let demo = |words: &str| {
+        let command = format!("{DLTOP} demo {words} --train");
+        carry_out(&sandbox, command.split(' '), Vec::new()).1
+    };
+    let [first, second] = [(); 2].map(|()| demo("attention"));
+    assert!(first.steps() == 20 && first.is_an_old_build());
+    let reference = Reference::new(first, &second).unwrap();
+    let verdict = |words| reference.compare(&demo(words), &Exempt::default()).verdict;
+    assert_ne!(verdict("attention --fixed"), Verdict::Different);
+    assert_eq!(verdict("softmax"), Verdict::Different);
 }
 
 #[test]

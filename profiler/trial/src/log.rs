@@ -15,6 +15,8 @@ pub(crate) enum Kind {
     /// A weight, or the random state.
     State,
     Variable,
+    /// A variable that is a plain number, which may well be a time.
+    Number,
     /// A patch may change how many there are of these two.
     Output,
     Read,
@@ -42,6 +44,8 @@ struct Line {
     has_ended: bool,
     #[serde(default)]
     has_more: bool,
+    #[serde(default)]
+    is_an_old_build: bool,
     #[serde(flatten)]
     value: Option<Value>,
 }
@@ -56,6 +60,7 @@ pub(crate) struct Rank {
     pub peak_bytes: u64,
     /// Whether the program came to its own end.
     pub has_ended: bool,
+    is_an_old_build: bool,
 }
 
 /// The steps, results and output of one run.
@@ -92,6 +97,11 @@ impl Log {
         self.ranks.values().map(|rank| rank.step_ns.len()).min().unwrap_or(0)
     }
 
+    /// Whether it ran a compiled program that was built before the run began.
+    pub fn is_an_old_build(&self) -> bool {
+        self.ranks.values().any(|rank| rank.is_an_old_build)
+    }
+
     /// The times of its first rank's steps, and the greatest peak of any.
     pub fn timed(&self) -> Timed {
         Timed {
@@ -125,6 +135,7 @@ impl Rank {
             began_ns = line.began_ns.or(began_ns);
             rank.peak_bytes = rank.peak_bytes.max(line.peak_bytes.unwrap_or(0));
             rank.has_ended |= line.has_ended;
+            rank.is_an_old_build |= line.is_an_old_build;
             rank.crowded.extend(line.has_more.then_some(line.step));
             if let Some(value) = line.value {
                 rank.values.entry(line.step).or_default().push(value);

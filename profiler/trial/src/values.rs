@@ -86,7 +86,9 @@ impl Reference {
             Self { steady_lines: steady_lines.collect(), log: first, unsteady: BTreeSet::new() };
         let mut unsteady = BTreeSet::new();
         reference.each_pair(second, &Exempt::default(), |_, value, verdict, _| {
-            if value.kind == Kind::Variable && verdict == Verdict::Different {
+            if value.kind == Kind::Variable && verdict == Verdict::Different
+                || value.kind == Kind::Number && verdict != Verdict::Identical
+            {
                 unsteady.insert(value.name.clone());
             }
         });
@@ -103,9 +105,11 @@ impl Reference {
         }
     }
 
-    /// The variables that differ from run to run, and so are not compared.
+    /// The tensors that differ from run to run, and so are not compared.
     pub fn unsteady(&self) -> impl Iterator<Item = &str> {
-        self.unsteady.iter().map(String::as_str)
+        let values = self.log.ranks.values().flat_map(|rank| rank.values.values().flatten());
+        let tensors = values.filter(|it| it.kind == Kind::Variable).map(|it| it.name.as_str());
+        BTreeSet::from_iter(tensors.filter(|&name| self.unsteady.contains(name))).into_iter()
     }
 
     /// Whether the original came to its own end, so that what follows its loop is compared too.
@@ -139,6 +143,12 @@ impl Reference {
                 result.difference = Some(format!("{name} differs {when}"));
             }
         });
+        let mut ranks = self.log.ranks.values().zip(other.ranks.values());
+        if let Some(step) = ranks.find_map(|(own, other)| first_lost_read(own, other)) {
+            let lost =
+                || format!("it does not read a value that the original reads in step {step}");
+            result.difference.get_or_insert_with(lost);
+        }
         // Ranks print in any order.
         if self.log.ranks.len() == 1 {
             let lines = self.log.stdout.lines().zip(other.stdout.lines()).zip(&self.steady_lines);
@@ -165,17 +175,21 @@ impl Reference {
     ) {
         for (own, other) in self.log.ranks.values().zip(other.ranks.values()) {
             let mut first = BTreeMap::new();
+            for value in own.values.values().flatten() {
+                first.entry(&*value.name).or_insert(value);
+            }
             for (&step, values) in &other.values {
                 let known = by_name(own, step);
+                let usual_movement = usual_movement(own.values.get(&step), &first);
                 let is_in_the_loop = step <= own.step_ns.len() as u64;
                 let names = |list: &[String], value: &Value| {
-                    value.kind == Kind::Variable
+                    matches!(value.kind, Kind::Variable | Kind::Number)
                         && value
                             .name
                             .split(['.', '[', ']', '\''])
                             .any(|part| list.iter().any(|it| it == part))
                 };
-                for value in values {
+                for value in values.iter().filter(|it| step > 0 || it.kind != Kind::Read) {
                     if self.unsteady.contains(&value.name)
                         || names(&exempt.dropped, value)
                         || is_in_the_loop && names(&exempt.deferred, value)
@@ -183,14 +197,22 @@ impl Reference {
                         continue;
                     }
                     let mut candidates = known.get(&*value.name).cloned().unwrap_or_default();
-                    let start =
-                        candidates.first().map(|own| *first.entry(&value.name).or_insert(*own));
                     if value.kind >= Kind::Output {
                         // A patch may slice a model's input, or move a call above the loop.
                         candidates
                             .retain(|it| it.shape == value.shape && !own.crowded.contains(&step));
                     }
-                    let each = candidates.iter().map(|it| distance(it, value, start.unwrap_or(it)));
+                    let each = candidates.iter().map(|own| {
+                        let start = first[&*own.name];
+                        match distance(own, value, start) {
+                            (Verdict::Different, _)
+                                if is_noise(own, value, start, usual_movement) =>
+                            {
+                                (Verdict::WithinRounding, 0.0)
+                            }
+                            found => found,
+                        }
+                    });
                     if let Some((verdict, error)) =
                         each.min_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)))
                     {
@@ -200,6 +222,28 @@ impl Reference {
             }
         }
     }
+}
+
+/// The first step in which the original reads a value that the other run has not read by then.
+/// A patch may move a read above the loop or cache it, but what was read is still needed.
+fn first_lost_read(own: &Rank, other: &Rank) -> Option<u64> {
+    let reads = |rank, step| {
+        let values = BTreeMap::<u64, Vec<Value>>::get(rank, &step).into_iter().flatten();
+        values.filter(|value| value.kind == Kind::Read)
+    };
+    let (mut known, last) = (BTreeSet::new(), *other.values.keys().next_back()?);
+    for step in (0..=last).take_while(|step| !other.crowded.contains(step)) {
+        known.extend(reads(&other.values, step).map(|value| value.checksum));
+        let is_lost = |value: &Value| {
+            let is_near = |new| distance(value, new, value).0 != Verdict::Different;
+            !known.contains(&value.checksum) && !reads(&other.values, step).any(is_near)
+        };
+        // Step 0 is the set-up. What follows the loop is cut off by the clock.
+        if (1..=own.step_ns.len() as u64).contains(&step) && reads(&own.values, step).any(is_lost) {
+            return Some(step);
+        }
+    }
+    None
 }
 
 fn by_name(rank: &Rank, step: u64) -> BTreeMap<&str, Vec<&Value>> {
@@ -215,10 +259,6 @@ fn distance(own: &Value, new: &Value, start: &Value) -> (Verdict, f64) {
     if own.shape == new.shape && own.checksum == new.checksum {
         return (Verdict::Identical, 0.0);
     }
-    // Each sum has weights of about 1, so that it differs by about the norm of the difference.
-    let apart = |a: &Value, b: &Value| {
-        (a.sums.iter().zip(b.sums).map(|(a, b)| (a - b).powi(2)).sum::<f64>() / 3.0).sqrt()
-    };
     let norm = own.norm.max(f64::MIN_POSITIVE);
     let error = apart(own, new).max((own.norm - new.norm).abs()) / norm;
     let mut allowed = (ROUNDING * own.epsilon).min(MAX_ROUNDING);
@@ -229,6 +269,36 @@ fn distance(own: &Value, new: &Value, start: &Value) -> (Verdict, f64) {
     }
     let is_near = own.shape == new.shape && own.epsilon > 0.0 && error <= allowed;
     (if is_near { Verdict::WithinRounding } else { Verdict::Different }, error)
+}
+
+/// Each sum has weights of about 1, so that it differs by about the norm of the difference.
+fn apart(a: &Value, b: &Value) -> f64 {
+    (a.sums.iter().zip(b.sums).map(|(a, b)| (a - b).powi(2)).sum::<f64>() / 3.0).sqrt()
+}
+
+fn apart_per_element(a: &Value, b: &Value) -> f64 {
+    apart(a, b) / (a.shape.iter().product::<u64>().max(1) as f64).sqrt()
+}
+
+/// How far an element of the median weight has moved since its `first` value.
+fn usual_movement(values: Option<&Vec<Value>>, first: &BTreeMap<&str, &Value>) -> f64 {
+    let weights =
+        values.into_iter().flatten().filter(|it| it.kind == Kind::State && it.epsilon > 0.0);
+    let mut moved = Vec::from_iter(weights.map(|it| apart_per_element(it, first[&*it.name])));
+    moved.retain(|&it| it > 0.0);
+    moved.sort_by(f64::total_cmp);
+    moved.get(moved.len() / 2).copied().unwrap_or(0.0)
+}
+
+/// A bias before a softmax or a normalisation has no true gradient, and Adam magnifies the rounding
+/// that takes its place. It then moves in both runs, but by little beside the other weights.
+fn is_noise(own: &Value, new: &Value, start: &Value, usual_movement: f64) -> bool {
+    own.kind == Kind::State
+        && own.epsilon > 0.0
+        && own.shape.len() == 1
+        && own.shape == new.shape
+        && [own, new].iter().all(|it| it.checksum != start.checksum)
+        && apart_per_element(own, new) <= SHARE_OF_MOVEMENT * usual_movement
 }
 
 fn gives_a_time(line: &str) -> bool {

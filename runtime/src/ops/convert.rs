@@ -8,7 +8,7 @@ use crate::device::kernel;
 use crate::error::{Error, OpError, Result, require};
 use crate::events::{self, Timing};
 use crate::layout::Layout;
-use crate::{DType, Device, Element, Tensor, context, on_device};
+use crate::{DType, Device, Element, Tensor, context, on_device, trial};
 
 /// Data up to this size is identified by its bytes, so that equal constants share their results.
 const CONSTANT_BYTES: usize = 64 << 10;
@@ -71,6 +71,7 @@ impl Tensor {
             let numbers = (next_serial(), dltop_trace::Identity::fresh());
             events::op(&call, call.flags, timing, numbers, &[]);
         }
+        trial::read(self);
         Ok(item)
     }
 
@@ -180,6 +181,7 @@ impl Tensor {
     #[track_caller]
     fn after_read<T>(&self, name: &'static str, elements: Result<T, OpError>) -> Result<T> {
         events::read(self);
+        trial::read(self);
         match elements {
             Ok(elements) => Ok(elements),
             Err(cause) => Err(Error::new(name, &[self.shape()], cause)),

@@ -35,9 +35,13 @@ class _Trial:
         self.is_over = False
         self.depth = self.calls = 0
         self.first_call = 0.0
+        self.early_reads: list[dict[str, object]] = []
         self.recorder = Recorder(torch, self.write) if _SETTINGS["purpose"] == "values" else None
 
     def write(self, entry: dict[str, object]) -> None:
+        # A patch may move a read above the loop. Only a process that comes to it is to write.
+        if self.pid is None and entry.get("kind") == "read":
+            self.early_reads.append(entry)
         # A loader's workers inherit this object, and have no steps.
         if self.pid == os.getpid():
             rank = self.torch.distributed.get_rank() if self.is_a_rank() else os.environ.get("RANK")
@@ -55,6 +59,8 @@ class _Trial:
         if self.pid is None:
             self.pid = os.getpid()
             atexit.register(self.look_back)
+            for entry in self.early_reads:
+                self.write(entry)
         cuda, peak = self.torch.cuda, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         if cuda.is_initialized():
             cuda.synchronize()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 import os
 import sys
 import weakref
@@ -20,6 +21,12 @@ _MAX_DEPTH = 3
 _MAX_EVENTS_A_STEP = 2000
 _WIDTH = 1 << 12
 _PIECE = 1 << 22
+
+
+def _digest_of_number(value: float) -> dict[str, object]:
+    """It most likely comes from a tensor of single precision."""
+    sums, checksum = [value] * 3, zlib.crc32(value.hex().encode())
+    return {"shape": [], "checksum": checksum, "sums": sums, "norm": abs(value), "epsilon": 2**-23}
 
 
 class Recorder:
@@ -44,14 +51,18 @@ class Recorder:
     def look(self, whole: bool) -> None:
         """Writes down the program's own variables. With `whole`, the large ones too."""
         self._events, self._is_busy = 0, True
-        seen: dict[int, dict[str, object]] = {}
+        # Each entry holds its tensor, so that no other can take its id.
+        seen: dict[int, tuple[Any, dict[str, object]]] = {}
         for kind, name, value in self._variables():
             for path, tensor in self._tensors(name, value, _MAX_DEPTH):
                 if tensor.numel() <= (_LARGEST if whole else _SMALL):
-                    digest = seen.get(id(tensor)) or self._digest(tensor)
-                    seen[id(tensor)] = digest
+                    if id(tensor) not in seen:
+                        seen[id(tensor)] = tensor, self._digest(tensor)
+                    digest = seen[id(tensor)][1]
                     is_weight = kind == "state" or isinstance(tensor, self._torch.nn.Parameter)
                     self._write({"kind": "state" if is_weight else kind, "name": path, **digest})
+            if isinstance(value, float) and math.isfinite(value):
+                self._write({"kind": "number", "name": name, **_digest_of_number(value)})
         self._is_busy = False
 
     def _note_optimizer(self, optimizer: object, *_: object) -> None:
@@ -106,6 +117,9 @@ class Recorder:
             is_dense = is_plain and value.layout == torch.strided and not value.is_nested
             if is_dense and not (value.is_meta or value.is_quantized):
                 yield name, value
+        elif type(value) is getattr(sys.modules.get("numpy"), "ndarray", None):
+            if value.dtype.kind in "fib" and value.dtype.isnative and value.size <= _SMALL:
+                yield name, torch.from_numpy(value.copy())
         elif isinstance(value, torch.nn.Module):
             named = [*value.named_parameters(), *value.named_buffers()]
             yield from (each for key, it in named for each in self._tensors(f"{name}.{key}", it, 0))

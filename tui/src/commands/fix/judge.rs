@@ -5,7 +5,6 @@ use dltop_analysis::{ActivityKind, Summary, text};
 use dltop_patch::{Edit, Patch};
 use dltop_trial::{
     COUNTER, Counter, End, Exempt, Gain, MAX_ROUNDS, MIN_ROUNDS, Purpose, Reference, Run, Timed,
-    Verdict,
 };
 
 use super::files::Folder;
@@ -84,18 +83,17 @@ impl<'a> Bench<'a> {
         trials: &mut Trials,
     ) -> Option<Self> {
         let main = summary.lead().and_then(|process| process.main_activity());
-        let is_python =
-            summary.lead().is_some_and(|process| process.framework.starts_with("torch"));
-        let Some(main) = main.filter(|_| is_python) else {
-            let reason = if is_python {
-                "no step was found: name the loop with `--step`"
-            } else {
-                "trials need PyTorch"
-            };
-            trials.no_verdict = Some(reason.to_owned());
+        let Some(main) = main else {
+            trials.no_verdict = Some("no step was found: name the loop with `--step`".to_owned());
             return None;
         };
-        let the_loop = main.site.as_ref().filter(|_| !main.is_requests);
+        let is_python = summary.lead().is_some_and(|it| it.framework.starts_with("torch"));
+        if !is_python && !runner.usual.is_isolated {
+            trials.no_verdict = Some("a trial would replace your own build".to_owned());
+            return None;
+        }
+        // The runtime counts its own steps.
+        let the_loop = main.site.as_ref().filter(|_| is_python && !main.is_requests);
         let counting =
             the_loop.and_then(|place| dltop_patch::count_steps(place, COUNTER, folder).ok());
         runner.usual.counter = match (&counting, main.kind) {
@@ -135,6 +133,9 @@ impl<'a> Bench<'a> {
         let verb = if purpose == Purpose::Values { "checking" } else { "timing" };
         let run = Run { files, purpose, ..self.runner.usual.clone() };
         let (outcome, log) = self.runner.run(run, &format!("{verb}: {what}"))?;
+        if !patches.is_empty() && log.is_an_old_build() {
+            return Ok(Err("is not built: the command must do that, as `cargo run` does".into()));
+        }
         // What follows a loop may fail if that is cut short. The patched program may then fail alike.
         let was_cut_short =
             log.steps() as u64 == self.runner.usual.steps && matches!(outcome.end, End::Exited(_));
@@ -226,7 +227,7 @@ impl<'a> Bench<'a> {
         if chosen.len() > 1 {
             let mut tried = self.check(&chosen, reference)?;
             self.time(vec![(chosen, &mut tried)])?;
-            if !tried.results.as_ref().is_ok_and(|it| it.verdict != Verdict::Different) {
+            if !tried.is_right() {
                 let later = entries
                     .iter()
                     .enumerate()
