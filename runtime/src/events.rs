@@ -7,15 +7,17 @@ use std::time::{Duration, Instant};
 
 use dltop_trace::debug::inspection::inspector;
 use dltop_trace::events::{self as target, Kind, Operand, Operands, Share};
-use dltop_trace::{Identity, KernelKind, LoadCause, OpFlags, PlanOrigin, Statistics, TensorFlags};
+use dltop_trace::{
+    Identity, KernelKind, LoadCause, OpFlags, PlanOrigin, Record, Statistics, TensorFlags,
+};
 use tracing::{Level, debug, trace};
 
-use crate::Tensor;
 use crate::call::Call;
 use crate::context::{self, Context, Site};
 use crate::inspection::{self, InspectedOp};
 use crate::layout::Layout;
 use crate::memory::{self, Origin};
+use crate::{Tensor, training};
 
 thread_local! {
     /// The time that this thread has spent in passes, which belongs to the ops that were deferred.
@@ -69,6 +71,7 @@ pub(crate) fn op(
     let (inputs, outputs) = operands.split_at(input_bytes);
     let ended = Ended { duration_ns, deferred, shape, inputs, outputs };
     emit_op(InspectedOp { call, results, written: None }, flags, numbers, ended);
+    training::op_ended(call, numbers.0, results);
 }
 
 /// An op that writes into a tensor, which is its first input and its result.
@@ -331,4 +334,15 @@ pub(crate) fn step(index: u64, explicit: bool, cache_bytes: u64) {
 
 pub(crate) fn metric(metric: &str, value: f64) {
     debug!(target: target::METRIC, metric, value);
+}
+
+#[inline]
+pub(crate) fn wants_training() -> bool {
+    tracing::event_enabled!(target: target::TRAINING, Level::DEBUG)
+}
+
+/// `serial` is that of an activation's op.
+pub(crate) fn training(subject: &str, record: Record, serial: u64, site: Site) {
+    let (file, line, column) = (site.file(), site.line(), site.column());
+    debug!(target: target::TRAINING, subject, record = &target::pack(&record)[..], serial, file, line, column);
 }

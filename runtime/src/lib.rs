@@ -43,6 +43,7 @@ mod settings;
 mod statistics;
 mod step;
 mod tensor;
+mod training;
 mod trial;
 mod weights;
 

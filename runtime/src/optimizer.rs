@@ -5,6 +5,7 @@ use foldhash::HashMap;
 
 use crate::call::Call;
 use crate::device::kernel;
+use crate::training::Updating;
 use crate::{Error, Gradients, Result, Tensor, context, on_device, step, trial};
 
 /// A rule that moves parameters against their gradients.
@@ -41,24 +42,30 @@ impl Optimizer for Sgd {
         parameters: impl IntoIterator<Item = &'a mut Tensor>,
         gradients: &Gradients,
     ) -> Result<()> {
-        update_each("sgd", parameters, gradients, |id, parameter, mut direction| {
-            if self.momentum != 0.0 {
-                if let Some(velocity) = self.velocities.remove(&id) {
-                    direction = velocity.mul(self.momentum)?.add(direction)?;
+        update_each(
+            "sgd",
+            self.learning_rate,
+            parameters,
+            gradients,
+            |id, parameter, mut direction| {
+                if self.momentum != 0.0 {
+                    if let Some(velocity) = self.velocities.remove(&id) {
+                        direction = velocity.mul(self.momentum)?.add(direction)?;
+                    }
+                    self.velocities.insert(id, direction.clone());
                 }
-                self.velocities.insert(id, direction.clone());
-            }
-            parameter.write(
-                &Call::new("sgd", &[&direction]),
-                |_| Ok(()),
-                |old, values, _| {
-                    kernel!(
-                        direction.device(),
-                        update::descend(old, values, &direction, self.learning_rate)
-                    )
-                },
-            )
-        })
+                parameter.write(
+                    &Call::new("sgd", &[&direction]),
+                    |_| Ok(()),
+                    |old, values, _| {
+                        kernel!(
+                            direction.device(),
+                            update::descend(old, values, &direction, self.learning_rate)
+                        )
+                    },
+                )
+            },
+        )
     }
 }
 
@@ -114,32 +121,44 @@ impl Optimizer for AdamW {
         parameters: impl IntoIterator<Item = &'a mut Tensor>,
         gradients: &Gradients,
     ) -> Result<()> {
-        update_each("adamw", parameters, gradients, |id, parameter, gradient| {
-            let (updates, mut moments) = match self.moments.remove(&id) {
-                Some((updates, moments)) => (updates.saturating_add(1), moments),
-                None => (
-                    1,
-                    on_device(parameter.device(), || Tensor::zeros(&[2, parameter.elements()]))?,
-                ),
-            };
-            let numbers = self.numbers(updates);
-            let means = moments.own_buffer("adamw")?;
-            parameter.write(
-                &Call::new("adamw", &[&gradient]),
-                |_| Ok(()),
-                |old, values, _| {
-                    kernel!(gradient.device(), update::adam(old, values, &gradient, means, numbers))
-                },
-            )?;
-            self.moments.insert(id, (updates, moments));
-            Ok(())
-        })
+        update_each(
+            "adamw",
+            self.learning_rate,
+            parameters,
+            gradients,
+            |id, parameter, gradient| {
+                let (updates, mut moments) = match self.moments.remove(&id) {
+                    Some((updates, moments)) => (updates.saturating_add(1), moments),
+                    None => (
+                        1,
+                        on_device(parameter.device(), || {
+                            Tensor::zeros(&[2, parameter.elements()])
+                        })?,
+                    ),
+                };
+                let numbers = self.numbers(updates);
+                let means = moments.own_buffer("adamw")?;
+                parameter.write(
+                    &Call::new("adamw", &[&gradient]),
+                    |_| Ok(()),
+                    |old, values, _| {
+                        kernel!(
+                            gradient.device(),
+                            update::adam(old, values, &gradient, means, numbers)
+                        )
+                    },
+                )?;
+                self.moments.insert(id, (updates, moments));
+                Ok(())
+            },
+        )
     }
 }
 
 #[track_caller]
 fn update_each<'a>(
     name: &'static str,
+    rate: f32,
     parameters: impl IntoIterator<Item = &'a mut Tensor>,
     gradients: &Gradients,
     mut update: impl FnMut(u64, &mut Tensor, Tensor) -> Result<()>,
@@ -162,13 +181,23 @@ fn update_each<'a>(
                 return Err(Error::new(name, &[first.shape()], problem));
             }
         }
+        let mut watched = Updating::begin(name, parameters.first().map_or(0, |(id, _)| *id));
         for (position, handles) in parameters.chunk_by_mut(|a, b| a.0 == b.0).enumerate() {
             let [(id, parameter), tied @ ..] = handles else { continue };
             trial::updating(position, parameter);
-            if let Some(gradient) = gradients.get(parameter) {
-                update(*id, parameter, gradient.contiguous()?)?;
+            let before = watched.as_ref().and_then(|it| it.before(parameter));
+            let gradient = gradients.get(parameter).map(|it| it.contiguous()).transpose()?;
+            let kept = gradient.clone().filter(|_| before.is_some());
+            if let Some(gradient) = gradient {
+                update(*id, parameter, gradient)?;
                 tied.iter_mut().for_each(|(_, handle)| handle.clone_from(parameter));
             }
+            if let Some((watched, before)) = watched.as_mut().zip(before) {
+                watched.after(position, parameter, kept.as_ref(), &before);
+            }
+        }
+        if let Some(watched) = watched {
+            watched.end(rate);
         }
         Ok::<(), Error>(())
     })?;

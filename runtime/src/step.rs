@@ -23,6 +23,11 @@ pub fn metric(name: &str, value: impl Into<f64>) {
     events::metric(name, value.into());
 }
 
+/// That of the step under way.
+pub(crate) fn index() -> u64 {
+    STEPS_DONE.load(Relaxed)
+}
+
 #[track_caller]
 pub(crate) fn optimizer_stepped() {
     if !PROGRAM_MARKS_STEPS.load(Relaxed) {

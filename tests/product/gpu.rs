@@ -162,6 +162,14 @@ fn pytorch_is_timed_on_its_device_and_its_findings_rank_by_that() {
     let ops =
         || records.iter().filter_map(|it| if let Record::Op(op) = it { Some(op) } else { None });
     assert!(ops().any(|op| op.flags.contains(OpFlags::CONFIRMED)));
+    // The stand-in fills a copy's target with NaN until the copy is known to be done.
+    let losses = records.iter().filter(|it| matches!(it, Record::Loss(it) if it.value.is_finite()));
+    let weight =
+        records.iter().find_map(|it| if let Record::Parameter(it) = it { it.weight } else { None });
+    assert!(
+        losses.count() == 6 && weight.is_some_and(|it| it.rms.is_finite() && it.rms != 1.0),
+        "{weight:?}"
+    );
     let timed = |backward: bool| {
         let kernels =
             records.iter().filter_map(|it| if let Record::Kernel(it) = it { it.op } else { None });

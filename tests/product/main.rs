@@ -23,6 +23,7 @@ mod harm;
 mod hostile_text;
 mod importing;
 mod keys;
+mod learning;
 mod live;
 mod long_runs;
 mod manual;

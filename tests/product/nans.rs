@@ -92,8 +92,9 @@ fn the_demo_fails_a_check_until_it_is_mended() {
         .exits(0)
         .prints("nan-origin");
 
-    // A trace without statistics shows no NaN, which must not pass for there being none.
-    sandbox.run(&format!("dltop record -o plain.dltrace -- {demo}")).exits(0);
+    sandbox.run(&format!("dltop check -- {demo}")).exits(1).prints("the loss is NaN in step 5");
+    // Without statistics a NaN may go unseen, which must not pass for there being none.
+    sandbox.run(&format!("dltop record -o plain.dltrace -- {demo} --fixed")).exits(0);
     sandbox.run("dltop check --deny nan-origin plain.dltrace").exits(3).prints("--watch nan");
     sandbox.run("dltop report --watch nan plain.dltrace").refuses("--watch needs a command");
 }

@@ -20,7 +20,8 @@ fn training(steps: u32) -> String {
         "for step in range({steps}):
     loss = model(x).sum() + (table @ table).sum() / {steps}
     loss.backward()
-    optimizer.step()"
+    optimizer.step()
+    optimizer.zero_grad()"
     )
 }
 

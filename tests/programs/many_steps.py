@@ -8,7 +8,7 @@ from torch import nn
 STEPS = 6000
 torch.manual_seed(0)
 model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(8)))
-optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
+optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
 
 
 def forward(model=model):

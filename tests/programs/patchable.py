@@ -60,6 +60,21 @@ def beside_a_rare_change(bank):
             bank[0].mul_(0.5)
 
 
+class Ramp:
+    def __init__(self):
+        self.basis = torch.randn(16, 16)
+
+    def advance(self, step):
+        if step > 100:
+            self.basis = self.basis * 0.99
+
+
+def beside_a_schedule(ramp):
+    for step in STEPS:
+        ramp.advance(step)
+        use(torch.randn(16) @ (ramp.basis @ ramp.basis))
+
+
 def one_expression_twice():
     for _ in STEPS:
         x = torch.randn(4, 16)
@@ -88,6 +103,7 @@ def unread_and_sliced():
 
 def discarded_gradients(settings):
     backbone, head = nn.Linear(16, 16), nn.Linear(16, 1)
+    backbone.eval()
     optimizer = torch.optim.SGD([{"params": head.parameters()}], **settings)
     for _ in STEPS:
         optimizer.zero_grad()
@@ -131,6 +147,7 @@ a_part_of_an_expression(torch.randn(16))
 a_call_under_a_context(torch.randn(4, 16))
 only_on_some_passes(torch.randn(16))
 beside_a_rare_change([torch.randn(16)])
+beside_a_schedule(Ramp())
 one_expression_twice()
 copies()
 unread_and_sliced()

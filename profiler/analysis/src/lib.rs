@@ -39,6 +39,7 @@ mod summary;
 pub mod text;
 pub mod time;
 mod timeline;
+pub mod training;
 
 pub use activity::{Activity, ActivityKind};
 pub use compiled::{CompilationSummary, Compiled, Region, RegionFigures};

@@ -187,6 +187,8 @@ pub struct ProcessSummary {
     pub compiled: Arc<Compiled>,
     /// Its collectives, over its whole run.
     pub communication: Arc<Communication>,
+    /// How its training goes, over its whole run or in the test under way.
+    pub training: Arc<crate::training::Training>,
     /// Its own findings, in no order.
     pub findings: Vec<Finding>,
     /// The rules whose findings it may lack though the waste is there, each with the reason as a clause.
@@ -321,6 +323,7 @@ impl ProcessSummary {
             device: None,
             compiled: self.compiled.clone(),
             communication: self.communication.clone(),
+            training: self.training.clone(),
             findings: Vec::new(),
             unchecked: self.unchecked.clone(),
             profile: Arc::default(),

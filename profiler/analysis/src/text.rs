@@ -33,7 +33,7 @@ pub fn count(mean: f64) -> String {
 
 /// `1 step`, `3 steps`, `2 fixes`.
 pub fn plural(count: u64, noun: &str) -> String {
-    let ending = if noun.ends_with('x') { "es" } else { "s" };
+    let ending = if noun.ends_with('x') || noun.ends_with("ch") { "es" } else { "s" };
     format!("{count} {noun}{}", if count == 1 { "" } else { ending })
 }
 

@@ -92,7 +92,7 @@ impl<'a> Export<'a> {
     pub const CHROME_START: &'static str = chrome::START;
 
     /// The folders that [`Export::parquet`] makes.
-    pub const TABLES: [&'static str; 5] = parquet::TABLES;
+    pub const TABLES: [&'static str; 6] = parquet::TABLES;
 
     /// Takes in the next thing read from the trace.
     pub fn write(&mut self, item: Item) -> io::Result<()> {

@@ -15,6 +15,7 @@ mod fused;
 mod idioms;
 pub mod kernels;
 pub mod layers;
+pub mod losses;
 pub mod ops;
 mod optimization;
 

@@ -362,3 +362,17 @@ pub fn only_indexes(line: &str) -> bool {
 pub fn is_transfer(op: &str) -> bool {
     matches!(op, "to" | "_to_copy" | "copy_" | "to_device")
 }
+
+/// The op by which autograd adds to a leaf's gradient.
+pub const ACCUMULATE: &str = "add_";
+
+/// Whether an op leaves zeros in all that it writes.
+pub fn zeroes(op: &str, scalars: &[(u8, Scalar)]) -> bool {
+    let is_zero =
+        |(_, it): &(u8, Scalar)| matches!(*it, Scalar::Int(0)) || *it == Scalar::Float(0.0);
+    match op.trim_start_matches("_foreach_") {
+        "zero_" => true,
+        "mul_" | "fill_" => scalars.first().is_some_and(is_zero),
+        _ => false,
+    }
+}

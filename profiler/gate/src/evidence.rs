@@ -32,7 +32,10 @@ pub(crate) fn objections_to(review: &Review<'_>, budgets: &[Budget]) -> Vec<Stri
     {
         objections.push(format!("{} cannot be judged on so few steps", rule.name()));
     }
-    let needs_statistics = budgets.iter().any(|budget| budget.needs(Needs::STATISTICS));
+    // A loss that is not finite shows without them.
+    let needs_statistics = budgets.iter().any(|budget| {
+        budget.needs(Needs::STATISTICS) && !budget.rule.is_some_and(|rule| is_found(rule, summary))
+    });
     if needs_statistics && checked_processes(summary).any(|process| !process.watches_nan) {
         objections.push("no tensor was looked at; record with `--watch nan`".to_owned());
     }
@@ -107,9 +110,15 @@ fn missing_evidence(
 /// Whether a run was recorded with the options that a rule needs.
 pub(crate) fn was_recorded_for(rule: Rule, summary: &Summary) -> bool {
     if rule.needs(Needs::A_FAILURE) {
-        return summary.findings.iter().any(|it| it.rule == rule && !it.is_deliberate());
+        return is_found(rule, summary);
     }
-    !rule.needs(Needs::STATISTICS) || summary.processes.iter().any(|process| process.watches_nan)
+    !rule.needs(Needs::STATISTICS)
+        || summary.processes.iter().any(|process| process.watches_nan)
+        || is_found(rule, summary)
+}
+
+pub(crate) fn is_found(rule: Rule, summary: &Summary) -> bool {
+    summary.findings.iter().any(|it| it.rule == rule && !it.is_deliberate())
 }
 
 /// Why a run allows no verdict, whatever the budgets are.

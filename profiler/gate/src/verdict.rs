@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use dltop_analysis::{Finding, Needs, Rule};
 
-use crate::evidence::{objections_to, was_recorded_for};
+use crate::evidence::{is_found, objections_to, was_recorded_for};
 use crate::reading::readings;
 use crate::{Budget, Measure, Reading, Review};
 
@@ -64,7 +64,10 @@ pub fn evaluate(review: &Review<'_>, budgets: &[Budget]) -> Verdict {
         verdict.budgets = Budget::DEFAULTS.to_vec();
         verdict.by_default = true;
         let faults = Rule::all().filter(|&it| {
-            it.is_fault() && !it.needs(Needs::CLOCK) && was_recorded_for(it, review.summary)
+            let was_asked_for = it.needs(Needs::STATISTICS) && was_recorded_for(it, review.summary);
+            it.is_fault()
+                && !it.needs(Needs::CLOCK)
+                && (was_asked_for || is_found(it, review.summary))
         });
         verdict.budgets.extend(faults.map(Budget::deny));
     }

@@ -24,6 +24,7 @@ pub(crate) enum EventKind {
     Launch,
     Kernel,
     Sync,
+    Training,
 }
 
 impl EventKind {
@@ -45,6 +46,7 @@ impl EventKind {
             target::LAUNCH => Self::Launch,
             target::KERNEL => Self::Kernel,
             target::SYNC => Self::Sync,
+            target::TRAINING => Self::Training,
             _ => return None,
         })
     }
@@ -53,7 +55,7 @@ impl EventKind {
 /// Every field that any event has. A field that an event lacks keeps a stale value.
 #[derive(Default)]
 pub(crate) struct Fields {
-    /// Of the op, the kernel, the metric, the resource or the mechanism.
+    /// Of the op, the kernel, the metric, the resource, the mechanism or what is trained.
     pub name: String,
     pub file: String,
     pub line: u32,
@@ -78,6 +80,7 @@ pub(crate) struct Fields {
     pub deferred: bool,
     pub inspected: bool,
     pub ops: Vec<u8>,
+    pub record: Vec<u8>,
     pub owner: Option<u64>,
     pub signature: u64,
     pub origin: u8,
@@ -156,7 +159,7 @@ impl Visit for Fields {
 
     fn record_str(&mut self, field: &Field, value: &str) {
         match field.name() {
-            "op" | "kernel" | "metric" | "resource" | "mechanism" => {
+            "op" | "kernel" | "metric" | "resource" | "mechanism" | "subject" => {
                 value.clone_into(&mut self.name);
             }
             "file" => value.clone_into(&mut self.file),
@@ -168,6 +171,7 @@ impl Visit for Fields {
     fn record_bytes(&mut self, field: &Field, value: &[u8]) {
         match field.name() {
             "inputs" => value.clone_into(&mut self.inputs),
+            "record" => value.clone_into(&mut self.record),
             "ops" => value.clone_into(&mut self.ops),
             "outputs" => value.clone_into(&mut self.outputs),
             _ => {}

@@ -28,6 +28,7 @@ pub(crate) fn revise(process: &mut Process) {
             | Capabilities::EVERY_READ
             | Capabilities::ALLOCATIONS
             | Capabilities::CACHE
+            | Capabilities::TRAINING
             | Capabilities::KERNELS;
     }
 }

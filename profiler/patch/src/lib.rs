@@ -75,6 +75,13 @@ pub struct Patch {
     cache: Option<(Arc<str>, Vec<String>)>,
 }
 
+impl Patch {
+    /// Whether it uses the guarded cache.
+    pub fn is_a_cache(&self) -> bool {
+        self.cache.is_some()
+    }
+}
+
 /// Why there is no safe patch, as a clause.
 pub type Refusal = String;
 

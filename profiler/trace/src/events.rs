@@ -4,7 +4,7 @@
 
 use smallvec::SmallVec;
 
-use crate::TensorFlags;
+use crate::{Record, TensorFlags};
 
 /// The target of the event for an op that ended.
 pub const OP: &str = "dltop::op";
@@ -44,9 +44,25 @@ pub const LAUNCH: &str = "dltop::launch";
 pub const KERNEL: &str = "dltop::kernel";
 /// The target of the event for a wait for a GPU.
 pub const SYNC: &str = "dltop::sync";
+/// The target of the event for a loss, an update, or the statistics of a layer.
+pub const TRAINING: &str = "dltop::training";
 
 /// This environment variable is set in a worker process of a data loader.
 pub const WORKER_VARIABLE: &str = "DLTOP_WORKER";
+
+/// A record as the `record` field carries it. The layer fills in its names, its stack and its op.
+pub fn pack(record: &Record) -> Vec<u8> {
+    let mut bytes = vec![record.code()];
+    record.write_fields(&mut bytes);
+    bytes
+}
+
+/// The reverse of [`pack`].
+pub fn unpack(bytes: &[u8]) -> Option<Record> {
+    let (mut found, (&code, fields)) = (None, bytes.split_first()?);
+    Record::read_fields(code, fields, |record| found = Some(record.clone())).ok()?;
+    found
+}
 
 /// An op's part in a pass, as the `ops` field carries it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

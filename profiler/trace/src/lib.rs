@@ -23,6 +23,7 @@ pub mod events;
 pub mod format;
 mod home;
 mod identity;
+pub mod measure;
 mod model;
 mod numbering;
 pub mod quantity;

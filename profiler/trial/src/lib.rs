@@ -70,6 +70,8 @@ pub enum Purpose {
 pub enum Counter {
     /// A pass of the loop that calls [`COUNTER`].
     Loop,
+    /// The same, from the first update on. An agent may act for many passes before it learns.
+    TrainingLoop,
     /// An optimiser's step.
     Optimizer,
     /// A call of an outermost module.

@@ -170,6 +170,7 @@ impl Tensor {
     pub fn backward(&self) -> Result<Gradients> {
         let problem = match &self.node {
             Some(root) if self.elements() == 1 => {
+                crate::training::backward_starting(self);
                 let differentiate = || differentiate(&**root, self.full_like(1.0)?);
                 return context::in_phase(Phase::Backward, context::site(), differentiate);
             }

@@ -1,6 +1,6 @@
 //! The layers that are one table of weights.
 
-use crate::{Generator, Result, Tensor, module};
+use crate::{Generator, Module, Result, Tensor, module, training};
 
 /// An affine map of the last axis.
 #[derive(Clone, Debug)]
@@ -29,6 +29,7 @@ impl Linear {
 
     /// What an optimiser updates.
     pub fn parameters(&mut self) -> [&mut Tensor; 2] {
+        training::name_parameters("Linear", &self.tensors_mut());
         [&mut self.weight, &mut self.bias]
     }
 }
@@ -57,6 +58,7 @@ impl Embedding {
 
     /// What an optimiser updates.
     pub fn parameters(&mut self) -> [&mut Tensor; 1] {
+        training::name_parameters("Embedding", &self.tensors_mut());
         [&mut self.table]
     }
 }

@@ -16,7 +16,9 @@ pub trait Module {
 
     /// What an optimiser updates.
     fn parameters(&mut self) -> Vec<&mut Tensor> {
-        let tensors = self.tensors_mut().into_iter().map(|(_, tensor)| tensor);
+        let named = self.tensors_mut();
+        crate::training::name_parameters(std::any::type_name::<Self>(), &named);
+        let tensors = named.into_iter().map(|(_, tensor)| tensor);
         tensors.filter(|tensor| tensor.requires_grad()).collect()
     }
 

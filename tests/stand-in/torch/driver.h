@@ -84,6 +84,32 @@ CUresult cuMemcpyDtoHAsync(void* target, CUdeviceptr source, size_t size, CUstre
     return download(target, (void*)source, size, stream, !gpu_is("broken")), CUDA_SUCCESS;
 }
 
+CUresult cuMemHostAlloc(void** address, size_t size, unsigned) {
+    CALL;
+    Turn turn(calls);
+    return pinned_blocks[*address = malloc(size)] = size, CUDA_SUCCESS;
+}
+
+CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D* copy, CUstream stream) {
+    OUTSIDE_CAPTURE(stream);
+    const CUDA_MEMCPY2D rows = *copy;
+    const char* source = (const char*)rows.srcDevice;
+    REQUIRE(rows.srcMemoryType == CU_MEMORYTYPE_DEVICE && is_on_device(source), "a copy from outside the device");
+    REQUIRE(is_on_device(source + (rows.Height - 1) * rows.srcPitch + rows.WidthInBytes - 1), "a copy from outside the device");
+    REQUIRE(rows.dstMemoryType == CU_MEMORYTYPE_HOST && memory_kind(rows.dstHost) == CUPTI_ACTIVITY_MEMORY_KIND_PINNED, "a copy to pageable memory stalls");
+    REQUIRE(rows.WidthInBytes <= std::min(rows.srcPitch, rows.dstPitch), "rows overlap");
+    note("rows %zu", rows.Height * rows.WidthInBytes);
+    IN_DRIVER(cuMemcpy2DAsync_v2, nullptr, copy, stream);
+    CUpti_ActivityMemcpy6 record{CUPTI_ACTIVITY_KIND_MEMCPY, CUPTI_ACTIVITY_MEMCPY_KIND_DTOH, CUPTI_ACTIVITY_MEMORY_KIND_DEVICE, CUPTI_ACTIVITY_MEMORY_KIND_PINNED};
+    record.flags = CUPTI_ACTIVITY_FLAG_MEMCPY_ASYNC, record.bytes = rows.Height * rows.WidthInBytes, record.copyCount = 1;
+    submit(stream, [=](Place place) {
+        const Clock::time_point end = run(record, place, transfer_time(record.bytes)).end;
+        for (size_t row = 0; row < rows.Height; ++row)
+            start_download(end, (char*)rows.dstHost + row * rows.dstPitch, source + row * rows.srcPitch, rows.WidthInBytes);
+    });
+    return CUDA_SUCCESS;
+}
+
 // As Triton and NCCL launch, without the runtime. The function is a C string, which names the kernel.
 CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x, unsigned block_y,
                         unsigned block_z, unsigned shared, CUstream stream, void** arguments, void**) {

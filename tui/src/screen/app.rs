@@ -264,6 +264,10 @@ impl App {
                 self.go_to_op(op);
                 self.visit(Focus::Graph);
             }
+            Target::OpOfAnyStep(op) => {
+                self.seek_op(op);
+                self.visit(Focus::Graph);
+            }
             Target::Step(index) => {
                 self.screens.timeline.show_one_step();
                 self.visit(Focus::Timeline);

@@ -147,13 +147,20 @@ impl App {
         self.debugging.pending_op = Some(PendingOp::Op(op));
     }
 
-    /// For a NaN finding, goes to the step and the op where the NaN began.
+    /// For a fault, goes to the step where it began, and for a NaN to its op.
     pub fn seek_finding(&mut self, finding: &Finding) {
-        let Some(op) = finding.nan_origin().map(|origin| &origin.op) else { return };
+        if let Some(origin) = finding.nan_origin() {
+            self.seek_op(origin.op.id);
+        } else if let Some(step) = finding.first_step {
+            self.go_to_step(step);
+        }
+    }
+
+    pub fn seek_op(&mut self, op: OpId) {
         let (Ok(store), Some(process)) = (&self.model.store, self.model.process()) else { return };
-        let interval = store.interval_with(process.stream, op.id);
+        let interval = store.interval_with(process.stream, op);
         self.pin_anywhere(interval.map_or(0, |interval| interval.number));
-        self.debugging.pending_op = Some(PendingOp::Op(op.id));
+        self.debugging.pending_op = Some(PendingOp::Op(op));
     }
 
     /// Selects the pending op, if its step has been read. Returns whether it did.

@@ -159,14 +159,16 @@ fn tab_bar(canvas: &mut Canvas<'_>, area: Rect, app: &App) {
     canvas.line(notes, right);
 
     // Drop the tab names' padding, and then truncate them, until all fit.
-    let label = |at: usize, (gap, letters): (&str, usize)| match TABS[at] {
+    let label = |at: usize, (gap, space, letters): (&str, &str, usize)| match TABS[at] {
         tab if tab == app.screen => format!("{gap}{} {tab:?} ", at + 1),
-        tab => format!("{gap}{} {:.letters$} ", at + 1, format!("{tab:?}")).replace("  ", " "),
+        tab => format!("{gap}{}{space}{:.letters$} ", at + 1, format!("{tab:?}")),
     };
-    let fits = |&style: &(&str, usize)| {
+    let fits = |&style: &(&str, &str, usize)| {
         (0..TABS.len()).map(|at| label(at, style).len()).sum::<usize>() <= tabs.width.into()
     };
-    let style = [(" ", 9), ("", 9), ("", 4), ("", 3)].into_iter().find(fits).unwrap_or(("", 0));
+    let styles =
+        [(" ", " ", 9), ("", " ", 9), ("", "", 9), ("", " ", 4), ("", " ", 3), ("", "", 3)];
+    let style = styles.into_iter().find(fits).unwrap_or(("", "", 0));
     let mut x = tabs.x;
     for (at, &tab) in TABS.iter().enumerate() {
         let label = label(at, style);

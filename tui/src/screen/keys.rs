@@ -18,6 +18,7 @@ pub enum Focus {
     Timeline,
     Graph,
     Processes,
+    Layers,
     Inspector,
     Manual,
     Choice,
@@ -29,9 +30,10 @@ pub enum Focus {
 }
 
 /// The screens that have a tab.
-pub const TABS: &[Focus] = &[Overview, Findings, Ops, Source, Memory, Timeline, Graph, Processes];
+pub const TABS: &[Focus] =
+    &[Overview, Findings, Ops, Source, Memory, Timeline, Graph, Processes, Layers];
 const SCREENS: &[Focus] =
-    &[Overview, Findings, Ops, Source, Memory, Timeline, Graph, Processes, Inspector];
+    &[Overview, Findings, Ops, Source, Memory, Timeline, Graph, Processes, Layers, Inspector];
 const ANYWHERE: &[Focus] = &[];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -164,6 +166,7 @@ const DIGITS: &[(&str, Command)] = &[
     ("6", Show(Timeline)),
     ("7", Show(Graph)),
     ("8", Show(Processes)),
+    ("9", Show(Layers)),
 ];
 
 /// The first binding of a key that applies wins. The footer takes them in order, as room allows.
@@ -196,13 +199,15 @@ pub const BINDINGS: &[Binding] = &[
     bind(&[Overview], ENTER, "open", "open the selected finding or line"),
     bind(&[Findings, Ops, Memory], ENTER, "source", "open the line on the Source screen"),
     bind(&[Overview, Findings], &[("d", Dataflow)], "graph", "show the finding's ops in the graph"),
+    bind(&[Layers], ENTER, "open", "open the layer's charts, and from those its ops in the graph"),
+    bind(&[Layers], &[("d", Dataflow)], "graph", "show the layer's ops at this step in the graph"),
     bind(&[Findings], &[("v", NextView)], "patch", "show the finding's patch, or the finding again"),
     bind(&[Findings], PAGING, "", "scroll the finding"),
     bind(&[Ops], &[("v", NextView)], "group", "group by op, shape, module, line, region or GPU kernel"),
     bind(&[Memory], &[("v", NextView)], "view", "list what is alive by line or module, the churn, or processes"),
-    bind(&[Ops, Memory], LEFT_RIGHT, "fold", "fold or unfold a row"),
-    bind(&[Ops, Memory, Processes], ANGLE_BRACKETS, "sort", "sort by another column"),
-    bind(&[Ops, Memory, Processes], &[("r", Reverse)], "", "reverse the order"),
+    bind(&[Ops, Memory, Layers], LEFT_RIGHT, "fold", "fold or unfold a row"),
+    bind(&[Ops, Memory, Processes, Layers], ANGLE_BRACKETS, "sort", "sort by another column"),
+    bind(&[Ops, Memory, Processes, Layers], &[("r", Reverse)], "", "reverse the order"),
     bind(&[Source], ENTER, "step in", "step into the line that this one calls"),
     bind(&[Source], ANGLE_BRACKETS, "costly lines", "go to the previous or next line that took time"),
     bind(&[Source], LEFT_RIGHT, "file", "open another file"),

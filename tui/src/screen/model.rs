@@ -143,7 +143,10 @@ impl Model {
         }
         let has_output = !self.is_frozen && self.output.as_mut().is_some_and(Output::read_more);
         let has_changed = has_step | has_output | self.breakdown.poll() | self.listings.poll();
-        if !matches!(screen, Focus::Findings | Focus::Graph | Focus::Processes | Focus::Inspector) {
+        if !matches!(
+            screen,
+            Focus::Findings | Focus::Graph | Focus::Processes | Focus::Layers | Focus::Inspector
+        ) {
             let (summary, narrowed) = (&self.summary, self.narrowed);
             self.breakdown.want((self.version, self.narrowing()), || {
                 let summary = summary.clone();

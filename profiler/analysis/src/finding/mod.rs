@@ -72,6 +72,8 @@ pub struct Finding {
     pub reads: Vec<Read>,
     /// The module or span in which the first site ran.
     pub scope: Option<Arc<str>>,
+    /// For a fault of training, the step in which it began.
+    pub first_step: Option<u64>,
     /// The processes that it was seen in. The figures are those of the worst.
     pub pids: Vec<u32>,
     /// The activity of the first of those in which it is worst. Its amounts are per step of that.
@@ -143,6 +145,7 @@ impl Finding {
             stack,
             reads: Vec::new(),
             scope: None,
+            first_step: None,
             pids: vec![pid],
             activity: None,
             activities: Vec::new(),
@@ -242,6 +245,11 @@ impl Finding {
     /// Whether the runtime absorbs most of it.
     pub fn is_absorbed(&self) -> bool {
         self.absorbed_ns > self.paid_ns
+    }
+
+    pub(crate) fn set_keys(&mut self, ops: impl IntoIterator<Item = SiteKey>) {
+        self.keys = ops.into_iter().collect();
+        self.keys.sort_unstable();
     }
 
     pub(crate) fn has_site_at(&self, place: &Place) -> bool {

@@ -122,6 +122,7 @@ impl ProcessAnalysis {
                 memory: self.memory.account(context),
                 measured_peak_bytes: outcome.measured_peak_bytes,
                 compiled: self.compiled.summary(definitions).into(),
+                training: self.judged.training.training.clone(),
                 communication: self.ranks.summary(context).into(),
                 findings: outcome.findings,
                 unchecked: outcome.unchecked,

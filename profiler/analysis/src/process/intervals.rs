@@ -233,7 +233,7 @@ impl ProcessAnalysis {
         let next = Step { peak_bytes: context.live_bytes, ..Step::default() };
         let mut step = mem::replace(&mut self.current, next);
         let StepInterval { part, activity, .. } = interval;
-        let Judged { detectors, parts, .. } = &mut self.judged;
+        let Judged { detectors, parts, training, .. } = &mut self.judged;
         let of_run = &mut parts[part as usize];
         of_run.coverage.was_split |= mem::take(&mut self.is_split);
         let (graph, before) = self.graphs.close(StepInterval {
@@ -242,6 +242,7 @@ impl ProcessAnalysis {
             ..interval
         });
         detectors.interval_ended(graph, &context.definitions);
+        training.note_graph(graph);
         step.figures = graph.interval.figures;
         of_run.coverage.note(graph, &context.definitions);
         if let Some(before) = before {

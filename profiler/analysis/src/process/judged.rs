@@ -31,6 +31,7 @@ pub(super) struct Judged {
     pub test: Option<Arc<str>>,
     pub detectors: Detectors,
     pub activities: Activities,
+    pub training: crate::training::Tracker,
     pub parts: [PartOfRun; 3],
 }
 
@@ -82,7 +83,13 @@ impl Judged {
             duration_ns: figures.duration_ns.saturating_add(waste.absorbed_ns),
             peak_bytes: context.peak_bytes,
         };
-        let mut builder = FindingBuilder::new(definitions, &scale, &activities, beside_steps);
+        let mut builder = FindingBuilder::new(
+            definitions,
+            &scale,
+            &activities,
+            beside_steps,
+            &self.training.training,
+        );
         let mut findings = self.detectors.findings(&mut builder);
         let dilution = dilution(judged(), scale.duration_ns);
         let result_bytes = measured.per_step(figures.result_bytes).max(1.0);

@@ -101,6 +101,7 @@ impl ProcessAnalysis {
         self.graphs.observe(&event, context);
         let part = context.step.map_or(Part::OutsideSteps, |_| self.likely_part);
         self.judged.detectors.event(&event, part, context);
+        self.judged.training.observe(&event, &context.definitions);
         self.device.observe(&event, self.likely_part, context);
         self.memory.observe(&event, context);
         self.ranks.observe(&event, context);

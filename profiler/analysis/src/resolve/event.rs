@@ -101,6 +101,19 @@ pub enum Event<'a> {
     /// It has made progress since.
     Resumed(Timestamp),
 
+    /// A backward pass starts from a number. This and the next five name their own steps.
+    Loss(&'a dltop_trace::Loss),
+    /// A module's result was sampled.
+    Activation(&'a dltop_trace::Activation),
+    /// A parameter was sampled: at first, or after the next `Update`.
+    Parameter(&'a dltop_trace::Parameter),
+    /// An optimiser's step ends.
+    Update(&'a dltop_trace::Update),
+    /// A model is called in a mode that is news.
+    ModelCall(&'a dltop_trace::ModelCall),
+    /// One of the first batches of a loader or a model was hashed.
+    Batch(&'a dltop_trace::Batch),
+
     /// The backward pass is over, with the callbacks at its end.
     BackwardEnded,
     /// An op's result is used in a way that no op shows.

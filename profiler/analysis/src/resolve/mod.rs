@@ -225,6 +225,13 @@ impl Resolver {
             Record::Stall(stall) => Event::Stalled(&self.pending.take_picture(*stall)),
             Record::Resumed(resumed) => Event::Resumed(resumed.time),
 
+            Record::Loss(it) => Event::Loss(it),
+            Record::Activation(it) => Event::Activation(it),
+            Record::Parameter(it) => Event::Parameter(it),
+            Record::Update(it) => Event::Update(it),
+            Record::ModelCall(it) => Event::ModelCall(it),
+            Record::Batch(it) => Event::Batch(it),
+
             Record::OuterOp(op) => Event::OuterOp(op),
             Record::Range(range) => {
                 match range.kind {

@@ -14,6 +14,7 @@ use crate::graph::{SiteKey, StepInterval};
 use crate::nesting::Level;
 use crate::time::Account;
 use crate::timeline::Part;
+use crate::training::Training;
 use crate::{Activity, Evidence, Finding, OpSpan, Period, Place, Rule, Site, StepLoop};
 
 /// Why a rule is [unchecked](crate::ProcessSummary::unchecked) in a short run.
@@ -68,6 +69,7 @@ pub(crate) struct FindingBuilder<'a> {
     pub activities: &'a [Activity],
     /// The work of the threads that have no steps.
     pub beside_steps: &'a Account,
+    pub training: &'a Training,
     /// What the current detector has checked.
     pub basis: Basis,
     /// What the rules know that they could not see, a sentence each.
@@ -86,12 +88,14 @@ impl<'a> FindingBuilder<'a> {
         scale: &'a Scale,
         activities: &'a [Activity],
         beside_steps: &'a Account,
+        training: &'a Training,
     ) -> Self {
         Self {
             definitions,
             scale,
             activities,
             beside_steps,
+            training,
             basis: Basis::default(),
             blind_spots: Vec::new(),
             unchecked: Vec::new(),
@@ -165,8 +169,7 @@ impl<'a> FindingBuilder<'a> {
     /// Tells a finding which ops it is made of.
     pub(super) fn set_ops(&self, finding: &mut Finding, ops: impl Iterator<Item = SiteKey>) {
         let definitions = self.definitions;
-        finding.keys = ops.collect();
-        finding.keys.sort_unstable();
+        finding.set_keys(ops);
         let mut expressions = BTreeMap::new();
         for key in &finding.keys {
             if let Some(at) = definitions.own_location(Some(key.stack)) {

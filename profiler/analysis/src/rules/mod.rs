@@ -4,9 +4,11 @@
 mod alloc_in_loop;
 mod checkpoint_stall;
 mod dead_result;
+mod duplicate_data;
 mod epoch_invariant;
 mod frozen_casts;
 mod gc_pause;
+mod gradient_explosion;
 mod graph_break;
 mod growing_concat;
 mod hang;
@@ -19,23 +21,30 @@ mod padding;
 mod plan_rebuild;
 mod prefix_recompute;
 mod python_time;
+mod rank_divergence;
 mod recompile;
 mod redundant_collective;
 mod repeated_load;
 mod repeats;
 mod resident_growth;
 mod slow_setting;
+mod stale_gradient;
 mod straggler;
+mod suspect_loss;
 mod temporaries;
 mod unbatched_loop;
+mod untrained_parameter;
 mod unused_graph;
+mod wrong_mode;
 
 // What the rules have in common.
 mod builder;
 mod callers;
 mod calls;
 mod detector;
+mod learning;
 mod registry;
+mod replicas;
 mod rule;
 mod sampled;
 mod sequences;
@@ -97,7 +106,14 @@ registry::registry! {
     redundant_collective::RedundantCollectives,
     straggler::Stragglers,
     hang::Hangs,
+    gradient_explosion::GradientExplosions,
     nan_origin::NanOrigins,
+    untrained_parameter::UntrainedParameters,
+    stale_gradient::StaleGradients,
+    suspect_loss::SuspectLosses,
+    wrong_mode::WrongModes,
+    rank_divergence::RankDivergences,
+    duplicate_data::DuplicateData,
 }
 
 impl Detectors {

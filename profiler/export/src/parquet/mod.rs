@@ -1,5 +1,13 @@
 //! Parquet tables, at `TABLE/rank=R/process-N.parquet`.
 
+/// The cells of a row, after the two that every table starts with.
+macro_rules! row {
+    ($stream:expr, $($cell:expr),* $(,)?) => {
+        [Cell::from($stream.number), Cell::from($stream.pid), $(Cell::from($cell)),*]
+    };
+}
+
+mod layers;
 mod table;
 
 use std::io;
@@ -7,14 +15,15 @@ use std::path::{Path, PathBuf};
 
 use dltop_analysis::resolve::{Context, Event, MemoryChange, MemoryEvent, NestedOp, ResolvedOp};
 use dltop_analysis::{Definitions, Finding, Summary, text, time};
-use dltop_trace::{Heap, Sample, StreamId, Timestamp};
+use dltop_trace::{Heap, Parameter, Sample, StreamId, Timestamp};
 use foldhash::HashMap;
 
 use crate::stream::{self, Stream};
 use crate::{Format, Survey};
 use table::{Cell, Table};
 
-pub(crate) const TABLES: [&str; 5] = ["ops", "allocations", "kernels", "samples", "findings"];
+pub(crate) const TABLES: [&str; 6] =
+    ["ops", "allocations", "kernels", "layers", "samples", "findings"];
 
 const OPS: &str = "step:int64 thread:int64 name:text depth:int64 start_ns:int64 duration_ns:int64 \
                    id:int64 phase:text scope:text file:text line:int64 function:text inputs:text \
@@ -29,17 +38,10 @@ const FINDINGS: &str = "rule:text title:text suggestion:text file:text line:int6
                         loop_line:int64 share:double memory_share:double paid_ns:double \
                         redundant_ops:double redundant_bytes:double deliberate:boolean";
 
-/// The cells of a row, after the two that every table starts with.
-macro_rules! row {
-    ($stream:expr, $($cell:expr),* $(,)?) => {
-        [Cell::from($stream.number), Cell::from($stream.pid), $(Cell::from($cell)),*]
-    };
-}
-
 pub(crate) struct Tables {
     folder: PathBuf,
-    /// The first four tables of each process that has not ended.
-    open: HashMap<u64, [Table; 4]>,
+    /// The first five tables of each process that has not ended, and its parameters that await their update.
+    open: HashMap<u64, ([Table; 5], Vec<Parameter>)>,
 }
 
 impl Tables {
@@ -48,22 +50,28 @@ impl Tables {
     }
 
     fn create(&self, stream: &Stream, table: usize) -> io::Result<Table> {
-        let (rank, columns) =
-            (stream.rank.unwrap_or(0), [OPS, ALLOCATIONS, KERNELS, SAMPLES, FINDINGS][table]);
+        let (rank, columns) = (
+            stream.rank.unwrap_or(0),
+            [OPS, ALLOCATIONS, KERNELS, layers::COLUMNS, SAMPLES, FINDINGS][table],
+        );
         let path = format!("{}/rank={rank}/process-{}.parquet", TABLES[table], stream.number);
         Table::create(&self.folder.join(path), &format!("process:int64 pid:int64 {columns}"))
     }
 
     fn close(&mut self, stream: &Stream) -> io::Result<()> {
-        self.open.remove(&stream.number).into_iter().flatten().try_for_each(Table::close)
+        self.open
+            .remove(&stream.number)
+            .into_iter()
+            .flat_map(|(tables, _)| tables)
+            .try_for_each(Table::close)
     }
 }
 
 impl Format for Tables {
     fn begin(&mut self, stream: &Stream) -> io::Result<()> {
         let create = |table| self.create(stream, table);
-        let tables = [create(0)?, create(1)?, create(2)?, create(3)?];
-        self.open.insert(stream.number, tables);
+        let tables = [create(0)?, create(1)?, create(2)?, create(3)?, create(4)?];
+        self.open.insert(stream.number, (tables, Vec::new()));
         Ok(())
     }
 
@@ -73,7 +81,9 @@ impl Format for Tables {
         event: &Event,
         definitions: &Definitions,
     ) -> io::Result<()> {
-        let Some([ops, allocations, kernels, _]) = self.open.get_mut(&stream.number) else {
+        let Some(([ops, allocations, kernels, layers, _], pending)) =
+            self.open.get_mut(&stream.number)
+        else {
             return Ok(());
         };
         match *event {
@@ -107,12 +117,12 @@ impl Format for Tables {
                 ])
             }
             Event::Ended(_) => self.close(stream),
-            _ => Ok(()),
+            _ => layers::push(layers, pending, stream, event, definitions),
         }
     }
 
     fn sample(&mut self, stream: &Stream, sample: &Sample, context: &Context) -> io::Result<()> {
-        let Some([.., samples]) = self.open.get_mut(&stream.number) else { return Ok(()) };
+        let Some(([.., samples], _)) = self.open.get_mut(&stream.number) else { return Ok(()) };
         let at = context.definitions.own_location(sample.stack);
         samples.push(row![
             stream,
@@ -138,7 +148,7 @@ impl Format for Tables {
         streams.values().try_for_each(|stream| self.close(stream))?;
         for process in &summary.processes {
             let Some(stream) = streams.get(&process.stream) else { continue };
-            let mut table = self.create(stream, 4)?;
+            let mut table = self.create(stream, 5)?;
             process
                 .findings
                 .iter()

@@ -10,7 +10,7 @@ use dltop_trace::debug::inspection::Operands;
 use dltop_trace::{
     Alloc, DeviceWait, Escape, EscapeKind, FirstUse, Free, Gauges, GenerationalMap, Heap, Kernel,
     KernelTiming, Load, Mark, MarkKind, Metric, OpId, Phase, Plan, Range, RangeKind, Record,
-    StackId, StepBegin, StepCause, StepEnd, Switch, Timestamp, ValueId, switches,
+    StackId, StepBegin, StepCause, StepEnd, Switch, Timestamp, ValueId, events, switches,
 };
 use tracing::Event;
 
@@ -274,6 +274,17 @@ impl Translator {
             .into(),
             EventKind::Switch => {
                 Switch { name: writer.name(&fields.name), on: fields.on, time }.into()
+            }
+            EventKind::Training => {
+                let Some(mut record) = events::unpack(&fields.record) else { return };
+                if let Record::Activation(activation) = &mut record {
+                    let Some(call) = self.calls.get(fields.serial) else { return };
+                    activation.op = call.id;
+                }
+                let model = fields.name.split_once('.').map(|(model, _)| writer.name(model));
+                let stack = Some(self.stacks.of(writer, fields, false));
+                record.set_training_references([Some(writer.name(&fields.name)), model], stack);
+                record
             }
             EventKind::Metric => {
                 Metric { name: writer.name(&fields.name), value: fields.value, time }.into()

@@ -47,7 +47,12 @@ pub(super) fn no_grad(finding: &Finding, module: &Module) -> Attempt {
         |it: &Node<'_>| module.callee(*it) == "backward" && it.start_byte() > first.start_byte();
     let is_tested =
         |it: &Node<'_>| ancestors(*it).any(|up| up.kind() == "if_statement" && contains(block, up));
-    if let Some(call) = descendants(block).filter(may_train).find(is_tested) {
+    let is_detached = |call: &Node<'_>| {
+        call.parent().and_then(|it| it.parent()).is_some_and(|it| module.callee(it) == "detach")
+    };
+    if let Some(call) = descendants(block).filter(may_train).find(is_tested)
+        && !calls.iter().all(is_detached)
+    {
         return Err(format!("line {} may differentiate it", line(call)));
     }
     let (torch, import) = module.torch();

@@ -87,7 +87,10 @@ fn backward_and_its_optimizer<'a>(
     stepped.dedup();
     match stepped[..] {
         [optimizer] => Ok((call, optimizer)),
-        _ => Err("it is not followed by the step of one optimiser".to_owned()),
+        _ => {
+            Err("it is not followed by the step of one optimiser whose `zero_grad` this file calls"
+                .to_owned())
+        }
     }
 }
 

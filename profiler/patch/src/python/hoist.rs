@@ -4,33 +4,13 @@ use dltop_analysis::{Finding, Remedy};
 use dltop_frameworks::ops;
 use tree_sitter::Node;
 
-use super::Attempt;
 use super::module::{
     Module, arguments, assignment, is_loop, receiver, statement_of, without_parentheses,
 };
 use super::names::overlap;
+use super::{Attempt, late_changes};
 use crate::syntax::{ancestors, children, contains, descendants, line};
 use crate::{Patch, Refusal, Sources};
-
-/// Calls that change no tensor.
-const REPORTING: [&str; 16] = [
-    "print",
-    "format",
-    "item",
-    "float",
-    "int",
-    "len",
-    "mean",
-    "time",
-    "log",
-    "info",
-    "debug",
-    "append",
-    "add_scalar",
-    "set_postfix",
-    "save",
-    "state_dict",
-];
 
 /// What is to go above one loop.
 struct Hoisting<'a> {
@@ -57,13 +37,8 @@ pub(super) fn repeats(finding: &Finding, sources: &dyn Sources) -> Attempt {
     if spans.is_empty() {
         return Err("the loop is in a function that calls this one".to_owned());
     }
-    if !finding.reads.is_empty()
-        && let Some(call) = rare_change(&module, the_loop)
-    {
-        return Err(format!(
-            "line {} runs only on some passes, and may change what it reads",
-            line(call)
-        ));
+    if !finding.reads.is_empty() {
+        late_changes::rule_out(&module, the_loop, &spans)?;
     }
     let mut hoisting = Hoisting::new(&module, the_loop, spans.clone());
     let outermost =
@@ -78,19 +53,6 @@ pub(super) fn repeats(finding: &Finding, sources: &dyn Sources) -> Attempt {
             "it may run though the loop makes no pass",
         ],
         ..hoisting.patch(None)?
-    })
-}
-
-/// A call under a test in the loop, which the run may never have reached, and which does more than report.
-fn rare_change<'a>(module: &Module, the_loop: Node<'a>) -> Option<Node<'a>> {
-    let branches =
-        descendants(the_loop).filter(|it| matches!(it.kind(), "if_statement" | "except_clause"));
-    let bodies = branches
-        .flat_map(children)
-        .filter(|it| it.kind() == "block" || it.kind().ends_with("_clause"));
-    bodies.flat_map(descendants).find(|it| {
-        it.kind() == "augmented_assignment"
-            || it.kind() == "call" && !REPORTING.contains(&module.callee(*it))
     })
 }
 

@@ -7,6 +7,7 @@ mod dead;
 mod fuse;
 mod gradients;
 mod hoist;
+mod late_changes;
 mod load;
 mod module;
 mod names;

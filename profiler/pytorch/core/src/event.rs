@@ -11,7 +11,7 @@ use dltop_trace::{
     RangeKind, Skipped, StepBegin, StepDoubts, StepEnd, StepRevision, ThreadId, Timestamp,
 };
 use dltop_trace::{BackwardEnd, Collected, Exit, FailedAlloc, Holding, Resident};
-use dltop_trace::{DeviceWait, GpuReading, QueueMark};
+use dltop_trace::{DeviceWait, GpuReading, QueueMark, Record};
 
 use crate::compiler::CompilerEvent;
 use crate::launches::Caller;
@@ -79,6 +79,17 @@ pub enum Event<'a> {
         load: &'a Load,
     },
     BlindSpot(Cow<'a, str>),
+    Training(Box<TrainingEvent>),
+}
+
+/// One of the records on training, with the names and the stack that it refers to.
+pub struct TrainingEvent {
+    /// Its numbers for those are not filled in.
+    pub record: Record,
+    /// In the order of [`Record::references`].
+    pub names: [Option<Arc<str>>; 2],
+    /// The stack.
+    pub stack: Option<&'static Stack>,
 }
 
 /// Takes events in their order.

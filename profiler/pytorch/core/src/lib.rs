@@ -30,7 +30,7 @@ pub use borrowed::Counted;
 pub use compiler::CompilerEvent;
 pub use confirm::{Digest, InputDigest, MAX_HASHED_BYTES};
 pub use content::{Look, Memory, Prefixes};
-pub use event::{Event, Now, Sink};
+pub use event::{Event, Now, Sink, TrainingEvent};
 pub use launches::{Caller, LaunchedBy, Launches};
 pub use lineage::{AutogradNode, ForwardOp, Lineage};
 pub use op::{Argument, Constant, Contents, Modes, Name, OpContext, OpResult, TopLevelOp};

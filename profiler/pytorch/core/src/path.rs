@@ -63,7 +63,9 @@ pub struct CallPath {
     pub nodes: Vec<&'static Node>,
     /// A hash of the `nn.Module`s being called, or 0. It tells apart modules that share their code.
     pub modules: u64,
-    /// The name of the innermost of those.
+    /// The address of the innermost of those.
+    pub module: usize,
+    /// Its name.
     pub scope: Option<Arc<str>>,
     /// The address of the handler's frame, if a task of `asyncio` runs that.
     pub task: Option<usize>,

@@ -19,6 +19,7 @@ def watch(torch: Any, library: Library) -> None:
             *("set_anomaly_enabled", "set_num_threads"),
         ),
         torch._C._ImperativeEngine: ("run_backward",),
+        torch._C.DisableTorchFunctionSubclass: ("__enter__",),
         gc: ("collect",),
         builtins: ("exec", "eval"),
         io.FileIO: ("close",),

@@ -70,6 +70,11 @@ impl Census {
         self.looks_left.load(Relaxed) > 0
     }
 
+    /// Whether a backward pass is running, which replaces gradients without the GIL.
+    pub fn is_in_backward(&self) -> bool {
+        self.backward_passes.load(Relaxed) > 0
+    }
+
     pub fn enter_backward(&self) {
         self.backward_passes.fetch_add(1, Relaxed);
     }
@@ -276,8 +281,7 @@ fn label_parameter(
     module: Option<Arc<str>>,
 ) {
     label(probe, context, parameter, Purpose::Parameter, module.clone());
-    // A backward pass replaces gradients without the GIL.
-    if probe.census.backward_passes.load(Relaxed) == 0
+    if !probe.census.is_in_backward()
         && let Some(gradient) = parameter.gradient(gil)
     {
         label(probe, context, gradient, Purpose::Gradient, module);

@@ -5,10 +5,13 @@ use std::ffi::c_int;
 use dltop_pytorch_core::{Event, Observation, Sink};
 use dltop_trace::{EscapeKind, ExitCause, MarkKind, Role};
 
+use super::context::Context;
 use super::host::{HOST, Host};
 use super::process::{PROBE, Probe};
 use super::thread::{Thread, on_thread};
-use super::{cells, census, collector, gpu, heap, lifecycle, ops, settings, test_runner, workers};
+use super::{
+    cells, census, collector, gpu, heap, lifecycle, ops, settings, test_runner, training, workers,
+};
 use crate::sys::Tensor;
 use crate::sys::python::Gil;
 use crate::sys::python::hooks::{Access, Intercepted};
@@ -38,7 +41,9 @@ pub fn intercept(call: Intercepted<'_>) {
         Intercepted::TensorAccess(tensor, access) => escape(tensor, access),
         Intercepted::GraphCapture => note_graph(None),
         Intercepted::GraphReplay => {
-            observe(host, Observation::CompiledCall);
+            outside_ops(host, |probe, context| {
+                _ = context.observe(probe, Observation::CompiledCall)
+            });
             note_graph(Some(MarkKind::GraphReplay));
         }
         Intercepted::GraphReplayed => while_capturing(|probe, _| gpu::timing::mark_queue(probe)),
@@ -55,7 +60,10 @@ pub fn intercept(call: Intercepted<'_>) {
             learn_module_path(gil);
             if host.python.is_calling_an_outermost_module() {
                 let has_grad = host.torch.functions.modes().grad;
-                observe(host, Observation::ModuleCall { has_grad });
+                outside_ops(host, |probe, context| {
+                    context.observe(probe, Observation::ModuleCall { has_grad });
+                    training::module_called(probe, context, gil, has_grad);
+                });
                 while_capturing(|probe, it| census::module_called(probe, &mut it.context, gil));
             }
         }
@@ -69,8 +77,16 @@ pub fn intercept(call: Intercepted<'_>) {
         Intercepted::FileClose { file } => while_capturing(|probe, thread| {
             thread.files.close(probe, &mut thread.context, &thread.ranges, file);
         }),
-        Intercepted::Backward(gil) => {
-            observe(host, Observation::Backward);
+        Intercepted::RangeEnding(gil) => {
+            if host.python.is_running_one_of(&["__exit__"]) {
+                outside_ops(host, |probe, context| training::range_ending(probe, context, gil));
+            }
+        }
+        Intercepted::Backward(gil, root) => {
+            outside_ops(host, |probe, context| {
+                context.observe(probe, Observation::Backward);
+                training::backward_starting(probe, context, gil, root);
+            });
             while_capturing(|probe, it| census::backward_starting(probe, &mut it.context, gil));
             PROBE.get().inspect(|probe| probe.census.enter_backward());
             // Anomaly mode may be on for a part of the step alone.
@@ -93,13 +109,13 @@ fn while_capturing(body: impl FnOnce(&'static Probe, &mut Thread)) {
     }
 }
 
-/// Shows the step finder a call, unless it is part of an op or of a backward pass.
-fn observe(host: &Host, observation: Observation<'_>) {
+/// Runs `body` while somebody watches, unless the call is part of an op or of a backward pass.
+fn outside_ops(host: &Host, body: impl FnOnce(&'static Probe, &mut Context)) {
     let probe = PROBE.get().filter(|it| it.recorder.is_recording() && it.role != Role::Worker);
     if let Some(probe) = probe.filter(|_| host.torch.functions.backward_pass().is_none()) {
         on_thread(probe, |thread| {
             if thread.ops.last_time().is_none() {
-                thread.context.observe(probe, observation);
+                body(probe, &mut thread.context);
             }
         });
     }

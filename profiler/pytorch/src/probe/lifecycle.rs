@@ -12,7 +12,7 @@ use super::host::{HOST, Host};
 use super::lock::lock;
 use super::process::{PROBE, Probe};
 use super::switchboard::Mode;
-use super::{collectives, gpu, sampler, workers};
+use super::{collectives, gpu, sampler, training, workers};
 
 /// Locked while the probe is installed or started.
 pub struct Setup {
@@ -83,6 +83,7 @@ pub fn finish() {
     if probe.recorder.is_recording() {
         let has_extensions = probe.host.extensions.any();
         probe.meter.now(probe);
+        training::finish(probe);
         // The dead handles stay in the state: dropping them could need the GIL.
         probe.write_between_windows(|state, sink| {
             let now = probe.now();
@@ -124,6 +125,7 @@ fn new_probe(host: &'static Host) -> Probe {
     capabilities.set(Capabilities::ALLOCATIONS, host.sees_allocations);
     capabilities.set(Capabilities::COMPILATIONS, host.sees_compilations);
     capabilities.insert(Capabilities::CONTENT);
+    capabilities.set(Capabilities::TRAINING, host.watched.training);
     capabilities.set(Capabilities::HOLDINGS, host.sees_allocations);
     capabilities.set(Capabilities::KERNELS, gpu::may_time());
     capabilities.set(Capabilities::EVERY_READ, host.watched.reads);

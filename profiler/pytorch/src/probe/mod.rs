@@ -39,6 +39,7 @@ mod stacks;
 mod switchboard;
 mod test_runner;
 mod thread;
+mod training;
 mod unrecorded;
 mod workers;
 

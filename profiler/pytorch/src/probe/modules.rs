@@ -52,6 +52,7 @@ impl Modules {
             return;
         }
         path.modules = hash;
+        path.module = frames.modules().last().map_or(0, Object::address);
         path.scope = (hash != 0).then(|| {
             let known = lock(&self.paths).get(&hash).map(|path| path.name.clone());
             known.unwrap_or_else(|| {

@@ -22,6 +22,7 @@ use super::sampler::{self, Sampler};
 use super::stacks::Stacks;
 use super::switchboard::Mode;
 use super::test_runner;
+use super::training::Training;
 use crate::sys::WeakStorage;
 use crate::sys::os::Leaked;
 
@@ -40,6 +41,7 @@ pub struct Probe {
     pub collectives: Collectives,
     pub blocks: Blocks,
     pub census: Census,
+    pub training: Training,
     pub meter: Meter,
     pub gpus: Gpus,
     pub anchors: Anchors,
@@ -74,6 +76,7 @@ impl Probe {
             collectives: Collectives::default(),
             blocks: Blocks::default(),
             census: Census::default(),
+            training: Training::default(),
             meter: Meter::default(),
             gpus: Gpus::default(),
             anchors: Anchors::default(),

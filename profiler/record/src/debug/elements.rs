@@ -51,7 +51,8 @@ impl Type {
         }
     }
 
-    pub(super) fn is_float(self) -> bool {
+    /// Whether it is a floating-point type.
+    pub fn is_float(self) -> bool {
         matches!(self, Self::F16 | Self::Bf16 | Self::F32 | Self::F64)
     }
 
@@ -77,7 +78,19 @@ impl Type {
         }
     }
 
-    /// The same as a real number.
+    /// Appends each element of `bytes` in single precision.
+    pub fn extend(self, values: &mut Vec<f32>, bytes: &[u8]) {
+        match self {
+            Self::F32 => {
+                values.extend(bytes.as_chunks().0.iter().map(|&it| f32::from_le_bytes(it)))
+            }
+            Self::F16 => values.extend(bytes.as_chunks().0.iter().map(|&it| from_f16(it))),
+            Self::Bf16 => values.extend(bytes.as_chunks().0.iter().map(|&it| from_bf16(it))),
+            _ => values.extend(bytes.chunks_exact(self.size()).map(|it| self.real(it) as f32)),
+        }
+    }
+
+    /// The element that `bytes` starts with, as a real number.
     pub fn real(self, bytes: &[u8]) -> f64 {
         match self.number(bytes) {
             Number::Float(number) => number,

@@ -7,6 +7,7 @@ mod time;
 use std::collections::BTreeMap;
 
 use dltop_analysis::profile::{Cost, SiteCost};
+use dltop_analysis::training::{self, Results};
 use dltop_analysis::{Place, StepLoop, Summary};
 use dltop_gate::{Entry, LineKey, Project, Review};
 use dltop_trace::{Capabilities, Outcome, Role};
@@ -26,6 +27,7 @@ pub struct Diff<'a> {
     groups: [(&'static str, Vec<Row>); 3],
     findings: Vec<Change<'a>>,
     warnings: Vec<String>,
+    results: Results,
 }
 
 /// An op, a module or a line, in both runs.
@@ -90,6 +92,12 @@ impl<'a> Diff<'a> {
                 ),
             ],
             findings: changes(old, new, key),
+            results: {
+                let [old, new] = reviews.map(|it| {
+                    it.summary.lead().map(|lead| lead.training.clone()).unwrap_or_default()
+                });
+                training::compare(&old, &new)
+            },
             subjects,
         };
         diff.warnings.extend(differences);

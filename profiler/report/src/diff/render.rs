@@ -1,6 +1,7 @@
 //! A comparison as text, Markdown and JSON.
 
 use dltop_analysis::text;
+use dltop_analysis::training::Results;
 use serde_json::{Value, json};
 
 use super::{Change, Diff, Figures, Row, Spread};
@@ -48,8 +49,9 @@ impl Diff<'_> {
         };
         let mut diff = json!({
             "schema": 1,
-            "comparable": self.warnings.is_empty(),
-            "warnings": self.warnings,
+            "comparable": self.all_warnings().next().is_none(),
+            "warnings": Vec::from_iter(self.all_warnings()),
+            "results": self.results,
             "activity": pair(self.subjects.each_ref().map(|it| {
                 it.as_ref().and_then(|it| it.activity).map(activities::identity_json).into()
             })),
@@ -76,9 +78,9 @@ impl Diff<'_> {
             .iter()
             .zip(self.reviews)
             .map(|(name, run)| format!("{name}: {}", run.summary.command.join(" ")));
-        let warnings = self.warnings.iter().map(|warning| format!("warning: {warning}"));
+        let warnings = self.all_warnings().map(|warning| format!("warning: {warning}"));
         let mut blocks = vec![
-            list(commands.chain(self.compared()).chain(warnings).collect()),
+            list(commands.chain(self.compared()).chain(self.sameness()).chain(warnings).collect()),
             table(&self.totals_table()),
         ];
         let mut findings: Vec<_> =
@@ -91,6 +93,29 @@ impl Diff<'_> {
         let groups = self.groups.iter().filter(|(_, rows)| !rows.is_empty());
         blocks.extend(groups.map(|(kind, rows)| table(&group_table(kind, rows, all))));
         blocks
+    }
+
+    fn all_warnings(&self) -> impl Iterator<Item = String> {
+        let of_results = match &self.results {
+            Results::Different { difference } => {
+                Some(format!("the runs compute different results: {difference}"))
+            }
+            _ => None,
+        };
+        of_results.into_iter().chain(self.warnings.iter().cloned())
+    }
+
+    /// How the results compare, unless a warning says that.
+    fn sameness(&self) -> Option<String> {
+        let said = |how, figures| {
+            format!("results: {how}, in {} of the first steps", text::plural(figures, "figure"))
+        };
+        match self.results {
+            Results::Identical { figures } => Some(said("identical", figures)),
+            Results::WithinRounding { figures } => Some(said("equal within 1%", figures)),
+            Results::Unknown { reason } => Some(format!("results: not compared, as {reason}")),
+            _ => None,
+        }
     }
 
     /// Whose steps the figures are of, if there is a choice.

@@ -83,6 +83,8 @@ bitflags::bitflags! {
         const ONLY_STALLS = 1 << 23;
         /// It reads the [`Content`](super::Content) of some tensors.
         const CONTENT = 1 << 24;
+        /// Losses, updates and the statistics of layers.
+        const TRAINING = 1 << 25;
         /// It is another tool's trace, which has no source and may name functions instead of lines.
         const IMPORTED = 1 << 12;
         /// It has no clock: every time is zero.

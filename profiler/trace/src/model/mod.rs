@@ -54,6 +54,7 @@ mod setup;
 mod skeleton;
 mod stalls;
 mod steps;
+mod training;
 
 pub use appended::appended;
 pub use collectives::*;
@@ -73,6 +74,7 @@ pub use setup::*;
 pub use skeleton::*;
 pub use stalls::*;
 pub use steps::*;
+pub use training::*;
 
 /// Lists the record kinds once, with the codes that they are stored under.
 macro_rules! records {
@@ -195,6 +197,13 @@ records! {
     101 => GpuReading,
 
     110 => Content,
+
+    120 => Loss,
+    121 => Activation,
+    122 => Parameter,
+    123 => Update,
+    124 => ModelCall,
+    125 => Batch,
 }
 
 impl Record {
@@ -238,6 +247,12 @@ impl Record {
             Self::Collective(collective) => stack(collective.stack),
             Self::StalledCall(call) => stack(call.collective.stack),
             Self::StalledThread(thread) => ([thread.op, None], thread.stack),
+            Self::Loss(loss) => stack(loss.stack),
+            Self::Activation(it) => ([Some(it.layer), None], it.stack),
+            Self::Parameter(it) => ([Some(it.name), it.model], None),
+            Self::Update(it) => ([Some(it.optimizer), None], it.stack),
+            Self::ModelCall(it) => ([Some(it.model), None], it.stack),
+            Self::Batch(it) => ([it.model, None], it.stack),
             Self::Process(_)
             | Self::Group(_)
             | Self::CollectiveEnd(_)

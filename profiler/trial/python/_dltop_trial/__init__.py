@@ -33,6 +33,7 @@ class _Trial:
         self.steps = 0
         self.pid: int | None = None
         self.is_over = False
+        self.awaits_an_update = _SETTINGS["counter"] == "training-loop"
         self.depth = self.calls = 0
         self.first_call = 0.0
         self.early_reads: list[dict[str, object]] = []
@@ -56,6 +57,8 @@ class _Trial:
         """Marks the edge of a step, and returns whether another is wanted."""
         if self.is_over:
             self.end()
+        if self.awaits_an_update:
+            return True
         if self.pid is None:
             self.pid = os.getpid()
             atexit.register(self.look_back)
@@ -69,7 +72,7 @@ class _Trial:
         self.is_over = self.steps >= _SETTINGS["steps"]
         if self.recorder:
             self.recorder.look(whole=self.is_over or self.steps.bit_count() == 1)
-        if self.is_over and not (self.recorder and _SETTINGS["counter"] == "loop"):
+        if self.is_over and not (self.recorder and _SETTINGS["counter"].endswith("loop")):
             self.end()
         if self.is_over:
             timer = threading.Timer(_AFTERWARDS, self.end)
@@ -93,7 +96,7 @@ class _Trial:
 
     def count_without_a_loop(self) -> None:
         counter = _SETTINGS["counter"]
-        if counter in ("optimizer", "either"):
+        if counter in ("optimizer", "either", "training-loop"):
             from torch.optim.optimizer import register_optimizer_step_post_hook
 
             register_optimizer_step_post_hook(self.after_update)
@@ -103,7 +106,9 @@ class _Trial:
             hooks.register_module_forward_hook(self.after_call, always_call=True)
 
     def after_update(self, *_: object) -> None:
-        self.tick()
+        self.awaits_an_update = False
+        if _SETTINGS["counter"] != "training-loop":
+            self.tick()
 
     def before_call(self, *_: object) -> None:
         if self.torch.compiler.is_compiling():

@@ -157,10 +157,12 @@ class Recorder:
                 sums += ((rows @ self._columns) * self._rows[: len(rows)]).sum(0)
                 squares += float(real @ real)
         is_inexact = tensor.is_floating_point() or tensor.is_complex()
+        # A sum in double precision still has the rounding of what it adds up.
+        types = (tensor.dtype, torch.get_default_dtype()) if is_inexact else ()
         return {
             "shape": list(tensor.shape),
             "checksum": checksum,
             "sums": [float(each) for each in sums],
             "norm": squares**0.5,
-            "epsilon": torch.finfo(tensor.dtype).eps if is_inexact else 0.0,
+            "epsilon": max((torch.finfo(each).eps for each in types), default=0.0),
         }

@@ -1,7 +1,7 @@
 //! Tries each patch: first whether it keeps the results, and then what it gains.
 
 use anyhow::Result;
-use dltop_analysis::{ActivityKind, Summary, text};
+use dltop_analysis::{Activity, ActivityKind, ProcessSummary, Summary, text};
 use dltop_patch::{Edit, Patch};
 use dltop_trial::{
     COUNTER, Counter, End, Exempt, Gain, MAX_ROUNDS, MIN_ROUNDS, Purpose, Reference, Run, Timed,
@@ -34,11 +34,28 @@ pub fn judge(
     runner: &mut Runner,
 ) -> Result<Trials> {
     let mut trials = Trials { is_isolated: runner.usual.is_isolated, ..Trials::default() };
-    let count = entries.iter().filter(|entry| !entry.patches.is_empty()).count();
-    if count == 0 {
+    let Some(greatest) = entries.iter().find(|entry| !entry.patches.is_empty()) else {
         return Ok(trials);
+    };
+    let lead = summary.lead();
+    let own = lead.and_then(|lead| lead.activity(greatest.finding.activity?));
+    let Some(activity) = own.or(lead.and_then(ProcessSummary::main_activity)) else {
+        trials.no_verdict = Some("no step was found: name the loop with `--step`".to_owned());
+        return Ok(trials);
+    };
+    // Trials count and time one loop, which would prove nothing of a patch to another.
+    let is_elsewhere = |it: &&mut Entry| {
+        !it.finding.activities.is_empty() && !it.finding.activities.contains(&activity.id)
+    };
+    for entry in entries.iter_mut().filter(|it| !it.patches.is_empty()).filter(is_elsewhere) {
+        entry.left_out = Some(
+            "it is in another loop, so run `fix` again once the others are applied, or name its loop with `--step`",
+        );
     }
-    let Some(mut bench) = Bench::new(summary, folder, runner, &mut trials) else {
+    let count = entries.iter().filter(|entry| entry.is_to_be_tried()).count();
+    let Some(mut bench) =
+        lead.and_then(|lead| Bench::new(lead, activity, folder, runner, &mut trials))
+    else {
         return Ok(trials);
     };
     let forms = 1 + count + usize::from(count > 1);
@@ -54,7 +71,7 @@ pub fn judge(
         Ok(reference) => reference,
         Err(reason) => return Ok(Trials { no_verdict: Some(reason), ..trials }),
     };
-    for entry in entries.iter_mut() {
+    for entry in entries.iter_mut().filter(|entry| entry.is_to_be_tried()) {
         for (index, patch) in entry.patches.iter().enumerate() {
             let tried = bench.check(&[patch], &reference)?;
             let is_right = tried.is_right();
@@ -77,17 +94,13 @@ pub fn judge(
 
 impl<'a> Bench<'a> {
     fn new(
-        summary: &Summary,
+        process: &ProcessSummary,
+        main: &Activity,
         folder: &'a Folder,
         runner: &'a mut Runner,
         trials: &mut Trials,
     ) -> Option<Self> {
-        let main = summary.lead().and_then(|process| process.main_activity());
-        let Some(main) = main else {
-            trials.no_verdict = Some("no step was found: name the loop with `--step`".to_owned());
-            return None;
-        };
-        let is_python = summary.lead().is_some_and(|it| it.framework.starts_with("torch"));
+        let is_python = process.framework.starts_with("torch");
         if !is_python && !runner.usual.is_isolated {
             trials.no_verdict = Some("a trial would replace your own build".to_owned());
             return None;
@@ -96,13 +109,19 @@ impl<'a> Bench<'a> {
         let the_loop = main.site.as_ref().filter(|_| is_python && !main.is_requests);
         let counting =
             the_loop.and_then(|place| dltop_patch::count_steps(place, COUNTER, folder).ok());
+        let has_optimizer = !process.training.optimizers.is_empty();
         runner.usual.counter = match (&counting, main.kind) {
+            (Some(_), ActivityKind::Training) if has_optimizer => Counter::TrainingLoop,
             (Some(_), _) => Counter::Loop,
             (None, ActivityKind::Training) => Counter::Optimizer,
             (None, _) => Counter::Model,
         };
         let affordable = (MAX_NS / main.step_ns.unwrap_or(1.0).max(1.0)) as u64;
-        runner.usual.steps = runner.usual.steps.min(affordable.max(MIN_STEPS));
+        // The recording counted updates, each of which may take several passes.
+        let updates = process.training.optimizers.iter().map(|it| it.updates).max();
+        let passes = updates.map_or(1, |updates| (main.steps / updates.max(1)).max(1));
+        runner.usual.steps =
+            runner.usual.steps.saturating_mul(passes).min(affordable.max(MIN_STEPS * passes));
         trials.the_loop = main.site.clone();
         Some(Self {
             runner,

@@ -38,7 +38,7 @@ pub fn run(arguments: &Fix) -> Result<ExitCode> {
         ));
         ensure!(arguments.yes || confirm()?, "nothing was run; `--yes` allows it");
     }
-    say(format_args!("recording up to {} steps", arguments.steps));
+    say(format_args!("recording up to {} steps, or as many updates", arguments.steps));
     let summary = runner.record()?;
     let mut entries: Vec<_> =
         findings(&summary).into_iter().map(|it| Entry::new(it, &folder)).collect();

@@ -12,14 +12,14 @@ use serde_json::{Value, json};
 use super::files::Folder;
 
 pub struct Entry {
-    finding: Finding,
+    pub finding: Finding,
     /// The patches to try, the plainest first.
     pub patches: Vec<Patch>,
     /// Why there is none.
     refusal: Option<String>,
     /// The first that keeps the results, or else the first.
     pub tried: Option<(usize, Tried)>,
-    /// Why it is not in the final diff, though it proved good alone.
+    /// Why it is not tried, or is not in the final diff though it proved good alone.
     pub left_out: Option<&'static str>,
 }
 
@@ -69,6 +69,10 @@ impl Entry {
             tried: None,
             left_out: None,
         }
+    }
+
+    pub fn is_to_be_tried(&self) -> bool {
+        !self.patches.is_empty() && self.left_out.is_none()
     }
 
     pub fn accepted(&self) -> Option<&Patch> {
@@ -228,6 +232,11 @@ impl Outcome<'_> {
                     );
                 }
                 lines.extend(entry.tried.iter().flat_map(|(_, tried)| tried.lines()));
+                let has_no_gain =
+                    entry.tried.as_ref().is_some_and(|(_, it)| it.is_right() && !it.is_accepted());
+                let idle = "the cache does nothing while gradients are recorded, or for a module in training mode";
+                lines
+                    .extend((has_no_gain && patch.is_a_cache()).then(|| ("note", idle.to_owned())));
                 lines.extend(entry.left_out.map(|reason| ("left out", reason.to_owned())));
                 lines.extend(
                     (!patch.assumes.is_empty() && entry.status() != "rejected")
@@ -258,9 +267,9 @@ impl Outcome<'_> {
                 output.display()
             ),
         };
-        if accepted == 0 {
+        if self.entries.is_empty() {
             end += &format!(" The recording had {}; `--steps` takes more.", self.recorded);
-        } else {
+        } else if accepted > 0 {
             end += &format!(" The trials did not cover: {}.", self.limits());
         }
         blocks.push(wrap(&text::harmless(&end), style.width).join("\n") + "\n");

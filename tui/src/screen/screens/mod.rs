@@ -3,6 +3,7 @@
 mod findings;
 mod graph;
 mod inspector;
+mod layers;
 mod memory;
 mod ops;
 mod overview;
@@ -41,6 +42,7 @@ pub enum Target {
     /// In the graph: the ops of a finding, one op, or the box with a key.
     OpsOf(Box<Finding>),
     Op(OpId),
+    OpOfAnyStep(OpId),
     Step(u64),
     Node(u64),
     Process(Option<StreamId>),
@@ -75,6 +77,7 @@ pub struct Screens {
     pub timeline: timeline::Timeline,
     pub graph: graph::Graph,
     processes: processes::Processes,
+    layers: layers::Layers,
     pub inspector: inspector::Inspector,
 }
 
@@ -88,6 +91,7 @@ impl Screens {
             Focus::Timeline => &mut self.timeline,
             Focus::Graph => &mut self.graph,
             Focus::Processes => &mut self.processes,
+            Focus::Layers => &mut self.layers,
             Focus::Inspector => &mut self.inspector,
             _ => &mut self.overview,
         }

@@ -6,6 +6,7 @@ mod chart;
 mod cost_table;
 mod cursor;
 mod listing;
+mod plot;
 mod table;
 
 pub use activities::ActivityRow;
@@ -13,4 +14,5 @@ pub use chart::{Columns, curve, sparkline};
 pub use cost_table::{Contents, CostTable, Figure};
 pub use cursor::Cursor;
 pub use listing::{Listing, Listings};
+pub use plot::{Plot, brief, trend};
 pub use table::{Column, Sort, Table};

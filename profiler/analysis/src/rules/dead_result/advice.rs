@@ -104,7 +104,8 @@ impl DeadWork {
                     format!("; detaching the result of {} skips those before it", finding.near(at))
                 });
                 format!(
-                    "name the parameters that this pass trains, as in `{}`, or freeze the others{detach}",
+                    "if those parameters should learn, give them to an optimiser. If not, name the ones that \
+                     this pass trains, as in `{}`, or freeze the others{detach}",
                     idioms.backward_for_some
                 )
             }

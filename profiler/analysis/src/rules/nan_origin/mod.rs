@@ -5,6 +5,7 @@
 
 mod advice;
 mod origin;
+mod unwatched;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::RangeInclusive;
@@ -36,10 +37,11 @@ const RULE: Rule = Rule(&Spec {
 const PAGE: Page = Page {
     name: "nan-origin",
     about: "An op makes a NaN, or one comes in with the data.",
-    needs: "`--watch nan`",
+    needs: "`--watch nan`, for the op",
     fires: "The run was recorded with `--watch nan`, and an op's result has a NaN that its inputs \
             did not. A backward op is shown at its forward line. If an infinity led to it, the ops \
-            back to the first overflow are shown too. Only a process's first such NaN is a finding.",
+            back to the first overflow are shown too. Only a process's first such NaN is a finding. \
+            Without that option, the first loss or gradient that is not finite is, with its step and layer.",
     quiet: "Infinities alone, such as a mask's. What is left over in memory from `empty`. A \
             backward pass that overflows under a gradient scaler. A NaN that `where`, `nan_to_num`, \
             `masked_fill` or the like replaces before it goes anywhere else, and one in the data \
@@ -167,12 +169,19 @@ impl Detector for NanOrigins {
 
     fn findings(&self, builder: &mut FindingBuilder<'_>) -> Vec<Finding> {
         let earliest = self.live.values().next();
-        Vec::from_iter(earliest.and_then(|live| finding(&live.first, &self.revisions, builder)))
+        let origin = earliest.and_then(|live| finding(&live.first, &self.revisions, builder));
+        Vec::from_iter(origin.or_else(|| unwatched::finding(builder)))
     }
 
     /// A NaN spreads from process to process. Those that only received it lose their findings, if
     /// another process shows where it began.
     fn check_run(processes: &mut [ProcessView<'_, ()>]) {
+        let mut findings = processes.iter().flat_map(|it| &it.summary.findings);
+        if findings.any(|it| it.nan_origin().is_some()) {
+            for ProcessView { summary, .. } in processes.iter_mut() {
+                summary.findings.retain(|it| it.rule != RULE || it.nan_origin().is_some());
+            }
+        }
         let nans = || {
             processes.iter().flat_map(|ProcessView { summary, .. }| {
                 let origins = summary.findings.iter().filter_map(Finding::nan_origin);

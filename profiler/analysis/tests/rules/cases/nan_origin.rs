@@ -42,3 +42,20 @@ fn a_nan_that_a_worker_made_is_not_blamed_on_its_parent() {
         op("exp", [&weight(&[8, 16])]).measured(Data, Absent).run().print(); // quiet: nan-origin
     });
 }
+
+#[test]
+fn without_the_option_a_loss_that_is_not_finite_has_its_step_and_layer() {
+    let summary = check(|| {
+        for step in training(6) {
+            let (result, spoilt) = (random(&[8]), if step < 4 { 1.0 } else { f32::NAN });
+            result.print();
+            result_of("model.mask", &result, f32::INFINITY);
+            result_of("model.attention", &result, spoilt);
+            result_of("model.head", &result, spoilt);
+            backward_from(spoilt); // waste: nan-origin manual
+        }
+    });
+    let advice = summary.findings[0].advice();
+    assert_eq!(advice.title, "the loss is NaN in step 4, first in `model.attention`");
+    assert!(advice.suggestion.contains("--watch nan"));
+}

@@ -4,6 +4,7 @@
 
 mod compiler;
 mod gpu;
+mod learning;
 pub mod memory;
 mod op;
 mod ranks;
@@ -20,6 +21,7 @@ use dltop_trace::{
 
 pub use compiler::{Compile, graph_break};
 pub use gpu::{launch_outside_ops, on_a_gpu, recorder_waits, synchronize};
+pub use learning::*;
 pub use op::op;
 pub use ranks::*;
 pub use recorder::record;

@@ -28,6 +28,7 @@ pub struct Call<'a> {
     facts: Vec<Fact>,
     /// The op whose gradient it computes.
     forward: Option<OpId>,
+    phase: Phase,
     /// Why its result has a NaN, and why an infinity.
     causes: Option<(Cause, Cause)>,
 }
@@ -50,6 +51,7 @@ pub fn op<'a, const N: usize>(name: &'a str, inputs: [&'a Tensor; N]) -> Call<'a
         casts_weight: false,
         facts: Vec::new(),
         forward: None,
+        phase: Phase::Forward,
         causes: None,
     }
 }
@@ -107,14 +109,27 @@ impl Call<'_> {
         self
     }
 
+    pub fn during(self, phase: Phase) -> Self {
+        Self { phase, ..self }
+    }
+
     /// It is the backward op of the one that made this result.
     pub fn differentiating(self, result: &Tensor) -> Self {
-        Self { forward: Some(result.storage.producer.get()), ..self }
+        Self { forward: Some(result.storage.producer.get()), ..self.during(Phase::Backward) }
     }
 
     /// Runs it into new memory.
     pub fn run(self) -> Tensor {
         let needs_gradient = self.inputs.iter().any(|input| input.storage.needs_gradient);
+        self.run_into_new(needs_gradient)
+    }
+
+    /// The same for an op that is not differentiable.
+    pub fn run_without_gradient(self) -> Tensor {
+        self.run_into_new(false)
+    }
+
+    fn run_into_new(self, needs_gradient: bool) -> Tensor {
         let mut storage = Storage {
             needs_gradient,
             statistics: self.statistics(),
@@ -201,7 +216,7 @@ impl Call<'_> {
                 thread: THREAD,
                 stack: Some(recorder.stack(self.at)),
                 scope: self.casts_weight.then(|| recorder.name("layer")),
-                phase: if self.forward.is_some() { Phase::Backward } else { Phase::Forward },
+                phase: self.phase,
                 flags: self.flags,
                 value,
                 forward: self.forward,

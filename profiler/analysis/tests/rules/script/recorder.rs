@@ -88,6 +88,7 @@ impl Recorder {
             | Capabilities::ALLOCATIONS
             | Capabilities::WHOLE_STACKS
             | Capabilities::CONTENT
+            | Capabilities::TRAINING
             | Capabilities::EVERY_READ;
         let mut recorder = Self {
             process: Process {

@@ -128,6 +128,11 @@ impl Steps {
         self.shared.ledger.finished
     }
 
+    /// The index of the step under way, or else of the next.
+    pub fn index(&self) -> u64 {
+        self.shared.ledger.next_index()
+    }
+
     /// How many activities have ended a step.
     pub fn activities(&self) -> usize {
         self.shared.stepping_activities

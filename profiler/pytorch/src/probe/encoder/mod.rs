@@ -5,7 +5,7 @@
 mod file_names;
 mod layouts;
 
-use dltop_pytorch_core::{CompilerEvent, Event, Name, Sink, Stack, TopLevelOp};
+use dltop_pytorch_core::{CompilerEvent, Event, Name, Sink, Stack, TopLevelOp, TrainingEvent};
 use dltop_record::Writer;
 use dltop_trace::{
     Cast, Content, CountedSteps, DeviceWait, InnerOp, Input, Kernel, Launcher, Load, Location,
@@ -111,6 +111,7 @@ impl Sink for Encoder<'_> {
                 let stack = stack.map(|stack| self.stack(stack));
                 self.writer.emit(dltop_trace::FailedAlloc { stack, ..failed });
             }
+            Event::Training(event) => self.training(*event),
             Event::BlindSpot(sentence) => self.writer.blind_spot(&sentence),
         }
     }
@@ -187,6 +188,12 @@ impl<'a> Encoder<'a> {
             duration_ns,
         };
         examine(self.writer, &record);
+        self.writer.emit(record);
+    }
+
+    fn training(&mut self, TrainingEvent { mut record, names, stack }: TrainingEvent) {
+        let names = names.map(|name| name.map(|name| self.writer.name(&name)));
+        record.set_training_references(names, stack.map(|stack| self.stack(stack)));
         self.writer.emit(record);
     }
 

@@ -9,6 +9,7 @@ pub mod memory;
 pub mod monitor;
 mod parts;
 pub mod reads;
+pub mod staging;
 pub mod timing;
 pub mod waits;
 

@@ -32,6 +32,8 @@ pub static DEVICE: Part = Part::new("device", "The GPU's utilisation and power a
 pub static MEMORY: Part = Part::new("memory", "GPU memory is not counted");
 pub static READS: Part =
     Part::new("reads", "Tensors on a GPU are not read, so their repeats rest on lineage alone");
+pub static LAYERS: Part =
+    Part::new("layers", "Losses, weights and activations on a GPU are not sampled");
 
 /// Whether the device had work left when it was last looked at.
 pub static IS_BUSY: AtomicBool = AtomicBool::new(false);
@@ -102,7 +104,7 @@ pub fn name_blind_spots(sink: &mut impl Sink, device: Device) {
 
 pub fn name_parts_that_are_off(sink: &mut impl Sink) {
     let timing = if KERNELS.is_on() { &KERNELS } else { &TIMES };
-    for part in [&KERNELS, timing, &MEMORY, &READS, &DEVICE] {
+    for part in [&KERNELS, timing, &MEMORY, &READS, &LAYERS, &DEVICE] {
         if !part.is_on()
             && let Some(sentence) = part.blind_spot()
         {

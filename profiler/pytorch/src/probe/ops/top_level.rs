@@ -22,7 +22,7 @@ use crate::probe::files::OpenFiles;
 use crate::probe::gpu::timing::Timer;
 use crate::probe::process::Probe;
 use crate::probe::ranges::{OpenRanges, Role};
-use crate::probe::{gpu, hashing};
+use crate::probe::{gpu, hashing, training};
 use crate::sys::torch::{Ending, Starting};
 
 /// Whether a dual level of forward-mode autograd is open. Torch allows one at a time.
@@ -191,6 +191,7 @@ impl TopLevel {
         }
         if let Some(cost_ns) = recorded.flatten() {
             context.overhead_ns += cost_ns + waited_ns;
+            training::op_ended(probe, context, op, &tensors);
             if op.kind == Kind::Export
                 && let [result] = tensors[..]
             {

@@ -7,6 +7,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use dltop_trace::measure::Runs;
 use dltop_trace::spans::{self, Stream as _};
 
 use super::{OF_TORCH_CUDA, checked};
@@ -18,7 +19,9 @@ const NOT_READY: c_int = 600;
 const CAPTURE_IMPLICIT: c_int = 906;
 const CAPTURE_MODE_RELAXED: c_int = 2;
 const POINTER_MEMORY_TYPE: c_int = 2;
+const MEMORY_TYPE_HOST: c_int = 1;
 const MEMORY_TYPE_DEVICE: c_int = 2;
+const HOST_ALLOC_PORTABLE: u32 = 1;
 
 /// `aoti_torch_get_current_cuda_stream`, which is a stable function and catches its exceptions.
 type CurrentStream = unsafe extern "C" fn(i32, *mut usize) -> i32;
@@ -51,6 +54,8 @@ functions! {
     elapsed: c"cuEventElapsedTime_v2" | c"cuEventElapsedTime" (*mut f32, usize, usize);
     pointer_attribute: c"cuPointerGetAttribute" (*mut c_int, c_int, usize);
     copy_to_host: c"cuMemcpyDtoHAsync_v2" (*mut u8, usize, usize, usize);
+    allocate_pinned: c"cuMemHostAlloc" (*mut usize, usize, u32);
+    copy_rows: c"cuMemcpy2DAsync_v2" (*const [usize; 16], usize);
 }
 
 /// Finds how to ask torch for its current stream. It calls neither the driver nor torch.
@@ -114,6 +119,26 @@ pub struct Region<'a> {
     address: usize,
     length: usize,
     storage: PhantomData<Storage<'a>>,
+}
+
+/// Pinned main memory, which is never freed. A GPU fills it while the host goes on.
+pub struct Pinned {
+    address: usize,
+    length: usize,
+}
+
+impl Pinned {
+    /// These of its bytes. They are only right once the copy into them is known to be done.
+    pub fn read(&self, span: Range<usize>) -> Option<Vec<u8>> {
+        (span.start <= span.end && span.end <= self.length).then(|| {
+            let mut bytes = vec![0; span.len()];
+            // SAFETY: the span lies within memory that is never freed, and no reference into it is made.
+            unsafe {
+                bytes.as_mut_ptr().copy_from((self.address + span.start) as *const u8, span.len())
+            };
+            bytes
+        })
+    }
 }
 
 impl Stream {
@@ -207,6 +232,39 @@ impl Stream {
             return Err("the driver does not know a tensor's address".into());
         }
         Ok(Region { address, length: span.len(), storage: PhantomData })
+    }
+
+    pub fn allocate_pinned(&self, length: usize) -> Result<Pinned, Failure> {
+        let mut address = 0;
+        // SAFETY: it writes one address.
+        let code =
+            unsafe { (self.driver.allocate_pinned)(&mut address, length, HOST_ALLOC_PORTABLE) };
+        checked("cuMemHostAlloc", code).map(|()| Pinned { address, length })
+    }
+
+    /// Queues a copy of runs of a region's bytes, end to end, to `offset` in `target`. It does not wait.
+    pub fn start_copy(
+        &self,
+        region: &Region<'_>,
+        runs: Runs,
+        target: &Pinned,
+        offset: usize,
+    ) -> Result<(), Failure> {
+        let Runs { count, length, pitch } = runs;
+        if runs.ranges().last().is_none_or(|last| last.end > region.length)
+            || offset + count * length > target.length
+        {
+            return Err("a copy reaches outside its memory".into());
+        }
+        // The fields of `CUDA_MEMCPY2D`. Each side has x, y, a type, three kinds of address and a pitch.
+        let source = [0, 0, MEMORY_TYPE_DEVICE as usize, 0, region.address, 0, pitch];
+        let target = [0, 0, MEMORY_TYPE_HOST as usize, target.address + offset, 0, 0, length];
+        let mut copy = [length; 16];
+        copy[..14].copy_from_slice([source, target].as_flattened());
+        copy[15] = count;
+        // SAFETY: both sides have those bytes. Torch gives memory back to the driver only after its
+        // streams' work, and the target is never freed.
+        checked("cuMemcpy2DAsync", unsafe { (self.driver.copy_rows)(&copy, self.id.handle) })
     }
 
     /// Fills `bytes` from the start of a region, as far as both reach, and waits for that.

@@ -25,7 +25,9 @@ pub mod waits;
 
 use std::ffi::{CStr, c_int};
 
-pub use driver::{Event, Stream, StreamId, bus_id, find_torch, forget_the_parent, has_torch};
+pub use driver::{
+    Event, Pinned, Stream, StreamId, bus_id, find_torch, forget_the_parent, has_torch,
+};
 
 use super::Failure;
 use super::library::Library;

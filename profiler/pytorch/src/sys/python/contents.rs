@@ -18,15 +18,21 @@ type Lookup = unsafe extern "C" fn(usize, *const c_char) -> usize;
 
 struct Api {
     strings: Strings,
+    none: usize,
     bool_class: usize,
     code_class: usize,
     dict_class: usize,
+    float_class: usize,
     int_class: usize,
     text_class: usize,
     /// Tuples and lists: the class, and its functions.
     sequences: [(usize, Length, Item); 2],
     bytes_length: Length,
     int_value: unsafe extern "C" fn(usize, *mut c_int) -> c_long,
+    float_value: unsafe extern "C" fn(usize) -> f64,
+    new_weak: unsafe extern "C" fn(usize, usize) -> usize,
+    slot: unsafe extern "C" fn(usize, usize) -> usize,
+    new_text: unsafe extern "C" fn(*const c_char) -> usize,
     dict_item: Lookup,
     dict_next: unsafe extern "C" fn(usize, *mut isize, *mut usize, *mut usize) -> c_int,
     is_subclass: unsafe extern "C" fn(usize, usize) -> c_int,
@@ -57,9 +63,11 @@ impl Api {
             };
             Some(Self {
                 strings: Strings::find(&process).ok()?,
+                none: process.address(c"_Py_NoneStruct")?,
                 bool_class: process.address(c"PyBool_Type")?,
                 code_class: process.address(c"PyCode_Type")?,
                 dict_class: process.address(c"PyDict_Type")?,
+                float_class: process.address(c"PyFloat_Type")?,
                 int_class: process.address(c"PyLong_Type")?,
                 text_class: process.address(c"PyUnicode_Type")?,
                 sequences: [
@@ -68,6 +76,10 @@ impl Api {
                 ],
                 bytes_length: process.function(c"PyBytes_Size").ok()?,
                 int_value: process.function(c"PyLong_AsLongAndOverflow").ok()?,
+                float_value: process.function(c"PyFloat_AsDouble").ok()?,
+                new_weak: process.function(c"PyWeakref_NewRef").ok()?,
+                slot: process.function(c"PyObject_GenericGetAttr").ok()?,
+                new_text: process.function(c"PyUnicode_FromString").ok()?,
                 dict_item: process.function(c"PyDict_GetItemString").ok()?,
                 dict_next: process.function(c"PyDict_Next").ok()?,
                 is_subclass: process.function(c"PyType_IsSubtype").ok()?,
@@ -127,7 +139,62 @@ impl Drop for Owned {
     }
 }
 
+/// A weak reference with no callback. Dropping it without [`Weak::release`] leaks that small object.
+pub struct Weak(usize);
+
+impl Weak {
+    pub fn get<'a>(&self, gil: Gil<'a>) -> Option<Object<'a>> {
+        let api = API.as_ref()?;
+        // SAFETY: calling a weak reference runs no Python code, and returns a new reference to
+        // `None` or to an object that others hold.
+        let object = unsafe { api.owned(gil, || (api.call)(self.0))?.object() }?;
+        (object.address() != api.none).then_some(object)
+    }
+
+    pub fn release(self, _: Gil<'_>) {
+        drop(API.as_ref().map(|api| Owned(api, self.0)));
+    }
+}
+
 impl<'a> Object<'a> {
+    pub fn downgrade(self, gil: Gil<'a>) -> Option<Weak> {
+        let api = API.as_ref()?;
+        // SAFETY: the function takes any object, and returns a new reference or null.
+        let owned = unsafe { api.owned(gil, || (api.new_weak)(self.address(), 0)) }?;
+        Some(Weak(std::mem::ManuallyDrop::new(owned).1))
+    }
+
+    pub(super) fn is_instance(self, _: Gil<'a>, class: Self) -> bool {
+        // SAFETY: the function only looks for the second address among the bases of the first class.
+        API.as_ref()
+            .is_some_and(|api| unsafe { (api.is_subclass)(self.class(), class.address()) } != 0)
+    }
+
+    /// The value of a `float`, of a subclass's instance or of a small `int`.
+    pub(super) fn real_number(self, gil: Gil<'a>) -> Option<f64> {
+        let api = API.as_ref()?;
+        // SAFETY: both classes are alive. Reading a `float` runs no Python code and raises no error.
+        unsafe {
+            let is_float = (api.is_subclass)(self.class(), api.float_class) != 0;
+            is_float.then(|| (api.float_value)(self.address()))
+        }
+        .or_else(|| Some(self.whole_number(gil)? as f64))
+    }
+
+    /// This rank's part of a `DTensor`.
+    pub(super) fn local_tensor(self, gil: Gil<'a>) -> Option<Self> {
+        let module = Self::module(gil, c"torch.distributed.tensor")?;
+        let api = API.as_ref().filter(|_| {
+            module.field(gil, c"DTensor").is_some_and(|it| it.address() == self.class())
+        })?;
+        // SAFETY: both calls return new references. That class keeps the attribute in a slot, which
+        // is read in C and holds another.
+        unsafe {
+            let name = api.owned(gil, || (api.new_text)(c"_local_tensor".as_ptr()))?;
+            api.owned(gil, || (api.slot)(self.address(), name.1))?.object()
+        }
+    }
+
     /// A module that has been imported.
     pub(super) fn module(gil: Gil<'a>, name: &CStr) -> Option<Self> {
         // SAFETY: the GIL is held. The function raises nothing, and lends what `sys` holds.
@@ -142,13 +209,18 @@ impl<'a> Object<'a> {
     }
 
     /// The keys and values of a dict, or of an instance of a subclass.
-    pub(super) fn pairs(self, _: Gil<'a>) -> Vec<(Self, Self)> {
+    pub(super) fn pairs(self, gil: Gil<'a>) -> Vec<(Self, Self)> {
+        self.first_pairs(gil, usize::MAX)
+    }
+
+    pub(super) fn first_pairs(self, _: Gil<'a>, limit: usize) -> Vec<(Self, Self)> {
         let (mut pairs, mut position, mut key, mut value) = (Vec::new(), 0, 0, 0);
         let Some(api) = API.as_ref() else { return pairs };
         // SAFETY: both classes are alive, and the GIL is held. The dict lends its keys and values.
         unsafe {
             let is_dict = (api.is_subclass)(self.class(), api.dict_class) != 0;
             while is_dict
+                && pairs.len() < limit
                 && (api.dict_next)(self.address(), &mut position, &mut key, &mut value) != 0
             {
                 pairs.extend(Object::new(key).zip(Object::new(value)));
@@ -180,10 +252,22 @@ impl<'a> Object<'a> {
 
     /// What an object holds in its `__dict__`. No property is looked at.
     pub(super) fn field(self, gil: Gil<'a>, name: &CStr) -> Option<Self> {
+        self.fields(gil)?.entry(gil, name)
+    }
+
+    /// That `__dict__`.
+    pub(super) fn fields(self, gil: Gil<'a>) -> Option<Self> {
         let api = API.as_ref()?;
         // SAFETY: the function takes any object and returns a new reference. The object holds another.
-        unsafe { api.owned(gil, || (api.attributes)(self.address(), 0))?.object() }?
-            .entry(gil, name)
+        unsafe { api.owned(gil, || (api.attributes)(self.address(), 0))?.object() }
+    }
+
+    /// The length of a tuple or a list.
+    pub(super) fn length(self, _: Gil<'a>) -> Option<usize> {
+        let (_, length, _) =
+            API.as_ref()?.sequences.into_iter().find(|(class, ..)| *class == self.class())?;
+        // SAFETY: the function is that of its class.
+        unsafe { length(self.address()) }.try_into().ok()
     }
 
     /// The items of a tuple or a list.
@@ -232,6 +316,14 @@ impl<'a> Object<'a> {
         // SAFETY: the tuple and its names are not used after `owned` is dropped.
         let names = unsafe { owned.object() }?.items(gil);
         names.iter().position(|each| each.characters(gil).is_some_and(|it| it.eq(name.chars())))
+    }
+
+    /// The names of those locals, in the order of their places.
+    pub(super) fn local_names(self, gil: Gil<'a>) -> Vec<String> {
+        let Some(owned) = self.of_code(gil, c"co_varnames") else { return Vec::new() };
+        // SAFETY: the tuple and its names are not used after `owned` is dropped.
+        let names = unsafe { owned.object() }.map(|tuple| tuple.items(gil)).unwrap_or_default();
+        names.iter().map(|name| name.characters(gil).into_iter().flatten().collect()).collect()
     }
 
     /// The address and the size of a code object's line table, which is then never freed.

@@ -184,7 +184,7 @@ impl Python {
     }
 
     /// Whether the calling thread's innermost function has one of these names.
-    pub(super) fn is_running_one_of(&self, functions: &[&str]) -> bool {
+    pub fn is_running_one_of(&self, functions: &[&str]) -> bool {
         // SAFETY: the same as in `with_frames` and `walk`.
         let (memory, thread) = unsafe { (Direct::new(), (self.this_thread)()) };
         let frame = self.callers(&memory, self.layout.innermost_frame(&memory, thread)).next();
@@ -313,6 +313,29 @@ impl<'a> Frames<'a> {
             let index = Object::new(self.buffer.positions[depth].code)?.local_index(gil, name)?;
             Object::new(layout::untag(self.memory.word(locals + 8 * index)))
         }
+    }
+
+    /// Each local variable of that frame that has a value.
+    pub(super) fn locals(self, gil: Gil<'a>, depth: usize) -> Vec<(String, Object<'a>)> {
+        let locals = self.buffer.addresses[depth] + self.python.layout.locals;
+        // SAFETY: the same as in `local`.
+        unsafe {
+            let code = Object::new(self.buffer.positions[depth].code);
+            let names = code.map(|code| code.local_names(gil)).unwrap_or_default().into_iter();
+            let value =
+                |index: usize| Object::new(layout::untag(self.memory.word(locals + 8 * index)));
+            names.enumerate().filter_map(|(index, name)| Some((name, value(index)?))).collect()
+        }
+    }
+
+    /// Whether the frame at `depth` runs a function of this name, in a file whose path ends so.
+    pub fn runs(self, depth: usize, function: &str, file: &str) -> bool {
+        self.buffer.positions.get(depth).is_some_and(|position| {
+            // SAFETY: the frame keeps the names of its function and its file alive.
+            let [name, path] = [position.name, position.file]
+                .map(|it| unsafe { self.python.strings.characters(it) });
+            name.eq(function.chars()) && path.collect::<String>().ends_with(file)
+        })
     }
 
     /// A number that rises with each pass of a `for` loop of the frame at `depth`, given what lies

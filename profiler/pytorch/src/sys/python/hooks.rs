@@ -44,7 +44,10 @@ pub enum Intercepted<'a> {
     },
     /// Switch gradients on or off.
     GradMode(Gil<'a>),
-    Backward(Gil<'a>),
+    /// With the tensor that it starts from, if that is one.
+    Backward(Gil<'a>, Option<Tensor<'a>>),
+    /// Perhaps end a `record_function` range.
+    RangeEnding(Gil<'a>),
     /// Go on after a backward pass.
     AfterBackward,
     /// Go on after setting or removing a variable of its environment.
@@ -82,6 +85,7 @@ pub struct Watched {
     pub reads: bool,
     pub files: bool,
     pub modules: bool,
+    pub training: bool,
 }
 
 static HANDLER: OnceLock<fn(Intercepted<'_>)> = OnceLock::new();
@@ -204,6 +208,8 @@ hook! {
 hook!(IsTracing, |gil, _| Intercepted::ModuleCall(gil));
 hook!(TracingState, |gil, _| Intercepted::ModuleCall(gil));
 hook!(GradMode, |gil, _| Intercepted::GradMode(gil));
+// `record_function` enters this guard just before its range ends.
+hook!(DisableSubclasses, |gil, _| Intercepted::RangeEnding(gil));
 hook!(Exec, runs_code);
 hook!(Eval, runs_code);
 hook!(Close, |_, file| Intercepted::FileClose { file });
@@ -230,8 +236,12 @@ hook! {
 }
 hook! {
     Backward,
-    unsafe fn before(gil: Gil<'_>, _: usize, _: Arguments) {
-        tell(Intercepted::Backward(gil));
+    const CONVENTION: Convention = Convention::Object;
+    unsafe fn before(gil: Gil<'_>, _: usize, [arguments, ..]: Arguments) {
+        // SAFETY: by this convention it is the tuple of the arguments, of which the roots are the first.
+        let roots = unsafe { Object::new(arguments) }.and_then(|it| it.items(gil).first().copied());
+        let root = roots.filter(|it| it.length(gil) == Some(1)).and_then(|it| it.tensor(gil));
+        tell(Intercepted::Backward(gil, root));
     }
 
     fn after() {
@@ -293,11 +303,15 @@ fn patch(samples: &Samples) -> Option<Watched> {
         patcher.function::<TracingState>("_get_tracing_state"),
     ];
     patcher.function::<GradMode>("_set_grad_enabled");
-    patcher.function::<Backward>("run_backward");
+    let training = [
+        patcher.function::<Backward>("run_backward"),
+        patcher.function::<DisableSubclasses>("__enter__"),
+    ];
     Some(Watched {
         reads: always == [Some(true); 6] && !newer.contains(&Some(false)),
         files: patcher.function::<Close>("close") == Some(true)
             && patcher.file_initialiser::<Open>(),
         modules: calls.contains(&Some(true)),
+        training: calls.contains(&Some(true)) && training == [Some(true); 2],
     })
 }

@@ -12,7 +12,10 @@ mod owners;
 mod samples;
 mod text;
 mod threads;
+mod training;
+mod variables;
 
+pub use contents::Weak;
 use dltop_cpython::layout;
 pub use dltop_cpython::{Look, PythonThread};
 pub use frames::{Anchor, FrameBuffer, Frames, Python};
@@ -22,3 +25,5 @@ pub use objects::{Gil, Object};
 pub use owners::with_every_tensor;
 pub(super) use samples::Samples;
 pub use threads::Threads;
+pub use training::{Ending, Rate, Weight};
+pub use variables::Named;

@@ -47,7 +47,7 @@ impl<'a> Object<'a> {
         pairs.filter_map(|(_, value)| value.tensor(gil)).collect()
     }
 
-    fn find_tensors(self, gil: Gil<'a>, depth: usize, found: &mut Vec<Tensor<'a>>) {
+    pub(super) fn find_tensors(self, gil: Gil<'a>, depth: usize, found: &mut Vec<Tensor<'a>>) {
         let mut inner = self.items(gil);
         inner.extend(self.pairs(gil).into_iter().map(|(_, value)| value));
         if inner.is_empty() {
@@ -57,7 +57,7 @@ impl<'a> Object<'a> {
         }
     }
 
-    fn tensor(self, gil: Gil<'a>) -> Option<Tensor<'a>> {
+    pub(super) fn tensor(self, gil: Gil<'a>) -> Option<Tensor<'a>> {
         Objects::get()?.tensor(gil, self)
     }
 }
@@ -65,11 +65,12 @@ impl<'a> Object<'a> {
 impl<'a> Frames<'a> {
     /// The optimiser whose `step` is running. Torch wraps that method of every subclass.
     pub fn optimizer(self, gil: Gil<'a>) -> Option<Object<'a>> {
-        let depth = (0..self.positions().len()).rev().take(MAX_FRAMES).find(|&depth| {
-            let frame = self.describe(depth);
-            frame.function == "wrapper" && frame.file.ends_with("/optim/optimizer.py")
-        })?;
-        self.local(gil, depth, "self")
+        let mut depths = (0..self.positions().len()).rev().take(MAX_FRAMES);
+        self.local(gil, depths.find(|&depth| self.is_updating(depth))?, "self")
+    }
+
+    pub(super) fn is_updating(self, depth: usize) -> bool {
+        self.runs(depth, "wrapper", "/optim/optimizer.py")
     }
 }
 
