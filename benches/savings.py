@@ -50,6 +50,13 @@ def step_time(code, arguments):
         return float(answer.read())
 
 
+def use_one_thread():
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+    # An optimiser's first use imports much, which each child would otherwise do again.
+    torch.optim.SGD([torch.zeros(1)]).zero_grad()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("dltop")
@@ -57,10 +64,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--programs", type=Path, default=Path("../shared/programs/cases"))
     arguments = parser.parse_args()
-    os.environ["OMP_NUM_THREADS"] = "1"
-    torch.set_num_threads(1)
-    # An optimiser's first use imports much, which each child would otherwise do again.
-    torch.optim.SGD([torch.zeros(1)]).zero_grad()
+    use_one_thread()
 
     rows = []
     for program in sorted(arguments.programs.glob("*.py")):

@@ -1,4 +1,4 @@
-"""Training that is wrong without an error, and training that only looks so. A comment names each fault."""
+"""Training that is silently wrong, and training that only looks so. A comment names each fault."""
 
 import copy
 import os

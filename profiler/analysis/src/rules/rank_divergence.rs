@@ -74,14 +74,12 @@ enum Course {
 }
 
 fn course(own: &Parameter, other: &Parameter) -> Option<Course> {
-    let common: Vec<_> = (own.kept.iter())
-        .filter_map(|it| {
-            Some((
-                it.step,
-                it.weight?,
-                other.kept.iter().find(|theirs| theirs.number == it.number)?.weight?,
-            ))
-        })
+    let theirs =
+        |number| other.kept.get(other.kept.binary_search_by_key(&number, |it| it.number).ok()?);
+    let common: Vec<_> = own
+        .kept
+        .iter()
+        .filter_map(|it| Some((it.step, it.weight?, theirs(it.number)?.weight?)))
         .collect();
     let apart = common.iter().rev().take_while(|(_, a, b)| a.checksum != b.checksum).count();
     let (earlier, later) = common.split_at(common.len() - apart);

@@ -98,7 +98,7 @@ impl Detector for StaleGradients {
                 self.pass.clear();
             }
             Event::Escape(escape) if escape.kind != EscapeKind::Read => {
-                self.exported.insert(escape.producer, ())
+                self.exported.insert(escape.producer, ());
             }
             _ => {}
         }

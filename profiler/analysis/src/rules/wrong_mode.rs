@@ -73,7 +73,7 @@ impl Detector for WrongModes {
                 }
             }
             Event::Update(update) => {
-                self.models.values_mut().for_each(|it| it.updated(update.optimizer))
+                self.models.values_mut().for_each(|it| it.updated(update.optimizer));
             }
             _ => {}
         }

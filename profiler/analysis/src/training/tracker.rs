@@ -52,7 +52,7 @@ impl Tracker {
                 }
             }
             Event::Parameter(record) if self.pending.len() < MAX_PARAMETERS => {
-                self.pending.push(*record)
+                self.pending.push(*record);
             }
             Event::Update(update) => self.update(update, definitions),
             Event::Batch(batch) => self.input(batch, definitions),

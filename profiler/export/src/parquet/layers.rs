@@ -37,7 +37,7 @@ pub(super) fn push(
         Event::Parameter(it)
             if !it.flags.contains(ParameterFlags::INITIAL) && pending.len() < MAX_PENDING =>
         {
-            pending.push(*it)
+            pending.push(*it);
         }
         Event::Update(update) => {
             for (group, &rate) in update.rates.iter().enumerate() {

@@ -42,7 +42,7 @@ pub fn intercept(call: Intercepted<'_>) {
         Intercepted::GraphCapture => note_graph(None),
         Intercepted::GraphReplay => {
             outside_ops(host, |probe, context| {
-                _ = context.observe(probe, Observation::CompiledCall)
+                _ = context.observe(probe, Observation::CompiledCall);
             });
             note_graph(Some(MarkKind::GraphReplay));
         }

@@ -82,7 +82,7 @@ impl Type {
     pub fn extend(self, values: &mut Vec<f32>, bytes: &[u8]) {
         match self {
             Self::F32 => {
-                values.extend(bytes.as_chunks().0.iter().map(|&it| f32::from_le_bytes(it)))
+                values.extend(bytes.as_chunks().0.iter().map(|&it| f32::from_le_bytes(it)));
             }
             Self::F16 => values.extend(bytes.as_chunks().0.iter().map(|&it| from_f16(it))),
             Self::Bf16 => values.extend(bytes.as_chunks().0.iter().map(|&it| from_bf16(it))),

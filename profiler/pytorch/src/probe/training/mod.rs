@@ -20,7 +20,7 @@ use dltop_trace::{Batch, Loss, ModelCall, NameId, OpFlags, Owner, Phase, Record,
 use super::context::{Context, write_all};
 use super::lock::lock;
 use super::process::Probe;
-use crate::sys::python::{Ending, Gil, Object, Rate, Weak};
+use crate::sys::python::{Ending, FrameBuffer, Gil, Object, Rate, Weak};
 use crate::sys::{Frames, Tensor};
 use activations::Pass;
 use models::Models;
@@ -54,6 +54,7 @@ struct Watch {
     samples: Samples,
     /// With whether it records gradients.
     pass: Option<(Pass, bool)>,
+    frames: FrameBuffer,
     scaler: Option<Weak>,
     alarm: LossAlarm,
     backward_passes: u64,
@@ -192,7 +193,11 @@ fn with_watch(
         return Vec::new();
     };
     let mut watch = lock(&probe.training.watch);
-    probe.host.with_frames(|frames| body(&mut watch, Call { probe, frames, gil, step, stack }));
+    let mut buffer = std::mem::take(&mut watch.frames);
+    probe.host.python.with_frames(&mut buffer, |frames| {
+        body(&mut watch, Call { probe, frames, gil, step, stack });
+    });
+    watch.frames = buffer;
     let events = watch.samples.finished();
     for event in &events {
         if let Event::Training(event) = event

@@ -134,7 +134,7 @@ impl Pinned {
             let mut bytes = vec![0; span.len()];
             // SAFETY: the span lies within memory that is never freed, and no reference into it is made.
             unsafe {
-                bytes.as_mut_ptr().copy_from((self.address + span.start) as *const u8, span.len())
+                bytes.as_mut_ptr().copy_from((self.address + span.start) as *const u8, span.len());
             };
             bytes
         })

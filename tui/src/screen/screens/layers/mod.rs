@@ -108,7 +108,7 @@ impl Screen for Layers {
         };
         match self.cursor.second_click(command) {
             Command::Open if !self.is_open => {
-                (self.is_open, self.chosen) = (true, Some(layer.name.clone()))
+                (self.is_open, self.chosen) = (true, Some(layer.name.clone()));
             }
             Command::Open | Command::Dataflow => {
                 let step = model.interval().and_then(|it| it.step).unwrap_or(u64::MAX);
