@@ -67,6 +67,9 @@ fn the_screen_points_at_a_layer_that_runs_away_and_diff_at_one_that_has_stopped(
     terminal.after("\r", &["step 23 ›", "call 4 of 5"]);
 
     sandbox.run("dltop record -o new -- python train.py detached").exits(0);
+    let mut terminal = Terminal::of_size(&sandbox, "dltop new", 34, 130);
+    terminal.after("2", &["REPLAY", "no gradient reaches `layers.0`"]);
+    terminal.after("d", &["step 0 › untrained-parameter", "Linear: linear"]);
     sandbox.run("dltop diff old old").exits(0).prints("results: identical").omits("warning");
     let warning =
         "warning: the runs compute different results: `layers.0.weight` is no longer trained";

@@ -39,6 +39,43 @@ def head_left_out():
         optimizer.step()  # untrained-parameter: no optimiser updates `classifier.4`
 
 
+def nothing_is_trained():
+    original = network()
+    optimizer = torch.optim.SGD(original.parameters(), lr=0.1)
+    replica = copy.deepcopy(original)
+    for _ in range(10):
+        replica.zero_grad()
+        loss_of(replica).backward()
+        optimizer.step()  # untrained-parameter: no optimiser updates `replica`
+
+
+class Listed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.hidden, self.head = [nn.Linear(16, 16)], nn.Linear(16, 4)
+
+    def forward(self, x):
+        return self.head(self.hidden[0](x))
+
+
+def layers_in_a_list():
+    listed = Listed()
+    optimizer = torch.optim.SGD(listed.parameters(), lr=0.1)
+    for _ in range(6):
+        optimizer.zero_grad()
+        loss_of(listed).backward()
+        optimizer.step()  # untrained-parameter: no optimiser updates `listed.hidden`
+
+
+def cleared_too_early():
+    hasty = network()
+    optimizer = torch.optim.SGD(hasty.parameters(), lr=0.1)
+    for _ in range(6):
+        loss_of(hasty).backward()
+        optimizer.zero_grad()
+        optimizer.step()  # untrained-parameter: the update of `hasty` has no gradient
+
+
 def graph_cut():
     encoder, head = nn.Linear(16, 16), nn.Linear(16, 4)
     optimizer = torch.optim.Adam([*encoder.parameters(), *head.parameters()])
@@ -72,7 +109,8 @@ def suspect_losses():
         x, labels = torch.randn(8, 16), torch.randint(0, 4, (8,))
         first = F.mse_loss(scorer(x), x[:, 0])  # suspect-loss: a column [8, 1] and a vector [8]
         second = F.cross_entropy(sorter(x), labels)  # suspect-loss: the result of `softmax`
-        update(optimizer, first + second)
+        target = x[:, 1] + 0.9 * scorer(x + 1).detach()  # suspect-loss: a column [8, 1]
+        update(optimizer, first + second + F.smooth_l1_loss(scorer(x + 2), target))
 
 
 def modes():
@@ -198,6 +236,7 @@ if __name__ == "__main__":
 
     wrong = [head_left_out, graph_cut, never_cleared, never_cleared_by_hand, suspect_losses, modes]
     healthy = [adversaries, scaled_with_a_teacher, master_weights, experts_over_a_frozen_body]
+    wrong += [nothing_is_trained, layers_in_a_list, cleared_too_early]
     for case in [*wrong, workers, runs_away, *healthy]:
         assert os.waitpid(in_a_process(case), 0)[1] == 0, case
     with tempfile.TemporaryDirectory() as folder:

@@ -10,6 +10,11 @@ pub fn is_magnitude(op: &str) -> bool {
     matches!(op, "square" | "pow" | "abs")
 }
 
+/// Whether an op adds, subtracts or scales.
+pub fn is_linear(op: &str) -> bool {
+    matches!(op, "add" | "sub" | "rsub" | "neg" | "mul" | "div")
+}
+
 /// Whether an op adds all its elements up, if its result is one number.
 pub fn is_total(op: &str) -> bool {
     matches!(op, "mean" | "sum")

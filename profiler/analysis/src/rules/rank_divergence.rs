@@ -172,7 +172,7 @@ impl Details for Divergence {
             ),
             (0, true) => (
                 "update every rank alike",
-                "the ranks exchange gradients, so look for clipping, a learning rate or a skipped update that differs by rank",
+                "the ranks exchange gradients, so look for clipping or a learning rate that differs by rank, or for steps that bypass the wrapper",
             ),
             _ => (
                 "reduce these gradients too",

@@ -39,14 +39,23 @@ pub(super) fn jobs(processes: &[ProcessView<'_, Exchanges>]) -> Vec<Vec<usize>> 
         it.summary.role != Role::Worker && it.shared.job.is_some() && it.shared.has_updated
     };
     let mut ranks: Vec<_> = (0..processes.len()).filter(|&it| trains(&processes[it])).collect();
-    ranks.sort_by_key(|&it| (processes[it].shared.job, processes[it].summary.rank));
-    let jobs = ranks.chunk_by(|&a, &b| processes[a].shared.job == processes[b].shared.job);
-    // Two jobs in turn may meet at one place.
-    let has_each_rank_once = |job: &[usize]| {
-        job.windows(2).all(|it| processes[it[0]].summary.rank != processes[it[1]].summary.rank)
-    };
-    let is_whole = |job: &[usize]| job.iter().all(|&it| !processes[it].shared.divides_the_model);
-    jobs.filter(|job| job.len() > 1 && has_each_rank_once(job) && is_whole(job))
-        .map(<[_]>::to_vec)
-        .collect()
+    ranks.sort_by_key(|&it| (processes[it].shared.job, processes[it].began_unix_ns));
+    let mut jobs: Vec<Vec<usize>> = Vec::new();
+    for position in ranks {
+        let own = &processes[position];
+        // Two jobs in turn may meet at one place, and then each rank comes again.
+        let is_its_peer = |&it: &usize| {
+            processes[it].shared.job == own.shared.job
+                && processes[it].summary.rank != own.summary.rank
+        };
+        match jobs.last_mut().filter(|job| job.iter().all(is_its_peer)) {
+            Some(job) => job.push(position),
+            None => jobs.push(vec![position]),
+        }
+    }
+    jobs.retain(|job| {
+        job.len() > 1 && job.iter().all(|&it| !processes[it].shared.divides_the_model)
+    });
+    jobs.iter_mut().for_each(|job| job.sort_by_key(|&it| processes[it].summary.rank));
+    jobs
 }

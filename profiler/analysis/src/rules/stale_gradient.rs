@@ -126,7 +126,9 @@ impl StaleGradients {
             return self.note_derived(op);
         }
         let name = context.definitions.op(op.name);
-        let is_zeroing = ops::zeroes(name, &op.scalars) || op.flags.contains(OpFlags::OPAQUE);
+        // An unknown kernel may clear what it is given. In a backward pass it reduces that instead.
+        let is_zeroing = ops::zeroes(name, &op.scalars)
+            || op.flags.contains(OpFlags::OPAQUE) && op.phase != Phase::Backward;
         let writes_a_weight = op
             .inputs
             .iter()

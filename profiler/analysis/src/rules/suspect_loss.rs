@@ -22,7 +22,7 @@ const PAGE: Page = Page {
     name: "suspect-loss",
     about: "A loss is given the wrong shape, or probabilities in place of logits.",
     needs: "One backward pass",
-    fires: "A column `[n, 1]` meets a vector `[n]`, and the `[n, n]` distances or products go straight into \
+    fires: "A column `[n, 1]` meets a vector `[n]`, and the `[n, n]` distances or products go by sums alone into \
             a mean or a sum that is differentiated. Or a softmax or a sigmoid feeds a loss that applies its own.",
     quiet: "Pairs that are weighted, masked or passed through any other function, as in a ranking loss. \
             Pairs of one tensor with itself, and a row that is made a row on purpose, as `[1, n]`.",
@@ -31,8 +31,8 @@ const PAGE: Page = Page {
     after: "loss = (model(x).squeeze(1) - target).square().mean()",
 };
 
-/// How many ops may lie between the pairs and their total.
-const MAX_CHAIN: usize = 4;
+/// How many ops are followed from the pairs towards their total.
+const MAX_OPS: usize = 16;
 
 #[derive(Clone, Debug, Serialize)]
 #[serde(tag = "cause", rename_all = "kebab-case")]
@@ -75,7 +75,7 @@ impl Detector for SuspectLosses {
     }
 
     fn interval_ended(&mut self, graph: &mut Graph, definitions: &Definitions) {
-        let is_candidate = |node: &Node| node.phase == Phase::Forward && node.needs_gradient();
+        let is_candidate = |node: &Node| node.phase == Phase::Forward;
         for (position, node) in
             graph.nodes.iter().enumerate().filter(|(_, node)| is_candidate(node))
         {
@@ -125,7 +125,12 @@ fn probabilities<'a>(
         .filter(|_| node.uses.contains(UseFlags::DIFFERENTIATED))?;
     let given_site = definitions.own_location(before.stack).map(|at| definitions.place(&at));
     Some((
-        Mistake::Probabilities { loss: loss.into(), expects, given: given.into(), given_site },
+        Mistake::Probabilities {
+            loss: loss.trim_end_matches("_nd").into(),
+            expects,
+            given: given.into(),
+            given_site,
+        },
         before,
     ))
 }
@@ -137,39 +142,35 @@ fn broadcast<'a>(
 ) -> Option<(Mistake, &'a Node)> {
     let node = &graph.nodes[position];
     let [first, second] = &node.inputs[..] else { return None };
-    let length = pairs(first, second).or_else(|| pairs(second, first))?;
-    let name = definitions.op(node.name);
-    // A sign does not change what a total of products or distances is.
-    let mut is_distance = match name {
-        _ if first.producer == second.producer => return None,
-        "sub" => false,
-        "mul" => true,
-        _ if losses::is_distance(name) => true,
-        _ => return None,
-    };
-    let mut at = position;
-    for _ in 0..=MAX_CHAIN {
-        if graph.nodes[at].elements() == 1 {
-            let is_a_loss = is_distance && graph.nodes[at].uses.contains(UseFlags::DIFFERENTIATED);
-            return is_a_loss.then_some((Mistake::Broadcast { length }, node));
+    let length = pairs(first, second)
+        .or_else(|| pairs(second, first))
+        .filter(|_| first.producer != second.producer)?;
+    // Each entry is an op on all the pairs, and whether a distance or a product has been taken by then.
+    let (mut pending, mut left) = (vec![(position, false)], MAX_OPS);
+    while let Some((at, was_joined)) = pending.pop() {
+        left = left.checked_sub(1)?;
+        let (next, name) = (&graph.nodes[at], definitions.op(graph.nodes[at].name));
+        // A second tensor of all pairs is a weight or a mask, which only a loss over pairs has.
+        let full = next
+            .inputs
+            .iter()
+            .filter(|it| *it.tensor.shape == [length, length] && !it.tensor.strides.contains(&0));
+        let is_weighted = full.clone().zip(full.skip(1)).any(|(a, b)| a.producer != b.producer);
+        let joins = losses::is_distance(name)
+            || losses::is_magnitude(name)
+            || name == "mul" && next.inputs.len() == 2;
+        let is_total = next.elements() == 1 && (joins || losses::is_total(name));
+        if is_weighted || !(joins || is_total || losses::is_linear(name)) {
+            continue;
         }
-        let mut readers = graph
+        if is_total && (was_joined || joins) && next.uses.contains(UseFlags::DIFFERENTIATED) {
+            return Some((Mistake::Broadcast { length }, node));
+        }
+        let readers = graph
             .readers(at)
             .map(|(it, _)| it)
-            .filter(|&it| graph.nodes[it].phase == Phase::Forward);
-        at = readers.next()?;
-        let (next, name) = (&graph.nodes[at], definitions.op(graph.nodes[at].name));
-        let squares =
-            name == "mul" && matches!(&next.inputs[..], [a, b] if a.producer == b.producer);
-        let scales = next.inputs.len() == 1 && matches!(name, "neg" | "mul" | "div");
-        is_distance |= squares || losses::is_magnitude(name);
-        if !(squares
-            || scales
-            || losses::is_magnitude(name)
-            || losses::is_total(name) && next.elements() == 1)
-        {
-            return None;
-        }
+            .filter(|&it| !is_total && graph.nodes[it].phase == Phase::Forward);
+        pending.extend(readers.map(|it| (it, was_joined || joins)));
     }
     None
 }
@@ -206,7 +207,7 @@ impl Details for Suspect {
                 format!("the loss compares every pair of a column [{n}, 1] and a vector [{n}]"),
                 format!("broadcasts to [{n}, {n}]"),
             )
-            .help("give both the same shape", "give both the same shape, as by `squeeze(1)` on the column: each prediction now meets every target, and can only learn their mean"),
+            .help("give both the same shape", "give both the same shape, as by `squeeze(1)` on the column: each row now meets every other row's value"),
             Mistake::Probabilities { loss, expects, given, given_site } => {
                 let change = if *expects == "logits" { "leave out" } else { "use `log_softmax` in place of" };
                 let site = given_site.as_ref().filter(|it| !it.same_line(&finding.site().place));

@@ -209,7 +209,7 @@ impl Details for Mode {
                 "runs in training mode, with no gradients",
             )
             .help("call `eval()` first", "call `eval()` on it before this loop and `train()` after it: these batches now leak into the model")
-            .note("evidence", format!("{} of such calls, from step {step} on", text::plural(count, "row")))
+            .note("evidence", format!("{} made three or more such calls, from step {step} on", text::plural(count, "loop")))
             .note("assumes", "the loop is not there to estimate those statistics"),
         }
     }

@@ -138,6 +138,8 @@ pub(crate) struct Parameter {
     pub kept: Vec<Reading>,
     pub readings: u64,
     pub with_gradient: u64,
+    /// Whether any of those may have been other than zero.
+    pub has_had_a_slope: bool,
     /// The step from which on it has had no gradient, and the readings since.
     pub without_gradient: Option<(u64, u64)>,
     /// The step of its first reading, and that in which it last changed.

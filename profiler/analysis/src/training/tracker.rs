@@ -297,6 +297,7 @@ impl Parameter {
         }
         self.readings += 1;
         self.with_gradient += u64::from(has_gradient);
+        self.has_had_a_slope |= has_gradient && record.gradient.is_none_or(|it| it.rms != 0.0);
         let (since, count) = self.without_gradient.unwrap_or((step, 0));
         self.without_gradient = (!has_gradient).then_some((since, count + 1));
         let change = record.change.filter(|it| is_telling(it) || !has_gradient);

@@ -1,22 +1,22 @@
 //! The rule `untrained-parameter`: a trainable parameter that is in no optimiser, or that gets no gradient.
 
+mod advice;
 mod cuts;
+mod left_out;
 
-use std::collections::{BTreeMap, VecDeque};
-use std::sync::Arc;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use dltop_trace::{NameId, OpId, ParameterFlags, Phase};
-use serde::Serialize;
+use dltop_trace::{NameId, OpId, Phase};
 
-use super::learning::{SAVING, has_onset, listed};
+use super::learning::SAVING;
 use super::tally::{self, Line};
 use super::{Detector, FindingBuilder, Lifetime, Page, ProcessView, Rule, Spec};
-use crate::finding::Details;
 use crate::graph::{Graph, UseFlags};
 use crate::resolve::{Context, Event};
 use crate::timeline::Part;
-use crate::training::{Parameter, Training};
-use crate::{Advice, Definitions, Evidence, Finding, Place, Remedy, text};
+use crate::training::{Optimizer, Parameter};
+use crate::{Definitions, Evidence, Finding, Remedy};
+use advice::{Cause, Untrained};
 use cuts::Cut;
 
 const RULE: Rule = Rule(&Spec::of_training(PAGE, "parameter"));
@@ -27,7 +27,8 @@ const PAGE: Page = Page {
     needs: "Four updates",
     fires: "A parameter gets gradients, is in no optimiser that steps, and never changes. For a model \
             none of which is trained, that takes eight updates. Or an optimiser's parameter gets no \
-            gradient, though its layer's result is used: the line is where that leaves the graph.",
+            gradient, though its layer's result is used: the line is where that leaves the graph. \
+            Or an optimiser finds all its gradients cleared.",
     quiet: "Frozen layers, and those that run under `no_grad` or in evaluation mode. Heads and experts \
             that take turns. A layer whose result nothing uses. Weights that something else changes, as \
             in a momentum teacher or under master weights, and a copy of a trained model.",
@@ -37,8 +38,6 @@ const PAGE: Page = Page {
 };
 
 const MIN_READINGS: u64 = 4;
-/// A generator's optimiser may first step after five of its critic's.
-const MIN_READINGS_OF_A_MODEL: u64 = 8;
 /// A parameter that has had gradients must lack them for this many readings, and for half of all.
 const MIN_READINGS_AFTER_TRAINING: u64 = 32;
 const MAX_OUTPUTS: usize = 1 << 14;
@@ -49,6 +48,8 @@ pub(super) struct UntrainedParameters {
     outputs: VecDeque<(OpId, NameId)>,
     /// For each layer, the latest cut behind it, and in how many steps in a row there was one.
     cuts: BTreeMap<NameId, (Cut, u64)>,
+    /// The layers that a backward pass has run through.
+    differentiated: BTreeSet<NameId>,
 }
 
 impl Detector for UntrainedParameters {
@@ -75,6 +76,8 @@ impl Detector for UntrainedParameters {
             };
             if graph.nodes[position].uses.contains(UseFlags::DIFFERENTIATED) {
                 self.cuts.remove(&layer);
+                self.differentiated
+                    .extend((self.differentiated.len() < MAX_OUTPUTS).then_some(layer));
             } else if *has_backward
                 .get_or_insert_with(|| graph.nodes.iter().any(|it| it.phase == Phase::Backward))
                 && let Some(cut) = cuts.get_or_insert_with(|| cuts::of(graph))[position]
@@ -89,7 +92,8 @@ impl Detector for UntrainedParameters {
     fn findings(&self, builder: &mut FindingBuilder<'_>) -> Vec<Finding> {
         builder.require_training(RULE);
         let mut findings = self.without_gradient(builder);
-        findings.extend(without_optimizer(builder));
+        findings.extend(self.cleared(builder));
+        findings.extend(left_out::finding(builder));
         findings
     }
 
@@ -110,19 +114,54 @@ impl Detector for UntrainedParameters {
             let saving =
                 summary.findings.extract_if(.., |it| is_of_gradients(it)).map(|it| it.share).last();
             for finding in summary.findings.iter_mut().filter(|it| is_left_out(it)) {
-                let details = finding
-                    .evidence
-                    .details::<Untrained>()
-                    .map(|it| Untrained { saving_of_freezing: saving, ..it.clone() });
-                details
-                    .into_iter()
-                    .for_each(|it| finding.evidence = Evidence::new(finding.evidence.steps, it));
+                let details = finding.evidence.details::<Untrained>().cloned();
+                if let Some(mut details) = details {
+                    details.saving_of_freezing = saving;
+                    finding.evidence = Evidence::new(finding.evidence.steps, details);
+                }
             }
         }
     }
 }
 
 impl UntrainedParameters {
+    /// The optimisers that have never had anything to apply, though their layers are differentiated.
+    fn cleared(&self, builder: &FindingBuilder<'_>) -> Vec<Finding> {
+        let training = builder.training;
+        let differentiated: BTreeSet<_> =
+            self.differentiated.iter().map(|&it| builder.definitions.name(it)).collect();
+        let finding = |(optimizer, known): (usize, &Optimizer)| {
+            let own = || {
+                training
+                    .parameters
+                    .iter()
+                    .enumerate()
+                    .filter(|(_, it)| it.optimizer == Some(optimizer))
+            };
+            let is_idle = |it: &Parameter| {
+                it.readings >= MIN_READINGS
+                    && it.latest.weight.is_some()
+                    && it.changed_in.is_none()
+                    && !it.has_had_a_slope
+            };
+            let is_reached = |it: &Parameter| {
+                it.layer.is_some_and(|it| differentiated.contains(&training.layers[it].name))
+            };
+            let parameters: Vec<_> =
+                own().filter(|(_, it)| is_reached(it)).map(|(at, _)| at).collect();
+            let first = &training.parameters
+                [*parameters.first().filter(|_| own().all(|(_, it)| is_idle(it)))?];
+            let details = Untrained::new(Cause::Cleared, training, &parameters, first.first_step);
+            builder.fault(
+                RULE,
+                (first.readings, details),
+                &[&known.call.places],
+                training.sites_of(&parameters),
+            )
+        };
+        training.optimizers.iter().enumerate().filter_map(finding).collect()
+    }
+
     fn without_gradient(&self, builder: &FindingBuilder<'_>) -> Vec<Finding> {
         let training = builder.training;
         let cuts: BTreeMap<_, _> =
@@ -164,125 +203,5 @@ impl UntrainedParameters {
             builder.fault(RULE, (readings, details), &lines, training.sites_of(&parameters))
         };
         by_line.into_values().filter_map(finding).collect()
-    }
-}
-
-fn without_optimizer(builder: &FindingBuilder<'_>) -> Option<Finding> {
-    let training = builder.training;
-    let mut roots: Vec<_> = training.parameters.iter().filter_map(|it| it.root).collect();
-    roots.sort_unstable();
-    roots.dedup();
-    let parameters: Vec<_> =
-        roots.iter().flat_map(|&root| left_out(training, root, &roots)).collect();
-    let first = &training.parameters[*parameters.first()?];
-    let optimizer =
-        training.parameters.iter().find_map(|it| it.optimizer.filter(|_| it.is_trained()))?;
-    let details = Untrained::new(Cause::NoOptimizer, training, &parameters, first.first_step);
-    let lines = [&training.optimizers[optimizer].call.places[..]];
-    builder.fault(RULE, (first.readings, details), &lines, training.sites_of(&parameters))
-}
-
-/// The parameters of one model that get gradients and no update, unless that is plainly meant.
-fn left_out(training: &Training, root: usize, roots: &[usize]) -> Vec<usize> {
-    let is_trained = |root| training.parameters_in(root).any(Parameter::is_trained);
-    let outside =
-        training.parameters_in(root).filter(|it| it.optimizer.is_none() && it.readings > 0);
-    let sizes = |root| training.parameters_in(root).map(|it| it.elements);
-    let has_twin = || roots.iter().any(|&other| is_trained(other) && sizes(other).eq(sizes(root)));
-    let is_a_copy = |own: &Parameter| {
-        let initial = own.initial.filter(|it| !it.is_constant);
-        initial.is_some()
-            && training.parameters.iter().any(|it| it.optimizer.is_some() && it.initial == initial)
-    };
-    if outside.clone().any(|it| it.changed_in.is_some() || is_a_copy(it))
-        || !is_trained(root) && (has_twin() || !roots.iter().copied().any(is_trained))
-    {
-        return Vec::new();
-    }
-    let least = if is_trained(root) { MIN_READINGS } else { MIN_READINGS_OF_A_MODEL };
-    let is_left_out = |&position: &usize| {
-        let it = &training.parameters[position];
-        it.optimizer.is_none()
-            && it.with_gradient >= least
-            && it.latest.weight.is_some()
-            && !it.flags.contains(ParameterFlags::EVALUATING)
-    };
-    training.layers[root].parameters.iter().copied().filter(is_left_out).collect()
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "kebab-case")]
-enum Cause {
-    NoOptimizer,
-    NoGradient,
-}
-
-#[derive(Clone, Debug, Serialize)]
-struct Untrained {
-    cause: Cause,
-    parameters: Vec<Arc<str>>,
-    modules: Vec<Arc<str>>,
-    first_step: u64,
-    /// Where the first of them is applied.
-    use_site: Option<Place>,
-    /// The optimisers' parameters that no module has, and that get no gradient.
-    orphans: usize,
-    /// The share of a step that their gradients take.
-    saving_of_freezing: Option<f64>,
-}
-
-impl Untrained {
-    fn new(cause: Cause, training: &Training, parameters: &[usize], first_step: u64) -> Self {
-        let mut layers = training.outwards(training.parameters[parameters[0]].layer);
-        let is_orphan = |it: &&Arc<Parameter>| {
-            it.root.is_none() && it.optimizer.is_some() && it.with_gradient == 0
-        };
-        Self {
-            cause,
-            parameters: training.names_of(parameters),
-            modules: training.paths_of(parameters),
-            first_step,
-            use_site: layers.find_map(|it| training.layers[it].call.places.last().cloned()),
-            orphans: training.parameters.iter().filter(is_orphan).count(),
-            saving_of_freezing: None,
-        }
-    }
-}
-
-has_onset!(Untrained);
-
-impl Details for Untrained {
-    fn advice(&self, finding: &Finding) -> Advice {
-        let (modules, step) = (listed(&self.modules), self.first_step);
-        let count = text::plural(self.parameters.len() as u64, "parameter");
-        let use_site = self.use_site.as_ref().filter(|it| !it.same_line(&finding.site().place));
-        let advice = match self.cause {
-            Cause::NoGradient => Advice::new(format!("no gradient reaches {modules}"), "the graph is cut here")
-                .help(
-                    "keep the result in the graph",
-                    "stay in the graph: use differentiable ops, and no `detach`, `item`, NumPy or new tensor. If \
-                     the cut is meant, freeze those parameters and run them under `no_grad`",
-                )
-                .note("evidence", format!("an optimiser has the {count}, with no gradient from step {step} on")),
-            Cause::NoOptimizer => {
-                let saving = self.saving_of_freezing.map(|share| format!(", which saves {} of a step", text::percent(share)));
-                let orphans = format!(
-                    "the optimiser has {} that no module has, so it may be older than these",
-                    text::plural(self.orphans as u64, "parameter")
-                );
-                Advice::new(format!("no optimiser updates {modules}"), "this step leaves them out")
-                    .help(
-                        "add them to an optimiser, or freeze them",
-                        format!(
-                            "to train them, give them to the optimiser, and make that after the model's last change. To \
-                             keep them as they are, call `requires_grad_(False)` on them{}",
-                            saving.unwrap_or_default()
-                        ),
-                    )
-                    .note("evidence", format!("the {count} got gradients from step {step} on, and never changed"))
-                    .note_if(self.orphans > 0, "also", &orphans)
-            }
-        };
-        advice.mark(use_site, "they are applied here")
     }
 }

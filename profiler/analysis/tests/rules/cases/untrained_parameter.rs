@@ -12,7 +12,7 @@ fn a_head_that_no_optimiser_has_gets_both_remedies() {
     let advice = only_finding(&summary).advice();
     assert_eq!(advice.title, "no optimiser updates `model.head`");
     assert!(
-        advice.suggestion.contains("give them to the optimiser")
+        advice.suggestion.contains("give them to an optimiser")
             && advice.suggestion.contains("requires_grad_(False)")
     );
 }

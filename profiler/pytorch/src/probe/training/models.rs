@@ -65,12 +65,23 @@ pub struct Found<'a> {
 pub fn walk<'a>(gil: Gil<'a>, name: Arc<str>, root: Object<'a>) -> Vec<Found<'a>> {
     let (mut found, mut seen, mut pending) =
         (Vec::new(), HashSet::default(), vec![(name, root, 0)]);
-    while let Some((name, module, parent)) = pending.pop().filter(|_| found.len() < MAX_MODULES) {
+    // These come last, since a list may only repeat modules that have a place in the tree.
+    let (mut listed, class) = (Vec::new(), Object::module_class(gil));
+    while let Some((name, module, parent)) =
+        pending.pop().or_else(|| listed.pop()).filter(|_| found.len() < MAX_MODULES)
+    {
         if !seen.insert(module.address()) {
             continue;
         }
         let children = module.children(gil);
-        let is_leaf = children.is_empty();
+        let in_lists = class.map(|class| module.listed_modules(gil, class)).unwrap_or_default();
+        let is_leaf = children.is_empty() && in_lists.is_empty();
+        listed.extend(
+            in_lists
+                .into_iter()
+                .rev()
+                .map(|(key, it)| (format!("{name}.{key}").into(), it, module.address())),
+        );
         let is_wrapper = matches!(&children[..], [(only, _)] if WRAPPED.contains(&only.as_str()));
         pending.extend(children.into_iter().rev().map(|(key, child)| {
             let path = if is_wrapper { name.clone() } else { format!("{name}.{key}").into() };

@@ -16,6 +16,31 @@ pub struct Named<'a> {
     pub module: Object<'a>,
 }
 
+impl<'a> Object<'a> {
+    /// `torch.nn.Module`.
+    pub fn module_class(gil: Gil<'a>) -> Option<Self> {
+        Self::module(gil, c"torch.nn.modules.module")?.field(gil, c"Module")
+    }
+
+    /// The modules in a module's plain lists, which torch does not count as its children.
+    pub fn listed_modules(self, gil: Gil<'a>, module_class: Self) -> Vec<(String, Self)> {
+        let fields = self.fields(gil).map(|it| it.pairs(gil)).unwrap_or_default();
+        let mut found = Vec::new();
+        for (key, list) in
+            fields.into_iter().filter(|(_, it)| it.length(gil).is_some_and(|it| it <= MAX_ITEMS))
+        {
+            let modules = list
+                .items(gil)
+                .into_iter()
+                .enumerate()
+                .filter(|(_, it)| it.is_instance(gil, module_class));
+            let name = || key.characters(gil).into_iter().flatten().collect::<String>();
+            found.extend(modules.map(|(index, module)| (format!("{}.{index}", name()), module)));
+        }
+        found
+    }
+}
+
 impl<'a> Frames<'a> {
     /// The outermost module that is `wanted` or has it, among the variables of `__main__` and of the
     /// frames at `depths`. A container's name is better than that of a loop's variable.
@@ -25,7 +50,7 @@ impl<'a> Frames<'a> {
         wanted: Object<'a>,
         depths: impl Iterator<Item = usize>,
     ) -> Option<Named<'a>> {
-        let class = Object::module(gil, c"torch.nn.modules.module")?.field(gil, c"Module")?;
+        let class = Object::module_class(gil)?;
         let globals = Object::module(gil, c"__main__").and_then(|main| main.fields(gil));
         let mut variables = globals.map(|it| entries(gil, it)).unwrap_or_default();
         variables.extend(depths.flat_map(|depth| self.locals(gil, depth)));

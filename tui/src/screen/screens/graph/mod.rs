@@ -93,9 +93,13 @@ impl Graph {
     fn cut(&self, step: &StepView, model: &Model) -> Cut {
         let graph = &step.graph;
         if let Some(finding) = &self.location.finding {
-            let own = model.process().into_iter().flat_map(|process| &process.findings);
-            let ops = own.filter(|own| own.is_like(finding)).flat_map(|own| step.ops_of(own));
-            return graph.cut_around(&step.trace, &ops.collect::<Vec<_>>());
+            // A replay may stand at a step before that in which it was found.
+            let so_far = model.process();
+            let whole = so_far.and_then(|process| model.view.in_the_run(process.stream));
+            let own = so_far.into_iter().chain(whole).flat_map(|process| &process.findings);
+            let ops: std::collections::BTreeSet<_> =
+                own.filter(|own| own.is_like(finding)).flat_map(|own| step.ops_of(own)).collect();
+            return graph.cut_around(&step.trace, &Vec::from_iter(ops));
         }
         let unfolded_by_default = graph.worth_unfolding(self.inside(step));
         let is_unfolded = |node: usize| {

@@ -11,6 +11,7 @@ use crate::screen::theme;
 use crate::screen::widgets::{Plot, brief};
 
 const MIN_WIDTH: u16 = 28;
+const MIN_HEIGHT: u16 = 5;
 const COLOURS: [Color; 4] = [theme::USEFUL, Color::Green, Color::Magenta, Color::Cyan];
 const TITLES: [&str; 5] =
     ["Activation, RMS", "Gradient norm", "Weight norm", "Update over weight", "Share of zeros"];
@@ -36,8 +37,12 @@ pub fn of_run(canvas: &mut Canvas<'_>, area: Rect, training: &Training, step: Op
 
 pub fn of_layer(canvas: &mut Canvas<'_>, area: Rect, layer: &Layer, step: Option<u64>) {
     let columns = usize::from(area.width / MIN_WIDTH).clamp(2, 3);
-    let rows = Layout::vertical(vec![Fill(1); Metric::ALL.len().div_ceil(columns)]).split(area);
-    for (metrics, &row) in Metric::ALL.chunks(columns).zip(rows.iter()) {
+    // A small screen keeps the figures that say most.
+    let mut shown =
+        vec![Metric::Activation, Metric::Gradient, Metric::Update, Metric::Weight, Metric::Zeros];
+    shown.truncate(columns * usize::from(area.height / MIN_HEIGHT).max(1));
+    let rows = Layout::vertical(vec![Fill(1); shown.len().div_ceil(columns)]).split(area);
+    for (metrics, &row) in shown.chunks(columns).zip(rows.iter()) {
         let areas = Layout::horizontal(vec![Fill(1); metrics.len()]).split(row);
         for (&metric, &area) in metrics.iter().zip(areas.iter()) {
             draw(canvas, area, TITLES[metric as usize], vec![layer.series(metric)], step);
