@@ -235,7 +235,9 @@ fn finding(cause: &Cause, builder: &FindingBuilder<'_>) -> Option<Finding> {
             && it.optimizer.is_some_and(|it| is_its_line(&training.optimizers[it].call.places))
     };
     let all: Vec<_> = (0..training.parameters.len()).filter(is_its_own).collect();
-    let modules = match all.len() == cause.gradients.len() {
+    // A model that never runs may be handed another's gradients, as in A3C.
+    let has_run = all.iter().all(|&it| training.parameters[it].root.is_some());
+    let modules = match all.len() == cause.gradients.len() && (has_run || cause.scopes.is_empty()) {
         true => training.paths_of(&all),
         false => cause.scopes.iter().map(|&scope| builder.definitions.name(scope)).collect(),
     };
@@ -272,7 +274,8 @@ impl Details for Stale {
         .mark(self.backward_site.as_ref(), "adds to gradients that were applied already")
         .help(
             "clear the gradients",
-            "call `zero_grad()` after each update, or before the first backward pass of the next",
+            "call `zero_grad()` on that model or its optimiser, after each update or before the next \
+             one's first backward pass",
         )
         .note(
             "evidence",

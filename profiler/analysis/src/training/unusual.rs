@@ -1,9 +1,10 @@
 //! Which layers stand out from the others, and from their own beginnings.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use super::series::median;
-use super::{Layer, Metric, Training};
+use super::{Layer, Metric, Parameter, Training};
 use crate::text;
 
 /// A figure's beginning and its present are the medians of so many points.
@@ -34,13 +35,13 @@ pub enum Oddity {
     Exploded,
     /// A figure ceased to be finite here first.
     NotFinite(Metric),
-    /// Its parameters are in no optimiser, or get no gradient.
+    /// Its parameters have an optimiser or gradients, but not both.
     Untrained,
     /// Nearly all its results have become zero.
     Dead,
-    /// A figure has grown by this factor more than that of the median layer.
+    /// A figure has grown by this factor, and far more than in its model's median layer.
     Drift(Metric, f32),
-    /// Its updates are this many times those of the median layer.
+    /// Its updates are this many times those of its model's median layer.
     Pace(f32),
 }
 
@@ -109,24 +110,25 @@ impl Training {
 
     /// The same by the figures up to a step.
     pub(super) fn unusual_at(&self, step: u64) -> Vec<Option<Unusual>> {
-        let ends = || self.layers.iter().filter(|layer| layer.is_end);
-        let usual_growth =
-            SCALED.map(|metric| median(ends().filter_map(|it| it.growth(metric, step))));
-        let usual_pace =
-            median(ends().filter_map(|it| it.present(Metric::Update, step)).filter(|it| *it > 0.0));
-        let has_peers = ends().nth(2).is_some();
+        let root = |layer| self.outwards(Some(layer)).last();
+        let mut models: BTreeMap<_, Vec<&Layer>> = BTreeMap::new();
+        for (position, layer) in self.layers.iter().enumerate().filter(|it| it.1.is_end) {
+            models.entry(root(position)).or_default().push(layer);
+        }
+        let usual: BTreeMap<_, _> =
+            models.into_iter().map(|(root, ends)| (root, Usual::of(&ends, step))).collect();
         let judge = |(position, layer): (usize, &std::sync::Arc<Layer>)| {
-            let mut found = Vec::new();
+            let (mut found, usual) = (Vec::new(), &usual[&root(position)]);
             let mut note = |oddity, score| found.push(Unusual { oddity, score });
-            for (metric, usual) in SCALED.into_iter().zip(usual_growth) {
+            for (metric, usual) in SCALED.into_iter().zip(usual.growth) {
                 if let Some(growth) = layer.growth(metric, step) {
-                    let factor = growth / usual.filter(|_| has_peers).unwrap_or(1.0);
-                    note(Oddity::Drift(metric, factor), factor.log(NOTABLE).abs());
+                    // A steady layer among drifting ones has not drifted.
+                    let [own, beyond] = [growth, growth / usual].map(|it| it.log(NOTABLE));
+                    let score = if own * beyond > 0.0 { own.abs().min(beyond.abs()) } else { 0.0 };
+                    note(Oddity::Drift(metric, growth), score);
                 }
             }
-            if let Some((own, usual)) =
-                layer.present(Metric::Update, step).filter(|it| *it > 0.0).zip(usual_pace)
-            {
+            if let Some((own, usual)) = layer.pace(step).zip(usual.pace) {
                 note(Oddity::Pace(own / usual), (own / usual).log(NOTABLE_UPDATE).abs());
             }
             let zeros =
@@ -138,9 +140,11 @@ impl Training {
                 .parameters_in(position)
                 .filter(|it| it.readings > LAST_POINTS as u64)
                 .peekable();
+            // A teacher under `no_grad` has neither an optimiser nor gradients.
+            let is_half_trained = |it: &Parameter| it.optimizer.is_some() != (it.with_gradient > 0);
             if own.peek().is_some()
                 && layer.op.is_some()
-                && own.all(|it| !it.is_trained() && it.changed_in.is_none())
+                && own.all(|it| is_half_trained(it) && it.changed_in.is_none())
             {
                 note(Oddity::Untrained, 3.0);
             }
@@ -154,7 +158,27 @@ impl Training {
     }
 }
 
+/// The medians over a model's layers.
+struct Usual {
+    growth: [f32; SCALED.len()],
+    pace: Option<f32>,
+}
+
+impl Usual {
+    fn of(layers: &[&Layer], step: u64) -> Self {
+        let growth = |metric| median(layers.iter().filter_map(|it| it.growth(metric, step)));
+        Self {
+            growth: SCALED.map(|it| growth(it).filter(|_| layers.len() > 2).unwrap_or(1.0)),
+            pace: median(layers.iter().filter_map(|it| it.pace(step))),
+        }
+    }
+}
+
 impl Layer {
+    fn pace(&self, step: u64) -> Option<f32> {
+        self.present(Metric::Update, step).filter(|it| *it > 0.0)
+    }
+
     fn values(&self, metric: Metric, step: u64) -> impl DoubleEndedIterator<Item = f32> {
         let points = self.series(metric).points().filter(move |point| point.step <= step);
         points.map(|point| point.value).filter(|value| value.is_finite())

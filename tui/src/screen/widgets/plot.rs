@@ -48,6 +48,8 @@ impl Scale {
 
 /// A figure with three digits: `0.0123`, `4.5e7`.
 pub fn brief(value: f32) -> String {
+    // Adding zero drops the sign of -0.
+    let value = value + 0.0;
     let digits = if (1e-3..1e4).contains(&value.abs()) { 2 } else { 1 };
     text::number(format!("{value:.digits$e}").parse().unwrap_or(value.into()))
 }

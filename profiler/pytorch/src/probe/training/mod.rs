@@ -87,7 +87,9 @@ pub fn module_called(probe: &Probe, context: &mut Context, gil: Gil<'_>, has_gra
         if !watch.models.knows(call.gil, module) {
             let depths = (0..call.frames.positions().len()).filter(|&depth| is_own(depth));
             let owner = || call.frames.owner_of(call.gil, module, depths);
-            if let Some((name, root)) = watch.models.discover(call.gil, module, owner) {
+            let is_starting = watch.backward_passes == 0;
+            if let Some((name, root)) = watch.models.discover(call.gil, module, is_starting, owner)
+            {
                 let tree = (name.clone(), models::walk(call.gil, name, root));
                 optimizers::read_initial(call.gil, &vec![tree], &mut watch.samples);
             }

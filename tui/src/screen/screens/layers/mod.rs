@@ -142,8 +142,8 @@ impl Screen for Layers {
 impl Layers {
     fn table(&mut self, canvas: &mut Canvas<'_>, area: Rect, training: &Training, rows: &[Row]) {
         if rows.is_empty() {
-            let why = if training.layers.is_empty() {
-                "No module was seen."
+            let why = if Listing::new(training).tree(&self.folded).is_empty() {
+                "No module has been measured."
             } else {
                 "No layer matches."
             };
@@ -214,6 +214,7 @@ fn note<'a>(unusual: Option<Unusual>) -> Option<ratatui::text::Span<'a>> {
 
 fn why_empty(model: &Model) -> &'static str {
     match model.process() {
+        _ if model.is_replay && !model.is_over() => model.why_no_ops(),
         Some(process) if model.summary.totals.ops > 0 => {
             match process.capabilities.contains(Capabilities::TRAINING) {
                 true => "No model with parameters has run, and no backward pass.",

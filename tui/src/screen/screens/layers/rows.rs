@@ -48,7 +48,9 @@ impl<'a> Listing<'a> {
 
     pub fn tree(&self, folded: &BTreeSet<Arc<str>>) -> Vec<Row> {
         let layers = &self.training.layers;
-        let roots = (0..layers.len()).rev().filter(|&it| layers[it].parent.is_none());
+        let roots = (0..layers.len())
+            .rev()
+            .filter(|&it| layers[it].parent.is_none() && self.has_figures(it));
         let (mut rows, mut pending) = (Vec::new(), Vec::from_iter(roots.map(|root| (root, 0))));
         while let Some((layer, depth)) = pending.pop() {
             let is_folded = folded.contains(&layers[layer].name);
@@ -91,6 +93,11 @@ impl<'a> Listing<'a> {
             rows.reverse();
         }
         rows
+    }
+
+    fn has_figures(&self, layer: usize) -> bool {
+        Metric::ALL.into_iter().any(|it| self.training.layers[layer].series(it).last().is_some())
+            || self.children[layer].iter().any(|&child| self.has_figures(child))
     }
 
     fn within(&self, layer: usize) -> Option<Unusual> {
