@@ -76,6 +76,26 @@ def cleared_too_early():
         optimizer.step()  # untrained-parameter: the update of `hasty` has no gradient
 
 
+class Body(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.utils.parametrizations.weight_norm(nn.Linear(16, 16))
+        self.head = nn.Linear(16, 1)
+        self.head(torch.zeros(2, 16))
+
+    def forward(self, x):
+        return self.head(self.layer(x))
+
+
+def one_class():
+    whole = nn.Sequential(Body())
+    optimizer = torch.optim.SGD(whole.parameters(), lr=0.1)
+    for _ in range(8):
+        optimizer.zero_grad()
+        F.cross_entropy(whole(torch.randn(8, 16)), torch.zeros(8).long()).backward()
+        optimizer.step()  # untrained-parameter: every gradient of `whole` is zero
+
+
 def graph_cut():
     encoder, head = nn.Linear(16, 16), nn.Linear(16, 4)
     optimizer = torch.optim.Adam([*encoder.parameters(), *head.parameters()])
@@ -236,7 +256,7 @@ if __name__ == "__main__":
 
     wrong = [head_left_out, graph_cut, never_cleared, never_cleared_by_hand, suspect_losses, modes]
     healthy = [adversaries, scaled_with_a_teacher, master_weights, experts_over_a_frozen_body]
-    wrong += [nothing_is_trained, layers_in_a_list, cleared_too_early]
+    wrong += [nothing_is_trained, layers_in_a_list, cleared_too_early, one_class]
     for case in [*wrong, workers, runs_away, *healthy]:
         assert os.waitpid(in_a_process(case), 0)[1] == 0, case
     with tempfile.TemporaryDirectory() as folder:

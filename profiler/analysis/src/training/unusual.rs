@@ -120,8 +120,12 @@ impl Training {
         let judge = |(position, layer): (usize, &std::sync::Arc<Layer>)| {
             let (mut found, usual) = (Vec::new(), &usual[&root(position)]);
             let mut note = |oddity, score| found.push(Unusual { oddity, score });
+            // Any weight is many times zero, where an adapter of LoRA begins.
+            let initial =
+                self.parameters_in(position).map(|it| it.initial.is_some_and(|it| it.rms == 0.0));
+            let began_at_zero = initial.reduce(|a, b| a && b).unwrap_or(false);
             for (metric, usual) in SCALED.into_iter().zip(usual.growth) {
-                if let Some(growth) = layer.growth(metric, step) {
+                if let Some(growth) = layer.growth(metric, step).filter(|_| !began_at_zero) {
                     // A steady layer among drifting ones has not drifted.
                     let [own, beyond] = [growth, growth / usual].map(|it| it.log(NOTABLE));
                     let score = if own * beyond > 0.0 { own.abs().min(beyond.abs()) } else { 0.0 };

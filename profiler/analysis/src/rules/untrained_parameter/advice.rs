@@ -16,6 +16,8 @@ pub(super) enum Cause {
     NoGradient,
     /// The backward pass reaches them, and yet the update finds no gradient.
     Cleared,
+    /// The update finds only zeros, which either the loss or `zero_grad` has made.
+    Zeros,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -65,8 +67,15 @@ impl Details for Untrained {
                      the cut is meant, freeze those parameters and run them under `no_grad`",
                 )
                 .note("evidence", format!("an optimiser has the {count}, with no gradient from step {step} on")),
-            Cause::Cleared => Advice::new(format!("the update of {modules} has no gradient to apply"), "finds no gradient, or only zeros")
+            Cause::Cleared => Advice::new(format!("the update of {modules} has no gradient to apply"), "finds no gradient")
                 .help("clear the gradients later", "call `zero_grad()` before the backward pass or after the update, and not between them")
+                .note("evidence", format!("backward passes ran through the {count}, which never changed from step {step} on")),
+            Cause::Zeros => Advice::new(format!("every gradient of {modules} is zero at its update"), "applies only zeros")
+                .help(
+                    "check the loss, and where the gradients are cleared",
+                    "either the loss is constant, as a cross-entropy over one class is, or `zero_grad()` runs between the \
+                     backward pass and the update",
+                )
                 .note("evidence", format!("backward passes ran through the {count}, which never changed from step {step} on")),
             Cause::NoOptimizer => {
                 let saving = self.saving_of_freezing.map(|share| format!(", which saves {} of a step", text::percent(share)));

@@ -151,7 +151,8 @@ impl UntrainedParameters {
                 own().filter(|(_, it)| is_reached(it)).map(|(at, _)| at).collect();
             let first = &training.parameters
                 [*parameters.first().filter(|_| own().all(|(_, it)| is_idle(it)))?];
-            let details = Untrained::new(Cause::Cleared, training, &parameters, first.first_step);
+            let cause = if first.with_gradient == 0 { Cause::Cleared } else { Cause::Zeros };
+            let details = Untrained::new(cause, training, &parameters, first.first_step);
             builder.fault(
                 RULE,
                 (first.readings, details),

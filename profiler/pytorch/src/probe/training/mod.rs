@@ -85,11 +85,13 @@ pub fn module_called(probe: &Probe, context: &mut Context, gil: Gil<'_>, has_gra
     let events = with_watch(probe, gil, stack, |watch, call| {
         let Some(module) = call.frames.modules().next() else { return };
         if !watch.models.knows(call.gil, module) {
+            // A constructor may call a part, as `weight_norm` does, before the whole exists.
+            if call.frames.is_constructing_a_module(call.gil) {
+                return;
+            }
             let depths = (0..call.frames.positions().len()).filter(|&depth| is_own(depth));
             let owner = || call.frames.owner_of(call.gil, module, depths);
-            let is_starting = watch.backward_passes == 0;
-            if let Some((name, root)) = watch.models.discover(call.gil, module, is_starting, owner)
-            {
+            if let Some((name, root)) = watch.models.discover(call.gil, module, owner) {
                 let tree = (name.clone(), models::walk(call.gil, name, root));
                 optimizers::read_initial(call.gil, &vec![tree], &mut watch.samples);
             }

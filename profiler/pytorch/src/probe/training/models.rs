@@ -99,13 +99,11 @@ impl Models {
         self.called.get(&module.address()).is_some_and(|model| model.module.get(gil).is_some())
     }
 
-    /// Adds a module that is being called. Returns its root, if that is new. Names may change
-    /// while training `is_starting`.
+    /// Adds a module that is being called. Returns its root, if that is new.
     pub fn discover<'a>(
         &mut self,
         gil: Gil<'a>,
         module: Object<'a>,
-        is_starting: bool,
         owner: impl FnOnce() -> Option<Named<'a>>,
     ) -> Option<(Arc<str>, Object<'a>)> {
         let is_affordable =
@@ -122,14 +120,6 @@ impl Models {
         let mut new_root = None;
         if !self.layers.contains_key(&module.address()) && self.roots.len() < MAX_MODELS {
             let root = owner().unwrap_or_else(|| Named { name: module.class_name(), module });
-            // A constructor may call a part, as `weight_norm` does, before the whole is known.
-            let inside: HashSet<_> =
-                walk(gil, "".into(), root.module).iter().map(|it| it.module.address()).collect();
-            let is_a_part = |it: &mut Root| {
-                let address = it.module.get(gil).map_or(0, |it| it.address());
-                is_starting && inside.contains(&address) && !self.called.contains_key(&address)
-            };
-            self.roots.extract_if(.., is_a_part).for_each(|it| it.module.release(gil));
             let is_free = |name: &String| self.roots.iter().all(|root| *root.name != **name);
             let numbered = (2..).map(|number| format!("{}#{number}", root.name));
             let name: Arc<str> =

@@ -42,6 +42,14 @@ impl<'a> Object<'a> {
 }
 
 impl<'a> Frames<'a> {
+    /// Whether a module's `__init__` is running.
+    pub fn is_constructing_a_module(self, gil: Gil<'a>) -> bool {
+        let Some(class) = Object::module_class(gil) else { return false };
+        (0..self.positions().len()).filter(|&depth| self.runs(depth, "__init__", "")).any(|depth| {
+            self.local(gil, depth, "self").is_some_and(|it| it.is_instance(gil, class))
+        })
+    }
+
     /// The outermost module that is `wanted` or has it, among the variables of `__main__` and of the
     /// frames at `depths`. A container's name is better than that of a loop's variable.
     pub fn owner_of(
