@@ -1,8 +1,10 @@
 //! Training that is silently wrong, and the Layers screen.
 
 use std::collections::BTreeMap;
+use std::process::Command;
 
-use crate::support::{Sandbox, list};
+use crate::exporting::READERS;
+use crate::support::{Ran, Sandbox, in_repository, list};
 use crate::terminal::Terminal;
 
 #[test]
@@ -74,6 +76,36 @@ fn the_screen_points_at_a_layer_that_runs_away_and_diff_at_one_that_has_stopped(
     let warning =
         "warning: the runs compute different results: `layers.0.weight` is no longer trained";
     sandbox.run("dltop diff old new").exits(0).prints(warning);
+}
+
+const SELF_REPORTING: &str = "import json, torch
+model = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.ReLU(), torch.nn.Linear(16, 2))
+optimizer, weight = torch.optim.SGD(model.parameters(), lr=0.25), model[0].weight
+for step in range(6):
+    before, result = weight.detach().clone(), model(torch.randn(8, 16))
+    loss = result.square().mean()
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+figures = {'model.0.weight weight_norm': weight.norm(), 'model.0.weight gradient_norm': weight.grad.norm(),
+           'model.0.weight update_norm': (weight - before).norm(), 'model.2 activation_rms': loss.sqrt()}
+print(json.dumps({name: value.item() for name, value in figures.items()}))
+";
+
+#[test]
+fn the_exported_figures_of_layers_are_those_that_torch_computes() {
+    let sandbox = Sandbox::new();
+    sandbox.write("train.py", SELF_REPORTING);
+    let expected = sandbox.run("dltop record -o run -- python train.py").exits(0).json();
+    sandbox.run("dltop export --format parquet -o tables run").exits(0);
+    let mut reader = Command::new(&*READERS);
+    reader.arg(in_repository("tests/programs/read_exports.py")).arg("layers");
+    let read = Ran::of(reader.arg(sandbox.path("tables")).arg("5")).exits(0).json();
+    assert_eq!(expected.as_object().unwrap().len(), 4);
+    for (name, value) in expected.as_object().unwrap() {
+        let ratio = read[name].as_f64().zip(value.as_f64()).map(|(ours, theirs)| ours / theirs);
+        assert!(ratio.is_some_and(|it| (it - 1.0).abs() < 1e-4), "{name}: {value}, in {read}");
+    }
 }
 
 #[test]

@@ -75,6 +75,13 @@ def process(folder, pid):
     return [[step for (step,) in steps], peak, {name: totals for name, *totals in modules}]
 
 
+def layers(folder, step):
+    """The figures of one step, by name and figure."""
+    files = f"read_parquet('{folder}/layers/*/*.parquet')"
+    rows = duckdb.sql(f"select name, figure, value from {files} where step = {step}").fetchall()
+    return {f"{name} {figure}": value for name, figure, value in rows}
+
+
 def dot(path):
     """Each edge: the name and the line of its two ends, and its style."""
 
@@ -93,5 +100,5 @@ def dot(path):
 
 
 readers = {"chrome": chrome, "dot": dot, "folded": folded, "parquet": parquet, "process": process}
-readers["folded-host"] = folded
+readers |= {"folded-host": folded, "layers": layers}
 print(json.dumps(readers[sys.argv[1]](*sys.argv[2:])))
