@@ -4,7 +4,6 @@
 use std::collections::VecDeque;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant};
 
 use dltop_trace::Timestamp;
 
@@ -14,37 +13,33 @@ const STOPPED: u64 = 1 << 63;
 const MAX_PAUSES: usize = 1024;
 
 pub(crate) struct Clock {
-    origin: Instant,
+    origin_ns: u64,
     /// The time spent in pauses or, with [`STOPPED`], the time shown. One word is read in one load.
     setting: AtomicU64,
     /// The start and end of each pause, the latest first.
-    pauses: Mutex<VecDeque<(Instant, Option<Instant>)>>,
+    pauses: Mutex<VecDeque<(u64, Option<u64>)>>,
 }
 
 impl Clock {
     pub fn start() -> Self {
-        Self { origin: Instant::now(), setting: AtomicU64::new(0), pauses: Mutex::default() }
+        Self { origin_ns: monotonic_ns(), setting: AtomicU64::new(0), pauses: Mutex::default() }
     }
 
     #[inline]
-    pub fn at(&self, instant: Instant) -> Timestamp {
-        let (elapsed, setting) = (self.elapsed_ns(instant), self.setting.load(Relaxed));
-        Timestamp(match setting & STOPPED {
-            0 => elapsed.saturating_sub(setting),
-            _ => setting & !STOPPED,
-        })
+    pub fn now(&self) -> Timestamp {
+        self.at(self.elapsed_ns())
     }
 
     pub fn stop(&self) {
-        let (mut pauses, now) = (lock(&self.pauses), Instant::now());
+        let (mut pauses, now) = (lock(&self.pauses), self.elapsed_ns());
         self.setting.store(self.at(now).0 | STOPPED, Relaxed);
         pauses.truncate(MAX_PAUSES);
         pauses.push_front((now, None));
     }
 
     pub fn restart(&self) {
-        let (mut pauses, now) = (lock(&self.pauses), Instant::now());
-        self.setting.store(self.elapsed_ns(now).saturating_sub(self.at(now).0), Relaxed);
+        let (mut pauses, now) = (lock(&self.pauses), self.elapsed_ns());
+        self.setting.store(now.saturating_sub(self.at(now).0), Relaxed);
         if let Some((_, end)) = pauses.front_mut() {
             *end = Some(now);
         }
@@ -56,17 +51,34 @@ impl Clock {
         if self.setting.load(Relaxed) == 0 {
             return duration_ns;
         }
-        let now = Instant::now();
-        let began = now.checked_sub(Duration::from_nanos(duration_ns)).unwrap_or(self.origin);
-        let overlap = |&(start, end): &(Instant, Option<Instant>)| {
-            end.unwrap_or(now).checked_duration_since(began.max(start))
-        };
-        let paused: Duration = lock(&self.pauses).iter().map_while(overlap).sum();
-        duration_ns.saturating_sub(paused.as_nanos() as u64)
+        let now = self.elapsed_ns();
+        let began = now.saturating_sub(duration_ns);
+        let overlap =
+            |&(start, end): &(u64, Option<u64>)| end.unwrap_or(now).checked_sub(began.max(start));
+        duration_ns.saturating_sub(lock(&self.pauses).iter().map_while(overlap).sum())
     }
 
     #[inline]
-    fn elapsed_ns(&self, instant: Instant) -> u64 {
-        instant.saturating_duration_since(self.origin).as_nanos() as u64
+    pub fn at(&self, elapsed_ns: u64) -> Timestamp {
+        let setting = self.setting.load(Relaxed);
+        Timestamp(match setting & STOPPED {
+            0 => elapsed_ns.saturating_sub(setting),
+            _ => setting & !STOPPED,
+        })
     }
+
+    /// The time since the start, pauses included.
+    #[inline]
+    pub fn elapsed_ns(&self) -> u64 {
+        monotonic_ns().saturating_sub(self.origin_ns)
+    }
+}
+
+/// `Instant`'s clock. Its checked arithmetic would cost a third as much again as the reading.
+#[inline]
+fn monotonic_ns() -> u64 {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the call writes only `time`.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time) };
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }

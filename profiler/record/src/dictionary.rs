@@ -100,7 +100,15 @@ impl Dictionary {
         self.layouts.len()
     }
 
+    #[inline]
     pub fn define_name(&mut self, id: NameId, out: &mut Batch) {
+        if self.names.get(id.0 as usize).is_some_and(|it| it.defined_in != self.generation) {
+            self.write_name(id, out);
+        }
+    }
+
+    #[cold]
+    fn write_name(&mut self, id: NameId, out: &mut Batch) {
         let entry = self.names.get_mut(id.0 as usize);
         if let Some(text) = entry.and_then(|entry| entry.take_for(self.generation)) {
             out.push(Name { id, text: text.clone() }.into());
@@ -108,7 +116,15 @@ impl Dictionary {
     }
 
     /// Defines the frames of a stack that the segment lacks, callers first, with their source.
+    #[inline]
     pub fn define_stack(&mut self, id: StackId, out: &mut Batch, sources: &mut Batch) {
+        if self.frames.get(id.0 as usize).is_some_and(|it| it.defined_in != self.generation) {
+            self.write_stack(id, out, sources);
+        }
+    }
+
+    #[cold]
+    fn write_stack(&mut self, id: StackId, out: &mut Batch, sources: &mut Batch) {
         let mut missing = Vec::new();
         let mut next = Some(id);
         while let Some(&frame) =

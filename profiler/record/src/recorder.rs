@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, Once, OnceLock, mpsc};
 use std::time::{Duration, Instant, SystemTime};
 use std::{env, fs, io, process};
@@ -34,6 +34,16 @@ pub fn is_writing() -> bool {
     IS_WRITING.get()
 }
 
+/// A thread's time inside [`Recorder::write`].
+struct Turn<'a>(MutexGuard<'a, Writer>);
+
+impl Drop for Turn<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        IS_WRITING.set(false);
+    }
+}
+
 /// A handle to the recorder of this process. None of its methods fails or panics: a failure ends
 /// the recording with one message.
 #[derive(Clone)]
@@ -55,6 +65,7 @@ struct Shared {
     /// Whether somebody watches, and every watcher accepts sampled windows of steps.
     allows_sampling: AtomicBool,
     viewers_joined: AtomicUsize,
+    epoch: AtomicU64,
     /// The program's threads take this lock only, and it is never held during I/O.
     writer: Mutex<Writer>,
     /// Taken before `writer`, where both are.
@@ -85,6 +96,7 @@ impl Recorder {
         let recorder = Self(Arc::new(Shared {
             allows_sampling: AtomicBool::new(false),
             viewers_joined: AtomicUsize::new(0),
+            epoch: AtomicU64::new(0),
             writer: Mutex::new(Writer::new(process.clone(), config.revise, config.limits)),
             process,
             revise: config.revise,
@@ -132,16 +144,22 @@ impl Recorder {
         self.0.viewers_joined.load(Ordering::Relaxed)
     }
 
+    /// [`Writer::epoch`], without the writer's lock.
+    #[inline]
+    pub fn epoch(&self) -> u64 {
+        self.0.epoch.load(Ordering::Relaxed)
+    }
+
     /// The time, on the trace's clock.
     #[inline]
     pub fn now(&self) -> Timestamp {
-        self.timestamp(Instant::now())
+        self.0.clock.now()
     }
 
     /// `instant`, on the trace's clock.
-    #[inline]
     pub fn timestamp(&self, instant: Instant) -> Timestamp {
-        self.0.clock.at(instant)
+        let clock = &self.0.clock;
+        clock.at(clock.elapsed_ns().saturating_sub(instant.elapsed().as_nanos() as u64))
     }
 
     /// A time that ends now and was measured by another clock, less a debugger's pauses in it.
@@ -153,22 +171,26 @@ impl Recorder {
     /// Runs `body` with the writer, if somebody watches. A panic in it ends the recording, not the
     /// program. A call from inside `body` does nothing, as it would wait for its own lock.
     pub fn write<T>(&self, body: impl FnOnce(&mut Writer) -> T) -> Option<T> {
+        let mut turn = self.take_turn()?;
+        let result = panic::catch_unwind(AssertUnwindSafe(|| body(&mut turn.0)));
+        drop(turn);
+        result.inspect_err(|_| self.give_up("an internal error")).ok()
+    }
+
+    /// It is not generic, so that all callers share one copy of it in the processor's caches.
+    #[inline(never)]
+    fn take_turn(&self) -> Option<Turn<'_>> {
         if !self.is_recording() || IS_WRITING.get() {
             return None;
         }
-        let mut writer = lock(&self.0.writer);
+        let mut turn = Turn(lock(&self.0.writer));
+        IS_WRITING.set(true);
         // Nothing may follow the end, which another thread may have written while we waited.
         if !self.is_recording() {
             return None;
         }
-        if writer.wants_new_segment() {
-            writer.begin_segment();
-        }
-        IS_WRITING.set(true);
-        let result = panic::catch_unwind(AssertUnwindSafe(|| body(&mut writer)));
-        IS_WRITING.set(false);
-        drop(writer);
-        result.inspect_err(|_| self.give_up("an internal error")).ok()
+        turn.0.begin_segment_if_full();
+        Some(turn)
     }
 
     /// Keeps every other thread out of [`Recorder::write`] until the result is dropped. It is
@@ -201,6 +223,7 @@ impl Recorder {
     }
 
     /// Ends the recording for good, and tells the user why. It does not wait.
+    #[cold]
     pub fn give_up(&self, reason: &str) {
         self.0.recording.store(false, Ordering::Relaxed);
         let mut closing = lock(&self.0.closing);
@@ -313,6 +336,7 @@ impl Recorder {
         let mut writer = lock(&self.0.writer);
         if is_first {
             writer.begin_stream(self.0.limits);
+            self.0.epoch.store(writer.epoch(), Ordering::Relaxed);
             writer.named_step = step.or_else(|| self.0.default_step.clone());
         } else {
             writer.begin_segment();

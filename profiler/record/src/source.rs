@@ -1,5 +1,6 @@
 //! Reads the source files that a trace carries.
 
+use std::fmt::Display;
 use std::fs;
 use std::path::Path;
 use std::sync::Arc;
@@ -27,8 +28,10 @@ pub fn read_source(path: &Path, loaded: Option<SystemTime>) -> Option<Arc<str>> 
 }
 
 /// When a process started, to within a hundredth of a second. Its files may have been edited since.
-pub fn start_of(pid: u32) -> Option<SystemTime> {
-    let status = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+///
+/// `process` is its name in `/proc`. In a PID namespace only `self` is sure to be the caller's.
+pub fn start_of(process: impl Display) -> Option<SystemTime> {
+    let status = fs::read_to_string(format!("/proc/{process}/stat")).ok()?;
     let uptime = fs::read_to_string("/proc/uptime").ok()?;
     // The 22nd field, in hundredths of a second since the boot. The second is a name of any form.
     let started: f64 = status.rsplit_once(')')?.1.split_whitespace().nth(19)?.parse().ok()?;

@@ -56,7 +56,13 @@ impl Stream {
             }
             _ => {}
         }
-        self.events.push_in_place(event);
+        self.append(|events| events.push_in_place(event));
+    }
+
+    /// Has `push` add an event that says nothing of steps or of the end.
+    #[inline]
+    pub fn append(&mut self, push: impl FnOnce(&mut Batch)) {
+        push(&mut self.events);
         let defined = self.definitions.bytes().len() + self.sources.bytes().len();
         if self.events.bytes().len() + defined >= self.limits.chunk_bytes {
             self.seal();
@@ -64,6 +70,7 @@ impl Stream {
     }
 
     /// Whether the segment is full. Not while the disk lags, as each segment adds definitions.
+    #[inline]
     pub fn wants_new_segment(&self, layouts: usize) -> bool {
         (self.segment_bytes >= self.limits.segment_bytes || layouts >= self.limits.segment_layouts)
             && !self.is_congested()
@@ -86,6 +93,7 @@ impl Stream {
         self.queued_bytes >= self.limits.queued_bytes
     }
 
+    #[cold]
     fn seal(&mut self) {
         let (definitions, events) = (mem::take(&mut self.definitions), mem::take(&mut self.events));
         let count = events.records();

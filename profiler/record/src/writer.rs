@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use dltop_trace::{
-    BlindSpot, LayoutId, Location, NameId, OpId, Process, Record, StackId, TensorType,
+    Alloc, BlindSpot, InnerOp, LayoutId, Location, NameId, Op, OpId, Process, Range, Record,
+    Scalar, StackId, TensorType, ThreadId,
 };
 
 use crate::Limits;
@@ -43,11 +44,8 @@ impl Progress {
         self.likely_step.or(self.step)
     }
 
-    #[inline]
     fn follow(&mut self, event: &Record) {
         match event {
-            Record::Op(_) => self.allocated_bytes = 0,
-            Record::Alloc(alloc) => self.allocated_bytes += alloc.bytes,
             Record::StepBegin(begin) => {
                 self.step = Some(begin.index);
                 self.steps_marked += u64::from(self.likely_step.is_none());
@@ -66,6 +64,7 @@ impl Progress {
 impl Writer {
     /// Counts the recordings begun, from 1. When it has changed, what happened in between was not
     /// seen, and every identity must start afresh.
+    #[inline]
     pub fn epoch(&self) -> u64 {
         self.epoch
     }
@@ -126,26 +125,67 @@ impl Writer {
     }
 
     /// Appends an event.
+    #[inline(always)]
     pub fn emit(&mut self, event: impl Into<Record>) {
-        self.append(&mut event.into());
+        match &mut event.into() {
+            Record::Op(op) => self.op(op),
+            Record::InnerOp(op) => self.inner_op(op),
+            Record::Range(range) => self.range(range),
+            Record::Alloc(alloc) => self.alloc(alloc),
+            Record::Free(free) => self.stream.append(|events| events.push_free(free)),
+            event => self.append(event),
+        }
+    }
+
+    /// [`Writer::emit`] for an op, which need not be moved.
+    pub fn op(&mut self, op: &Op) {
+        self.define_for([Some(op.name), op.scope], op.stack);
+        self.progress.allocated_bytes = 0;
+        self.stream.append(|events| events.push_op(op));
+    }
+
+    /// [`Writer::emit`] for [`Scalars`](dltop_trace::Scalars).
+    #[inline]
+    pub fn scalars(&mut self, thread: ThreadId, values: &[(u8, Scalar)]) {
+        self.stream.append(|events| events.push_scalars(thread, values));
+    }
+
+    fn inner_op(&mut self, op: &InnerOp) {
+        self.define_for([Some(op.name), None], None);
+        self.stream.append(|events| events.push_inner_op(op));
+    }
+
+    fn range(&mut self, range: &Range) {
+        self.define_for([Some(range.name), None], None);
+        self.stream.append(|events| events.push_range(range));
+    }
+
+    fn alloc(&mut self, alloc: &Alloc) {
+        self.progress.allocated_bytes += alloc.bytes;
+        self.stream.append(|events| events.push_alloc(alloc));
     }
 
     /// Changes with each segment. A [`LayoutId`] holds for as long as this stays the same.
+    #[inline]
     pub fn generation(&self) -> u64 {
         self.dictionary.generation
     }
 
     fn append(&mut self, event: &mut Record) {
         let (names, stack) = event.references();
-        for name in names.into_iter().flatten() {
-            self.dictionary.define_name(name, &mut self.stream.definitions);
-        }
-        if let Some(stack) = stack {
-            let Stream { definitions, sources, .. } = &mut self.stream;
-            self.dictionary.define_stack(stack, definitions, sources);
-        }
+        self.define_for(names, stack);
         self.progress.follow(event);
         self.stream.push(event);
+    }
+
+    /// Defines in this segment what an event refers to.
+    #[inline(always)]
+    fn define_for(&mut self, names: [Option<NameId>; 2], stack: Option<StackId>) {
+        let Stream { definitions, sources, .. } = &mut self.stream;
+        for name in names {
+            name.inspect(|&name| self.dictionary.define_name(name, definitions));
+        }
+        stack.inspect(|&stack| self.dictionary.define_stack(stack, definitions, sources));
     }
 
     pub(crate) fn new(process: Process, revise: fn(&mut Process), limits: Limits) -> Self {
@@ -176,9 +216,13 @@ impl Writer {
         &self.stream
     }
 
+    /// Each call of [`Recorder::write`](crate::Recorder::write) starts with this. It ends the life of
+    /// every [`LayoutId`].
     #[inline]
-    pub(crate) fn wants_new_segment(&self) -> bool {
-        self.stream.wants_new_segment(self.dictionary.layouts())
+    pub fn begin_segment_if_full(&mut self) {
+        if self.stream.wants_new_segment(self.dictionary.layouts()) {
+            self.begin_segment();
+        }
     }
 
     pub(crate) fn begin_stream(&mut self, limits: Limits) {
@@ -189,6 +233,7 @@ impl Writer {
         self.open_segment();
     }
 
+    #[cold]
     pub(crate) fn begin_segment(&mut self) {
         self.stream.begin_segment();
         self.open_segment();

@@ -2,7 +2,6 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use smallvec::SmallVec;
 use twox_hash::XxHash3_128;
 
 /// Identifies a value by lineage: the op that made it, that op's arguments, and its inputs'
@@ -54,8 +53,12 @@ impl Identity {
 /// ```
 #[derive(Clone, Debug)]
 pub struct IdentityHasher {
-    bytes: SmallVec<[u8; 256]>,
+    bytes: [u8; BUFFER_BYTES],
+    length: usize,
 }
+
+/// Up to this length, XXH3 needs no set-up.
+const BUFFER_BYTES: usize = 240;
 
 #[repr(u8)]
 enum Tag {
@@ -66,17 +69,21 @@ enum Tag {
     Text,
     List,
     Input,
+    /// The hash of a full buffer, which stands for it.
+    Earlier,
 }
 
 impl IdentityHasher {
     /// Starts the identity of a call to `op`.
+    #[inline]
     pub fn new(op: &str) -> Self {
-        let mut hasher = Self { bytes: SmallVec::new() };
+        let mut hasher = Self { bytes: [0; BUFFER_BYTES], length: 0 };
         hasher.text(op.as_bytes());
         hasher
     }
 
     /// Adds an input value.
+    #[inline]
     pub fn input(&mut self, value: Identity) -> &mut Self {
         self.push(Tag::Input, &value.0.to_le_bytes())
     }
@@ -97,47 +104,67 @@ impl IdentityHasher {
     }
 
     /// Adds an argument that was left out.
+    #[inline]
     pub fn none(&mut self) -> &mut Self {
         self.push(Tag::None, &[])
     }
 
     /// Adds a flag, or a mode such as whether gradients are recorded.
+    #[inline]
     pub fn bool(&mut self, value: bool) -> &mut Self {
         self.push(Tag::Bool, &[value.into()])
     }
 
     /// Adds an integer.
+    #[inline]
     pub fn int(&mut self, value: i64) -> &mut Self {
         self.push(Tag::Int, &value.to_le_bytes())
     }
 
     /// Adds a floating-point number, by its bits.
+    #[inline]
     pub fn float(&mut self, value: f64) -> &mut Self {
         self.push(Tag::Float, &value.to_le_bytes())
     }
 
     /// Adds a string, or any other run of bytes.
+    #[inline]
     pub fn text(&mut self, value: &[u8]) -> &mut Self {
         self.push(Tag::Text, &(value.len() as u64).to_le_bytes());
-        self.bytes.extend_from_slice(value);
+        for part in value.chunks(BUFFER_BYTES / 2) {
+            self.push(Tag::Text, part);
+        }
         self
     }
 
     /// Announces that the next `length` arguments form a list.
+    #[inline]
     pub fn list(&mut self, length: usize) -> &mut Self {
         self.push(Tag::List, &(length as u64).to_le_bytes())
     }
 
     /// The identity of the computation described so far.
     pub fn finish(&self) -> Identity {
-        Identity(XxHash3_128::oneshot(&self.bytes))
+        Identity(XxHash3_128::oneshot(&self.bytes[..self.length]))
     }
 
-    #[inline]
+    #[inline(always)]
     fn push(&mut self, tag: Tag, bytes: &[u8]) -> &mut Self {
-        self.bytes.push(tag as u8);
-        self.bytes.extend_from_slice(bytes);
+        if self.length + bytes.len() >= BUFFER_BYTES {
+            self.make_room();
+        }
+        let room = &mut self.bytes[self.length..][..=bytes.len()];
+        room[0] = tag as u8;
+        room[1..].copy_from_slice(bytes);
+        self.length += room.len();
         self
+    }
+
+    #[inline(never)]
+    fn make_room(&mut self) {
+        let earlier = self.finish();
+        self.length = 0;
+        self.push(Tag::Earlier, &earlier.0.to_le_bytes());
     }
 }
 
@@ -175,6 +202,17 @@ mod tests {
         assert_eq!(view(0, [(1, 4), (4, 1)]), view(0, [(1, 99), (4, 1)]));
         assert_ne!(view(0, [(4, 4), (4, 1)]), view(0, [(4, 1), (4, 4)]));
         assert_ne!(view(0, [(4, 4), (4, 1)]), view(16, [(4, 4), (4, 1)]));
+    }
+
+    #[test]
+    fn every_argument_of_a_long_call_counts() {
+        let call = |changed| {
+            let mut hasher = IdentityHasher::new("op");
+            let text: Vec<_> = (0..500).map(|at| u8::from(at == changed)).collect();
+            (500..600).for_each(|at| _ = hasher.int((at == changed).into()));
+            hasher.text(&text).finish()
+        };
+        assert_eq!((0..=600).map(call).collect::<HashSet<_>>().len(), 601);
     }
 
     #[test]

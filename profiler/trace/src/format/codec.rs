@@ -8,9 +8,9 @@ use crate::{OpId, Record, Timestamp};
 /// Records that will form one chunk.
 #[derive(Debug, Default)]
 pub struct Batch {
-    bytes: Vec<u8>,
+    pub(super) bytes: Vec<u8>,
     records: u32,
-    cursor: Cursor,
+    pub(super) cursor: Cursor,
 }
 
 impl Batch {
@@ -22,19 +22,31 @@ impl Batch {
     /// As [`Batch::push`], without moving the record. Its times and ids are left as deltas.
     pub fn push_in_place(&mut self, record: &mut Record) {
         self.cursor.convert::<true>(record);
-        // Nearly every record is under 128 bytes, so that its length fits the one byte reserved
-        // here.
-        self.bytes.extend([record.code(), 0]);
-        let fields_at = self.bytes.len();
+        let fields_at = self.begin(record.code());
         record.write_fields(&mut self.bytes);
-        let length = self.bytes.len() - fields_at;
-        if length < 0x80 {
-            self.bytes[fields_at - 1] = length as u8;
-        } else {
-            let length = postcard::to_stdvec(&length).unwrap_or_default();
-            self.bytes.splice(fields_at - 1..fields_at, length);
+        self.end(fields_at);
+    }
+
+    /// Returns where the record's fields start. Nearly all are under 128 bytes, so that their length
+    /// fits the one byte reserved here.
+    #[inline(always)]
+    pub(super) fn begin(&mut self, code: u8) -> usize {
+        self.bytes.extend([code, 0]);
+        self.bytes.len()
+    }
+
+    #[inline(always)]
+    pub(super) fn end(&mut self, fields_at: usize) {
+        match self.bytes.len() - fields_at {
+            length @ ..0x80 => self.bytes[fields_at - 1] = length as u8,
+            length => self.set_long_length(fields_at - 1, length),
         }
         self.records += 1;
+    }
+
+    #[cold]
+    fn set_long_length(&mut self, at: usize, length: usize) {
+        self.bytes.splice(at..=at, postcard::to_stdvec(&length).unwrap_or_default());
     }
 
     /// How many records it holds.
@@ -43,6 +55,7 @@ impl Batch {
     }
 
     /// The records, encoded.
+    #[inline]
     pub fn bytes(&self) -> &[u8] {
         &self.bytes
     }
@@ -70,10 +83,10 @@ pub fn read_records(mut bytes: &[u8], mut each: impl FnMut(&mut Record)) -> u32 
 /// The last absolute numbers seen in a chunk. A kind of record added later must not change them,
 /// because a reader that skips it would lose its place.
 #[derive(Debug, Default)]
-struct Cursor {
-    time: u64,
-    op: u64,
-    block: u64,
+pub(super) struct Cursor {
+    pub time: u64,
+    pub op: u64,
+    pub block: u64,
 }
 
 impl Cursor {
@@ -116,14 +129,19 @@ impl Cursor {
 /// absolute number, which becomes `last`.
 fn delta_code<const ENCODE: bool>(last: &mut u64, field: &mut u64) -> u64 {
     if ENCODE {
-        let difference = field.wrapping_sub(*last) as i64;
-        *last = *field;
-        *field = ((difference << 1) ^ (difference >> 63)) as u64;
+        *field = zigzag(last, *field);
     } else {
         *last = last.wrapping_add((*field >> 1) ^ (*field & 1).wrapping_neg());
         *field = *last;
     }
     *last
+}
+
+/// The zigzag-coded delta of `number` from `last`, which it replaces.
+#[inline(always)]
+pub(super) fn zigzag(last: &mut u64, number: u64) -> u64 {
+    let difference = number.wrapping_sub(std::mem::replace(last, number)) as i64;
+    ((difference << 1) ^ (difference >> 63)) as u64
 }
 
 #[cfg(test)]

@@ -8,6 +8,7 @@ mod chunks;
 mod codec;
 mod decoder;
 mod error;
+mod frequent;
 mod header;
 mod scanner;
 

@@ -76,6 +76,12 @@ pub use stalls::*;
 pub use steps::*;
 pub use training::*;
 
+/// A kind of record.
+pub(crate) trait Kind {
+    /// What it is stored under.
+    const CODE: u8;
+}
+
 /// Lists the record kinds once, with the codes that they are stored under.
 macro_rules! records {
     ($($code:literal => $name:ident,)*) => {
@@ -96,16 +102,20 @@ macro_rules! records {
             }
         })*
 
+        $(impl Kind for $name {
+            const CODE: u8 = $code;
+        })*
+
         impl Record {
             pub(crate) fn code(&self) -> u8 {
                 match self {
-                    $(Self::$name(_) => $code,)*
+                    $(Self::$name(_) => $name::CODE,)*
                 }
             }
 
             pub(crate) fn write_fields(&self, out: &mut Vec<u8>) {
                 let written = match self {
-                    $(Self::$name(record) => postcard::serialize_with_flavor(record, Appending(out)),)*
+                    $(Self::$name(record) => postcard::to_io(record, &mut *out).map(drop),)*
                 };
                 debug_assert!(written.is_ok(), "writing to memory cannot fail");
             }
@@ -291,32 +301,5 @@ impl Record {
             | Self::Content(_)
             | Self::OpStatistics(_) => ([None, None], None),
         }
-    }
-}
-
-/// Writes postcard's bytes to a vector. Most fields are one byte, for which a copy is slow.
-struct Appending<'a>(&'a mut Vec<u8>);
-
-impl postcard::ser_flavors::Flavor for Appending<'_> {
-    type Output = ();
-
-    #[inline]
-    fn try_push(&mut self, byte: u8) -> postcard::Result<()> {
-        self.0.push(byte);
-        Ok(())
-    }
-
-    #[inline]
-    fn try_extend(&mut self, bytes: &[u8]) -> postcard::Result<()> {
-        match *bytes {
-            [byte] => self.0.push(byte),
-            [low, high] => self.0.extend([low, high]),
-            _ => self.0.extend_from_slice(bytes),
-        }
-        Ok(())
-    }
-
-    fn finalize(self) -> postcard::Result<()> {
-        Ok(())
     }
 }

@@ -46,8 +46,10 @@ impl Op {
 
 open_enum! {
     /// The part of a step that an op belongs to.
+    #[derive(Default)]
     Phase {
         /// The model, and whatever is none of the others.
+        #[default]
         Forward = 0,
         /// The computation of gradients.
         Backward = 1,
