@@ -134,8 +134,8 @@ impl Layout {
         })
     }
 
-    /// The object that should be the iterator of a `for` loop, given what lies beneath it.
-    pub fn iterator(
+    /// Where a frame should hold the iterator of a `for` loop, given what lies beneath it.
+    pub fn iterator_slot(
         &self,
         memory: &impl Memory,
         frame: usize,
@@ -149,7 +149,7 @@ impl Layout {
             }
         };
         let slot = beneath.iterators + beneath.contexts * self.context_slots;
-        untag(memory.word(base.wrapping_add(8 * slot)))
+        base.wrapping_add(8 * slot)
     }
 
     /// `None` for one of the interpreter's own frames.

@@ -1,7 +1,7 @@
 //! A top-level op as plain data. Each thread reuses one, and fills it in without a lock.
 
+use std::ptr;
 use std::sync::Arc;
-use std::{mem, ptr};
 
 use dltop_trace::{
     ActivityId, Fact, Identity, IdentityHasher, OpFlags, OpId, Phase, Scalar, TensorFlags,
@@ -25,6 +25,12 @@ pub enum Name {
     BuiltIn(u32, &'static str),
     /// Any other op.
     Other(Arc<str>),
+}
+
+impl Default for Name {
+    fn default() -> Self {
+        Self::Other(Arc::default())
+    }
 }
 
 impl Name {
@@ -53,7 +59,7 @@ pub struct Modes {
 }
 
 /// What a thread is in as it starts an op.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct OpContext {
     /// The thread.
     pub thread: ThreadId,
@@ -165,6 +171,7 @@ pub struct OpResult {
 }
 
 /// An op that no other op called. Its public fields are those of its record, unless they say more.
+#[derive(Default)]
 pub struct TopLevelOp {
     /// Its number, once it has ended.
     pub id: OpId,
@@ -227,66 +234,69 @@ pub struct TopLevelOp {
 }
 
 impl TopLevelOp {
-    /// An op with no arguments yet. It takes over the buffers of the thread's `previous` op.
+    /// Makes it another op, with no arguments yet. It is too large to build anew and move.
     #[inline]
-    pub fn new(
-        name: Name,
-        schema: &Schema,
-        context: OpContext,
-        previous: Option<&mut Self>,
-    ) -> Self {
-        fn reuse<T>(buffer: &mut Vec<T>) -> Vec<T> {
-            buffer.clear();
-            mem::take(buffer)
-        }
-        let (arguments, results, inner_writes) = previous.map_or_else(Default::default, |op| {
-            (reuse(&mut op.arguments), reuse(&mut op.results), reuse(&mut op.inner_writes))
-        });
+    pub fn begin(&mut self, op_name: Name, schema: &Schema, op_context: OpContext) {
+        // The pattern is exhaustive, so that a new field cannot keep the last op's value.
+        let Self {
+            id,
+            value,
+            name,
+            kind,
+            context,
+            flags,
+            stack,
+            scope,
+            forward,
+            device,
+            has_device_tensor,
+            start,
+            duration_ns,
+            arguments,
+            scalars,
+            results,
+            inner_writes,
+            wants_check,
+            input_digest,
+            result_digest,
+            looks,
+            facts,
+            arithmetic,
+            data_position,
+            padding,
+            is_update,
+            origin,
+            reads_a_new_weight,
+            frame_flags,
+            window,
+            hasher,
+            identity,
+        } = self;
+        (*name, *context, *kind, *flags) = (op_name, op_context, schema.kind, schema.flags());
+        (*arithmetic, *data_position) = (schema.arithmetic, schema.data_position);
+        *padding = schema.padding;
+        (*id, *value, *stack, *scope, *forward, *device, *has_device_tensor) = Default::default();
+        (*start, *duration_ns, *wants_check, *input_digest, *result_digest) = Default::default();
+        (*is_update, *origin, *reads_a_new_weight, *frame_flags, *window) = Default::default();
+        *identity = None;
+        arguments.clear();
+        scalars.clear();
+        results.clear();
+        inner_writes.clear();
+        looks.clear();
+        facts.clear();
+
         let is_comparable = matches!(context.phase, Phase::Forward | Phase::Input)
             && !matches!(schema.kind, Kind::Uninitialised | Kind::View)
             && !context.in_compiled_region;
-        let hasher = is_comparable.then(|| {
-            let Modes { inference, default_dtype, cpu_autocast, cuda_autocast, .. } = context.modes;
-            let [cpu, cuda] = [cpu_autocast, cuda_autocast].map(|dtype| dtype.unwrap_or(-1));
-            let modes = [inference.into(), default_dtype, cpu, cuda].map(|mode| mode as u8);
-            let mut hasher = IdentityHasher::new("");
-            hasher.int(ptr::from_ref(schema).addr() as i64).int(i32::from_ne_bytes(modes).into());
-            hasher
-        });
-        Self {
-            id: OpId::default(),
-            value: ValueId::default(),
-            name,
-            kind: schema.kind,
-            context,
-            flags: schema.flags(),
-            stack: None,
-            scope: None,
-            forward: None,
-            device: None,
-            has_device_tensor: false,
-            start: Timestamp::default(),
-            duration_ns: 0,
-            arguments,
-            scalars: SmallVec::new(),
-            results,
-            inner_writes,
-            wants_check: false,
-            input_digest: None,
-            result_digest: None,
-            looks: SmallVec::new(),
-            facts: Vec::new(),
-            arithmetic: schema.arithmetic,
-            data_position: schema.data_position,
-            padding: schema.padding,
-            is_update: false,
-            origin: Origin::default(),
-            reads_a_new_weight: false,
-            frame_flags: FrameFlags::empty(),
-            window: 0,
-            hasher,
-            identity: None,
+        if !is_comparable {
+            return *hasher = None;
         }
+        let Modes { inference, default_dtype, cpu_autocast, cuda_autocast, .. } = context.modes;
+        let [cpu, cuda] = [cpu_autocast, cuda_autocast].map(|dtype| dtype.unwrap_or(-1));
+        let modes = [inference.into(), default_dtype, cpu, cuda].map(|mode| mode as u8);
+        let hasher = hasher.insert(IdentityHasher::new(""));
+        hasher.int(ptr::from_ref(schema).addr() as i64).int(i32::from_ne_bytes(modes).into());
     }
 
     /// Notes that no other call can equal this one, as when it draws random numbers.
@@ -324,7 +334,7 @@ impl TopLevelOp {
 
     /// The same for a tensor. `read` gives its bytes if they are in torch's own main memory, and is
     /// used only on a tensor of no dimensions.
-    #[inline]
+    #[inline(always)]
     pub fn add_tensor<'a>(
         &mut self,
         position: usize,
@@ -419,7 +429,7 @@ impl TopLevelOp {
     }
 
     /// Adds a tensor that the op returned.
-    #[inline]
+    #[inline(always)]
     pub fn add_result(&mut self, tensor: TensorInfo) {
         let storage = tensor.storage.address;
         let shares = |each: &Argument| storage != 0 && each.tensor.storage.address == storage;

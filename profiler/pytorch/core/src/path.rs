@@ -3,8 +3,8 @@
 //! If no op runs between two entries into an inner loop, the call stacks look as if that loop had
 //! simply continued. Only the loops' iterators show that the outer one has begun another pass.
 
-use std::ptr;
 use std::sync::Arc;
+use std::{mem, ptr};
 
 use dltop_loops::{Held, Loop};
 use dltop_trace::{Owner, ThreadId};
@@ -24,18 +24,23 @@ pub(crate) struct Level {
 }
 
 /// The loops that `nodes` are running, outermost first.
-pub(crate) fn levels(nodes: &[&'static Node]) -> impl Iterator<Item = Level> {
-    nodes.iter().enumerate().flat_map(|(depth, node)| {
-        node.loops.iter().map(move |&source_loop| {
-            let file = ptr::from_ref(node.stack.file).addr();
-            Level { depth, caller: node.stack.caller, file, source_loop }
-        })
-    })
+pub(crate) fn levels(nodes: &[&'static Node]) -> impl DoubleEndedIterator<Item = Level> {
+    nodes.iter().enumerate().flat_map(levels_of)
 }
 
-/// Those of them that are outside the framework.
-pub(crate) fn user_levels(nodes: &[&'static Node]) -> impl Iterator<Item = Level> {
-    levels(nodes).filter(|level| nodes[level.depth].owner != Owner::Framework)
+/// Those of them that are outside the framework, from the frame at depth `from` on.
+pub(crate) fn user_levels(nodes: &[&'static Node], from: usize) -> impl Iterator<Item = Level> {
+    let frames = (from..).zip(&nodes[from..]);
+    frames.filter(|(_, node)| node.owner != Owner::Framework).flat_map(levels_of)
+}
+
+fn levels_of(
+    (depth, &node): (usize, &&'static Node),
+) -> impl DoubleEndedIterator<Item = Level> + use<> {
+    node.loops.iter().map(move |&source_loop| {
+        let file = ptr::from_ref(node.stack.file).addr();
+        Level { depth, caller: node.stack.caller, file, source_loop }
+    })
 }
 
 /// How far a loop has come.
@@ -71,6 +76,10 @@ pub struct CallPath {
     pub task: Option<usize>,
     /// The loops outside the framework, outermost first.
     running: Vec<RunningLoop>,
+    /// The positions of the first nodes, side by side so that they compare quickly.
+    positions: Vec<Position>,
+    /// How many of the nodes are those that `running` was worked out from.
+    followed: usize,
     /// Whether the outermost frame that has changed has only moved forwards in its code.
     moved_forwards: bool,
 }
@@ -106,23 +115,20 @@ impl CallPath {
 
     /// Drops the nodes that no longer match `positions`. The caller then adds the new ones.
     pub fn keep_matching(&mut self, positions: &[Position]) {
-        let pairs = self.nodes.iter().zip(positions);
-        let kept = pairs.take_while(|(node, position)| node.position == **position).count();
-        self.moved_forwards = match (self.nodes.get(kept), positions.get(kept)) {
-            (Some(old), Some(new)) => {
-                old.position.code == new.code && old.position.offset < new.offset
-            }
+        self.positions.extend(self.nodes[self.positions.len()..].iter().map(|it| it.position));
+        let kept = self.positions.iter().zip(positions).take_while(|(old, new)| old == new).count();
+        self.moved_forwards = match (self.positions.get(kept), positions.get(kept)) {
+            (Some(old), Some(new)) => old.code == new.code && old.offset < new.offset,
             _ => false,
         };
         self.nodes.truncate(kept);
+        self.positions.truncate(kept);
+        self.followed = self.followed.min(kept);
     }
 
     /// How far a loop has come. `read` reads the iterator of the frame at a depth, given what lies
     /// beneath it on that frame's value stack.
     fn progress(&self, level: Level, read: impl Fn(usize, Held) -> Option<i64>) -> Progress {
-        if !levels(&self.nodes).any(|each| each == level) {
-            return Progress::Unknown;
-        }
         let mut statements = self.nodes[level.depth].for_statements.iter();
         match statements.find(|it| it.number == level.source_loop.number).map(|it| it.beneath) {
             None => Progress::Unknown,
@@ -140,21 +146,28 @@ impl CallPath {
         &mut self,
         read: impl Fn(usize, Held) -> Option<i64>,
     ) -> Option<Event<'static>> {
-        let pairs = self.running.iter().zip(user_levels(&self.nodes));
-        let kept = pairs.take_while(|(old, new)| old.level == *new).count();
-        self.running.truncate(kept);
+        let followed = mem::replace(&mut self.followed, self.nodes.len());
+        let mut kept = self.running.partition_point(|each| each.level.depth < followed);
+        let mut count = kept;
+        for level in user_levels(&self.nodes, followed) {
+            if self.running.get(count).is_some_and(|each| each.level == level) {
+                kept += 1;
+            } else {
+                self.running.truncate(count);
+                self.running.push(RunningLoop { level, progress: Progress::Unknown });
+            }
+            count += 1;
+        }
+        self.running.truncate(count);
         let was_in_header = self.running.iter().any(|each| each.progress == Progress::InHeader);
-        if self.moved_forwards && !was_in_header && user_levels(&self.nodes).count() == kept {
+        if self.moved_forwards && !was_in_header && count == kept {
             return None;
         }
 
         let mut advanced = None;
-        for (index, level) in user_levels(&self.nodes).enumerate() {
-            let progress = self.progress(level, &read);
-            let Some(known) = self.running.get_mut(index) else {
-                self.running.push(RunningLoop { level, progress });
-                continue;
-            };
+        for index in 0..count {
+            let progress = self.progress(self.running[index].level, &read);
+            let known = &mut self.running[index];
             advanced = advanced.or(match (known.progress, progress) {
                 (Progress::At(before), Progress::At(now)) if now > before => Some(index),
                 // It has started again, so the loop around it has begun another pass.

@@ -16,11 +16,9 @@ const LATER_WINDOW_STEPS: u64 = 3;
 /// windows, and if they cannot.
 const MIN_COST_NS: u64 = 50_000_000;
 const MIN_COST_FOR_ESTIMATES_NS: u64 = 400_000_000;
-/// What watching costs, over what the probe measures as its own time: it also crowds the caches.
-const COST_FACTOR: f64 = 1.5;
 /// The share of the run that windows take, and what they may take to keep a pause short.
-const USUAL_SHARE: f64 = 0.012;
-const MAX_SHARE: f64 = 0.025;
+const USUAL_SHARE: f64 = 0.007;
+const MAX_SHARE: f64 = 0.012;
 const MIN_PAUSE_NS: u64 = 500_000_000;
 const LONG_PAUSE_NS: u64 = 9_000_000_000;
 /// A window outside any step ends at this cost: in a worker, and in a process that may yet have steps.
@@ -46,10 +44,10 @@ pub(crate) struct Sampler {
     has_paused: bool,
     viewers_joined: usize,
     window_steps: u64,
-    /// When the last step ended or the window began, and the probe's own time since.
+    /// When the last step ended or the window began, and what watching has cost since.
     since: Timestamp,
     overhead_ns: u64,
-    /// Its own time before that.
+    /// What it cost before that.
     earlier_overhead_ns: u64,
     last_gauge: Timestamp,
 }
@@ -72,14 +70,14 @@ impl Sampler {
             self.window_steps = 0;
         }
         self.window_steps += 1;
-        let step_cost_ns = cost_ns(self.overhead_ns);
+        let step_cost_ns = self.overhead_ns;
         let is_cheap = (step_cost_ns as f64) < time.ns_since(self.since) as f64 * MAX_SHARE;
         self.restart(time);
         let wanted = if self.has_paused { LATER_WINDOW_STEPS } else { FIRST_WINDOW_STEPS };
         let min_cost_ns =
             is_exact.map(|it| if it { MIN_COST_NS } else { MIN_COST_FOR_ESTIMATES_NS });
         let is_enough = self.window_steps >= wanted
-            && min_cost_ns.is_some_and(|it| cost_ns(self.earlier_overhead_ns) >= it);
+            && min_cost_ns.is_some_and(|it| self.earlier_overhead_ns >= it);
         let pauses = is_enough && !is_cheap && viewers.allow_sampling;
         if pauses {
             // A window starts in the middle of a step, which is captured for nothing.
@@ -92,13 +90,13 @@ impl Sampler {
     #[inline]
     pub fn has_cost_enough(&self, may_have_steps: bool) -> bool {
         let limit_ns = if may_have_steps { STEPLESS_WINDOW_COST_NS } else { WORKER_WINDOW_COST_NS };
-        cost_ns(self.overhead_ns) >= limit_ns
+        self.overhead_ns >= limit_ns
     }
 
     /// Ends such a window.
     pub fn pause_outside_steps(&mut self, viewers: Viewers, time: Timestamp) {
         self.viewers_joined = viewers.joined;
-        self.pause(cost_ns(self.overhead_ns), time);
+        self.pause(self.overhead_ns, time);
     }
 
     /// Whether it is time for the next window.
@@ -135,9 +133,4 @@ impl Sampler {
         self.window_steps = 0;
         self.last_gauge = time;
     }
-}
-
-#[inline]
-fn cost_ns(overhead_ns: u64) -> u64 {
-    (overhead_ns as f64 * COST_FACTOR) as u64
 }

@@ -81,6 +81,18 @@ impl Block {
 }
 
 impl Blocks {
+    /// Notes an allocation between windows, if there is room for it.
+    #[inline]
+    pub fn add_unrecorded(&self, address: usize, bytes: u64, is_on_device: bool) -> bool {
+        self.unrecorded[usize::from(is_on_device)].insert(address, bytes)
+    }
+
+    /// Notes the free of such a block, if this is one.
+    #[inline]
+    pub fn remove_unrecorded(&self, address: usize, is_on_device: bool) -> bool {
+        self.unrecorded[usize::from(is_on_device)].remove(address).is_some()
+    }
+
     /// Notes an allocation. Returns the block if it is to be recorded.
     #[inline]
     pub fn allocate(
@@ -90,9 +102,6 @@ impl Blocks {
         is_on_device: bool,
         is_capturing: bool,
     ) -> Option<Block> {
-        if !is_capturing && self.unrecorded[usize::from(is_on_device)].insert(address, bytes) {
-            return None;
-        }
         let block =
             lock(&self.table).insert(address, Block::new(bytes, is_on_device), is_capturing);
         is_capturing.then_some(block)
@@ -101,6 +110,10 @@ impl Blocks {
     /// Notes a free. Returns the block if it is to be recorded.
     #[inline]
     pub fn free(&self, address: usize, is_on_device: bool, is_capturing: bool) -> Option<Block> {
+        // A block is nearly always freed in the mode that it was allocated in.
+        if is_capturing && let Some(block) = lock(&self.table).remove(address) {
+            return Some(block);
+        }
         if let Some(bytes) = self.unrecorded[usize::from(is_on_device)].remove(address) {
             return is_capturing.then_some(Block::new(bytes, is_on_device));
         }

@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use dltop_pytorch_core::{CallPath, Event, FrameFlags, Now, Observation, Sink, StepBoundary};
+use dltop_pytorch_core::{CallPath, Event, FrameFlags, Now, Observation, StepBoundary};
 use dltop_record::thread_id;
 use dltop_trace::Timestamp;
 
@@ -190,11 +190,15 @@ impl Context {
         let time = probe.recorder.now();
         if is_op {
             probe.sampler.note_progress();
+        }
+        // Most ops are in a module, whose call says all that they would.
+        let may_tell = is_op && !probe.host.python.is_in_a_module();
+        if may_tell {
             self.side_path.thread = self.path.thread;
             self.look_aside(probe);
         }
         let is_wanted = probe.write_between_windows(|state, sink| {
-            let is_wanted = is_op && state.steps.wants_sample(&self.side_path);
+            let is_wanted = may_tell && state.steps.wants_sample(&self.side_path);
             if !is_wanted {
                 state.tick(sink, probe, time);
             }
@@ -209,6 +213,6 @@ impl Context {
 /// Empties a queue of events into the sink.
 pub fn write_all(sink: &mut Encoder<'_>, events: &mut Vec<Event<'static>>) {
     for event in events.drain(..) {
-        sink.push(event);
+        sink.push_any(event);
     }
 }

@@ -9,6 +9,7 @@ use dltop_trace::{Alloc, Collected, DevicePool, Exit, ExitCause, FailedAlloc, Fr
 use super::blocks::Block;
 use super::gpu::memory;
 use super::process::{PROBE, Probe};
+use super::switchboard;
 use super::thread::{self, Thread};
 use crate::sys::own_memory;
 use crate::sys::torch::allocator::{self, CpuObserver, DeviceObserver, DeviceReport};
@@ -74,9 +75,36 @@ impl DeviceObserver for Observer {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn allocated(address: usize, bytes: u64, from: Heap, is_on_device: bool) {
-    while_recording(address, |probe| {
+    // Between windows this is all that runs for most blocks, so it reads as few cache lines as it can.
+    if let Some(probe) = PROBE.get()
+        && address != 0
+        && !(switchboard::is_paused() && probe.blocks.add_unrecorded(address, bytes, is_on_device))
+    {
+        note_allocation(probe, address, bytes, from, is_on_device);
+    }
+}
+
+#[inline(always)]
+fn freed(address: usize, to: Heap) {
+    if let Some(probe) = PROBE.get()
+        && address != 0
+        && !(switchboard::is_paused() && probe.blocks.remove_unrecorded(address, to == Heap::Pool))
+    {
+        note_free(probe, address, to);
+    }
+}
+
+#[inline(never)]
+fn note_allocation(
+    probe: &'static Probe,
+    address: usize,
+    bytes: u64,
+    from: Heap,
+    is_on_device: bool,
+) {
+    while_recording(probe, || {
         if let Some(Block { number: block, bytes, .. }) =
             probe.blocks.allocate(address, bytes, is_on_device, probe.is_capturing())
         {
@@ -87,9 +115,9 @@ fn allocated(address: usize, bytes: u64, from: Heap, is_on_device: bool) {
     });
 }
 
-#[inline]
-fn freed(address: usize, to: Heap) {
-    while_recording(address, |probe| {
+#[inline(never)]
+fn note_free(probe: &'static Probe, address: usize, to: Heap) {
+    while_recording(probe, || {
         if let Some(Block { number: block, bytes, found_in, .. }) =
             probe.blocks.free(address, to == Heap::Pool, probe.is_capturing())
         {
@@ -128,11 +156,8 @@ pub fn note_exit(cause: ExitCause) {
     }
 }
 
-fn while_recording(address: usize, body: impl FnOnce(&'static Probe)) {
-    if let Some(probe) = PROBE.get()
-        && address != 0
-        && probe.recorder.is_recording()
-    {
-        probe.guarded(|| body(probe));
+fn while_recording(probe: &Probe, body: impl FnOnce()) {
+    if probe.recorder.is_recording() {
+        probe.guarded(body);
     }
 }

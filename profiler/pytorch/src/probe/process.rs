@@ -110,12 +110,17 @@ impl Probe {
             let Shared { epoch, state, tables } = &mut *lock(&self.shared);
             if *epoch != writer.epoch() {
                 *epoch = writer.epoch();
-                state.begin_recording(writer.named_step().and_then(NamedStep::parse));
-                self.census.begin_late_recording();
-                self.meter.begin_recording();
+                self.begin_recording(state, writer.named_step());
             }
             body(state, &mut Encoder::new(writer, tables))
         })
+    }
+
+    #[cold]
+    fn begin_recording(&self, state: &mut State, named_step: Option<&str>) {
+        state.begin_recording(named_step.and_then(NamedStep::parse));
+        self.census.begin_late_recording();
+        self.meter.begin_recording();
     }
 
     /// Runs `body`. A panic in it ends the recording, and never reaches torch.

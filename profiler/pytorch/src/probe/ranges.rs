@@ -13,6 +13,9 @@ use crate::sys::torch::{Ending, Scope, Starting};
 /// A range that ends on another thread is never seen to end here, so the oldest are dropped.
 const MAX_OPEN: usize = 256;
 
+/// How the names of the autograd engine's own ranges start.
+pub const ENGINE: &[u8] = b"autograd::engine::";
+
 const COMPILED: &str = "Regions compiled by torch.compile hide their ops: no waste inside \
                         them is found, and repeats outside them count only if their bytes agree.";
 
@@ -33,8 +36,7 @@ impl Role {
     /// `None` for a range that is not recorded.
     pub fn of(name: &[u8], scope: Scope) -> Option<Self> {
         // A node's own range, inside the engine's, says the same.
-        if name.starts_with(b"autograd::engine::") || name.starts_with(b"TorchDynamo Cache Lookup")
-        {
+        if name.starts_with(ENGINE) || name.starts_with(b"TorchDynamo Cache Lookup") {
             return None;
         }
         Some(match (TorchRange::named(name), scope) {
@@ -64,6 +66,8 @@ struct OpenRange {
 #[derive(Default)]
 pub struct OpenRanges {
     open: Vec<OpenRange>,
+    /// Counts the ranges that have begun.
+    pub begun: u64,
     /// The backward pass that this thread was last seen in.
     last_backward: Option<i32>,
     /// The thread's time in compiled regions and compilations that have ended.
@@ -231,6 +235,7 @@ impl OpenRanges {
         if self.open.len() == MAX_OPEN {
             self.open.remove(0);
         }
+        self.begun += 1;
         self.open.push(OpenRange {
             record: call.address(),
             role,

@@ -3,6 +3,7 @@
 use dltop_pytorch_core::{Kind, Name, Schema};
 use foldhash::HashMap;
 
+use super::ranges::ENGINE;
 use crate::sys::torch::Starting;
 
 const CACHE_BITS: u32 = 9;
@@ -61,7 +62,8 @@ impl Schemas {
     }
 
     fn look_up(&'static self, call: &Starting<'_>) -> Option<(Name, &'static Schema)> {
-        let name = str::from_utf8(call.name()).ok()?;
+        let name = Some(call.name()).filter(|name| !name.starts_with(ENGINE))?;
+        let name = str::from_utf8(name).ok()?;
         let Some((name, overloads)) = self.by_name.get_key_value(name) else {
             return is_op_name(name).then(|| (Name::Other(name.into()), &self.unknown));
         };

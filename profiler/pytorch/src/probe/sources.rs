@@ -47,7 +47,7 @@ impl Sources {
     pub fn new(torch_folder: String, framework_folders: Vec<String>, started: Option<f64>) -> Self {
         let started = match started.and_then(|it| Duration::try_from_secs_f64(it).ok()) {
             Some(since_1970) => SystemTime::UNIX_EPOCH + since_1970,
-            None => start_of(std::process::id()).unwrap_or_else(SystemTime::now),
+            None => start_of("self").unwrap_or_else(SystemTime::now),
         };
         let started = started + SLACK;
         Self { torch_folder, framework_folders, started, cache: Mutex::default() }

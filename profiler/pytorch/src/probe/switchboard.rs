@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Mutex, MutexGuard};
 
 use super::lock::lock;
-use crate::sys::torch::{Callback, CallbackHandle, Functions};
+use crate::sys::torch::{Boxing, Callback, CallbackHandle, Functions};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Mode {
@@ -20,6 +20,15 @@ pub enum Mode {
     Off,
 }
 
+/// The process has one switchboard. The allocator's hook reads this, with no pointer to follow.
+static MODE: AtomicU8 = AtomicU8::new(Mode::Capturing as u8);
+
+/// Whether this is between the windows of a recording.
+#[inline]
+pub fn is_paused() -> bool {
+    [Mode::Paused as u8, Mode::PausedInBackward as u8].contains(&MODE.load(Relaxed))
+}
+
 /// Each of the probe's callbacks, with the modes that need it.
 pub type Callbacks = [(Callback, &'static [Mode]); 4];
 /// Torch's handle to each of them that it has.
@@ -28,27 +37,26 @@ pub type Handles = [Option<CallbackHandle>; 4];
 pub struct Switchboard {
     functions: &'static Functions,
     callbacks: Callbacks,
-    mode: AtomicU8,
     handles: Mutex<Handles>,
 }
 
 impl Switchboard {
     /// It gives torch no callback until [`Self::follow_mode`].
     pub fn new(functions: &'static Functions, callbacks: Callbacks) -> Self {
-        Self {
-            functions,
-            callbacks,
-            mode: AtomicU8::new(Mode::Capturing as u8),
-            handles: Mutex::default(),
-        }
+        Self { functions, callbacks, handles: Mutex::default() }
+    }
+
+    /// See [`Callback::boxing`]. The first callback is the one for ops.
+    pub fn boxing(&self) -> Option<Boxing> {
+        self.callbacks[0].0.boxing()
     }
 
     pub fn is(&self, mode: Mode) -> bool {
-        self.mode.load(Relaxed) == mode as u8
+        MODE.load(Relaxed) == mode as u8
     }
 
     pub fn switch(&self, mode: Mode) {
-        self.mode.store(mode as u8, SeqCst);
+        MODE.store(mode as u8, SeqCst);
         self.follow_mode();
     }
 
@@ -73,7 +81,7 @@ impl Switchboard {
     /// Gives torch the callbacks that the mode needs, and no others.
     pub fn follow_mode(&self) {
         let mut handles = self.lock();
-        let mode = self.mode.load(SeqCst);
+        let mode = MODE.load(SeqCst);
         for (handle, (callback, modes)) in handles.iter_mut().zip(self.callbacks) {
             if modes.iter().any(|&each| each as u8 == mode) {
                 handle.get_or_insert_with(|| self.functions.add(callback));
@@ -85,7 +93,7 @@ impl Switchboard {
 
     /// Switches only from the mode `from`, which another thread may have left.
     fn switch_from(&self, from: Mode, to: Mode) {
-        if self.mode.compare_exchange(from as u8, to as u8, SeqCst, SeqCst).is_ok() {
+        if MODE.compare_exchange(from as u8, to as u8, SeqCst, SeqCst).is_ok() {
             self.follow_mode();
         }
     }

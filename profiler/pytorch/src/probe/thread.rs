@@ -1,6 +1,6 @@
 //! Each thread's own state, and the way into it.
 
-use std::cell::RefCell;
+use std::cell::{RefCell, RefMut};
 use std::{mem, ptr};
 
 use dltop_pytorch_core::{Event, Now, Sink};
@@ -25,6 +25,14 @@ pub struct Thread {
     pub files: OpenFiles,
     /// In a pool's worker, how many ops had started when the last task ended.
     pub ops_at_last_task: u64,
+}
+
+impl Thread {
+    #[cold]
+    fn begin(&mut self, probe: &Probe, owner: usize) {
+        let (context, ops) = (Context::new(probe), OpenOps::new(probe));
+        *self = Self { owner, context, ops, ..Self::default() };
+    }
 }
 
 #[derive(Default)]
@@ -56,20 +64,26 @@ pub fn even_while_compiling(probe: &'static Probe, body: impl FnOnce(&mut Thread
             let Ok(mut thread) = local.thread.try_borrow_mut() else { return };
             let owner = ptr::from_ref(probe).addr();
             if thread.owner != owner {
-                *thread = Thread { owner, context: Context::new(probe), ..Thread::default() };
+                thread.begin(probe, owner);
             }
             body(&mut thread);
-            if !local.late.borrow().is_empty() {
-                write(probe, local.late.take());
-            }
-            if !thread.context.dead.is_empty() {
-                // Dropping these can take the GIL, and can call the probe again.
-                let dead = mem::take(&mut thread.context.dead);
-                drop(thread);
-                drop(dead);
+            if !local.late.borrow().is_empty() || !thread.context.dead.is_empty() {
+                tidy_up(probe, local, thread);
             }
         });
     });
+}
+
+#[cold]
+fn tidy_up(probe: &Probe, local: &Local, mut thread: RefMut<'_, Thread>) {
+    let late = local.late.take();
+    if !late.is_empty() {
+        write(probe, late);
+    }
+    // Dropping these can take the GIL, and can call the probe again.
+    let dead = mem::take(&mut thread.context.dead);
+    drop(thread);
+    drop(dead);
 }
 
 /// Records an event that comes from no callback. It follows the events of the op that the thread is
@@ -77,11 +91,15 @@ pub fn even_while_compiling(probe: &'static Probe, body: impl FnOnce(&mut Thread
 pub fn emit(probe: &'static Probe, event: impl FnOnce(Now) -> Event<'static>) {
     let mut event = Some(event);
     on_thread(probe, |Thread { context, ops, .. }| {
-        if let Some(time) = ops.last_time()
-            && let Some(event) = event.take()
-        {
-            ops.defer(event(Now { thread: context.path.thread, time }));
+        let time = ops.last_time();
+        let Some(event) = event.take_if(|_| time.is_some() || !dltop_record::is_writing()) else {
+            return;
+        };
+        if let Some(time) = time {
+            return ops.defer(event(context.at(time)));
         }
+        let now = context.at(probe.recorder.now());
+        probe.write_between_windows(|_, sink| sink.push(event(now)));
     });
     let Some(event) = event else { return };
     let event = event(probe.now());
@@ -97,7 +115,7 @@ pub fn emit(probe: &'static Probe, event: impl FnOnce(Now) -> Event<'static>) {
 fn write(probe: &Probe, events: impl IntoIterator<Item = Event<'static>>) {
     probe.write_between_windows(|_, sink| {
         for event in events {
-            sink.push(event);
+            sink.push_any(event);
         }
     });
 }

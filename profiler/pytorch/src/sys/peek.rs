@@ -42,6 +42,18 @@ pub fn copy(address: usize, buffer: &mut [u8]) -> bool {
     copied as usize == buffer.len()
 }
 
+/// Starts to load the cache line at `address`, which need not be mapped.
+#[inline(always)]
+pub fn prefetch(address: usize) {
+    // SAFETY: a prefetch is only a hint, and never faults.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetcht0 [{}]", in(reg) address, options(nostack, readonly));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly));
+    }
+}
+
 /// Whether `address` lies in a mapped file or in shared memory.
 pub fn is_mapped(address: usize) -> bool {
     const PAGE: usize = 4096;
@@ -64,7 +76,7 @@ impl Direct<'_> {
     /// # Safety
     ///
     /// Every address that is read through the result must be readable at that time.
-    pub unsafe fn new() -> Self {
+    pub const unsafe fn new() -> Self {
         Self(PhantomData)
     }
 }

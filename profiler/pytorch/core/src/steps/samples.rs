@@ -51,7 +51,7 @@ impl Steps {
         let handler = path.handler().map(|depth| scope::handler(path.nodes[depth]));
         let mut wanted = self.walk(path.thread).is_some_and(|walk| walk.pass.is_some());
         let mut is_new = false;
-        for scope in handler.into_iter().chain(user_levels(&path.nodes).map(Scope::Loop)) {
+        for scope in handler.into_iter().chain(user_levels(&path.nodes, 0).map(Scope::Loop)) {
             match self.shared.activities.roles.get(&scope) {
                 Some(&Role::Steps(id)) => wanted = !self.shared.activities[id].is_marked(),
                 Some(_) => {}

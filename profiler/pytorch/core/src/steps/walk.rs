@@ -263,7 +263,7 @@ impl Walk {
     fn jumped_in(&self, kept: usize, path: &CallPath) -> Option<usize> {
         let entries = &self.entries[..kept];
         let mut pairs = self.previous.iter().zip(&path.nodes);
-        let depth = pairs.position(|(old, new)| old.stack != new.stack)?;
+        let depth = pairs.position(|(old, new)| !ptr::eq(*old, *new) && old.stack != new.stack)?;
         let handler = entries.iter().position(|it| matches!(it.scope(), Scope::Handler(..)));
         let (old, new) = (self.previous[depth], path.nodes[depth]);
         if let Some(handler) = handler.filter(|&at| depth < entries[at].running.depth) {
@@ -278,7 +278,7 @@ impl Walk {
             return None;
         }
         let holds_both = |it: &Level| it.depth < depth || old.loops.contains(&it.source_loop);
-        let innermost = levels(&path.nodes[..=depth]).filter(holds_both).last();
+        let innermost = levels(&path.nodes[..=depth]).rfind(holds_both);
         let is_inside =
             |at: &usize| innermost.is_none_or(|it| it.depth < entries[*at].running.depth);
         handler.filter(is_inside).or_else(|| {
@@ -302,7 +302,7 @@ impl Walk {
             return false;
         };
         // A loop of the framework's, inside the entry, would explain it too.
-        let is_innermost = match (entry.scope(), levels(&path.nodes).last()) {
+        let is_innermost = match (entry.scope(), levels(&path.nodes).next_back()) {
             (Scope::Loop(level), last) => last == Some(level),
             (_, last) => last.is_none_or(|level| level.depth < entry.running.depth),
         };

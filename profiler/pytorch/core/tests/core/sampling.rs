@@ -94,8 +94,8 @@ for _ in stream(2):
 fn a_worker_is_sampled_by_what_its_ops_cost() {
     let source = "for _ in stream(10000):\n    model()";
     let settings = Settings { is_worker: true, op_ns: 100_000, cost_ns: 20_000, ..SAMPLED };
-    // Each window has 50 ms of cost, of which two thirds are measured.
-    assert_eq!(Machine::run(source, settings).overhead_ns / 33_340_000, 4);
+    // Each window has 50 ms of cost, and they are 7.1 s apart.
+    assert_eq!(Machine::run(source, settings).overhead_ns / 50_000_000, 2);
 }
 
 proptest! {
@@ -111,7 +111,7 @@ proptest! {
         let machine = Machine::run(&training(steps), Settings { op_ns, cost_ns, ..SAMPLED });
         prop_assert_eq!(counts(&machine).1 as u64, steps);
         let first_window_ns = windows(&machine)[0] as u64 * MODEL_OPS * cost_ns;
-        prop_assert!((machine.overhead_ns - first_window_ns) as f64 * 1.5 < machine.time_ns as f64 * 0.025);
+        prop_assert!(machine.overhead_ns - first_window_ns < machine.time_ns * 12 / 1000);
     }
 
     /// These costs put the edges of windows anywhere in the programs.

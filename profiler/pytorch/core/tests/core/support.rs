@@ -186,7 +186,9 @@ pub fn op(name: &str, change: impl FnOnce(&mut OpContext)) -> TopLevelOp {
         first_node: 0,
     };
     change(&mut context);
-    TopLevelOp::new(Name::Other(name.into()), schema(name), context, None)
+    let mut op = TopLevelOp::default();
+    op.begin(Name::Other(name.into()), schema(name), context);
+    op
 }
 
 /// A contiguous tensor that fills its storage, whose memory is at the storage's own address.

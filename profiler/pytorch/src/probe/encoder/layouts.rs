@@ -1,40 +1,39 @@
 //! Numbers tensors' types. The same few come up again and again, so the latest are cached.
 
+use std::hash::{BuildHasher, Hasher};
+
 use dltop_pytorch_core::TensorMeta;
 use dltop_record::Writer;
 use dltop_trace::{LayoutId, TensorType};
+use foldhash::quality::FixedState;
 
-const SLOT_BITS: u32 = 8;
+const SLOTS: usize = 512;
 
-/// Each with the writer's generation in which its number holds.
-pub struct Layouts(Vec<Option<(u64, TensorMeta, LayoutId)>>);
+/// Each by a 64-bit hash of the type, and of the writer's generation in which the number holds.
+pub struct Layouts(Box<[(u64, LayoutId); SLOTS]>);
 
 impl Default for Layouts {
     fn default() -> Self {
-        Self(vec![None; 1 << SLOT_BITS])
+        Self(Box::new([Default::default(); SLOTS]))
     }
 }
 
 impl Layouts {
     pub fn of(&mut self, writer: &mut Writer, meta: &TensorMeta) -> LayoutId {
-        let axes = meta.shape.iter().zip(&meta.strides);
-        let mix = |hash: u64, (&length, &stride): (&u64, &i64)| {
-            (hash ^ length ^ (stride as u64) << 32)
-                .wrapping_mul(0x9e37_79b9_7f4a_7c15)
-                .rotate_left(SLOT_BITS)
-        };
-        let hash = axes.clone().fold(meta.dtype.number.into(), mix);
-        let slot = &mut self.0[(hash & ((1 << SLOT_BITS) - 1)) as usize];
-        if let Some((generation, known, id)) = slot
-            && (*generation, known.dtype.number, known.device)
-                == (writer.generation(), meta.dtype.number, meta.device)
-            && known.shape.iter().zip(&known.strides).eq(axes)
-        {
-            return *id;
+        let mut hasher = FixedState::default().build_hasher();
+        hasher.write_u64(writer.generation());
+        hasher.write_u32(meta.shape.len() as u32);
+        hasher.write_u16(meta.dtype.number);
+        hasher.write_u16(u16::from_ne_bytes([meta.device.kind, meta.device.index as u8]));
+        for (&length, &stride) in meta.shape.iter().zip(&meta.strides) {
+            hasher.write_u128(u128::from(length) << 64 | u128::from(stride as u64));
         }
-        let id = number(writer, meta);
-        *slot = Some((writer.generation(), meta.clone(), id));
-        id
+        let hash = hasher.finish();
+        let slot = &mut self.0[hash as usize % SLOTS];
+        if slot.0 != hash {
+            *slot = (hash, number(writer, meta));
+        }
+        slot.1
     }
 }
 

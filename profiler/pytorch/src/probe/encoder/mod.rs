@@ -1,6 +1,7 @@
 //! What lies behind the seam: gives names, stacks and tensor types their numbers, and writes records.
 //!
-//! It sees only [`Event`]s. For now it runs on the thread that made them, under the probe's lock.
+//! It sees only [`Event`]s. It runs on the thread that made them, under the probe's lock: an encoded
+//! record is a tenth of the size of an event, so a queue to another thread would crowd the caches more.
 
 mod file_names;
 mod layouts;
@@ -9,8 +10,7 @@ use dltop_pytorch_core::{CompilerEvent, Event, Name, Sink, Stack, TopLevelOp, Tr
 use dltop_record::Writer;
 use dltop_trace::{
     Cast, Content, CountedSteps, DeviceWait, InnerOp, Input, Kernel, Launcher, Load, Location,
-    LoopEntry, Mark, NameId, Op, OpFlags, Output, Range, Scalars, StackId, StepEnd, TensorFlags,
-    Test,
+    LoopEntry, Mark, NameId, Op, OpFlags, Output, Range, StackId, StepEnd, TensorFlags, Test,
 };
 use smallvec::SmallVec;
 
@@ -127,13 +127,26 @@ impl<'a> Encoder<'a> {
         self.writer.epoch()
     }
 
+    #[inline]
     pub fn name(&mut self, name: &Name) -> NameId {
         match name {
             Name::Other(text) => self.writer.name(text),
             Name::BuiltIn(number, text) => {
-                *slot(&mut self.tables.names, *number).get_or_insert_with(|| self.writer.name(text))
+                let known = self.tables.names.get(*number as usize).copied().flatten();
+                known.unwrap_or_else(|| self.define_name(*number, text))
             }
         }
+    }
+
+    #[cold]
+    fn define_name(&mut self, number: u32, text: &str) -> NameId {
+        *slot(&mut self.tables.names, number).insert(self.writer.name(text))
+    }
+
+    /// Any event, through one copy of the code.
+    #[inline(never)]
+    pub fn push_any(&mut self, event: Event<'_>) {
+        self.push(event);
     }
 
     /// Writes an op's records. The debugger must see the op's own before it is written, as `examine`.
@@ -161,7 +174,7 @@ impl<'a> Encoder<'a> {
         }
         if !flags.contains(OpFlags::VIEW) {
             if !op.scalars.is_empty() {
-                self.writer.emit(Scalars { thread, values: SmallVec::from_slice(&op.scalars) });
+                self.writer.scalars(thread, &op.scalars);
             }
             for ((argument, _), input) in op.inputs().zip(0..).filter(|((it, _), _)| it.cast_ns > 0)
             {
@@ -188,7 +201,7 @@ impl<'a> Encoder<'a> {
             duration_ns,
         };
         examine(self.writer, &record);
-        self.writer.emit(record);
+        self.writer.op(&record);
     }
 
     fn training(&mut self, TrainingEvent { mut record, names, stack }: TrainingEvent) {
@@ -214,7 +227,8 @@ impl<'a> Encoder<'a> {
 
     #[inline]
     pub fn stack(&mut self, stack: &'static Stack) -> StackId {
-        slot(&mut self.tables.stacks, stack.number).unwrap_or_else(|| self.define_stack(stack))
+        let known = self.tables.stacks.get(stack.number as usize).copied().flatten();
+        known.unwrap_or_else(|| self.define_stack(stack))
     }
 
     #[cold]

@@ -1,12 +1,13 @@
 //! What watching costs an op besides the time that the probe can measure.
 //!
-//! Torch boxes each op's arguments and results for the callback, outside the probe's own clocks.
-//! That depends on the speed of the machine and the state of its caches, as the probe's work does,
-//! so it is estimated from that.
+//! Torch prepares each callback outside the probe's own clocks, and the probe's code and tables push
+//! the program's out of the processor's caches. Both depend on the speed of the machine and the state
+//! of its caches, as the probe's work does, so they are estimated from that.
 
-/// An op's unmeasured cost over the median time for recording a top-level op's end. It is on the
-/// low side of what the benchmark's workloads show, so that no saving is hidden.
-const RATIO: f64 = 0.6;
+/// The unmeasured cost within each op, and that before a top-level op or a range, in percent of the
+/// median time for recording a top-level op's end. The benchmark's `reported` rows check them.
+const INSIDE_PERCENT: u64 = 75;
+const BEFORE_PERCENT: u64 = 400;
 
 #[derive(Default)]
 pub struct CallbackCost {
@@ -24,12 +25,18 @@ impl CallbackCost {
         };
     }
 
-    pub fn estimate_ns(&self) -> u64 {
-        (self.median_ns as f64 * RATIO) as u64
+    /// The part of an op's time that watching it and its inner ops has cost.
+    pub fn inside(&self, duration_ns: u64, inner_ops: u64) -> u64 {
+        part_of(duration_ns, (1 + inner_ops) * self.median_ns * INSIDE_PERCENT / 100)
     }
 
-    /// A duration less an estimated cost, which is never taken for more than three quarters of it.
-    pub fn without(duration_ns: u64, cost_ns: u64) -> u64 {
-        duration_ns - cost_ns.min(duration_ns / 4 * 3)
+    /// The same for the time between two top-level ops, in which so many ranges have begun.
+    pub fn between(&self, duration_ns: u64, ranges: u64) -> u64 {
+        part_of(duration_ns, (1 + ranges) * self.median_ns * BEFORE_PERCENT / 100)
     }
+}
+
+/// An estimate is never taken for more than three quarters of the time that it lies in.
+fn part_of(duration_ns: u64, estimate_ns: u64) -> u64 {
+    estimate_ns.min(duration_ns / 4 * 3)
 }

@@ -8,25 +8,23 @@ mod checks;
 mod content;
 mod cost;
 mod debug;
+mod deferred;
 mod device;
 mod top_level;
 
 use dltop_pytorch_core::{Event, Kind, Name, Schema, TopLevelOp};
 use dltop_trace::{InnerOp, NameId, OpFlags, Timestamp};
 
-use cost::CallbackCost;
+use deferred::Deferred;
 pub use top_level::set_forward_mode;
 use top_level::{Timing, TopLevel};
 
-use super::context::{Context, write_all};
+use super::context::Context;
 use super::encoder::Encoder;
 use super::files::OpenFiles;
 use super::process::Probe;
 use super::ranges::OpenRanges;
-use crate::sys::torch::{Ending, Starting, Value};
-
-/// An op that holds more events than this has them written early.
-const MAX_DEFERRED: usize = 4096;
+use crate::sys::torch::{Boxed, Boxing, Ending, Starting, Value};
 
 struct OpenOp {
     record: usize,
@@ -35,6 +33,8 @@ struct OpenOp {
     inner_before: u64,
     /// The argument of the top-level op that this one converts for autocast.
     casts: Option<usize>,
+    /// What is boxed for the ops directly inside it.
+    inside: Boxed,
 }
 
 /// The ops that a thread is in.
@@ -47,11 +47,15 @@ pub struct OpenOps {
     last_time: Timestamp,
     /// Counts the inner ops that have ended.
     inner: u64,
-    /// Events that wait for the top-level op's end, so that the lock is taken once for all.
-    deferred: Vec<Event<'static>>,
+    deferred: Deferred,
+    boxing: Option<Boxing>,
 }
 
 impl OpenOps {
+    pub fn new(probe: &Probe) -> Self {
+        Self { boxing: probe.host.switchboard.boxing(), ..Self::default() }
+    }
+
     pub fn is_innermost(&self, call: &Ending<'_>) -> bool {
         self.open.last().is_some_and(|op| op.record == call.address())
     }
@@ -62,13 +66,14 @@ impl OpenOps {
     }
 
     /// Keeps an event until the open top-level op ends.
+    #[inline(always)]
     pub fn defer(&mut self, event: Event<'static>) {
         self.deferred.push(event);
     }
 
     /// Writes those events now.
     pub fn write_deferred(&mut self, sink: &mut Encoder<'_>) {
-        write_all(sink, &mut self.deferred);
+        self.deferred.write(sink);
     }
 
     /// Whether the thread is in an op that is to be recorded.
@@ -101,12 +106,16 @@ impl OpenOps {
             }
         }
         self.last_time = start;
+        // A view calls only other views.
+        let inside = if schema.kind == Kind::View { Boxed::Nothing } else { Boxed::Arguments };
+        self.boxing.as_ref().inspect(|boxing| boxing.set(inside));
         self.open.push(OpenOp {
             record: call.address(),
             name,
             start,
             inner_before: self.inner,
             casts,
+            inside,
         });
     }
 
@@ -114,9 +123,11 @@ impl OpenOps {
         let Some(OpenOp { name, start, inner_before, casts, .. }) = self.open.pop() else { return };
         let end = probe.recorder.now();
         self.last_time = end;
+        let boxed = self.open.last().map_or(Boxed::ArgumentsAndResults, |outer| outer.inside);
+        self.boxing.as_ref().inspect(|boxing| boxing.set(boxed));
         let inner_ops = self.inner - inner_before;
-        let callbacks_ns = inner_ops * self.top.callback_cost.estimate_ns();
-        let duration_ns = CallbackCost::without(end.ns_since(start), callbacks_ns);
+        let elapsed_ns = end.ns_since(start);
+        let duration_ns = elapsed_ns - self.top.callback_cost.inside(elapsed_ns, inner_ops);
         if self.open.is_empty() {
             context.open_op.clear();
             let timing = Timing { start, end, duration_ns, inner_ops };
@@ -134,8 +145,8 @@ impl OpenOps {
         let (thread, depth) = (context.path.thread, self.open.len().min(u16::MAX.into()) as u16);
         let op = InnerOp { name: NameId::default(), thread, depth, start, duration_ns };
         self.deferred.push(Event::InnerOp(name, op));
-        if self.deferred.len() >= MAX_DEFERRED {
-            probe.write(|_, sink| write_all(sink, &mut self.deferred));
+        if self.deferred.is_full() {
+            probe.write(|_, sink| self.deferred.write(sink));
             self.deferred.clear();
         }
     }
@@ -151,6 +162,10 @@ fn note_inner_op(top: &mut TopLevelOp, call: &Starting<'_>, schema: &Schema) {
     top.flags |= schema.flags() & OpFlags::INFORMATIVE;
     if !schema.may_write() {
         return;
+    }
+    // Python code inside a view, such as a subclass's, may do anything. Its arguments are not boxed.
+    if call.inputs().len() == 0 {
+        top.flags |= OpFlags::OPAQUE;
     }
     for (position, value) in call.inputs().enumerate() {
         if !schema.access(position, is_zero).is_empty() {

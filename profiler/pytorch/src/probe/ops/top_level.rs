@@ -16,8 +16,9 @@ use super::checks::{check_inputs, count_pinned, hash_shared_inputs, note_exporte
 use super::content;
 use super::cost::CallbackCost;
 use super::debug::Examined;
+use super::deferred::Deferred;
 use super::device::{self, Devices};
-use crate::probe::context::{Context, write_all};
+use crate::probe::context::Context;
 use crate::probe::files::OpenFiles;
 use crate::probe::gpu::timing::Timer;
 use crate::probe::process::Probe;
@@ -36,7 +37,7 @@ pub fn set_forward_mode(is_on: bool) {
 pub struct Timing {
     pub start: Timestamp,
     pub end: Timestamp,
-    /// The time between the two, less what the callbacks of its inner ops are estimated to have cost.
+    /// The time between the two, less what watching is estimated to have cost in it.
     pub duration_ns: u64,
     pub inner_ops: u64,
 }
@@ -44,11 +45,14 @@ pub struct Timing {
 /// The top-level op that a thread is in, or was last in.
 #[derive(Default)]
 pub struct TopLevel {
-    op: Option<TopLevelOp>,
+    op: TopLevelOp,
     /// Whether it is running, and its start was captured.
     is_captured: bool,
-    /// The probe's own time before it ran.
+    /// What watching has cost from the end of the last one until it ran.
     start_cost_ns: u64,
+    /// When the last one had been recorded, and how many ranges had begun before it.
+    last_done: Timestamp,
+    ranges_before: u64,
     timer: Timer,
     prefixes: Prefixes,
     pub examined: Examined,
@@ -57,10 +61,11 @@ pub struct TopLevel {
 
 impl TopLevel {
     pub fn op(&mut self) -> Option<&mut TopLevelOp> {
-        if self.is_captured { self.op.as_mut() } else { None }
+        self.is_captured.then_some(&mut self.op)
     }
 
     /// Does all that comes before the op runs, and returns the time at which that is done.
+    #[inline(never)]
     pub fn start(
         &mut self,
         probe: &Probe,
@@ -72,9 +77,8 @@ impl TopLevel {
     ) -> Timestamp {
         let entered = probe.recorder.now();
         context.ops_started += 1;
-        let op =
-            TopLevelOp::new(name, schema, op_context(probe, context, ranges), self.op.as_mut());
-        let op = self.op.insert(op);
+        let op = &mut self.op;
+        op.begin(name, schema, op_context(probe, context, ranges));
         op.start = entered;
         let mut tensors = Tensors::new();
         read_arguments(op, &mut tensors, call, schema);
@@ -112,25 +116,28 @@ impl TopLevel {
             }
         }
         let start = probe.recorder.now();
-        context.overhead_ns += start.ns_since(entered);
-        self.start_cost_ns = start.ns_since(entered).saturating_sub(waited_ns);
+        let new_ranges = ranges.begun - mem::replace(&mut self.ranges_before, ranges.begun);
+        let between_ns = self.callback_cost.between(entered.ns_since(self.last_done), new_ranges);
+        context.overhead_ns += start.ns_since(entered) + between_ns;
+        self.start_cost_ns = start.ns_since(entered).saturating_sub(waited_ns) + between_ns;
         start
     }
 
     /// Records the op, after the `deferred` events that came within it. The program may pause here.
+    #[inline(never)]
     pub fn end(
         &mut self,
         probe: &Probe,
         context: &mut Context,
         call: &Ending<'_>,
         timing: &Timing,
-        deferred: &mut Vec<Event<'static>>,
+        deferred: &mut Deferred,
     ) {
         if !mem::take(&mut self.is_captured) {
             return;
         }
-        let Self { timer, prefixes, examined, callback_cost, start_cost_ns, .. } = self;
-        let Some(op) = &mut self.op else { return };
+        let Self { op, timer, prefixes, examined, callback_cost, start_cost_ns, last_done, .. } =
+            self;
         op.start = timing.start;
         op.duration_ns = timing.duration_ns;
         timer.end(timing.end);
@@ -160,7 +167,7 @@ impl TopLevel {
             if !state.is_in_window(op) {
                 return None;
             }
-            write_all(sink, deferred);
+            deferred.write(sink);
             state.end_op(sink, op, next_node, weak_handles(&tensors));
             if examined.is_open() {
                 examined.write(probe, state, sink, op, call);
@@ -176,8 +183,8 @@ impl TopLevel {
             if waited_ns > 0 {
                 sink.push(gpu::waits::own(now.thread, timing.end, done));
             }
-            let callbacks_ns = callback_cost.estimate_ns() + timing.end.ns_since(timing.start)
-                - timing.duration_ns;
+            *last_done = done;
+            let callbacks_ns = timing.end.ns_since(timing.start) - timing.duration_ns;
             let cost_ns = done.ns_since(timing.end).saturating_sub(waited_ns) + callbacks_ns;
             callback_cost.learn(done.ns_since(host_work_start));
             state.steps.charge(now.thread, gpu::unhidden(*start_cost_ns));
@@ -214,7 +221,7 @@ fn op_context(probe: &Probe, context: &Context, ranges: &OpenRanges) -> OpContex
         in_compiled_region: ranges.has(Role::Compiled),
         in_custom_function: ranges.has(Role::CustomFunction),
         has_tangents: IS_IN_FORWARD_MODE.load(Relaxed),
-        first_node: functions.next_node().sequence,
+        first_node: functions.next_sequence(),
     }
 }
 

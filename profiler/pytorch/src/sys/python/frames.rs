@@ -17,8 +17,10 @@ use super::objects::{Gil, Object};
 use super::text::Strings;
 use super::threads;
 use crate::sys::library::Library;
-use crate::sys::peek::{Checked, Direct, Memory};
+use crate::sys::peek::{self, Checked, Direct, Memory};
 use crate::sys::{Failure, os};
+
+const MIN_PAGE_BYTES: usize = 4096;
 
 static PYTHON: OnceLock<Python> = OnceLock::new();
 
@@ -174,13 +176,23 @@ impl Python {
     /// Whether the calling thread is starting the call of an `nn.Module`, and is inside no other's.
     #[inline]
     pub fn is_calling_an_outermost_module(&self) -> bool {
-        // SAFETY: the same as in `with_frames` and `walk`.
-        let (memory, thread) = unsafe { (Direct::new(), (self.this_thread)()) };
-        let innermost = self.layout.innermost_frame(&memory, thread);
-        let codes =
-            self.callers(&memory, innermost).filter_map(|it| self.layout.position(&memory, it));
-        let mut is_module_call = codes.map(|position| position.code == self.module_call);
+        let mut is_module_call = self.module_calls();
         is_module_call.nth(1) == Some(true) && !is_module_call.any(|it| it)
+    }
+
+    /// Whether the calling thread is inside the call of an `nn.Module`.
+    pub fn is_in_a_module(&self) -> bool {
+        self.module_calls().any(|it| it)
+    }
+
+    /// Whether each of the calling thread's frames is the call of a module, from the innermost.
+    #[inline]
+    fn module_calls(&self) -> impl Iterator<Item = bool> {
+        // SAFETY: the same as in `with_frames` and `walk`.
+        let (memory, thread) = unsafe { (&const { Direct::new() }, (self.this_thread)()) };
+        let frames = self.callers(memory, self.layout.innermost_frame(memory, thread));
+        let codes = frames.filter_map(|it| self.layout.instruction(memory, it));
+        codes.map(|(code, _)| code == self.module_call)
     }
 
     /// Whether the calling thread's innermost function has one of these names.
@@ -252,8 +264,9 @@ impl Python {
 
     fn walk(&self, memory: &impl Memory, buffer: &mut FrameBuffer) {
         let FrameBuffer { positions, addresses, thread_state, .. } = buffer;
+        // Most frames are where they were. Following the chain would wait for one after the other.
+        addresses.drain(..).for_each(|frame| peek::prefetch(frame + self.layout.caller));
         positions.clear();
-        addresses.clear();
         // SAFETY: it reads a thread-local, and is documented to work without the GIL.
         *thread_state = unsafe { (self.this_thread)() };
         let mut address = self.layout.innermost_frame(memory, *thread_state);
@@ -343,10 +356,10 @@ impl<'a> Frames<'a> {
     pub fn progress(self, memory: &Checked, depth: usize, beneath: Held) -> Option<i64> {
         let (frame, code) = (self.buffer.addresses[depth], self.buffer.positions[depth].code);
         let layout = &self.python.layout;
-        self.python.iterators.progress(
-            memory,
-            layout,
-            layout.iterator(memory, frame, code, beneath),
-        )
+        // The source gives the slot, and may not be that of this code. But a frame's own page is mapped.
+        let slot = layout.iterator_slot(&self.memory, frame, code, beneath);
+        let is_readable = slot / MIN_PAGE_BYTES == frame / MIN_PAGE_BYTES;
+        let iterator = if is_readable { self.memory.word(slot) } else { memory.word(slot) };
+        self.python.iterators.progress(memory, layout, layout::untag(iterator))
     }
 }

@@ -10,7 +10,7 @@ use super::call::{self, CONTENTS, TAG, VALUE};
 use super::callback::RawObserver;
 use super::storage::{self, RESIZABLE, STRONG, WEAK, WEAK_MASK};
 use super::tensor::{self, DEVICE, DTYPE, ELEMENTS, KEYS, OFFSET};
-use super::{Callback, CallbackHandle, Functions, Scope, TORCH, Torch};
+use super::{Callback, CallbackHandle, Functions, Scope, TORCH, Torch, boxing};
 use crate::sys::Failure;
 use crate::sys::library::Library;
 use crate::sys::peek::{Checked, Memory};
@@ -43,6 +43,7 @@ struct Calibration {
     tensors: tensor::Layout,
     storages: storage::Layout,
     calls: call::Layout,
+    step_callbacks: Option<usize>,
     /// The sample ops that have read as expected.
     understood: Vec<&'static str>,
 }
@@ -68,6 +69,7 @@ pub fn begin(samples: &Samples) -> Result<(), Failure> {
         tensors,
         storages,
         calls,
+        step_callbacks: None,
         understood,
     }));
     Ok(())
@@ -76,12 +78,14 @@ pub fn begin(samples: &Samples) -> Result<(), Failure> {
 /// Ends the calibration, if one was begun.
 pub fn end() -> Result<(), Failure> {
     let Some(calibration) = IN_PROGRESS.take() else { return Ok(()) };
-    let Calibration { functions, handle, tensors, storages, calls, understood, .. } = calibration;
+    let Calibration {
+        functions, handle, tensors, storages, calls, step_callbacks, understood, ..
+    } = calibration;
     functions.remove(handle);
     if let Some(op) = SAMPLE_OPS.iter().find(|op| !understood.contains(op)) {
         return Err(format!("this torch does not pass {op} to callbacks as expected"));
     }
-    TORCH.get_or_init(|| Torch { functions, calls, tensors, storages });
+    TORCH.get_or_init(|| Torch { functions, calls, tensors, storages, step_callbacks });
     Ok(())
 }
 
@@ -193,6 +197,7 @@ impl Calibration {
                 calls.schema = memory.search(record, calls.inputs, is_schema)?;
                 calls.tags.tensor = tag(0);
                 calls.tags.text = tag(2);
+                self.step_callbacks = boxing::find(memory, &self.functions);
                 Some("div")
             }
             (b"aten::cat", 2) if is_new("cat") => {

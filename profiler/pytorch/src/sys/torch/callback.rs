@@ -1,7 +1,7 @@
 //! How torch calls the probe.
 
-use super::Torch;
 use super::call::{Call, Ending, Scope, Starting};
+use super::{Boxing, Torch};
 
 /// `at::RecordFunctionCallback`.
 #[derive(Clone, Copy)]
@@ -84,6 +84,11 @@ impl Callback {
             needs_outputs: scope == Scope::Function,
             needs_ids: false,
         }
+    }
+
+    /// The way to have less boxed for it, on the calling thread.
+    pub fn boxing(&self) -> Option<Boxing> {
+        Boxing::of_this_thread(self.start as usize)
     }
 
     /// Makes torch call it for one op in so many, at random, and without arguments or results.

@@ -5,6 +5,7 @@
 
 pub mod allocator;
 mod backends;
+mod boxing;
 pub(super) mod calibrate;
 mod call;
 mod callback;
@@ -16,6 +17,7 @@ mod tensor;
 use std::sync::OnceLock;
 
 pub use backends::{Backend, BackendCall, BackendObserver};
+pub use boxing::{Boxed, Boxing};
 pub use call::{Ending, OpenName, Operand, Scope, Starting, Value};
 pub use callback::{Callback, Observer};
 pub use callback_lock::{CallbackGuard, CallbackLock};
@@ -31,6 +33,8 @@ pub struct Torch {
     calls: call::Layout,
     tensors: tensor::Layout,
     storages: storage::Layout,
+    /// See [`boxing::find`].
+    step_callbacks: Option<usize>,
 }
 
 impl Torch {

@@ -26,6 +26,7 @@ pub struct Functions {
     default_dtype: unsafe extern "C" fn() -> i8,
     autocast: unsafe extern "C" fn(i8) -> bool,
     autocast_dtype: unsafe extern "C" fn(i8) -> i8,
+    callback_state: Option<unsafe extern "C" fn() -> usize>,
     anomaly_mode: Option<usize>,
     threads: Option<unsafe extern "C" fn() -> i32>,
 }
@@ -57,6 +58,7 @@ impl Functions {
                     .function(c"_ZN2at8autocast19is_autocast_enabledEN3c1010DeviceTypeE")?,
                 autocast_dtype: torch
                     .function(c"_ZN2at8autocast18get_autocast_dtypeEN3c1010DeviceTypeE")?,
+                callback_state: torch.function(c"_ZN2at24get_record_function_tls_Ev").ok(),
                 anomaly_mode: torch.address(c"_ZN5torch8autograd11AnomalyMode8_enabledE"),
                 // Torch's own `get_num_threads` also sets OpenMP and MKL up, if nothing has yet.
                 threads: torch.function(c"omp_get_max_threads").ok(),
@@ -80,6 +82,18 @@ impl Functions {
     pub fn remove(&self, handle: CallbackHandle) {
         // SAFETY: it takes any number, and warns of one that it does not know.
         unsafe { (self.remove)(handle.0) }
+    }
+
+    /// The address of this thread's `RecordFunctionTLS`.
+    pub(super) fn callback_state(&self) -> Option<usize> {
+        // SAFETY: it only returns the address of a thread-local.
+        self.callback_state.map(|state| unsafe { state() })
+    }
+
+    /// The sequence number of [`Self::next_node`].
+    pub fn next_sequence(&self) -> u64 {
+        // SAFETY: it only reads a thread-local.
+        unsafe { (self.next_node)() }
     }
 
     /// The next autograd node that this thread makes.

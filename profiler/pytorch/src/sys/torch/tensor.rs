@@ -57,9 +57,9 @@ impl<'a> Tensor<'a> {
         self.address
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn info(&self) -> TensorInfo {
-        let meta = self.meta();
+        let meta = self.read_meta();
         let (layout, memory) = (&self.torch.tensors, self.memory);
         TensorInfo {
             address: self.address,
@@ -93,8 +93,13 @@ impl<'a> Tensor<'a> {
     }
 
     /// `None` unless it is an ordinary strided tensor, whose memory holds its values as they are.
-    #[inline]
     pub fn meta(&self) -> Option<TensorMeta> {
+        self.read_meta()
+    }
+
+    /// Inlined, it is built where it is kept.
+    #[inline(always)]
+    fn read_meta(&self) -> Option<TensorMeta> {
         let (layout, memory) = (&self.torch.tensors, self.memory);
         let fields = self.address + layout.rank;
         if memory.word(self.address) != layout.plain_class
@@ -129,7 +134,9 @@ impl<'a> Tensor<'a> {
     ) -> SmallVec<[T; INLINE_RANK]> {
         let word = |axis| convert(self.memory.word(start + 8 * axis));
         match rank {
-            ..=INLINE_RANK => SmallVec::from_buf_and_len(std::array::from_fn(word), rank),
+            ..=INLINE_RANK => {
+                SmallVec::from_buf_and_len([word(0), word(1), word(2), word(3), word(4)], rank)
+            }
             _ => (0..rank).map(word).collect(),
         }
     }
