@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use dltop_trace::debug::inspection::inspector;
-use dltop_trace::events::{self as target, Kind, Operand, Operands, Share};
+use dltop_trace::events::{self as target, Kind, Operand, Share};
 use dltop_trace::{
     Identity, KernelKind, LoadCause, OpFlags, PlanOrigin, Record, Statistics, TensorFlags,
 };
@@ -22,6 +22,18 @@ use crate::{Tensor, training};
 thread_local! {
     /// The time that this thread has spent in passes, which belongs to the ops that were deferred.
     static IN_PASSES: Cell<Duration> = const { Cell::new(Duration::ZERO) };
+    /// The buffer for an event's operands, which each event empties and puts back.
+    static OPERANDS: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+}
+
+fn take_buffer() -> Vec<u8> {
+    OPERANDS.try_with(Cell::take).unwrap_or_default()
+}
+
+fn return_buffer(mut buffer: Vec<u8>) {
+    buffer.clear();
+    // This fails only while the thread is ending.
+    _ = OPERANDS.try_with(|kept| kept.set(buffer));
 }
 
 /// The start of an op or a pass.
@@ -60,7 +72,7 @@ pub(crate) fn op(
     results: &[Tensor],
 ) {
     let duration_ns = timing.own_ns();
-    let mut operands = Operands::new();
+    let mut operands = take_buffer();
     call.inputs.iter().for_each(|input| encode(input, TensorFlags::empty(), &mut operands));
     let input_bytes = operands.len();
     results.iter().for_each(|result| encode(result, TensorFlags::empty(), &mut operands));
@@ -71,6 +83,7 @@ pub(crate) fn op(
     let (inputs, outputs) = operands.split_at(input_bytes);
     let ended = Ended { duration_ns, deferred, shape, inputs, outputs };
     emit_op(InspectedOp { call, results, written: None }, flags, numbers, ended);
+    return_buffer(operands);
     training::op_ended(call, numbers.0, results);
 }
 
@@ -100,7 +113,7 @@ impl Write {
 
     pub fn finish(self, target: &Tensor, call: &Call<'_>) {
         let duration_ns = self.timing.own_ns();
-        let mut operands = Operands::new();
+        let mut operands = take_buffer();
         let Operand { origin, output, value, offset, flags, kind: () } = self.target;
         Operand { origin, output, value, offset, flags, kind: kind(target, &self.layout) }
             .encode(&mut operands);
@@ -120,6 +133,7 @@ impl Write {
             numbers,
             Ended { duration_ns, deferred: false, shape, inputs, outputs },
         );
+        return_buffer(operands);
     }
 }
 
@@ -166,7 +180,7 @@ fn emit_op(
     }
 }
 
-fn encode(tensor: &Tensor, flags: TensorFlags, field: &mut Operands) {
+fn encode(tensor: &Tensor, flags: TensorFlags, field: &mut Vec<u8>) {
     describe(tensor, flags, kind(tensor, &tensor.layout)).encode(field);
 }
 

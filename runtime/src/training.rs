@@ -202,5 +202,5 @@ fn sample(tensor: &Tensor, limit: usize) -> Vec<f32> {
     let memory = is_readable.then(|| tensor.host::<f32>().ok()).flatten();
     let values = memory.and_then(|all| all.get(tensor.layout.offset()..)?.get(..tensor.elements()));
     let values = values.unwrap_or_default();
-    Runs::over(values.len(), limit).ranges().flat_map(|run| &values[run]).copied().collect()
+    Vec::from_iter(Runs::over(values.len(), limit).ranges().map(|run| &values[run])).concat()
 }

@@ -23,7 +23,8 @@ pub(crate) struct Backlog {
     /// For each deferred op that has not run, its position from the first entry ever.
     waiting: HashMap<u64, usize>,
     /// A waiting op's layouts are indices into these, as the writer's numbers change with each segment.
-    types: Vec<TensorType>,
+    /// Each has the writer's number that it was last given, with that segment's generation.
+    types: Vec<(TensorType, Option<(u64, LayoutId)>)>,
     type_indices: HashMap<Box<[u8]>, LayoutId>,
 }
 
@@ -42,13 +43,14 @@ impl Backlog {
         }
         let Kind { dtype, element_bytes, device, shape, strides } = Kind::decode(kind)?;
         let index = LayoutId(self.types.len() as u32);
-        self.types.push(TensorType {
+        let tensor = TensorType {
             dtype: writer.name(dtype),
             element_bytes,
             device: writer.name(device),
             shape: shape.into_iter().map(|length| length as u64).collect(),
             strides: strides.into_iter().map(|stride| stride as i64).collect(),
-        });
+        };
+        self.types.push((tensor, None));
         self.type_indices.insert(kind.into(), index);
         Some(index)
     }
@@ -142,11 +144,14 @@ impl Backlog {
     }
 
     #[inline]
-    fn write(&self, writer: &mut Writer, mut record: Record) {
+    fn write(&mut self, writer: &mut Writer, mut record: Record) {
         if let Record::Op(op) = &mut record {
             let inputs = op.inputs.iter_mut().map(|input| &mut input.layout);
             for layout in inputs.chain(op.outputs.iter_mut().map(|output| &mut output.layout)) {
-                *layout = writer.layout(&self.types[layout.0 as usize]);
+                let (tensor, known) = &mut self.types[layout.0 as usize];
+                known.take_if(|(generation, _)| *generation != writer.generation());
+                *layout =
+                    known.get_or_insert_with(|| (writer.generation(), writer.layout(tensor))).1;
             }
         }
         writer.emit(record);

@@ -1,15 +1,20 @@
 //! The record for work that is no op of the runtime's: a span, or a deferred pass.
 
-use dltop_record::{Writer, thread_id};
-use dltop_trace::{NameId, Op, OpFlags, Phase, Timestamp};
+use dltop_record::Writer;
+use dltop_trace::{NameId, Op, OpFlags, Phase, ThreadId, Timestamp};
 
-/// An op of this thread that shows no tensors, and equals no other.
-pub(crate) fn bare_op(writer: &mut Writer, name: NameId, start: Timestamp, duration_ns: u64) -> Op {
+/// An op that shows no tensors, and equals no other.
+pub(crate) fn bare_op(
+    writer: &mut Writer,
+    name: NameId,
+    thread: ThreadId,
+    (start, duration_ns): (Timestamp, u64),
+) -> Op {
     let id = writer.next_op();
     Op {
         id,
         name,
-        thread: thread_id(),
+        thread,
         stack: None,
         scope: None,
         phase: Phase::Forward,

@@ -1,10 +1,11 @@
 //! The fields of one of the runtime's events.
 
 use std::fmt::Debug;
+use std::sync::Arc;
 
-use dltop_trace::{Heap, events as target};
+use dltop_trace::{Heap, ThreadId, events as target};
+use tracing::Metadata;
 use tracing::field::{Field, Visit};
-use tracing::{Event, Metadata};
 
 /// What an event that the layer records is about.
 #[derive(Clone, Copy, PartialEq)]
@@ -55,6 +56,9 @@ impl EventKind {
 /// Every field that any event has. A field that an event lacks keeps a stale value.
 #[derive(Default)]
 pub(crate) struct Fields {
+    /// The thread that emitted it, and that thread's return addresses if they were taken.
+    pub thread: ThreadId,
+    pub callers: Option<Arc<[usize]>>,
     /// Of the op, the kernel, the metric, the resource, the mechanism or what is trained.
     pub name: String,
     pub file: String,
@@ -94,15 +98,14 @@ pub(crate) struct Fields {
 }
 
 impl Fields {
-    /// Reads the fields of `event`, and reuses the buffers of the last one.
-    pub fn read(&mut self, event: &Event<'_>) {
+    /// Prepares to visit another event, and keeps the buffers of the last one.
+    pub fn reset(&mut self) {
         // These are the ones that an event may leave out.
         self.forward = None;
         self.owner = None;
         self.inspected = false;
         self.queued_ns = 0;
         self.too_short = false;
-        event.record(self);
     }
 }
 

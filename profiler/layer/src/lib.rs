@@ -21,11 +21,13 @@
 //! ```
 
 mod backlog;
+mod backtraces;
 mod bare_op;
 mod fields;
 mod filter;
 mod framework;
 mod gpu;
+mod inbox;
 mod inspect;
 mod launches;
 mod spans;
@@ -100,6 +102,7 @@ fn recorder() -> &'static Recorder {
             config.role = Role::Worker;
         }
         config.on_switch = Some(Box::new(|_| tracing::callsite::rebuild_interest_cache()));
+        config.on_flush = Some(Box::new(watch::translate_all));
         inspection::install(&inspect::Inspect);
         config.on_debug = Some(Box::new(inspection::want));
         let recorder = Recorder::start(config);

@@ -1,7 +1,7 @@
 //! Call stacks for the runtime's events.
 //!
-//! An event names its caller's line, which costs nothing. A backtrace costs tens of microseconds,
-//! so one is taken only at lines that have repeated work, where it shows the loop in a caller.
+//! An event names its caller's line, which costs nothing. A backtrace costs more, so one is taken only
+//! at lines that have repeated work, where it shows the loop in a caller.
 
 use std::ffi::c_void;
 use std::path::{Path, PathBuf};
@@ -13,9 +13,8 @@ use dltop_record::{Writer, read_source};
 use dltop_trace::{Location, NameId, Owner, StackId};
 use foldhash::{HashMap, HashSet};
 
+use crate::backtraces::Backtraces;
 use crate::fields::Fields;
-
-const MAX_DEPTH: usize = 128;
 
 /// Recursion can make new stacks without end. Past this many, an event has only its own line.
 const MAX_STACKS: usize = 1 << 14;
@@ -25,9 +24,9 @@ pub(crate) struct Stacks {
     /// The folders that a relative path may start from.
     roots: Vec<PathBuf>,
     built: Option<SystemTime>,
-    files: HashSet<NameId>,
+    files: HashMap<NameId, Owner>,
     traced_lines: HashSet<StackId>,
-    by_addresses: HashMap<(StackId, Vec<usize>), StackId>,
+    by_addresses: HashMap<(StackId, Arc<[usize]>), StackId>,
     /// Whether any backtrace has had a line of the user's own, once one has been taken.
     has_line_tables: Option<bool>,
 }
@@ -47,7 +46,7 @@ impl Stacks {
             embedded,
             roots: starts.iter().flat_map(|start| start.ancestors()).map(PathBuf::from).collect(),
             built: fs::metadata(program).and_then(|program| program.modified()).ok(),
-            files: HashSet::default(),
+            files: HashMap::default(),
             traced_lines: HashSet::default(),
             by_addresses: HashMap::default(),
             has_line_tables: None,
@@ -63,26 +62,30 @@ impl Stacks {
         } else if !self.traced_lines.contains(&line) {
             return line;
         }
-        self.with_callers(writer, event, site)
+        event
+            .callers
+            .clone()
+            .map_or(line, |callers| self.with_callers(writer, event, site, callers))
     }
 
-    /// The whole stack of the current event, this once.
+    /// The whole stack of an event that the calling thread is still in, this once.
     pub fn whole(&mut self, writer: &mut Writer, event: &Fields) -> StackId {
         let site = self.location(writer, &event.file, event.line, event.column);
-        self.with_callers(writer, event, site)
+        self.with_callers(writer, event, site, Backtraces::default().take())
     }
 
     pub fn lacks_line_tables(&self) -> bool {
         self.has_line_tables == Some(false)
     }
 
-    fn with_callers(&mut self, writer: &mut Writer, event: &Fields, site: Location) -> StackId {
+    fn with_callers(
+        &mut self,
+        writer: &mut Writer,
+        event: &Fields,
+        site: Location,
+        addresses: Arc<[usize]>,
+    ) -> StackId {
         let line = writer.stack(None, site);
-        let mut addresses = Vec::with_capacity(48);
-        backtrace::trace(|frame| {
-            addresses.push(frame.ip() as usize);
-            addresses.len() < MAX_DEPTH
-        });
         let key = (line, addresses);
         if let Some(&stack) = self.by_addresses.get(&key) {
             return stack;
@@ -130,12 +133,11 @@ impl Stacks {
         column: u32,
     ) -> Location {
         let file = writer.name(path);
-        if self.files.insert(file)
-            && let Some(text) = self.source(path)
-        {
-            writer.source(file, text);
-        }
-        Location { file, function: None, line, column, end_column: 0, owner: owner(path) }
+        let owner = self.files.get(&file).copied().unwrap_or_else(|| {
+            self.source(path).into_iter().for_each(|text| writer.source(file, text));
+            *self.files.entry(file).or_insert(owner(path))
+        });
+        Location { file, function: None, line, column, end_column: 0, owner }
     }
 
     fn source(&self, path: &str) -> Option<Arc<str>> {

@@ -2,8 +2,6 @@
 //!
 //! `docs/runtime-events.md` lists the fields of each.
 
-use smallvec::SmallVec;
-
 use crate::{Record, TensorFlags};
 
 /// The target of the event for an op that ended.
@@ -87,9 +85,6 @@ impl Share {
     }
 }
 
-/// The bytes of a field that lists tensors.
-pub type Operands = SmallVec<[u8; 512]>;
-
 /// A tensor that an op read or made, as the `inputs` and `outputs` fields carry it.
 ///
 /// Its bytes never leave the process, so they are laid out to be written and read quickly.
@@ -129,27 +124,19 @@ const WORD: usize = size_of::<usize>();
 impl Operand<Kind<'_, &[usize]>> {
     /// Appends this operand to a field's bytes.
     #[inline]
-    pub fn encode(&self, field: &mut Operands) {
+    pub fn encode(&self, field: &mut Vec<u8>) {
         let Kind { dtype, element_bytes, device, shape, strides } = self.kind;
         let kind_bytes = 3 + dtype.len() + device.len() + 2 * WORD * shape.len();
-        let mut head = [0; 41];
-        head[..8].copy_from_slice(&self.origin.to_ne_bytes());
-        head[8..16].copy_from_slice(&self.offset.to_ne_bytes());
-        head[16..32].copy_from_slice(&self.value.to_ne_bytes());
-        head[32..36].copy_from_slice(&(kind_bytes as u32).to_ne_bytes());
+        field.extend_from_slice(&self.origin.to_ne_bytes());
+        field.extend_from_slice(&self.offset.to_ne_bytes());
+        field.extend_from_slice(&self.value.to_ne_bytes());
+        field.extend_from_slice(&(kind_bytes as u32).to_ne_bytes());
         let names = [dtype.len() as u8, device.len() as u8];
-        head[36..].copy_from_slice(&[
-            self.output,
-            self.flags.bits(),
-            element_bytes,
-            names[0],
-            names[1],
-        ]);
-        field.extend_from_slice(&head);
-        field.extend_from_slice(dtype.as_bytes());
-        field.extend_from_slice(device.as_bytes());
+        field.extend([self.output, self.flags.bits(), element_bytes, names[0], names[1]]);
+        dtype.bytes().chain(device.bytes()).for_each(|byte| field.push(byte));
         for (length, stride) in shape.iter().zip(strides) {
-            field.extend_from_slice([length.to_ne_bytes(), stride.to_ne_bytes()].as_flattened());
+            field.extend_from_slice(&length.to_ne_bytes());
+            field.extend_from_slice(&stride.to_ne_bytes());
         }
     }
 }

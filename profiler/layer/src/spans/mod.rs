@@ -9,7 +9,7 @@ mod steps;
 
 use std::cell::RefCell;
 
-use dltop_record::Writer;
+use dltop_record::{Writer, thread_id};
 use dltop_trace::{NameId, Nested, Op, StackId, Timestamp};
 use foldhash::HashMap;
 use tracing::Metadata;
@@ -105,7 +105,7 @@ impl Paths {
         if ended.nested_ns > 0 {
             writer.emit(Nested { duration_ns: ended.nested_ns });
         }
-        let op = bare_op(writer, name, start, duration_ns);
+        let op = bare_op(writer, name, thread_id(), (start, duration_ns));
         writer.emit(Op { stack: Some(stack), scope: Some(scope), ..op });
     }
 

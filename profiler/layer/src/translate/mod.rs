@@ -5,24 +5,24 @@ mod ops;
 use std::mem;
 use std::sync::Arc;
 
-use dltop_record::{Examination, OpTraits, Recorder, Stop, Writer, thread_id};
+use dltop_record::{Examination, OpTraits, Recorder, Stop, Writer};
 use dltop_trace::debug::inspection::Operands;
 use dltop_trace::{
     Alloc, DeviceWait, Escape, EscapeKind, FirstUse, Free, Gauges, GenerationalMap, Heap, Kernel,
     KernelTiming, Load, Mark, MarkKind, Metric, OpId, Phase, Plan, Range, RangeKind, Record,
     StackId, StepBegin, StepCause, StepEnd, Switch, Timestamp, ValueId, events, switches,
 };
-use tracing::Event;
 
 use crate::backlog::Backlog;
 use crate::fields::{EventKind, Fields};
 use crate::framework::uses_runtime;
+use crate::inbox::{Arrival, Batch, Subject};
 use crate::launches::Launches;
 use crate::spans::{Entered, Paths, Steps};
 use crate::stacks::Stacks;
 
 /// How many calls, and how many values, one generation remembers.
-const MAX_REMEMBERED: usize = 1 << 18;
+pub(crate) const MAX_REMEMBERED: usize = 1 << 18;
 
 pub(crate) struct Translator {
     recorder: &'static Recorder,
@@ -112,7 +112,7 @@ impl Translator {
         self.span_steps.as_mut()
     }
 
-    /// Writes an entry into a span that has ended: on the runtime a range, and otherwise an op.
+    /// Writes an entry into a span as an op, in a program that does not use the runtime.
     pub fn span(
         &mut self,
         writer: &mut Writer,
@@ -122,11 +122,19 @@ impl Translator {
     ) {
         if let Some(steps) = &mut self.span_steps {
             self.paths.write(writer, &mut self.stacks, ended, enclosing, (start, end));
-            return steps.exit(writer, &ended.id, end);
+            steps.exit(writer, &ended.id, end);
         }
-        let (name, duration_ns) = (writer.name(ended.metadata.name()), end.ns_since(start));
-        let (thread, kind) = (thread_id(), RangeKind::Named);
-        self.emit(writer, Range { name, thread, kind, start, duration_ns });
+    }
+
+    /// Translates the arrivals that have waited, unless they belong to an earlier recording.
+    pub fn batch(&mut self, writer: &mut Writer, batch: &mut Batch) {
+        let is_current = batch.epoch == writer.epoch();
+        batch.drain(|arrival, packed| {
+            if is_current {
+                writer.begin_segment_if_full();
+                self.arrival(writer, arrival, |fields| packed.record(fields));
+            }
+        });
     }
 
     /// Writes the records that are waiting, as the program ends.
@@ -142,25 +150,36 @@ impl Translator {
         self.overhead_ns += duration_ns;
     }
 
-    /// Translates an event that came at `time`. An op whose tensors are to follow is returned.
-    pub fn event(
+    /// Translates an arrival, whose fields `read` gives. An op whose tensors are to follow is returned.
+    pub fn arrival(
         &mut self,
         writer: &mut Writer,
-        event_kind: EventKind,
-        event: &Event<'_>,
-        scope: Option<String>,
-        time: Timestamp,
+        arrival: Arrival,
+        read: impl FnOnce(&mut Fields),
     ) -> Option<PendingOp> {
+        let Arrival { metadata, subject, thread, time, scope, callers, cost_ns, .. } = arrival;
+        let event_kind = match subject {
+            Subject::Event(kind) => kind,
+            Subject::Span { start } => {
+                let (name, duration_ns) = (writer.name(metadata.name()), time.ns_since(start));
+                let kind = RangeKind::Named;
+                self.emit(writer, Range { name, thread, kind, start, duration_ns });
+                return None;
+            }
+        };
         if self.switches_listed_in != Some(writer.generation()) {
             self.list_switches(writer, time);
         }
-        self.fields.read(event);
+        self.fields.reset();
+        (self.fields.thread, self.fields.callers) = (thread, callers);
+        read(&mut self.fields);
         self.fields.duration_ns = self.recorder.without_pauses(self.fields.duration_ns);
         let start = Timestamp(time.0.saturating_sub(self.fields.duration_ns));
         if self.fields.inspected {
             return Some(PendingOp { fields: mem::take(&mut self.fields), scope, start });
         }
         self.translate(writer, event_kind, scope.as_deref(), (start, time));
+        self.charge(cost_ns);
         None
     }
 
@@ -201,7 +220,7 @@ impl Translator {
         if matches!(event_kind, EventKind::Read | EventKind::Step) {
             self.claim_launches(writer, None);
         }
-        let (fields, thread) = (&self.fields, thread_id());
+        let (fields, thread) = (&self.fields, self.fields.thread);
         let record: Record = match event_kind {
             EventKind::Op => {
                 let op = self.op(writer, scope, start, false);

@@ -1,6 +1,6 @@
 //! The runtime's ops, with their operands numbered, and its passes.
 
-use dltop_record::{AtZero, Writer, thread_id};
+use dltop_record::{AtZero, Writer};
 use dltop_trace::events::{Operand, Share};
 use dltop_trace::{GenerationalMap, Input, Op, OpFlags, OpId, Output, Phase, Timestamp, ValueId};
 
@@ -60,7 +60,7 @@ impl Translator {
         Op {
             id,
             name: writer.name(&fields.name),
-            thread: thread_id(),
+            thread: fields.thread,
             stack: Some(stack),
             scope: scope.map(|scope| writer.name(scope)),
             phase,
@@ -86,7 +86,7 @@ impl Translator {
     #[inline]
     pub(super) fn claim_launches(&mut self, writer: &mut Writer, op: Option<OpId>) {
         if self.launches.has_unclaimed() {
-            for kernel in self.launches.claim(thread_id(), op) {
+            for kernel in self.launches.claim(self.fields.thread, op) {
                 self.emit(writer, kernel);
             }
         }
@@ -107,7 +107,7 @@ impl Translator {
         let op = Op {
             stack: place.map(|(stack, _)| stack),
             phase: place.map_or(Phase::Forward, |(_, phase)| phase),
-            ..bare_op(writer, name, start, duration_ns)
+            ..bare_op(writer, name, self.fields.thread, (start, duration_ns))
         };
         self.emit(writer, op);
     }
