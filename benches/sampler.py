@@ -1,41 +1,46 @@
-"""What sampling Python's stacks costs: the program's time with it and without, and its own."""
+"""What sampling Python's stacks costs, against py-spy. A ratio is the peer's figure over ours."""
 
 import tempfile
 import time
 from pathlib import Path
 
-from probe import WORKLOADS, parse_arguments, run, sampled_and_alone, show
+import turns
+from turns import row
 
 
-def sampler_seconds(pid):
-    threads = Path(f"/proc/{pid}/task").iterdir()
-    sampler = next(each for each in threads if "dltop-sampler" in (each / "comm").read_text())
-    return int((sampler / "schedstat").read_text().split()[0]) / 1e9
+def processor_seconds(threads):
+    return sum(int((each / "schedstat").read_text().split()[0]) for each in threads) / 1e9
 
 
-def measure(dltop, name, workload, folder):
-    step, started, own = run(workload, "none")["step"], time.time(), []
-    peer = ["env", "DLTOP_SAMPLER=0", dltop, "record", "--capture", "sampled"]
-    peer += ["-o", folder / "peer.dltrace", "--"]
+def threads_of(pid):
+    return list(Path(f"/proc/{pid}/task").iterdir())
 
-    def read_its_time(pid):
-        own.extend([sampler_seconds(pid), time.time() - started])
 
-    wall, _ = sampled_and_alone(dltop, workload, step, folder / "run.dltrace", peer, read_its_time)
-    rows = [("steps", *wall, "DLTOP_SAMPLER=0"), ("thread", *own, "one core")]
-    return [
-        {"name": f"{row}-{name}", "ours": a, "peer": b, "peer_name": who, "ratio": b / a}
-        for row, a, b, who in rows
-    ]
+def measure(dltop, py_spy, workload, folder):
+    ours = [dltop, "record", "--capture", "sampled", "-o", folder / "ours", "--"]
+    peer = [py_spy, "record", "--format", "raw", "-o", folder / "peer", "--"]
+    started, shares = time.time(), []
+
+    def read_times(pids):
+        own = [it for it in threads_of(pids[0]) if "dltop-sampler" in (it / "comm").read_text()]
+        parent = Path(f"/proc/{pids[1]}/stat").read_text().rpartition(")")[2].split()[1]
+        for threads in (own, threads_of(parent)):
+            shares.append(processor_seconds(threads) / (time.time() - started))
+
+    commands = [[*watcher, *turns.command(workload)] for watcher in (ours, peer)]
+    yield "loop", *map(sum, turns.side_by_side(commands, read_times))
+    yield "core", *shares
 
 
 def main():
-    arguments, rows = parse_arguments(__doc__, rounds=1), []
-    with tempfile.TemporaryDirectory() as folder:
-        for name in [arguments.only] if arguments.only else WORKLOADS:
-            workload = arguments.workloads / WORKLOADS[name]
-            rows += measure(arguments.dltop, name, workload, Path(folder))
-    show(rows, arguments.json)
+    parser = turns.parser(__doc__)
+    parser.add_argument("--py-spy", default="py-spy")
+    arguments, rows = parser.parse_args(), []
+    for name, workload in turns.chosen(arguments):
+        with tempfile.TemporaryDirectory() as folder:
+            measured = measure(arguments.dltop, arguments.py_spy, workload, Path(folder))
+            rows += [row(f"{kind}-{name}", ours, peer, "py-spy") for kind, ours, peer in measured]
+    turns.show(rows, arguments.json)
 
 
 if __name__ == "__main__":

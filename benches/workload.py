@@ -1,6 +1,8 @@
-"""Runs one workload, unprofiled or under torch.profiler, and prints what it measured as JSON.
+"""Runs one workload, as `workload.py FILE SCHEDULE [WATCHER]`.
 
 A workload is a file whose `build()` gives two functions: one step, and a checksum of the results.
+In the schedule `in-turns`, each line of input asks for some steps, and gets their time and processor
+time. In `whole`, it runs 32 steps and prints what it measured as JSON.
 """
 
 import contextlib
@@ -9,7 +11,6 @@ import json
 import os
 import resource
 import runpy
-import statistics
 import sys
 import tempfile
 import time
@@ -17,55 +18,59 @@ from pathlib import Path
 
 import torch
 
-WARM_UP, STEPS = 2, 30
+WATCHERS = {
+    "none": contextlib.nullcontext,
+    "anomaly": torch.autograd.detect_anomaly,
+    "plain": torch.profiler.profile,
+    "full": lambda: torch.profiler.profile(
+        record_shapes=True, with_stack=True, profile_memory=True
+    ),
+}
 
-path, mode = sys.argv[1:]
-torch.set_num_threads(1)
-step, checksum = runpy.run_path(path)["build"]()
-if mode.startswith("in-turns"):
-    torch.autograd.set_detect_anomaly(mode == "in-turns-anomaly")
-    # Runs as many steps as each line of input asks for, and gives their time and processor time.
+
+def in_turns(step, checksum, watcher):
     print(os.getpid(), flush=True)
     clocks = [time.perf_counter, time.process_time]
-    left, started = int(input()), [clock() for clock in clocks]
-    for _ in range(sys.maxsize):
-        step()
-        if (left := left - 1) == 0:
-            print(*(clock() - at for clock, at in zip(clocks, started, strict=True)), flush=True)
-            if (left := int(input())) == 0:
-                break
-            started = [clock() for clock in clocks]
-    print(checksum())
-    sys.exit()
+    with WATCHERS[watcher]():
+        left, started = int(input()), [clock() for clock in clocks]
+        for _ in range(sys.maxsize):
+            step()
+            if (left := left - 1) == 0:
+                print(*(now() - at for now, at in zip(clocks, started, strict=True)), flush=True)
+                if (left := int(input())) == 0:
+                    break
+                started = [clock() for clock in clocks]
+        print(checksum(), flush=True)
+        if watcher in ("plain", "full"):
+            # Stopping torch's profiler takes minutes.
+            os._exit(0)
 
-everything = mode.startswith("full")
-profiler = contextlib.nullcontext()
-if mode != "none":
-    options = dict.fromkeys(["record_shapes", "with_stack", "profile_memory"], everything)
-    profiler = torch.profiler.profile(**options)
-# Stopping the full profiler takes minutes for 30 steps, and only its step time and size matter.
-steps = 6 if everything else STEPS
 
-times = []
-with profiler:
-    for _ in range(WARM_UP + steps):
-        started = time.perf_counter()
-        step()
-        times.append(time.perf_counter() - started)
-    result = {"step": statistics.median(times[WARM_UP:]), "ended": time.time()}
-    if not everything:
-        result["checksum"] = checksum()
-    if mode in ("full", "plain"):
-        print(json.dumps(result), flush=True)
-        os._exit(0)
+def whole(step, watcher):
+    # Of the full profiler only the size of a step matters.
+    steps = 8 if watcher == "full" else 32
+    with WATCHERS[watcher]() as profiler:
+        for _ in range(steps):
+            step()
+        result = {"steps": steps, "ended": time.time()}
+    if watcher == "plain":
+        profiler.key_averages().table()
+        result["answer"] = time.time() - result["ended"]
+    if watcher == "full":
+        with tempfile.TemporaryDirectory() as folder:
+            profiler.export_chrome_trace(f"{folder}/trace.json")
+            result["bytes"] = len(gzip.compress(Path(folder, "trace.json").read_bytes(), 6))
+    result["peak"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    print(json.dumps(result))
 
-if mode == "plain-answer":
-    profiler.key_averages().table()
-    result["answer"] = time.time() - result["ended"]
-if mode == "full-size":
-    with tempfile.TemporaryDirectory() as folder:
-        profiler.export_chrome_trace(f"{folder}/trace.json")
-        packed = gzip.compress(Path(folder, "trace.json").read_bytes(), 6)
-    result["bytes_per_step"] = len(packed) / len(times)
-result["peak"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-print(json.dumps(result))
+
+def main(path, schedule, watcher="none"):
+    torch.set_num_threads(1)
+    step, checksum = runpy.run_path(path)["build"]()
+    if schedule == "in-turns":
+        in_turns(step, checksum, watcher)
+    else:
+        whole(step, watcher)
+
+
+main(*sys.argv[1:])
