@@ -33,7 +33,7 @@ fn independent_tools_read_every_format_and_names_stay_text() {
         ("check", "check --max-redundant-ops 0 --max-peak-bytes 1", 1),
     ];
     for (name, command, status) in commands {
-        for format in ["text", "json", "markdown", "sarif", "junit", "github"] {
+        for format in ["text", "json", "markdown", "html", "sarif", "junit", "github"] {
             let ran = sandbox
                 .run(&format!("dltop {command} --format {format} decoder.dltrace"))
                 .exits(status)

@@ -74,7 +74,7 @@ fn the_clipboard(sandbox: &Sandbox, written: &str) {
 
 fn every_format(sandbox: &Sandbox) {
     std::fs::copy(in_repository("traces/decoder.dltrace"), sandbox.path("other.dltrace")).unwrap();
-    let reports = ["text", "json", "markdown", "sarif", "junit", "github"]
+    let reports = ["text", "json", "markdown", "html", "sarif", "junit", "github"]
         .map(|format| format!("report --all --format {format} t.dltrace"));
     let diffs = ["text", "json", "markdown"]
         .map(|format| format!("diff --all --format {format} other.dltrace t.dltrace"));
@@ -84,7 +84,7 @@ fn every_format(sandbox: &Sandbox) {
         let ran = sandbox.run(&format!("dltop {command}")).exits(0).prints("obeyed").omits("\x1b");
         is_inert(&(ran.out + &ran.err), command);
     }
-    for format in ["text", "markdown"] {
+    for format in ["text", "markdown", "html"] {
         let ran = sandbox.run(&format!("dltop report --format {format} t.dltrace"));
         ran.prints("[error]").omits("##[");
     }

@@ -32,6 +32,7 @@ mod nans;
 mod notebooks;
 mod outputs;
 mod outside;
+mod page;
 mod pytorch;
 mod ranks;
 mod recording;

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from html.parser import HTMLParser
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -12,6 +13,38 @@ from markdown_it import MarkdownIt
 from sarif_pydantic import Sarif
 
 schema, markup = json.loads(Path(sys.argv[1]).read_text()), sys.argv[2]
+
+
+class Page(HTMLParser):
+    """Fails on an element or an attribute that could run or load anything."""
+
+    TAGS = (
+        "html|head|meta|title|style|body|header|nav|main|section|article|h[123]|p|div|span|a|b|i|em"
+        "|mark|code|pre|small|d[ltd]|ul|li|t(able|body|[rhd])|details|summary|fig(ure|caption)"
+        "|label|input|svg|path|rect"
+    )
+    ATTRIBUTES = (
+        "lang|charset|http-equiv|content|name|id|class|title|open|colspan|type|role|aria-label"
+        "|data-label|viewbox|preserveaspectratio|d|x|width|height"
+    )
+
+    def __init__(self, source):
+        super().__init__()
+        self.policy, self.tag, self.texts = None, None, {}
+        self.feed(source)
+
+    def handle_starttag(self, tag, attributes):
+        assert re.fullmatch(self.TAGS, tag), tag
+        for key, value in attributes:
+            form = {"href": r"#\w+", "style": r"width:[\d.]+%"}.get(key)
+            assert re.fullmatch(form, value) if form else re.fullmatch(self.ATTRIBUTES, key), key
+        if ("http-equiv", "Content-Security-Policy") in attributes:
+            self.policy = dict(attributes)["content"]
+        self.tag = tag
+
+    def handle_data(self, data):
+        self.texts[self.tag] = self.texts.get(self.tag, "") + data
+
 
 for name, failures, errors in [("report", 2, 0), ("check", 2, 0), ("none", 0, 1)]:
     jsonschema.validate(json.loads(Path(f"{name}.json").read_text()), schema)
@@ -45,6 +78,12 @@ for name, failures, errors in [("report", 2, 0), ("check", 2, 0), ("none", 0, 1)
     assert all(re.fullmatch("h[23]|ul|li|p|pre|code|t(able|head|body|r|h|d)", tag) for tag in tags)
     assert html.count("<pre>") == 2 and html.count("<table>") == 1
     assert "&lt;img src=x&gt;" in "".join(re.findall(r"<td.*</td>", html))
+
+    page = Page(Path(f"{name}.html").read_text())
+    assert page.policy.startswith("default-src 'none';")
+    assert not re.search(r"url\(|@import", page.texts["style"])
+    # In the source, a file's name, a table and a flame graph.
+    assert all(markup in page.texts[tag] for tag in ["mark", "p", "td", "input"])
 
     lines = Path(f"{name}.github").read_text().splitlines()
     commands = [re.fullmatch(r"::(error|warning|notice) ([^:]*)::(.*)", line) for line in lines]

@@ -69,8 +69,11 @@ fn facts(
     }
 }
 
-/// The parts of a step, and how much of it is avoidable.
-fn shares(process: &ProcessSummary, activity: Option<&Activity>) -> Option<String> {
+/// The parts of a step, after the words that say whose time they divide.
+pub(crate) fn parts(
+    process: &ProcessSummary,
+    activity: Option<&Activity>,
+) -> Option<(&'static str, Vec<phrases::Part>)> {
     let steps = activity.map_or_else(|| process.measured_of(None), |activity| activity.measured);
     if process.capabilities.intersects(Capabilities::UNTIMED | Capabilities::SPANS)
         || steps.steps == 0
@@ -78,15 +81,22 @@ fn shares(process: &ProcessSummary, activity: Option<&Activity>) -> Option<Strin
         return None;
     }
     let figures = &steps.figures;
-    let share = |time: u64| text::percent(time as f64 / figures.duration_ns.max(1) as f64);
     let account = activity.map_or(process.main_time(), Activity::telling_time);
-    let part = |part: &phrases::Part| format!("{} {}", part.name, text::percent(part.share));
     let on_device = process.device.as_ref().and_then(|it| it.time(activity.map(|it| it.id)));
-    let (whose, parts) = match on_device {
+    Some(match on_device {
         Some(time) => ("critical path: ", device::parts(&time)),
         None if process.uses_device => ("on the host: ", phrases::parts(figures, account)),
         None => ("", phrases::parts(figures, account)),
-    };
+    })
+}
+
+/// The parts of a step, and how much of it is avoidable.
+fn shares(process: &ProcessSummary, activity: Option<&Activity>) -> Option<String> {
+    let (whose, parts) = parts(process, activity)?;
+    let steps = activity.map_or_else(|| process.measured_of(None), |activity| activity.measured);
+    let figures = &steps.figures;
+    let share = |time: u64| text::percent(time as f64 / figures.duration_ns.max(1) as f64);
+    let part = |part: &phrases::Part| format!("{} {}", part.name, text::percent(part.share));
     let parts: Vec<_> = parts.iter().map(part).collect();
     let mut waste = format!("avoidable {}", share(figures.avoidable_ns));
     if figures.absorbed_ns > 0 {

@@ -9,6 +9,7 @@ pub mod explain;
 mod finding;
 mod github;
 mod heading;
+mod html;
 mod json;
 mod junit;
 mod line_hash;
@@ -83,6 +84,22 @@ impl<'a> Report<'a> {
                 && change.replacements().iter().all(|(_, new)| !new.contains("****"))
         };
         dltop_patch::suggest(finding).ok().filter(|(_, changes)| changes.iter().all(is_plain))
+    }
+
+    /// The same as a unified diff.
+    fn suggested_diff(&self, finding: &Finding) -> Option<String> {
+        let diff = |change: &Change| change.diff(&self.review.project.path(&change.path));
+        self.suggested_change(finding).map(|(_, changes)| changes.iter().map(diff).collect())
+    }
+
+    /// Says how many findings are too small to be shown, if any is.
+    fn small_findings(&self) -> Option<String> {
+        let listed = self.review.entries.iter().filter(|it| it.standing != Standing::Suppressed);
+        let small = listed.filter(|entry| !self.is_large_enough(entry)).count() as u64;
+        let count = dltop_analysis::text::plural(small, "finding");
+        let has_one = self.review.summary.processes.iter().all(|it| it.activities.len() < 2);
+        let whole = if has_one { "a step" } else { "the time in steps" };
+        (small > 0).then(|| format!("{count} under 3% of {whole}: `dltop report --all` shows them"))
     }
 
     fn is_large_enough(&self, entry: &Entry) -> bool {

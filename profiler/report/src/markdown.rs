@@ -1,12 +1,10 @@
 //! The report for a job summary or a pull request's comment.
 
-use dltop_gate::{Entry, Verdict};
-use dltop_patch::Change;
+use dltop_gate::Entry;
 
 use crate::activities::Activities;
 use crate::heading::{basis, heading};
-use crate::table::Table;
-use crate::{Report, Style, UNTRIED, device, log, phrases};
+use crate::{Report, Style, UNTRIED, log, phrases};
 
 /// GitHub takes a summary of 1 MiB, and a comment of 64 KiB.
 const MAX_FINDINGS: usize = 20;
@@ -23,7 +21,7 @@ impl Report<'_> {
         if let Some(verdict) = self.verdict
             && !verdict.readings.is_empty()
         {
-            blocks.extend([self.budgets(verdict), bullets([basis(summary)])]);
+            blocks.extend([self.budgets(verdict).markdown(), bullets([basis(summary)])]);
         }
         if self.verdict.is_none() {
             let table = Activities::of_run(summary).table(self.all);
@@ -43,20 +41,8 @@ impl Report<'_> {
             }
             _ => {}
         }
-        if self.verdict.is_none() && summary.totals.ops > 0 {
-            blocks.push(format!("### Ops\n\n{}", Table::of_ops(summary, self.all).markdown()));
-        }
         if self.verdict.is_none() {
-            let spans = crate::spans::table(summary, self.all, "· ").map(|table| ("Spans", table));
-            let regions =
-                crate::compiled::table(summary, self.all).map(|it| ("Compiled regions", it));
-            let collectives = crate::ranks::table(summary, self.all).map(|it| ("Collectives", it));
-            let tables = spans
-                .into_iter()
-                .chain(collectives)
-                .chain(regions)
-                .chain(device::tables(summary, self.all));
-            let tables = tables.chain(crate::memory::tables(summary, self.all));
+            let tables = self.tables_of_costs().into_iter();
             blocks.extend(
                 tables.map(|(title, table)| format!("### {title}\n\n{}", table.markdown())),
             );
@@ -74,23 +60,6 @@ impl Report<'_> {
         log::inert(&blocks.join("\n\n")) + "\n"
     }
 
-    fn budgets(&self, verdict: &Verdict) -> String {
-        let mut table = Table::new(&["budget", "measured", "limit", "result", "lines to blame"]);
-        for reading in &verdict.readings {
-            let [value, limit] = phrases::figures(reading);
-            let result = if reading.passes() { "ok" } else { "FAIL" };
-            let blame = phrases::blame(self.review, reading).join(", ");
-            table.0.push(vec![
-                phrases::subject(self.review, reading),
-                value,
-                limit,
-                result.to_owned(),
-                blame,
-            ]);
-        }
-        table.markdown()
-    }
-
     fn section(&self, entry: &Entry) -> String {
         let finding = &entry.finding;
         let at = phrases::position(self.review, &finding.site().place);
@@ -100,9 +69,7 @@ impl Report<'_> {
         }
         let detail = crate::finding::entry(entry, Style { short_paths: true, ..Style::default() });
         let mut section = format!("### {}\n\n{}", escape(&heading), fenced("text", &detail));
-        if let Some((_, changes)) = self.suggested_change(finding) {
-            let diff = |change: &Change| change.diff(&self.review.project.path(&change.path));
-            let diff: String = changes.iter().map(diff).collect();
+        if let Some(diff) = self.suggested_diff(finding) {
             section += &format!("\n\n{UNTRIED}\n\n{}", fenced("diff", diff.trim_end()));
         }
         section

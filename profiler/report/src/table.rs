@@ -1,11 +1,12 @@
 //! A table, as aligned text or as Markdown.
 
 use dltop_analysis::{Summary, text};
+use dltop_gate::Verdict;
 use dltop_trace::Capabilities;
 use unicode_width::UnicodeWidthStr;
 
-use crate::device;
 use crate::markdown::escape;
+use crate::{Report, device, memory, phrases};
 
 /// A first column wider than this pushes only its own row out of line.
 const MAX_WIDTH: usize = 72;
@@ -13,7 +14,7 @@ const MAX_WIDTH: usize = 72;
 const TOP_OPS: usize = 12;
 
 /// Rows, of which the first is the header, and the number of columns of names before the figures.
-pub(crate) struct Table(pub Vec<Vec<String>>, usize);
+pub(crate) struct Table(pub Vec<Vec<String>>, pub usize);
 
 impl Table {
     pub fn new(header: &[&str]) -> Self {
@@ -134,5 +135,38 @@ impl Table {
             format!("|{}{}", ":--|".repeat(self.1), "--:|".repeat(self.0[0].len() - self.1)),
         );
         lines.join("\n")
+    }
+}
+
+impl Report<'_> {
+    /// The tables that follow the findings in a document, each with its title.
+    pub(crate) fn tables_of_costs(&self) -> Vec<(&'static str, Table)> {
+        let (summary, all) = (self.review.summary, self.all);
+        let tables = [
+            ("Ops", (summary.totals.ops > 0).then(|| Table::of_ops(summary, all))),
+            ("Spans", crate::spans::table(summary, all, "· ")),
+            ("Collectives", crate::ranks::table(summary, all)),
+            ("Compiled regions", crate::compiled::table(summary, all)),
+        ];
+        let tables = tables.into_iter().filter_map(|(title, table)| Some((title, table?)));
+        tables.chain(device::tables(summary, all)).chain(memory::tables(summary, all)).collect()
+    }
+
+    /// What a check measured, against its limits.
+    pub(crate) fn budgets(&self, verdict: &Verdict) -> Table {
+        let mut table = Table::new(&["budget", "measured", "limit", "result", "lines to blame"]);
+        for reading in &verdict.readings {
+            let [value, limit] = phrases::figures(reading);
+            let result = if reading.passes() { "ok" } else { "FAIL" };
+            let blame = phrases::blame(self.review, reading).join(", ");
+            table.0.push(vec![
+                phrases::subject(self.review, reading),
+                value,
+                limit,
+                result.to_owned(),
+                blame,
+            ]);
+        }
+        table
     }
 }

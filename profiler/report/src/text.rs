@@ -1,7 +1,6 @@
 //! The report for people.
 
-use dltop_analysis::text;
-use dltop_gate::{Standing, Verdict};
+use dltop_gate::Verdict;
 
 use crate::activities::Activities;
 use crate::heading::{basis, heading};
@@ -46,9 +45,6 @@ impl Report<'_> {
     pub fn findings_text(&self, style: Style) -> String {
         let mut sections: Vec<_> =
             self.shown().map(|entry| crate::finding::entry(entry, style)).collect();
-        let listed =
-            self.review.entries.iter().filter(|entry| entry.standing != Standing::Suppressed);
-        let small = listed.filter(|entry| !self.is_large_enough(entry)).count() as u64;
         if self.review.summary.totals.ops == 0
             && (sections.is_empty() || !self.review.summary.has_only_stalls())
         {
@@ -59,12 +55,7 @@ impl Report<'_> {
                 sentence[..1].to_lowercase() + &sentence[1..]
             });
         }
-        if small > 0 {
-            let count = text::plural(small, "finding");
-            let has_one = self.review.summary.processes.iter().all(|it| it.activities.len() < 2);
-            let whole = if has_one { "a step" } else { "the time in steps" };
-            sections.push(format!("{count} under 3% of {whole}: `dltop report --all` shows them"));
-        }
+        sections.extend(self.small_findings());
         log::inert(&sections.join("\n\n"))
     }
 

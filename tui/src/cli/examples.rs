@@ -22,6 +22,7 @@ const EXAMPLES: &[(&str, &str, &str)] = &[
     ("replay", "Open a folder of ranks from torch.profiler", "dltop replay logs/"),
     ("replay", "Follow the traces that a job's machines are writing", "dltop replay traces/"),
     ("report", "Run a program and print what it wastes", "dltop report -- python train.py"),
+    ("report", "Write one page to send to a colleague", "dltop report --format html run.dltrace > run.html"),
     ("report", "Give every finding of a trace to a script", "dltop report --all --format json run.dltrace"),
     ("check", "Allow no redundant op", "dltop check --max-redundant-ops 0 -- python train.py"),
     ("check", "Accept today's waste", "dltop check --write-baseline known.toml run.dltrace"),

@@ -103,12 +103,13 @@ pub struct Input {
     pub command: Vec<OsString>,
 }
 
-#[derive(Clone, Copy, Default, ValueEnum)]
+#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
 pub enum Format {
     #[default]
     Text,
     Json,
     Markdown,
+    Html,
     Sarif,
     Junit,
     Github,

@@ -26,8 +26,8 @@ const BASELINE: Kind =
 pub fn report(arguments: &cli::Report) -> Result<ExitCode> {
     let (mut settings, project) = configure(&arguments.configuration)?;
     arguments.ignored.patterns.iter().for_each(|it| settings.ignore_test(it.clone()));
-    let summary =
-        summarise(&arguments.input, &arguments.recording, options(&settings, Granularity::Ops))?;
+    let options = options(&settings, granularity(arguments.format));
+    let summary = summarise(&arguments.input, &arguments.recording, options)?;
     let review = Review::new(&summary, &settings, &project, None);
     print(&render(Report::profile(&review, arguments.all), arguments.format))?;
     Ok(ExitCode::SUCCESS)
@@ -53,7 +53,7 @@ pub fn check(arguments: &cli::Check) -> Result<ExitCode> {
         recording.debugging.watch = Some(cli::Watch::Nan);
     }
     let limits_memory = settings.budgets.iter().any(|budget| !budget.measure.is_of_findings());
-    let profile = if limits_memory { Granularity::Full } else { Granularity::Ops };
+    let profile = if limits_memory { Granularity::Full } else { granularity(arguments.format) };
     let mut summary = summarise(&arguments.input, &recording, options(&settings, profile))?;
     for attempt in arguments.input.files.iter().filter_map(|path| saving::later_attempt(path)) {
         let name = text::harmless(&attempt.file_name().unwrap_or_default().to_string_lossy());
@@ -117,11 +117,17 @@ pub fn print_watched(summary: &Summary, whole: bool) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
+/// Only the page has flame graphs, which need the cost of each call stack.
+fn granularity(format: Format) -> Granularity {
+    if format == Format::Html { Granularity::Full } else { Granularity::Ops }
+}
+
 fn render(report: Report<'_>, format: Format) -> String {
     match format {
         Format::Text => report.text(style()),
         Format::Json => format!("{:#}\n", report.json()),
         Format::Markdown => report.markdown(),
+        Format::Html => report.html(),
         Format::Sarif => format!("{:#}\n", report.sarif()),
         Format::Junit => report.junit(),
         Format::Github => report.github(),
