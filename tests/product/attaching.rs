@@ -24,7 +24,7 @@ fn start(command: &str) -> (Sandbox, Running) {
 
 /// Lets the job end, and checks that it was neither changed nor signalled.
 #[track_caller]
-fn ends_unharmed(sandbox: &Sandbox) {
+pub fn ends_unharmed(sandbox: &Sandbox) {
     sandbox.trains_on();
     sandbox.write("stop", "");
     let last = eventually(|| {

@@ -6,6 +6,7 @@ mod attaching;
 mod baselines;
 mod check;
 mod compiling;
+mod containers;
 #[path = "../../tui/src/source/debugger.rs"]
 #[allow(dead_code, reason = "the screens use the rest")]
 mod debugger;

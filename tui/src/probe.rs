@@ -1,11 +1,13 @@
 //! The PyTorch probe, which is embedded in this binary and added to every Python that it starts.
 
-use std::ffi::CString;
-use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::{self, Write};
+use std::env;
+use std::ffi::{CString, OsStr};
+use std::fs::{self, File};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, fs};
+use std::sync::LazyLock;
 
 use dltop_trace::Home;
 
@@ -44,8 +46,9 @@ pub fn add_to_python_path(command: &mut Command, home: &Home) {
     }
 }
 
-/// A Python statement that loads the probe in `folder` on a new thread, and raises nothing.
-pub fn loading_statement(folder: &Path, home: &Home) -> io::Result<CString> {
+/// A Python statement that loads the probe in `folder` on a new thread, and raises nothing. Both
+/// paths are as the process knows them.
+pub fn loading_statement(folder: &Path, home: &Path) -> io::Result<CString> {
     // In hexadecimal, no path can be mistaken for code.
     let hex = |bytes: &[u8]| bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>();
     let path = |path: &Path| {
@@ -55,7 +58,7 @@ pub fn loading_statement(folder: &Path, home: &Home) -> io::Result<CString> {
         "import os\n__name__, __file__ = '_dltop_loader', {}\n\
          with open(__file__, 'rb') as file:\n exec(compile(file.read(), __file__, 'exec'))\nattach({})",
         path(&folder.join("sitecustomize.py")),
-        path(home.path()),
+        path(home),
     );
     let start = format!(
         "__import__('_thread').start_new_thread(exec, (bytes.fromhex('{}'), {{}}))",
@@ -73,20 +76,58 @@ pub fn unpack(home: &Home) -> io::Result<PathBuf> {
     in_cache.map_or_else(|| unpack_in(home.path()), Ok)
 }
 
-/// Writes the files to a folder named after their contents, so that versions never mix.
+/// Writes the files where a process in a container can load them. Returns the private folder that
+/// holds theirs, as the process knows it.
+pub fn unpack_in_container(pid: u32) -> io::Result<PathBuf> {
+    dltop_inject::furnish(pid, |root, home| {
+        let probe = folder_in(home);
+        // The container may put a link anywhere, so each folder is looked up within its root.
+        let beside = |path: &Path| {
+            let parent = root.find(path.parent().unwrap_or(path))?;
+            io::Result::Ok((parent, path.file_name().unwrap_or_default().to_owned()))
+        };
+        for folder in [&probe, &probe.join("_dltop")] {
+            let (parent, name) = beside(folder)?;
+            fs::create_dir_all(parent.path().join(name))?;
+        }
+        for &(name, bytes) in FILES {
+            let path = probe.join(name);
+            if !root.open(&path).is_ok_and(|file| holds(file, bytes)) {
+                let (parent, name) = beside(&path)?;
+                replace(&parent.path(), &name, bytes)?;
+            }
+        }
+        Ok(())
+    })
+}
+
+/// The probe's folder is named after its contents, so that versions never mix.
+pub fn folder_in(parent: &Path) -> PathBuf {
+    static HASH: LazyLock<u64> =
+        LazyLock::new(|| BuildHasherDefault::<DefaultHasher>::new().hash_one(FILES));
+    parent.join(format!("probe-{:016x}", *HASH))
+}
+
 fn unpack_in(parent: &Path) -> io::Result<PathBuf> {
-    let mut hasher = DefaultHasher::new();
-    FILES.hash(&mut hasher);
-    let folder = parent.join(format!("probe-{:016x}", hasher.finish()));
+    let folder = folder_in(parent);
     fs::create_dir_all(folder.join("_dltop"))?;
     for &(name, bytes) in FILES {
-        let path = folder.join(name);
-        if fs::read(&path).ok().as_deref() != Some(bytes) {
-            // A running program may have the file mapped, so it is replaced and never rewritten.
-            let mut draft = tempfile::NamedTempFile::new_in(&folder)?;
-            draft.write_all(bytes)?;
-            draft.persist(path)?;
+        if !File::open(folder.join(name)).is_ok_and(|file| holds(file, bytes)) {
+            replace(&folder, name.as_ref(), bytes)?;
         }
     }
     Ok(folder)
+}
+
+fn holds(file: File, bytes: &[u8]) -> bool {
+    let mut held = Vec::new();
+    file.take(bytes.len() as u64 + 1).read_to_end(&mut held).is_ok() && held == bytes
+}
+
+/// A running program may have the file mapped, so it is replaced and never rewritten.
+fn replace(folder: &Path, name: &OsStr, bytes: &[u8]) -> io::Result<()> {
+    let mut draft = tempfile::NamedTempFile::new_in(folder)?;
+    draft.write_all(bytes)?;
+    draft.persist(folder.join(name))?;
+    Ok(())
 }

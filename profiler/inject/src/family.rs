@@ -76,7 +76,10 @@ impl Family {
         };
         let own = job(pid);
         if own.iter().any(Option::is_some) {
-            family.roots.extend(numbered("/proc").filter(|&other| job(other) == own));
+            // Jobs in containers with networks of their own often have the same port.
+            let network = |pid| fs::read_link(format!("/proc/{pid}/ns/net")).ok();
+            let is_of_the_job = |&other: &u32| job(other) == own && network(other) == network(pid);
+            family.roots.extend(numbered("/proc").filter(is_of_the_job));
         }
         family
     }
@@ -148,11 +151,11 @@ fn parent(pid: u32) -> Option<u32> {
 }
 
 /// The environment that a process started with.
-fn environment(pid: u32) -> String {
+pub(crate) fn environment(pid: u32) -> String {
     String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/environ")).unwrap_or_default())
         .into_owned()
 }
 
-fn value<'a>(environment: &'a str, name: &str) -> Option<&'a str> {
+pub(crate) fn value<'a>(environment: &'a str, name: &str) -> Option<&'a str> {
     environment.split('\0').find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
 }

@@ -5,22 +5,30 @@
 //! [`Target::inspect`] only reads `/proc`. [`Target::run`] then holds the main thread by ptrace for
 //! about a millisecond, to queue the line with `Py_AddPendingCall`. No signal is sent, and the
 //! thread continues unharmed if this process is killed meanwhile.
+//!
+//! A process in a container has files of its own, which are reached through its [`Root`].
 
+mod container;
 mod family;
 mod observer;
 mod permission;
 mod process_group;
+mod root;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod signal_frame;
+mod socket;
 mod target;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod tracee;
 
 use std::io;
 
+pub use container::{furnish, is_in_a_container};
 pub use family::{Family, Part, Relative};
 pub use observer::{Observer, SeenThread};
 pub use permission::obstacle;
+pub use root::{Handle, Root};
+pub use socket::connect;
 pub use target::{Candidate, Target, candidates, command};
 
 /// Why code cannot be injected into a process.

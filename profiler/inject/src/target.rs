@@ -4,21 +4,23 @@ use std::fmt::Display;
 use std::fs::{self, File};
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use object::elf::gnu_hash;
 use object::read::elf::{ElfFile64, Sym, VersionTable};
 use object::{Object, ObjectSegment, ReadCache};
 
-use crate::{Error, permission};
+use crate::{Error, Root, is_in_a_container, permission};
 
 const TORCH: &str = "/libtorch_python.so";
 const PAGE: u64 = 4096;
+/// These hold a library's layout and its build id, and the loader changes none of them.
+const HEADER_BYTES: usize = 1024;
 pub(crate) const HIDDEN: Error =
     Error::Unfit("its Python hides its functions, or has been replaced on disk");
 
-/// A PyTorch process of this user's.
+/// A PyTorch process of this user's, or in a container that this user may look into.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Candidate {
@@ -47,10 +49,10 @@ pub(crate) struct Mapping {
     pub path: String,
 }
 
-/// This user's PyTorch processes, except the workers of data loaders.
+/// The PyTorch processes within this user's reach, except the workers of data loaders.
 pub fn candidates() -> Vec<Candidate> {
     let describe = |pid: u32| {
-        if !belongs_to_this_user(pid)
+        if !is_within_reach(pid)
             || status(pid, "Name")? == "pt_data_worker"
             || !has_torch(&mappings(pid).ok()?)
         {
@@ -68,26 +70,17 @@ pub(crate) fn numbered(folder: &str) -> impl Iterator<Item = u32> + use<> {
 }
 
 impl Target {
-    /// Checks that the process is safe to inject into. Each of the `needed` paths must be the same
-    /// file there as here.
-    pub fn inspect(pid: u32, needed: &[&Path]) -> Result<Self, Error> {
+    /// Checks that the process is safe to inject into.
+    pub fn inspect(pid: u32) -> Result<Self, Error> {
         let mappings = readable_mappings(pid)?;
         if !has_torch(&mappings) {
             return Err(Error::NotPyTorch);
         }
-        let identity = |path: &Path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
-        let is_shared = |path: &&Path| {
-            identity(format!("/proc/{pid}/root{}", path.display()).as_ref()) == identity(path)
-        };
         let field = |name| status(pid, name).unwrap_or_default();
         let flaws = [
             (field("Tgid") != pid.to_string(), "that is a thread; give the id of its process"),
             (field("State").starts_with('T'), "it is stopped"),
             (field("x86_Thread_features").contains("shstk"), "it runs with a shadow stack"),
-            (
-                field("NSpid").contains('\t') || !needed.iter().all(is_shared),
-                "it is in a container; run dltop in there",
-            ),
         ];
         if let Some((_, flaw)) = flaws.into_iter().find(|(holds, _)| *holds) {
             return Err(Error::Unfit(flaw));
@@ -157,6 +150,11 @@ pub fn command(pid: u32) -> io::Result<Vec<String>> {
     Ok(String::from_utf8_lossy(&command).split_terminator('\0').map(str::to_owned).collect())
 }
 
+/// A container's users are its own, so there the system alone decides.
+pub(crate) fn is_within_reach(pid: u32) -> bool {
+    belongs_to_this_user(pid) || is_in_a_container(pid)
+}
+
 fn belongs_to_this_user(pid: u32) -> bool {
     let effective_user = |ids: String| ids.split('\t').nth(1).map(str::to_owned);
     status(pid, "Uid")
@@ -188,7 +186,7 @@ pub(crate) fn mappings(pid: u32) -> io::Result<Vec<Mapping>> {
 
 /// The mappings of a process whose memory this one may read.
 pub(crate) fn readable_mappings(pid: u32) -> Result<Vec<Mapping>, Error> {
-    if !belongs_to_this_user(pid) {
+    if !is_within_reach(pid) {
         return Err(Error::Unfit("it belongs to another user"));
     }
     mappings(pid).map_err(|error| refusal(pid, error))
@@ -221,8 +219,7 @@ pub(crate) fn symbols<'a, const N: usize>(
     names: [&str; N],
 ) -> [Option<u64>; N] {
     let search = |mapping: &Mapping| {
-        let contents =
-            ReadCache::new(File::open(format!("/proc/{pid}/root{}", mapping.path)).ok()?);
+        let contents = ReadCache::new(mapped_file(pid, mapping)?);
         let elf = ElfFile64::<object::Endianness, _>::parse(&contents).ok()?;
         let base =
             mapping.addresses.start.checked_sub(elf.segments().next()?.address() & !(PAGE - 1))?;
@@ -236,4 +233,32 @@ pub(crate) fn symbols<'a, const N: usize>(
         Some(names.map(address)).filter(|addresses| addresses[0].is_some())
     };
     files.filter(|mapping| mapping.offset == 0).find_map(search).unwrap_or([None; N])
+}
+
+/// The file whose start a process has mapped.
+fn mapped_file(pid: u32, mapping: &Mapping) -> Option<File> {
+    // After a `chroot`, the map's paths begin with that of the new root.
+    let (path, root) = (Path::new(&mapping.path), fs::read_link(format!("/proc/{pid}/root")).ok()?);
+    let file = Root::of(pid).ok()?.open(path.strip_prefix(root).unwrap_or(path)).ok()?;
+    // A mount may have covered it with another, whose addresses would crash the process. Where the
+    // memory cannot be read, neither can a call be made.
+    let (mut on_disk, mut loaded) = ([0; HEADER_BYTES], [0; HEADER_BYTES]);
+    file.read_exact_at(&mut on_disk, 0).ok()?;
+    let memory = File::open(format!("/proc/{pid}/mem"));
+    let read = memory.and_then(|it| it.read_exact_at(&mut loaded, mapping.addresses.start));
+    (read.is_err() || on_disk == loaded).then_some(file)
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_that_is_not_the_one_in_memory_is_not_trusted() {
+        let pid = std::process::id();
+        let mut program = mappings(pid).unwrap().remove(0);
+        assert!(mapped_file(pid, &program).is_some());
+        program.path = "/bin/sh".to_owned();
+        assert!(mapped_file(pid, &program).is_none());
+    }
 }

@@ -40,7 +40,8 @@ impl Debugger {
     }
 
     pub fn connect_in(home: &Home, pid: u32) -> Result<Self> {
-        let channel = home.connect(pid).with_context(|| format!("cannot reach process {pid}"))?;
+        let channel = dltop_inject::connect(pid, home)
+            .with_context(|| format!("cannot reach process {pid}"))?;
         let mut debugger = Self { pid, channel: Some(channel) };
         debugger.status().map(|_| debugger)
     }

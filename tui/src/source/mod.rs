@@ -1,6 +1,7 @@
 //! Where a run's chunks come from.
 
 mod attached;
+mod contained;
 mod debugger;
 mod files;
 mod forwarding;

@@ -2,11 +2,12 @@
 
 use std::collections::HashMap;
 use std::mem;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
-use dltop_inject::{Observer, Part, Relative, SeenThread};
+use dltop_inject::{Observer, Part, Relative, Root, SeenThread};
 use dltop_pytorch_core::samples::{Purpose, Sighting};
 use dltop_pytorch_core::{Description, SourceFile};
 use dltop_trace::format::{Chunks, Piece};
@@ -230,8 +231,9 @@ impl Stream {
         let mut name = |text| self.numbering.name(text, |it| self.records.push(it));
         let (file, function) = (name(&frame.file), Some(name(&frame.function)));
         if is_new && owner != Owner::Framework {
-            let path = format!("/proc/{}/root{}", self.pid, frame.file);
-            let text = dltop_record::read_source(path.as_ref(), dltop_record::start_of(self.pid));
+            let found = Root::of(self.pid).and_then(|root| root.find(Path::new(&*frame.file)));
+            let started = dltop_record::start_of(self.pid);
+            let text = found.ok().and_then(|it| dltop_record::read_source(&it.path(), started));
             self.records.extend(text.map(|text| Source { file, text }.into()));
         }
         let location = Location { file, function, line, column, end_column, owner };

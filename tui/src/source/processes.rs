@@ -9,6 +9,8 @@ use dltop_trace::control::{Channel, Reply, Request};
 use dltop_trace::{Home, secrets};
 use rustix::process::{Pid, test_kill_process};
 
+use crate::probe;
+
 const DESCRIBE_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// One of this user's processes.
@@ -67,7 +69,7 @@ pub fn command(pid: u32) -> Vec<String> {
 /// Connects to a process's control socket, if it has one.
 pub fn connect(pid: u32, home: &Home) -> Result<Option<Channel>> {
     use io::ErrorKind::{ConnectionRefused, NotFound};
-    match home.connect(pid) {
+    match dltop_inject::connect(pid, home) {
         Ok(channel) => Ok(Some(channel)),
         Err(error) if matches!(error.kind(), NotFound | ConnectionRefused) => {
             require_process(pid).map(|()| None)
@@ -78,12 +80,15 @@ pub fn connect(pid: u32, home: &Home) -> Result<Option<Channel>> {
 
 /// Has a PyTorch process load the probe, when its main thread next runs Python.
 pub fn inject_probe(pid: u32, home: &Home) -> Result<()> {
-    let folder = crate::probe::unpack(home)?;
-    let statement = crate::probe::loading_statement(&folder, home)?;
-    let target = Target::inspect(pid, &[&folder, home.path()]);
-    target
-        .and_then(|target| target.run(&statement))
-        .map_err(|error| refusal(pid, "watched", &error))
+    let refuse = |error| refusal(pid, "watched", &error);
+    let target = Target::inspect(pid).map_err(refuse)?;
+    let statement = if dltop_inject::is_in_a_container(pid) {
+        let home = probe::unpack_in_container(pid).map_err(|error| refuse(error.into()))?;
+        probe::loading_statement(&probe::folder_in(&home), &home)?
+    } else {
+        probe::loading_statement(&probe::unpack(home)?, home.path())?
+    };
+    target.run(&statement).map_err(refuse)
 }
 
 pub fn refusal(pid: u32, verb: &str, error: &dltop_inject::Error) -> anyhow::Error {

@@ -19,7 +19,7 @@ pub fn optimize(pid: u32, setting: Option<&str>) -> Result<String> {
 
 fn ask(pid: u32, setting: Option<&str>) -> Result<Vec<(String, bool)>> {
     require_process(pid)?;
-    let mut channel = Home::open()?.connect(pid).ok().with_context(|| {
+    let mut channel = dltop_inject::connect(pid, &Home::open()?).ok().with_context(|| {
         format!("process {pid} has no optimisations to switch: that needs dltop's runtime and dltop_layer::init()")
     })?;
     let request = Request::Optimize { setting: setting.map(str::to_owned) };

@@ -4,10 +4,12 @@ use std::io;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
+use dltop_analysis::text;
 use dltop_trace::control::{Channel, Reply, Request};
 use dltop_trace::format::Piece;
 use dltop_trace::spool::{Follower, Spool};
 
+use super::contained::Contained;
 use super::step_limit::StepLimit;
 
 const REPLY_TIMEOUT: Duration = Duration::from_secs(3);
@@ -27,6 +29,8 @@ pub struct Watched {
     channel: Channel,
     _spool: Spool,
     follower: Follower,
+    /// The paths of those two lead through it, so it is dropped after them.
+    contained: Option<Contained>,
     limit: Option<StepLimit>,
 }
 
@@ -64,13 +68,20 @@ impl Watched {
                 Reply::Refused { reason } => bail!("process {pid} cannot be watched: {reason}"),
                 _ => bail!("process {pid} gave an answer that this dltop does not know"),
             };
-        let spool =
-            Spool::hold(&folder).with_context(|| format!("cannot open {}", folder.display()))?;
+        let cannot = || format!("cannot open {}", text::harmless(&folder.to_string_lossy()));
+        let is_contained = dltop_inject::is_in_a_container(pid);
+        let contained = is_contained.then(|| Contained::find(pid, &folder));
+        let contained = contained.transpose().with_context(cannot)?;
+        let (held, followed) = match &contained {
+            Some(contained) => (contained.path_to_hold(), contained.path_to_follow()),
+            None => (folder.clone(), folder.clone()),
+        };
         Ok(Self {
             command: process.command,
             channel,
-            _spool: spool,
-            follower: Follower::new(&folder),
+            _spool: Spool::hold(&held).with_context(cannot)?,
+            follower: Follower::new(&followed),
+            contained,
             limit: terms.steps.map(StepLimit::new),
         })
     }
@@ -78,7 +89,10 @@ impl Watched {
     /// Adds what is ready to `pieces`.
     pub fn poll(&mut self, is_leaving: bool, pieces: &mut Vec<Piece>) -> Result<Option<Ending>> {
         let is_gone = self.channel.is_closed();
-        let read = self.follower.poll().context("cannot read the spool")?;
+        let mut read = self.follower.poll().context("cannot read the spool")?;
+        if let Some(contained) = &self.contained {
+            read.iter_mut().try_for_each(|piece| contained.renumber(piece))?;
+        }
         let ending = match is_leaving {
             true => Some(Ending::Left),
             false => (is_gone && read.is_empty()).then_some(Ending::Gone),
