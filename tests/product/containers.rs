@@ -16,7 +16,7 @@ fn start(command: &str) -> Option<(Sandbox, Running, u32)> {
     let tried = sandbox.command(&format!("{UNSHARE} --mount-proc true")).output();
     if !tried.as_ref().is_ok_and(|it| it.status.success()) {
         // What `eprintln!` prints is not shown for a test that passes.
-        writeln!(std::io::stderr(), "skipped, as namespaces cannot be made: {tried:?}").unwrap();
+        let _ = writeln!(std::io::stderr(), "skipped, as namespaces cannot be made: {tried:?}");
         return None;
     }
     sandbox.write("container.sh", include_str!("../programs/container.sh"));
