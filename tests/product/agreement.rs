@@ -48,6 +48,11 @@ fn all_readers_agree_on_steps_peak_memory_and_modules() {
         let name = path.file_stem().unwrap().to_str().unwrap();
         let sandbox = Sandbox::with_trace(name);
         let (lead, intervals) = analyse(&sandbox);
+        // The figures below need memory, every step's ops, and only the first step as warm-up.
+        let has_tests = lead.activities.iter().any(|it| it.test.is_some());
+        if lead.peak_bytes.is_none() || lead.is_sampled || has_tests {
+            continue;
+        }
         let expected = of_summary(&lead);
 
         let report = sandbox.report("t.dltrace");

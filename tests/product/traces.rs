@@ -1,6 +1,6 @@
 //! Saved traces: whole, damaged and wrong.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::Path;
@@ -231,4 +231,26 @@ fn absurd_numbers_in_a_trace_cause_no_panic() {
         sandbox.run("dltop check --max-peak-bytes 1 decoder.dltrace").exits(1);
         sandbox.run("dltop diff decoder.dltrace decoder.dltrace").exits(0);
     }
+}
+
+/// A later release must read each kind as this one wrote it. The test above opens every trace.
+#[test]
+fn every_kind_of_record_is_in_a_stored_trace() {
+    let model = include_str!("../../profiler/trace/src/model/mod.rs");
+    let table = model.split("\nrecords! {").nth(1).unwrap().split('}').next().unwrap();
+    let kinds = table.lines().filter_map(|line| line.split_once(" => ")?.1.strip_suffix(','));
+    let mut missing = BTreeSet::from_iter(kinds);
+    assert!(missing.len() > 60);
+    let mut seen = HashSet::new();
+    for file in fs::read_dir(in_repository("traces")).unwrap().flatten() {
+        if file.path().extension().is_some_and(|it| it == "dltrace") {
+            for (_, record) in records(&file.path()) {
+                if seen.insert(std::mem::discriminant(&record)) {
+                    missing.remove(format!("{record:?}").split('(').next().unwrap());
+                }
+            }
+        }
+    }
+    // A trace that has a flaw does not open whole.
+    assert_eq!(missing, BTreeSet::from(["Flaw"]));
 }
