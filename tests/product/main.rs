@@ -16,6 +16,7 @@ mod diff;
 mod evidence;
 mod exporting;
 mod faults;
+mod first_release;
 mod fixing;
 mod formats;
 mod gpu;
