@@ -37,6 +37,9 @@ fn it_draws_nothing_that_the_trace_lacks() {
     holds(&without_source, &["decoder.py:29"]);
     assert!(!without_source.contains("<mark>"));
 
+    let sampled = page(&Sandbox::with_trace("sampled"), "t.dltrace");
+    holds(&sampled, &["only timed", "are shortened", "The gaps are steps that were not captured"]);
+
     let empty = page(&Sandbox::new(), "-- true");
     holds(&empty, &["No ops were seen"]);
     assert!(!empty.contains("<svg") && !empty.contains("<figure") && !empty.contains("<label"));
@@ -47,7 +50,7 @@ fn its_size_is_bounded_whatever_the_run() {
     let sandbox = Sandbox::new();
     sandbox.write("wide.py", include_str!("../programs/wide.py"));
     let wide = page(&sandbox, "--all -- python wide.py");
-    let cuts = ["the latest 1024 of 1100 steps", "short or deep bars", " more, which the text"];
+    let cuts = ["It shows 1024 of 1100 steps", "short or deep bars", " more, which the text"];
     holds(&wide, &cuts);
     holds(&wide, &["Loss at wide.py:", "not finite"]);
     assert!(wide.len() < 1 << 20, "{}", wide.len());

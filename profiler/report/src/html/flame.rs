@@ -29,10 +29,8 @@ pub(super) fn graphs(summary: &Summary) -> Markup {
     let [by_stack, by_module] = &all.flames;
     let is_on_device = all.by_stack.whole().device_ns > 0;
     let titles = match is_on_device {
-        true => {
-            ["GPU time by call stack, in the whole run", "GPU time by module, in the whole run"]
-        }
-        false => ["Ops by call stack, in the whole run", "Ops by module, in the whole run"],
+        true => ["GPU time by call stack, as recorded", "GPU time by module, as recorded"],
+        false => ["Ops by call stack, as recorded", "Ops by module, as recorded"],
     };
     graphs.push((titles[0], &all.by_stack, by_stack, 0));
     graphs.push((titles[1], &all.by_module, by_module, 0));

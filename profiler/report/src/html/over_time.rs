@@ -83,7 +83,10 @@ fn tensors(activity: &Activity) -> Option<Markup> {
 fn of_steps(activity: &Activity, title: &str, figure: String, write: fn(f64) -> String) -> Chart {
     let steps = &activity.timeline;
     let ends = [steps[0], steps[steps.len() - 1]].map(|step| format!("step {}", step.index));
-    let note = format!("These are the latest {} of {} steps.", steps.len(), activity.steps);
+    let mut note = format!("It shows {} of {} steps.", steps.len(), activity.steps);
+    if steps.iter().any(|step| step.is_skipped) {
+        note += " Long stretches that were not captured are shortened.";
+    }
     let notes = Vec::from_iter((activity.steps > steps.len() as u64).then_some(note));
     Chart { title: title.to_owned(), figure, ends, write, notes }
 }
