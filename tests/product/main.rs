@@ -6,6 +6,7 @@ mod attaching;
 mod baselines;
 mod check;
 mod compiling;
+mod containers;
 #[path = "../../tui/src/source/debugger.rs"]
 #[allow(dead_code, reason = "the screens use the rest")]
 mod debugger;
@@ -15,6 +16,7 @@ mod diff;
 mod evidence;
 mod exporting;
 mod faults;
+mod first_release;
 mod fixing;
 mod formats;
 mod gpu;
@@ -32,6 +34,7 @@ mod nans;
 mod notebooks;
 mod outputs;
 mod outside;
+mod page;
 mod pytorch;
 mod ranks;
 mod recording;
