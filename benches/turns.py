@@ -1,4 +1,4 @@
-"""Runs a workload under several watchers at once, in short turns, so that all meet the same noise."""
+"""Runs a workload under several watchers in short turns, so that all meet the same noise."""
 
 import argparse
 import json

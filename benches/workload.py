@@ -1,8 +1,8 @@
 """Runs one workload, as `workload.py FILE SCHEDULE [WATCHER]`.
 
 A workload is a file whose `build()` gives two functions: one step, and a checksum of the results.
-In the schedule `in-turns`, each line of input asks for some steps, and gets their time and processor
-time. In `whole`, it runs 32 steps and prints what it measured as JSON.
+In the schedule `in-turns`, each line of input asks for some steps, and gets their time and
+processor time. In `whole`, it runs 32 steps and prints what it measured as JSON.
 """
 
 import contextlib

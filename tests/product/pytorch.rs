@@ -96,6 +96,13 @@ fn import_hooks_the_collector_and_a_sudden_exit_work_as_they_do_unwatched() {
 }
 
 #[test]
+fn torchs_profiler_still_gets_the_arguments_of_inner_ops() {
+    let (sandbox, _) = Sandbox::with_program("beside_the_profiler.py");
+    let ran = sandbox.run("dltop record -o t.dltrace -- python beside_the_profiler.py");
+    ran.exits(0).prints("'aten::as_strided': [4, 3]").prints("'aten::mm': [2, 3]");
+}
+
+#[test]
 fn the_python_side_emits_events_from_any_thread_and_never_raises() {
     let (sandbox, _) = Sandbox::with_program("emits.py");
     sandbox.run("dltop record -o t.dltrace -- python emits.py").exits(0).prints("done");

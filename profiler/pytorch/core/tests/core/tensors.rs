@@ -188,6 +188,7 @@ impl Machine {
 
         let made = self.compute(&op, bytes);
         op.add_result(made.clone());
+        op.has_unseen_write = self.modes.contains("unboxed");
         op.finish_results();
         if op.input_digest.is_some() && !op.flags.contains(OpFlags::VIEW) {
             op.result_digest = Some(self.digest(&made));

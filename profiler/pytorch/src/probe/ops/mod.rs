@@ -164,9 +164,7 @@ fn note_inner_op(top: &mut TopLevelOp, call: &Starting<'_>, schema: &Schema) {
         return;
     }
     // Python code inside a view, such as a subclass's, may do anything. Its arguments are not boxed.
-    if call.inputs().len() == 0 {
-        top.flags |= OpFlags::OPAQUE;
-    }
+    top.has_unseen_write |= call.inputs().len() == 0;
     for (position, value) in call.inputs().enumerate() {
         if !schema.access(position, is_zero).is_empty() {
             value.for_each_tensor(&mut |tensor| {
