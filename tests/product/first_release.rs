@@ -4,10 +4,8 @@
 //! Some commands share a recording, as each start of torch takes seconds. Left out are those that
 //! install, or that need a GPU, a cluster or another tool.
 
-use std::process::Command;
-
 use crate::importing::gpu_rank;
-use crate::support::{DLTOP, PYTHON, Ran, Sandbox, line_of};
+use crate::support::{Ran, Sandbox, line_of};
 use crate::terminal::Terminal;
 
 const CONFIGURATION: &str = include_str!("../first-release/dltop.toml");
@@ -62,14 +60,6 @@ mod program {
     }
 }
 
-fn in_shell(sandbox: &Sandbox, line: &str) -> Command {
-    let functions = r#"dltop() { "$DLTOP" "$@"; }"#;
-    let mut shell = sandbox.command("sh -c");
-    shell.arg(format!("{functions}\n{}", line.replace("-- python ", "-- \"$PYTHON\" ")));
-    shell.env("DLTOP", DLTOP).env("PYTHON", &*PYTHON);
-    shell
-}
-
 #[test]
 fn its_commands_and_its_configuration_work() {
     let sandbox = Sandbox::new();
@@ -77,10 +67,9 @@ fn its_commands_and_its_configuration_work() {
     (0..2).for_each(|rank| sandbox.write(&format!("logs/{rank}.json"), gpu_rank(rank, 300)));
     sandbox.write("run.json.zst", zstd::encode_all(gpu_rank(0, 300).as_bytes(), 0).unwrap());
     sandbox.write("run.pt.trace.json", gpu_rank(0, 300));
-    sandbox.run("mkdir tables").exits(0);
     sandbox.run("gzip run.pt.trace.json").exits(0);
     for &(line, status, text) in COMMANDS {
-        Ran::of(&mut in_shell(&sandbox, line)).exits(status).prints(text);
+        Ran::of(&mut sandbox.shell(line)).exits(status).prints(text);
     }
 
     let watch = |line: &str, text| {

@@ -80,9 +80,10 @@ fn traces_and_exports_are_their_owner_s_alone_unless_shared_on_purpose() {
     sandbox.run(&command(WRITERS[4], "baseline.toml")).exits(0);
     assert_eq!(mode(&sandbox, "baseline.toml"), 0o666);
 
-    let tables = command("export --format parquet -o OUT t.dltrace", "tables");
+    let tables = command("export --format parquet -o OUT t.dltrace", "tables/node7");
     sandbox.run(&tables).exits(0);
+    sandbox.run(&tables.replace("tables/", "careless.sh/")).refuses("careless.sh is not a folder");
     assert_eq!(sandbox.run("find tables -perm /077").exits(0).out, "");
-    sandbox.run("find tables/ops -type f -exec chmod 400 {} +").exits(0);
+    sandbox.run("find tables/node7/ops -type f -exec chmod 400 {} +").exits(0);
     sandbox.run(&tables).refuses("read-only");
 }

@@ -113,6 +113,15 @@ impl Sandbox {
         command
     }
 
+    /// A command line as a page of the docs prints it, for a shell to read.
+    pub fn shell(&self, line: &str) -> Command {
+        let functions = r#"dltop() { "$DLTOP" "$@"; }"#;
+        let mut shell = self.command("sh -c");
+        shell.arg(format!("{functions}\n{}", line.replace("-- python ", "-- \"$PYTHON\" ")));
+        shell.env("DLTOP", DLTOP).env("PYTHON", &*PYTHON);
+        shell
+    }
+
     pub fn run(&self, line: &str) -> Ran {
         Ran::of(&mut self.command(line))
     }

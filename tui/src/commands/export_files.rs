@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use dltop_export::Export;
 use dltop_import::Plan;
 
@@ -29,7 +29,6 @@ pub const FOLDED: Kind =
 
 /// Whatever can be wrong with the output shows before the input is read.
 pub fn may_replace(cli::Export { output, format, input, .. }: &cli::Export) -> Result<()> {
-    whole_file::require_folder_of(output)?;
     let kind = match format {
         ExportFormat::Parquet => return may_replace_tables(output),
         _ if is_standard_output(output) => return Ok(()),
@@ -37,6 +36,7 @@ pub fn may_replace(cli::Export { output, format, input, .. }: &cli::Export) -> R
         ExportFormat::Dot => DOT,
         ExportFormat::Folded | ExportFormat::FoldedHost => FOLDED,
     };
+    whole_file::require_folder_of(output)?;
     let is_input = |path: &PathBuf| path.canonicalize().ok() == output.canonicalize().ok();
     let is_a_trace = output.is_file()
         && (input.files.iter().any(is_input)
@@ -61,6 +61,7 @@ pub fn to_file(
 pub fn to_folder(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     may_replace_tables(path)?;
     let parent = if path.is_dir() { path } else { folder_of(path) };
+    make_private_folders(parent)?;
     let draft =
         tempfile::Builder::new().permissions(Permissions::from_mode(0o700)).tempdir_in(parent)?;
     fill(draft.path())?;
@@ -69,7 +70,7 @@ pub fn to_folder(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<
         // Not every file system has permissions.
         let _ = fs::set_permissions(inner, Permissions::from_mode(mode));
     }
-    fs::DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+    make_private_folders(path)?;
     for table in Export::TABLES {
         let (new, old) = (draft.path().join(table), path.join(table));
         if old.exists() {
@@ -80,6 +81,10 @@ pub fn to_folder(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<
         }
     }
     Ok(())
+}
+
+fn make_private_folders(path: &Path) -> io::Result<()> {
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
 fn is_standard_output(path: &Path) -> bool {
@@ -102,6 +107,10 @@ fn may_replace_tables(folder: &Path) -> Result<()> {
         !folder.exists() || folder.is_dir() && inside.iter().all(is_part_of_a_table),
         "{name} holds more than an earlier export, so it was left as it is"
     );
+    let mut above = folder.ancestors().skip(1);
+    if let Some(file) = above.find(|it| it.exists()).filter(|it| !it.is_dir()) {
+        bail!("cannot write {name}: {} is not a folder", file.display());
+    }
     let is_read_only = whole_file::is_read_only(folder)
         || inside.iter().any(|path| whole_file::is_read_only(path));
     ensure!(!is_read_only, "{name} is read-only, or holds a file that is, so it was left as it is");
