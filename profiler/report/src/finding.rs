@@ -147,10 +147,10 @@ pub(crate) fn cost(finding: &Finding) -> Option<String> {
     let time_ns = finding.paid_ns + absorbed_ns;
     let bytes = text::bytes(finding.redundant_bytes);
     let memory_share = text::percent(finding.memory_share);
-    if time_ns == 0.0 && finding.memory_share > 0.0 {
-        return Some(format!("{memory_share} of the memory: {bytes} a {period}"));
-    }
     let mut cost = phrases::share(finding);
+    if phrases::costs_only_memory(finding) {
+        return Some(format!("{cost}: {bytes} a {period}"));
+    }
     if period != Period::Step {
         cost += &format!("; per {period}");
     }

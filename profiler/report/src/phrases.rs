@@ -149,8 +149,11 @@ pub(crate) fn tests(finding: &Finding) -> Option<String> {
     }
 }
 
-/// A finding's share of the time: `18% of a training step`.
+/// A finding's share of the time, `18% of a training step`, or of the memory if it costs only that.
 pub fn share(finding: &Finding) -> String {
+    if costs_only_memory(finding) {
+        return format!("{} of the memory", text::percent(finding.memory_share));
+    }
     let (share, whole) = match finding.activity_kind {
         _ if !finding.tests.is_empty() && finding.evidence.steps <= 1 => {
             (finding.share, "the test")
@@ -161,6 +164,10 @@ pub fn share(finding: &Finding) -> String {
         _ => (finding.activity_share, "a step"),
     };
     format!("{} of {whole}", text::percent(share))
+}
+
+pub(crate) fn costs_only_memory(finding: &Finding) -> bool {
+    finding.paid_ns + finding.absorbed_ns == 0.0 && finding.memory_share > 0.0
 }
 
 /// How a finding stands against the baseline.

@@ -137,7 +137,7 @@ pub fn of(process: &ProcessSummary, findings: &[&Finding]) -> Vec<(&'static str,
     let large = findings.iter().filter(is_open).find(|it| it.weight() >= MIN_WEIGHT);
     let setting = findings.iter().find(|it| it.rule.name() == "slow-setting");
     let first = large.filter(|it| it.weight() >= MIN_WEIGHT_BEFORE_A_SETTING).or(setting).or(large);
-    let first = fault.or(first).map(|it| {
+    let first = findings.iter().filter(is_open).find(|it| it.rule.is_fault()).or(first).map(|it| {
         let at = Some(&it.site().place).filter(|at| !at.is_a_rank()).map(|at| format!("at {at}, "));
         format!("{}{} ({})", at.unwrap_or_default(), it.advice().hint, it.rule.name())
     });

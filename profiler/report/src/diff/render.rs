@@ -179,8 +179,8 @@ impl Diff<'_> {
                 return phrases::share(finding);
             }
             let (ops, bytes) =
-                (text::count(finding.redundant_ops), text::bytes(finding.redundant_bytes));
-            format!("{ops} ops, {bytes}, {}", phrases::share(finding))
+                (text::counted(finding.redundant_ops, "op"), text::bytes(finding.redundant_bytes));
+            format!("{ops}, {bytes}, {}", phrases::share(finding))
         });
         let sizes = sizes.collect::<Vec<_>>().join(" → ");
         let describe = |finding: &dltop_analysis::Finding| {
