@@ -23,12 +23,24 @@ fn it_has_the_verdict_the_findings_over_their_source_and_the_pictures() {
     let pictures = ["Where a step goes", "Step time", "Memory in tensors", "Ops by call stack"];
     holds(&page, &[verdict, "repeated-op", "keys = <mark>self.key(memory)</mark>"]);
     holds(&page, &pictures);
+    let mean = text.split_once(" each after").unwrap().0.rsplit_once(", ").unwrap().1;
+    holds(&page, &[&format!("mean {mean}"), "1 step of warm-up", "has longer tables"]);
     assert!(!page.contains("Loss") && !page.contains("/opt/example/decoder.py"));
 
     let check = sandbox.run("dltop check --deny repeated-op --format html t.dltrace").exits(1);
     holds(&check.out, &["check failed", "FAIL", "<mark>", "Ops by call stack"]);
     let diff = sandbox.run("dltop diff --format html t.dltrace t.dltrace").exits(2);
     assert!(diff.err.contains("text, json, markdown"), "{}", diff.err);
+}
+
+#[test]
+fn an_allocation_that_fails_on_purpose_is_not_what_to_try_first() {
+    holds(&page(&Sandbox::with_trace("training"), "t.dltrace"), &["4096 TiB", "(gc-pause)"]);
+}
+
+#[test]
+fn a_leak_is_headed_by_its_share_of_the_memory() {
+    holds(&page(&Sandbox::with_trace("gpu"), "t.dltrace"), &["<span>8.3% of the memory</span>"]);
 }
 
 #[test]

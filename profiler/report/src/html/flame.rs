@@ -42,8 +42,10 @@ pub(super) fn graphs(summary: &Summary) -> Markup {
         @if !graphs.is_empty() {
             p.dim {
                 "Callers are on top, and a bar is as wide as its time"
-                @if summary.processes.len() > 1 { " in all " (summary.processes.len()) " processes" }
-                ". Click one to zoom in, and the top one to zoom out."
+                @if summary.processes.len() > 1 { ", summed over " (summary.processes.len()) " processes" }
+                ". Click one to zoom in, and the top one to zoom out. "
+                "The graphs that are “as recorded” include the set-up and the warm-up, "
+                "and put a backward op under the line of its forward op."
             }
         }
         @for (at, (title, graph)) in graphs.iter().enumerate() {

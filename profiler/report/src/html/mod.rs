@@ -122,6 +122,9 @@ impl Report<'_> {
             @for (title, rows) in first.chain(self.tables_of_costs()) {
                 details open { summary { (title) } (table(&rows)) }
             }
+            @if !self.all && summary.totals.ops > 0 {
+                p.dim { "A page that is written with " code { "--all" } " has longer tables." }
+            }
         }
     }
 

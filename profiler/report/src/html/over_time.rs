@@ -36,15 +36,25 @@ pub(super) fn charts(summary: &Summary) -> Markup {
 fn step_time(activity: &Activity) -> Option<Markup> {
     let timed = || activity.timeline.iter().filter(|step| step.is_timed);
     let time = |step: &Step| step.figures.duration_ns as f64;
-    let mut times = Vec::from_iter(timed().map(time));
+    let has_warmed_up = timed().any(|step| !step.is_warm_up);
+    let is_left_out = |step: &Step| has_warmed_up && step.is_warm_up;
+    let mut times = Vec::from_iter(timed().filter(|step| !is_left_out(step)).map(time));
     times.sort_by(f64::total_cmp);
     let median = *times.get(times.len().saturating_sub(1) / 2)?;
-    let top = times.iter().copied().rfind(|&time| time <= median * MAX_USUAL_STEPS)?;
+    let top =
+        timed().map(time).filter(|&time| time <= median * MAX_USUAL_STEPS).reduce(f64::max)?;
     let longest = timed().max_by_key(|step| step.figures.duration_ns)?;
     let is_cut = time(longest) > top;
 
-    let figure = format!("median {}", text::duration(median));
+    let mut figure = format!("median {}", text::duration(median));
+    figure.extend(activity.step_ns.map(|mean| format!(", mean {}", text::duration(mean))));
     let mut chart = of_steps(activity, "Step time", figure, text::duration);
+    if let warm_up @ 1.. = timed().filter(|step| is_left_out(step)).count() {
+        let steps = text::plural(warm_up as u64, "step");
+        chart.notes.push(format!(
+            "It begins with {steps} of warm-up, which the median and the mean leave out."
+        ));
+    }
     if is_cut {
         let (step, time) = (longest.index, text::duration(time(longest)));
         let note = format!("Columns that reach the top are cut off: step {step} took {time}.");
