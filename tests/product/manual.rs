@@ -1,4 +1,4 @@
-//! The README, the manual page and the completions say what is so.
+//! The README, the tutorial, the manual page and the completions say what is so.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -31,6 +31,7 @@ fn the_readme_s_commands_work() {
     for line in blocks(README, "sh") {
         let command = line.split(" #").next().unwrap().trim();
         let command = command.replace("PID", &job.0.id().to_string());
+        let command = command.replace("cargo run --release --", "dltop");
         let words: Vec<_> = command.split(' ').collect();
         let watch = |texts: &[&str]| {
             let mut terminal = Terminal::open(&sandbox, &command);
@@ -73,6 +74,52 @@ fn the_readme_s_finding_is_what_dltop_prints() {
         let end = line.trim_start().trim_start_matches("--> ");
         assert!(printed.lines().any(|it| it.contains(end)), "{line:?} is not in:\n{printed}");
     }
+}
+
+#[test]
+fn the_tutorial_s_commands_print_what_it_shows() {
+    let read = |name| fs::read_to_string(in_repository(name)).unwrap();
+    let sandbox = Sandbox::new();
+    sandbox.write("train.py", read("docs/tutorial/train.py"));
+    let session = format!("\n{}", blocks(&read("docs/tutorial.md"), "console").join("\n"));
+
+    for exchange in session.split("\n$ ").skip(1) {
+        let (command, shown) = exchange.split_once('\n').unwrap_or((exchange, ""));
+        if command == "dltop before.dltrace" {
+            let mut terminal = Terminal::open(&sandbox, command);
+            terminal.shows(&["REPLAY"]);
+            for (key, text) in [("2", "is padding"), ("4", "train.py"), ("9", "gradient")] {
+                terminal.after(key, &[text]);
+            }
+            terminal.press("q");
+            terminal.exits(0);
+            continue;
+        }
+        let status = i32::from(shown.contains("check failed"));
+        let printed = Ran::of(&mut sandbox.shell(command)).exits(status).out;
+        // The clock decides the words of these.
+        let timed = ["verdict:", "evidence:", "try first:"];
+        let is_timed = |line: &str| timed.iter().any(|label| line.starts_with(label));
+        let mut openings = printed.lines().map(opening);
+        for line in shown.lines().filter(|line| !is_timed(line) && !opening(line).is_empty()) {
+            assert!(
+                openings.any(|it| it.starts_with(&opening(line))),
+                "{line:?} is not in:\n{printed}"
+            );
+        }
+    }
+    assert!(sandbox.read("before.html").contains("of each batch is padding"));
+}
+
+/// The first words of a line, without figures, their units, or the name of the costliest op.
+fn opening(line: &str) -> Vec<&str> {
+    let is_a_unit = |word: &str| ["µs", "ms", "s"].contains(&word.trim_end_matches(','));
+    let is_a_word = |word: &&str| {
+        word.contains(char::is_alphabetic)
+            && !word.starts_with(|it: char| it.is_numeric() || it == '`')
+            && !is_a_unit(word)
+    };
+    line.split(' ').filter(is_a_word).take(6).collect()
 }
 
 #[test]
