@@ -114,7 +114,7 @@ impl Machine {
                 sink.begin_stream();
             }
             ["graph"] => state.note_graph(sink, ThreadId(0)),
-            [mode @ ("autocast" | "compiled" | "tangents")] => {
+            [mode @ ("autocast" | "compiled" | "tangents" | "unboxed")] => {
                 if !self.modes.remove(mode) {
                     self.modes.insert(mode.to_owned());
                 }
