@@ -3,7 +3,7 @@
 
 use super::matmul::PRODUCTS_PER_NS;
 use super::matrix::{Base, Matrix, Target, multiply};
-use super::simd::{Source, each_vector, vectorized};
+use super::simd::{Source, each_wide_vector, vectorized};
 use super::{rows, scratch, threads};
 use crate::call::KernelOutput;
 use crate::error::OpError;
@@ -238,7 +238,7 @@ impl Band<'_> {
             grads.chunks_exact_mut(seen).zip(weights.values.chunks_exact(seen))
         {
             let mean = rows::dot(simd, grads, weights);
-            each_vector!(simd, seen, |at| {
+            each_wide_vector!(simd, seen, |at| {
                 let grad = (at.load(grads) - mean) * at.load(weights) * scale;
                 at.store(grads, grad);
             });

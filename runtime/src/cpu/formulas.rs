@@ -1,6 +1,6 @@
 //! Each elementwise formula, over slices.
 
-use super::simd::{Source, each_vector, splat, vectorized};
+use super::simd::{Source, Vector, each_wide_vector, vectorized};
 use crate::fusion::Formula;
 
 /// A partial vector costs more than a few sums or products, whose bits are the same either way.
@@ -24,7 +24,7 @@ fn by_vectors(formula: Formula, sources: &[Source<'_>; 3], target: &mut [f32]) {
         macro_rules! map {
             (|$($name:ident),+| $body:expr) => {{
                 let [$($name,)+ ..] = sources;
-                each_vector!(simd, target.len(), |at| {
+                each_wide_vector!(simd, target.len(), |at| {
                     $(let $name = at.read($name, target);)+
                     let result = $body;
                     at.store(target, result);
@@ -51,7 +51,7 @@ fn by_vectors(formula: Formula, sources: &[Source<'_>; 3], target: &mut [f32]) {
             Formula::Relu => map!(|x| x.at_least(0.0)),
             Formula::Gelu => map!(|x| x * x.normal_distribution().0),
             Formula::TanhBackward => map!(|x, y| x * y.mul_add(y * -1.0, 1.0)),
-            Formula::SigmoidBackward => map!(|x, y| x * y * (splat(simd, 1.0) - y)),
+            Formula::SigmoidBackward => map!(|x, y| x * y * (Vector::splat(simd, 1.0) - y)),
             Formula::ReluBackward => map!(|x, y| y.equal(0.0).select(0.0, x)),
             Formula::GeluBackward => map!(|x, y| {
                 let (probability, density) = y.normal_distribution();

@@ -1,6 +1,6 @@
 //! Layer norm. The gradient recomputes each row's moments, which is faster than storing them.
 
-use super::simd::{Simd, each_vector, splat, vectorized};
+use super::simd::{Simd, each_wide_vector, splat, vectorized};
 use super::{copy, rows, scratch, threads};
 use crate::Tensor;
 use crate::call::KernelOutput;
@@ -29,7 +29,7 @@ pub(crate) fn forward(
                     output.chunks_exact_mut(width).zip(input.chunks_exact(width))
                 {
                     let (mean, factor) = standardizers(simd, row, epsilon);
-                    each_vector!(simd, width, |at| {
+                    each_wide_vector!(simd, width, |at| {
                         at.store(
                             output,
                             ((at.load(row) - mean) * factor)
@@ -98,7 +98,7 @@ fn backward_row<S: Simd>(
     let (weight_grad, bias_grad) = sums[..2 * width].split_at_mut(width);
     let (mean, factor) = standardizers(simd, row, epsilon);
     let (mut plain, mut weighted) = (splat(simd, 0.0), splat(simd, 0.0));
-    each_vector!(simd, width, |at| {
+    each_wide_vector!(simd, width, |at| {
         let standard = at.padded((at.load(row) - mean) * factor, 0.0);
         let gradient = at.load(gradient);
         let sums =
@@ -106,12 +106,14 @@ fn backward_row<S: Simd>(
         at.store(weight_grad, sums[0]);
         at.store(bias_grad, sums[1]);
         let scaled = gradient * at.load(weight);
-        plain = plain + scaled;
-        weighted = scaled.mul_add(standard, weighted);
+        for (scaled, standard) in scaled.parts().into_iter().zip(standard.parts()) {
+            plain = plain + scaled;
+            weighted = scaled.mul_add(standard, weighted);
+        }
     });
     let shift = plain.sum() / width as f32;
     let slant = weighted.sum() / width as f32 * factor;
-    each_vector!(simd, width, |at| {
+    each_wide_vector!(simd, width, |at| {
         let centred = at.load(gradient).mul_add(at.load(weight), -shift);
         at.store(grads, (at.load(row) - mean).mul_add(-slant, centred) * factor);
     });

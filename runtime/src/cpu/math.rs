@@ -2,7 +2,7 @@
 
 use std::f32::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E};
 
-use super::simd::{Simd, Vector, splat};
+use super::simd::{Simd, Vector};
 
 /// Adding this rounds to a whole number, and leaves that in the low bits as a biased exponent.
 const TO_EXPONENT: f32 = 12_582_912.0 + 127.0;
@@ -20,7 +20,7 @@ const TAIL: [f32; 5] = [0.319_381_53, -0.356_563_78, 1.781_477_9, -1.821_255_9, 
 const TAIL_SCALE: f32 = 0.231_641_9;
 const PEAK_DENSITY: f32 = 0.398_942_3;
 
-impl<S: Simd> Vector<S> {
+impl<S: Simd, const N: usize> Vector<S, N> {
     #[inline(always)]
     pub fn exp(self) -> Self {
         let (fraction, rounded) = self.at_least(-104.5).at_most(89.0).exp_parts();
@@ -40,17 +40,13 @@ impl<S: Simd> Vector<S> {
 
     #[inline(always)]
     pub fn log(self) -> Self {
-        let simd = self.simd;
         let is_tiny = self.less(f32::MIN_POSITIVE);
         let normal = is_tiny.select(self * 8_388_608.0, self);
         // Splits it into a power of two and a fraction between the roots of a half and of two.
         let root = FRAC_1_SQRT_2.to_bits();
-        let moved = simd.add_u32s(normal.to_bits(), simd.splat_u32s(1.0_f32.to_bits() - root));
-        let mantissa = simd.and_u32s(moved, simd.splat_u32s((1 << 23) - 1));
-        let fraction = self.with_bits(simd.add_u32s(mantissa, simd.splat_u32s(root)));
-        let biased = simd.wrapping_dyn_shr_u32s(moved, simd.splat_u32s(23));
-        let exponent = self
-            .with_bits(simd.or_u32s(biased, simd.splat_u32s(8_388_608.0_f32.to_bits())))
+        let moved = normal.bits_plus(1.0_f32.to_bits() - root);
+        let fraction = moved.bits_and((1 << 23) - 1).bits_plus(root);
+        let exponent = moved.bits_right(23).bits_or(8_388_608.0_f32.to_bits())
             - is_tiny.select(8_388_608.0 + 150.0, 8_388_608.0 + 127.0);
         let ratio = (fraction - 1.0) / (fraction + 1.0);
         let series = (ratio * ratio).polynomial([2.0, 2.0 / 3.0, 2.0 / 5.0, 2.0 / 7.0, 2.0 / 9.0]);
@@ -81,15 +77,15 @@ impl<S: Simd> Vector<S> {
         let density = (self * self * -0.5).exp_of_negative() * PEAK_DENSITY;
         let t = self.abs().mul_add(TAIL_SCALE, 1.0).recip();
         let tail = t.polynomial(TAIL) * t * density;
-        (self.less(0.0).select(tail, splat(self.simd, 1.0) - tail), density)
+        (self.less(0.0).select(tail, Self::splat(self.simd, 1.0) - tail), density)
     }
 
     /// `coefficients` start with the constant one.
     #[inline(always)]
-    fn polynomial<const N: usize>(self, coefficients: [f32; N]) -> Self {
-        let mut sum = splat(self.simd, coefficients[N - 1]);
-        for power in 1..N {
-            sum = sum.mul_add(self, coefficients[N - 1 - power]);
+    fn polynomial<const TERMS: usize>(self, coefficients: [f32; TERMS]) -> Self {
+        let mut sum = Self::splat(self.simd, coefficients[TERMS - 1]);
+        for power in 1..TERMS {
+            sum = sum.mul_add(self, coefficients[TERMS - 1 - power]).in_step();
         }
         sum
     }
@@ -105,6 +101,6 @@ impl<S: Simd> Vector<S> {
 
     #[inline(always)]
     fn power_of_two(self) -> Self {
-        self.with_bits(self.simd.wrapping_dyn_shl_u32s(self.to_bits(), self.simd.splat_u32s(23)))
+        self.bits_left(23)
     }
 }

@@ -1,6 +1,6 @@
 //! What several kernels do to one row of values.
 
-use super::simd::{Lanes, Simd, Source, Vector, each_vector, splat};
+use super::simd::{Lanes, Simd, Source, Vector, each_vector, each_wide_vector, splat};
 
 /// Folds `$length` elements into one vector, with four accumulators so that no step waits for the
 /// last.
@@ -10,17 +10,15 @@ macro_rules! fold {
         |$at:ident| $term:expr, |$a:ident, $b:ident| $join:expr
     ) => {{
         let (simd, length, neutral): (_, usize, f32) = ($simd, $length, $start);
-        let (mut accumulators, mut done) = ([splat(simd, neutral); 4], 0);
+        let (mut wide, mut done) = (Vector::<S, 4>::splat(simd, neutral), 0);
         while done + 4 * S::F32_LANES <= length {
-            for accumulator in &mut accumulators {
-                let $at = Lanes::whole(simd, done);
-                let ($a, $b) = (*accumulator, $term);
-                *accumulator = $join;
-                done += S::F32_LANES;
-            }
+            let $at = Lanes::<S, 4> { simd, start: done, short: None };
+            let ($a, $b) = (wide, $term);
+            wide = $join;
+            done += 4 * S::F32_LANES;
         }
-        each_vector!(simd, length - done, |at| {
-            let $at = Lanes { start: at.start + done, ..at };
+        let mut accumulators = wide.parts();
+        each_vector!(simd, done, length, |$at| {
             let ($a, $b) = (accumulators[0], $at.padded($term, neutral));
             accumulators[0] = $join;
         });
@@ -58,7 +56,7 @@ pub(super) fn moments<S: Simd>(simd: S, row: &[f32]) -> (f32, f32) {
 }
 
 #[inline(always)]
-fn square<S: Simd>(vector: Vector<S>) -> Vector<S> {
+fn square<S: Simd, const N: usize>(vector: Vector<S, N>) -> Vector<S, N> {
     vector * vector
 }
 
@@ -72,17 +70,19 @@ pub(super) fn exponentials<S: Simd>(
     target: &mut [f32],
 ) -> f32 {
     let mut total = splat(simd, 0.0);
-    each_vector!(simd, target.len(), |at| {
+    each_wide_vector!(simd, target.len(), |at| {
         let weights = ((at.read(scores, target) - top) * scale).exp_of_negative();
         at.store(target, weights);
-        total = total + at.padded(weights, 0.0);
+        for part in at.padded(weights, 0.0).parts() {
+            total = total + part;
+        }
     });
     total.sum()
 }
 
 #[inline(always)]
 pub(super) fn scale<S: Simd>(simd: S, row: &mut [f32], factor: f32) {
-    each_vector!(simd, row.len(), |at| {
+    each_wide_vector!(simd, row.len(), |at| {
         let scaled = at.load(row) * factor;
         at.store(row, scaled);
     });
@@ -91,7 +91,7 @@ pub(super) fn scale<S: Simd>(simd: S, row: &mut [f32], factor: f32) {
 #[inline(always)]
 pub(super) fn add_to<S: Simd>(simd: S, sums: &mut [f32], terms: &[f32]) {
     let terms = &terms[..sums.len()];
-    each_vector!(simd, sums.len(), |at| {
+    each_wide_vector!(simd, sums.len(), |at| {
         let sum = at.load(sums) + at.load(terms);
         at.store(sums, sum);
     });

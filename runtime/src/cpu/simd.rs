@@ -48,21 +48,55 @@ pub(super) fn enter<S: Simd, T>(simd: S, body: impl FnOnce(S) -> T) -> T {
 /// Runs `$body` with `$at` as each vector's worth of `$length` elements, of which the last may be
 /// short.
 macro_rules! each_vector {
-    ($simd:expr, $length:expr, |$at:ident| $body:expr) => {{
-        let (simd, length, mut start) = ($simd, $length, 0);
+    ($simd:expr, $length:expr, |$at:ident| $body:expr) => {{ $crate::cpu::simd::each_vector!($simd, 0, $length, |$at| $body) }};
+    ($simd:expr, $start:expr, $end:expr, |$at:ident| $body:expr) => {{
+        let (simd, mut start, end) = ($simd, $start, $end);
         let lanes = $crate::cpu::simd::lanes(simd);
-        while start + lanes <= length {
-            let $at = $crate::cpu::simd::Lanes { simd, start, short: None };
+        while start + lanes <= end {
+            let $at = $crate::cpu::simd::Lanes::whole(simd, start);
             $body;
             start += lanes;
         }
-        if start < length {
-            let $at = $crate::cpu::simd::Lanes { simd, start, short: Some(length - start) };
+        if start < end {
+            let $at = $crate::cpu::simd::Lanes::<_> { simd, start, short: Some(end - start) };
             $body;
         }
     }};
 }
 pub(super) use each_vector;
+
+/// As [`each_vector!`], but [`WIDE`] registers at a time while they can be filled.
+macro_rules! each_wide_vector {
+    ($simd:expr, $length:expr, |$at:ident| $body:expr) => {{
+        use $crate::cpu::simd::{Lanes, WIDE};
+        let (simd, length, mut start) = ($simd, $length, 0);
+        let lanes = WIDE * $crate::cpu::simd::lanes(simd);
+        while start + lanes <= length {
+            let $at = Lanes::<_, WIDE> { simd, start, short: None };
+            $body;
+            start += lanes;
+        }
+        $crate::cpu::simd::each_vector!(simd, start, length, |$at| $body)
+    }};
+}
+pub(super) use each_wide_vector;
+
+/// A long formula is a chain of steps that wait for each other, and the processor does not look far
+/// enough ahead to overlap many of them. So each step is done for this many registers in turn.
+pub(super) const WIDE: usize = 4;
+
+/// An array of `$body` for each of `N` registers. A closure might not be inlined.
+macro_rules! registers {
+    ($first:expr, |$index:ident| $body:expr) => {{
+        let mut all = [$first; N];
+        let mut $index = 0;
+        while $index < N {
+            all[$index] = $body;
+            $index += 1;
+        }
+        all
+    }};
+}
 
 #[inline(always)]
 pub(super) fn lanes<S: Simd>(_: S) -> usize {
@@ -82,47 +116,59 @@ pub(super) fn prefetch(values: &[f32], start: usize, count: usize) {
     }
 }
 
+/// The lanes of `N` registers.
 #[derive(Clone, Copy)]
-pub(super) struct Vector<S: Simd> {
+pub(super) struct Vector<S: Simd, const N: usize = 1> {
     pub simd: S,
-    pub lanes: S::f32s,
+    registers: [S::f32s; N],
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Mask<S: Simd>(S, S::m32s);
+pub(super) struct Mask<S: Simd, const N: usize = 1>(S, [S::m32s; N]);
 
 #[inline(always)]
 pub(super) fn splat<S: Simd>(simd: S, value: f32) -> Vector<S> {
-    Vector { simd, lanes: simd.splat_f32s(value) }
+    Vector::splat(simd, value)
 }
 
 /// A vector, or a number that stands for one.
-pub(super) trait Splat<S: Simd>: Copy {
-    fn lanes(self, simd: S) -> S::f32s;
+pub(super) trait Splat<S: Simd, const N: usize>: Copy {
+    fn register(self, simd: S, index: usize) -> S::f32s;
 }
 
-impl<S: Simd> Splat<S> for f32 {
+impl<S: Simd, const N: usize> Splat<S, N> for f32 {
     #[inline(always)]
-    fn lanes(self, simd: S) -> S::f32s {
+    fn register(self, simd: S, _: usize) -> S::f32s {
         simd.splat_f32s(self)
     }
 }
 
-impl<S: Simd> Splat<S> for Vector<S> {
+impl<S: Simd, const N: usize> Splat<S, N> for Vector<S, N> {
     #[inline(always)]
-    fn lanes(self, _: S) -> S::f32s {
-        self.lanes
+    fn register(self, _: S, index: usize) -> S::f32s {
+        self.registers[index]
     }
+}
+
+/// The vector of `$instruction` on each register of the operands.
+macro_rules! apply {
+    ($simd:expr, $instruction:ident($($operand:expr),+)) => {{
+        let simd: S = $simd;
+        let registers = registers!(simd.splat_f32s(0.0), |index| {
+            simd.$instruction($(Splat::<S, N>::register($operand, simd, index)),+)
+        });
+        Vector { simd, registers }
+    }};
 }
 
 macro_rules! operators {
     ($($trait:ident::$method:ident => $instruction:ident,)*) => {$(
-        impl<S: Simd, T: Splat<S>> ops::$trait<T> for Vector<S> {
+        impl<S: Simd, const N: usize, T: Splat<S, N>> ops::$trait<T> for Vector<S, N> {
             type Output = Self;
 
             #[inline(always)]
             fn $method(self, other: T) -> Self {
-                self.with(self.simd.$instruction(self.lanes, other.lanes(self.simd)))
+                apply!(self.simd, $instruction(self, other))
             }
         }
     )*};
@@ -138,13 +184,31 @@ operators! {
 macro_rules! comparisons {
     ($($name:ident => $instruction:ident,)*) => {$(
         #[inline(always)]
-        pub fn $name(self, other: impl Splat<S>) -> Mask<S> {
-            Mask(self.simd, self.simd.$instruction(self.lanes, other.lanes(self.simd)))
+        pub fn $name(self, other: impl Splat<S, N>) -> Mask<S, N> {
+            let simd = self.simd;
+            Mask(simd, registers!(bytemuck::Zeroable::zeroed(), |index| {
+                simd.$instruction(self.registers[index], other.register(simd, index))
+            }))
         }
     )*};
 }
 
-impl<S: Simd> Vector<S> {
+/// Each applies an instruction to the bits of each lane, and a constant.
+macro_rules! on_bits {
+    ($($name:ident => $instruction:ident,)*) => {$(
+        #[inline(always)]
+        pub fn $name(self, operand: u32) -> Self {
+            let simd = self.simd;
+            let registers = registers!(self.registers[0], |index| {
+                let bits = simd.transmute_u32s_f32s(self.registers[index]);
+                simd.transmute_f32s_u32s(simd.$instruction(bits, simd.splat_u32s(operand)))
+            });
+            Self { simd, registers }
+        }
+    )*};
+}
+
+impl<S: Simd, const N: usize> Vector<S, N> {
     /// Whether `max` and `min` give their second operand when either is NaN.
     const HAS_ORDERED_EXTREMES: bool = cfg!(target_arch = "x86_64") && S::F32_LANES > 1;
 
@@ -155,68 +219,110 @@ impl<S: Simd> Vector<S> {
         greater_equal => greater_than_or_equal_f32s,
     }
 
+    on_bits! {
+        bits_plus => add_u32s,
+        bits_and => and_u32s,
+        bits_or => or_u32s,
+        bits_left => wrapping_dyn_shl_u32s,
+        bits_right => wrapping_dyn_shr_u32s,
+    }
+
     #[inline(always)]
-    pub fn with(self, lanes: S::f32s) -> Self {
-        Self { simd: self.simd, lanes }
+    pub fn splat(simd: S, value: f32) -> Self {
+        Self { simd, registers: [simd.splat_f32s(value); N] }
     }
 
     /// `self * factor + term`, rounded once where the processor can.
     #[inline(always)]
-    pub fn mul_add(self, factor: impl Splat<S>, term: impl Splat<S>) -> Self {
-        let simd = self.simd;
-        self.with(simd.mul_add_e_f32s(self.lanes, factor.lanes(simd), term.lanes(simd)))
+    pub fn mul_add(self, factor: impl Splat<S, N>, term: impl Splat<S, N>) -> Self {
+        apply!(self.simd, mul_add_e_f32s(self, factor, term))
     }
 
     /// The maximum of `self` and `low`. A NaN in `self` is kept, and one in `low` is ignored.
     #[inline(always)]
-    pub fn at_least(self, low: impl Splat<S>) -> Self {
+    pub fn at_least(self, low: impl Splat<S, N>) -> Self {
         if Self::HAS_ORDERED_EXTREMES {
-            return self.with(self.simd.max_f32s(low.lanes(self.simd), self.lanes));
+            return apply!(self.simd, max_f32s(low, self));
         }
         self.less(low).select(low, self)
     }
 
     #[inline(always)]
-    pub fn at_most(self, high: impl Splat<S>) -> Self {
+    pub fn at_most(self, high: impl Splat<S, N>) -> Self {
         if Self::HAS_ORDERED_EXTREMES {
-            return self.with(self.simd.min_f32s(high.lanes(self.simd), self.lanes));
+            return apply!(self.simd, min_f32s(high, self));
         }
         self.greater(high).select(high, self)
     }
 
     #[inline(always)]
     pub fn abs(self) -> Self {
-        self.with(self.simd.abs_f32s(self.lanes))
+        apply!(self.simd, abs_f32s(self))
     }
 
     #[inline(always)]
     pub fn sqrt(self) -> Self {
-        self.with(self.simd.sqrt_f32s(self.lanes))
+        apply!(self.simd, sqrt_f32s(self))
     }
 
     #[inline(always)]
     pub fn recip(self) -> Self {
-        splat(self.simd, 1.0) / self
+        Self::splat(self.simd, 1.0) / self
     }
 
+    /// Makes the compiler compute all its registers here. It would otherwise finish the whole
+    /// formula for one register before it starts on the next.
+    #[inline(always)]
+    pub fn in_step(self) -> Self {
+        #[cfg(target_arch = "x86_64")]
+        if N > 1 && S::F32_LANES == 8 {
+            let registers = registers!(self.registers[0], |index| {
+                // SAFETY: a `Simd` with eight lanes exists only on a processor that has AVX.
+                bytemuck::cast(unsafe { opaque(bytemuck::cast(self.registers[index])) })
+            });
+            return Self { registers, ..self };
+        }
+        self
+    }
+
+    /// A vector for each of its registers.
+    #[inline(always)]
+    pub fn parts(self) -> [Vector<S>; N] {
+        let simd = self.simd;
+        registers!(splat(simd, 0.0), |index| Vector { simd, registers: [self.registers[index]] })
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+#[inline]
+#[target_feature(enable = "avx")]
+fn opaque(mut register: std::arch::x86_64::__m256) -> std::arch::x86_64::__m256 {
+    // SAFETY: it holds no instruction.
+    unsafe {
+        std::arch::asm!("/* {0} */", inout(ymm_reg) register, options(nomem, nostack, preserves_flags))
+    };
+    register
+}
+
+impl<S: Simd> Vector<S> {
     #[inline(always)]
     pub fn sum(self) -> f32 {
-        self.simd.reduce_sum_f32s(self.lanes)
+        self.simd.reduce_sum_f32s(self.registers[0])
     }
 
     #[inline(always)]
     pub fn max_lane(self) -> f32 {
-        self.simd.reduce_max_f32s(self.lanes)
+        self.simd.reduce_max_f32s(self.registers[0])
     }
 
     #[inline(always)]
-    pub fn to_bits(self) -> S::u32s {
-        self.simd.transmute_u32s_f32s(self.lanes)
+    fn to_bits(self) -> S::u32s {
+        self.simd.transmute_u32s_f32s(self.registers[0])
     }
 
     #[inline(always)]
-    pub fn with_bits(self, bits: S::u32s) -> Self {
-        self.with(self.simd.transmute_f32s_u32s(bits))
+    fn with_bits(self, bits: S::u32s) -> Self {
+        Self { simd: self.simd, registers: [self.simd.transmute_f32s_u32s(bits)] }
     }
 }
 
@@ -227,11 +333,20 @@ impl<S: Simd> Mask<S> {
     pub fn swapper(self) -> Swapper<S> {
         Swapper(std::hint::black_box(self.select(f32::from_bits(u32::MAX), 0.0)))
     }
+}
 
+impl<S: Simd, const N: usize> Mask<S, N> {
     #[inline(always)]
-    pub fn select(self, chosen: impl Splat<S>, otherwise: impl Splat<S>) -> Vector<S> {
-        let Self(simd, mask) = self;
-        Vector { simd, lanes: simd.select_f32s(mask, chosen.lanes(simd), otherwise.lanes(simd)) }
+    pub fn select(self, chosen: impl Splat<S, N>, otherwise: impl Splat<S, N>) -> Vector<S, N> {
+        let Self(simd, masks) = self;
+        let registers = registers!(simd.splat_f32s(0.0), |index| {
+            simd.select_f32s(
+                masks[index],
+                chosen.register(simd, index),
+                otherwise.register(simd, index),
+            )
+        });
+        Vector { simd, registers }
     }
 }
 
@@ -261,10 +376,10 @@ pub(super) enum Source<'a> {
 
 /// One vector's place in slices of one length.
 #[derive(Clone, Copy)]
-pub(super) struct Lanes<S: Simd> {
+pub(super) struct Lanes<S: Simd, const N: usize = 1> {
     pub simd: S,
     pub start: usize,
-    /// How many elements are left, if they do not fill a vector.
+    /// How many elements are left, if they do not fill a register. `N` is then 1.
     pub short: Option<usize>,
 }
 
@@ -273,42 +388,46 @@ impl<S: Simd> Lanes<S> {
     pub fn whole(simd: S, start: usize) -> Self {
         Self { simd, start, short: None }
     }
+}
 
+impl<S: Simd, const N: usize> Lanes<S, N> {
     /// Lanes past the end are zeros.
     #[inline(always)]
-    pub fn load(self, values: &[f32]) -> Vector<S> {
+    pub fn load(self, values: &[f32]) -> Vector<S, N> {
         let Self { simd, start, short } = self;
-        let lanes = match short {
-            None => S::as_simd_f32s(&values[start..start + S::F32_LANES]).0[0],
-            Some(count) => simd.partial_load_f32s(&values[start..start + count]),
+        let registers = match short {
+            None => S::as_simd_f32s(&values[start..start + N * S::F32_LANES]).0.as_chunks().0[0],
+            Some(count) => [simd.partial_load_f32s(&values[start..start + count]); N],
         };
-        Vector { simd, lanes }
+        Vector { simd, registers }
     }
 
     #[inline(always)]
-    pub fn read(self, source: Source<'_>, target: &[f32]) -> Vector<S> {
+    pub fn read(self, source: Source<'_>, target: &[f32]) -> Vector<S, N> {
         match source {
             Source::Slice(values) => self.load(values),
-            Source::Constant(value) => splat(self.simd, value),
+            Source::Constant(value) => Vector::splat(self.simd, value),
             Source::Target => self.load(target),
         }
     }
 
     #[inline(always)]
-    pub fn store(self, values: &mut [f32], vector: Vector<S>) {
-        let Self { simd, start, short } = self;
+    pub fn store(self, values: &mut [f32], vector: Vector<S, N>) {
+        let (Self { simd, start, short }, registers) = (self, vector.registers);
         match short {
             None => {
-                S::as_mut_simd_f32s(&mut values[start..start + S::F32_LANES]).0[0] = vector.lanes;
+                let places = S::as_mut_simd_f32s(&mut values[start..start + N * S::F32_LANES]).0;
+                places.as_chunks_mut().0[0] = registers;
             }
-            Some(count) => simd.partial_store_f32s(&mut values[start..start + count], vector.lanes),
+            Some(count) => simd.partial_store_f32s(&mut values[start..start + count], registers[0]),
         }
     }
 
     /// `vector`, with `padding` in the lanes past the end.
     #[inline(always)]
-    pub fn padded(self, vector: Vector<S>, padding: f32) -> Vector<S> {
+    pub fn padded(self, vector: Vector<S, N>, padding: f32) -> Vector<S, N> {
         let Some(count) = self.short else { return vector };
-        Mask(self.simd, self.simd.mask_between_m32s(0, count as u32).mask()).select(vector, padding)
+        let mask = self.simd.mask_between_m32s(0, count as u32).mask();
+        Mask(self.simd, [mask; N]).select(vector, padding)
     }
 }

@@ -1,7 +1,7 @@
 //! The optimisers' updates. Each reads the old values from `old` if it is given, and otherwise
 //! from the memory that it writes.
 
-use super::simd::{Source, each_vector, vectorized};
+use super::simd::{Source, each_wide_vector, vectorized};
 use super::{copy, threads};
 use crate::Tensor;
 use crate::error::OpError;
@@ -20,7 +20,7 @@ pub(crate) fn descend(
     threads::for_each(values.host_mut::<f32>()?.chunks_mut(part).enumerate(), |(index, values)| {
         let old = source(old.as_deref(), index * part);
         let direction = &direction[index * part..];
-        vectorized!(|simd| each_vector!(simd, values.len(), |at| {
+        vectorized!(|simd| each_wide_vector!(simd, values.len(), |at| {
             let moved = at.load(direction).mul_add(-rate, at.read(old, values));
             at.store(values, moved);
         }));
@@ -48,7 +48,7 @@ pub(crate) fn adam(
     threads::for_each(parts.enumerate(), |(index, (values, (means, squares)))| {
         let old = source(old.as_deref(), index * part);
         let gradient = &gradient[index * part..];
-        vectorized!(|simd| each_vector!(simd, values.len(), |at| {
+        vectorized!(|simd| each_wide_vector!(simd, values.len(), |at| {
             let grad = at.load(gradient);
             let mean = at.load(means).mul_add(beta1, grad * (1.0 - beta1));
             let square = at.load(squares).mul_add(beta2, grad * grad * (1.0 - beta2));

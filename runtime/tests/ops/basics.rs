@@ -275,3 +275,17 @@ fn clones_of_a_parameter_that_have_parted_are_refused_and_left_as_they_are() -> 
     assert_eq!([first.item()?, second.item()?], [1.0, 100.0]);
     Ok(())
 }
+
+/// Kernels take several registers at a time, then one, then a part of one.
+#[test]
+fn a_functions_bits_do_not_depend_on_the_place_in_the_tensor() -> Result<()> {
+    let values: Vec<f32> = (0..77).map(|at| (at as f32 - 30.0) / 7.0).collect();
+    for function in [Tensor::exp, Tensor::log, Tensor::tanh, Tensor::sigmoid, Tensor::gelu] {
+        let whole = function(&Tensor::from_slice(&values, &[values.len()])?)?.to_vec::<f32>()?;
+        for (&value, expected) in values.iter().zip(whole) {
+            let alone = function(&Tensor::from_slice(&[value], &[1])?)?.item()?;
+            assert_eq!(alone.to_bits(), expected.to_bits(), "{value}");
+        }
+    }
+    Ok(())
+}
