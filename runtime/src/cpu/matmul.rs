@@ -122,11 +122,10 @@ pub(super) fn multiply_shared(
     left: Matrix<'_>,
     right: Matrix<'_>,
 ) {
-    const TILE_ROWS: usize = 6;
+    // Each thread reads all of the right factor, which pays only with several tiles to use it on.
+    const MIN_ROWS: usize = 12;
     let ([m, k], n) = (left.size, right.size[1].max(1));
-    // Each thread packs all of the right factor, which pays only with several tiles to use it on.
-    let tiles = threads::items_per_thread(m.div_ceil(TILE_ROWS), TILE_ROWS * row_ns(k, n)).max(2);
-    let rows = tiles * TILE_ROWS;
+    let rows = threads::items_per_thread(m, row_ns(k, n)).max(MIN_ROWS);
     threads::for_each(output.chunks_mut(rows * n).enumerate(), |(part, values)| {
         let left = left.rows(part * rows, values.len() / n);
         matrix::multiply(Target { values, stride: n }, base, left, right);

@@ -1,7 +1,7 @@
 //! The product of two strided matrices, by the method that suits their shapes.
 
 use super::rows;
-use super::simd::{Simd, each_vector, vectorized};
+use super::simd::{Simd, each_wide_vector, vectorized};
 
 #[derive(Clone, Copy)]
 pub(super) struct Matrix<'a> {
@@ -75,6 +75,13 @@ impl<'a> Matrix<'a> {
     }
 }
 
+impl Base<'_> {
+    /// For the target's columns from `column` on.
+    pub fn starting_at(self, column: usize) -> Self {
+        if let Self::Row(row) = self { Self::Row(&row[column..]) } else { self }
+    }
+}
+
 impl Target<'_> {
     #[inline(always)]
     fn begin_row(&mut self, row: usize, width: usize, base: Base<'_>) -> &mut [f32] {
@@ -119,6 +126,13 @@ pub(super) fn multiply(
                 *sum += rows::dot(simd, left.row(row), right.transposed().row(column));
             }
         });
+    } else if k == 1 && right.has_dense_rows() && matches!(base, Base::Zero) {
+        vectorized!(|simd| for row in 0..m {
+            let (products, factor) =
+                (&mut target.values[row * target.stride..][..n], left.at(row, 0));
+            each_wide_vector!(simd, n, |at| at
+                .store(products, at.load(right.values).mul_add(factor, 0.0)));
+        });
     } else if (m <= 2 || k == 1) && right.has_dense_rows() {
         vectorized!(|simd| for row in 0..m {
             add_scaled_rows(simd, target.begin_row(row, n, base), left.rows(row, 1), right);
@@ -139,7 +153,7 @@ fn add_scaled_rows<S: Simd>(simd: S, sums: &mut [f32], factors: Matrix<'_>, righ
     macro_rules! add {
         ($first:expr, $($offset:literal)+) => {{
             let terms = [$((&right.row($first + $offset)[..width], factors.at(0, $first + $offset))),+];
-            each_vector!(simd, width, |at| {
+            each_wide_vector!(simd, width, |at| {
                 let mut sum = at.load(sums);
                 $(sum = at.load(terms[$offset].0).mul_add(terms[$offset].1, sum);)+
                 at.store(sums, sum);
@@ -215,6 +229,8 @@ mod tests {
             [16, 600, 24],
             [26, 3, 32],
             [5, 260, 300],
+            [47, 131, 71],
+            [14, 70, 301],
         ] {
             for (left, right) in layouts([m, k])
                 .into_iter()
@@ -245,6 +261,33 @@ mod tests {
                             );
                         }
                     }
+                }
+            }
+        }
+    }
+
+    /// Few rows take other paths than many, and a thread may be given either.
+    #[test]
+    #[cfg(target_arch = "x86_64")]
+    fn a_rows_bits_do_not_depend_on_the_rows_beside_it() {
+        let Some(simd) = pulp::x86::V3::try_new() else { return };
+        let values: Vec<_> = numbers(700_000).iter().map(|number| number / 7.0).collect();
+        let [m, k, n] = [70, 301, 2011];
+        let left = Matrix::dense(&values, [m, k]);
+        for right in [Matrix::dense(&values, [k, n]), Matrix::dense(&values, [n, k]).transposed()] {
+            for base in [Base::Zero, Base::Row(&values), Base::Target] {
+                let by = |rows: usize| {
+                    let mut result = values[..m * n].to_vec();
+                    for (part, values) in result.chunks_mut(rows * n).enumerate() {
+                        let left = left.rows(part * rows, values.len() / n);
+                        let target = Target { values, stride: n };
+                        super::super::packed::multiply(simd, target, base, left, right);
+                    }
+                    bytemuck::cast_vec::<f32, u32>(result)
+                };
+                let whole = by(m);
+                for rows in [5, 13, 16, 23, 64] {
+                    assert!(by(rows) == whole, "{rows} rows at a time, {:?}", right.strides);
                 }
             }
         }
