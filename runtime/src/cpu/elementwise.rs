@@ -147,7 +147,7 @@ fn run_tile(
     start: usize,
     output: &mut [f32],
 ) {
-    let length = output.len();
+    let (length, count) = (output.len(), tiles.len());
     // A lone formula reads each element of the output just before it writes it.
     let is_single_formula = matches!(stages, [Stage { work: Work::Formula(..), .. }]);
     let reads_target =
@@ -158,22 +158,20 @@ fn run_tile(
         }
     }
     for (index, stage) in stages.iter().enumerate() {
-        let mut readable = SmallVec::<[&[f32; TILE]; 12]>::new();
-        let mut own = None;
-        for (slot, tile) in tiles.iter_mut().enumerate() {
-            if slot == usize::from(stage.target) {
-                own = Some(&mut tile.0);
-                readable.push(&[0.0; TILE]);
-            } else {
-                readable.push(readers.get(slot).and_then(|it| it.direct(start)).unwrap_or(&tile.0));
-            }
-        }
-        let (Some(own), is_last) = (own, index + 1 == stages.len()) else { continue };
+        let (before, rest) = tiles.split_at_mut(stage.target.into());
+        let Some((Tile(own, _), after)) = rest.split_first_mut() else { continue };
+        let is_last = index + 1 == stages.len();
+        let read = |slot: usize| match readers.get(slot).and_then(|it| it.direct(start)) {
+            Some(values) => values,
+            None if slot < before.len() => &before[slot].0,
+            None if slot == before.len() => &[0.0; TILE],
+            None => &after[slot - before.len() - 1].0,
+        };
         match &stage.work {
             Work::Formula(formula, places) => {
                 let sources = places.map(|place| match place {
                     Place::Tile(slot) if reads_target(slot.into()) => Source::Target,
-                    Place::Tile(slot) => Source::Slice(readable[usize::from(slot)]),
+                    Place::Tile(slot) => Source::Slice(read(slot.into())),
                     Place::Constant(value) => Source::Constant(value),
                 });
                 formulas::evaluate(
@@ -182,17 +180,20 @@ fn run_tile(
                     if is_last { output } else { &mut own[..length] },
                 );
             }
-            Work::Chain(first, steps) => match output.first_chunk_mut() {
-                Some(output) if is_last => {
-                    stages::run_chain(*first, steps, &readable, output, length);
-                }
-                _ => {
-                    stages::run_chain(*first, steps, &readable, own, length);
-                    if is_last {
-                        output.copy_from_slice(&own[..length]);
+            Work::Chain(first, steps) => {
+                let readable: SmallVec<[_; 12]> = (0..count).map(read).collect();
+                match output.first_chunk_mut() {
+                    Some(output) if is_last => {
+                        stages::run_chain(*first, steps, &readable, output, length);
+                    }
+                    _ => {
+                        stages::run_chain(*first, steps, &readable, own, length);
+                        if is_last {
+                            output.copy_from_slice(&own[..length]);
+                        }
                     }
                 }
-            },
+            }
         }
     }
 }

@@ -78,7 +78,7 @@ pub(super) fn lower(instructions: &[Instruction], inputs: usize) -> (SmallVec<[S
             let target = free.pop().unwrap_or(tiles as Slot);
             tiles = tiles.max(usize::from(target) + 1);
             stages.push(Stage {
-                work: begin(instruction.formula, places, instructions.len()),
+                work: begin(instruction.formula, places, instructions.get(position + 1)),
                 target,
             });
             target
@@ -105,9 +105,10 @@ fn earlier_results(instruction: &Instruction) -> impl Iterator<Item = usize> {
     })
 }
 
-fn begin(formula: Formula, places: [Place; 3], instructions: usize) -> Work {
+/// A chain of one step would be slower than its formula.
+fn begin(formula: Formula, places: [Place; 3], next: Option<&Instruction>) -> Work {
     if let [Place::Tile(first), ..] | [_, Place::Tile(first), _] = places
-        && instructions > 1
+        && next.is_some_and(|it| matches!(it.formula, Formula::Add | Formula::Sub | Formula::Mul))
     {
         let mut steps = Vec::new();
         if extend(&mut steps, first, formula, places) {

@@ -65,6 +65,10 @@ impl Tensor {
     /// Adds one more part of a gradient. The sum is never deferred, which would keep every part
     /// alive.
     pub(crate) fn accumulate(&mut self, part: Self) -> Result<()> {
+        // Fused into the sum, a part that is also needed elsewhere would be computed twice.
+        if Arc::strong_count(&part.storage) > 1 {
+            part.storage.buffer().map_err(|cause| Error::new("add", &[part.shape()], cause))?;
+        }
         let is_plain = |it: &Self| it.layout.is_dense() && it.storage.pending().is_none();
         if is_plain(self) && is_plain(&part) {
             return self.combine("add_assign", Formula::Add, Argument::Tensor(&part));

@@ -81,3 +81,15 @@ fn an_op_on_a_small_slice_does_not_keep_the_whole() -> Result<()> {
     assert_eq!(growth!(live_bytes; row()?), [4096]);
     Ok(())
 }
+
+#[test]
+fn a_gradient_that_two_inputs_share_is_computed_once() -> Result<()> {
+    let _turn = only(&[Mechanism::Fusion]);
+    let (keys, query) = (random(&[2, LENGTH]).trainable()?, random(&[LENGTH]).trainable()?);
+    let energies = (&keys + &query)?.tanh()?.sum()?;
+    // The newer use of `keys` gives it a gradient first, to which the shared one is added.
+    let loss = (energies + keys.sum()?)?;
+    // Fused into that addition, it would be computed again for `query`.
+    assert_eq!(growth!(fused_ops; loss.backward()?), [0]);
+    Ok(())
+}
