@@ -79,7 +79,7 @@ def table(arguments: argparse.Namespace, trace: Path) -> list[Row]:
     record = [arguments.binaries / "dltop", "record", "-o", trace, "--"]
     recorded = Side("dltop", record + unwatched.command)
     return [
-        Row("attention", 2.8, [(ours("attention"), peer) for peer in (torch("attention"), dynet)]),
+        Row("attention", 6, [(ours("attention"), peer) for peer in (torch("attention"), dynet)]),
         Row("attention-vs-hoisted", 0.95, [(ours("attention"), hoisted)], rounds=61),
         Row("cache-tax", 0.98, uncached, rounds=101),
         against_torch("beam-search", 10, "all"),
@@ -92,10 +92,10 @@ def table(arguments: argparse.Namespace, trace: Path) -> list[Row]:
         against_torch("softmax-large", 1.6),
         against_torch("batch-norm", 3),
         Row("dispatch", 4, [(ours("dispatch", "pool,plans"), candle)]),
-        against_torch("matmul", 0.9),
-        against_torch("mlp", 1.25, "all"),
-        against_torch("transformer", 1.15, "all"),
-        Row("transformer-2t", 1.1, [(ours("transformer"), torch("transformer"))], threads=2),
+        against_torch("matmul", 0.95),
+        against_torch("mlp", 1.7, "all"),
+        against_torch("transformer", 1.45, "all"),
+        Row("transformer-2t", 1.4, [(ours("transformer"), torch("transformer"))], threads=2),
         Row("recording", 0.97, [(recorded, unwatched)], spare_cores=1, rounds=61),
     ]
 
