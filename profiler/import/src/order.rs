@@ -62,24 +62,24 @@ impl Sorter {
     ) -> Result<(), Cause> {
         self.buffered.par_sort_by_key(Event::order);
         let Some(file) = &self.file else { return self.buffered.iter().try_for_each(each) };
-        let stored =
-            |blocks: Vec<_>| Run { events: IntoIter::default(), blocks: blocks.into_iter() };
-        let mut runs: Vec<_> = self.runs.into_iter().map(stored).collect();
-        runs.push(Run { events: self.buffered.into_iter(), blocks: IntoIter::default() });
+        let run = |events, blocks: Vec<_>| Run { events, taken: 0, blocks: blocks.into_iter() };
+        let mut runs: Vec<_> =
+            self.runs.into_iter().map(|blocks| run(Vec::new(), blocks)).collect();
+        runs.push(run(self.buffered, Vec::new()));
         let mut heads = BinaryHeap::new();
         for (index, run) in runs.iter_mut().enumerate() {
-            heads.extend(run.head(file)?.map(|event| Reverse((event.order(), index))));
+            heads.extend(run.waiting(file)?.first().map(|event| Reverse((event.order(), index))));
         }
         while let Some(Reverse((_, index))) = heads.pop() {
-            while let Some(event) = runs[index].head(file)? {
-                let head = Reverse((event.order(), index));
-                if heads.peek().is_some_and(|other| *other > head) {
-                    heads.push(head);
-                    break;
-                }
-                each(&event)?;
-                runs[index].events.next();
+            let (run, other) = (&mut runs[index], heads.peek().map(|head| head.0));
+            let is_next = |event: &&Event| other.is_none_or(|other| (event.order(), index) < other);
+            let mut taken = 0;
+            for event in run.waiting(file)?.iter().take_while(is_next) {
+                each(event)?;
+                taken += 1;
             }
+            run.taken += taken;
+            heads.extend(run.waiting(file)?.first().map(|event| Reverse((event.order(), index))));
         }
         Ok(())
     }
@@ -104,22 +104,25 @@ impl Sorter {
 }
 
 struct Run {
-    events: IntoIter<Event>,
+    /// One block, of which `taken` have been passed on.
+    events: Vec<Event>,
+    taken: usize,
     blocks: IntoIter<Range<u64>>,
 }
 
 impl Run {
-    fn head(&mut self, file: &File) -> Result<Option<Event>, Cause> {
-        if self.events.len() == 0
+    /// Its next events. There are none only at its end.
+    fn waiting(&mut self, file: &File) -> Result<&[Event], Cause> {
+        if self.taken == self.events.len()
             && let Some(place) = self.blocks.next()
         {
             let mut block = vec![0; (place.end - place.start) as usize];
             let read = file.read_exact_at(&mut block, place.start);
-            let events = read
-                .and_then(|()| postcard::from_bytes::<Vec<_>>(&block).map_err(io::Error::other));
-            self.events = events.map_err(Cause::Sorting)?.into_iter();
+            let events = read.and_then(|()| postcard::from_bytes(&block).map_err(io::Error::other));
+            self.events = events.map_err(Cause::Sorting)?;
+            self.taken = 0;
         }
-        Ok(self.events.as_slice().first().copied())
+        Ok(&self.events[self.taken..])
     }
 }
 
