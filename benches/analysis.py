@@ -63,6 +63,9 @@ def lengthen(trace, longer):
                 # Every time has as many digits as the others, so two more in front move it.
                 out.write(lines.replace(b'"ts": ', b'"ts": %d' % (10 + copy)))
         out.write(tail[end:])
+        # Otherwise the kernel writes it to the disk while dltop is timed.
+        out.flush()
+        os.fsync(out.fileno())
 
 
 def first_screen(dltop, trace):
@@ -106,13 +109,20 @@ def rows_of_import(dltop, peer, trace, rounds):
     yield "import-memory", peak, statistics.median(each[1] for each in theirs), "orjson.loads"
 
 
-def rows_of_size(dltop, trace, folder):
+def rows_of_size(dltop, trace, folder, rounds):
     longer = folder / "longer.json"
     lengthen(trace, longer)
-    (short, _, few), (seconds, peak, many) = report(dltop, trace), report(dltop, longer)
+    shorts, longs = [], []
+    for _ in range(rounds):
+        # Both sides run for as long, so that a slow spell of the machine is as likely in either.
+        runs = [report(dltop, trace) for _ in range(COPIES)]
+        shorts.append(sum(each[0] for each in runs))
+        longs.append(report(dltop, longer))
+    few, many = runs[0][2], longs[0][2]
     if many["totals"]["ops"] != few["totals"]["ops"] * COPIES or not many["complete"]:
         sys.exit("the longer trace was misread")
-    yield "long-import", seconds, short * COPIES, "ten times dltop on a tenth"
+    seconds, peak = (statistics.median(each[at] for each in longs) for at in (0, 1))
+    yield "long-import", seconds, statistics.median(shorts), "dltop on a tenth, ten times"
     yield "long-import-memory", peak, 500e6, "the target"
     yield "first-screen", first_screen(dltop, longer), 1.0, "the target"
     longer.unlink()
@@ -167,7 +177,7 @@ def main():
             *rows_of_import(dltop, arguments.peer_python, trace, arguments.rounds),
             *rows_of_native(dltop, 200, folder, arguments.rounds),
             *rows_of_ranks(dltop, trace, folder),
-            *rows_of_size(dltop, trace, folder),
+            *rows_of_size(dltop, trace, folder, arguments.rounds),
         ]
     rows = [
         {"name": name, "ours": ours, "peer": peer, "peer_name": who, "ratio": peer / ours}
