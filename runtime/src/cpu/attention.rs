@@ -4,7 +4,7 @@
 use super::matmul::PRODUCTS_PER_NS;
 use super::matrix::{Base, Matrix, Target, multiply};
 use super::simd::{Source, each_wide_vector, vectorized};
-use super::{rows, scratch, threads};
+use super::{copy, rows, scratch, threads};
 use crate::call::KernelOutput;
 use crate::error::OpError;
 use crate::layout::Layout;
@@ -44,11 +44,9 @@ pub(crate) fn backward(
     layouts: &[Layout; 3],
 ) -> Result<(), OpError> {
     let [query_grads, key_grads, value_grads] = grads;
-    for sums in [&mut *key_grads, &mut *value_grads] {
-        sums.host_mut::<f32>()?.fill(0.0);
-    }
     if inputs[3].elements() == 0 {
-        return query_grads.host_mut::<f32>().map(|grads| grads.fill(0.0));
+        let all = [query_grads, key_grads, value_grads];
+        return all.into_iter().try_for_each(|grads| copy::fill(grads, 0.0));
     }
     let job = Job::new(&inputs, causal)?;
     let mut workspace = scratch(job.parts() * 2 * job.band_values())?;
@@ -61,6 +59,8 @@ pub(crate) fn backward(
         outputs.enumerate(),
         |(part, (((query_grads, key_grads), value_grads), workspace))| {
             let (weights, grads) = workspace.split_at_mut(job.band_values());
+            key_grads.fill(0.0);
+            value_grads.fill(0.0);
             job.for_each_band(part, |band| {
                 let weights = band.weights(weights);
                 let gradient = job.matrix(3, band.head).rows(band.start, weights.size[0]);
