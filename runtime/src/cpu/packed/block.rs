@@ -3,6 +3,9 @@
 //! Unless a factor has to be transposed, the first tile that reads a value also packs it, so that
 //! the copying hides behind the products.
 
+use pulp::x86::V3;
+
+use super::super::simd::each_vector;
 use super::copy::copy_matrix;
 use super::tiles::{Extra, Grid, Tiles};
 use super::{Base, HEIGHT, Matrix, Packs, Target, WIDTH};
@@ -129,12 +132,16 @@ fn pack_panels(block: Matrix<'_>, pack: &mut [f32]) {
 }
 
 #[inline]
+#[target_feature(enable = "avx2,fma")]
 fn finish_row(values: &mut [f32], base: Base<'_>, sums: &[f32; WIDTH]) {
-    for (column, (value, &sum)) in values.iter_mut().zip(sums).enumerate() {
-        *value = match base {
-            Base::Zero => sum,
-            Base::Row(row) => sum + row[column],
-            Base::Target => sum + *value,
+    // SAFETY: the way into this module is `packed::multiply`, which takes a `V3`.
+    let simd = unsafe { V3::new_unchecked() };
+    each_vector!(simd, values.len(), |at| {
+        let sum = match base {
+            Base::Zero => at.load(sums),
+            Base::Row(row) => at.load(sums) + at.load(row),
+            Base::Target => at.load(sums) + at.load(values),
         };
-    }
+        at.store(values, sum);
+    });
 }
