@@ -46,6 +46,7 @@ impl<'a> Matrix<'a> {
         }
     }
 
+    #[cfg(target_arch = "x86_64")]
     pub fn columns(self, start: usize, count: usize) -> Self {
         self.transposed().rows(start, count).transposed()
     }
@@ -75,6 +76,7 @@ impl<'a> Matrix<'a> {
     }
 }
 
+#[cfg(target_arch = "x86_64")]
 impl Base<'_> {
     /// For the target's columns from `column` on.
     pub fn starting_at(self, column: usize) -> Self {

@@ -299,8 +299,8 @@ impl<S: Simd, const N: usize> Vector<S, N> {
 fn opaque(mut register: std::arch::x86_64::__m256) -> std::arch::x86_64::__m256 {
     // SAFETY: it holds no instruction.
     unsafe {
-        std::arch::asm!("/* {0} */", inout(ymm_reg) register, options(nomem, nostack, preserves_flags))
-    };
+        std::arch::asm!("/* {0} */", inout(ymm_reg) register, options(nomem, nostack, preserves_flags));
+    }
     register
 }
 
