@@ -185,15 +185,7 @@ impl Updating {
 
 fn describe(parameter: &Tensor, flags: ParameterFlags) -> Parameter {
     let (elements, flags) = (parameter.elements() as u64, flags | ParameterFlags::TRAINABLE);
-    Parameter {
-        name: NameId::default(),
-        model: None,
-        elements,
-        flags,
-        weight: None,
-        gradient: None,
-        change: None,
-    }
+    Parameter { elements, flags, ..Parameter::default() }
 }
 
 /// Up to `limit` of the values of a dense tensor in main memory. Of any other, none.

@@ -192,7 +192,8 @@ fn no_other_reader_matches_on_records() {
     }
     search(&root.join("tui/src"), &mut found);
     found.sort();
-    // Redaction rewrites records, and takes no meaning from them.
+    // These rewrite records, with a host's pid or without secrets, and take no meaning from them.
+    let rewriters = ["tui/src/source/contained.rs", "tui/src/source/redaction.rs"];
     let resolver = ["profiler/analysis/src/resolve/mod.rs", "profiler/analysis/src/resolve/run.rs"];
-    assert_eq!(found, [&resolver[..], &["tui/src/source/redaction.rs"]].concat());
+    assert_eq!(found, [resolver, rewriters].concat());
 }

@@ -1,7 +1,6 @@
 //! Whether two runs computed the same, by their first steps.
 
-use std::sync::Arc;
-
+use foldhash::HashMap;
 use serde::Serialize;
 
 use super::{Metric, Parameter, Training};
@@ -96,9 +95,12 @@ impl Tally {
 
 /// Compares two runs of a program, before a change and after it.
 pub fn compare(before: &Training, after: &Training) -> Results {
-    let named = |name: &Arc<str>| after.parameters.iter().find(|it| it.name == *name);
-    let pairs: Vec<(&Parameter, &Parameter)> =
-        before.parameters.iter().filter_map(|old| Some((&**old, &**named(&old.name)?))).collect();
+    let by_name: HashMap<_, _> = after.parameters.iter().rev().map(|it| (&it.name, it)).collect();
+    let pairs: Vec<(&Parameter, &Parameter)> = before
+        .parameters
+        .iter()
+        .filter_map(|old| Some((&**old, &***by_name.get(&old.name)?)))
+        .collect();
     // This needs no seed.
     let has_stopped = |(old, new): &&(&Parameter, &Parameter)| {
         old.is_trained()

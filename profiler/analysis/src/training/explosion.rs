@@ -45,15 +45,15 @@ impl Rise {
         let lasting = series.points().rev().take_while(|it| !it.value.is_finite()).count();
         let points: Vec<_> = series.points().filter(|it| it.value.is_finite()).collect();
         let latest = *points.last()?;
-        let baseline =
-            points[..points.len() / 2].iter().map(|it| it.value.abs()).fold(0.0, f32::max);
+        let greatest =
+            |first| points.iter().take(first).map(|it| it.value.abs()).fold(0.0, f32::max);
+        let baseline = greatest(points.len() / 2);
         let last = points.iter().rev().take(if lasting > 0 { 1 } else { LAST_READINGS });
         if baseline == 0.0 || !last.clone().all(|it| it.value >= growth * baseline) {
             return None;
         }
         // Growth from the very first step is in the first half too.
-        let usual =
-            points[..points.len().div_ceil(4)].iter().map(|it| it.value.abs()).fold(0.0, f32::max);
+        let usual = greatest(points.len().div_ceil(4));
         let risen = points.iter().rev().take_while(|it| it.value >= ONSET * usual);
         Some(Self {
             baseline: usual,

@@ -180,7 +180,7 @@ fn verdict(process: &ProcessSummary, account: &Account, limit: &Limit) -> String
     let mut share = format!("{} of {whole}", share(limit.covers));
     let dispatch = account.share(account.time_ns(|it| it.is_dispatch && (limit.covers)(it)));
     if dispatch >= MIN_WEIGHT {
-        share += &format!(", with {} in Python's overhead on them", text::percent(dispatch));
+        share += &format!(", including {} in Python's overhead on them", text::percent(dispatch));
     }
     // A device may work on meanwhile, so the host's time need not be what the step waits for.
     match process.uses_device {

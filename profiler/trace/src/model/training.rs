@@ -68,7 +68,7 @@ pub struct Activation {
 }
 
 /// A parameter as the next [`Update`] left it, or as it was first seen.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Parameter {
     /// Its path.
     pub name: NameId,

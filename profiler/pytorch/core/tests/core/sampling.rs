@@ -7,7 +7,7 @@ use crate::steps::programs;
 use crate::support::{Step, seeded};
 
 const SAMPLED: Settings =
-    Settings { allow_sampling: true, op_ns: 1_000_000, cost_ns: 250_000, ..PLAIN };
+    Settings { allow_sampling: true, op_ns: 1_000_000, cost_ns: 375_000, ..PLAIN };
 
 fn training(steps: u64) -> String {
     format!("for _ in stream({steps}):\n    model()\n    backward()\n    optimizer()")
@@ -27,7 +27,7 @@ fn windows(machine: &Machine) -> Vec<usize> {
 
 #[test]
 fn the_first_window_has_ten_steps_and_the_others_three() {
-    assert_eq!(windows(&Machine::run(&training(400), SAMPLED)), [10, 3, 3, 3]);
+    assert_eq!(windows(&Machine::run(&training(400), SAMPLED)), [10, 3, 3]);
 }
 
 #[test]
@@ -94,8 +94,8 @@ for _ in stream(2):
 fn a_worker_is_sampled_by_what_its_ops_cost() {
     let source = "for _ in stream(10000):\n    model()";
     let settings = Settings { is_worker: true, op_ns: 100_000, cost_ns: 20_000, ..SAMPLED };
-    // Each window has 50 ms of cost, and they are 7.1 s apart.
-    assert_eq!(Machine::run(source, settings).overhead_ns / 50_000_000, 2);
+    // Each window has 50 ms of cost, and they are 7.1 s apart in a run of 16 s.
+    assert_eq!(Machine::run(source, settings).overhead_ns / 50_000_000, 3);
 }
 
 proptest! {

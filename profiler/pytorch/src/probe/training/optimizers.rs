@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use dltop_trace::measure::{Cadence, MAX_ELEMENTS};
-use dltop_trace::{NameId, Parameter, ParameterFlags, Timestamp};
+use dltop_trace::{Parameter, ParameterFlags, Timestamp};
 use foldhash::{HashMap, HashSet};
 
 use super::models::Found;
@@ -176,14 +176,6 @@ fn describe(
     flags.set(ParameterFlags::SHARD, weight.shard.is_some());
     flags.set(ParameterFlags::EVALUATING, !is_training);
     let elements = values.meta().map_or(0, |meta| meta.elements());
-    let record = Parameter {
-        name: NameId::default(),
-        model: None,
-        elements,
-        flags,
-        weight: None,
-        gradient: None,
-        change: None,
-    };
+    let record = Parameter { elements, flags, ..Parameter::default() };
     (record, samples.take(values, MAX_ELEMENTS))
 }
