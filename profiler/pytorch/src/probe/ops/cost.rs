@@ -6,8 +6,8 @@
 
 /// The unmeasured cost within each op, and that before a top-level op or a range, in percent of the
 /// median time for recording a top-level op's end. The benchmark's `reported` rows check them.
-const INSIDE_PERCENT: u64 = 100;
-const BEFORE_PERCENT: u64 = 500;
+const INSIDE_PERCENT: u64 = 80;
+const BEFORE_PERCENT: u64 = 440;
 
 #[derive(Default)]
 pub struct CallbackCost {
