@@ -162,17 +162,14 @@ def main():
     parser.add_argument("--peer-python", required=True, help="an interpreter that has orjson")
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--trace", type=Path, help="what make_big_trace.py wrote, if it is at hand")
-    parser.add_argument("--workloads", type=Path, default=Path("../shared/programs/workloads"))
+    parser.add_argument("--trace", type=Path, help="what big_trace.py wrote, if it is at hand")
     arguments = parser.parse_args()
-    if not arguments.trace and not arguments.workloads.is_dir():
-        parser.error(f"there is no folder {arguments.workloads}")
 
     with tempfile.TemporaryDirectory() as name:
         dltop, folder, trace = arguments.dltop, Path(name), arguments.trace
         if not trace:
             trace = folder / "big.json"
-            run(sys.executable, arguments.workloads / "make_big_trace.py", trace)
+            run(sys.executable, Path(__file__).parent / "workloads/big_trace.py", trace)
         figures = [
             *rows_of_import(dltop, arguments.peer_python, trace, arguments.rounds),
             *rows_of_native(dltop, 200, folder, arguments.rounds),

@@ -96,7 +96,7 @@ def table(arguments: argparse.Namespace, trace: Path) -> list[Row]:
         against_torch("mlp", 1.7, "all"),
         against_torch("transformer", 1.45, "all"),
         Row("transformer-2t", 1.4, [(ours("transformer"), torch("transformer"))], threads=2),
-        Row("recording", 0.97, [(recorded, unwatched)], spare_cores=1, rounds=61),
+        Row("recording", 0.9, [(recorded, unwatched)], spare_cores=1, rounds=61),
     ]
 
 

@@ -95,6 +95,9 @@ impl Builder {
 /// The process's one recorder.
 fn recorder() -> &'static Recorder {
     static RECORDER: OnceLock<Recorder> = OnceLock::new();
+    extern "C" fn in_child() {
+        RECORDER.get().inspect(|recorder| recorder.stop_in_child());
+    }
     RECORDER.get_or_init(|| {
         let mut config = Config::new("tracing spans", Capabilities::SPANS);
         config.revise = framework::revise;
@@ -107,6 +110,8 @@ fn recorder() -> &'static Recorder {
         config.on_debug = Some(Box::new(inspection::want));
         let recorder = Recorder::start(config);
         recorder.finish_at_exit();
+        // SAFETY: `in_child` takes no arguments and no lock, and its code stays loaded.
+        unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
         recorder
     })
 }

@@ -234,6 +234,12 @@ impl Recorder {
         }
     }
 
+    /// Stops recording in a forked child, which has none of the recorder's threads, and may have
+    /// inherited their locks. It only stores to an atomic.
+    pub fn stop_in_child(&self) {
+        self.0.recording.store(false, Ordering::Relaxed);
+    }
+
     /// Writes out all that was recorded and removes the socket, for a process about to end.
     pub fn finish(&self) {
         // A forked child has a copy of us, but neither our threads nor a right to our files.

@@ -46,7 +46,7 @@ impl Stream {
         }
     }
 
-    pub fn push(&mut self, event: &mut Record) {
+    pub fn push(&mut self, event: &Record) {
         match event {
             Record::StepBegin(begin) => self.steps_begun = begin.index + 1,
             // The end says that the trace is whole, so it is never dropped with a full batch.
@@ -56,7 +56,7 @@ impl Stream {
             }
             _ => {}
         }
-        self.append(|events| events.push_in_place(event));
+        self.append(|events| events.push_ref(event));
     }
 
     /// Has `push` add an event that says nothing of steps or of the end.

@@ -127,7 +127,7 @@ impl Writer {
     /// Appends an event.
     #[inline(always)]
     pub fn emit(&mut self, event: impl Into<Record>) {
-        match &mut event.into() {
+        match &event.into() {
             Record::Op(op) => self.op(op),
             Record::InnerOp(op) => self.inner_op(op),
             Record::Range(range) => self.range(range),
@@ -171,7 +171,7 @@ impl Writer {
         self.dictionary.generation
     }
 
-    fn append(&mut self, event: &mut Record) {
+    fn append(&mut self, event: &Record) {
         let (names, stack) = event.references();
         self.define_for(names, stack);
         self.progress.follow(event);

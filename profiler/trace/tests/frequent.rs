@@ -1,9 +1,9 @@
-//! The quick encoders of frequent records must give the bytes of the general one.
+//! The frequent records, which are encoded by hand, must read back through `serde`.
 
-use dltop_trace::format::Batch;
+use dltop_trace::format::{Batch, read_records};
 use dltop_trace::{
-    Alloc, Free, InnerOp, Input, LayoutId, NameId, Op, OpFlags, OpId, Output, Range, Scalar,
-    Scalars, StackId, TensorFlags, ThreadId, Timestamp, ValueId,
+    Alloc, Free, InnerOp, Input, LayoutId, NameId, Op, OpFlags, OpId, Output, Range, Record,
+    Scalar, Scalars, StackId, TensorFlags, ThreadId, Timestamp, ValueId,
 };
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -16,14 +16,14 @@ proptest! {
     })]
 
     #[test]
-    fn each_kind_is_encoded_as_serde_does(
+    fn each_kind_reads_back(
         // Numbers of every length.
         numbers in prop::collection::vec((any::<u64>(), 0..64_u32), 101),
         operands in 0..20_usize,
     ) {
         let mut numbers = numbers.iter().map(|(bits, shift)| bits >> shift).cycle();
         let mut n = || numbers.next().unwrap();
-        let (mut quick, mut general) = (Batch::default(), Batch::default());
+        let (mut batch, mut written) = (Batch::default(), Vec::<Record>::new());
         for _ in 0..3 {
             let (name, thread) = (NameId(n() as u32), ThreadId(n() as u32));
             let op = Op {
@@ -59,19 +59,19 @@ proptest! {
             let values = (0..operands).map(|_| (n() as u8, match n() % 3 {
                 0 => Scalar::Bool(n() % 2 == 0),
                 1 => Scalar::Int(n().wrapping_sub(n()) as i64),
-                _ => Scalar::Float(f64::from_bits(n())),
+                _ => Scalar::Float(n() as f64 / 3.0),
             }));
             let scalars = Scalars { thread, values: values.collect() };
 
-            quick.push_op(&op);
-            quick.push_inner_op(&inner);
-            quick.push_range(&range);
-            quick.push_alloc(&alloc);
-            quick.push_free(&free);
-            quick.push_scalars(thread, &scalars.values);
-            let all = [op.into(), inner.into(), range.into(), alloc.into(), free.into(), scalars.into()];
-            all.into_iter().for_each(|record| general.push(record));
+            for record in [op.into(), inner.into(), range.into(), alloc.into(), free.into()] {
+                batch.push_ref(&record);
+                written.push(record);
+            }
+            batch.push_scalars(thread, &scalars.values);
+            written.push(scalars.into());
         }
-        prop_assert_eq!((quick.records(), quick.bytes()), (general.records(), general.bytes()));
+        let mut read = Vec::new();
+        read_records(batch.bytes(), |record| read.push(record.clone()));
+        prop_assert_eq!(read, written);
     }
 }

@@ -3,6 +3,7 @@
 mod composition;
 mod deferred;
 mod plans;
+mod waiting;
 
 use std::env;
 use std::process::Command;

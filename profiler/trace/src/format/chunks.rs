@@ -40,7 +40,7 @@ impl<'a> Chunks<'a> {
     }
 
     /// One process's records must all come together, unless [`Chunks::resume`] says where they go on.
-    pub fn push(&mut self, stream: StreamId, mut record: Record) {
+    pub fn push(&mut self, stream: StreamId, record: Record) {
         if stream != self.header.stream {
             self.flush();
             self.header = first_header(stream);
@@ -49,7 +49,7 @@ impl<'a> Chunks<'a> {
             self.header.steps_begun = begin.index + 1;
         }
         let batch = if record.is_definition() { &mut self.definitions } else { &mut self.events };
-        batch.push_in_place(&mut record);
+        batch.push_ref(&record);
         if batch.bytes().len() >= CHUNK_BYTES {
             self.flush();
         }

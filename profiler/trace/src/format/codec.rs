@@ -3,7 +3,7 @@
 //! Times and ids are stored as deltas. Deltas are small, and the same from step to step, which is
 //! what lets a step compress to little more than its timings.
 
-use crate::{OpId, Record, Timestamp};
+use crate::{Alloc, Free, OpId, Record, Timestamp};
 
 /// Records that will form one chunk.
 #[derive(Debug, Default)]
@@ -15,16 +15,24 @@ pub struct Batch {
 
 impl Batch {
     /// Appends a record.
-    pub fn push(&mut self, mut record: Record) {
-        self.push_in_place(&mut record);
+    pub fn push(&mut self, record: Record) {
+        self.push_ref(&record);
     }
 
-    /// As [`Batch::push`], without moving the record. Its times and ids are left as deltas.
-    pub fn push_in_place(&mut self, record: &mut Record) {
-        self.cursor.convert::<true>(record);
-        let fields_at = self.begin(record.code());
-        record.write_fields(&mut self.bytes);
-        self.end(fields_at);
+    /// As [`Batch::push`], without moving the record.
+    pub fn push_ref(&mut self, record: &Record) {
+        match record {
+            Record::Op(op) => self.push_op(op),
+            Record::InnerOp(op) => self.push_inner_op(op),
+            Record::Range(range) => self.push_range(range),
+            Record::Alloc(alloc) => self.push_alloc(alloc),
+            Record::Free(free) => self.push_free(free),
+            record => {
+                let fields_at = self.begin(record.code());
+                record.write_fields(&mut self.bytes);
+                self.end(fields_at);
+            }
+        }
     }
 
     /// Returns where the record's fields start. Nearly all are under 128 bytes, so that their length
@@ -68,7 +76,7 @@ pub fn read_records(mut bytes: &[u8], mut each: impl FnMut(&mut Record)) -> u32 
     let mut read = 0;
     while let Ok(((code, fields), rest)) = postcard::take_from_bytes::<(u8, &[u8])>(bytes) {
         let absolute = |record: &mut Record| {
-            cursor.convert::<false>(record);
+            cursor.make_absolute(record);
             each(record);
         };
         if Record::read_fields(code, fields, absolute).is_err() {
@@ -90,58 +98,39 @@ pub(super) struct Cursor {
 }
 
 impl Cursor {
-    /// Turns a record's absolute numbers into deltas, or back.
-    fn convert<const ENCODE: bool>(&mut self, record: &mut Record) {
+    /// Turns a record's deltas back into absolute numbers.
+    fn make_absolute(&mut self, record: &mut Record) {
         match record {
             Record::Op(op) => {
-                let id = delta_code::<ENCODE>(&mut self.op, &mut op.id.0);
-                // Subtracting from a base undoes itself, so one expression serves both directions.
+                let id = add_delta(&mut self.op, &mut op.id.0);
                 op.value.0 = id.wrapping_sub(op.value.0);
                 op.forward = op.forward.map(|forward| OpId(id.wrapping_sub(forward.0)));
                 for input in &mut op.inputs {
-                    let stored_or_absolute = input.producer.0;
-                    input.producer.0 = id.wrapping_sub(stored_or_absolute);
-                    let producer = if ENCODE { stored_or_absolute } else { input.producer.0 };
-                    input.value.0 = producer.wrapping_sub(input.value.0);
+                    input.producer.0 = id.wrapping_sub(input.producer.0);
+                    input.value.0 = input.producer.0.wrapping_sub(input.value.0);
                 }
-                self.time::<ENCODE>(&mut op.start);
+                self.time(&mut op.start);
             }
-            Record::InnerOp(op) => self.time::<ENCODE>(&mut op.start),
-            Record::Range(range) => self.time::<ENCODE>(&mut range.start),
-            Record::Alloc(alloc) => {
-                delta_code::<ENCODE>(&mut self.block, &mut alloc.block);
-                self.time::<ENCODE>(&mut alloc.time);
-            }
-            Record::Free(free) => {
-                delta_code::<ENCODE>(&mut self.block, &mut free.block);
-                self.time::<ENCODE>(&mut free.time);
+            Record::InnerOp(op) => self.time(&mut op.start),
+            Record::Range(range) => self.time(&mut range.start),
+            Record::Alloc(Alloc { block, time, .. }) | Record::Free(Free { block, time, .. }) => {
+                add_delta(&mut self.block, block);
+                self.time(time);
             }
             _ => {}
         }
     }
 
-    fn time<const ENCODE: bool>(&mut self, time: &mut Timestamp) {
-        delta_code::<ENCODE>(&mut self.time, &mut time.0);
+    fn time(&mut self, time: &mut Timestamp) {
+        add_delta(&mut self.time, &mut time.0);
     }
 }
 
-/// Swaps `field` between an absolute number and its zigzag-coded delta from `last`. Returns the
-/// absolute number, which becomes `last`.
-fn delta_code<const ENCODE: bool>(last: &mut u64, field: &mut u64) -> u64 {
-    if ENCODE {
-        *field = zigzag(last, *field);
-    } else {
-        *last = last.wrapping_add((*field >> 1) ^ (*field & 1).wrapping_neg());
-        *field = *last;
-    }
+/// Replaces a zigzag-coded delta from `last` by its absolute number, which becomes `last`.
+fn add_delta(last: &mut u64, field: &mut u64) -> u64 {
+    *last = last.wrapping_add((*field >> 1) ^ (*field & 1).wrapping_neg());
+    *field = *last;
     *last
-}
-
-/// The zigzag-coded delta of `number` from `last`, which it replaces.
-#[inline(always)]
-pub(super) fn zigzag(last: &mut u64, number: u64) -> u64 {
-    let difference = number.wrapping_sub(std::mem::replace(last, number)) as i64;
-    ((difference << 1) ^ (difference >> 63)) as u64
 }
 
 #[cfg(test)]

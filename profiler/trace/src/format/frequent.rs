@@ -1,8 +1,8 @@
-//! Encodes the kinds of record that come with every op, to the same bytes as [`Batch::push`].
+//! Encodes the kinds of record that come with every op, with their deltas, for `serde` to read.
 //!
-//! This runs between the watched program's ops, and takes a fifth of the instructions of `serde`.
+//! This runs between the watched program's ops, where `serde`'s own encoder costs too much.
 
-use super::codec::{Batch, zigzag};
+use super::codec::Batch;
 use crate::model::Kind;
 use crate::{Alloc, Free, Heap, InnerOp, Op, Range, Scalar, Scalars, ThreadId, Timestamp};
 
@@ -103,4 +103,11 @@ impl Batch {
         self.bytes.push(byte.into());
         self
     }
+}
+
+/// The zigzag-coded delta of `number` from `last`, which it replaces.
+#[inline(always)]
+fn zigzag(last: &mut u64, number: u64) -> u64 {
+    let difference = number.wrapping_sub(std::mem::replace(last, number)) as i64;
+    ((difference << 1) ^ (difference >> 63)) as u64
 }
