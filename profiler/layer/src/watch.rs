@@ -33,6 +33,8 @@ pub(crate) struct RecordingLayer {
     shared: Arc<Shared>,
     /// The thread that made the layer, whose outermost spans may mark steps.
     main_thread: thread::ThreadId,
+    /// With one core, another thread's work would count as the program's.
+    has_one_core: bool,
 }
 
 struct Shared {
@@ -65,8 +67,9 @@ impl RecordingLayer {
     pub fn new(recorder: &'static Recorder, sources: Vec<(String, Arc<str>)>) -> Self {
         let translator = Mutex::new((Translator::new(recorder, sources), Batch::default()));
         let shared = Shared { translator, inbox: Mutex::default(), alarm: OnceLock::new() };
-        let layer =
-            Self { recorder, shared: Arc::new(shared), main_thread: thread::current().id() };
+        let has_one_core = thread::available_parallelism().is_ok_and(|cores| cores.get() == 1);
+        let (shared, main_thread) = (Arc::new(shared), thread::current().id());
+        let layer = Self { recorder, shared, main_thread, has_one_core };
         // A program that dltop started is in its first step. One that it joins is in mid-step.
         layer.write(|translator, writer| translator.begin_first_step(writer, recorder.now()));
         layer.flush_at_exit();
@@ -77,7 +80,7 @@ impl RecordingLayer {
     /// registered earlier and so runs later.
     fn flush_at_exit(&self) {
         extern "C" fn flush_all() {
-            write_all(Translator::finish);
+            crate::recorder().off_the_clock(|| write_all(Translator::finish));
         }
         LAYERS.write().unwrap_or_else(PoisonError::into_inner).push((process::id(), self.clone()));
         // SAFETY: `flush_all` takes no arguments, and its code stays loaded until the exit.
@@ -97,8 +100,9 @@ impl RecordingLayer {
         inbox.push(arrival);
         let bytes = inbox.batch.bytes();
         drop(inbox);
-        if bytes >= MAX_WAITING_BYTES {
-            self.write(|_, _| ());
+        if self.has_one_core || bytes >= MAX_WAITING_BYTES {
+            let start = self.recorder.now();
+            self.write(|translator, _| translator.charge(self.recorder.now().ns_since(start)));
         } else if bytes / BATCH_BYTES > bytes_before / BATCH_BYTES {
             _ = self.shared.alarm.get_or_init(|| self.start_translating()).try_send(());
         }

@@ -162,6 +162,17 @@ impl Recorder {
         clock.at(clock.elapsed_ns().saturating_sub(instant.elapsed().as_nanos() as u64))
     }
 
+    /// Runs `body` with the trace's clock stopped, so that its time is in no figure. It does nothing
+    /// unless somebody watches.
+    pub fn off_the_clock(&self, body: impl FnOnce()) {
+        // A forked child may have copied the clock's lock.
+        if self.is_recording() {
+            self.0.clock.stop();
+            body();
+            self.0.clock.restart();
+        }
+    }
+
     /// A time that ends now and was measured by another clock, less a debugger's pauses in it.
     #[inline]
     pub fn without_pauses(&self, duration_ns: u64) -> u64 {

@@ -27,21 +27,24 @@ fn many_batches_lose_nothing_and_keep_their_order() {
     assert_eq!(Vec::from_iter(ops), [&[1000; 40][..], &[0]].concat());
 }
 
+#[cfg(target_os = "linux")]
 #[test]
 fn a_forked_child_is_not_recorded_and_so_waits_for_no_lock() {
     watch(|| {
         dltop_layer::init();
-        steps(2);
-        let is_wanted = || tracing::event_enabled!(target: "dltop::op", tracing::Level::TRACE);
-        assert!(is_wanted());
+        let threads = || std::fs::read_dir("/proc/self/task").unwrap().count() as i32;
         let mut status = 0;
-        // SAFETY: the child only asks the layer's filter, and exits. The wait writes only `status`.
+        // SAFETY: no other thread has used the runtime, whose locks the child takes. The wait writes
+        // only `status`.
         unsafe {
             match libc::fork() {
-                0 => libc::_exit(is_wanted().into()),
+                0 => {
+                    steps(10);
+                    libc::_exit(threads() - 1)
+                }
                 child => libc::waitpid(child, &mut status, 0),
             };
         }
-        assert_eq!(status, 0);
+        assert_eq!(status, 0, "the child has started a translator");
     });
 }

@@ -180,11 +180,6 @@ impl<W: WeakHandle> Lineage<W> {
                 op.flags |= OpFlags::OPAQUE;
             }
         }
-        if op.has_unseen_write {
-            self.forget_computations();
-            op.identity = None;
-            op.flags |= OpFlags::OPAQUE;
-        }
         let is_view = op.flags.contains(OpFlags::VIEW);
         op.flags.set(OpFlags::IMPURE, op.identity.is_none() && !is_view);
         op.id = self.storages.ids.next();

@@ -207,8 +207,6 @@ pub struct TopLevelOp {
     pub results: Vec<OpResult>,
     /// The addresses of the storages that ops inside it wrote.
     pub inner_writes: Vec<usize>,
-    /// Whether one of those ops wrote a storage that is not known.
-    pub has_unseen_write: bool,
     /// Whether it is to be checked by bytes. The caller then sets `input_digest`, if it can.
     pub wants_check: bool,
     /// The hash of its shared arguments. If there is one, the caller sets `result_digest`, if it can.
@@ -258,7 +256,6 @@ impl TopLevelOp {
             scalars,
             results,
             inner_writes,
-            has_unseen_write,
             wants_check,
             input_digest,
             result_digest,
@@ -281,7 +278,7 @@ impl TopLevelOp {
         (*id, *value, *stack, *scope, *forward, *device, *has_device_tensor) = Default::default();
         (*start, *duration_ns, *wants_check, *input_digest, *result_digest) = Default::default();
         (*is_update, *origin, *reads_a_new_weight, *frame_flags, *window) = Default::default();
-        (*identity, *has_unseen_write) = (None, false);
+        *identity = None;
         arguments.clear();
         scalars.clear();
         results.clear();

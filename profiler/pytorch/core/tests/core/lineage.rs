@@ -45,7 +45,6 @@ fn anything_that_can_change_the_result_makes_another_value() {
         ("a = exp x; v = t x; v = add_ v 1; b = exp x", ""),
         ("a = exp x; move x; b = exp x", ""),
         ("a = exp x; c = custom x; b = exp x", ""),
-        ("a = exp x; unboxed; v = t y; unboxed; b = exp x", ""),
         ("a = exp y; c = batch_norm x y 1; b = exp y", ""),
         ("a = exp x; autocast; b = exp x; autocast; c = exp x", "c=a"),
     ]);

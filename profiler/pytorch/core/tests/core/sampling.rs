@@ -62,7 +62,7 @@ fn steps_that_no_call_marks_are_counted_by_their_iterator_or_estimated() {
             true,
         ),
     ] {
-        let machine = Machine::run(source, SAMPLED);
+        let machine = Machine::run(source, Settings { cost_ns: 250_000, ..SAMPLED });
         let (captured, counted) = counts(&machine);
         assert!(
             captured < 300 && expected.contains(&counted),

@@ -114,7 +114,7 @@ impl Machine {
                 sink.begin_stream();
             }
             ["graph"] => state.note_graph(sink, ThreadId(0)),
-            [mode @ ("autocast" | "compiled" | "tangents" | "unboxed")] => {
+            [mode @ ("autocast" | "compiled" | "tangents")] => {
                 if !self.modes.remove(mode) {
                     self.modes.insert(mode.to_owned());
                 }
@@ -188,7 +188,6 @@ impl Machine {
 
         let made = self.compute(&op, bytes);
         op.add_result(made.clone());
-        op.has_unseen_write = self.modes.contains("unboxed");
         op.finish_results();
         if op.input_digest.is_some() && !op.flags.contains(OpFlags::VIEW) {
             op.result_digest = Some(self.digest(&made));

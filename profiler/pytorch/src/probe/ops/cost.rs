@@ -8,6 +8,8 @@
 /// median time for recording a top-level op's end. The benchmark's `reported` rows check them.
 const INSIDE_PERCENT: u64 = 80;
 const BEFORE_PERCENT: u64 = 440;
+/// Writing more inner ops than this takes most of the time for an op's end.
+const MAX_USUAL_INNER_OPS: u64 = 8;
 
 #[derive(Default)]
 pub struct CallbackCost {
@@ -15,8 +17,11 @@ pub struct CallbackCost {
 }
 
 impl CallbackCost {
-    /// Moves a little towards the time that one more op's end took to record.
-    pub fn learn(&mut self, measured_ns: u64) {
+    /// Moves a little towards the time that one more op's end took to record, if that op was usual.
+    pub fn learn(&mut self, measured_ns: u64, inner_ops: u64) {
+        if inner_ops > MAX_USUAL_INNER_OPS {
+            return;
+        }
         let step = self.median_ns / 64 + 1;
         self.median_ns = if measured_ns > self.median_ns {
             self.median_ns + step
@@ -25,18 +30,15 @@ impl CallbackCost {
         };
     }
 
-    /// The part of an op's time that watching it and its inner ops has cost.
+    /// The part of an op's time that watching it and its inner ops has cost. It is half at most, as
+    /// the callbacks of many like inner ops find their code in the caches.
     pub fn inside(&self, duration_ns: u64, inner_ops: u64) -> u64 {
-        part_of(duration_ns, (1 + inner_ops) * self.median_ns * INSIDE_PERCENT / 100)
+        ((1 + inner_ops) * self.median_ns * INSIDE_PERCENT / 100).min(duration_ns / 2)
     }
 
-    /// The same for the time between two top-level ops, in which so many ranges have begun.
+    /// The same for the time between two top-level ops, in which so many ranges have begun. It is
+    /// three quarters at most.
     pub fn between(&self, duration_ns: u64, ranges: u64) -> u64 {
-        part_of(duration_ns, (1 + ranges) * self.median_ns * BEFORE_PERCENT / 100)
+        ((1 + ranges) * self.median_ns * BEFORE_PERCENT / 100).min(duration_ns / 4 * 3)
     }
-}
-
-/// An estimate is never taken for more than three quarters of the time that it lies in.
-fn part_of(duration_ns: u64, estimate_ns: u64) -> u64 {
-    estimate_ns.min(duration_ns / 4 * 3)
 }

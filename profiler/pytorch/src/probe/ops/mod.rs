@@ -24,7 +24,7 @@ use super::encoder::Encoder;
 use super::files::OpenFiles;
 use super::process::Probe;
 use super::ranges::OpenRanges;
-use crate::sys::torch::{Boxed, Boxing, Ending, Starting, Value};
+use crate::sys::torch::{Boxing, Ending, Starting, Value};
 
 struct OpenOp {
     record: usize,
@@ -33,8 +33,6 @@ struct OpenOp {
     inner_before: u64,
     /// The argument of the top-level op that this one converts for autocast.
     casts: Option<usize>,
-    /// What is boxed for the ops directly inside it.
-    inside: Boxed,
 }
 
 /// The ops that a thread is in.
@@ -93,6 +91,7 @@ impl OpenOps {
         let start;
         let mut casts = None;
         if self.open.is_empty() {
+            self.box_results(false);
             probe.sampler.note_progress();
             context.open_op.set(call);
             start = self.top.start(probe, context, ranges, files, call, (name.clone(), schema));
@@ -106,16 +105,12 @@ impl OpenOps {
             }
         }
         self.last_time = start;
-        // A view calls only other views.
-        let inside = if schema.kind == Kind::View { Boxed::Nothing } else { Boxed::Arguments };
-        self.boxing.as_ref().inspect(|boxing| boxing.set(inside));
         self.open.push(OpenOp {
             record: call.address(),
             name,
             start,
             inner_before: self.inner,
             casts,
-            inside,
         });
     }
 
@@ -123,12 +118,11 @@ impl OpenOps {
         let Some(OpenOp { name, start, inner_before, casts, .. }) = self.open.pop() else { return };
         let end = probe.recorder.now();
         self.last_time = end;
-        let boxed = self.open.last().map_or(Boxed::ArgumentsAndResults, |outer| outer.inside);
-        self.boxing.as_ref().inspect(|boxing| boxing.set(boxed));
         let inner_ops = self.inner - inner_before;
         let elapsed_ns = end.ns_since(start);
         let duration_ns = elapsed_ns - self.top.callback_cost.inside(elapsed_ns, inner_ops);
         if self.open.is_empty() {
+            self.box_results(true);
             context.open_op.clear();
             let timing = Timing { start, end, duration_ns, inner_ops };
             self.top.end(probe, context, call, &timing, &mut self.deferred);
@@ -150,6 +144,10 @@ impl OpenOps {
             self.deferred.clear();
         }
     }
+
+    fn box_results(&self, is_wanted: bool) {
+        self.boxing.as_ref().inspect(|boxing| boxing.set_results(is_wanted));
+    }
 }
 
 /// What an inner op does, the top-level op does too.
@@ -163,8 +161,6 @@ fn note_inner_op(top: &mut TopLevelOp, call: &Starting<'_>, schema: &Schema) {
     if !schema.may_write() {
         return;
     }
-    // Python code inside a view, such as a subclass's, may do anything. Its arguments are not boxed.
-    top.has_unseen_write |= call.inputs().len() == 0;
     for (position, value) in call.inputs().enumerate() {
         if !schema.access(position, is_zero).is_empty() {
             value.for_each_tensor(&mut |tensor| {

@@ -158,6 +158,8 @@ impl TopLevel {
         }
         if is_ready && let Some(span) = span {
             op.result_digest = hashing::digest(tensors[0], span);
+            // Hashing says nothing of what a callback costs.
+            host_work_start = probe.recorder.now();
         }
         examined.read_results(probe, op, call, &tensors, is_ready);
 
@@ -186,7 +188,7 @@ impl TopLevel {
             *last_done = done;
             let callbacks_ns = timing.end.ns_since(timing.start) - timing.duration_ns;
             let cost_ns = done.ns_since(timing.end).saturating_sub(waited_ns) + callbacks_ns;
-            callback_cost.learn(done.ns_since(host_work_start));
+            callback_cost.learn(done.ns_since(host_work_start), timing.inner_ops);
             state.steps.charge(now.thread, gpu::unhidden(*start_cost_ns));
             state.steps.active_until(now, gpu::unhidden(cost_ns));
             state.count_ops(sink, probe, 1 + timing.inner_ops, *start_cost_ns + cost_ns, now);

@@ -1,9 +1,11 @@
-//! Tells torch what to box for the ops inside another.
+//! Tells torch not to box the results of the ops inside another.
 //!
-//! A callback asks for arguments and results once, for every op. Boxing them takes several
-//! allocations an op, and most ops are inner ones, whose results are never read. Each thread has a
-//! `StepCallbacks` that torch copies for each op, so the two flags are changed there. Torch sets them
-//! again whenever it rebuilds that from the list of callbacks.
+//! A callback asks for results once, for every op. Boxing them takes two allocations an op, and most
+//! ops are inner ones, whose results are never read. Each thread has a `StepCallbacks` that torch
+//! copies for each op, so the flag is changed there. Torch sets it again whenever it rebuilds that from
+//! the list of callbacks.
+//!
+//! Arguments are always boxed: even a view may write, if its tensor is sparse or Python code runs it.
 
 use super::{Functions, Torch};
 use crate::sys::peek::{Checked, Direct, Memory};
@@ -14,14 +16,6 @@ const FIRST_PAIR: usize = 16;
 const THREAD: usize = 80;
 /// The scope, and then whether arguments and results are needed.
 const SCOPE: usize = 88;
-
-/// What torch boxes for an op.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Boxed {
-    Nothing,
-    Arguments,
-    ArgumentsAndResults,
-}
 
 /// The calling thread's `StepCallbacks` for ops.
 pub struct Boxing {
@@ -50,14 +44,13 @@ impl Boxing {
 
     /// Applies to the ops that this thread starts from now on, unless they have another callback.
     #[inline]
-    pub fn set(&self, boxed: Boxed) {
+    pub fn set_results(&self, is_wanted: bool) {
         // SAFETY: calibration found these fields. They are this thread's own, since `Self` cannot be
         // sent, and torch holds no reference to them while it calls back.
         unsafe {
             let (memory, at) = (Direct::new(), self.address.addr());
             if memory.half_word(at + COUNT) == 1 && memory.word(memory.word(at)) == self.own {
-                let flags = [boxed != Boxed::Nothing, boxed == Boxed::ArgumentsAndResults];
-                self.address.add(SCOPE + 1).cast::<[bool; 2]>().write(flags);
+                self.address.add(SCOPE + 2).write(is_wanted.into());
             }
         }
     }

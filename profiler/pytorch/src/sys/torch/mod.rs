@@ -17,7 +17,7 @@ mod tensor;
 use std::sync::OnceLock;
 
 pub use backends::{Backend, BackendCall, BackendObserver};
-pub use boxing::{Boxed, Boxing};
+pub use boxing::Boxing;
 pub use call::{Ending, OpenName, Operand, Scope, Starting, Value};
 pub use callback::{Callback, Observer};
 pub use callback_lock::{CallbackGuard, CallbackLock};
