@@ -8,8 +8,8 @@
 /// median time for recording a top-level op's end. The benchmark's `reported` rows check them.
 const INSIDE_PERCENT: u64 = 80;
 const BEFORE_PERCENT: u64 = 440;
-/// Writing more inner ops than this takes most of the time for an op's end.
-const MAX_USUAL_INNER_OPS: u64 = 8;
+/// The time for writing more inner ops than this is left out of that median, as it would be most of it.
+pub const MAX_USUAL_INNER_OPS: u64 = 8;
 
 #[derive(Default)]
 pub struct CallbackCost {
@@ -17,11 +17,8 @@ pub struct CallbackCost {
 }
 
 impl CallbackCost {
-    /// Moves a little towards the time that one more op's end took to record, if that op was usual.
-    pub fn learn(&mut self, measured_ns: u64, inner_ops: u64) {
-        if inner_ops > MAX_USUAL_INNER_OPS {
-            return;
-        }
+    /// Moves a little towards the time that one more op's end took to record.
+    pub fn learn(&mut self, measured_ns: u64) {
         let step = self.median_ns / 64 + 1;
         self.median_ns = if measured_ns > self.median_ns {
             self.median_ns + step

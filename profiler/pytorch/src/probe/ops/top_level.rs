@@ -14,7 +14,7 @@ use dltop_trace::{OpFlags, Phase, Timestamp};
 use super::arguments::{Tensors, read_arguments, read_results, weak_handles};
 use super::checks::{check_inputs, count_pinned, hash_shared_inputs, note_exported, span_to_hash};
 use super::content;
-use super::cost::CallbackCost;
+use super::cost::{CallbackCost, MAX_USUAL_INNER_OPS};
 use super::debug::Examined;
 use super::deferred::Deferred;
 use super::device::{self, Devices};
@@ -170,6 +170,9 @@ impl TopLevel {
                 return None;
             }
             deferred.write(sink);
+            if timing.inner_ops > MAX_USUAL_INNER_OPS {
+                host_work_start = probe.recorder.now();
+            }
             state.end_op(sink, op, next_node, weak_handles(&tensors));
             if examined.is_open() {
                 examined.write(probe, state, sink, op, call);
@@ -188,7 +191,7 @@ impl TopLevel {
             *last_done = done;
             let callbacks_ns = timing.end.ns_since(timing.start) - timing.duration_ns;
             let cost_ns = done.ns_since(timing.end).saturating_sub(waited_ns) + callbacks_ns;
-            callback_cost.learn(done.ns_since(host_work_start), timing.inner_ops);
+            callback_cost.learn(done.ns_since(host_work_start));
             state.steps.charge(now.thread, gpu::unhidden(*start_cost_ns));
             state.steps.active_until(now, gpu::unhidden(cost_ns));
             state.count_ops(sink, probe, 1 + timing.inner_ops, *start_cost_ns + cost_ns, now);
