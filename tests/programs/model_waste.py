@@ -258,7 +258,8 @@ def sparse_products():
         x, results = torch.randn(16, 16), []
         for _ in range(2):
             results.append(torch.sparse.mm(fixed, x))  # waste: repeated-op
-            results.append(torch.sparse.mm(edited, x))
+            # The view of a sparse tensor has inner ops that write.
+            results.append(torch.sparse.mm(edited.t(), x))
             edited.values().mul_(0.5)
         learn(torch.cat(results))
 

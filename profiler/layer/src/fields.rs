@@ -114,7 +114,6 @@ impl Visit for Fields {
         match field.name() {
             "line" => self.line = value as u32,
             "column" => self.column = value as u32,
-            "duration_ns" => self.duration_ns = value,
             "serial" => self.serial = value,
             "forward" => self.forward = Some(value),
             "phase" => self.phase = value as u8,

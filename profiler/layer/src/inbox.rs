@@ -26,6 +26,8 @@ pub(crate) struct Arrival {
     pub scope: Option<String>,
     /// The return addresses of its thread, if its line has whole stacks.
     pub callers: Option<Arc<[usize]>>,
+    /// The event's own, which must lose a debugger's pauses before the clock moves on.
+    pub duration_ns: u64,
     /// The layer's time on the program's thread.
     pub cost_ns: u64,
     /// How many of the batch's bytes hold its fields.
@@ -42,7 +44,8 @@ impl Arrival {
     #[inline]
     pub fn new(metadata: &'static Metadata<'static>, subject: Subject, time: Timestamp) -> Self {
         let thread = thread_id();
-        Self { metadata, subject, thread, time, scope: None, callers: None, cost_ns: 0, length: 0 }
+        let (scope, callers, duration_ns, cost_ns, length) = Default::default();
+        Self { metadata, subject, thread, time, scope, callers, duration_ns, cost_ns, length }
     }
 }
 
@@ -105,7 +108,8 @@ impl Inbox {
         let start = self.batch.fields.len();
         let mut packer = Packer { bytes: &mut self.batch.fields, seen: Seen::default() };
         event.record(&mut packer);
-        let Seen { place, identity, flags, is_backward, is_inspected } = packer.seen;
+        let Seen { place, identity, flags, duration_ns, is_backward, is_inspected } = packer.seen;
+        arrival.duration_ns = duration_ns;
         if is_inspected {
             self.batch.fields.truncate(start);
         }
@@ -163,12 +167,13 @@ impl Tag {
     const BYTES: u8 = 5;
 }
 
-/// The fields that decide whether a backtrace is taken.
+/// The fields that the program's thread needs.
 #[derive(Default)]
 struct Seen {
     place: (u64, u64),
     identity: u128,
     flags: OpFlags,
+    duration_ns: u64,
     is_backward: bool,
     is_inspected: bool,
 }
@@ -194,6 +199,7 @@ impl Visit for Packer<'_> {
             "line" => self.seen.place.0 = value,
             "column" => self.seen.place.1 = value,
             "flags" => self.seen.flags = OpFlags::from_bits_retain(value as u32),
+            "duration_ns" => self.seen.duration_ns = value,
             "forward" => self.seen.is_backward = true,
             _ => {}
         }

@@ -161,7 +161,9 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for RecordingLayer {
         arrival.scope = scope;
         let mut inbox = self.inbox();
         let bytes_before = inbox.batch.bytes();
-        if inbox.copy(event, event_kind, &mut arrival) {
+        let may_wait = inbox.copy(event, event_kind, &mut arrival);
+        arrival.duration_ns = self.recorder.without_pauses(arrival.duration_ns);
+        if may_wait {
             arrival.cost_ns = self.recorder.now().ns_since(now);
             return self.leave(inbox, arrival, bytes_before);
         }

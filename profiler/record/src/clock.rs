@@ -4,6 +4,7 @@
 use std::collections::VecDeque;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Instant;
 
 use dltop_trace::Timestamp;
 
@@ -13,6 +14,8 @@ const STOPPED: u64 = 1 << 63;
 const MAX_PAUSES: usize = 1024;
 
 pub(crate) struct Clock {
+    /// The start, in both forms.
+    origin: Instant,
     origin_ns: u64,
     /// The time spent in pauses or, with [`STOPPED`], the time shown. One word is read in one load.
     setting: AtomicU64,
@@ -22,12 +25,17 @@ pub(crate) struct Clock {
 
 impl Clock {
     pub fn start() -> Self {
-        Self { origin_ns: monotonic_ns(), setting: AtomicU64::new(0), pauses: Mutex::default() }
+        let (origin, origin_ns) = (Instant::now(), monotonic_ns());
+        Self { origin, origin_ns, setting: AtomicU64::new(0), pauses: Mutex::default() }
     }
 
     #[inline]
     pub fn now(&self) -> Timestamp {
         self.at(self.elapsed_ns())
+    }
+
+    pub fn of_instant(&self, instant: Instant) -> Timestamp {
+        self.at(instant.saturating_duration_since(self.origin).as_nanos() as u64)
     }
 
     pub fn stop(&self) {
@@ -59,7 +67,7 @@ impl Clock {
     }
 
     #[inline]
-    pub fn at(&self, elapsed_ns: u64) -> Timestamp {
+    fn at(&self, elapsed_ns: u64) -> Timestamp {
         let setting = self.setting.load(Relaxed);
         Timestamp(match setting & STOPPED {
             0 => elapsed_ns.saturating_sub(setting),
@@ -69,7 +77,7 @@ impl Clock {
 
     /// The time since the start, pauses included.
     #[inline]
-    pub fn elapsed_ns(&self) -> u64 {
+    fn elapsed_ns(&self) -> u64 {
         monotonic_ns().saturating_sub(self.origin_ns)
     }
 }

@@ -158,8 +158,7 @@ impl Recorder {
 
     /// `instant`, on the trace's clock.
     pub fn timestamp(&self, instant: Instant) -> Timestamp {
-        let clock = &self.0.clock;
-        clock.at(clock.elapsed_ns().saturating_sub(instant.elapsed().as_nanos() as u64))
+        self.0.clock.of_instant(instant)
     }
 
     /// Runs `body` with the trace's clock stopped, so that its time is in no figure. It does nothing

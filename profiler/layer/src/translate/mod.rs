@@ -173,7 +173,7 @@ impl Translator {
         self.fields.reset();
         (self.fields.thread, self.fields.callers) = (thread, callers);
         read(&mut self.fields);
-        self.fields.duration_ns = self.recorder.without_pauses(self.fields.duration_ns);
+        self.fields.duration_ns = arrival.duration_ns;
         let start = Timestamp(time.0.saturating_sub(self.fields.duration_ns));
         if self.fields.inspected {
             return Some(PendingOp { fields: mem::take(&mut self.fields), scope, start });
