@@ -26,7 +26,7 @@ pub(crate) struct Arrival {
     pub scope: Option<String>,
     /// The return addresses of its thread, if its line has whole stacks.
     pub callers: Option<Arc<[usize]>>,
-    /// The event's own, which must lose a debugger's pauses before the clock moves on.
+    /// It is no packed field, as an event's must lose a debugger's pauses before the clock moves on.
     pub duration_ns: u64,
     /// The layer's time on the program's thread.
     pub cost_ns: u64,
@@ -37,7 +37,7 @@ pub(crate) struct Arrival {
 #[derive(Clone, Copy)]
 pub(crate) enum Subject {
     Event(EventKind),
-    Span { start: Timestamp },
+    Span,
 }
 
 impl Arrival {
@@ -199,7 +199,7 @@ impl Visit for Packer<'_> {
             "line" => self.seen.place.0 = value,
             "column" => self.seen.place.1 = value,
             "flags" => self.seen.flags = OpFlags::from_bits_retain(value as u32),
-            "duration_ns" => self.seen.duration_ns = value,
+            "duration_ns" => return self.seen.duration_ns = value,
             "forward" => self.seen.is_backward = true,
             _ => {}
         }

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, RwLock, mpsc};
 use std::{process, thread};
 
-use dltop_record::{Recorder, Writer};
+use dltop_record::{Recorder, Writer, lock};
 use dltop_trace::debug::inspection::Operands;
 use tracing::span::Id;
 use tracing::{Dispatch, Event, Subscriber};
@@ -57,10 +57,6 @@ fn write_all(body: fn(&mut Translator, &mut Writer)) {
     for (_, layer) in layers.iter().filter(|(pid, _)| *pid == process::id()) {
         layer.write(body);
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl RecordingLayer {
@@ -207,8 +203,10 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for RecordingLayer {
             if framework::uses_runtime() {
                 let inbox = self.inbox();
                 if inbox.batch.epoch == epoch {
-                    let (span, bytes_before) = (Subject::Span { start }, inbox.batch.bytes());
-                    self.leave(inbox, Arrival::new(ended.metadata, span, end), bytes_before);
+                    let mut arrival = Arrival::new(ended.metadata, Subject::Span, end);
+                    arrival.duration_ns = end.ns_since(start);
+                    let bytes_before = inbox.batch.bytes();
+                    self.leave(inbox, arrival, bytes_before);
                 }
                 return;
             }

@@ -40,7 +40,7 @@ pub use threads::{spawn, thread_id};
 pub use writer::Writer;
 
 /// Locks whatever a panic elsewhere left behind: the recorder must not add a panic of its own.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
 

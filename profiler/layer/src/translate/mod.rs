@@ -157,12 +157,14 @@ impl Translator {
         arrival: Arrival,
         read: impl FnOnce(&mut Fields),
     ) -> Option<PendingOp> {
-        let Arrival { metadata, subject, thread, time, scope, callers, cost_ns, .. } = arrival;
+        let Arrival {
+            metadata, subject, thread, time, scope, callers, duration_ns, cost_ns, ..
+        } = arrival;
+        let start = Timestamp(time.0.saturating_sub(duration_ns));
         let event_kind = match subject {
             Subject::Event(kind) => kind,
-            Subject::Span { start } => {
-                let (name, duration_ns) = (writer.name(metadata.name()), time.ns_since(start));
-                let kind = RangeKind::Named;
+            Subject::Span => {
+                let (name, kind) = (writer.name(metadata.name()), RangeKind::Named);
                 self.emit(writer, Range { name, thread, kind, start, duration_ns });
                 return None;
             }
@@ -173,8 +175,7 @@ impl Translator {
         self.fields.reset();
         (self.fields.thread, self.fields.callers) = (thread, callers);
         read(&mut self.fields);
-        self.fields.duration_ns = arrival.duration_ns;
-        let start = Timestamp(time.0.saturating_sub(self.fields.duration_ns));
+        self.fields.duration_ns = duration_ns;
         if self.fields.inspected {
             return Some(PendingOp { fields: mem::take(&mut self.fields), scope, start });
         }

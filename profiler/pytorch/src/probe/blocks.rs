@@ -110,16 +110,17 @@ impl Blocks {
     /// Notes a free. Returns the block if it is to be recorded.
     #[inline]
     pub fn free(&self, address: usize, is_on_device: bool, is_capturing: bool) -> Option<Block> {
-        // A block is nearly always freed in the mode that it was allocated in.
-        if is_capturing && let Some(block) = lock(&self.table).remove(address) {
-            return Some(block);
+        let in_table = || lock(&self.table).remove(address);
+        if is_capturing {
+            // A block is nearly always freed in the mode that it was allocated in.
+            let unrecorded = || self.unrecorded[usize::from(is_on_device)].remove(address);
+            return in_table().or_else(|| Some(Block::new(unrecorded()?, is_on_device)));
         }
-        if let Some(bytes) = self.unrecorded[usize::from(is_on_device)].remove(address) {
-            return is_capturing.then_some(Block::new(bytes, is_on_device));
+        if self.remove_unrecorded(address, is_on_device) {
+            return None;
         }
-        let block = lock(&self.table).remove(address)?;
         // A recorded allocation needs its free, or it would look like a leak.
-        (block.number > 0 || is_capturing).then_some(block)
+        in_table().filter(|block| block.number > 0)
     }
 
     /// Gives a live block a number if it has none, and says whether the block was unknown. If so it

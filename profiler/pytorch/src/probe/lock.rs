@@ -1,11 +1,7 @@
 //! The two rules for the probe's locks: taking one never panics, and nothing slow is done under one.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-/// A panic under a lock has ended the recording, so what it left behind is never written.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+// A panic under a lock has ended the recording, so what it left behind is never written.
+pub use dltop_record::lock;
 
 /// Comes first in each function that reads a file, hashes a tensor or waits for a device.
 pub fn assert_unlocked() {

@@ -91,15 +91,14 @@ fn tidy_up(probe: &Probe, local: &Local, mut thread: RefMut<'_, Thread>) {
 pub fn emit(probe: &'static Probe, event: impl FnOnce(Now) -> Event<'static>) {
     let mut event = Some(event);
     on_thread(probe, |Thread { context, ops, .. }| {
-        let time = ops.last_time();
-        let Some(event) = event.take_if(|_| time.is_some() || !dltop_record::is_writing()) else {
-            return;
-        };
-        if let Some(time) = time {
-            return ops.defer(event(context.at(time)));
+        if let Some(time) = ops.last_time()
+            && let Some(event) = event.take()
+        {
+            ops.defer(event(context.at(time)));
+        } else if let Some(event) = event.take_if(|_| !dltop_record::is_writing()) {
+            let now = context.at(probe.recorder.now());
+            probe.write_between_windows(|_, sink| sink.push(event(now)));
         }
-        let now = context.at(probe.recorder.now());
-        probe.write_between_windows(|_, sink| sink.push(event(now)));
     });
     let Some(event) = event else { return };
     let event = event(probe.now());

@@ -42,18 +42,6 @@ pub fn copy(address: usize, buffer: &mut [u8]) -> bool {
     copied as usize == buffer.len()
 }
 
-/// Starts to load the cache line at `address`, which need not be mapped.
-#[inline(always)]
-pub fn prefetch(address: usize) {
-    // SAFETY: a prefetch is only a hint, and never faults.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        std::arch::asm!("prefetcht0 [{}]", in(reg) address, options(nostack, readonly));
-        #[cfg(target_arch = "aarch64")]
-        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly));
-    }
-}
-
 /// Whether `address` lies in a mapped file or in shared memory.
 pub fn is_mapped(address: usize) -> bool {
     const PAGE: usize = 4096;

@@ -1,7 +1,7 @@
 //! What lies behind the seam: gives names, stacks and tensor types their numbers, and writes records.
 //!
 //! It sees only [`Event`]s. It runs on the thread that made them, under the probe's lock: an encoded
-//! record is a tenth of the size of an event, so a queue to another thread would crowd the caches more.
+//! record is far smaller than an event, so a queue to another thread would crowd the caches more.
 
 mod file_names;
 mod layouts;

@@ -5,7 +5,10 @@ use dltop_trace::{Alloc, Free, InnerOp};
 
 use crate::probe::encoder::Encoder;
 
-/// The frequent kinds are a third of the size of an [`Event`].
+/// An op that holds more events than this has them written early.
+const MAX_DEFERRED: usize = 4096;
+
+/// The frequent kinds need far less room than an [`Event`].
 enum Entry {
     InnerOp(Name, InnerOp),
     Alloc(Alloc),
@@ -27,9 +30,8 @@ impl Deferred {
         });
     }
 
-    /// Whether they should be written before the op ends.
     pub fn is_full(&self) -> bool {
-        self.0.len() >= 4096
+        self.0.len() >= MAX_DEFERRED
     }
 
     pub fn write(&mut self, sink: &mut Encoder<'_>) {
@@ -43,10 +45,7 @@ impl Deferred {
         }
     }
 
-    #[inline]
     pub fn clear(&mut self) {
-        if !self.0.is_empty() {
-            self.0.clear();
-        }
+        self.0.clear();
     }
 }

@@ -17,7 +17,7 @@ use super::objects::{Gil, Object};
 use super::text::Strings;
 use super::threads;
 use crate::sys::library::Library;
-use crate::sys::peek::{self, Checked, Direct, Memory};
+use crate::sys::peek::{Checked, Direct, Memory};
 use crate::sys::{Failure, os};
 
 const MIN_PAGE_BYTES: usize = 4096;
@@ -264,9 +264,8 @@ impl Python {
 
     fn walk(&self, memory: &impl Memory, buffer: &mut FrameBuffer) {
         let FrameBuffer { positions, addresses, thread_state, .. } = buffer;
-        // Most frames are where they were. Following the chain would wait for one after the other.
-        addresses.drain(..).for_each(|frame| peek::prefetch(frame + self.layout.caller));
         positions.clear();
+        addresses.clear();
         // SAFETY: it reads a thread-local, and is documented to work without the GIL.
         *thread_state = unsafe { (self.this_thread)() };
         let mut address = self.layout.innermost_frame(memory, *thread_state);
