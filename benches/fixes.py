@@ -33,7 +33,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("dltop", type=lambda text: Path(text).resolve())
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--programs", type=Path, default=Path("../shared/programs"))
+    parser.add_argument("--programs", type=Path, default=Path(__file__).parent / "programs")
     arguments = parser.parse_args()
     programs = arguments.programs.resolve()
     use_one_thread()

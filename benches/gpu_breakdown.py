@@ -40,7 +40,7 @@ def ours(dltop: str, trace: Path) -> tuple[dict[str, float], str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("dltop")
-    parser.add_argument("--traces", type=Path, default=Path("../shared/traces"))
+    parser.add_argument("--traces", type=Path, required=True)
     arguments, misses = parser.parse_args(), 0
     warnings.simplefilter("ignore")
     logging.disable()

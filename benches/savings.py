@@ -62,7 +62,7 @@ def main():
     parser.add_argument("dltop")
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--programs", type=Path, default=Path("../shared/programs/cases"))
+    parser.add_argument("--programs", type=Path, default=Path(__file__).parent / "programs/cases")
     arguments = parser.parse_args()
     use_one_thread()
 
