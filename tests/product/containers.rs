@@ -4,21 +4,26 @@ use std::fs;
 use std::io::Write;
 
 use crate::attaching::ends_unharmed;
-use crate::support::{Running, Sandbox, line_of};
+use crate::support::{DEMO, Running, Sandbox, line_of};
 use crate::terminal::Terminal;
 
 const UNSHARE: &str = "unshare --map-root-user --mount --pid --net --kill-child";
+
+fn has_namespaces(sandbox: &Sandbox) -> bool {
+    let tried = sandbox.command(&format!("{UNSHARE} --mount-proc true")).output();
+    let has_worked = tried.as_ref().is_ok_and(|it| it.status.success());
+    if !has_worked {
+        // What `eprintln!` prints is not shown for a test that passes.
+        let _ = writeln!(std::io::stderr(), "skipped, as namespaces cannot be made: {tried:?}");
+    }
+    has_worked
+}
 
 /// Starts `job.py` by this command, as the first process of a container, and waits until it trains.
 /// Gives the host's pid for it too. `None` where namespaces cannot be made.
 fn start(command: &str) -> Option<(Sandbox, Running, u32)> {
     let (sandbox, _) = Sandbox::with_program("job.py");
-    let tried = sandbox.command(&format!("{UNSHARE} --mount-proc true")).output();
-    if !tried.as_ref().is_ok_and(|it| it.status.success()) {
-        // What `eprintln!` prints is not shown for a test that passes.
-        let _ = writeln!(std::io::stderr(), "skipped, as namespaces cannot be made: {tried:?}");
-        return None;
-    }
+    has_namespaces(&sandbox).then_some(())?;
     sandbox.write("container.sh", include_str!("../programs/container.sh"));
     let log = fs::File::create(sandbox.path("training.log")).unwrap();
     let mut command = sandbox.command(&format!("{UNSHARE} sh container.sh dltop python {command}"));
@@ -64,4 +69,13 @@ fn a_dormant_job_in_a_container_is_joined_by_its_own_socket() {
     let folders = Vec::from_iter(fs::read_dir(format!("/proc/{pid}/root/scratch")).unwrap());
     assert_eq!(folders.len(), 1, "it has its own cache, and was given no second probe");
     ends_unharmed(&sandbox);
+}
+
+#[test]
+fn dltop_runs_in_a_container_whose_process_group_is_the_host_s() {
+    let sandbox = Sandbox::new();
+    if has_namespaces(&sandbox) {
+        let ran = sandbox.run(&format!("{UNSHARE} --mount-proc dltop check -- {DEMO}"));
+        ran.exits(1).prints("repeated-op");
+    }
 }

@@ -153,7 +153,7 @@ impl Job {
         if let Some(spool) = entries.find_map(|entry| entry.strip_prefix(prefix.as_bytes())) {
             return spool == self.spool.as_os_str().as_encoded_bytes();
         }
-        let own_group = rustix::process::getpgrp().as_raw_nonzero().get() as u32;
+        let own_group = super::witness::own_group() as u32;
         [own_group, self.root].contains(&stat.group)
             && Stat::of(stat.parent).is_some_and(|parent| parent.session != stat.session)
     }

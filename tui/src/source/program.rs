@@ -8,11 +8,11 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use dltop_trace::Home;
-use rustix::process::{Pid, getpgid, getpgrp};
+use libc::pid_t;
 
 use super::forwarding::{Forwarding, forwarded};
 use super::signals::{Caught, Signals, is_ignored};
-use super::witness::Witness;
+use super::witness::{Witness, own_group};
 
 /// A handle to a started program.
 #[derive(Clone)]
@@ -26,7 +26,7 @@ struct Running {
     forwarding: Forwarding,
     witness: Option<Witness>,
     /// The program's group when the witness was started.
-    witnessed_group: Option<Pid>,
+    witnessed_group: Option<pid_t>,
 }
 
 impl Program {
@@ -40,7 +40,7 @@ impl Program {
         let signals = Signals::catch_only(others.into_iter())?;
         // Start the witness first. With a pid next to dltop's, it soon hears from a sender that
         // signals pids in order.
-        let witnessed_group = (!has_own_group).then(getpgrp);
+        let witnessed_group = (!has_own_group).then(own_group);
         let witness = witnessed_group.and_then(|group| Witness::start(words, group));
         let child =
             command.spawn().with_context(|| format!("cannot run {}", words[0].display()))?;
@@ -132,9 +132,8 @@ impl Running {
     fn send(&mut self, Caught { signal, from_kernel }: Caught) {
         let Some(group) = self.group() else { return };
         // A terminal would have signalled the whole group that the program has made for itself.
-        let is_for_group = (self.has_own_group || from_kernel) && group != getpgrp();
-        let target =
-            if is_for_group { -group.as_raw_nonzero().get() } else { self.child.id() as i32 };
+        let is_for_group = (self.has_own_group || from_kernel) && group != own_group();
+        let target = if is_for_group { -group } else { self.child.id() as i32 };
         // SAFETY: `kill` accepts any numbers. The child is not yet reaped, so the ids are still its
         // own.
         unsafe { libc::kill(target, signal) };
@@ -146,10 +145,11 @@ impl Running {
     }
 
     /// The program's process group, unless it has ended: its id may be another's by now.
-    fn group(&mut self) -> Option<Pid> {
+    fn group(&mut self) -> Option<pid_t> {
         if !matches!(self.child.try_wait(), Ok(None)) {
             return None;
         }
-        getpgid(Some(Pid::from_child(&self.child))).ok()
+        // SAFETY: `getpgid` accepts any number, and changes nothing.
+        Some(unsafe { libc::getpgid(self.child.id() as pid_t) }).filter(|group| *group >= 0)
     }
 }

@@ -14,29 +14,40 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, Stdio};
 use std::{fs, io, mem, ptr};
 
+use libc::pid_t;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
-use rustix::process::Pid;
 
 /// Each line lists signals to forget: ignoring one discards it, even while it is blocked. The
 /// script ends when dltop closes the pipe, however dltop ends.
 const SCRIPT: &str = "while read list; do trap '' $list; trap - $list; echo; done";
 const REPLY_TIMEOUT: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 
+/// dltop's process group. It is 0 where that was made outside dltop's namespace, as under `unshare`
+/// or `nsenter`, and rustix cannot return that.
+pub fn own_group() -> pid_t {
+    // SAFETY: the call takes no argument, and changes nothing.
+    unsafe { libc::getpgrp() }
+}
+
 pub struct Witness(Child);
 
 impl Witness {
     /// Starts one in `group`, or in a group of its own if that is in another session. Returns
     /// `None` if it cannot start, or if its signals cannot be read.
-    pub fn start(command: &[OsString], group: Pid) -> Option<Self> {
+    pub fn start(command: &[OsString], group: pid_t) -> Option<Self> {
         let start_in = |group| {
             let mut shell = Command::new("/bin/sh");
             shell.args(["-c", SCRIPT, "signal-witness"]).args(command).env_clear().current_dir("/");
             shell.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
+            if let Some(group) = group {
+                shell.process_group(group);
+            }
             // SAFETY: the closure makes only calls that are safe between `fork` and `exec`.
-            unsafe { shell.process_group(group).pre_exec(block_all_signals) }.spawn().map(Self)
+            unsafe { shell.pre_exec(block_all_signals) }.spawn().map(Self)
         };
-        let mut witness = start_in(group.as_raw_nonzero().get()).or_else(|_| start_in(0)).ok()?;
+        let other = (group != own_group()).then_some(group);
+        let mut witness = start_in(other).or_else(|_| start_in(Some(0))).ok()?;
         witness.signals()?;
         Some(witness)
     }
