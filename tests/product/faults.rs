@@ -104,7 +104,7 @@ fn an_output_that_cannot_be_written_is_refused_before_the_command_runs() {
     for (output, cause) in [
         ("/dev/full", "No space left"),
         ("/proc/t.dltrace", "cannot save to /proc/t.dltrace"),
-        ("no/such.dltrace", "No such file"),
+        ("no/such.dltrace", "there is no folder no"),
         (".", "it is a folder"),
         ("new/", "it is a folder"),
         ("-", "standard output"),

@@ -51,6 +51,7 @@ impl Saved {
         let is_a_folder = path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/");
         ensure!(!is_a_folder, "{}: it is a folder", cannot());
         ensure!(path != "-", "cannot save to standard output, which is the command's: name a file");
+        whole_file::require_folder_of(path)?;
         TRACE.may_replace(path)?;
         let path = if path.is_symlink() && path.is_file() { &path.canonicalize()? } else { path };
         let (file, partial) = match whole_file::is_a_stream(path) {

@@ -20,14 +20,18 @@ const MAX_DEPTH: usize = 96;
 
 pub(super) fn graphs(summary: &Summary) -> Markup {
     let all = Breakdown::of(&summary.processes);
+    let is_on_device = all.by_stack.whole().device_ns > 0;
     let mut graphs = Vec::new();
     if let Some(sampled) = &all.sampled {
         let Tree { branches, .. } = &sampled.steps;
-        graphs.push(("All the time of the steps, sampled", &sampled.steps, &sampled.flame, 0));
+        let title = match is_on_device {
+            true => "The host's time in the steps, sampled",
+            false => "All the time of the steps, sampled",
+        };
+        graphs.push((title, &sampled.steps, &sampled.flame, 0));
         graphs.push(("Other threads and workers", &sampled.beside, &sampled.flame, branches.len()));
     }
     let [by_stack, by_module] = &all.flames;
-    let is_on_device = all.by_stack.whole().device_ns > 0;
     let titles = match is_on_device {
         true => ["GPU time by call stack, as recorded", "GPU time by module, as recorded"],
         false => ["Ops by call stack, as recorded", "Ops by module, as recorded"],
