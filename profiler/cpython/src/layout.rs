@@ -11,6 +11,8 @@ use crate::Memory;
 pub const OBJECT_TYPE: usize = 8;
 /// Where a class points to its name.
 pub const TYPE_NAME: usize = 24;
+/// From 3.14, a frame marks its references in these bits. With both set, the rest is an integer.
+const TAGS: usize = 3;
 
 /// The offsets of one version.
 #[derive(Clone, Copy)]
@@ -29,6 +31,8 @@ pub struct Layout {
     stack: Stack,
     /// What each item of a `with` keeps on the stack.
     context_slots: usize,
+    /// What each `for` loop keeps there.
+    loop_slots: usize,
     /// Where a tuple's items start.
     pub tuple_items: usize,
     first_line: usize,
@@ -65,6 +69,7 @@ const PYTHON_3_10: Layout = Layout {
     locals: 352,
     stack: Stack::Pointer(64),
     context_slots: 1,
+    loop_slots: 1,
     tuple_items: 24,
     first_line: 40,
     file: 104,
@@ -82,6 +87,7 @@ const PYTHON_3_11: Layout = Layout {
     locals: 72,
     stack: Stack::AfterLocals(76),
     context_slots: 1,
+    loop_slots: 1,
     tuple_items: 24,
     first_line: 72,
     file: 112,
@@ -114,6 +120,8 @@ const PYTHON_3_14: Layout = Layout {
     ..PYTHON_3_13
 };
 
+const PYTHON_3_15: Layout = Layout { loop_slots: 2, ..PYTHON_3_14 };
+
 impl Layout {
     /// `None` for a version that is not known.
     pub fn of(version: (u32, u32)) -> Option<Self> {
@@ -123,6 +131,7 @@ impl Layout {
             (3, 12) => Some(PYTHON_3_12),
             (3, 13) => Some(PYTHON_3_13),
             (3, 14) => Some(PYTHON_3_14),
+            (3, 15) => Some(PYTHON_3_15),
             _ => None,
         }
     }
@@ -148,8 +157,15 @@ impl Layout {
                 frame + self.locals + 8 * memory.half_word(code + at) as usize
             }
         };
-        let slot = beneath.iterators + beneath.contexts * self.context_slots;
+        let slot = beneath.iterators * self.loop_slots + beneath.contexts * self.context_slots;
         base.wrapping_add(8 * slot)
+    }
+
+    /// From 3.15, a loop over a list or the like has no iterator. That slot has the sequence, and the
+    /// next one has the index of its next item.
+    pub fn loop_index(&self, read: impl Fn(usize) -> usize, iterator_slot: usize) -> Option<i64> {
+        let index = (self.loop_slots > 1).then(|| read(iterator_slot.wrapping_add(8)))?;
+        (index & TAGS == TAGS).then_some(index as i64 >> TAGS.count_ones())
     }
 
     /// `None` for one of the interpreter's own frames.
@@ -207,8 +223,8 @@ pub fn is_placeholder(position: &Position) -> bool {
     position.first_line == 0 && position.file == position.name
 }
 
-/// From 3.14, a frame marks its references in their lowest bits.
+/// The address in a frame's reference.
 #[inline]
 pub fn untag(reference: usize) -> usize {
-    reference & !3
+    reference & !TAGS
 }

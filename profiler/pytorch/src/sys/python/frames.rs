@@ -357,8 +357,12 @@ impl<'a> Frames<'a> {
         let layout = &self.python.layout;
         // The source gives the slot, and may not be that of this code. But a frame's own page is mapped.
         let slot = layout.iterator_slot(&self.memory, frame, code, beneath);
-        let is_readable = slot / MIN_PAGE_BYTES == frame / MIN_PAGE_BYTES;
-        let iterator = if is_readable { self.memory.word(slot) } else { memory.word(slot) };
-        self.python.iterators.progress(memory, layout, layout::untag(iterator))
+        let read = |slot: usize| match slot / MIN_PAGE_BYTES == frame / MIN_PAGE_BYTES {
+            true => self.memory.word(slot),
+            false => memory.word(slot),
+        };
+        let of_iterator =
+            || self.python.iterators.progress(memory, layout, layout::untag(read(slot)));
+        layout.loop_index(read, slot).or_else(of_iterator)
     }
 }
