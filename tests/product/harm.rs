@@ -94,7 +94,7 @@ fn a_job_goes_on_unchanged_whenever_attach_is_killed() {
     let killer = in_repository("tests/programs/kill_at.c");
     sandbox.run(&format!("cc -shared -fPIC -o kill_at.so {}", killer.display())).exits(0);
     let ran = sandbox.run("python killed_attach.py dltop ./kill_at.so");
-    ran.exits(0).prints("computing True\nreading True\n");
+    ran.exits(0).prints("computing True\nreading True\npolling True\n");
 }
 
 #[test]

@@ -30,6 +30,12 @@ def reading(stop):
     assert ctypes.CDLL(None).read(stop, ctypes.create_string_buffer(1), 1) == 1
 
 
+def polling(stop):
+    """The kernel goes on with this call in a way of its own, to keep the time that is left."""
+    wanted = (ctypes.c_int * 2)(stop, select.POLLIN)
+    assert ctypes.CDLL(None).poll(wanted, 1, 600_000) == 1
+
+
 def survives(job, call):
     """Returns whether dltop was killed."""
     (stop, tell_to_stop), (is_ready, tell_ready) = os.pipe(), os.pipe()
@@ -49,5 +55,5 @@ def survives(job, call):
     return attach.returncode == -signal.SIGKILL
 
 
-for job in (computing, reading):
+for job in (computing, reading, polling):
     print(job.__name__, next(call for call in itertools.count(1) if not survives(job, call)) > 15)

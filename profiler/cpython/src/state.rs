@@ -12,7 +12,9 @@ pub fn state_in_call(call: &str, gil: Option<Gil>) -> Option<ThreadState> {
     Some(match call {
         libc::SYS_nanosleep | libc::SYS_clock_nanosleep => ThreadState::Sleeping,
         // Python 3.10 sleeps by waiting for no descriptor.
-        libc::SYS_select | libc::SYS_pselect6 if first == 0 => ThreadState::Sleeping,
+        libc::SYS_pselect6 if first == 0 => ThreadState::Sleeping,
+        #[cfg(target_arch = "x86_64")]
+        libc::SYS_select if first == 0 => ThreadState::Sleeping,
         libc::SYS_futex if gil.is_some_and(|gil| gil.has(first)) => ThreadState::WaitingForGil,
         _ => ThreadState::Blocked,
     })

@@ -113,8 +113,7 @@ impl<A: AddressSpace> Threads<A> {
         let interpreter = memory.word(state + INTERPRETER);
         let newer = |at: &usize| Some(memory.word(at + NEWER)).filter(|it| is_address(*it));
         let newest = successors(Some(state), newer).take(MAX_THREADS).last()?;
-        // The C library's descriptor of a thread starts with its own address.
-        let is_pthread = |at: usize| is_address(at) && at != state && memory.word(at) == at;
+        let is_pthread = |at: usize| is_address(at) && at != state && is_pthread(&memory, at);
         let in_state = (0..512).step_by(8).filter(|at| is_pthread(memory.word(state + at)));
         let (pthread, os_thread) = in_state.into_iter().find_map(|pthread| {
             let number = |at: &usize| memory.half_word(memory.word(state + pthread) + at) as i32;
@@ -264,6 +263,17 @@ impl<A: AddressSpace> Threads<A> {
     fn copy(&self, address: usize, length: usize) -> Option<Vec<u8>> {
         let mut bytes = (length <= MAX_OBJECT_BYTES).then(|| vec![0; length])?;
         self.space.copy(address, &mut bytes).then_some(bytes)
+    }
+}
+
+/// Whether glibc's descriptor of a thread lies there.
+fn is_pthread(memory: &impl Memory, address: usize) -> bool {
+    /// What its list of robust mutexes gives as the distance from a link to its lock.
+    const FUTEX_OFFSET: usize = -32_isize as usize;
+    if cfg!(target_arch = "x86_64") {
+        memory.word(address) == address
+    } else {
+        memory.search(address, 512, |at| memory.word(at) == FUTEX_OFFSET).is_some()
     }
 }
 

@@ -13,12 +13,16 @@ mod family;
 mod observer;
 mod permission;
 mod process_group;
+#[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
+#[cfg_attr(target_arch = "aarch64", path = "aarch64/mod.rs")]
+#[cfg_attr(target_arch = "x86_64", path = "x86_64/mod.rs")]
+mod processor;
+#[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
+mod ptrace;
 mod root;
-#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
-mod signal_frame;
 mod socket;
 mod target;
-#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+#[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
 mod tracee;
 
 use std::io;
@@ -52,13 +56,9 @@ pub enum Error {
 impl Target {
     /// Queues `statement` for the process's main thread, which runs it when it next runs Python.
     /// The statement must not raise an exception.
-    #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+    #[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
     pub fn run(&self, statement: &std::ffi::CStr) -> Result<(), Error> {
-        // `syscall; ret`, and `mov $15, %rax; syscall`.
-        let code = tracee::Code {
-            system_call: self.find_in_libc(b"\x0f\x05\xc3")?,
-            restorer: self.find_in_libc(b"\x48\xc7\xc0\x0f\x00\x00\x00\x0f\x05")?,
-        };
+        let code = processor::find_code(self)?;
         tracee::with_signals_blocked(|| {
             let mut thread = self.stop()?;
             if !self.has_room_below(thread.stack_pointer()) {
@@ -72,7 +72,7 @@ impl Target {
     }
 
     /// Stops the main thread. Retries for a while, as another dltop may be tracing it.
-    #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+    #[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
     fn stop(&self) -> Result<tracee::Tracee, Error> {
         const TRIES: u32 = 50;
         let mut tries = 1..TRIES;
@@ -93,7 +93,7 @@ impl Target {
     }
 
     /// Refuses: the calling convention of this platform is not known here.
-    #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
+    #[cfg(not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))))]
     pub fn run(&self, _: &std::ffi::CStr) -> Result<(), Error> {
         Err(Error::Unfit(permission::PLATFORM))
     }

@@ -4,12 +4,13 @@ use std::fs;
 
 use crate::target::status;
 
-pub(crate) const PLATFORM: &str = "entering a running process works on Linux x86-64 only";
+pub(crate) const PLATFORM: &str =
+    "entering a running process works on Linux, on x86-64 and aarch64 only";
 const CAP_SYS_PTRACE: u32 = 19;
 
 /// What keeps this process from tracing the same user's other processes, if anything does.
 pub fn obstacle() -> Option<String> {
-    if !cfg!(all(target_os = "linux", target_arch = "x86_64")) {
+    if !cfg!(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))) {
         return Some(PLATFORM.to_owned());
     }
     if is_blocked_by_seccomp() {

@@ -14,6 +14,8 @@ use object::{Object, ObjectSegment, ReadCache};
 use crate::{Error, Root, is_in_a_container, permission};
 
 const TORCH: &str = "/libtorch_python.so";
+pub(crate) const LIBC: &[&str] = &["/libc.so", "/libc-2", "/ld-musl"];
+/// The smallest page that a system has.
 const PAGE: u64 = 4096;
 /// These hold a library's layout and its build id, and the loader changes none of them.
 const HEADER_BYTES: usize = 1024;
@@ -110,8 +112,8 @@ impl Target {
         })
     }
 
-    /// The address of these instructions in its C library.
-    pub(crate) fn find_in_libc(&self, wanted: &[u8]) -> Result<u64, Error> {
+    /// The address of these instructions in a mapping whose path holds one of `names`.
+    pub(crate) fn find_code(&self, names: &[&str], wanted: &[u8]) -> Result<u64, Error> {
         let memory = File::open(format!("/proc/{}/mem", self.pid))?;
         let search = |mapping: &Mapping| {
             let pages = mapping.addresses.clone().step_by(PAGE as usize);
@@ -121,15 +123,11 @@ impl Target {
                 Some(page + code.windows(wanted.len()).position(|bytes| bytes == wanted)? as u64)
             })
         };
-        let is_libc = |mapping: &&Mapping| {
-            mapping.is_code
-                && ["/libc.so", "/libc-2", "/ld-musl"]
-                    .iter()
-                    .any(|name| mapping.path.contains(name))
-        };
+        let is_named =
+            |it: &&Mapping| it.is_code && names.iter().any(|name| it.path.contains(name));
         self.mappings
             .iter()
-            .filter(is_libc)
+            .filter(is_named)
             .find_map(search)
             .ok_or(Error::Unfit("its C library was not found"))
     }

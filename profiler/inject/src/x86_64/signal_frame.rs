@@ -1,9 +1,9 @@
-//! The frame from which `rt_sigreturn` restores a thread: its registers, its vector state and its
-//! signal mask. The layout is that of the kernel's `struct rt_sigframe` on x86-64.
+//! The kernel's `struct rt_sigframe` on x86-64.
 
 use std::arch::x86_64::__cpuid_count;
 
-use libc::user_regs_struct as Registers;
+use crate::ptrace::Registers;
+use crate::tracee::SignalFrame;
 
 /// A function may keep data this far below its stack pointer.
 const RED_ZONE: u64 = 128;
@@ -23,40 +23,31 @@ const MAGIC: [u32; 2] = [0x4650_5853, 0x4650_5845];
 /// AMX's tiles are part of a thread's state only once it has used them.
 const TILE_DATA: u64 = 1 << 18;
 
-pub struct SignalFrame {
-    /// The address of its first word, the return address. It is aligned as after a `call`.
-    pub address: u64,
-    pub bytes: Vec<u8>,
-}
-
-impl SignalFrame {
-    /// A frame below the thread's stack, whose return address is `restorer`. `extended_state` is in
-    /// the form that ptrace returns.
-    pub fn new(
-        registers: &Registers,
-        extended_state: &[u8],
-        signal_mask: u64,
-        restorer: u64,
-    ) -> Self {
-        let state = with_xsave_metadata(extended_state);
-        let state_address = (registers.rsp - RED_ZONE - state.len() as u64) & !63;
-        let address = ((state_address - FRAME_BYTES) & !15) - 8;
-        let Registers { r8, r9, r10, r11, r12, r13, r14, r15, .. } = *registers;
-        let Registers { rdi, rsi, rbp, rbx, rdx, rax, rcx, rsp, rip, eflags, cs, ss, .. } =
-            *registers;
-        let words = [
-            &[restorer, CONTEXT_FLAGS, 0][..],
-            &[0, INVALID_STACK_FLAGS, 0],
-            &[r8, r9, r10, r11, r12, r13, r14, r15, rdi, rsi, rbp, rbx, rdx, rax, rcx, rsp, rip],
-            &[eflags, cs | ss << 48, 0, 0, 0, 0, state_address],
-            &[0; 8],
-            &[signal_mask],
-        ];
-        let mut bytes: Vec<u8> = words.concat().into_iter().flat_map(u64::to_ne_bytes).collect();
-        bytes.resize((state_address - address) as usize, 0);
-        bytes.extend(state);
-        Self { address, bytes }
-    }
+/// A frame below the thread's stack. Its first word is the return address, `restorer`, and it is
+/// aligned as after a `call`. `extended_state` is in the form that ptrace returns.
+pub fn new(
+    registers: &Registers,
+    extended_state: &[u8],
+    signal_mask: u64,
+    restorer: u64,
+) -> SignalFrame {
+    let state = with_xsave_metadata(extended_state);
+    let state_address = (registers.rsp - RED_ZONE - state.len() as u64) & !63;
+    let address = ((state_address - FRAME_BYTES) & !15) - 8;
+    let Registers { r8, r9, r10, r11, r12, r13, r14, r15, .. } = *registers;
+    let Registers { rdi, rsi, rbp, rbx, rdx, rax, rcx, rsp, rip, eflags, cs, ss, .. } = *registers;
+    let words = [
+        &[restorer, CONTEXT_FLAGS, 0][..],
+        &[0, INVALID_STACK_FLAGS, 0],
+        &[r8, r9, r10, r11, r12, r13, r14, r15, rdi, rsi, rbp, rbx, rdx, rax, rcx, rsp, rip],
+        &[eflags, cs | ss << 48, 0, 0, 0, 0, state_address],
+        &[0; 8],
+        &[signal_mask],
+    ];
+    let mut bytes: Vec<u8> = words.concat().into_iter().flat_map(u64::to_ne_bytes).collect();
+    bytes.resize((state_address - address) as usize, 0);
+    bytes.extend(state);
+    SignalFrame { address, bytes }
 }
 
 /// Adds the fields that tell the kernel the size of the state.

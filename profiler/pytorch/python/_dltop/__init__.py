@@ -62,8 +62,8 @@ def start(torch: Any, started: float | None) -> None:
 
 
 def _require_a_known_platform() -> None:
-    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
-        raise ProbeError("the probe works on Linux x86-64 only")
+    if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
+        raise ProbeError("the probe works on Linux, on x86-64 and aarch64 only")
     unusual = sysconfig.get_config_var("Py_GIL_DISABLED") or hasattr(sys, "getobjects")
     if sys.implementation.name != "cpython" or unusual:
         raise ProbeError("the probe works on standard builds of CPython only")

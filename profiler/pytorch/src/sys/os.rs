@@ -23,6 +23,12 @@ pub fn map_for_good(file: &File) {
     };
 }
 
+/// The size of a page, which on aarch64 differs between systems.
+pub fn page_bytes() -> usize {
+    // SAFETY: it only reads a setting.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
 /// The kernel's number for the calling thread.
 pub fn thread_number() -> i32 {
     // SAFETY: the call takes no argument, and changes nothing.

@@ -9,6 +9,7 @@ use dltop_cpython::AddressSpace;
 pub use dltop_cpython::Memory;
 
 use super::Failure;
+use super::os::page_bytes;
 
 /// Reads through the kernel. A wrong address reads as zeros. A forked child must open its own, or it
 /// would read its parent.
@@ -44,14 +45,13 @@ pub fn copy(address: usize, buffer: &mut [u8]) -> bool {
 
 /// Whether `address` lies in a mapped file or in shared memory.
 pub fn is_mapped(address: usize) -> bool {
-    const PAGE: usize = 4096;
     const FILE_OR_SHARED: u64 = 1 << 61;
     // The kernel describes only a page that is present.
     if !copy(address, &mut [0]) {
         return true;
     }
     let mut entry = [0; 8];
-    let read = |pages: File| pages.read_exact_at(&mut entry, (address / PAGE * 8) as u64);
+    let read = |pages: File| pages.read_exact_at(&mut entry, (address / page_bytes() * 8) as u64);
     File::open("/proc/self/pagemap").and_then(read).is_ok()
         && u64::from_ne_bytes(entry) & FILE_OR_SHARED != 0
 }

@@ -7,6 +7,7 @@ use object::read::elf::{ElfFile64, ProgramHeader};
 use object::{Object, ObjectSymbol, ObjectSymbolTable, ReadCache, RelocationTarget};
 
 use super::Library;
+use crate::sys::os::page_bytes;
 
 /// A place in a library's global offset table.
 pub struct Slot {
@@ -72,7 +73,8 @@ fn find<const N: usize>(
     let slot = |offset: u64| {
         // The loader protects whole pages only, so the last part of this segment stays writable.
         let read_only = elf.elf_program_headers().iter().any(|segment| {
-            let end = (segment.p_vaddr(endian) + segment.p_memsz(endian)) & !(PAGE as u64 - 1);
+            let end =
+                (segment.p_vaddr(endian) + segment.p_memsz(endian)) & !(page_bytes() as u64 - 1);
             segment.p_type(endian) == object::elf::PT_GNU_RELRO
                 && (segment.p_vaddr(endian)..end).contains(&offset)
         });
@@ -80,8 +82,6 @@ fn find<const N: usize>(
     };
     Some(offsets.map(|offset| offset.map(slot)))
 }
-
-const PAGE: usize = 4096;
 
 impl Slot {
     /// Where the calls go now.
@@ -96,10 +96,9 @@ impl Slot {
     ///
     /// It must be a function with the signature of the one that it replaces.
     pub unsafe fn set(&self, function: usize) -> bool {
-        let page = (self.address & !(PAGE - 1)) as *mut libc::c_void;
+        let page = (self.address & !(page_bytes() - 1)) as *mut libc::c_void;
         // SAFETY: the page is the library's table, and it gets back the protection that it had.
-        let protect =
-            |access| !self.read_only || unsafe { libc::mprotect(page, PAGE, access) } == 0;
+        let protect = |access| !self.read_only || unsafe { libc::mprotect(page, 1, access) } == 0;
         if !protect(libc::PROT_READ | libc::PROT_WRITE) {
             return false;
         }

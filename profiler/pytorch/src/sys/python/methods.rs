@@ -24,7 +24,7 @@ const METH_FASTCALL: u32 = 0x80;
 const INITIALISER: usize = 296;
 const INITIALISER_SLOT: c_int = 60;
 
-/// No built-in function has more arguments. On x86-64 they travel in registers, so a function that
+/// No built-in function has more arguments. They travel in registers, so a function that
 /// has fewer can be called with all five, and the result of any fits a word.
 type Function = unsafe extern "C-unwind" fn(usize, usize, usize, usize, usize) -> usize;
 

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use dltop_trace::CollectiveKind;
 
+use super::hidden_result::{self, Returning};
 use super::{Tensor, Torch};
 use crate::sys::library::{Library, symbol_at};
 use crate::sys::peek::{Checked, Direct, Memory};
@@ -23,11 +24,6 @@ const PREFIX: usize = 8;
 const ENTRIES: usize = 256;
 /// No collective lies further on in Gloo's table.
 const SEARCHED: usize = 96;
-
-/// A backend's methods take references and integers, and return a pointer through a first argument.
-/// None has more than these, and one that has fewer can be called with all of them.
-type Function =
-    unsafe extern "C-unwind" fn(usize, usize, usize, usize, usize, usize, usize, usize) -> usize;
 
 /// How a method's first argument holds its tensors.
 #[derive(Clone, Copy, PartialEq)]
@@ -111,12 +107,12 @@ impl Backend {
             entries: std::array::from_fn(|at| memory.word(self.table + 8 * at)),
         }));
         macro_rules! hooks {
-            ($($number:literal)*) => { [$(call::<G, $number> as Function),*] };
+            ($($number:literal)*) => { [$(hidden_result::address::<Hook<G, $number>>()),*] };
         }
         let hooks =
             hooks!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27);
         for (method, hook) in METHODS.get()?.iter().zip(hooks) {
-            table.entries[method.entry] = hook as usize;
+            table.entries[method.entry] = hook;
         }
         // SAFETY: the object is alive, and starts with the pointer to its table. The copy is never freed.
         unsafe { AtomicUsize::from_ptr(self.object as *mut usize) }
@@ -155,42 +151,37 @@ impl Method {
     }
 }
 
-/// # Safety
-///
-/// It must be called through a table of [`Backend::watch`], as the method of that number.
-unsafe extern "C-unwind" fn call<G: BackendObserver, const NUMBER: usize>(
-    a: usize,
-    b: usize,
-    c: usize,
-    d: usize,
-    e: usize,
-    f: usize,
-    g: usize,
-    h: usize,
-) -> usize {
-    let method = METHODS.wait()[NUMBER];
-    // SAFETY: the object points into its copy of the table, and the mangled name has said what the
-    // first argument is. The arguments go on as they came. An exception drops the guard as it passes.
-    unsafe {
-        let memory = Direct::new();
-        let object = if method.is_blocking { a } else { b };
-        let table = memory.word(object) - std::mem::offset_of!(Table<G>, entries);
-        let table = &*(table as *const Table<G>);
-        let (mut bytes, mut data) = (0, 0);
-        for_each_tensor(c, method.operand, &mut |tensor| {
-            bytes += tensor.meta().map_or(0, |meta| meta.bytes());
-            if data == 0 {
-                data = tensor.storage().map_or(0, |storage| storage.info().data);
-            }
-        });
-        let Method { kind, is_blocking, .. } = method;
-        let peer = method.has_peer.then_some(d as u32 as usize);
-        let mut guard = table.group.calling(&BackendCall { kind, bytes, data, peer, is_blocking });
-        let original: Function =
-            std::mem::transmute(memory.word(table.original + 8 * method.entry));
-        let result = original(a, b, c, d, e, f, g, h);
-        G::returned(&mut guard);
-        result
+/// Stands in a table of [`Backend::watch`] for the method of that number. A backend's methods take
+/// references and integers, and no more than are passed on here.
+struct Hook<G, const NUMBER: usize>(G);
+
+impl<G: BackendObserver, const NUMBER: usize> Returning for Hook<G, NUMBER> {
+    unsafe fn call(arguments @ [a, b, c, d, ..]: [usize; 8]) -> usize {
+        let method = METHODS.wait()[NUMBER];
+        // SAFETY: the object points into its copy of the table, and the mangled name has said what the
+        // first argument is. The arguments go on as they came. An exception drops the guard as it passes.
+        unsafe {
+            let memory = Direct::new();
+            // On x86-64, a method with no result has no argument for one.
+            let object = if method.is_blocking && cfg!(target_arch = "x86_64") { a } else { b };
+            let table = memory.word(object) - std::mem::offset_of!(Table<G>, entries);
+            let table = &*(table as *const Table<G>);
+            let (mut bytes, mut data) = (0, 0);
+            for_each_tensor(c, method.operand, &mut |tensor| {
+                bytes += tensor.meta().map_or(0, |meta| meta.bytes());
+                if data == 0 {
+                    data = tensor.storage().map_or(0, |storage| storage.info().data);
+                }
+            });
+            let Method { kind, is_blocking, .. } = method;
+            let peer = method.has_peer.then_some(d as u32 as usize);
+            let mut guard =
+                table.group.calling(&BackendCall { kind, bytes, data, peer, is_blocking });
+            let original = memory.word(table.original + 8 * method.entry);
+            let result = hidden_result::pass_on(original, arguments);
+            G::returned(&mut guard);
+            result
+        }
     }
 }
 

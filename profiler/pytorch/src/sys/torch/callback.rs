@@ -1,14 +1,15 @@
 //! How torch calls the probe.
 
 use super::call::{Call, Ending, Scope, Starting};
+use super::hidden_result::{self, Returning};
 use super::{Boxing, Torch};
 
 /// `at::RecordFunctionCallback`.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Callback {
-    /// Returns a `unique_ptr`, which on x86-64 means writing it through a first, hidden argument.
-    start: unsafe extern "C" fn(*mut usize, usize) -> *mut usize,
+    /// The address of a function that returns a `unique_ptr`.
+    start: usize,
     end: unsafe extern "C" fn(usize, usize),
     probability: f64,
     scopes: [bool; 10],
@@ -60,23 +61,24 @@ impl Callback {
     }
 
     pub(super) fn raw<O: RawObserver>(scope: Scope) -> Self {
-        unsafe extern "C" fn start<O: RawObserver>(
-            context: *mut usize,
-            record: usize,
-        ) -> *mut usize {
-            // SAFETY: torch passes room for the result, and the record that is starting.
-            unsafe {
-                context.write(0);
-                O::start(record);
+        struct Start<O>(O);
+        impl<O: RawObserver> Returning for Start<O> {
+            #[inline]
+            unsafe fn call([context, record, ..]: [usize; 8]) -> usize {
+                // SAFETY: torch passes room for the result, and the record that is starting.
+                unsafe {
+                    (context as *mut usize).write(0);
+                    O::start(record);
+                }
+                context
             }
-            context
         }
         unsafe extern "C" fn end<O: RawObserver>(record: usize, _context: usize) {
             // SAFETY: torch passes the record that is ending.
             unsafe { O::end(record) }
         }
         Self {
-            start: start::<O>,
+            start: hidden_result::address::<Start<O>>(),
             end: end::<O>,
             probability: 1.0,
             scopes: std::array::from_fn(|each| each == scope as usize),
@@ -88,7 +90,7 @@ impl Callback {
 
     /// The way to have less boxed for it, on the calling thread.
     pub fn boxing(&self) -> Option<Boxing> {
-        Boxing::of_this_thread(self.start as usize)
+        Boxing::of_this_thread(self.start)
     }
 
     /// Makes torch call it for one op in so many, at random, and without arguments or results.

@@ -10,6 +10,7 @@ pub(super) mod calibrate;
 mod call;
 mod callback;
 mod callback_lock;
+mod hidden_result;
 mod storage;
 mod symbols;
 mod tensor;
