@@ -1,5 +1,6 @@
 //! The whole product, used as people use it: real processes, sockets, terminals and PyTorch.
 
+mod action;
 mod activities;
 mod agreement;
 mod attaching;
