@@ -12,6 +12,7 @@ import queue
 import sys
 import threading
 import timeit
+from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -255,6 +256,29 @@ def layers_in_a_handler():
 
     with ThreadPoolExecutor(1) as pool:
         list(pool.map(handle, range(2 * N)))
+    return 0, 2 * N
+
+
+def ordered_layers_in_a_handler():
+    """The iterator of an `OrderedDict` keeps no count."""
+    layers = OrderedDict(enumerate(model))
+
+    def handle(_):
+        x = batch()
+        for layer in layers.values():
+            x = layer(x)
+
+    with ThreadPoolExecutor(1) as pool:
+        list(pool.map(handle, range(2 * N)))
+    return 0, 2 * N
+
+
+def ordered_layers_in_a_while_loop():
+    layers, left = OrderedDict(enumerate(model)), 2 * N
+    while left:
+        x, left = batch(), left - 1
+        for layer in layers.values():
+            x = layer(x)
     return 0, 2 * N
 
 

@@ -86,8 +86,16 @@ impl Finder<'_> {
 
     /// The entry that has gone round between windows, given that the one at `at` seems to have. A
     /// loop that yields after each pass only seems to, as nothing is seen of the loop that draws on it.
+    /// So does a loop over layers whose iterator cannot be read, when its first call comes again.
     pub(super) fn entry_that_repeats(&self, at: usize) -> usize {
-        let outermost = self.step_loop_around(at + 1).map_or(at, |(at, _)| at);
+        let is_a_request = |at: &usize| {
+            matches!(
+                (self.walk.entries[*at].scope(), self.role(*at)),
+                (Scope::Handler(..), Role::Steps(_))
+            )
+        };
+        let step_loop = self.step_loop_around(at + 1).map(|(at, _)| at);
+        let outermost = step_loop.or_else(|| (0..at).rfind(is_a_request)).unwrap_or(at);
         let repeats = |at: &usize| {
             let scope = self.walk.entries[*at].scope();
             self.role(*at) != Role::Part || self.shared.activities.repeating.contains(&scope)
