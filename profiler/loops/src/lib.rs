@@ -110,8 +110,9 @@ impl SourceOutline {
                 Kind::Anonymous if position.column == 0 && function != "<lambda>" => {}
                 Kind::Function(_) | Kind::Anonymous => loops.clear(),
                 Kind::Comprehension if own_frame => loops = vec![found],
-                // The frame that runs a comprehension is at its opening bracket.
-                Kind::Comprehension if position == region.start => {}
+                // The frame that runs a comprehension is at its opening bracket. Python 3.10 gives
+                // no column, but there every comprehension has a frame of its own.
+                Kind::Comprehension if position == region.start || position.column == 0 => {}
                 Kind::Loop | Kind::For(_) | Kind::Comprehension => loops.push(found),
                 Kind::With(_) => {}
             }
@@ -235,6 +236,9 @@ for x in y:
         assert_eq!(around("each", "<module>"), [1, 2, 5]);
         assert_eq!(around("[each", "<module>"), [1, 2]);
         assert_eq!(around("each", "<listcomp>"), [5]);
+        let (outline, line) =
+            (SourceOutline::parse("a.py", PYTHON), Position { line: 5, column: 0 });
+        assert_eq!(["<module>", "<listcomp>"].map(|it| outline.loops_at(line, it).len()), [2, 1]);
     }
 
     #[test]

@@ -185,9 +185,11 @@ impl Context<'_> {
         let derived_weight = DerivedWeight::ALL.into_iter().find(is_derived_by);
         let is_a_deep_copy = definitions.passes_through(head.site.stack, layers::DEEP_COPY);
         // An imported line may stand for a whole function, and so for several calls.
-        let is_part_of_a_call = !capabilities.contains(Capabilities::IMPORTED)
-            && !is_a_deep_copy
-            && self.is_part_of_a_call(&group, head);
+        // With no column, as from Python 3.10, two like calls on one line are one site.
+        let may_be_several_calls = capabilities.contains(Capabilities::IMPORTED)
+            || head.location.column == 0 && matches!(head.verdict.cause, Cause::Unplaced);
+        let is_part_of_a_call =
+            !may_be_several_calls && !is_a_deep_copy && self.is_part_of_a_call(&group, head);
         let is_inside_the_framework = is_part_of_a_call
             && derived_weight.is_none()
             && group.iter().all(|it| definitions.is_inside_framework(Some(it.site.stack)))

@@ -18,12 +18,18 @@ struct Key {
     stack: Option<&'static Stack>,
     modules: u64,
     op: Option<Name>,
+    /// Without columns, as in Python 3.10, only the instructions tell two calls on one line apart.
+    /// A loop's frame is left out, since the test of a `while` is compiled twice.
+    instructions: i32,
 }
 
 impl Key {
     fn new(path: &CallPath, observation: Observation<'_>) -> Self {
         let op = if let Observation::Op(name, _) = observation { Some(name.clone()) } else { None };
-        Self { stack: path.stack(), modules: path.modules, op }
+        let vague =
+            path.nodes.iter().filter(|it| it.stack.place.column == 0 && it.loops.is_empty());
+        let instructions = vague.fold(0_i32, |hash, it| hash.rotate_left(7) ^ it.position.offset);
+        Self { stack: path.stack(), modules: path.modules, op, instructions }
     }
 }
 
