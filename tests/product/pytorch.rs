@@ -144,6 +144,7 @@ fn steps_and_workers_are_found_in_a_loop_over_epochs() {
             "persistent_workers=True"
         };
         assert!(report["findings"].to_string().contains(remedy));
+        assert!(!report.to_string().contains("has no source file"), "{method}");
     }
 }
 
