@@ -79,8 +79,12 @@ def _start(torch: ModuleType) -> None:
 
 def attach(home: str) -> None:
     """Runs on a thread of its own, which has none of the program's modes and tracers."""
+    from _thread import allocate_lock
+
     try:
-        _probe().attach(__import__("torch"), home)
+        # Two dltops may attach at once, and each runs a copy of this file.
+        with vars(sys).setdefault("_dltop_attaching", allocate_lock()):
+            _probe().attach(__import__("torch"), home)
     except Exception as error:
         _complain(error)
 

@@ -4,7 +4,7 @@ use std::ffi::CStr;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use object::read::elf::{ElfFile64, ProgramHeader};
-use object::{Object, ObjectSymbol, ObjectSymbolTable, ReadCache, RelocationTarget};
+use object::{Object, ObjectSegment, ObjectSymbol, ObjectSymbolTable, ReadCache, RelocationTarget};
 
 use super::Library;
 use crate::sys::os::page_bytes;
@@ -43,7 +43,7 @@ fn find<const N: usize>(
     let function = library.address(own)?;
     // SAFETY: `dladdr` fills the struct in, for which zeros are valid, and its path is a C string
     // that lives as long as the library.
-    let (path, base) = unsafe {
+    let (path, start) = unsafe {
         let mut library: libc::Dl_info = std::mem::zeroed();
         if libc::dladdr(function as *const _, &mut library) == 0 {
             return None;
@@ -53,6 +53,9 @@ fn find<const N: usize>(
     let contents = ReadCache::new(std::fs::File::open(path).ok()?);
     let elf = ElfFile64::<object::Endianness, _>::parse(&contents).ok()?;
     let (symbols, endian) = (elf.dynamic_symbol_table()?, elf.endian());
+    // A library need not be linked to start at zero, and torch's for aarch64 is not.
+    let linked_start = elf.segments().next()?.address() as usize & !(page_bytes() - 1);
+    let base = start.checked_sub(linked_start)?;
     // This fails if the file has been replaced since it was loaded. Each name is a read from the
     // file, so addresses are compared first.
     let mut candidates = symbols.symbols().filter(|it| base + it.address() as usize == function);
