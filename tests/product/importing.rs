@@ -67,7 +67,10 @@ fn real_profiles_give_the_findings_that_they_can_support_and_no_others() {
     }
     assert_eq!(joined["totals"]["ops"], kineto["totals"]["ops"]);
     let finding = &joined["findings"][0];
-    assert_eq!(finding["user_site"]["line"], line_of(&source, "# waste"));
+    // Older profilers give only the first line of each function.
+    let has_call_lines = sandbox.read("wasteful.pt.json").contains("CallFrom");
+    let mark = if has_call_lines { "# waste" } else { "def wasteful" };
+    assert_eq!(finding["user_site"]["line"], line_of(&source, mark));
     assert!(finding["share"].as_f64() > Some(0.0));
     sandbox
         .run("dltop report wasteful.et.json")

@@ -30,7 +30,7 @@ def train(net, steps, each=lambda step: None, rows=512, optimizer=None):
     optimizer = optimizer or torch.optim.AdamW(net.parameters())
     batch = torch.ones(rows, 512)
     for step in steps:  # the loop
-        loss = net(batch).square().mean()  # forward
+        loss = net(batch).abs().sum()  # forward
         each(step)
         optimizer.zero_grad()
         loss.backward()

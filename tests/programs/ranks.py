@@ -127,7 +127,7 @@ def twins_by_hand(_):
 @job(2)
 def sharded(rank):
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed._composable.fsdp import fully_shard
 
     model = fully_shard(nn.Linear(8, 8), mesh=init_device_mesh("cpu", (2,)))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -279,7 +279,7 @@ def stuck_worker(_):
             return torch.ones(8)
 
     model, optimizer = replica()
-    for _ in DataLoader(Samples(), num_workers=2):  # the loader
+    for _ in DataLoader(Samples(), num_workers=2, multiprocessing_context="fork"):  # the loader
         learn(model, optimizer)
 
 

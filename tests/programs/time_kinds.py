@@ -86,7 +86,8 @@ class Slow(torch.utils.data.Dataset):
 
 
 def loads():
-    for batch in torch.utils.data.DataLoader(Slow(), 4, num_workers=1):
+    loader = torch.utils.data.DataLoader(Slow(), 4, num_workers=1, multiprocessing_context="fork")
+    for batch in loader:
         train(batch)
 
 
