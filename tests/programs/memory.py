@@ -4,6 +4,7 @@
 """
 
 import ctypes
+import gc
 import os
 import signal
 import sys
@@ -43,6 +44,8 @@ def kinds():
 
 def mapped():
     torch.save(model().state_dict(), "weights.pt")
+    # Some versions of torch leave what they have saved in a cycle.
+    gc.collect()
     with torch.device("meta"):
         net = model()
     net.load_state_dict(torch.load("weights.pt", mmap=True), assign=True)
@@ -57,6 +60,8 @@ def cycle():
             self.result = torch.randn(64, 1024)  # in a cycle
             self.callbacks = [self.__repr__, *([] for _ in range(50))]
 
+    # Python 3.13 collects less often.
+    gc.set_threshold(700)
     train(model(), range(40), lambda _: Node(), rows=2)
 
 
