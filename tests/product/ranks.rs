@@ -102,6 +102,9 @@ fn slow_and_wasteful_jobs_are_told_from_their_look_alikes() {
         lines(&sandbox.report("pickle")["findings"][0]),
         [line_of(&source, "# in the dump")]
     );
+    // As torch 2.9 writes one, whose recorder is off by default.
+    sandbox.write("off/trace_0", r#"{"pg_config":{},"pg_status":{},"version":"2.10"}"#);
+    sandbox.run("dltop report off").exits(0).prints("the flight recorder was off");
 }
 
 #[test]

@@ -309,6 +309,7 @@ def fork(name, rank):
 
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ["TORCH_FR_BUFFER_SIZE"] = "2000"
 running = []
 for word in sys.argv[1:]:
     name = word.rstrip("+")

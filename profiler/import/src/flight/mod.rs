@@ -7,8 +7,8 @@ use std::io::Read;
 use std::path::Path;
 
 use dltop_trace::{
-    CallId, Capabilities, Collective, CollectiveKind, Group, GroupId, Location, Numbering, Owner,
-    Process, Record, Role, StackId, Stall, StalledCall, StreamId, Timestamp,
+    BlindSpot, CallId, Capabilities, Collective, CollectiveKind, Group, GroupId, Location,
+    Numbering, Owner, Process, Record, Role, StackId, Stall, StalledCall, StreamId, Timestamp,
 };
 use foldhash::HashMap;
 use memchr::memmem;
@@ -22,6 +22,8 @@ use crate::{Error, Progress};
 const MAX_BYTES: u64 = 64 << 20;
 /// So many of each group's latest calls are compared across the ranks.
 const LATEST_IN_A_GROUP: usize = 64;
+const EMPTY: &str = "A dump lists no collective, so a hang may be hidden. Its rank made none, or the \
+                     flight recorder was off: `TORCH_FR_BUFFER_SIZE=2000` switches it on.";
 
 #[derive(Deserialize)]
 struct Dump {
@@ -103,6 +105,9 @@ pub(crate) fn convert(
             | Capabilities::ONLY_STALLS,
     };
     sink(stream, process.into());
+    if dump.entries.is_empty() {
+        sink(stream, BlindSpot { text: EMPTY.into() }.into());
+    }
     let (numbering, groups) = Default::default();
     Converter { emit: &mut |record| sink(stream, record), numbering, groups }.convert(&dump);
     Ok(())
