@@ -190,7 +190,9 @@ impl Context<'_> {
             || head.location.column == 0 && matches!(head.verdict.cause, Cause::Unplaced);
         let is_part_of_a_call =
             !may_be_several_calls && !is_a_deep_copy && self.is_part_of_a_call(&group, head);
+        // With no column, the other work may be the rest of the user's line.
         let is_inside_the_framework = is_part_of_a_call
+            && head.location.column > 0
             && derived_weight.is_none()
             && group.iter().all(|it| definitions.is_inside_framework(Some(it.site.stack)))
             && head.call == head.site.own_stack;
