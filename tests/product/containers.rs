@@ -79,3 +79,14 @@ fn dltop_runs_in_a_container_whose_process_group_is_the_host_s() {
         ran.exits(1).prints("repeated-op");
     }
 }
+
+#[test]
+fn the_probe_is_put_where_code_can_be_loaded_from() {
+    let (sandbox, _) = Sandbox::with_program("decoder.py");
+    if has_namespaces(&sandbox) {
+        sandbox.write("container.sh", include_str!("../programs/container.sh"));
+        let check = "env HOME=/tmp dltop check -- python decoder.py";
+        let ran = sandbox.run(&format!("{UNSHARE} sh container.sh dltop python {check}"));
+        ran.exits(1).prints("repeated-op");
+    }
+}

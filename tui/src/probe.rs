@@ -73,7 +73,8 @@ pub fn unpack(home: &Home) -> io::Result<PathBuf> {
     let cache = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
     let cache = cache.or_else(|| Some(env::home_dir()?.join(".cache")));
     let in_cache = cache.and_then(|cache| unpack_in(&cache.join("dltop")).ok());
-    in_cache.map_or_else(|| unpack_in(home.path()), Ok)
+    let elsewhere = || unpack_in_container(std::process::id()).map(|it| folder_in(&it));
+    in_cache.or_else(|| unpack_in(home.path()).ok()).map_or_else(elsewhere, Ok)
 }
 
 /// Writes the files where a process in a container can load them. Returns the private folder that
@@ -111,6 +112,7 @@ pub fn folder_in(parent: &Path) -> PathBuf {
 fn unpack_in(parent: &Path) -> io::Result<PathBuf> {
     let folder = folder_in(parent);
     fs::create_dir_all(folder.join("_dltop"))?;
+    dltop_inject::require_loadable(&folder)?;
     for &(name, bytes) in FILES {
         if !File::open(folder.join(name)).is_ok_and(|file| holds(file, bytes)) {
             replace(&folder, name.as_ref(), bytes)?;

@@ -65,11 +65,17 @@ pub fn furnish(
     outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
-fn make_private(parent: &Handle, name: &str, user: u32) -> io::Result<()> {
-    let disk = statvfs(parent.path())?;
-    if disk.f_flag.bits() & FORBIDS_CODE != 0 {
-        return Err(io::Error::other("code cannot be loaded from it"));
+/// Fails for a folder on a file system that is mounted `noexec`.
+pub fn require_loadable(folder: &Path) -> io::Result<()> {
+    match statvfs(folder)?.f_flag.bits() & FORBIDS_CODE {
+        0 => Ok(()),
+        _ => Err(io::Error::other("code cannot be loaded from it")),
     }
+}
+
+fn make_private(parent: &Handle, name: &str, user: u32) -> io::Result<()> {
+    require_loadable(&parent.path())?;
+    let disk = statvfs(parent.path())?;
     if disk.f_bavail.saturating_mul(disk.f_frsize) < MIN_FREE_BYTES {
         return Err(io::Error::other("it has too little room"));
     }

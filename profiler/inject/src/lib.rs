@@ -27,7 +27,7 @@ mod tracee;
 
 use std::io;
 
-pub use container::{furnish, is_in_a_container};
+pub use container::{furnish, is_in_a_container, require_loadable};
 pub use family::{Family, Part, Relative};
 pub use observer::{Observer, SeenThread};
 pub use permission::obstacle;
