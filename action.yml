@@ -6,7 +6,10 @@ inputs:
     description: The shell command to record, such as `python train.py --steps 10`
     required: true
   arguments:
-    description: Further arguments of `dltop check`, such as `--deny repeated-op`
+    description: Thresholds and other arguments of `dltop check`, such as `--deny repeated-op`
+    default: ""
+  record-arguments:
+    description: Further arguments of `dltop record`, such as `--watch nan`
     default: ""
   wheel:
     description: >-
@@ -42,10 +45,11 @@ runs:
     - name: Record and check
       id: check
       shell: bash
-      run: '"$GITHUB_ACTION_PATH/scripts/action/check" "$COMMAND" "$ARGUMENTS"'
+      run: '"$GITHUB_ACTION_PATH/scripts/action/check" "$COMMAND" "$ARGUMENTS" "$RECORD_ARGUMENTS"'
       env:
         COMMAND: ${{ inputs.command }}
         ARGUMENTS: ${{ inputs.arguments }}
+        RECORD_ARGUMENTS: ${{ inputs.record-arguments }}
     - name: Upload the findings
       if: ${{ !cancelled() && inputs.upload-sarif == 'true' && steps.check.outputs.sarif != '' }}
       uses: github/codeql-action/upload-sarif@v4

@@ -18,6 +18,8 @@ jobs:
       - name: Install the version of Rust that Cargo.toml names
         run: rustup default "$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)"
       - run: scripts/wheels ${{ matrix.processor }}
+      - name: Check that the tag is the wheel's version
+        run: ls dist/dltop_profiler-"${GITHUB_REF_NAME#v}"-*.whl
       - uses: actions/upload-artifact@v4
         with:
           name: ${{ matrix.processor }}
@@ -36,7 +38,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.13"
-      - run: pip install torch numpy
+      - run: grep -E '^(torch|numpy)==' tests/requirements.txt | xargs pip install
       - uses: actions/download-artifact@v5
         with:
           name: ${{ matrix.processor }}
