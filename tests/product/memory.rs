@@ -37,13 +37,8 @@ fn only_one<'a>(findings: &[&'a Value], source: &str, mark: &str) -> &'a Value {
 #[test]
 fn memory_has_its_kinds_and_its_faults_are_told_apart() {
     let (sandbox, source) = Sandbox::with_program("memory.py");
-    let names = "kinds mapped cycle outside as_arrays buffers_that_fill search refused gpu";
-    let stand_in = in_repository("tests/stand-in/run");
-    let line = format!(
-        "{} torch dltop record -o t.dltrace -- python memory.py {names}",
-        stand_in.display()
-    );
-    Ran::of(sandbox.command(&line).env("DLTOP_TEST_PYTHON", &*PYTHON)).exits(0);
+    let names = "kinds mapped cycle outside as_arrays buffers_that_fill search refused";
+    sandbox.run(&format!("dltop record -o t.dltrace -- python memory.py {names}")).exits(0);
     let report = sandbox.report("t.dltrace");
     let of = |name| scenario(&sandbox, &report, name);
 
@@ -86,8 +81,17 @@ fn memory_has_its_kinds_and_its_faults_are_told_apart() {
         (&json!(false), &json!(1u64 << 47))
     );
     assert_eq!(kinds(&refused["held"]), [2, 2, 4, 3, 1]);
+}
 
-    let gpu = of("gpu").1;
+#[test]
+fn a_gpu_s_refusal_and_growing_pinned_memory_are_found() {
+    let (sandbox, source) = Sandbox::with_program("memory.py");
+    let stand_in = in_repository("tests/stand-in/run");
+    let line =
+        format!("{} torch dltop record -o t.dltrace -- python memory.py gpu", stand_in.display());
+    Ran::of(sandbox.command(&line).env("DLTOP_TEST_PYTHON", &*PYTHON)).exits(0);
+    let report = sandbox.report("t.dltrace");
+    let gpu = scenario(&sandbox, &report, "gpu").1;
     let refused = only_one(&gpu[..1], &source, "# too much for the GPU");
     assert_eq!((&refused["device"], kinds(&refused["held"])), (&json!("cuda:0"), [4, 4, 0, 4, 0]));
     only_one(&gpu[1..], &source, "# pinned");
