@@ -126,8 +126,8 @@ def twins_by_hand(_):
 
 @job(2)
 def sharded(rank):
-    from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed._composable.fsdp import fully_shard
+    from torch.distributed.device_mesh import init_device_mesh
 
     model = fully_shard(nn.Linear(8, 8), mesh=init_device_mesh("cpu", (2,)))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
