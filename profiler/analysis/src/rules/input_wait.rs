@@ -158,6 +158,10 @@ fn finding(cause: &Cause<State>, builder: &FindingBuilder<'_>) -> Option<Finding
         restart_ns: None,
     };
     let mut finding = builder.finding_without_claim(RULE, cause, details)?;
+    // The first step of an epoch is not checked, but its time is part of the run's.
+    let measured = builder.scale.steps.get(&finding.activity)?;
+    let share = finding.paid_ns * measured.steps as f64 / builder.scale.duration_ns.max(1) as f64;
+    finding.share = share.min(finding.share);
     finding.reduce(longest.stall_ns() as f64 / (finding.paid_ns * checked_steps as f64).max(1.0));
     // A wait is no op.
     finding.sites.iter_mut().for_each(|site| site.op = None);

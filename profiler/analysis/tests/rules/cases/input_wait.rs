@@ -60,3 +60,22 @@ fn samples_name_the_slow_line_of_the_dataset() {
     });
     assert_eq!(only_finding(&summary).advice().marks[0].1, "90% of making a batch");
 }
+
+#[test]
+fn the_share_is_of_all_steps_with_the_slow_first_ones_of_epochs() {
+    let summary = check(|| {
+        for _ in 0..4 {
+            for step in steps(4) {
+                let wait_ns = if step == 0 { 5 * LONG_NS } else { LONG_NS };
+                wait_for_batch(wait_ns); // waste: input-wait add-workers
+                random(&[8, 16]).print();
+            }
+            // The fetch that finds the loader empty.
+            wait_for_batch(1000);
+        }
+    });
+    let finding = only_finding(&summary);
+    assert_eq!(finding.advice().title, "a step waits 20.0 ms for its batch");
+    // After the warm-up, three steps of 100 ms and twelve of 20 ms.
+    assert!((finding.share - 20.0 / 36.0).abs() < 0.02, "{}", finding.share);
+}
