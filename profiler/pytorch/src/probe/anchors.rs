@@ -56,9 +56,9 @@ impl Anchors {
             if !probe.host.python.has_left(memory, &anchor) {
                 continue;
             }
-            // The thread may go on meanwhile, and sets a new anchor only if it finds this one gone.
-            lock(&self.0).retain(|each| *each != (thread, anchor));
             probe.write_between_windows(|state, sink| {
+                // Under one lock, so that no request begins with the anchor gone and its step open.
+                lock(&self.0).retain(|each| *each != (thread, anchor));
                 let time = probe.recorder.now();
                 state.steps.leave(thread, checked, time);
                 state.mark_steps(sink, probe, false, Now { thread, time });

@@ -276,7 +276,8 @@ impl Finder<'_> {
         let is_own_work = entry.evidence.differentiates() && !holds_training
             || !entry.holds_steps && entry.evidence.intersects(Evidence::MODEL)
             || self.shared.named.is_some();
-        if pass.activity.is_none()
+        // Another thread may have given the scope its steps since this pass began.
+        if pass.activity.or(self.steps_of(at)).is_none()
             && is_own_work
             && !entry.is_partial
             && self.step_loop_around(at).is_none()

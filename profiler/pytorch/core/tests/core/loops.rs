@@ -5,6 +5,7 @@
 //! | `for _ in range(N):` | Loops. Over `stream(N)`, its iterator cannot be read |
 //! | `if every(N):`, `if after(N):`, `if once(N):` | Runs in every Nth pass of its loop; after N runs; only the next time |
 //! | `with request(T):` | Runs as a handler on thread T, which then returns. `with thread(T):` does not |
+//! | `with requests(N):` | Runs as a handler on N threads, which then all return |
 //! | `with test(N):`, `with fixture(N):` | Runs as that part of a test |
 //! | `zeros()`, `compute()` | An op that only makes a tensor; one that computes |
 //! | `model()` | [`MODEL_OPS`] ops in an `nn.Module`, whose result the next backward pass reads |
@@ -152,6 +153,11 @@ impl Machine {
             "once" if runs == number => self.block(body),
             "every" | "after" | "once" => {}
             "request" | "thread" => self.on_thread(number as u32, kind == "request", body),
+            "requests" => {
+                (1..=number as u32).for_each(|thread| self.on_thread(thread, false, body));
+                self.state.steps.leave_all(self.now().time);
+                self.mark_steps();
+            }
             "test" | "fixture" => {
                 let name = format!("test_{number}").into();
                 self.test_phase(Some(if kind == "test" {

@@ -217,7 +217,9 @@ impl Python {
                 let code = layout::untag(memory.word(frame + self.layout.code));
                 code != anchor.code && code != 0
             }
-            found => found.is_some(),
+            Some(_) => true,
+            // On a busy machine a thread outlives its Python state by many requests.
+            None => innermost == 0 && threads::has_ended(anchor.os_thread),
         }
     }
 

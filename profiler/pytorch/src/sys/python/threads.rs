@@ -41,6 +41,15 @@ pub(super) fn calibrate(
     fits.then(|| _ = THREADS.set(Threads { reader, gil }))
 }
 
+/// Whether Python no longer knows a thread.
+pub(super) fn has_ended(os_thread: i32) -> bool {
+    THREADS.get().is_some_and(|threads| {
+        let mut listed = Vec::new();
+        threads.list(&mut listed);
+        listed.iter().all(|it| it.os_thread != os_thread)
+    })
+}
+
 impl Threads {
     /// `None` if this Python's threads are not laid out as expected.
     pub fn get() -> Option<&'static Self> {
