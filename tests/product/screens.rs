@@ -156,15 +156,15 @@ fn odd_text_keeps_the_columns_straight_and_a_huge_step_reads_as_a_few_boxes() {
     let mut terminal = Terminal::of_size(&sandbox, "dltop t.dltrace", 30, 90);
     terminal.shows(&["REPLAY"]);
     let screens = [
-        ("3vv/title\r", "编码器"),
-        ("4", "编码器"),
-        ("6/title\r", "编码器"),
-        ("7", "编码器"),
-        ("5", "模型"),
+        ("3vv/title\r", "╭ Ops"),
+        ("4", "╭ Line"),
+        ("6/title\r", "╭ Timeline"),
+        ("7", "╭ step 3"),
+        ("5", "╭ Alive at the peak"),
     ];
     terminal.after("6", &["Timeline: step 3"]);
-    for (keys, text) in screens {
-        terminal.after(keys, &[text]);
+    for (keys, title) in screens {
+        terminal.after(keys, &[title, "编码器"]);
         terminal.wait(|_| {
             let edge =
                 |row| terminal.look(|screen| screen.cell(row, 89).unwrap().contents().to_owned());

@@ -16,7 +16,8 @@ def forward(model=model):
 
 
 def without_modules(x):
-    for layer in model:
+    # Enough ops that sampling begins early on a fast machine too.
+    for layer in 4 * list(model):
         x = nn.functional.linear(x, layer.weight, layer.bias)
     return x
 
