@@ -268,10 +268,11 @@ mod tests {
         }
     }
 
-    /// Few rows take other paths than many, and a thread may be given either.
+    /// Few rows take other paths than many, and a thread may be given either. Few columns take the
+    /// tiles of AVX2 even where there is AVX-512.
     #[test]
     #[cfg(target_arch = "x86_64")]
-    fn a_rows_bits_do_not_depend_on_the_rows_beside_it() {
+    fn an_elements_bits_do_not_depend_on_the_rows_and_columns_beside_it() {
         let Some(simd) = pulp::x86::V3::try_new() else { return };
         let values: Vec<_> = numbers(700_000).iter().map(|number| number / 7.0).collect();
         let [m, k, n] = [70, 301, 2011];
@@ -291,6 +292,14 @@ mod tests {
                 for rows in [5, 13, 16, 23, 64] {
                     assert!(by(rows) == whole, "{rows} rows at a time, {:?}", right.strides);
                 }
+                let mut result = values[..m * n].to_vec();
+                for column in (0..n).step_by(16) {
+                    let target = Target { values: &mut result[column..], stride: n };
+                    let (base, right) =
+                        (base.starting_at(column), right.columns(column, 16.min(n - column)));
+                    super::super::packed::multiply(simd, target, base, left, right);
+                }
+                assert!(bytemuck::cast_slice::<f32, u32>(&result) == whole, "{:?}", right.strides);
             }
         }
     }

@@ -8,15 +8,18 @@ use pulp::x86::V3;
 use super::super::simd::each_vector;
 use super::copy::copy_matrix;
 use super::tiles::{Extra, Grid, Tiles};
-use super::{Base, HEIGHT, Matrix, Packs, Target, WIDTH};
+use super::{Base, HEIGHT, Matrix, Packs, Target};
 
 /// A factor that spans no more values than this is read in place, without packing.
 const MAX_UNPACKED_VALUES: usize = 4 << 10;
 /// Up to this many rows do not repay the stores that pack a right factor with dense rows.
 const MAX_UNPACKED_ROWS: usize = 3 * HEIGHT;
 
+/// # Safety
+///
+/// Wide tiles need a processor that has AVX-512.
 #[target_feature(enable = "avx2,fma")]
-pub(super) fn multiply(
+pub(super) unsafe fn multiply<const WIDTH: usize>(
     packs: &mut Packs<'_>,
     target: Target<'_>,
     base: Base<'_>,
@@ -34,7 +37,7 @@ pub(super) fn multiply(
     // The columns that the first strip reads in place.
     let direct = if right.strides[1] == 1 { width - edge } else { 0 };
     let pack = &mut packs.right[..depth * width.next_multiple_of(WIDTH)];
-    pack_panels(right.columns(direct, width - direct), &mut pack[direct * depth..]);
+    pack_panels::<WIDTH>(right.columns(direct, width - direct), &mut pack[direct * depth..]);
     let pack = pack.as_mut_ptr();
     let packed = Grid::new(pack, [WIDTH, depth * WIDTH]);
     let last_panel = pack.wrapping_add(whole * depth * WIDTH);
@@ -51,7 +54,7 @@ pub(super) fn multiply(
         let factors = left.values.as_ptr().wrapping_add(row * down);
         let corner = target.values.as_mut_ptr().wrapping_add(row * target.stride);
         let corner = Grid::new(corner, [target.stride, WIDTH]);
-        let mut tiles = Tiles {
+        let mut tiles = Tiles::<WIDTH> {
             depth,
             left: Grid::new(factors, left.strides),
             right: if direct > 0 && !packs_right { in_place } else { packed },
@@ -117,9 +120,9 @@ fn strip_height(rows_left: usize) -> usize {
     }
 }
 
-/// Writes each [`WIDTH`] columns of `block` as a dense matrix. Zeros fill up the last one.
+/// Writes each `WIDTH` columns of `block` as a dense matrix. Zeros fill up the last one.
 #[target_feature(enable = "avx2,fma")]
-fn pack_panels(block: Matrix<'_>, pack: &mut [f32]) {
+fn pack_panels<const WIDTH: usize>(block: Matrix<'_>, pack: &mut [f32]) {
     let [depth, width] = block.size;
     for column in (0..width).step_by(WIDTH) {
         let values = &mut pack[column * depth..][..depth * WIDTH];
@@ -133,7 +136,7 @@ fn pack_panels(block: Matrix<'_>, pack: &mut [f32]) {
 
 #[inline]
 #[target_feature(enable = "avx2,fma")]
-fn finish_row(values: &mut [f32], base: Base<'_>, sums: &[f32; WIDTH]) {
+fn finish_row(values: &mut [f32], base: Base<'_>, sums: &[f32]) {
     // SAFETY: the way into this module is `packed::multiply`, which takes a `V3`.
     let simd = unsafe { V3::new_unchecked() };
     each_vector!(simd, values.len(), |at| {

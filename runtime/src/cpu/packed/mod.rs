@@ -1,5 +1,5 @@
-//! The matrix product for AVX2: a block of the right factor is packed to stay in the L2 cache, and
-//! tiles of 6 by 16 sums stay in registers.
+//! The matrix product for AVX2 and AVX-512: a block of the right factor is packed to stay in the L2
+//! cache, and tiles of sums stay in registers.
 //!
 //! Every path here adds an element's products in the same order, so the choice changes no bit.
 
@@ -14,9 +14,10 @@ use pulp::x86::V3;
 use super::matrix::{Base, Matrix, Target};
 use copy::copy_matrix;
 
-/// The rows and the columns of a tile.
+/// The rows of a tile, and its columns: two registers of AVX2, or of AVX-512.
 const HEIGHT: usize = 6;
-const WIDTH: usize = 16;
+const NARROW: usize = 16;
+const WIDE: usize = 32;
 const DEPTH: usize = 256;
 /// The values in a packed block: half of a 512 KiB cache.
 const BLOCK: usize = 64 << 10;
@@ -58,9 +59,9 @@ pub(super) fn multiply(
 /// is then cheaper to transpose those rows and the result, if they nearly fill the tiles.
 fn pays_to_transpose(left: Matrix<'_>, right: Matrix<'_>) -> bool {
     let ([m, k], n) = (left.size, right.size[1]);
-    let padded = m.next_multiple_of(WIDTH);
+    let padded = m.next_multiple_of(NARROW);
     right.strides[0] == 1
-        && padded <= (m + WIDTH / 4).min(4 * WIDTH)
+        && padded <= (m + NARROW / 4).min(4 * NARROW)
         && 2 * padded * (k + n) <= k.saturating_mul(n)
 }
 
@@ -74,7 +75,7 @@ fn as_transposes(
     right: Matrix<'_>,
 ) {
     let (m, n) = (left.size[0], right.size[1]);
-    let (block, sums) = packs.right.split_at_mut(m.next_multiple_of(WIDTH) * DEPTH);
+    let (block, sums) = packs.right.split_at_mut(m.next_multiple_of(WIDE) * DEPTH);
     let breadth = sums.len() / 2 / m;
     for column in (0..n).step_by(breadth) {
         let size = [breadth.min(n - column), m];
@@ -100,6 +101,23 @@ fn as_transposes(
 
 #[target_feature(enable = "avx2,fma")]
 fn in_blocks(
+    packs: Packs<'_>,
+    target: Target<'_>,
+    base: Base<'_>,
+    left: Matrix<'_>,
+    right: Matrix<'_>,
+) {
+    let is_wide = right.size[1] > NARROW && is_x86_feature_detected!("avx512f");
+    let method = if is_wide { in_tiles::<WIDE> } else { in_tiles::<NARROW> };
+    // SAFETY: wide tiles are chosen only with AVX-512.
+    unsafe { method(packs, target, base, left, right) }
+}
+
+/// # Safety
+///
+/// As for [`block::multiply`].
+#[target_feature(enable = "avx2,fma")]
+unsafe fn in_tiles<const WIDTH: usize>(
     mut packs: Packs<'_>,
     target: Target<'_>,
     base: Base<'_>,
@@ -112,13 +130,16 @@ fn in_blocks(
     for column in (0..n).step_by(breadth) {
         for level in (0..k).step_by(depth) {
             let depth = depth.min(k - level);
-            block::multiply(
-                &mut packs,
-                Target { values: &mut target.values[column..], ..target },
-                if level > 0 { Base::Target } else { base.starting_at(column) },
-                left.columns(level, depth),
-                right.rows(level, depth).columns(column, breadth.min(n - column)),
-            );
+            // SAFETY: as the caller promises.
+            unsafe {
+                block::multiply::<WIDTH>(
+                    &mut packs,
+                    Target { values: &mut target.values[column..], ..target },
+                    if level > 0 { Base::Target } else { base.starting_at(column) },
+                    left.columns(level, depth),
+                    right.rows(level, depth).columns(column, breadth.min(n - column)),
+                );
+            }
         }
     }
 }

@@ -42,7 +42,7 @@ impl Grid {
 
 /// Tiles side by side, each of which writes its terms plus its products to its target.
 #[repr(C)]
-pub(super) struct Tiles {
+pub(super) struct Tiles<const WIDTH: usize> {
     pub depth: usize,
     /// By row and level.
     pub left: Grid,
@@ -54,26 +54,37 @@ pub(super) struct Tiles {
     pub target: Grid,
 }
 
-type Kernel = unsafe fn(&mut Tiles, usize);
+type Kernel<const WIDTH: usize> = unsafe fn(&mut Tiles<WIDTH>, usize);
 
-impl Tiles {
+impl<const WIDTH: usize> Tiles<WIDTH> {
+    /// By their extra work and their rows.
+    const KERNELS: &[[Kernel<WIDTH>; HEIGHT]; 4] =
+        &[Self::by_rows::<0>(), Self::by_rows::<1>(), Self::by_rows::<2>(), Self::by_rows::<3>()];
+
+    const fn by_rows<const X: u8>() -> [Kernel<WIDTH>; HEIGHT] {
+        [
+            run::<WIDTH, 1, X>,
+            run::<WIDTH, 2, X>,
+            run::<WIDTH, 3, X>,
+            run::<WIDTH, 4, X>,
+            run::<WIDTH, 5, X>,
+            run::<WIDTH, 6, X>,
+        ]
+    }
+
     /// Computes `count` tiles, and moves the grids that it uses past them.
     ///
     /// # Safety
     ///
-    /// The processor has AVX2 and FMA. For those tiles, `rows` and the depth: each address of `left`
-    /// has a value, each of `right`, `target` and `terms` has a tile's width of them, and each of
-    /// `places` has room for what `extra` copies. Only `terms` may be [`Grid::NONE`].
+    /// The processor has AVX2 and FMA, and AVX-512 for wide tiles. For those tiles, `rows` and the
+    /// depth: each address of `left` has a value, each of `right`, `target` and `terms` has a tile's
+    /// width of them, and each of `places` has room for what `extra` copies. Only `terms` may be
+    /// [`Grid::NONE`].
     #[inline(always)]
     pub unsafe fn run(&mut self, rows: usize, extra: Extra, count: usize) {
-        const fn by_rows<const X: u8>() -> [Kernel; HEIGHT] {
-            [run::<1, X>, run::<2, X>, run::<3, X>, run::<4, X>, run::<5, X>, run::<6, X>]
-        }
-        static KERNELS: [[Kernel; HEIGHT]; 4] =
-            [by_rows::<0>(), by_rows::<1>(), by_rows::<2>(), by_rows::<3>()];
         if count > 0 {
             // SAFETY: as the caller promises.
-            unsafe { KERNELS[extra as usize][rows - 1](self, count) }
+            unsafe { Self::KERNELS[extra as usize][rows - 1](self, count) }
         }
     }
 }
@@ -82,23 +93,27 @@ impl Tiles {
 ///
 /// As for [`Tiles::run`], and `count` is not 0.
 #[target_feature(enable = "avx2,fma")]
-unsafe fn run<const ROWS: usize, const EXTRA: u8>(tiles: &mut Tiles, count: usize) {
+unsafe fn run<const WIDTH: usize, const ROWS: usize, const EXTRA: u8>(
+    tiles: &mut Tiles<WIDTH>,
+    count: usize,
+) {
     // SAFETY: it touches only `tiles` and the addresses that the caller vouches for, and every
     // register that it changes is declared.
     unsafe {
         asm!(
             include_str!("tiles.s"),
+            vector = const WIDTH / 2 * size_of::<f32>(),
             rows = const ROWS,
             extra = const EXTRA,
             prefetch = const Extra::Prefetch as u8,
             keep_left = const Extra::KeepLeft as u8,
             keep_right = const Extra::KeepRight as u8,
-            depth = const offset_of!(Tiles, depth),
-            left = const offset_of!(Tiles, left),
-            right = const offset_of!(Tiles, right),
-            places = const offset_of!(Tiles, places),
-            terms = const offset_of!(Tiles, terms),
-            target = const offset_of!(Tiles, target),
+            depth = const offset_of!(Tiles<WIDTH>, depth),
+            left = const offset_of!(Tiles<WIDTH>, left),
+            right = const offset_of!(Tiles<WIDTH>, right),
+            places = const offset_of!(Tiles<WIDTH>, places),
+            terms = const offset_of!(Tiles<WIDTH>, terms),
+            target = const offset_of!(Tiles<WIDTH>, target),
             inner = const offset_of!(Grid, inner),
             outer = const offset_of!(Grid, outer),
             in("r8") tiles.left.inner,

@@ -1,27 +1,38 @@
 // rdi: the `Tiles`. rsi: how many are left. r8, r9: the left factor's steps. r11: the right one's.
-// r13: the step of the extra work. Each row's sums are two of ymm0 to ymm11.
+// r13: the step of the extra work. Each row's sums are two of the vector registers 0 to 11.
+
+// A tile's width of values.
+.macro dltop_prefetch cache, place
+    prefetch\cache [\place]
+.if {vector} == 64
+    prefetch\cache [\place + 64]
+.endif
+.endm
+
+// `v` is ymm or zmm.
+.macro dltop_tiles v
 
 .macro dltop_each_row action
-    \action 0, ymm0, ymm1, rax
-    \action 1, ymm2, ymm3, rax+r8
-    \action 2, ymm4, ymm5, rax+2*r8
-    \action 3, ymm6, ymm7, rdx
-    \action 4, ymm8, ymm9, rdx+r8
-    \action 5, ymm10, ymm11, rdx+2*r8
+    \action 0, \v\()0, \v\()1, rax
+    \action 1, \v\()2, \v\()3, rax+r8
+    \action 2, \v\()4, \v\()5, rax+2*r8
+    \action 3, \v\()6, \v\()7, rdx
+    \action 4, \v\()8, \v\()9, rdx+r8
+    \action 5, \v\()10, \v\()11, rdx+2*r8
 .endm
 
 .macro dltop_multiply row, low, high, factor
 .if \row < {rows}
-    vbroadcastss ymm14, [\factor]
-    vfmadd231ps \low, ymm14, ymm12
-    vfmadd231ps \high, ymm14, ymm13
+    vbroadcastss \v\()14, [\factor]
+    vfmadd231ps \low, \v\()14, \v\()12
+    vfmadd231ps \high, \v\()14, \v\()13
 .endif
 .endm
 
 .macro dltop_add row, low, high, factor
 .if \row < {rows}
     vaddps \low, \low, [rax]
-    vaddps \high, \high, [rax + 32]
+    vaddps \high, \high, [rax + {vector}]
     add rax, rcx
 .endif
 .endm
@@ -29,18 +40,18 @@
 .macro dltop_store row, low, high, factor
 .if \row < {rows}
     vmovups [rax], \low
-    vmovups [rax + 32], \high
-    prefetcht0 [rax + 128]
+    vmovups [rax + {vector}], \high
+    dltop_prefetch t0, rax+4*{vector}
     add rax, rcx
 .endif
 .endm
 
 // rax, rdx: the left factor's rows 0 and 3. r10: the right one's line. r12: the extra work's place.
 .macro dltop_level
-    vmovups ymm12, [r10]
-    vmovups ymm13, [r10 + 32]
+    vmovups \v\()12, [r10]
+    vmovups \v\()13, [r10 + {vector}]
 .if {extra} == {prefetch}
-    prefetcht1 [r12]
+    dltop_prefetch t1, r12
 .elseif {extra} == {keep_left}
     // A store from a vector register would hold up the products.
 .irp offset, 0, 8, 4*{rows}-8
@@ -48,9 +59,9 @@
     mov [r12 + \offset], r14
 .endr
 .elseif {extra} == {keep_right}
-    prefetcht1 [r10 + 64]
-    vmovups [r12], ymm12
-    vmovups [r12 + 32], ymm13
+    dltop_prefetch t1, r10+2*{vector}
+    vmovups [r12], \v\()12
+    vmovups [r12 + {vector}], \v\()13
 .endif
 .if {extra}
     add r12, r13
@@ -105,7 +116,14 @@
     dltop_each_row dltop_store
     dec rsi
     jnz 2b
+.endm
 
-.irp name, each_row, multiply, add, store, level, advance
+.if {vector} == 64
+    dltop_tiles zmm
+.else
+    dltop_tiles ymm
+.endif
+
+.irp name, prefetch, tiles, each_row, multiply, add, store, level, advance
 .purgem dltop_\name
 .endr
