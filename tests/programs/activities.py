@@ -213,6 +213,22 @@ def thread_pool():
     return 0, 4 * N
 
 
+def decoding_in_a_pool():
+    first_tokens = threading.Barrier(4)
+
+    @torch.no_grad()
+    def decode(request):
+        model(batch())
+        for token in range(3):
+            model(batch())
+            if request < 4 and token == 0:
+                first_tokens.wait()
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(decode, range(N)))
+    return 0, 3 * N
+
+
 def module_in_a_pool():
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(model, [batch() for _ in range(2 * N)]))

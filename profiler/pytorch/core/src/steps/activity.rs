@@ -103,6 +103,8 @@ pub(super) struct Activities {
     pub roles: HashMap<Scope, Role>,
     /// The scopes that have been seen to make a second pass while ops were captured.
     pub repeating: HashSet<Scope>,
+    /// The handlers that have run a step loop. Their other requests may yet be steps.
+    pub holding_steps: HashSet<Scope>,
 }
 
 impl Activities {

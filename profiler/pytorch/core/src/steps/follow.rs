@@ -312,6 +312,11 @@ impl Finder<'_> {
         if self.walk.entries[at].evidence.contains(Evidence::BACKWARD) {
             self.join_inputs(at);
         }
+        // Another thread has given the entry its steps since this pass began.
+        if let Some(pass) = self.walk.pass.as_mut().filter(|pass| pass.activity.is_none()) {
+            pass.entry = at;
+            self.note_inner_steps(at, id);
+        }
         if let Some(pass) = self.walk.pass.as_mut().filter(|pass| pass.entry >= at) {
             pass.entry = at;
             pass.activity = Some(id);

@@ -169,7 +169,10 @@ impl Finder<'_> {
             let entry = &mut self.walk.entries[outer];
             entry.holds_steps = true;
             entry.is_spent |= match entry.scope() {
-                Scope::Handler(..) => !is_bare,
+                Scope::Handler(..) => {
+                    self.shared.activities.holding_steps.extend((!is_bare).then(|| entry.scope()));
+                    !is_bare
+                }
                 Scope::Test => false,
                 Scope::Loop(_) | Scope::Unseen => differentiates && is_another,
             };

@@ -89,8 +89,11 @@ impl Finder<'_> {
             }
             Observation::ModuleCall { .. } => {
                 let first = self.walk.pass.map_or(entries.len(), |pass| pass.entry);
-                (first..entries.len())
-                    .any(|at| entries[at].running.may_infer && self.role(at) == Role::Undecided)
+                (first..entries.len()).any(|at| {
+                    entries[at].running.may_infer
+                        && self.role(at) == Role::Undecided
+                        && !self.shared.activities.holding_steps.contains(&entries[at].scope())
+                })
             }
             _ => false,
         }

@@ -79,6 +79,18 @@ fn an_activity_that_begins_between_windows_gets_one_at_once() {
 }
 
 #[test]
+fn a_handlers_call_before_its_loop_begins_no_window() {
+    let source = "\
+for _ in range(500):
+    with request(1):
+        infer()
+        for _ in range(6):
+            infer()";
+    let machine = Machine::run(source, SAMPLED);
+    assert!(matches!(counts(&machine), (..100, 3000)), "{:?}", counts(&machine));
+}
+
+#[test]
 fn a_new_viewer_gets_a_first_window_at_once() {
     let source = "\
 for _ in stream(2):
