@@ -107,12 +107,13 @@ impl Detector for HostSyncs {
                 && is_the_programs_own(node, definitions)
                 && let Some(site) = node.site()
             {
-                by_site.entry(site).or_default().push(position);
+                // Requests that overlap fall in one step, and one cannot read another's numbers.
+                by_site.entry((site, node.thread)).or_default().push(position);
             }
         }
         // A function may also make many reads with no loop, a few on each line.
         let mut by_function = BTreeMap::<_, Vec<usize>>::new();
-        for (site, reads) in by_site {
+        for ((site, thread), reads) in by_site {
             let reason = Reason::of(&graph.nodes[reads[0]], definitions);
             let is_read = matches!(reason, Some(Reason::Read | Reason::Download));
             if reads.len() >= MIN_READS {
@@ -121,7 +122,7 @@ impl Detector for HostSyncs {
                 && let Some(frame) = definitions.own_frames(Some(site.stack)).next()
                 && !is_a_test(&graph.nodes[reads[0]], definitions)
             {
-                let function = (frame.caller, frame.location.function);
+                let function = (frame.caller, frame.location.function, thread);
                 by_function.entry(function).or_default().extend(reads);
             }
         }

@@ -1,3 +1,5 @@
+use dltop_trace::OpFlags;
+
 use crate::check::{check, only_finding};
 use crate::script::*;
 
@@ -15,6 +17,19 @@ fn a_loop_reads_numbers_one_by_one() {
     });
     let title = only_finding(&summary).advice().title;
     assert_eq!(title, "7 numbers are read one by one in each step");
+}
+
+#[test]
+fn requests_that_overlap_each_make_one_read() {
+    check(|| {
+        for _ in steps(3) {
+            for thread in 0..8 {
+                let score = random(&[8, 16]).sum();
+                let read = op("item", [&score]).flags(OpFlags::HOST_READ); // quiet: host-sync
+                read.on_thread(thread).run_for_effect();
+            }
+        }
+    });
 }
 
 #[test]

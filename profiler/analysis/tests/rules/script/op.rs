@@ -4,7 +4,8 @@ use std::panic::Location;
 
 use dltop_trace::{
     Cast, Cause, Content, Fact, Input, KernelKind, Op, OpFlags, OpId, OpStatistics, Output, Phase,
-    Plan, PlanOrigin, Scalar, Scalars, Slot, Statistics, TensorFlags, ThreadState, TimeKind,
+    Plan, PlanOrigin, Scalar, Scalars, Slot, Statistics, TensorFlags, ThreadId, ThreadState,
+    TimeKind,
 };
 
 use super::recorder::{THREAD, with};
@@ -21,6 +22,7 @@ pub struct Call<'a> {
     duration_ns: u64,
     kernel_ns: u64,
     waits: bool,
+    thread: ThreadId,
     scalar: Option<f64>,
     plan: Option<Plan>,
     workspaces: Vec<u64>,
@@ -45,6 +47,7 @@ pub fn op<'a, const N: usize>(name: &'a str, inputs: [&'a Tensor; N]) -> Call<'a
         duration_ns: 100_000,
         kernel_ns: 0,
         waits: false,
+        thread: THREAD,
         scalar: None,
         plan: None,
         workspaces: Vec::new(),
@@ -77,6 +80,10 @@ impl Call<'_> {
     /// It then waits for the GPU.
     pub fn waits(self) -> Self {
         Self { waits: true, ..self }
+    }
+
+    pub fn on_thread(self, number: u32) -> Self {
+        Self { thread: ThreadId(number), ..self }
     }
 
     pub fn scalar(self, number: f64) -> Self {
@@ -213,7 +220,7 @@ impl Call<'_> {
             let op = Op {
                 id,
                 name,
-                thread: THREAD,
+                thread: self.thread,
                 stack: Some(recorder.stack(self.at)),
                 scope: self.casts_weight.then(|| recorder.name("layer")),
                 phase: self.phase,
