@@ -95,6 +95,9 @@ impl Attached {
         loop {
             let mut awaited = None;
             for member in &mut self.members {
+                if has_notified && processes::require_process(member.pid).is_err() {
+                    bail!("process {} ended before its main thread loaded the probe", member.pid);
+                }
                 member.connect(&self.home, &self.terms)?;
                 let still = member.outside.as_mut().and_then(Outside::look);
                 if member.watched.is_none() && still.is_none_or(|it| it < STILL) {

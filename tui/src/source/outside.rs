@@ -27,7 +27,7 @@ pub struct Outside {
     observer: Observer,
     stream: Stream,
     began: Instant,
-    /// The latest look, and when the main thread last worked its way to another line.
+    /// The latest look, and when the main thread, or one in a model, last worked its way to another line.
     threads: Vec<SeenThread>,
     last_look: Instant,
     since: Instant,
@@ -67,7 +67,8 @@ impl Outside {
                     has_moved;
                 // A loop that polls moves too, but hardly runs.
                 let has_run = earlier.is_none_or(|it| it.processor_ns < thread.processor_ns);
-                if at == 0 && has_moved && has_run {
+                // A server's main thread may sleep while others run its model.
+                if has_moved && has_run && (at == 0 || is_in_a_model(thread)) {
                     self.since = self.last_look;
                 }
             }
@@ -179,6 +180,11 @@ impl Outside {
     fn time(&self, instant: Instant) -> Timestamp {
         Timestamp((instant - self.began).as_nanos() as u64)
     }
+}
+
+fn is_in_a_model(thread: &SeenThread) -> bool {
+    let folders = ["/torch/nn/", "/torch/autograd/", "/torch/optim/"];
+    thread.frames.iter().any(|frame| folders.iter().any(|it| frame.file.contains(it)))
 }
 
 fn lines(thread: &SeenThread) -> impl Iterator<Item = (&str, u32)> {
