@@ -169,11 +169,11 @@ impl Finder<'_> {
             let entry = &mut self.walk.entries[outer];
             entry.holds_steps = true;
             entry.is_spent |= match entry.scope() {
-                Scope::Handler(..) => {
-                    self.shared.activities.holding_steps.extend((!is_bare).then(|| entry.scope()));
-                    !is_bare
+                handler @ Scope::Handler(..) if !is_bare => {
+                    self.shared.activities.holding_steps.insert(handler);
+                    true
                 }
-                Scope::Test => false,
+                Scope::Handler(..) | Scope::Test => false,
                 Scope::Loop(_) | Scope::Unseen => differentiates && is_another,
             };
         }

@@ -218,7 +218,7 @@ impl Python {
                 code != anchor.code && code != 0
             }
             Some(_) => true,
-            // On a busy machine a thread outlives its Python state by many requests.
+            // On a busy machine a thread can outlive its Python state.
             None => innermost == 0 && threads::has_ended(anchor.os_thread),
         }
     }
